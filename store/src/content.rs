@@ -1,0 +1,140 @@
+//! Hashing and copying file contents. A large file is shared among all cores.
+
+use std::io;
+use std::path::Path;
+
+use blake3::hazmat::{self, ChainingValue, HasherExt, Mode};
+use fs_err::File;
+use fs_err::os::unix::fs::FileExt;
+use rayon::prelude::*;
+
+use crate::format::id::FileId;
+use crate::format::tree::Blob;
+use crate::{Error, Result, fsutil};
+
+/// Files are worked on in segments of this size. A power of two, so that each segment is a
+/// subtree of the file's BLAKE3 tree.
+pub(crate) const SEGMENT: u64 = 32 << 20;
+pub(crate) const BLOCK: u64 = 512 << 10;
+
+/// The offset and length of each segment of a file.
+pub(crate) fn segments(size: u64) -> impl Iterator<Item = (u64, u64)> {
+    (0..size.div_ceil(SEGMENT)).map(move |n| (n * SEGMENT, SEGMENT.min(size - n * SEGMENT)))
+}
+
+pub(crate) struct SegmentHasher {
+    hasher: blake3::Hasher,
+    whole_file: bool,
+}
+
+impl SegmentHasher {
+    pub(crate) fn new(offset: u64, file_size: u64) -> Self {
+        let mut hasher = blake3::Hasher::new();
+        hasher.set_input_offset(offset);
+        let whole_file = file_size <= SEGMENT;
+        Self { hasher, whole_file }
+    }
+
+    pub(crate) fn update(&mut self, bytes: &[u8]) {
+        self.hasher.update(bytes);
+    }
+
+    pub(crate) fn finish(&self) -> ChainingValue {
+        if self.whole_file {
+            self.hasher.finalize().into()
+        } else {
+            self.hasher.finalize_non_root()
+        }
+    }
+}
+
+/// The plain BLAKE3 of a file, from the hashes of its segments.
+pub(crate) fn join_segments(hashes: &[ChainingValue]) -> FileId {
+    fn halves(hashes: &[ChainingValue]) -> (ChainingValue, ChainingValue) {
+        let (left, right) = hashes.split_at(hashes.len().next_power_of_two() / 2);
+        (subtree(left), subtree(right))
+    }
+    fn subtree(hashes: &[ChainingValue]) -> ChainingValue {
+        if let [only] = hashes {
+            return *only;
+        }
+        let (left, right) = halves(hashes);
+        hazmat::merge_subtrees_non_root(&left, &right, Mode::Hash)
+    }
+    match hashes {
+        [] => FileId::of(&[]),
+        [only] => FileId(*only),
+        _ => {
+            let (left, right) = halves(hashes);
+            FileId(hazmat::merge_subtrees_root(&left, &right, Mode::Hash).into())
+        }
+    }
+}
+
+/// Fills `buffer` from a file that should be long enough.
+pub(crate) fn read_exact_at(file: &File, buffer: &mut [u8], offset: u64) -> Result<()> {
+    file.read_exact_at(buffer, offset).map_err(|error| match error.kind() {
+        io::ErrorKind::UnexpectedEof => Error::Changed(file.path().to_owned()),
+        _ => error.into(),
+    })
+}
+
+/// Hashes the first `size` bytes of a file, and shows each block to `sink` with its offset.
+fn scan(path: &Path, size: u64, sink: impl Fn(&[u8], u64) -> Result<()> + Sync) -> Result<Blob> {
+    let file = File::open(path)?;
+    let hash_segment = |(start, len): (u64, u64)| {
+        let mut hasher = SegmentHasher::new(start, size);
+        let mut buffer = vec![0; len.min(BLOCK) as usize];
+        for offset in (start..start + len).step_by(BLOCK as usize) {
+            let block = &mut buffer[..BLOCK.min(start + len - offset) as usize];
+            read_exact_at(&file, block, offset)?;
+            hasher.update(block);
+            sink(block, offset)?;
+        }
+        Ok(hasher.finish())
+    };
+    let segments: Vec<_> = segments(size).collect();
+    let hashes: Result<Vec<_>> = segments.into_par_iter().map(hash_segment).collect();
+    let id = join_segments(&hashes?);
+    Ok(Blob { id, size })
+}
+
+pub(crate) fn hash_blob(path: &Path, size: u64) -> Result<Blob> {
+    scan(path, size, |_, _| Ok(()))
+}
+
+pub fn hash_file(path: &Path) -> Result<FileId> {
+    Ok(hash_blob(path, fs_err::metadata(path)?.len())?.id)
+}
+
+/// Copies a file, and fails unless the bytes that were written are `expected`.
+pub(crate) fn copy_verified(from: &Path, to: &Path, expected: Blob) -> Result<()> {
+    let copy = File::create(to)?;
+    let copied = scan(from, expected.size, |block, offset| {
+        copy.write_all_at(block, offset)?;
+        fsutil::start_writeback(&copy, offset, block.len());
+        Ok(())
+    })?;
+    if copied != expected {
+        return Err(Error::Changed(from.to_owned()));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn segments_give_the_plain_blake3() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("file");
+        let mut bytes = vec![0; 3 * SEGMENT as usize + 5];
+        blake3::Hasher::new().finalize_xof().fill(&mut bytes);
+        for size in [0, 1, SEGMENT, SEGMENT + 1, 2 * SEGMENT, 3 * SEGMENT + 5] {
+            let bytes = &bytes[..size as usize];
+            fs_err::write(&path, bytes).unwrap();
+            assert_eq!(hash_file(&path).unwrap(), FileId::of(bytes), "{size} bytes");
+        }
+    }
+}

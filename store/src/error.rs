@@ -1,0 +1,56 @@
+use std::io;
+use std::path::PathBuf;
+
+use crate::format::codec::Malformed;
+use crate::format::id::TreeId;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// Raised through `fs_err`, so the message names the path.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+
+    #[error(
+        "{0} holds other files and is not an mlb store; \
+         give --store or MLB_STORE a new or empty folder"
+    )]
+    NotAStore(PathBuf),
+
+    #[error(
+        "{place} is marked {found:?}, a format that this mlb does not know; \
+         upgrade mlb, or use another folder"
+    )]
+    UnknownFormat { place: String, found: String },
+
+    #[error("{0} changed while it was being read; exclude it, or stop what writes to it")]
+    Changed(PathBuf),
+
+    #[error("{path} cannot be stored: {why}")]
+    Unstorable { path: PathBuf, why: String },
+
+    #[error("{0} belongs to a root filesystem, which this version of mlb cannot check out")]
+    NeedsImageSupport(PathBuf),
+
+    #[error("the stored copy of tree {0} was changed; run `mlb cache verify --repair`")]
+    ContentLost(TreeId),
+
+    #[error("cannot copy the output to {path}: {why}")]
+    NotAnOutputFolder { path: PathBuf, why: &'static str },
+
+    #[error("the store's index cannot be used: {0}")]
+    Index(#[from] sled::Error),
+
+    #[error("{0}")]
+    BadRemote(String),
+
+    #[error("remote {remote} cannot be {access}: {cause}")]
+    Unreachable { remote: String, access: &'static str, cause: String },
+
+    #[error("remote {remote} is damaged: {object} {why}; the next push repairs it")]
+    Damaged { remote: String, object: String, why: Malformed },
+
+    #[error("interrupted")]
+    Cancelled,
+}

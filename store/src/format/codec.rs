@@ -1,0 +1,214 @@
+//! The canonical encoding: each value has exactly one, and the decoder refuses any other.
+
+use std::collections::BTreeMap;
+
+/// What is wrong with an object, worded to follow its name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Malformed(pub(crate) &'static str);
+
+pub(crate) type Decoded<T> = Result<T, Malformed>;
+
+pub(crate) fn ensure(holds: bool, otherwise: &'static str) -> Decoded<()> {
+    holds.then_some(()).ok_or(Malformed(otherwise))
+}
+
+pub(crate) trait Field: Sized {
+    fn write(&self, out: &mut Vec<u8>);
+    fn read(input: &mut &[u8]) -> Decoded<Self>;
+}
+
+/// A value that is stored by itself, behind a line that names its kind and version.
+pub(crate) trait Record: Field {
+    const TAG: &'static str;
+
+    fn encode(&self) -> Vec<u8> {
+        let mut out = Self::TAG.as_bytes().to_vec();
+        self.write(&mut out);
+        out
+    }
+
+    fn decode(bytes: &[u8]) -> Decoded<Self> {
+        let body = bytes.strip_prefix(Self::TAG.as_bytes());
+        read_whole(body.ok_or(Malformed("is of an unknown kind or version"))?)
+    }
+}
+
+pub(crate) fn read_whole<T: Field>(mut input: &[u8]) -> Decoded<T> {
+    let value = T::read(&mut input)?;
+    ensure(input.is_empty(), "has bytes past its end")?;
+    Ok(value)
+}
+
+/// Encodes a struct as the listed fields, in that order.
+macro_rules! fields {
+    ($type:ty { $($field:ident),+ }) => {
+        impl $crate::format::codec::Field for $type {
+            fn write(&self, out: &mut Vec<u8>) {
+                $($crate::format::codec::Field::write(&self.$field, out);)+
+            }
+
+            fn read(input: &mut &[u8]) -> $crate::format::codec::Decoded<Self> {
+                Ok(Self { $($field: $crate::format::codec::Field::read(input)?),+ })
+            }
+        }
+    };
+}
+pub(crate) use fields;
+
+fn take<'a>(input: &mut &'a [u8], len: usize) -> Decoded<&'a [u8]> {
+    input.split_off(..len).ok_or(Malformed("is cut short"))
+}
+
+pub(crate) fn write_bytes(bytes: &[u8], out: &mut Vec<u8>) {
+    bytes.len().write(out);
+    out.extend_from_slice(bytes);
+}
+
+pub(crate) fn read_bytes<'a>(input: &mut &'a [u8]) -> Decoded<&'a [u8]> {
+    let len = usize::read(input)?;
+    take(input, len)
+}
+
+const OUT_OF_RANGE: &str = "holds a number out of range";
+
+impl Field for u64 {
+    fn write(&self, out: &mut Vec<u8>) {
+        let mut rest = *self;
+        while rest >= 0x80 {
+            out.push(rest as u8 | 0x80);
+            rest >>= 7;
+        }
+        out.push(rest as u8);
+    }
+
+    fn read(input: &mut &[u8]) -> Decoded<Self> {
+        let mut value = 0;
+        for shift in (0..64).step_by(7) {
+            let byte = take(input, 1)?[0];
+            ensure(shift < 63 || byte <= 1, OUT_OF_RANGE)?;
+            value |= u64::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                ensure(byte != 0 || shift == 0, "holds a padded number")?;
+                break;
+            }
+        }
+        Ok(value)
+    }
+}
+
+macro_rules! narrower_than_u64 {
+    ($($type:ty),+) => {$(
+        impl Field for $type {
+            fn write(&self, out: &mut Vec<u8>) {
+                (*self as u64).write(out);
+            }
+
+            fn read(input: &mut &[u8]) -> Decoded<Self> {
+                u64::read(input)?.try_into().map_err(|_| Malformed(OUT_OF_RANGE))
+            }
+        }
+    )+};
+}
+narrower_than_u64!(u32, usize);
+
+impl Field for i64 {
+    fn write(&self, out: &mut Vec<u8>) {
+        (((self << 1) ^ (self >> 63)) as u64).write(out);
+    }
+
+    fn read(input: &mut &[u8]) -> Decoded<Self> {
+        let zigzag = u64::read(input)?;
+        Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
+    }
+}
+
+impl<const N: usize> Field for [u8; N] {
+    fn write(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(self);
+    }
+
+    fn read(input: &mut &[u8]) -> Decoded<Self> {
+        let mut bytes = [0; N];
+        bytes.copy_from_slice(take(input, N)?);
+        Ok(bytes)
+    }
+}
+
+impl Field for Box<[u8]> {
+    fn write(&self, out: &mut Vec<u8>) {
+        write_bytes(self, out);
+    }
+
+    fn read(input: &mut &[u8]) -> Decoded<Self> {
+        Ok(read_bytes(input)?.into())
+    }
+}
+
+impl Field for String {
+    fn write(&self, out: &mut Vec<u8>) {
+        write_bytes(self.as_bytes(), out);
+    }
+
+    fn read(input: &mut &[u8]) -> Decoded<Self> {
+        String::from_utf8(read_bytes(input)?.into())
+            .map_err(|_| Malformed("holds text that is not UTF-8"))
+    }
+}
+
+impl<T: Field> Field for Option<T> {
+    fn write(&self, out: &mut Vec<u8>) {
+        out.push(self.is_some().into());
+        if let Some(value) = self {
+            value.write(out);
+        }
+    }
+
+    fn read(input: &mut &[u8]) -> Decoded<Self> {
+        match u64::read(input)? {
+            0 => Ok(None),
+            1 => T::read(input).map(Some),
+            _ => Err(Malformed(OUT_OF_RANGE)),
+        }
+    }
+}
+
+impl<T: Field> Field for Vec<T> {
+    fn write(&self, out: &mut Vec<u8>) {
+        self.len().write(out);
+        self.iter().for_each(|item| item.write(out));
+    }
+
+    // Grows as items arrive, so a forged count allocates nothing.
+    fn read(input: &mut &[u8]) -> Decoded<Self> {
+        (0..u64::read(input)?).map(|_| T::read(input)).collect()
+    }
+}
+
+impl<K: Field + Ord, V: Field> Field for BTreeMap<K, V> {
+    fn write(&self, out: &mut Vec<u8>) {
+        self.len().write(out);
+        for (key, value) in self {
+            key.write(out);
+            value.write(out);
+        }
+    }
+
+    fn read(input: &mut &[u8]) -> Decoded<Self> {
+        read_map(input, V::read)
+    }
+}
+
+pub(crate) fn read_map<K: Field + Ord, V>(
+    input: &mut &[u8],
+    mut read_value: impl FnMut(&mut &[u8]) -> Decoded<V>,
+) -> Decoded<BTreeMap<K, V>> {
+    let mut pairs: Vec<(K, V)> = Vec::new();
+    for _ in 0..u64::read(input)? {
+        let key = K::read(input)?;
+        let ascending = pairs.last().is_none_or(|(last, _)| *last < key);
+        ensure(ascending, "holds names out of order")?;
+        pairs.push((key, read_value(input)?));
+    }
+    Ok(pairs.into_iter().collect())
+}

@@ -1,0 +1,107 @@
+//! Manifests: a tree's listing, and where in packs each of its files lies.
+
+use std::collections::HashSet;
+use std::io::Read;
+use std::sync::Arc;
+
+use super::codec::{self, Decoded, Field, Malformed, Record, ensure, fields};
+use super::id::TreeId;
+use super::pack::{FRAME_SIZE, Frame, Pack};
+use super::tree::Tree;
+
+/// Before compression. It allows some five million files.
+pub(crate) const MAX_MANIFEST: u64 = 512 << 20;
+
+/// A run of whole chunks in one frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Extent {
+    /// A position in the manifest's `frames`.
+    pub(crate) frame: usize,
+    /// Where the run starts in the decompressed frame.
+    pub(crate) offset: u32,
+    pub(crate) len: u32,
+}
+fields!(Extent { frame, offset, len });
+
+/// Pairs each extent of a file with its offset in that file.
+pub(crate) fn with_file_offsets(extents: &[Extent]) -> impl Iterator<Item = (u64, Extent)> {
+    extents.iter().scan(0, |next, extent| {
+        let offset = *next;
+        *next += u64::from(extent.len);
+        Some((offset, *extent))
+    })
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Manifest {
+    pub(crate) tree: Arc<Tree>,
+    /// Trees that it shares chunks with: whoever has one of them need not download those.
+    pub(crate) similar: Vec<TreeId>,
+    pub(crate) frames: Vec<Frame>,
+    /// The extents of each of the tree's `blobs`.
+    pub(crate) extents: Vec<Vec<Extent>>,
+}
+fields!(Manifest { tree, similar, frames, extents });
+
+impl Manifest {
+    pub(crate) fn packs(&self) -> Vec<Pack> {
+        let mut seen = HashSet::new();
+        let packs = self.frames.iter().map(|frame| frame.pack);
+        packs.filter(|pack| seen.insert(*pack)).collect()
+    }
+
+    pub(crate) fn compress(&self) -> std::io::Result<CompressedManifest> {
+        let mut bytes = Vec::new();
+        self.write(&mut bytes);
+        if bytes.len() as u64 > MAX_MANIFEST {
+            return Err(std::io::Error::other(
+                "the tree has too many files for a remote; split it",
+            ));
+        }
+        let zstd = zstd::bulk::compress(&bytes, 3)?.into();
+        Ok(CompressedManifest { zstd })
+    }
+
+    fn is_consistent(&self) -> bool {
+        let frame_fits = |frame: &Frame| {
+            frame.pack.is_within_limits()
+                && frame.stored_len > 0
+                && frame.raw_len <= FRAME_SIZE
+                && frame.range().end <= frame.pack.frames_len.into()
+        };
+        let extent_fits = |extent: &Extent| {
+            let end = u64::from(extent.offset) + u64::from(extent.len);
+            self.frames.get(extent.frame).is_some_and(|frame| end <= frame.raw_len.into())
+        };
+        let blobs = self.tree.blobs();
+        self.frames.iter().all(frame_fits)
+            && blobs.len() == self.extents.len()
+            && blobs.iter().zip(&self.extents).all(|((_, blob), extents)| {
+                let total: u64 = extents.iter().map(|extent| u64::from(extent.len)).sum();
+                total == blob.size && extents.iter().all(extent_fits)
+            })
+    }
+}
+
+/// A manifest as it is stored, and signed.
+pub(crate) struct CompressedManifest {
+    zstd: Box<[u8]>,
+}
+fields!(CompressedManifest { zstd });
+
+impl Record for CompressedManifest {
+    const TAG: &'static str = "mlb manifest 1\n";
+}
+
+impl CompressedManifest {
+    pub(crate) fn open(&self, tree: TreeId) -> Decoded<Manifest> {
+        let mut bytes = Vec::new();
+        zstd::Decoder::new(&*self.zstd)
+            .and_then(|decoder| decoder.take(MAX_MANIFEST).read_to_end(&mut bytes))
+            .map_err(|_| Malformed("does not decompress"))?;
+        let manifest: Manifest = codec::read_whole(&bytes)?;
+        ensure(manifest.tree.id() == tree, "describes another tree")?;
+        ensure(manifest.is_consistent(), "points outside its packs")?;
+        Ok(manifest)
+    }
+}

@@ -1,0 +1,16 @@
+//! Everything that is hashed, signed or kept for good. `docs/formats.md` describes each encoding,
+//! and `tests` pins it: a change here changes what existing stores and remotes mean.
+
+pub(crate) mod chunker;
+pub(crate) mod codec;
+pub(crate) mod history;
+pub(crate) mod id;
+pub(crate) mod manifest;
+pub(crate) mod pack;
+pub(crate) mod result;
+pub(crate) mod root;
+pub(crate) mod sealed;
+pub(crate) mod tree;
+
+#[cfg(test)]
+mod tests;

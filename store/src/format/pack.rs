@@ -1,0 +1,155 @@
+//! Packs: compressed frames of chunks, then the index of those chunks, then the index's length.
+
+use std::io;
+use std::ops::Range;
+
+use zstd::bulk::{Compressor, Decompressor};
+use zstd::zstd_safe::CParameter;
+
+use super::chunker::{CHUNKER, Chunk};
+use super::codec::{Decoded, Malformed, Record, ensure, fields};
+use super::id::{FileId, PackId};
+
+/// A frame holds at most this many bytes before compression.
+pub(crate) const FRAME_SIZE: u32 = 4 << 20;
+/// A pack is closed once its frames reach this size.
+pub(crate) const PACK_SIZE: usize = 32 << 20;
+/// Or once it has this many, which bounds the index of a pack that compresses very well.
+pub(crate) const PACK_FRAMES: usize = 128;
+const MAX_INDEX: u32 = 64 << 20;
+const CODEC: &str = "zstd";
+const LEVEL: i32 = 2;
+pub(crate) const TRAILER: u64 = 4;
+
+pub(crate) fn compressor() -> io::Result<Compressor<'static>> {
+    let mut compressor = Compressor::new(LEVEL)?;
+    compressor.set_parameter(CParameter::WindowLog(FRAME_SIZE.ilog2()))?;
+    Ok(compressor)
+}
+
+/// Decompresses frames into one buffer that it keeps.
+#[derive(Default)]
+pub(crate) struct FrameReader {
+    decompressor: Decompressor<'static>,
+    raw: Vec<u8>,
+}
+
+impl FrameReader {
+    pub(crate) fn read(&mut self, stored: &[u8], raw_len: u64) -> Decoded<&[u8]> {
+        self.raw.clear();
+        self.raw.reserve(FRAME_SIZE as usize);
+        match self.decompressor.decompress_to_buffer(stored, &mut self.raw) {
+            Ok(len) if len as u64 == raw_len => Ok(&self.raw),
+            _ => Err(Malformed("holds a frame that does not decompress")),
+        }
+    }
+}
+
+/// All that a reader needs to find and check a pack's index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Pack {
+    pub(crate) id: PackId,
+    pub(crate) frames_len: u32,
+    pub(crate) index_len: u32,
+    pub(crate) index_digest: FileId,
+}
+fields!(Pack { id, frames_len, index_len, index_digest });
+
+impl Pack {
+    pub(crate) fn size(&self) -> u64 {
+        self.index_range().end + TRAILER
+    }
+
+    pub(crate) fn index_range(&self) -> Range<u64> {
+        u64::from(self.frames_len)..u64::from(self.frames_len) + u64::from(self.index_len)
+    }
+
+    pub(crate) fn is_within_limits(&self) -> bool {
+        self.frames_len as usize <= 2 * PACK_SIZE && (1..=MAX_INDEX).contains(&self.index_len)
+    }
+
+    pub(crate) fn decode_index(&self, bytes: &[u8]) -> Decoded<PackIndex> {
+        ensure(FileId::of(bytes) == self.index_digest, "has an altered index")?;
+        let index = PackIndex::decode(bytes)?;
+        ensure(index.codec == CODEC, "uses an unknown compression")?;
+        let stored: u64 = index.frames.iter().map(|frame| u64::from(frame.stored_len)).sum();
+        let fits =
+            |frame: &IndexedFrame| frame.stored_len > 0 && frame.raw_len() <= FRAME_SIZE.into();
+        let consistent = stored == self.frames_len.into() && index.frames.iter().all(fits);
+        ensure(consistent, "has an index that does not fit it")?;
+        Ok(index)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct IndexedFrame {
+    pub(crate) stored_len: u32,
+    pub(crate) chunks: Vec<Chunk>,
+}
+fields!(IndexedFrame { stored_len, chunks });
+
+impl IndexedFrame {
+    fn raw_len(&self) -> u64 {
+        self.chunks.iter().map(|chunk| u64::from(chunk.len)).sum()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct PackIndex {
+    codec: String,
+    chunker: String,
+    frames: Vec<IndexedFrame>,
+}
+fields!(PackIndex { codec, chunker, frames });
+
+impl Record for PackIndex {
+    const TAG: &'static str = "mlb pack 1\n";
+}
+
+impl PackIndex {
+    pub(crate) fn new(frames: Vec<IndexedFrame>) -> Self {
+        Self { codec: CODEC.into(), chunker: CHUNKER.into(), frames }
+    }
+
+    /// The pack that this index describes, and the bytes that follow its frames.
+    pub(crate) fn close(&self, id: PackId) -> (Pack, Vec<u8>) {
+        let mut tail = self.encode();
+        let pack = Pack {
+            id,
+            frames_len: self.frames.iter().map(|frame| frame.stored_len).sum(),
+            index_len: tail.len() as u32,
+            index_digest: FileId::of(&tail),
+        };
+        tail.extend(pack.index_len.to_le_bytes());
+        (pack, tail)
+    }
+
+    pub(crate) fn frames(&self, pack: Pack) -> impl Iterator<Item = (Frame, &[Chunk])> {
+        self.frames.iter().scan(0, move |offset, indexed| {
+            let frame = Frame {
+                pack,
+                offset: *offset,
+                stored_len: indexed.stored_len,
+                raw_len: indexed.raw_len() as u32,
+            };
+            *offset += indexed.stored_len;
+            Some((frame, indexed.chunks.as_slice()))
+        })
+    }
+}
+
+/// Where a frame lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Frame {
+    pub(crate) pack: Pack,
+    pub(crate) offset: u32,
+    pub(crate) stored_len: u32,
+    pub(crate) raw_len: u32,
+}
+fields!(Frame { pack, offset, stored_len, raw_len });
+
+impl Frame {
+    pub(crate) fn range(&self) -> Range<u64> {
+        u64::from(self.offset)..u64::from(self.offset) + u64::from(self.stored_len)
+    }
+}

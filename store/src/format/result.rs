@@ -1,0 +1,98 @@
+//! Derivations, outputs, and the results that bind one to the other.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::codec::{Decoded, Field, Malformed, Record, fields};
+use super::history::StepLabel;
+use super::id::{Key, OutputId, TreeId, digest};
+
+/// All that decides an output, as named facts in text, so that two can be shown and compared.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Derivation {
+    facts: BTreeMap<String, String>,
+}
+fields!(Derivation { facts });
+
+impl Derivation {
+    pub fn set(&mut self, name: impl Into<String>, value: impl ToString) {
+        self.facts.insert(name.into(), value.to_string());
+    }
+
+    pub fn key(&self) -> Key {
+        Key(digest("mlb derivation 1", self))
+    }
+
+    /// The names of the facts in which two derivations differ.
+    pub fn differences<'a>(&'a self, other: &'a Self) -> BTreeSet<&'a str> {
+        let names = self.facts.keys().chain(other.facts.keys());
+        names
+            .filter(|name| self.facts.get(*name) != other.facts.get(*name))
+            .map(String::as_str)
+            .collect()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PlacedTree {
+    pub tree: TreeId,
+    /// The absolute path at which steps see the tree.
+    pub place: String,
+    /// For a root filesystem: each member of its OCI `config` object, as compact JSON.
+    pub image_config: Option<BTreeMap<String, String>>,
+}
+fields!(PlacedTree { tree, place, image_config });
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Output {
+    pub own: PlacedTree,
+    /// What must be in place wherever the tree is used, with all that those trees need in turn.
+    pub runtime: BTreeMap<String, PlacedTree>,
+    /// The declared host tools that the tree links to, as a venv links to its Python.
+    pub linked_tools: Vec<String>,
+}
+fields!(Output { own, runtime, linked_tools });
+
+impl Output {
+    pub fn id(&self) -> OutputId {
+        OutputId(digest("mlb output 1", self))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Isolation {
+    Namespaces,
+    Unconfined,
+    /// No script ran: the output is a pinned source.
+    Fetched,
+}
+
+impl Field for Isolation {
+    fn write(&self, out: &mut Vec<u8>) {
+        out.push(*self as u8);
+    }
+
+    fn read(input: &mut &[u8]) -> Decoded<Self> {
+        let kinds = [Self::Namespaces, Self::Unconfined, Self::Fetched];
+        let kind = kinds.get(usize::read(input)?).copied();
+        kind.ok_or(Malformed("names an unknown kind of isolation"))
+    }
+}
+
+/// It holds its whole derivation, so a result filed under the wrong key is always noticed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BuildResult {
+    pub derivation: Derivation,
+    pub output: Output,
+    /// The size of the output's own tree.
+    pub size: u64,
+    pub isolation: Isolation,
+    pub label: StepLabel,
+    /// Seconds since 1970.
+    pub built_at: i64,
+    pub build_millis: u64,
+}
+fields!(BuildResult { derivation, output, size, isolation, label, built_at, build_millis });
+
+impl Record for BuildResult {
+    const TAG: &'static str = "mlb result 1\n";
+}

@@ -1,0 +1,67 @@
+//! The envelope of every record that travels: a checksum, and a signature if it has one.
+
+use ed25519_dalek::VerifyingKey;
+
+use super::codec::{self, Decoded, Field, Malformed, Record, ensure, fields};
+use super::id::{FileId, Key};
+use super::result::BuildResult;
+
+/// Ed25519 over the record's stored bytes. Those begin with the record's tag, so a signature on
+/// one kind of record is none on another.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Signature {
+    pub(crate) signer: [u8; 32],
+    pub(crate) bytes: [u8; 64],
+}
+fields!(Signature { signer, bytes });
+
+impl Signature {
+    fn covers(&self, message: &[u8]) -> bool {
+        let signature = ed25519_dalek::Signature::from_bytes(&self.bytes);
+        VerifyingKey::from_bytes(&self.signer)
+            .is_ok_and(|signer| signer.verify_strict(message, &signature).is_ok())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Sealed<T> {
+    pub record: T,
+    pub(crate) signature: Option<Signature>,
+}
+
+impl<T> Sealed<T> {
+    pub fn unsigned(record: T) -> Self {
+        Self { record, signature: None }
+    }
+}
+
+impl Sealed<BuildResult> {
+    pub(crate) fn decode_for(key: Key, bytes: &[u8]) -> Decoded<Self> {
+        let result = Self::decode(bytes)?;
+        ensure(result.record.derivation.key() == key, "belongs to another key")?;
+        Ok(result)
+    }
+}
+
+impl<T: Record> Field for Sealed<T> {
+    fn write(&self, out: &mut Vec<u8>) {
+        let record = self.record.encode();
+        codec::write_bytes(&record, out);
+        FileId::of(&record).write(out);
+        self.signature.write(out);
+    }
+
+    fn read(input: &mut &[u8]) -> Decoded<Self> {
+        let record = codec::read_bytes(input)?;
+        ensure(FileId::read(input)? == FileId::of(record), "fails its checksum")?;
+        let signature = Option::<Signature>::read(input)?;
+        if signature.as_ref().is_some_and(|signature| !signature.covers(record)) {
+            return Err(Malformed("has an invalid signature"));
+        }
+        Ok(Self { record: T::decode(record)?, signature })
+    }
+}
+
+impl<T: Record> Record for Sealed<T> {
+    const TAG: &'static str = "mlb sealed 1\n";
+}

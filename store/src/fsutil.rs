@@ -1,0 +1,111 @@
+//! File operations that the standard library lacks.
+
+use std::fs::Permissions;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use fs_err as fs;
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
+
+/// Adds the path to an error from a raw system call.
+pub(crate) fn at(path: &Path) -> impl Fn(rustix::io::Errno) -> io::Error {
+    move |errno| io::Error::new(errno.kind(), format!("{}: {errno}", path.display()))
+}
+
+/// Keeps "not there" apart from "could not read".
+pub(crate) fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Ok(value) => Ok(Some(value)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+pub(crate) fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
+    fs::set_permissions(path, Permissions::from_mode(mode))
+}
+
+/// Does not follow a symlink.
+pub(crate) fn set_mtime(path: &Path, seconds: i64) -> io::Result<()> {
+    let time = Timespec { tv_sec: seconds, tv_nsec: 0 };
+    let times = Timestamps { last_access: time, last_modification: time };
+    rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW).map_err(at(path))
+}
+
+pub(crate) fn sync_path(path: &Path) -> io::Result<()> {
+    fs::File::open(path)?.sync_all()
+}
+
+/// Starts writing a range to disk without waiting, so that the final sync finds little to do.
+#[allow(unsafe_code)]
+pub(crate) fn start_writeback(file: &fs::File, offset: u64, len: usize) {
+    // Smaller writes reach the disk faster in one batch.
+    if len >= 256 << 10 {
+        let flags = libc::SYNC_FILE_RANGE_WRITE;
+        // SAFETY: the call takes no pointer, and `file` keeps the descriptor open. It is only a
+        // hint, so its result does not matter.
+        unsafe { libc::sync_file_range(file.as_raw_fd(), offset as i64, len as i64, flags) };
+    }
+}
+
+/// Removes a file or a whole folder, also where folders in it deny their owner access.
+pub(crate) fn remove_all(path: &Path) -> io::Result<()> {
+    let Some(metadata) = if_found(fs::symlink_metadata(path))? else {
+        return Ok(());
+    };
+    if !metadata.is_dir() {
+        return fs::remove_file(path);
+    }
+    match fs::remove_dir_all(path) {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            let mut folders = vec![path.to_owned()];
+            while let Some(folder) = folders.pop() {
+                set_mode(&folder, 0o700)?;
+                for entry in fs::read_dir(folder)? {
+                    let entry = entry?;
+                    if entry.file_type()?.is_dir() {
+                        folders.push(entry.path());
+                    }
+                }
+            }
+            fs::remove_dir_all(path)
+        }
+        done => done,
+    }
+}
+
+/// Runs `create`, which makes `path`, and makes the folder around it if that was missing.
+pub(crate) fn with_parent<T>(path: &Path, create: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    match (create(), path.parent()) {
+        (Err(error), Some(parent)) if error.kind() == io::ErrorKind::NotFound => {
+            fs::create_dir_all(parent)?;
+            create()
+        }
+        (result, _) => result,
+    }
+}
+
+/// Makes a path absolute, and canonical as far as it exists.
+pub fn resolve(path: &Path) -> io::Result<PathBuf> {
+    let absolute = std::path::absolute(path)?;
+    let real = |existing: &Path| {
+        Some(existing.canonicalize().ok()?.join(absolute.strip_prefix(existing).ok()?))
+    };
+    Ok(absolute.ancestors().find_map(real).unwrap_or_else(|| absolute.clone()))
+}
+
+pub(crate) fn nanos(seconds: i64, nanoseconds: i64) -> i64 {
+    seconds.saturating_mul(1_000_000_000).saturating_add(nanoseconds)
+}
+
+pub(crate) fn now_nanos() -> i64 {
+    let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH);
+    since_epoch.unwrap_or_default().as_nanos() as i64
+}
+
+pub(crate) fn now_seconds() -> i64 {
+    now_nanos() / 1_000_000_000
+}

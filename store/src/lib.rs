@@ -1,0 +1,32 @@
+//! Content-addressed trees and results: their formats, the local store, and remotes.
+//!
+//! This crate knows nothing of recipes or processes. It serves the `mlb` binary and is not a
+//! stable interface.
+
+mod content;
+mod error;
+mod format;
+mod fsutil;
+mod local;
+mod remote;
+mod workers;
+
+pub use content::hash_file;
+pub use error::{Error, Result};
+pub use format::history::{History, StepLabel};
+pub use format::id::{FileId, Key, OutputId, TreeId};
+pub use format::result::{BuildResult, Derivation, Isolation, Output, PlacedTree};
+pub use format::sealed::Sealed;
+pub use format::tree::{EPOCH, Tree};
+pub use fsutil::resolve;
+pub use local::Store;
+pub use local::capture::Capture;
+pub use local::checkout::{Checkout, Presence};
+pub use local::copy_out::OutputFolder;
+pub use local::index::{StepUsage, Use};
+pub use local::inspect::{Stats, Verdict};
+pub use local::lock::Lock;
+pub use local::scratch::Scratch;
+pub use local::snapshot::Selection;
+pub use remote::{Pushed, Remote, Traffic};
+pub use workers::Cancel;

@@ -1,0 +1,235 @@
+//! Taking what a step wrote as a tree. The folder is either a whole output or the upper layer of
+//! an overlay on a base, so only what changed is hashed. Its files are moved, not copied.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::{OsStr, OsString};
+use std::fs::Metadata;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use fs_err as fs;
+use rayon::prelude::*;
+
+use super::snapshot::{check_depth, name_of};
+use super::{Store, checkout, pyc};
+use crate::format::tree::{Blob, EPOCH, FAR_FUTURE, File, Meta, Name, Node, Symlink};
+use crate::{Checkout, Error, Result, Tree, TreeId, content, fsutil};
+
+const YEAR: i64 = 365 * 24 * 60 * 60;
+/// Zip keeps times in steps of two seconds.
+const JUST_PAST: i64 = 2;
+
+type Exclude<'a> = dyn Fn(&Path, bool) -> bool + Sync + 'a;
+type Veto<'a> = dyn Fn(&Path) -> std::io::Result<Option<String>> + Sync + 'a;
+
+pub struct Capture<'a> {
+    /// On the store's filesystem. It is taken apart.
+    pub folder: &'a Path,
+    pub base: Option<&'a Arc<Tree>>,
+    /// Whether to drop a path, given whether it is a folder. It applies to the base too.
+    pub exclude: Option<&'a Exclude<'a>>,
+    /// Gets the relative path of each new file and symlink, and may give a reason to store nothing.
+    pub veto: Option<&'a Veto<'a>>,
+    /// Trees that probably share files with this one.
+    pub similar: &'a [TreeId],
+}
+
+impl Store {
+    pub fn capture(&self, capture: &Capture) -> Result<Checkout> {
+        let walker = Walker {
+            capture,
+            stamp: capture.base.map_or(EPOCH, |base| base.newest() + JUST_PAST),
+            far_ahead: fsutil::now_seconds() + YEAR,
+            written: Mutex::default(),
+        };
+        let tree = walker.folder(Path::new(""), capture.base, &Sources::default(), 0)?;
+        let written = walker.written.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let base = capture.base.map(|base| base.id());
+        self.assemble(&tree, &[base.as_slice(), capture.similar].concat(), |gaps| {
+            gaps.blobs.par_iter().try_for_each(|(path, blob)| {
+                let to = gaps.root.join(path);
+                match (written.get(blob), base) {
+                    (Some(from), _) if is_ordinary(from)? => Ok(fs::rename(from, to)?),
+                    (Some(from), _) => content::copy_verified(from, &to, *blob),
+                    (None, Some(base)) => {
+                        content::copy_verified(&self.checkout_path(base).join(path), &to, *blob)
+                    }
+                    (None, None) => Err(Error::Changed(path.to_path_buf())),
+                }
+            })
+        })
+    }
+}
+
+/// Whether a file can move into the store as it is: without other links, xattrs or ACLs.
+fn is_ordinary(path: &Path) -> Result<bool> {
+    let mut names = [0; 256];
+    let has_xattrs = match rustix::fs::llistxattr(path, &mut names) {
+        // SELinux labels every file.
+        Ok(len) => !matches!(&names[..len], b"" | b"security.selinux\0"),
+        Err(errno) => errno != rustix::io::Errno::NOTSUP,
+    };
+    Ok(!has_xattrs && fs::symlink_metadata(path)?.nlink() == 1)
+}
+
+/// An overlay marks a folder that was removed and made again.
+fn hides_base(folder: &Path) -> bool {
+    let mut value = [0; 1];
+    rustix::fs::lgetxattr(folder, "user.overlay.opaque", &mut value).is_ok() && value == *b"y"
+}
+
+/// The files of the folder around a `__pycache__`.
+#[derive(Default)]
+struct Sources<'a> {
+    stored: Option<&'a BTreeMap<Name, Node>>,
+    written: &'a [(OsString, Metadata)],
+}
+
+impl Sources<'_> {
+    fn of(&self, pyc: &Path) -> Option<pyc::Source> {
+        let name = pyc::source_name(pyc)?;
+        let Node::File(file) = self.stored?.get(name.as_os_str())? else {
+            return None;
+        };
+        let written = self.written.iter().find(|(written, _)| *written == name);
+        Some(pyc::Source {
+            size: file.blob.size,
+            mtime_on_disk: written.map_or(file.meta.mtime, |(_, metadata)| metadata.mtime()),
+            mtime_stored: file.meta.mtime,
+        })
+    }
+}
+
+struct Walker<'a> {
+    capture: &'a Capture<'a>,
+    /// The time of whatever is new or changed.
+    stamp: i64,
+    far_ahead: i64,
+    written: Mutex<HashMap<Blob, PathBuf>>,
+}
+
+impl Walker<'_> {
+    fn excludes(&self, path: &Path, is_folder: bool) -> bool {
+        self.capture.exclude.is_some_and(|exclude| exclude(path, is_folder))
+    }
+
+    fn time_of(&self, metadata: &Metadata) -> i64 {
+        if metadata.mtime() > self.far_ahead { FAR_FUTURE } else { self.stamp }
+    }
+
+    fn folder(
+        &self,
+        relative: &Path,
+        base: Option<&Arc<Tree>>,
+        around: &Sources,
+        depth: usize,
+    ) -> Result<Arc<Tree>> {
+        check_depth(relative, depth)?;
+        let path = self.capture.folder.join(relative);
+        fsutil::set_mode(&path, 0o755)?;
+        let (own, listed) = checkout::list(&path)?;
+
+        let below = base.filter(|_| !hides_base(&path));
+        let mut entries = below.map(|below| self.kept(below, relative)).unwrap_or_default();
+        // Bytecode comes last, once its sources' times are known.
+        let (bytecode, others): (Vec<_>, Vec<_>) =
+            listed.iter().partition(|(name, _)| name == "__pycache__");
+        for (group, is_bytecode) in [(others, false), (bytecode, true)] {
+            let sources = Sources { stored: is_bytecode.then_some(&entries), written: &listed };
+            let nodes = group.par_iter().map(|(name, metadata)| {
+                let path = relative.join(name);
+                let old = below.and_then(|below| below.entries().get::<OsStr>(name));
+                let node = match (metadata.is_dir(), old) {
+                    (is_folder, _) if self.excludes(&path, is_folder) => None,
+                    (true, Some(Node::Folder(old))) => {
+                        Some(Node::Folder(self.folder(&path, Some(old), &sources, depth + 1)?))
+                    }
+                    (true, _) => {
+                        Some(Node::Folder(self.folder(&path, None, &sources, depth + 1)?))
+                    }
+                    (false, _) => self.leaf(&path, metadata, old, around)?,
+                };
+                Ok((name_of(&path)?, node))
+            });
+            for (name, node) in nodes.collect::<Result<Vec<_>>>()? {
+                match node {
+                    Some(node) => entries.insert(name, node),
+                    None => entries.remove(&name),
+                };
+            }
+        }
+        Ok(match base {
+            Some(base) if *base.entries() == entries => base.clone(),
+            _ => Tree::new(Meta::plain(0o755, self.time_of(&own)), entries),
+        })
+    }
+
+    /// The entries of a folder of the base that are not excluded.
+    fn kept(&self, base: &Tree, relative: &Path) -> BTreeMap<Name, Node> {
+        let mut entries = base.entries().clone();
+        if self.capture.exclude.is_some() {
+            entries.retain(|name, node| {
+                let path = relative.join(name);
+                if let Node::Folder(folder) = node {
+                    *folder = Tree::new(folder.meta().clone(), self.kept(folder, &path));
+                }
+                !self.excludes(&path, matches!(node, Node::Folder(_)))
+            });
+        }
+        entries
+    }
+
+    /// Gives `None` for a device, which is how an overlay marks a removal, and for a socket, which
+    /// means nothing without its process.
+    fn leaf(
+        &self,
+        relative: &Path,
+        metadata: &Metadata,
+        old: Option<&Node>,
+        around: &Sources,
+    ) -> Result<Option<Node>> {
+        let path = self.capture.folder.join(relative);
+        let node_at: Box<dyn Fn(i64) -> Node> = if metadata.is_file() {
+            let blob = self.content(relative, &path, metadata, around)?;
+            Box::new(move |time| Node::File(File::plain(blob, metadata.mode(), time)))
+        } else if metadata.is_symlink() {
+            self.check_veto(relative)?;
+            let target = fs::read_link(&path)?;
+            Box::new(move |time| Node::Symlink(Symlink::plain(&target, time)))
+        } else if metadata.file_type().is_fifo() {
+            Box::new(|time| Node::Fifo(Meta::plain(0o644, time)))
+        } else {
+            return Ok(None);
+        };
+        // Opening a file for writing copies it up, whether or not anything is written.
+        let as_found = node_at(metadata.mtime());
+        Ok(Some(if old == Some(&as_found) { as_found } else { node_at(self.time_of(metadata)) }))
+    }
+
+    fn content(
+        &self,
+        relative: &Path,
+        path: &Path,
+        metadata: &Metadata,
+        around: &Sources,
+    ) -> Result<Blob> {
+        if metadata.mode() & 0o400 == 0 {
+            fsutil::set_mode(path, 0o600)?;
+        }
+        self.check_veto(relative)?;
+        if let Some(source) = around.of(path) {
+            pyc::correct(path, &source)?;
+        }
+        let blob = content::hash_blob(path, metadata.len())?;
+        self.written.lock().unwrap_or_else(PoisonError::into_inner).insert(blob, path.to_owned());
+        Ok(blob)
+    }
+
+    fn check_veto(&self, relative: &Path) -> Result<()> {
+        match self.capture.veto.map(|veto| veto(relative)).transpose()?.flatten() {
+            Some(why) => Err(Error::Unstorable { path: relative.to_owned(), why }),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! Checkouts: trees on disk, and noticing when somebody has edited one.
+//!
+//! The time of a tree's listing is its *seal*: a moment at which its checkout was right. A file
+//! whose change time (which no user can set back) is no later than that needs no hashing.
+
+use std::collections::HashSet;
+use std::fs::Metadata;
+use std::io;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::SystemTime;
+
+use fs_err as fs;
+use rayon::prelude::*;
+
+use super::{Area, Store};
+use crate::format::tree::{File, Meta, Node};
+use crate::{Error, Result, Tree, TreeId, content, fsutil};
+
+/// A tree that was found whole on disk.
+#[derive(Clone, Debug)]
+pub struct Checkout {
+    pub tree: Arc<Tree>,
+    pub path: PathBuf,
+}
+
+#[derive(Debug)]
+pub enum Presence {
+    Whole(Checkout),
+    Absent,
+    /// It was edited, and the store has no other copy of the original bytes.
+    Edited,
+}
+
+/// How far an audit believes what the filesystem says of a file.
+#[derive(Clone, Copy)]
+pub(crate) enum Scrutiny<'a> {
+    TrustSeal,
+    /// Hash every file but these inodes, which were hashed a moment ago.
+    TrustOnly(&'a HashSet<u64>),
+}
+
+#[derive(Default)]
+pub(crate) struct Audit {
+    /// Missing or altered entries, relative to the checkout. A folder stands for all that it held.
+    wrong: HashSet<PathBuf>,
+    /// Something was added, or a folder's mode or time is off.
+    untidy: bool,
+}
+
+impl Audit {
+    pub(crate) fn is_clean(&self) -> bool {
+        self.wrong.is_empty() && !self.untidy
+    }
+
+    pub(super) fn vouches_for(&self, path: &Path) -> bool {
+        self.wrong.is_empty() || !path.ancestors().any(|part| self.wrong.contains(part))
+    }
+
+    pub(super) fn first_wrong(&self) -> Option<&PathBuf> {
+        self.wrong.iter().min()
+    }
+}
+
+impl Store {
+    /// Checks a tree's checkout, and mends it if the right bytes are still at hand.
+    pub fn checkout(&self, id: TreeId) -> Result<Presence> {
+        let Some(tree) = self.listing(id)? else {
+            return Ok(Presence::Absent);
+        };
+        if self.audit(&tree, Scrutiny::TrustSeal)?.is_clean() {
+            return Ok(Presence::Whole(self.checkout_of(&tree)));
+        }
+        match self.assemble(&tree, &[], |_| Err(Error::ContentLost(id))) {
+            Ok(checkout) => Ok(Presence::Whole(checkout)),
+            Err(Error::ContentLost(_)) => Ok(Presence::Edited),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Where the tree's checkout is, if the store has one. It is not checked.
+    pub fn unchecked_path(&self, id: TreeId) -> Option<PathBuf> {
+        self.path(Area::Listings, id).exists().then(|| self.checkout_path(id))
+    }
+
+    pub(super) fn checkout_of(&self, tree: &Arc<Tree>) -> Checkout {
+        Checkout { tree: tree.clone(), path: self.checkout_path(tree.id()) }
+    }
+
+    /// Compares a checkout with its listing.
+    pub(crate) fn audit(&self, tree: &Tree, scrutiny: Scrutiny) -> Result<Audit> {
+        let started = SystemTime::now();
+        let listing = fsutil::if_found(fs::metadata(self.path(Area::Listings, tree.id())))?;
+        let seal = listing
+            .map(|listing| fsutil::nanos(listing.mtime(), listing.mtime_nsec()))
+            .filter(|seal| *seal <= fsutil::now_nanos());
+        let auditor = Auditor {
+            root: self.checkout_path(tree.id()),
+            scrutiny,
+            seal: seal.unwrap_or(i64::MIN),
+            hashed: AtomicBool::new(false),
+            found: Mutex::default(),
+        };
+        auditor.folder(tree, Path::new(""))?;
+        let audit = auditor.found.into_inner().unwrap_or_else(PoisonError::into_inner);
+        if audit.is_clean() && auditor.hashed.into_inner() {
+            self.seal(tree.id(), started);
+        } else if !audit.wrong.is_empty() {
+            self.break_seal(tree.id());
+        }
+        Ok(audit)
+    }
+
+    pub(super) fn seal(&self, id: TreeId, at: SystemTime) {
+        // With an older seal, the next audit only hashes more.
+        let listing = std::fs::File::open(self.path(Area::Listings, id));
+        let _ = listing.and_then(|listing| listing.set_modified(at));
+    }
+
+    /// Makes the next audit hash every file: a disk can lose bits without changing any time.
+    pub(crate) fn break_seal(&self, id: TreeId) {
+        self.seal(id, SystemTime::UNIX_EPOCH);
+    }
+}
+
+fn has_meta(found: &Metadata, meta: &Meta) -> bool {
+    found.mode() & 0o7777 == meta.mode && (found.mtime(), found.mtime_nsec()) == (meta.mtime, 0)
+}
+
+pub(super) fn looks_like(found: &Metadata, file: &File) -> bool {
+    found.is_file() && found.len() == file.blob.size && has_meta(found, &file.meta)
+}
+
+pub(super) fn has_content(path: &Path, file: &File) -> bool {
+    content::hash_blob(path, file.blob.size).is_ok_and(|blob| blob == file.blob)
+}
+
+struct Auditor<'a> {
+    scrutiny: Scrutiny<'a>,
+    root: PathBuf,
+    seal: i64,
+    hashed: AtomicBool,
+    found: Mutex<Audit>,
+}
+
+impl Auditor<'_> {
+    fn trusts(&self, found: &Metadata) -> bool {
+        match self.scrutiny {
+            Scrutiny::TrustSeal => fsutil::nanos(found.ctime(), found.ctime_nsec()) <= self.seal,
+            Scrutiny::TrustOnly(inodes) => inodes.contains(&found.ino()),
+        }
+    }
+
+    fn note(&self, change: impl FnOnce(&mut Audit)) {
+        change(&mut self.found.lock().unwrap_or_else(PoisonError::into_inner));
+    }
+
+    fn wrong(&self, path: PathBuf) {
+        self.note(|audit| audit.wrong.extend([path]));
+    }
+
+    fn folder(&self, tree: &Tree, relative: &Path) -> Result<()> {
+        use io::ErrorKind::{NotADirectory, NotFound, PermissionDenied};
+
+        let path = self.root.join(relative);
+        let mut listed = match list(&path) {
+            Ok((own, listed)) => {
+                // A folder inherits the setgid bit from a shared folder around the store.
+                let as_stored =
+                    own.mode() & 0o777 == tree.meta().mode && own.mtime() == tree.meta().mtime;
+                if !as_stored || listed.len() != tree.entries().len() {
+                    self.note(|audit| audit.untidy = true);
+                }
+                listed
+            }
+            Err(error) if matches!(error.kind(), NotFound | NotADirectory | PermissionDenied) => {
+                self.wrong(relative.to_owned());
+                return Ok(());
+            }
+            Err(error) => return Err(error.into()),
+        };
+        listed.par_sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        tree.entries().par_iter().try_for_each(|(name, node)| {
+            let position = listed
+                .binary_search_by(|(listed, _)| listed.as_os_str().cmp(name.as_ref().as_os_str()));
+            let right = match (position.map(|position| &listed[position].1), node) {
+                (Ok(found), Node::Folder(folder)) if found.is_dir() => {
+                    return self.folder(folder, &relative.join(name));
+                }
+                (Ok(found), Node::File(file)) if looks_like(found, file) => {
+                    self.trusts(found) || {
+                        self.hashed.store(true, Ordering::Relaxed);
+                        has_content(&path.join(name), file)
+                    }
+                }
+                (Ok(_), Node::Symlink(link)) => fs::read_link(path.join(name))
+                    .is_ok_and(|target| target.as_os_str() == link.target().as_os_str()),
+                (Ok(found), Node::Fifo(meta)) => {
+                    found.file_type().is_fifo() && has_meta(found, meta)
+                }
+                _ => false,
+            };
+            if !right {
+                self.wrong(relative.join(name));
+            }
+            Ok(())
+        })
+    }
+}
+
+/// A folder's own metadata, and that of each of its entries.
+pub(super) fn list(path: &Path) -> io::Result<(Metadata, Vec<(std::ffi::OsString, Metadata)>)> {
+    let mut listed = Vec::new();
+    for entry in fs::read_dir(path)? {
+        let entry = entry?;
+        if let Some(metadata) = fsutil::if_found(entry.metadata())? {
+            listed.push((entry.file_name(), metadata));
+        }
+    }
+    Ok((fs::symlink_metadata(path)?, listed))
+}

@@ -1,0 +1,256 @@
+//! The sled index: each result's size and last use, and each step's history.
+//!
+//! sled admits one process at a time and takes milliseconds to open. So a run appends what it used
+//! to a journal, and whoever opens the index next folds the journal in. A lost or damaged index is
+//! rebuilt from the results.
+
+use std::collections::{BTreeMap, HashSet};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::{Duration, Instant};
+
+use fs_err as fs;
+
+use super::lock::Lock;
+use super::{Area, Durability, Store, scratch};
+use crate::format::codec::{Record, fields};
+use crate::{Error, History, Key, Result, StepLabel, TreeId, fsutil};
+
+const RESULT: &str = "result/";
+const HISTORY: &str = "history/";
+const MAX_JOURNALS: usize = 100;
+/// How long to wait for the index when it is only wanted for hints.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// One step's part in one run.
+#[derive(Clone, Debug)]
+pub struct Use {
+    pub label: StepLabel,
+    pub key: Key,
+    /// Its tree, if that is in the store.
+    pub tree: Option<TreeId>,
+}
+fields!(Use { label, key, tree });
+
+struct Journal {
+    time: i64,
+    uses: Vec<Use>,
+}
+fields!(Journal { time, uses });
+
+impl Record for Journal {
+    const TAG: &'static str = "mlb journal 1\n";
+}
+
+struct Entry {
+    label: StepLabel,
+    size: u64,
+    last_used: i64,
+}
+fields!(Entry { label, size, last_used });
+
+impl Record for Entry {
+    const TAG: &'static str = "mlb index entry 1\n";
+}
+
+/// What the store knows of one step of one project.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct StepUsage {
+    pub project: String,
+    pub step: String,
+    pub results: u64,
+    /// The sum of its outputs' sizes, before any sharing.
+    pub bytes: u64,
+    /// Seconds since 1970.
+    pub last_used: i64,
+}
+
+impl Store {
+    pub fn record_uses(&self, uses: Vec<Use>) -> Result<()> {
+        let journal = Journal { time: fsutil::now_seconds(), uses };
+        self.write_file(
+            &self.path(Area::Journal, scratch::unique_name()),
+            &journal.encode(),
+            Durability::Hint,
+        )?;
+        if self.names_in(Area::Journal)?.len() > MAX_JOURNALS
+            && let Some(lock) = Lock::try_acquire(self.index_lock())?
+        {
+            self.with_index(&lock, |_| Ok(()))?;
+        }
+        Ok(())
+    }
+
+    /// The history of each step. It is empty if the index is busy or cannot be used.
+    pub fn histories(&self, labels: &[StepLabel]) -> Vec<History> {
+        let read = || {
+            let deadline = Instant::now() + PATIENCE;
+            while Instant::now() < deadline {
+                if let Some(lock) = Lock::try_acquire(self.index_lock()).ok()? {
+                    let all =
+                        |index: &Index| labels.iter().map(|label| index.history(label)).collect();
+                    return self.with_index(&lock, all).ok();
+                }
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            None
+        };
+        read().unwrap_or_else(|| vec![History::default(); labels.len()])
+    }
+
+    pub(super) fn usage(&self) -> Result<Vec<StepUsage>> {
+        self.with_index(&Lock::acquire(self.index_lock())?, |index| {
+            index.reconcile()?;
+            let mut steps: BTreeMap<_, StepUsage> = BTreeMap::new();
+            for pair in index.db.scan_prefix(RESULT) {
+                let Entry { label, size, last_used } = decode(&pair?.1)?;
+                let StepLabel { project, step, .. } = label;
+                let usage = steps.entry((project.clone(), step.clone())).or_insert(StepUsage {
+                    project,
+                    step,
+                    ..StepUsage::default()
+                });
+                usage.results += 1;
+                usage.bytes = usage.bytes.saturating_add(size);
+                usage.last_used = usage.last_used.max(last_used);
+            }
+            Ok(steps.into_values().collect())
+        })
+    }
+
+    fn index_lock(&self) -> std::path::PathBuf {
+        self.path(Area::Locks, "index")
+    }
+
+    fn with_index<T>(&self, _held: &Lock, work: impl Fn(&Index) -> Result<T>) -> Result<T> {
+        let attempt = || {
+            let index = Index::open(self)?;
+            let journals = index.fold_journals()?;
+            let value = work(&index)?;
+            index.db.flush()?;
+            for name in journals {
+                fs::remove_file(self.path(Area::Journal, name))?;
+            }
+            Ok(value)
+        };
+        // sled may panic on a damaged file.
+        match catch_unwind(AssertUnwindSafe(attempt)) {
+            Ok(Err(Error::Index(_))) | Err(_) => {
+                fsutil::remove_all(&self.area(Area::Index))?;
+                attempt()
+            }
+            Ok(result) => result,
+        }
+    }
+}
+
+fn decode<T: Record>(bytes: &[u8]) -> Result<T> {
+    T::decode(bytes).map_err(|why| sled::Error::Unsupported(format!("an entry {why}")).into())
+}
+
+struct Index<'a> {
+    store: &'a Store,
+    db: sled::Db,
+}
+
+impl<'a> Index<'a> {
+    fn open(store: &'a Store) -> Result<Self> {
+        let config = sled::Config::new()
+            .path(store.area(Area::Index))
+            .cache_capacity(16 << 20)
+            .flush_every_ms(None);
+        let deadline = Instant::now() + 5 * PATIENCE;
+        let db = loop {
+            match config.open() {
+                // sled's own lock can outlive the last holder's handle by a moment.
+                Err(sled::Error::Io(error))
+                    if error.to_string().contains("could not acquire lock")
+                        && Instant::now() < deadline =>
+                {
+                    std::thread::sleep(Duration::from_millis(2));
+                }
+                opened => break opened?,
+            }
+        };
+        let index = Self { store, db };
+        if index.db.is_empty() {
+            index.reconcile()?;
+        }
+        Ok(index)
+    }
+
+    fn history(&self, label: &StepLabel) -> Result<History> {
+        let bytes = self.db.get(format!("{HISTORY}{}", label.history_name()))?;
+        bytes.map_or_else(|| Ok(History::default()), |bytes| decode(&bytes))
+    }
+
+    fn add_to_history(&self, used: &Use) -> Result<()> {
+        let old = self.history(&used.label)?;
+        let mut new = old.clone();
+        new.record(&used.label, used.key, used.tree);
+        if new != old {
+            self.db.insert(format!("{HISTORY}{}", used.label.history_name()), new.encode())?;
+        }
+        Ok(())
+    }
+
+    fn put(&self, key: Key, entry: &Entry) -> Result<()> {
+        self.db.insert(format!("{RESULT}{key}"), entry.encode())?;
+        Ok(())
+    }
+
+    /// Gives the names of the journals, which may go once the index is flushed.
+    fn fold_journals(&self) -> Result<Vec<String>> {
+        let names = self.store.names_in(Area::Journal)?;
+        let mut last_used = BTreeMap::new();
+        for name in &names {
+            // A power cut may have emptied it.
+            let Ok(journal) = Journal::decode(&fs::read(self.store.path(Area::Journal, name))?)
+            else {
+                continue;
+            };
+            for used in &journal.uses {
+                self.add_to_history(used)?;
+                last_used.insert(used.key, journal.time);
+            }
+        }
+        for (key, last_used) in last_used {
+            if let Some(result) = self.store.result(key)? {
+                self.put(
+                    key,
+                    &Entry { label: result.record.label, size: result.record.size, last_used },
+                )?;
+            }
+        }
+        Ok(names)
+    }
+
+    /// Makes the index list exactly the results that exist as files.
+    fn reconcile(&self) -> Result<()> {
+        let mut unlisted: HashSet<Key> = self.store.ids_in(Area::Results)?.into_iter().collect();
+        for name in self.db.scan_prefix(RESULT).keys() {
+            let name = name?;
+            let key = String::from_utf8_lossy(&name[RESULT.len()..]).parse();
+            if !key.is_ok_and(|key| unlisted.remove(&key)) {
+                self.db.remove(name)?;
+            }
+        }
+        let mut found = Vec::new();
+        for key in unlisted {
+            if let Some(result) = self.store.result(key)? {
+                let result = result.record;
+                let entry = Entry {
+                    label: result.label.clone(),
+                    size: result.size,
+                    last_used: result.built_at,
+                };
+                self.put(key, &entry)?;
+                found.push((
+                    result.built_at,
+                    Use { label: result.label, key, tree: Some(result.output.own.tree) },
+                ));
+            }
+        }
+        found.sort_by_key(|(built_at, _)| *built_at);
+        found.iter().try_for_each(|(_, used)| self.add_to_history(used))
+    }
+}

@@ -1,0 +1,109 @@
+//! Counting and checking all that a store holds.
+
+use std::collections::HashSet;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use fs_err as fs;
+use rayon::prelude::*;
+
+use super::checkout::{self, Scrutiny};
+use super::{Area, Store};
+use crate::{Key, Presence, Result, StepUsage, TreeId, content, fsutil};
+
+#[derive(Debug, Default)]
+pub struct Stats {
+    pub results: u64,
+    pub trees: u64,
+    /// What the contents take, with shared files counted once.
+    pub bytes: u64,
+    /// Empty for a remote.
+    pub steps: Vec<StepUsage>,
+}
+
+#[derive(Debug, Default)]
+pub struct Verdict {
+    pub results: u64,
+    pub trees: u64,
+    pub problems: Vec<String>,
+}
+
+impl Store {
+    pub fn stats(&self) -> Result<Stats> {
+        let steps = self.usage()?;
+        let mut bytes = 0;
+        for shard in self.names_in(Area::Objects)? {
+            let (_, objects) = checkout::list(&self.path(Area::Objects, shard))?;
+            bytes += objects.iter().map(|(_, object)| object.len()).sum::<u64>();
+        }
+        Ok(Stats {
+            results: steps.iter().map(|step| step.results).sum(),
+            trees: self.names_in(Area::Listings)?.len() as u64,
+            bytes,
+            steps,
+        })
+    }
+
+    /// Hashes everything. With `repair`, it mends what it can and removes the rest, which is then
+    /// downloaded or built again when it is needed.
+    pub fn verify(&self, repair: bool) -> Result<Verdict> {
+        let mut verdict = Verdict::default();
+        for key in self.ids_in::<Key>(Area::Results)? {
+            verdict.results += 1;
+            if self.result(key)?.is_none() {
+                verdict.problems.push(format!("result {key} is damaged"));
+                if repair {
+                    fsutil::remove_all(&self.path(Area::Results, key))?;
+                }
+            }
+        }
+        let mut hashed = HashSet::new();
+        for id in self.ids_in::<TreeId>(Area::Listings)? {
+            verdict.trees += 1;
+            let Some(problem) = self.verify_tree(id, &mut hashed)? else {
+                continue;
+            };
+            verdict.problems.push(problem);
+            if repair && !matches!(self.checkout(id)?, Presence::Whole(_)) {
+                let _lock = self.lock_tree(id)?;
+                fsutil::remove_all(&self.path(Area::Listings, id))?;
+                fsutil::remove_all(&self.checkout_path(id))?;
+            }
+        }
+        for shard in self.names_in(Area::Objects)? {
+            let shard = self.path(Area::Objects, shard);
+            let (_, objects) = checkout::list(&shard)?;
+            let unhashed = objects.par_iter().filter(|(_, object)| !hashed.contains(&object.ino()));
+            let paths = unhashed.map(|(name, _)| shard.join(name));
+            for path in paths.filter(|path| !is_named_by_content(path)).collect::<Vec<_>>() {
+                verdict.problems.push(format!("{} was changed", path.display()));
+                if repair {
+                    fsutil::remove_all(&path)?;
+                }
+            }
+        }
+        Ok(verdict)
+    }
+
+    /// Notes the inodes of a sound tree in `hashed`.
+    fn verify_tree(&self, id: TreeId, hashed: &mut HashSet<u64>) -> Result<Option<String>> {
+        let _lock = self.lock_tree(id)?;
+        let Some(tree) = self.listing(id)? else {
+            return Ok(Some(format!("the listing of tree {id} is damaged")));
+        };
+        let root = self.checkout_path(id);
+        let audit = self.audit(&tree, Scrutiny::TrustOnly(hashed))?;
+        if let Some(path) = audit.first_wrong() {
+            return Ok(Some(format!("{} was changed or removed", root.join(path).display())));
+        }
+        for (path, _) in tree.files() {
+            hashed.insert(fs::symlink_metadata(root.join(path))?.ino());
+        }
+        Ok((!audit.is_clean()).then(|| format!("{} has had files added", root.display())))
+    }
+}
+
+fn is_named_by_content(object: &Path) -> bool {
+    let name = object.file_name().unwrap_or_default().to_string_lossy();
+    content::hash_file(object).is_ok_and(|id| name.starts_with(&id.to_string()))
+}

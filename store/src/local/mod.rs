@@ -1,0 +1,222 @@
+//! The local store. Files are the truth; the index only makes questions about them cheap.
+
+mod assembly;
+pub(crate) mod capture;
+pub(crate) mod checkout;
+pub(crate) mod copy_out;
+pub(crate) mod index;
+pub(crate) mod inspect;
+pub(crate) mod lock;
+mod pyc;
+pub(crate) mod scratch;
+mod skeleton;
+pub(crate) mod snapshot;
+mod stat_cache;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use fs_err as fs;
+
+pub(crate) use self::assembly::Gaps;
+use self::lock::Lock;
+use crate::format::codec::Record;
+use crate::format::id::PackId;
+use crate::format::tree::File;
+use crate::fsutil::{self, if_found};
+use crate::{BuildResult, Error, Key, Result, Sealed, Tree, TreeId};
+
+const MARKER: &str = ".mlb-store";
+const FORMAT: &str = "mlb store 1\n";
+
+/// Every folder of a store.
+#[derive(Clone, Copy)]
+enum Area {
+    Results,
+    Listings,
+    Checkouts,
+    Objects,
+    Logs,
+    Sources,
+    Damaged,
+    Index,
+    Journal,
+    Locks,
+    Tmp,
+}
+
+impl Area {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Results => "results",
+            Self::Listings => "listings",
+            Self::Checkouts => "trees",
+            Self::Objects => "objects",
+            Self::Logs => "logs",
+            Self::Sources => "sources",
+            Self::Damaged => "damaged",
+            Self::Index => "index",
+            Self::Journal => "journal",
+            Self::Locks => "locks",
+            Self::Tmp => "tmp",
+        }
+    }
+}
+
+/// Whether a write must outlast a power cut, or is only a hint.
+#[derive(Clone, Copy, PartialEq)]
+enum Durability {
+    Synced,
+    Hint,
+}
+
+pub struct Store {
+    root: PathBuf,
+    workspace: Mutex<Option<scratch::Workspace>>,
+}
+
+impl Store {
+    /// Opens the store at `root`, and creates it if that folder is new or empty.
+    pub fn open(root: &Path) -> Result<Self> {
+        let marker = root.join(MARKER);
+        if !fs::exists(&marker)? {
+            create(root)?;
+        }
+        let found = fs::read_to_string(&marker)?;
+        if found != FORMAT {
+            return Err(Error::UnknownFormat {
+                place: format!("the store {}", root.display()),
+                found: found.trim().into(),
+            });
+        }
+        Ok(Self { root: fs::canonicalize(root)?, workspace: Mutex::default() })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// A damaged record counts as absent, so that the step is built again.
+    pub fn result(&self, key: Key) -> Result<Option<Sealed<BuildResult>>> {
+        let bytes = if_found(fs::read(self.path(Area::Results, key)))?;
+        Ok(bytes.and_then(|bytes| Sealed::decode_for(key, &bytes).ok()))
+    }
+
+    /// Call this only once the output is in the store or on a remote.
+    pub fn put_result(&self, result: &Sealed<BuildResult>) -> Result<()> {
+        let path = self.path(Area::Results, result.record.derivation.key());
+        self.write_file(&path, &result.encode(), Durability::Synced)
+    }
+
+    pub fn log_path(&self, key: Key) -> PathBuf {
+        self.path(Area::Logs, key)
+    }
+
+    /// Starts the key's log afresh, as a new file: a push may still be reading the last one.
+    pub fn create_log(&self, key: Key) -> Result<fs::File> {
+        let path = self.log_path(key);
+        if_found(fs::remove_file(&path))?;
+        Ok(fsutil::with_parent(&path, || fs::File::create(&path))?)
+    }
+
+    /// Claims the right to build a key, unless another thread or process has it.
+    pub fn try_lock_key(&self, key: Key) -> Result<Option<Lock>> {
+        Ok(Lock::try_acquire(self.path(Area::Locks, format!("key-{key}")))?)
+    }
+
+    /// Held while a tree's checkout is made, replaced or removed.
+    fn lock_tree(&self, id: TreeId) -> Result<Lock> {
+        Ok(Lock::acquire(self.path(Area::Locks, format!("tree-{id}")))?)
+    }
+
+    /// Damage inside a pack shows only to those who read it. This note makes later pushes from
+    /// this store send its chunks again.
+    pub(crate) fn note_damaged_pack(&self, pack: PackId) -> Result<()> {
+        self.write_file(&self.path(Area::Damaged, pack), &[], Durability::Hint)
+    }
+
+    pub(crate) fn knows_pack_is_damaged(&self, pack: PackId) -> bool {
+        self.path(Area::Damaged, pack).exists()
+    }
+
+    pub(crate) fn listing(&self, id: TreeId) -> Result<Option<Arc<Tree>>> {
+        let bytes = if_found(fs::read(self.path(Area::Listings, id)))?;
+        let tree = bytes.and_then(|bytes| Arc::<Tree>::decode(&bytes).ok());
+        Ok(tree.filter(|tree| tree.id() == id))
+    }
+
+    pub(crate) fn checkout_path(&self, id: TreeId) -> PathBuf {
+        self.path(Area::Checkouts, id)
+    }
+
+    fn area(&self, area: Area) -> PathBuf {
+        self.root.join(area.name())
+    }
+
+    fn path(&self, area: Area, name: impl Display) -> PathBuf {
+        self.area(area).join(name.to_string())
+    }
+
+    /// Hard links share their mode and time, so both are part of an object's name.
+    fn object_path(&self, file: &File) -> PathBuf {
+        let (id, meta) = (file.blob.id, &file.meta);
+        self.path(Area::Objects, format!("{id:.2}/{id}.{:o}.{}", meta.mode, meta.mtime))
+    }
+
+    fn names_in(&self, area: Area) -> Result<Vec<String>> {
+        let mut names = Vec::new();
+        for entry in if_found(fs::read_dir(self.area(area)))?.into_iter().flatten() {
+            names.extend(entry?.file_name().into_string());
+        }
+        names.sort();
+        Ok(names)
+    }
+
+    fn ids_in<T: std::str::FromStr>(&self, area: Area) -> Result<Vec<T>> {
+        Ok(self.names_in(area)?.iter().filter_map(|name| name.parse().ok()).collect())
+    }
+
+    /// Replaces a file atomically.
+    fn write_file(&self, path: &Path, bytes: &[u8], durability: Durability) -> Result<()> {
+        let temporary = self.temporary_path()?;
+        let mut file = fs::File::create(&temporary)?;
+        file.write_all(bytes)?;
+        if durability == Durability::Synced {
+            file.sync_all()?;
+        }
+        fsutil::with_parent(path, || fs::rename(&temporary, path))?;
+        if let (Durability::Synced, Some(parent)) = (durability, path.parent()) {
+            fsutil::sync_path(parent)?;
+        }
+        Ok(())
+    }
+}
+
+/// mlb deletes things inside a store, so it never adopts a folder that holds other files.
+fn create(root: &Path) -> Result<()> {
+    if !fs::exists(root)? {
+        fs::create_dir_all(root)?;
+        fsutil::set_mode(root, 0o700)?;
+    }
+    let marker = root.join(MARKER);
+    for entry in fs::read_dir(root)? {
+        let name = entry?.file_name();
+        let expected =
+            name == "lost+found" || name.as_encoded_bytes().starts_with(MARKER.as_bytes());
+        // Another process may have created the store meanwhile; its marker came first.
+        if !expected && !fs::exists(&marker)? {
+            return Err(Error::NotAStore(root.to_owned()));
+        }
+    }
+    let mut file = tempfile::NamedTempFile::with_prefix_in(MARKER, root)?;
+    file.write_all(FORMAT.as_bytes())?;
+    file.as_file().sync_all()?;
+    match file.persist_noclobber(&marker) {
+        Err(failed) if failed.error.kind() != io::ErrorKind::AlreadyExists => {
+            Err(failed.error.into())
+        }
+        _ => Ok(fsutil::sync_path(root)?),
+    }
+}

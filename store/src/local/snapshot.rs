@@ -1,0 +1,227 @@
+//! Taking a copy of the user's files as a tree.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsStr;
+use std::fs::Metadata;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use fs_err as fs;
+use rayon::prelude::*;
+
+use super::stat_cache::{Fingerprint, Seen, StatCache};
+use super::{Store, checkout, copy_out};
+use crate::format::tree::{Blob, EPOCH, File, MAX_DEPTH, Meta, Name, Node, Symlink};
+use crate::{Cancel, Checkout, Error, FileId, Result, Tree, TreeId, content, fsutil, remote};
+
+/// How often to start over when files change under the scan.
+const ATTEMPTS: u32 = 3;
+
+/// Says which entries of one folder belong to a snapshot. Paths are relative to its root.
+pub trait Selection: Sized + Sync {
+    /// The selection for the entries of a folder, or `None` to leave the folder out.
+    fn enter(&self, folder: &Path) -> io::Result<Option<Self>>;
+    /// Whether to take a file, a symlink, or a folder that was entered and is empty.
+    fn takes(&self, path: &Path, is_folder: bool) -> bool;
+}
+
+impl Store {
+    /// Snapshots the selected part of `root`, reading only the files that changed since the last
+    /// snapshot of that root under the same `name`. A tree that the store has is not checked.
+    pub fn snapshot(
+        &self,
+        root: &Path,
+        name: &str,
+        selection: &impl Selection,
+        cancel: &Cancel,
+    ) -> Result<TreeId> {
+        self.scan(root, name, selection, cancel, |tree, previous| {
+            if self.unchecked_path(tree.id()).is_none() {
+                self.copy_in(root, tree, previous, cancel)?;
+            }
+            Ok(tree.id())
+        })
+    }
+
+    /// Like `snapshot`, but also checks the tree, and mends it from the user's files.
+    pub fn snapshot_checked(
+        &self,
+        root: &Path,
+        name: &str,
+        selection: &impl Selection,
+        cancel: &Cancel,
+    ) -> Result<Checkout> {
+        self.scan(root, name, selection, cancel, |tree, previous| {
+            self.copy_in(root, tree, previous, cancel)
+        })
+    }
+
+    fn scan<T>(
+        &self,
+        root: &Path,
+        name: &str,
+        selection: &impl Selection,
+        cancel: &Cancel,
+        take: impl Fn(&Arc<Tree>, Option<TreeId>) -> Result<T>,
+    ) -> Result<T> {
+        let source = FileId::of(&[root.as_os_str().as_bytes(), b"\0", name.as_bytes()].concat());
+        let cache = StatCache::load(self, source);
+        let mut known = cache.by_fingerprint();
+        let mut attempt = 1;
+        loop {
+            let scanner = Scanner {
+                root,
+                known: &known,
+                started: fsutil::now_nanos(),
+                seen: Mutex::default(),
+                cancel,
+            };
+            let taken = scanner.folder(Path::new(""), selection, 0).and_then(|entries| {
+                let tree = folder_of(entries.unwrap_or_default());
+                Ok((take(&tree, cache.tree)?, tree.id()))
+            });
+            match taken {
+                Ok((taken, tree)) => {
+                    let files = scanner.seen.into_inner().unwrap_or_else(PoisonError::into_inner);
+                    if cache.tree != Some(tree)
+                        || files.iter().any(|seen| !known.contains_key(&seen.fingerprint))
+                    {
+                        StatCache { tree: Some(tree), files }.save(self, source)?;
+                    }
+                    return Ok(taken);
+                }
+                Err(error) if attempt < ATTEMPTS && is_race(&error) => known.clear(),
+                Err(error) => return Err(error),
+            }
+            attempt += 1;
+        }
+    }
+
+    fn copy_in(
+        &self,
+        root: &Path,
+        tree: &Arc<Tree>,
+        previous: Option<TreeId>,
+        cancel: &Cancel,
+    ) -> Result<Checkout> {
+        self.assemble(tree, previous.as_slice(), |gaps| {
+            gaps.blobs.par_iter().try_for_each(|(path, blob)| {
+                cancel.check()?;
+                content::copy_verified(&root.join(path), &gaps.root.join(path), *blob)
+            })
+        })
+    }
+}
+
+fn is_race(error: &Error) -> bool {
+    match error {
+        Error::Io(error) => error.kind() == io::ErrorKind::NotFound,
+        other => matches!(other, Error::Changed(_)),
+    }
+}
+
+fn folder_of(entries: BTreeMap<Name, Node>) -> Arc<Tree> {
+    Tree::new(Meta::plain(0o755, EPOCH), entries)
+}
+
+pub(super) fn check_depth(path: &Path, depth: usize) -> Result<()> {
+    if depth > MAX_DEPTH {
+        let why = format!("folders may nest {MAX_DEPTH} deep at most; exclude it");
+        return Err(Error::Unstorable { path: path.iter().take(4).collect(), why });
+    }
+    Ok(())
+}
+
+pub(super) fn name_of(path: &Path) -> Result<Name> {
+    Name::new(path.file_name().unwrap_or_default()).map_err(|_| Error::Unstorable {
+        path: path.to_owned(),
+        why: "its name is longer than 255 bytes; rename or exclude it".into(),
+    })
+}
+
+/// Stores, remotes and copied outputs change with every build, and must not feed the next one.
+fn marks_mlb_folder(name: &OsStr) -> bool {
+    name == super::MARKER || name == copy_out::MARKER || name == remote::MARKER
+}
+
+struct Scanner<'a> {
+    root: &'a Path,
+    known: &'a HashMap<Fingerprint, FileId>,
+    started: i64,
+    seen: Mutex<Vec<Seen>>,
+    cancel: &'a Cancel,
+}
+
+impl Scanner<'_> {
+    /// Gives `None` for a folder of which nothing is selected: whether such a folder exists varies
+    /// between checkouts of one commit.
+    fn folder(
+        &self,
+        relative: &Path,
+        selection: &impl Selection,
+        depth: usize,
+    ) -> Result<Option<BTreeMap<Name, Node>>> {
+        self.cancel.check()?;
+        check_depth(relative, depth)?;
+        let (_, listed) = checkout::list(&self.root.join(relative))?;
+        if listed.is_empty() {
+            return Ok(selection.takes(relative, true).then(BTreeMap::new));
+        }
+        if depth > 0 && listed.iter().any(|(name, _)| marks_mlb_folder(name)) {
+            return Ok(None);
+        }
+        let entries = listed.par_iter().map(|(name, metadata)| {
+            let path = relative.join(name);
+            let node = self.entry(&path, metadata, selection, depth)?;
+            node.map(|node| Ok((name_of(&path)?, node))).transpose()
+        });
+        let entries: BTreeMap<_, _> =
+            entries.filter_map(Result::transpose).collect::<Result<_>>()?;
+        Ok((!entries.is_empty()).then_some(entries))
+    }
+
+    fn entry(
+        &self,
+        path: &Path,
+        metadata: &Metadata,
+        selection: &impl Selection,
+        depth: usize,
+    ) -> Result<Option<Node>> {
+        if metadata.is_dir() {
+            let Some(inner) = selection.enter(path)? else {
+                return Ok(None);
+            };
+            let entries = self.folder(path, &inner, depth + 1)?;
+            return Ok(entries.map(|entries| Node::Folder(folder_of(entries))));
+        }
+        Ok(if !selection.takes(path, false) {
+            None
+        } else if metadata.is_file() {
+            Some(Node::File(File::plain(self.content(path, metadata)?, metadata.mode(), EPOCH)))
+        } else if metadata.is_symlink() {
+            Some(Node::Symlink(Symlink::plain(&fs::read_link(self.root.join(path))?, EPOCH)))
+        } else {
+            // Sockets, FIFOs and devices belong to running programs.
+            None
+        })
+    }
+
+    fn content(&self, path: &Path, metadata: &Metadata) -> Result<Blob> {
+        let (fingerprint, size) = (Fingerprint::of(path, metadata), metadata.len());
+        let id = match self.known.get(&fingerprint) {
+            Some(id) => *id,
+            None => {
+                self.cancel.check()?;
+                content::hash_blob(&self.root.join(path), size)?.id
+            }
+        };
+        if fingerprint.had_settled_by(self.started) {
+            let mut seen = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
+            seen.push(Seen { fingerprint, content: id });
+        }
+        Ok(Blob { id, size })
+    }
+}

@@ -1,0 +1,223 @@
+//! Fetching a tree. Each frame is read once and scattered to every file that needs part of it, so
+//! memory holds a few frames however files and chunks are shared.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+
+use fs_err as fs;
+use fs_err::os::unix::fs::FileExt;
+use rayon::prelude::*;
+
+use super::local_chunks::{self, LocalFrame};
+use super::{Remote, layout};
+use crate::format::codec::Malformed;
+use crate::format::manifest::{self, Extent, Manifest};
+use crate::format::pack::{Frame, FrameReader};
+use crate::format::tree::Blob;
+use crate::local::Gaps;
+use crate::{Cancel, Checkout, Error, FileId, Result, Store, TreeId, content, fsutil, workers};
+
+/// Neighbouring frames are read in one request of up to this size.
+const MAX_REQUEST: u64 = 16 << 20;
+/// Up to this many unwanted bytes between two frames cost less than another request.
+const MAX_GAP: u64 = 256 << 10;
+/// Threads beyond the cores, which keep requests in flight while others decompress.
+const WAITING_THREADS: usize = 3;
+const MAX_THREADS: usize = 16;
+
+/// A file that is to be written.
+pub(super) struct Wanted<'a> {
+    pub(super) path: PathBuf,
+    pub(super) blob: Blob,
+    extents: &'a [Extent],
+}
+
+/// Part of a frame, and where it goes.
+pub(super) struct Piece {
+    pub(super) extent: Extent,
+    file: usize,
+    offset: u64,
+}
+
+enum Job<'a> {
+    /// Positions of frames that follow one another in one pack.
+    Download(Vec<usize>),
+    Reuse(usize, &'a LocalFrame),
+}
+
+#[derive(Default)]
+struct Buffers {
+    reader: FrameReader,
+    raw: Vec<u8>,
+}
+
+impl Remote {
+    /// Puts a tree into the store, taking what it can from `similar` trees that are already there.
+    /// Gives `None` if the remote has no manifest for it.
+    pub fn pull(
+        &self,
+        store: &Store,
+        tree: TreeId,
+        similar: &[TreeId],
+        cancel: &Cancel,
+    ) -> Result<Option<Checkout>> {
+        let Some(manifest) = self.manifest(tree)? else {
+            return Ok(None);
+        };
+        let similar = [similar, &manifest.similar].concat();
+        let download = Download { remote: self, store, manifest: &manifest, cancel };
+        store.assemble(&manifest.tree, &similar, |gaps| download.fill(gaps, &similar)).map(Some)
+    }
+}
+
+pub(super) struct Download<'a> {
+    pub(super) remote: &'a Remote,
+    pub(super) store: &'a Store,
+    pub(super) manifest: &'a Manifest,
+    pub(super) cancel: &'a Cancel,
+}
+
+impl Download<'_> {
+    fn fill(&self, gaps: &Gaps, similar: &[TreeId]) -> Result<()> {
+        let blobs = self.manifest.tree.blobs().into_iter().map(|(_, blob)| blob);
+        let extents: HashMap<Blob, &[Extent]> =
+            blobs.zip(self.manifest.extents.iter().map(Vec::as_slice)).collect();
+        let spare = local_chunks::spare_files(self.store, similar, gaps)?;
+
+        // A file that is here with another mode or time could not be linked, but can be copied.
+        let copies: HashMap<Blob, &Path> =
+            spare.iter().map(|(path, blob)| (*blob, path.as_path())).collect();
+        let wanted: Vec<Wanted> = (gaps.blobs.par_iter())
+            .map(|(path, blob)| Wanted {
+                path: gaps.root.join(path),
+                blob: *blob,
+                extents: extents[blob],
+            })
+            .filter(|file| {
+                let original = copies.get(&file.blob);
+                original
+                    .is_none_or(|from| content::copy_verified(from, &file.path, file.blob).is_err())
+            })
+            .collect();
+
+        let mut pieces: BTreeMap<usize, Vec<Piece>> = BTreeMap::new();
+        for (file, wanted) in wanted.iter().enumerate() {
+            if wanted.extents.is_empty() {
+                fs::File::create(&wanted.path)?;
+            }
+            for (offset, extent) in manifest::with_file_offsets(wanted.extents) {
+                pieces.entry(extent.frame).or_default().push(Piece { extent, file, offset });
+            }
+        }
+        let kept: Vec<_> =
+            gaps.present.iter().map(|(blob, path)| (gaps.root.join(path), extents[blob])).collect();
+        let local = self.local_frames(&pieces, &wanted, spare, &kept)?;
+
+        let mut jobs = self.requests(
+            pieces.keys().copied().filter(|frame| !local.frames.contains_key(frame)).collect(),
+        );
+        jobs.extend(local.frames.iter().map(|(frame, parts)| Job::Reuse(*frame, parts)));
+        let threads = (workers::cores() + WAITING_THREADS).min(MAX_THREADS);
+        workers::map(threads, &jobs, |buffers: &mut Buffers, job| {
+            self.cancel.check()?;
+            match job {
+                Job::Download(frames) => {
+                    self.download(frames, &mut buffers.reader, |frame, raw| {
+                        self.scatter(raw, &pieces[&frame], &wanted)
+                    })
+                }
+                Job::Reuse(frame, parts) => {
+                    local.read(parts, &mut buffers.raw)?;
+                    self.scatter(&buffers.raw, &pieces[frame], &wanted)
+                }
+            }
+        })?;
+
+        // Files of one piece were checked on the way.
+        wanted.par_iter().filter(|file| file.extents.len() != 1).try_for_each(|file| {
+            self.cancel.check()?;
+            self.check(file, content::hash_blob(&file.path, file.blob.size)?.id)
+        })
+    }
+
+    fn requests<'j>(&self, mut wanted: Vec<usize>) -> Vec<Job<'j>> {
+        let frames = &self.manifest.frames;
+        wanted.sort_by_key(|&frame| (frames[frame].pack.id, frames[frame].offset));
+        let mut requests: Vec<Vec<usize>> = Vec::new();
+        for position in wanted {
+            let next = &frames[position];
+            let joins = |request: &[usize]| {
+                let (first, last) = (&frames[request[0]], &frames[request[request.len() - 1]]);
+                last.pack == next.pack
+                    && next
+                        .range()
+                        .start
+                        .checked_sub(last.range().end)
+                        .is_some_and(|gap| gap <= MAX_GAP)
+                    && next.range().end - first.range().start <= MAX_REQUEST
+            };
+            match requests.last_mut() {
+                Some(request) if joins(request) => request.push(position),
+                _ => requests.push(vec![position]),
+            }
+        }
+        // In the order of first use, files are written nearly front to back.
+        requests.sort_by_key(|request| request[0]);
+        requests.into_iter().map(Job::Download).collect()
+    }
+
+    fn download(
+        &self,
+        positions: &[usize],
+        reader: &mut FrameReader,
+        take: impl Fn(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let frame = |position: usize| -> &Frame { &self.manifest.frames[position] };
+        let (first, last) = (frame(positions[0]), frame(positions[positions.len() - 1]));
+        let range = first.range().start..last.range().end;
+        let bytes = self.remote.backend.get_range(
+            &layout::pack(first.pack.id),
+            range,
+            first.pack.size(),
+        )?;
+        for &position in positions {
+            let Frame { pack, offset, stored_len, raw_len } = *frame(position);
+            let stored = &bytes[(offset - first.offset) as usize..][..stored_len as usize];
+            let raw = reader.read(stored, raw_len.into());
+            take(position, raw.map_err(|why| self.remote.blame(self.store, &pack, why))?)?;
+        }
+        Ok(())
+    }
+
+    fn scatter(&self, raw: &[u8], pieces: &[Piece], wanted: &[Wanted]) -> Result<()> {
+        for pieces in pieces.chunk_by(|a, b| a.file == b.file) {
+            let target = &wanted[pieces[0].file];
+            let file = fs::OpenOptions::new().write(true).create(true).open(&target.path)?;
+            for Piece { extent, offset, .. } in pieces {
+                let bytes = &raw[extent.offset as usize..][..extent.len as usize];
+                if target.extents.len() == 1 {
+                    self.check(target, FileId::of(bytes))?;
+                }
+                file.write_all_at(bytes, *offset)?;
+                fsutil::start_writeback(&file, *offset, bytes.len());
+            }
+        }
+        Ok(())
+    }
+
+    fn check(&self, file: &Wanted, found: FileId) -> Result<()> {
+        if found == file.blob.id {
+            return Ok(());
+        }
+        let why = Malformed("does not give the bytes that were pushed");
+        // Any of the file's packs may be at fault, so each is noted.
+        let mut packs: Vec<_> =
+            file.extents.iter().map(|extent| self.manifest.frames[extent.frame].pack).collect();
+        packs.dedup();
+        let blamed: Vec<Error> =
+            packs.iter().map(|pack| self.remote.blame(self.store, pack, why)).collect();
+        let manifest =
+            || self.remote.backend.damaged(&layout::manifest(self.manifest.tree.id()), why);
+        Err(blamed.into_iter().next().unwrap_or_else(manifest))
+    }
+}

@@ -1,0 +1,104 @@
+//! What a remote already holds, learnt from the manifests of a few similar trees. Its cost does
+//! not depend on how much else is on the remote.
+
+use std::collections::{HashMap, HashSet};
+
+use super::{LOOKUPS, Remote, unless_damaged};
+use crate::format::chunker::{self, Chunk};
+use crate::format::manifest::{Extent, Manifest};
+use crate::format::pack::{Frame, Pack};
+use crate::format::tree::Blob;
+use crate::{Result, Store, TreeId, workers};
+
+/// Fewer bytes than this are sent for less than it costs to ask about them.
+const WORTH_ASKING: u64 = 64 << 10;
+const MAX_SIMILAR: usize = 12;
+
+#[derive(Default)]
+pub(super) struct Known {
+    /// The `frame` of every extent here is a position in this list.
+    pub(super) frames: Vec<Frame>,
+    positions: HashMap<Frame, usize>,
+    pub(super) files: HashMap<Blob, Vec<Extent>>,
+    pub(super) chunks: HashMap<Chunk, Extent>,
+    /// The packs of each similar tree.
+    pub(super) trees: Vec<(TreeId, Vec<Pack>)>,
+}
+
+impl Known {
+    pub(super) fn learn(
+        remote: &Remote,
+        store: &Store,
+        wanted: &[Blob],
+        similar: &[TreeId],
+    ) -> Result<Self> {
+        let mut known = Self::default();
+        let mut seen = HashSet::new();
+        let mut wanted: HashSet<Blob> = wanted.iter().copied().collect();
+        let bytes = |blobs: &HashSet<Blob>| blobs.iter().map(|blob| blob.size).sum::<u64>();
+        for &tree in similar.iter().filter(|tree| seen.insert(**tree)).take(MAX_SIMILAR) {
+            if bytes(&wanted) < WORTH_ASKING {
+                return Ok(known);
+            }
+            if let Some(manifest) = unless_damaged(remote.manifest(tree))? {
+                let mut packs = manifest.packs();
+                let unsound = remote.unsound_packs(store, &packs)?;
+                packs.retain(|pack| !unsound.contains(pack));
+                known.take_files(&manifest, &unsound, &mut wanted);
+                known.trees.push((tree, packs));
+            }
+        }
+        known.take_chunks(remote, store, bytes(&wanted))?;
+        Ok(known)
+    }
+
+    fn position(&mut self, frame: Frame) -> usize {
+        *self.positions.entry(frame).or_insert_with(|| {
+            self.frames.push(frame);
+            self.frames.len() - 1
+        })
+    }
+
+    fn take_files(&mut self, manifest: &Manifest, unsound: &[Pack], wanted: &mut HashSet<Blob>) {
+        for ((_, blob), extents) in manifest.tree.blobs().into_iter().zip(&manifest.extents) {
+            let sound = |extent: &Extent| !unsound.contains(&manifest.frames[extent.frame].pack);
+            if extents.iter().all(sound) && wanted.remove(&blob) {
+                let renumber = |extent: &Extent| Extent {
+                    frame: self.position(manifest.frames[extent.frame]),
+                    ..*extent
+                };
+                let extents = extents.iter().map(renumber).collect();
+                self.files.insert(blob, extents);
+            }
+        }
+    }
+
+    /// Reads chunk indexes, as long as they are much smaller than the bytes that they could save.
+    fn take_chunks(&mut self, remote: &Remote, store: &Store, unplaced: u64) -> Result<()> {
+        let mut budget = unplaced / 2;
+        let mut seen = HashSet::new();
+        let mut packs: Vec<Pack> =
+            self.trees.iter().flat_map(|(_, packs)| packs).copied().collect();
+        packs.retain(|pack| {
+            let affordable = seen.insert(*pack) && u64::from(pack.index_len) <= budget;
+            budget -= if affordable { pack.index_len.into() } else { 0 };
+            affordable
+        });
+        let indexes = workers::map(LOOKUPS, &packs, |(): &mut (), pack| {
+            unless_damaged(remote.pack_index(store, pack).map(Some))
+        })?;
+        for (pack, index) in packs.into_iter().zip(indexes) {
+            for (frame, chunks) in index.iter().flat_map(|index| index.frames(pack)) {
+                let frame = self.position(frame);
+                for (offset, chunk) in chunker::with_offsets(chunks, 0) {
+                    self.chunks.entry(chunk).or_insert(Extent {
+                        frame,
+                        offset: offset as u32,
+                        len: chunk.len,
+                    });
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,203 @@
+//! Finding the chunks of a download in files that the store already has.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::path::PathBuf;
+
+use fs_err::File;
+
+use super::LOOKUPS;
+use super::download::{Download, Piece, Wanted};
+use crate::format::chunker::{self, Chunk};
+use crate::format::manifest::{self, Extent};
+use crate::format::pack::{FRAME_SIZE, Pack};
+use crate::format::tree::Blob;
+use crate::local::Gaps;
+use crate::{Result, Store, TreeId, content, workers};
+
+/// Cutting local files is much cheaper than downloading, but not free: at most this many bytes are
+/// searched for each that is wanted.
+const SEARCH_RATIO: u64 = 16;
+/// Fewer bytes than this are downloaded for less than the chunk indexes would cost.
+const WORTH_SEARCHING: u64 = 64 << 10;
+
+/// Bytes of a local file, and their offset in a frame.
+#[derive(Clone, Copy)]
+pub(super) struct Part {
+    file: usize,
+    file_offset: u64,
+    frame_offset: u32,
+    len: u32,
+}
+
+pub(super) type LocalFrame = Vec<Part>;
+
+/// The frames of which every wanted byte is at hand.
+#[derive(Default)]
+pub(super) struct LocalFrames {
+    paths: Vec<PathBuf>,
+    pub(super) frames: BTreeMap<usize, LocalFrame>,
+}
+
+impl LocalFrames {
+    /// Fills in the wanted parts of a frame.
+    pub(super) fn read(&self, parts: &[Part], raw: &mut Vec<u8>) -> Result<()> {
+        raw.resize(FRAME_SIZE as usize, 0);
+        for parts in parts.chunk_by(|a, b| a.file == b.file) {
+            let file = File::open(&self.paths[parts[0].file])?;
+            for part in parts {
+                let bytes = &mut raw[part.frame_offset as usize..][..part.len as usize];
+                content::read_exact_at(&file, bytes, part.file_offset)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The files of `similar` trees that the new tree did not take over. Those that had the path of a
+/// wanted file come first, as the likeliest to share its chunks.
+pub(super) fn spare_files(
+    store: &Store,
+    similar: &[TreeId],
+    gaps: &Gaps,
+) -> Result<Vec<(PathBuf, Blob)>> {
+    let wanted_paths: HashSet<_> = gaps.blobs.iter().map(|(path, _)| *path).collect();
+    let (mut seen_trees, mut seen_blobs) = (HashSet::new(), HashSet::new());
+    let mut spare = Vec::new();
+    for &id in similar.iter().filter(|id| seen_trees.insert(**id)) {
+        let root = store.checkout_path(id);
+        for (path, blob) in store.listing(id)?.iter().flat_map(|tree| tree.blobs()) {
+            if !gaps.present.contains_key(&blob) && seen_blobs.insert(blob) {
+                spare.push((!wanted_paths.contains(path.as_path()), root.join(path), blob));
+            }
+        }
+    }
+    spare.sort_by_key(|(elsewhere, ..)| *elsewhere);
+    Ok(spare.into_iter().map(|(_, path, blob)| (path, blob)).collect())
+}
+
+impl Download<'_> {
+    /// `kept` are the files of the new tree that are already here. The manifest says which chunks
+    /// they hold; `spare` files have to be cut to find out.
+    pub(super) fn local_frames(
+        &self,
+        pieces: &BTreeMap<usize, Vec<Piece>>,
+        wanted: &[Wanted],
+        spare: Vec<(PathBuf, Blob)>,
+        kept: &[(PathBuf, &[Extent])],
+    ) -> Result<LocalFrames> {
+        let mut local = LocalFrames::default();
+        let to_download: u64 =
+            pieces.keys().map(|&frame| u64::from(self.manifest.frames[frame].raw_len)).sum();
+        if to_download < WORTH_SEARCHING {
+            return Ok(local);
+        }
+        let mut in_kept: HashMap<usize, Vec<Part>> = HashMap::new();
+        for (path, extents) in kept {
+            for (file_offset, extent) in manifest::with_file_offsets(extents) {
+                if pieces.contains_key(&extent.frame) {
+                    if local.paths.last() != Some(path) {
+                        local.paths.push(path.clone());
+                    }
+                    let part = Part {
+                        file: local.paths.len() - 1,
+                        file_offset,
+                        frame_offset: extent.offset,
+                        len: extent.len,
+                    };
+                    in_kept.entry(extent.frame).or_default().push(part);
+                }
+            }
+        }
+        let wanted_bytes: u64 = wanted.iter().map(|file| file.blob.size).sum();
+        let in_spare =
+            self.cut_spare(spare, wanted_bytes.saturating_mul(SEARCH_RATIO), &mut local.paths)?;
+
+        let candidates =
+            pieces.keys().filter(|frame| !in_spare.is_empty() || in_kept.contains_key(frame));
+        let positions: HashMap<_, _> =
+            candidates.map(|&frame| (self.manifest.frames[frame], frame)).collect();
+        let packs: Vec<Pack> =
+            positions.keys().map(|frame| frame.pack).collect::<HashSet<_>>().into_iter().collect();
+        let found = workers::map(LOOKUPS, &packs, |(): &mut (), pack| {
+            let index = self.remote.pack_index(self.store, pack)?;
+            let found = index.frames(*pack).filter_map(|(frame, chunks)| {
+                let position = *positions.get(&frame)?;
+                let in_kept = in_kept.get(&position).map_or(&[][..], Vec::as_slice);
+                Some((position, locate(chunks, &pieces[&position], in_kept, &in_spare)?))
+            });
+            Ok(found.collect::<Vec<_>>())
+        })?;
+        local.frames = found.into_iter().flatten().collect();
+        Ok(local)
+    }
+
+    /// Gives the file (as added to `paths`) and offset of each chunk.
+    fn cut_spare(
+        &self,
+        spare: Vec<(PathBuf, Blob)>,
+        mut budget: u64,
+        paths: &mut Vec<PathBuf>,
+    ) -> Result<HashMap<Chunk, (usize, u64)>> {
+        let mut segments = Vec::new();
+        for (path, blob) in spare {
+            if let Some(left) = budget.checked_sub(blob.size) {
+                budget = left;
+                segments.extend(
+                    content::segments(blob.size)
+                        .map(|(offset, len)| (paths.len(), offset..offset + len)),
+                );
+                paths.push(path);
+            }
+        }
+        let cuts = workers::map(workers::cores(), &segments, |buffer, (file, range)| {
+            self.cancel.check()?;
+            // A spare file that cannot be read only has no chunks to give.
+            let file = File::open(&paths[*file]).ok();
+            Ok(file
+                .and_then(|file| chunker::cut(&file, range.clone(), buffer, |_| {}).ok())
+                .unwrap_or_default())
+        })?;
+        let mut chunks = HashMap::new();
+        for ((file, range), cut) in segments.iter().zip(cuts) {
+            chunks.extend(
+                chunker::with_offsets(&cut, range.start)
+                    .map(|(offset, chunk)| (chunk, (*file, offset))),
+            );
+        }
+        Ok(chunks)
+    }
+}
+
+/// Finds every chunk of a frame that `pieces` need, or gives `None`.
+fn locate(
+    chunks: &[Chunk],
+    pieces: &[Piece],
+    in_kept: &[Part],
+    in_spare: &HashMap<Chunk, (usize, u64)>,
+) -> Option<LocalFrame> {
+    let mut parts: Vec<Part> = Vec::new();
+    for (offset, chunk) in chunker::with_offsets(chunks, 0) {
+        let (start, end) = (offset as u32, offset as u32 + chunk.len);
+        if !pieces
+            .iter()
+            .any(|Piece { extent, .. }| extent.offset < end && start < extent.offset + extent.len)
+        {
+            continue;
+        }
+        let (file, file_offset) = in_spare.get(&chunk).copied().or_else(|| {
+            let part = in_kept
+                .iter()
+                .find(|part| part.frame_offset <= start && end <= part.frame_offset + part.len)?;
+            Some((part.file, part.file_offset + u64::from(start - part.frame_offset)))
+        })?;
+        let follows = |last: &Part| {
+            (last.file, last.file_offset + u64::from(last.len), last.frame_offset + last.len)
+                == (file, file_offset, start)
+        };
+        match parts.last_mut() {
+            Some(last) if follows(last) => last.len += chunk.len,
+            _ => parts.push(Part { file, file_offset, frame_offset: start, len: chunk.len }),
+        }
+    }
+    Some(parts)
+}

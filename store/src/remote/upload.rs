@@ -1,0 +1,337 @@
+//! Sending a tree: cut the files that the remote lacks into chunks, and compress runs of new
+//! chunks as frames.
+
+use std::collections::{HashMap, HashSet};
+use std::mem;
+use std::path::PathBuf;
+
+use blake3::hazmat::ChainingValue;
+use bytes::Bytes;
+use fs_err::File;
+use zstd::bulk::Compressor;
+
+use super::known::Known;
+use super::packer::Packer;
+use super::{Remote, layout};
+use crate::content::{self, SegmentHasher};
+use crate::format::chunker::{self, Chunk};
+use crate::format::codec::Record;
+use crate::format::manifest::{self, Extent, Manifest};
+use crate::format::pack::{self, FRAME_SIZE, Frame};
+use crate::format::tree::Blob;
+use crate::local::checkout::Scrutiny;
+use crate::{Cancel, Checkout, Error, Result, Sealed, Store, TreeId, workers};
+
+/// Bytes for each core that are cut and then compressed in one turn: few enough to stay in the page
+/// cache, and for uploads to start early.
+const WINDOW_PER_CORE: u64 = 128 << 20;
+/// A cold pull may read this many times the bytes that it uses, before old chunks are sent again.
+const MAX_READ_RATIO: f64 = 1.35;
+
+/// A range of one of the tree's distinct files.
+#[derive(Clone, Copy)]
+struct Span {
+    file: usize,
+    offset: u64,
+    len: u64,
+}
+
+impl Remote {
+    pub(super) fn upload(
+        &self,
+        store: &Store,
+        checkout: &Checkout,
+        similar: &[TreeId],
+        cancel: &Cancel,
+    ) -> Result<()> {
+        let tree = &checkout.tree;
+        let (paths, blobs): (Vec<_>, Vec<_>) =
+            tree.blobs().into_iter().map(|(path, blob)| (checkout.path.join(path), blob)).unzip();
+        let mut known = Known::learn(self, store, &blobs, similar)?;
+        let (extents, new_frames) = Packer::run(self, |packer| {
+            let mut sender = Sender {
+                paths: &paths,
+                blobs: &blobs,
+                chunks: mem::take(&mut known.chunks),
+                open: PlannedFrame { number: known.frames.len(), ..PlannedFrame::default() },
+                packer,
+                cancel,
+            };
+            let Some(mut extents) = sender.send_files(mem::take(&mut known.files))? else {
+                store.break_seal(tree.id());
+                return Err(Error::ContentLost(tree.id()));
+            };
+            let sparse = sparse_frames(&known.frames, &extents);
+            sender.send_again(&sparse, &mut extents)?;
+            sender.finish()?;
+            Ok(extents)
+        })?;
+        // Files are read once to cut and once to compress, and could be edited in between.
+        if !store.audit(tree, Scrutiny::TrustSeal)?.is_clean() {
+            return Err(Error::ContentLost(tree.id()));
+        }
+
+        let mut manifest =
+            Manifest { tree: tree.clone(), similar: Vec::new(), frames: Vec::new(), extents };
+        keep_used_frames(&mut manifest, &[known.frames, new_frames].concat());
+        let used: HashSet<_> = manifest.packs().into_iter().collect();
+        known.trees.retain(|(other, packs)| {
+            *other != tree.id() && packs.iter().any(|pack| used.contains(pack))
+        });
+        manifest.similar = known.trees.iter().map(|(other, _)| *other).collect();
+        self.backend
+            .put(&layout::manifest(tree.id()), Sealed::unsigned(manifest.compress()?).encode())
+    }
+}
+
+fn keep_used_frames(manifest: &mut Manifest, all: &[Frame]) {
+    let mut positions = HashMap::new();
+    for extent in manifest.extents.iter_mut().flatten() {
+        extent.frame = *positions.entry(extent.frame).or_insert_with(|| {
+            manifest.frames.push(all[extent.frame]);
+            manifest.frames.len() - 1
+        });
+    }
+}
+
+/// The least used of the `old` frames, as many as must go to keep within `MAX_READ_RATIO`.
+fn sparse_frames(old: &[Frame], extents: &[Vec<Extent>]) -> HashSet<usize> {
+    let mut all: Vec<&Extent> = extents.iter().flatten().collect();
+    all.sort_unstable_by_key(|extent| (extent.frame, extent.offset));
+    let mut useful = 0.0;
+    let mut waste = Vec::new();
+    for in_frame in all.chunk_by(|a, b| a.frame == b.frame) {
+        // Extents overlap where files share chunks.
+        let (mut used, mut reached) = (0, 0);
+        for extent in in_frame {
+            let end = extent.offset + extent.len;
+            used += end.saturating_sub(reached.max(extent.offset));
+            reached = reached.max(end);
+        }
+        useful += f64::from(used);
+        if let Some(frame) = old.get(in_frame[0].frame) {
+            let unused = f64::from(frame.raw_len - used);
+            waste.push((unused / f64::from(frame.raw_len), unused, in_frame[0].frame));
+        }
+    }
+    waste.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let mut excess =
+        waste.iter().map(|(_, unused, _)| unused).sum::<f64>() - useful * (MAX_READ_RATIO - 1.0);
+    let worst = waste.into_iter().take_while(|(_, unused, _)| {
+        let over = excess > 0.0;
+        excess -= unused;
+        over
+    });
+    worst.map(|(_, _, frame)| frame).collect()
+}
+
+fn append(extents: &mut Vec<Extent>, next: Extent) {
+    match extents.last_mut() {
+        Some(last) if (last.frame, last.offset + last.len) == (next.frame, next.offset) => {
+            last.len += next.len
+        }
+        _ => extents.push(next),
+    }
+}
+
+/// New chunks that will be compressed together. Their bytes stay on disk until then.
+#[derive(Default)]
+struct PlannedFrame {
+    number: usize,
+    len: u32,
+    spans: Vec<Span>,
+    chunks: Vec<Chunk>,
+}
+
+#[derive(Default)]
+struct CompressionBuffers {
+    compressor: Option<Compressor<'static>>,
+    raw: Vec<u8>,
+    stored: Vec<u8>,
+}
+
+/// What became of one span.
+struct Sent {
+    extents: Vec<Extent>,
+    hash: Option<ChainingValue>,
+}
+
+struct Sender<'a> {
+    paths: &'a [PathBuf],
+    blobs: &'a [Blob],
+    chunks: HashMap<Chunk, Extent>,
+    open: PlannedFrame,
+    packer: &'a Packer,
+    cancel: &'a Cancel,
+}
+
+impl Sender<'_> {
+    /// Gives the extents of every file, or `None` if one does not have its digest.
+    fn send_files(
+        &mut self,
+        mut known: HashMap<Blob, Vec<Extent>>,
+    ) -> Result<Option<Vec<Vec<Extent>>>> {
+        let mut extents = Vec::new();
+        let mut spans = Vec::new();
+        for (file, blob) in self.blobs.iter().enumerate() {
+            extents.push(known.remove(blob).unwrap_or_else(|| {
+                spans.extend(content::segments(blob.size).map(|(offset, len)| Span {
+                    file,
+                    offset,
+                    len,
+                }));
+                Vec::new()
+            }));
+        }
+        let mut hashes = Vec::new();
+        for (span, sent) in spans.iter().zip(self.send(&spans, true)?) {
+            sent.extents.into_iter().for_each(|extent| append(&mut extents[span.file], extent));
+            hashes.extend(sent.hash);
+            let blob = self.blobs[span.file];
+            if span.offset + span.len == blob.size
+                && content::join_segments(&mem::take(&mut hashes)) != blob.id
+            {
+                return Ok(None);
+            }
+        }
+        Ok(Some(extents))
+    }
+
+    /// Moves the extents that lie in `sparse` frames to new frames.
+    fn send_again(&mut self, sparse: &HashSet<usize>, extents: &mut [Vec<Extent>]) -> Result<()> {
+        if sparse.is_empty() {
+            return Ok(());
+        }
+        // Forget every old frame but the dense ones in use, lest a chunk move to another sparse one.
+        let dense: HashSet<_> = extents
+            .iter()
+            .flatten()
+            .map(|extent| extent.frame)
+            .filter(|frame| !sparse.contains(frame))
+            .collect();
+        self.chunks.retain(|_, extent| dense.contains(&extent.frame));
+        let mut spans = Vec::new();
+        for (file, extents) in extents.iter().enumerate() {
+            let moving = manifest::with_file_offsets(extents)
+                .filter(|(_, extent)| sparse.contains(&extent.frame));
+            spans.extend(moving.map(|(offset, extent)| Span {
+                file,
+                offset,
+                len: extent.len.into(),
+            }));
+        }
+        let mut sent = self.send(&spans, false)?.into_iter();
+        for extents in extents {
+            for old in mem::take(extents) {
+                let moved = if sparse.contains(&old.frame) { sent.next() } else { None };
+                for extent in moved.map_or_else(|| vec![old], |sent| sent.extents) {
+                    append(extents, extent);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<()> {
+        let last = mem::take(&mut self.open);
+        if last.len == 0 {
+            Ok(())
+        } else {
+            self.compress(&mut CompressionBuffers::default(), &last)
+        }
+    }
+
+    /// With `hash`, the spans must be segments.
+    fn send(&mut self, mut spans: &[Span], hash: bool) -> Result<Vec<Sent>> {
+        let cores = workers::cores();
+        let mut sent = Vec::new();
+        while !spans.is_empty() {
+            let mut room = WINDOW_PER_CORE * cores as u64;
+            let fitting = spans
+                .iter()
+                .take_while(|span| room.checked_sub(span.len).map(|left| room = left).is_some());
+            let window;
+            (window, spans) = spans.split_at(fitting.count());
+
+            let cuts = workers::map(cores, window, |buffer, span| self.cut(buffer, span, hash))?;
+            let mut full = Vec::new();
+            for (span, (chunks, hash)) in window.iter().zip(cuts) {
+                let mut extents = Vec::new();
+                for (offset, chunk) in chunker::with_offsets(&chunks, span.offset) {
+                    let extent = self.place(
+                        chunk,
+                        Span { file: span.file, offset, len: chunk.len.into() },
+                        &mut full,
+                    );
+                    append(&mut extents, extent);
+                }
+                sent.push(Sent { extents, hash });
+            }
+            workers::map(cores, &full, |buffers, frame| self.compress(buffers, frame))?;
+        }
+        Ok(sent)
+    }
+
+    fn cut(
+        &self,
+        buffer: &mut Vec<u8>,
+        span: &Span,
+        hash: bool,
+    ) -> Result<(Vec<Chunk>, Option<ChainingValue>)> {
+        self.cancel.check()?;
+        let file = File::open(&self.paths[span.file])?;
+        let mut hasher = hash.then(|| SegmentHasher::new(span.offset, self.blobs[span.file].size));
+        let chunks = chunker::cut(&file, span.offset..span.offset + span.len, buffer, |bytes| {
+            if let Some(hasher) = &mut hasher {
+                hasher.update(bytes);
+            }
+        })?;
+        Ok((chunks, hasher.map(|hasher| hasher.finish())))
+    }
+
+    /// Finds a chunk on the remote, or else adds it to the open frame.
+    fn place(&mut self, chunk: Chunk, at: Span, full: &mut Vec<PlannedFrame>) -> Extent {
+        let open = &mut self.open;
+        *self.chunks.entry(chunk).or_insert_with(|| {
+            if open.len + chunk.len > FRAME_SIZE {
+                let next = PlannedFrame { number: open.number + 1, ..PlannedFrame::default() };
+                full.push(mem::replace(open, next));
+            }
+            match open.spans.last_mut() {
+                Some(last) if (last.file, last.offset + last.len) == (at.file, at.offset) => {
+                    last.len += at.len
+                }
+                _ => open.spans.push(at),
+            }
+            open.chunks.push(chunk);
+            open.len += chunk.len;
+            Extent { frame: open.number, offset: open.len - chunk.len, len: chunk.len }
+        })
+    }
+
+    fn compress(&self, buffers: &mut CompressionBuffers, frame: &PlannedFrame) -> Result<()> {
+        self.cancel.check()?;
+        let CompressionBuffers { compressor, raw, stored } = buffers;
+        raw.resize(frame.len as usize, 0);
+        let mut filled = 0;
+        for spans in frame.spans.chunk_by(|a, b| a.file == b.file) {
+            let file = File::open(&self.paths[spans[0].file])?;
+            for span in spans {
+                content::read_exact_at(
+                    &file,
+                    &mut raw[filled..][..span.len as usize],
+                    span.offset,
+                )?;
+                filled += span.len as usize;
+            }
+        }
+        let compressor = match compressor {
+            Some(compressor) => compressor,
+            none => none.insert(pack::compressor()?),
+        };
+        stored.clear();
+        stored.reserve(zstd::zstd_safe::compress_bound(raw.len()));
+        compressor.compress_to_buffer(raw, stored)?;
+        self.packer.add(frame.number, Bytes::copy_from_slice(stored), frame.chunks.clone())
+    }
+}
