@@ -1,0 +1,45 @@
+//! A step's log file.
+
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::Path;
+
+use fs_err as fs;
+
+use crate::host::machine;
+
+const TAIL_LINES: usize = 25;
+const TAIL_BYTES: u64 = 16 << 10;
+
+pub(super) struct Log {
+    file: fs::File,
+    /// Build systems print their compiler flags, which the recipe may not show.
+    pub(super) native_flag: Option<&'static str>,
+}
+
+impl Log {
+    pub(super) fn new(file: fs::File) -> Self {
+        Self { file, native_flag: None }
+    }
+}
+
+impl Write for Log {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.native_flag = self.native_flag.or_else(|| machine::native_flag(bytes));
+        self.file.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
+/// The last lines of a log.
+pub(super) fn tail(path: &Path) -> io::Result<String> {
+    let mut file = fs::File::open(path)?;
+    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(TAIL_BYTES)))?;
+    let mut bytes = Vec::new();
+    file.take(TAIL_BYTES).read_to_end(&mut bytes)?;
+    let text = String::from_utf8_lossy(&bytes);
+    let lines: Vec<_> = text.lines().collect();
+    Ok(lines[lines.len().saturating_sub(TAIL_LINES)..].join("\n"))
+}

@@ -1,0 +1,119 @@
+//! What goes into a step's key: the same facts give the same key on any machine.
+
+use std::collections::BTreeSet;
+
+use mlb_store::{Derivation, FileId, Output};
+
+use crate::host::packages;
+use crate::host::tools::{Tool, Toolbox};
+use crate::plan::{Node, NodeId, Step};
+
+/// Raise this whenever the same facts could give another output: when what a step sees changes,
+/// or how its output is taken.
+const RULES: u32 = 1;
+/// Facts about one thing are named `thing: detail`.
+const DETAIL: &str = ": ";
+
+pub(crate) struct HostFacts<'a> {
+    pub(crate) arch: &'a str,
+    pub(crate) os: &'a str,
+    /// Called only for steps with a compiler.
+    pub(crate) packages: &'a dyn Fn() -> FileId,
+}
+
+/// The tools that a step declares, then those that the trees it sees link to.
+pub(crate) fn tools_of<'t, 'o>(
+    step: &Step,
+    toolbox: &'t Toolbox,
+    output_of: impl Fn(NodeId) -> &'o Output,
+) -> Vec<&'t Tool> {
+    let declared = step.spec.tools.iter().map(|name| name.text.as_str());
+    let linked = step.view.visible().flat_map(|id| &output_of(id).linked_tools).map(String::as_str);
+    let mut seen = BTreeSet::new();
+    declared
+        .chain(linked)
+        .filter(|name| seen.insert(*name))
+        .filter_map(|name| toolbox.get(name))
+        .collect()
+}
+
+pub(crate) fn derive<'o>(
+    step: &Step,
+    nodes: &[Node],
+    output_of: impl Fn(NodeId) -> &'o Output,
+    tools: &[&Tool],
+    host: &HostFacts,
+) -> Derivation {
+    let Step { spec, view, .. } = step;
+    let names = |ids: &[NodeId]| {
+        ids.iter().map(|id| nodes[*id].name.as_str()).collect::<Vec<_>>().join(" ")
+    };
+    let mut facts = Derivation::default();
+    facts.set("rules", RULES);
+    facts.set("architecture", host.arch);
+    facts.set("OS release", host.os);
+    facts.set("run", &spec.run);
+    facts.set("place", &view.place);
+    facts.set("workdir", &view.workdir);
+    facts.set("network", spec.network);
+    facts.set("inputs", names(&view.inputs));
+    facts.set("inputs: visible", names(&view.mounted));
+    facts.set("runtime", names(&view.runtime));
+    if let Some(base) = view.base {
+        facts.set("base", output_of(base).id());
+    }
+    for &id in &view.inputs {
+        facts.set(format!("input {}", nodes[id].name), output_of(id).id());
+    }
+    for (alias, place) in &view.aliases {
+        facts.set(format!("inputs: {alias}"), place);
+    }
+    for (name, value) in &spec.env {
+        facts.set(format!("env {name}"), value);
+    }
+    for (position, pattern) in spec.exclude.patterns().iter().enumerate() {
+        facts.set(format!("exclude: {position}"), pattern);
+    }
+    for path in &step.host_paths {
+        facts.set(format!("host_paths: {}", path.display()), "");
+    }
+    add_tools(&mut facts, tools);
+    if spec.host_packages && tools.iter().any(|tool| tool.is_compiler()) {
+        facts.set("host packages", (host.packages)());
+        let compilers =
+            tools.iter().filter(|tool| tool.is_compiler()).flat_map(|tool| &tool.programs);
+        for prefix in compilers.flat_map(|program| program.installation.folders()) {
+            if let Some(packages) = packages::of_conda_prefix(prefix) {
+                facts.set(format!("host packages: {}", prefix.display()), packages);
+            }
+        }
+    }
+    facts
+}
+
+fn add_tools(facts: &mut Derivation, tools: &[&Tool]) {
+    let mut commands = BTreeSet::new();
+    for Tool { declared, version, programs } in tools {
+        facts.set(format!("tool {declared}: version"), version);
+        for (position, program) in programs.iter().enumerate() {
+            // The order of tools matters only where two have one name, and the first gets it.
+            let role = if commands.insert(&program.name) { "" } else { " shadowed" };
+            let value =
+                format!("{} {} {}{role}", program.name, program.content, program.path.display());
+            facts.set(format!("tool {declared}: {position}"), value);
+        }
+    }
+}
+
+/// Says in a few words how a derivation differs from the step's last one.
+pub(crate) fn reason(now: &Derivation, before: &Derivation) -> Option<String> {
+    const MAX_NAMED: usize = 4;
+    let things: BTreeSet<_> =
+        now.differences(before).into_iter().filter_map(|fact| fact.split(DETAIL).next()).collect();
+    let named = things.iter().take(MAX_NAMED).copied().collect::<Vec<_>>().join(", ");
+    match things.len() {
+        0 => None,
+        1..=MAX_NAMED => Some(format!("{named} changed")),
+        all => Some(format!("{named} and {} more changed", all - MAX_NAMED)),
+    }
+}

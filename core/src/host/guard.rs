@@ -1,0 +1,134 @@
+//! The guard against undeclared compilers and Pythons, which would shape an output without being
+//! in its key.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+const COMPILERS: [&str; 20] = [
+    "cc",
+    "c++",
+    "gcc",
+    "g++",
+    "gfortran",
+    "clang",
+    "clang++",
+    "flang",
+    "nvcc",
+    "nvc",
+    "nvc++",
+    "hipcc",
+    "amdclang",
+    "amdclang++",
+    "icc",
+    "icpc",
+    "icx",
+    "icpx",
+    "rustc",
+    "javac",
+];
+const PYTHONS: [&str; 2] = ["python", "pypy"];
+
+/// `gcc` for `x86_64-linux-gnu-gcc-12`, and `python` for `python3.11`.
+fn family(name: &str) -> &str {
+    let unversioned = name.trim_end_matches(|c: char| c.is_ascii_digit() || matches!(c, '.' | '-'));
+    match unversioned.rsplit_once('-') {
+        Some((target, program)) if target.contains("linux") => program,
+        _ => unversioned,
+    }
+}
+
+pub(crate) fn is_compiler(name: &str) -> bool {
+    COMPILERS.contains(&family(name))
+}
+
+pub(crate) fn is_python(name: &str) -> bool {
+    PYTHONS.contains(&family(name))
+}
+
+pub(crate) fn is_guarded(name: &str) -> bool {
+    is_compiler(name) || is_python(name)
+}
+
+pub(crate) fn file_name(path: &Path) -> &str {
+    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
+/// A program under all its names: installers make hard links as well as symlinks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Inode(u64, u64);
+
+impl Inode {
+    pub(crate) fn of(path: &Path) -> Option<Self> {
+        path.metadata().ok().map(|metadata| Self(metadata.dev(), metadata.ino()))
+    }
+}
+
+/// The real files behind the well-known programs in a folder.
+pub(crate) fn guarded_in(folder: &Path) -> Vec<(PathBuf, Inode)> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let named = entries.filter(|entry| entry.file_name().to_str().is_some_and(is_guarded));
+    let real = named.filter_map(|entry| entry.path().canonicalize().ok());
+    // Behind a link to ccache or rustup is a program with other uses.
+    let programs = real.filter(|real| is_guarded(file_name(real)) && real.is_file());
+    programs.filter_map(|real| Some((real.clone(), Inode::of(&real)?))).collect()
+}
+
+/// The script that takes an undeclared program's place. Where its name is `declared`, but as
+/// another program, it asks for the whole path.
+pub(crate) fn stub<'a>(declared: impl Iterator<Item = &'a str>) -> String {
+    let taken: String = declared
+        .filter(|name| is_guarded(name))
+        .map(|name| format!("|{}", super::tools::quoted(name)))
+        .collect();
+    format!(
+        r#"#!/bin/sh
+name=${{0##*/}}
+case $name in ''{taken}) name=$0 ;; esac
+echo "mlb: $0 is not declared, so it is not in this step's key. Add it to the step: tools = [\"$name\"]" >&2
+exit 127
+"#
+    )
+}
+
+/// A well-known program that a log says was not found: it lies outside the system's folders.
+pub(crate) fn not_found_in(log: &str) -> Option<&str> {
+    let complaints = log
+        .lines()
+        .rev()
+        .filter(|line| line.ends_with("not found") || line.ends_with("No such file or directory"));
+    let mut words = complaints
+        .flat_map(|line| line.split(": "))
+        .map(|word| word.trim_matches(['\'', '‘', '’']));
+    words.find(|word| is_guarded(word))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_with_versions_and_targets_are_known() {
+        for name in [
+            "cc",
+            "g++-12",
+            "x86_64-linux-gnu-gcc-12",
+            "x86_64-conda-linux-gnu-c++",
+            "python3.11",
+            "clang++-17",
+        ] {
+            assert!(is_guarded(name), "{name}");
+        }
+        for name in [
+            "gcc-ar-12",
+            "python3-config",
+            "clang-format",
+            "c++filt",
+            "ccache",
+            "x86_64-linux-gnu-ld",
+            "dh_python3",
+        ] {
+            assert!(!is_guarded(name), "{name}");
+        }
+    }
+}

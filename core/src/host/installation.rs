@@ -1,0 +1,85 @@
+//! How much of the host a step must see for a tool to work, and no more.
+
+use std::path::{Path, PathBuf};
+
+use super::system::is_system;
+
+/// One of these beside `bin` marks the prefix of an installation.
+const PREFIX_MARKS: [&str; 7] =
+    ["lib", "lib64", "libexec", "include", "share", "conda-meta", "pyvenv.cfg"];
+const MAX_LINKS: usize = 40;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Installation {
+    /// In the system's folders, which every step sees.
+    System,
+    /// These folders are shown at their own paths.
+    Folders(Vec<PathBuf>),
+    /// The program stands alone, or among things that a step must not see.
+    SingleFile,
+}
+
+impl Installation {
+    /// `real` is the program's canonical path; `home` and `project` are canonical too.
+    pub(crate) fn of(real: &Path, home: Option<&Path>, project: &Path) -> Self {
+        if is_system(real) {
+            return Self::System;
+        }
+        let is_shared = |folder: &Path| {
+            ["/tmp", "/var/tmp", "/opt", "/mnt", "/srv", "/home"]
+                .iter()
+                .any(|shared| Path::new(shared).starts_with(folder))
+                || project.starts_with(folder)
+                || home.is_some_and(|home| home.starts_with(folder))
+        };
+        let is_in_home = |folder: &Path| folder.parent() == home;
+        let Some(folder) = real.parent() else {
+            return Self::SingleFile;
+        };
+        if let Some(prefix) =
+            folder.parent().filter(|_| folder.ends_with("bin") || folder.ends_with("sbin"))
+        {
+            let marks: Vec<_> = PREFIX_MARKS
+                .iter()
+                .map(|mark| prefix.join(mark))
+                .filter(|mark| mark.exists())
+                .collect();
+            // `~/.local/share` holds keyrings, and `~/.cargo` has no mark but holds tokens.
+            return if is_in_home(prefix) && prefix.ends_with(".local") {
+                let libraries = marks.into_iter().filter(|mark| !mark.ends_with("share"));
+                Self::Folders(libraries.chain([folder.to_owned()]).collect())
+            } else if is_shared(prefix) || marks.is_empty() {
+                Self::SingleFile
+            } else {
+                Self::Folders(vec![prefix.to_owned()])
+            };
+        }
+        let is_temporary = folder.starts_with("/tmp");
+        if is_shared(folder) || is_in_home(folder) || is_temporary || folder.starts_with(project) {
+            return Self::SingleFile;
+        }
+        Self::Folders(vec![folder.to_owned()])
+    }
+
+    pub(crate) fn folders(&self) -> &[PathBuf] {
+        match self {
+            Self::Folders(folders) => folders,
+            _ => &[],
+        }
+    }
+
+    /// The first name on the way from `found` to the real file that works inside a step. The name
+    /// matters: `clang++` is a link to `clang`, and acts by the name that it was called with.
+    pub(crate) fn entry_point(&self, found: &Path) -> Option<PathBuf> {
+        let in_real_folder =
+            |path: &Path| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
+        let follow = |path: &PathBuf| in_real_folder(&path.parent()?.join(path.read_link().ok()?));
+        let hops: Vec<_> =
+            std::iter::successors(in_real_folder(found), follow).take(MAX_LINKS).collect();
+        let is_inside = |hop: &PathBuf| match self {
+            Self::System => is_system(hop),
+            _ => self.folders().iter().any(|folder| hop.starts_with(folder)),
+        };
+        hops.into_iter().rev().take_while(is_inside).last()
+    }
+}

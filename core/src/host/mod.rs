@@ -1,0 +1,89 @@
+//! What mlb needs to know of the machine that it runs on.
+
+pub(crate) mod guard;
+pub(crate) mod installation;
+pub(crate) mod machine;
+pub(crate) mod network;
+pub(crate) mod packages;
+mod shims;
+pub(crate) mod system;
+pub(crate) mod tools;
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::io::{self, Read, Seek};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+/// The calling process.
+#[derive(Debug)]
+pub struct Host {
+    pub env: BTreeMap<String, String>,
+    /// A program that calls [`crate::sandbox_main`] when it is given [`crate::SANDBOX_ARGUMENT`].
+    pub executable: PathBuf,
+}
+
+impl Host {
+    pub(crate) fn variable(&self, name: &str) -> Option<&str> {
+        self.env.get(name).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    pub(crate) fn home(&self) -> Option<&Path> {
+        self.variable("HOME").map(Path::new)
+    }
+
+    /// Resolves a path from a recipe, which may be relative or begin with `~/`.
+    pub(crate) fn locate(&self, path: &str, project: &Path) -> PathBuf {
+        match (path.strip_prefix("~/"), self.home()) {
+            (Some(inside), Some(home)) => home.join(inside),
+            _ => project.join(path),
+        }
+    }
+
+    pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.env_clear().envs(&self.env);
+        command
+    }
+
+    /// Every program of that name on the caller's `PATH`, in order.
+    pub(crate) fn on_path(&self, name: &str) -> impl Iterator<Item = PathBuf> {
+        let folders = self.variable("PATH").unwrap_or_default().split(':');
+        folders
+            .filter_map(move |folder| std::path::absolute(Path::new(folder).join(name)).ok())
+            .filter(|path| is_program(path))
+    }
+}
+
+pub(crate) fn is_program(path: &Path) -> bool {
+    path.metadata()
+        .is_ok_and(|metadata| metadata.is_file() && metadata.permissions().mode() & 0o111 != 0)
+}
+
+/// Runs a program that should answer at once. Gives whether it succeeded, and the start of what it
+/// printed; with `with_stderr`, on either stream.
+pub(crate) fn ask(command: &mut Command, with_stderr: bool) -> io::Result<(bool, String)> {
+    const PATIENCE: Timespec = Timespec { tv_sec: 60, tv_nsec: 0 };
+    const MAX_ANSWER: u64 = 4 << 20;
+    // A file and not a pipe, which a server that the program leaves behind would keep open.
+    let mut answer = tempfile::tempfile()?;
+    let stderr = if with_stderr { answer.try_clone()?.into() } else { Stdio::null() };
+    let mut child =
+        command.stdin(Stdio::null()).stdout(answer.try_clone()?).stderr(stderr).spawn()?;
+    if let Ok(handle) = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())
+        && poll(&mut [PollFd::new(&handle, PollFlags::IN)], Some(&PATIENCE)) == Ok(0)
+    {
+        child.kill()?;
+        child.wait()?;
+        return Err(io::Error::other("it gave no answer within a minute"));
+    }
+    let succeeded = child.wait()?.success();
+    let mut bytes = Vec::new();
+    answer.rewind()?;
+    answer.take(MAX_ANSWER).read_to_end(&mut bytes)?;
+    Ok((succeeded, String::from_utf8_lossy(&bytes).trim().to_owned()))
+}

@@ -1,0 +1,89 @@
+//! Looking through what version managers and compiler caches put on `PATH`.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use super::guard::{self, file_name};
+use super::{Host, ask, is_program};
+
+const MAX_SCRIPT: u64 = 64 << 10;
+
+/// The start of a program's text, if it is a script.
+pub(super) fn script_text(program: &Path) -> Option<String> {
+    let mut file = std::fs::File::open(program).ok()?;
+    let mut bytes = vec![0; 2];
+    file.read_exact(&mut bytes).ok().filter(|()| bytes == b"#!")?;
+    file.take(MAX_SCRIPT).read_to_end(&mut bytes).ok()?;
+    Some(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// A link named like a compiler that leads to a compiler cache, which runs the next one on `PATH`.
+pub(super) fn is_masquerade(found: &Path) -> bool {
+    let real = found.canonicalize().unwrap_or_default();
+    ["ccache", "sccache", "distcc", "icecc"].contains(&file_name(&real))
+        && guard::is_compiler(file_name(found))
+}
+
+/// The program that `found` would run in the project's folder: itself, unless it is a shim.
+pub(super) fn look_through(found: PathBuf, host: &Host, project: &Path) -> Result<PathBuf, String> {
+    let name = file_name(&found);
+    let script = script_text(&found);
+    let mut question = if let Some(manager) = manager(&found, script.as_deref()) {
+        let mut command = host.command(manager);
+        command.args(["which", name]);
+        // A shim tells its manager where the root is, as in `export PYENV_ROOT="..."`.
+        let exports = script
+            .iter()
+            .flat_map(|text| text.lines())
+            .filter_map(|line| line.strip_prefix("export ")?.split_once('='));
+        command.envs(
+            exports
+                .filter(|(_, value)| !value.contains('$'))
+                .map(|(name, value)| (name, value.trim_matches('"'))),
+        );
+        command
+    } else if script.is_some()
+        && guard::is_python(name)
+        && found.parent().is_some_and(|folder| folder.ends_with("shims"))
+    {
+        let mut command = host.command(&found);
+        command.args(["-c", "import sys; print(sys.executable)"]);
+        command
+    } else {
+        return Ok(found);
+    };
+    match ask(question.current_dir(project), false) {
+        Ok((true, answer)) if is_program(Path::new(&answer)) => Ok(answer.into()),
+        _ => Err(format!(
+            "{} is a shim, and its version manager has no `{name}` selected here",
+            found.display()
+        )),
+    }
+}
+
+/// The version manager that can say what a shim runs.
+fn manager(found: &Path, script: Option<&str>) -> Option<PathBuf> {
+    let name = file_name(found);
+    match script {
+        // pyenv, rbenv and asdf end their shims with `exec MANAGER exec ...`.
+        Some(script) => {
+            let (manager, _) = script
+                .lines()
+                .rev()
+                .find_map(|line| line.strip_prefix("exec "))?
+                .split_once(" exec ")?;
+            found.parent()?.ends_with("shims").then(|| manager.trim_matches('"').into())
+        }
+        // The shims of mise and rustup are links to the manager itself.
+        None => {
+            let real = found.canonicalize().ok()?;
+            let rustup = found.with_file_name("rustup");
+            if file_name(&real) == "mise" && name != "mise" {
+                Some(real)
+            } else {
+                (name != "rustup" && guard::Inode::of(&rustup)? == guard::Inode::of(found)?)
+                    .then_some(rustup)
+            }
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! The host's system folders, as every step on the host's root sees them.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::guard::{self, Inode};
+use crate::sandbox::layout::{self, SYSTEM_FOLDERS, SYSTEM_PATH};
+use crate::sandbox::{Mount, Source};
+
+pub(crate) fn is_system(path: &Path) -> bool {
+    SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder))
+}
+
+/// Found once in a run, and only if a step has to be built.
+pub(crate) struct System {
+    mounts: Vec<Mount>,
+    pub(crate) guarded: Vec<(PathBuf, Inode)>,
+}
+
+impl System {
+    pub(crate) fn examine() -> Self {
+        let mut mounts = Vec::new();
+        for folder in SYSTEM_FOLDERS.map(Path::new) {
+            match fs::read_link(folder) {
+                Ok(target) => mounts.push(Mount::new(folder, Source::Symlink(target))),
+                Err(_) if folder.is_dir() => mounts.push(Mount::host(folder)),
+                Err(_) => {}
+            }
+        }
+        hide_private(Path::new("/etc"), 2, &mut mounts);
+
+        let (id, name, home) = (layout::USER_ID, layout::USER, layout::HOME);
+        let passwd = format!(
+            "root:x:0:0::/root:/bin/bash\n{name}:x:{id}:{id}::{home}:/bin/bash\nnobody:x:65534:65534::/:/bin/false\n"
+        );
+        mounts.extend(replace("/etc/passwd", passwd));
+        mounts.extend(replace(
+            "/etc/group",
+            format!("root:x:0:\n{name}:x:{id}:\nnogroup:x:65534:\n"),
+        ));
+        mounts.extend(replace("/etc/hostname", format!("{}\n", layout::HOST_NAME)));
+        mounts.extend(replace("/etc/machine-id", String::new()));
+
+        let toolkits = fs::read_dir("/usr/local")
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path().join("bin"));
+        let mut folders: Vec<_> = SYSTEM_PATH
+            .split(':')
+            .map(PathBuf::from)
+            .chain(toolkits)
+            .filter_map(|folder| folder.canonicalize().ok())
+            .collect();
+        folders.sort();
+        folders.dedup();
+        Self {
+            mounts,
+            guarded: folders.iter().flat_map(|folder| guard::guarded_in(folder)).collect(),
+        }
+    }
+
+    pub(crate) fn mounts(&self, network: bool) -> Vec<Mount> {
+        let of_host = |file| {
+            if network { fs::read_to_string(file).unwrap_or_default() } else { String::new() }
+        };
+        let hosts = format!(
+            "127.0.0.1 localhost {}\n::1 localhost\n{}",
+            layout::HOST_NAME,
+            of_host("/etc/hosts")
+        );
+        let resolver = replace("/etc/resolv.conf", of_host("/etc/resolv.conf"));
+        self.mounts.iter().cloned().chain(replace("/etc/hosts", hosts)).chain(resolver).collect()
+    }
+}
+
+/// Covers a file that the host has. If it is a symlink, say into `/run`, its target is made.
+fn replace(file: &str, content: String) -> Option<Mount> {
+    Some(Mount::file(fs::canonicalize(file).ok()?, content))
+}
+
+/// Hides what only its owner may read, so that a step sees the same whether or not root runs it.
+fn hide_private(folder: &Path, depth: u32, mounts: &mut Vec<Mount>) {
+    if !rustix::process::geteuid().is_root() {
+        return;
+    }
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let Ok(metadata) = entry.metadata() else { continue };
+        match (metadata.is_dir(), metadata.mode() & 0o004 != 0) {
+            (true, true) if depth > 1 => hide_private(&entry.path(), depth - 1, mounts),
+            (true, false) => mounts.push(Mount::new(entry.path(), Source::Empty)),
+            (false, false) if metadata.len() > 0 => mounts.push(Mount::file(entry.path(), "")),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,266 @@
+//! Declared host programs: what each really is, what goes into keys, and what a step must see.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use mlb_store::{FileId, Tree};
+use rayon::prelude::*;
+
+use super::guard::{self, Inode, file_name};
+use super::installation::Installation;
+use super::system::is_system;
+use super::{Host, ask, is_program, shims};
+use crate::mistake::Checked;
+use crate::recipe::value::Text;
+use crate::sandbox::layout::{SYSTEM_PATH, TOOLS};
+use crate::sandbox::{Mount, Source};
+
+/// How many programs one wrapper script may bring along.
+const MAX_PROGRAMS: usize = 16;
+const MAX_VERSION: usize = 2000;
+
+/// One executable file.
+#[derive(Debug)]
+pub(crate) struct Program {
+    /// The name that it was found by.
+    pub(crate) name: String,
+    /// Where a step runs it from.
+    pub(crate) path: PathBuf,
+    pub(crate) content: FileId,
+    pub(crate) installation: Installation,
+    real: PathBuf,
+    inode: Option<Inode>,
+    /// A path that a script names it by, where that is not `path`.
+    named_as: Option<PathBuf>,
+    /// Steps find it by its name.
+    is_on_path: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Tool {
+    /// As the recipe has it.
+    pub(crate) declared: String,
+    pub(crate) version: String,
+    /// The tool, then the programs that it runs if it is a script.
+    pub(crate) programs: Vec<Program>,
+}
+
+#[derive(Default)]
+pub(crate) struct Toolbox(BTreeMap<String, Tool>);
+
+impl Toolbox {
+    pub(crate) fn examine<'a>(
+        declared: impl Iterator<Item = &'a Text>,
+        host: &Host,
+        project: &Path,
+    ) -> Checked<Self> {
+        let mut seen = HashSet::new();
+        let declared: Vec<_> = declared.filter(|name| seen.insert(&name.text)).collect();
+        if declared.is_empty() {
+            return Ok(Self::default());
+        }
+        let finder =
+            Finder { host, project, home: host.home().and_then(|home| home.canonicalize().ok()) };
+        let tools: Vec<_> = declared.par_iter().map(|name| finder.tool(&name.text)).collect();
+        let entries = declared.iter().zip(tools).map(|(name, tool)| {
+            let refuse = |why| {
+                name.mistake(
+                    format!("cannot use the tool `{}`: {why}", name.text),
+                    "install it, put it on PATH, or give its whole path",
+                )
+            };
+            Ok((name.text.clone(), tool.map_err(refuse)?))
+        });
+        entries.collect::<Checked<_>>().map(Self)
+    }
+
+    pub(crate) fn get(&self, declared: &str) -> Option<&Tool> {
+        self.0.get(declared)
+    }
+}
+
+struct Finder<'a> {
+    host: &'a Host,
+    project: &'a Path,
+    home: Option<PathBuf>,
+}
+
+impl Finder<'_> {
+    fn tool(&self, declared: &str) -> Result<Tool, String> {
+        let found = if declared.contains('/') {
+            Some(self.host.locate(declared, self.project))
+                .filter(|path| is_program(path))
+                .ok_or("there is no executable file there")?
+        } else {
+            self.by_name(declared).ok_or("it is not on PATH")?
+        };
+        let name = file_name(&found).to_owned();
+        let found = shims::look_through(found, self.host, self.project)?;
+        let mut programs = vec![self.program(name, &found, true)?];
+        let mut next = 0;
+        while let Some(script) = programs.get(next).map(|program| shims::script_text(&program.real))
+        {
+            for helper in script.iter().flat_map(|script| self.run_by(script)) {
+                if programs.len() < MAX_PROGRAMS
+                    && programs
+                        .iter()
+                        .all(|known| (&known.name, known.inode) != (&helper.name, helper.inode))
+                {
+                    programs.push(helper);
+                }
+            }
+            next += 1;
+        }
+        let version = self.version(&programs[0], &found)?;
+        Ok(Tool { declared: declared.into(), version, programs })
+    }
+
+    fn by_name(&self, name: &str) -> Option<PathBuf> {
+        self.host.on_path(name).find(|found| !shims::is_masquerade(found))
+    }
+
+    fn program(&self, name: String, found: &Path, is_on_path: bool) -> Result<Program, String> {
+        let real = fs_err::canonicalize(found).map_err(|error| error.to_string())?;
+        let installation = Installation::of(&real, self.home.as_deref(), self.project);
+        // A single file gets a path that is the same on every machine.
+        let path = match installation.entry_point(found) {
+            Some(path) => path,
+            None if is_on_path => Path::new(TOOLS).join(&name),
+            None => found.to_owned(),
+        };
+        let is_visible = |path: &Path| {
+            is_system(path) || installation.folders().iter().any(|folder| path.starts_with(folder))
+        };
+        Ok(Program {
+            name,
+            content: mlb_store::hash_file(&real).map_err(|error| error.to_string())?,
+            inode: Inode::of(&real),
+            named_as: (!is_on_path && path != found && !is_visible(found))
+                .then(|| found.to_owned()),
+            path,
+            installation,
+            real,
+            is_on_path,
+        })
+    }
+
+    /// The programs that a script names and that a step would otherwise lack or be denied: its
+    /// interpreter and, in a shell script, the compilers that it wraps.
+    fn run_by(&self, script: &str) -> Vec<Program> {
+        let mut lines = script.lines();
+        let shebang = lines.next().unwrap_or_default().trim_start_matches("#!");
+        let is_shell = shebang
+            .split_whitespace()
+            .any(|word| ["sh", "bash", "dash"].contains(&file_name(Path::new(word))));
+        let body = lines.filter(|line| is_shell && !line.trim_start().starts_with('#'));
+        let words = [shebang]
+            .into_iter()
+            .chain(body)
+            .flat_map(|line| line.split(|c: char| c.is_whitespace() || "\"'`;|&()=".contains(c)));
+        let mut seen = HashSet::new();
+        let program = |word: &str| {
+            let (path, name) = (Path::new(word), file_name(Path::new(word)));
+            if path.is_absolute()
+                && is_program(path)
+                && (guard::is_guarded(name) || !is_system(&path.canonicalize().ok()?))
+            {
+                self.program(name.into(), path, false).ok()
+            } else if word == name && guard::is_guarded(name) {
+                let found =
+                    shims::look_through(self.by_name(name)?, self.host, self.project).ok()?;
+                self.program(name.into(), &found, true).ok()
+            } else {
+                None
+            }
+        };
+        words.filter(|word| seen.insert(*word)).filter_map(program).collect()
+    }
+
+    /// Whatever it prints: a tool that has no `--version` is still known by its content.
+    fn version(&self, program: &Program, found: &Path) -> Result<String, String> {
+        let is_own_path = program.installation != Installation::SingleFile
+            && file_name(&program.path) == program.name;
+        let command_path = if is_own_path { &program.path } else { found };
+        let ask_version = || {
+            let folder = tempfile::tempdir()?;
+            ask(
+                self.host
+                    .command(command_path)
+                    .arg("--version")
+                    .env("LC_ALL", "C")
+                    .current_dir(&folder),
+                true,
+            )
+        };
+        let (_, answer) = ask_version()
+            .map_err(|error| format!("`{} --version` failed: {error}", command_path.display()))?;
+        let answer = answer.replace(&*command_path.to_string_lossy(), &program.name);
+        Ok(if answer.len() > MAX_VERSION {
+            FileId::of(answer.as_bytes()).to_string()
+        } else {
+            answer
+        })
+    }
+}
+
+impl Tool {
+    pub(crate) fn is_compiler(&self) -> bool {
+        self.programs.iter().any(|program| {
+            guard::is_compiler(&program.name) || guard::is_compiler(file_name(&program.real))
+        })
+    }
+
+    /// Whether a symlink in the tree leads to this tool.
+    pub(crate) fn is_linked_from(&self, tree: &Tree) -> bool {
+        let leads_here = |target: &Path| {
+            self.programs
+                .iter()
+                .any(|program| target == program.path || Inode::of(target) == program.inode)
+        };
+        tree.absolute_link_targets().into_iter().any(leads_here)
+    }
+}
+
+impl Program {
+    pub(crate) fn is(&self, inode: Inode) -> bool {
+        self.inode == Some(inode)
+    }
+
+    /// What makes it work inside a step.
+    pub(crate) fn mounts(&self) -> Vec<Mount> {
+        let mut mounts: Vec<_> = self.installation.folders().iter().map(Mount::host).collect();
+        if self.installation == Installation::SingleFile {
+            mounts.push(Mount::new(&self.path, Source::Host(self.real.clone())));
+        }
+        mounts.extend(
+            self.named_as.iter().map(|path| Mount::new(path, Source::Symlink(self.path.clone()))),
+        );
+        let launcher = Path::new(TOOLS).join(&self.name);
+        if self.is_on_path && launcher != self.path && !self.is_found_on_system_path() {
+            // Python and nvcc look for their files beside the path that they were started by, so a
+            // script starts them. A program that acts by its name needs a link with that name.
+            mounts.push(if file_name(&self.path) == self.name || guard::is_python(&self.name) {
+                Mount::program(
+                    launcher,
+                    format!("#!/bin/sh\nexec {} \"$@\"\n", quoted(&self.path.to_string_lossy())),
+                )
+            } else {
+                Mount::new(launcher, Source::Symlink(self.path.clone()))
+            });
+        }
+        mounts
+    }
+
+    fn is_found_on_system_path(&self) -> bool {
+        let first = SYSTEM_PATH
+            .split(':')
+            .map(|folder| Path::new(folder).join(&self.name))
+            .find(|path| is_program(path));
+        first.is_some_and(|first| first == self.path)
+    }
+}
+
+/// As one word for a shell.
+pub(crate) fn quoted(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}

@@ -1,0 +1,21 @@
+//! From recipe to results: text -> graph -> derivations -> sandboxed builds.
+//!
+//! This crate touches neither the terminal nor the process's environment: the caller describes the
+//! [`Host`] and renders the [`Event`]s. It serves the `mlb` binary and is not a stable interface.
+
+mod build;
+mod derive;
+mod host;
+mod mistake;
+mod plan;
+mod realise;
+mod recipe;
+mod sandbox;
+
+pub use build::Failure;
+pub use host::Host;
+pub use mistake::Mistake;
+pub use plan::{Plan, Request};
+pub use realise::{Event, Mode, Options, Report, Status, StepReport, realise};
+pub use recipe::{Recipe, RecipeFile, RemoteEntry};
+pub use sandbox::{SANDBOX_ARGUMENT, sandbox_main};

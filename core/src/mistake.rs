@@ -1,0 +1,49 @@
+use std::ops::Range;
+
+/// A range of bytes in the recipe's text.
+pub(crate) type Span = Range<usize>;
+
+/// Something wrong in the recipe or the call. It is found before any step runs.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Mistake {
+    pub message: String,
+    pub remedy: String,
+    pub span: Option<Range<usize>>,
+}
+
+pub(crate) type Checked<T> = Result<T, Mistake>;
+
+impl Mistake {
+    pub fn new(message: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { message: message.into(), remedy: remedy.into(), span: None }
+    }
+
+    pub(crate) fn at(self, span: &Span) -> Self {
+        Self { span: Some(span.clone()), ..self }
+    }
+
+    /// For a name that is not among the `known` ones: suggests the nearest, or lists them.
+    pub(crate) fn unknown<'a>(
+        what: &str,
+        name: &str,
+        known: impl IntoIterator<Item = &'a str>,
+    ) -> Self {
+        const MAX_LISTED: usize = 24;
+        let known: Vec<_> = known.into_iter().collect();
+        let distances = known
+            .iter()
+            .map(|known| (strsim::damerau_levenshtein(&name.to_lowercase(), known), known));
+        let remedy = match distances.min() {
+            None => "the recipe has none; add it there".into(),
+            Some((distance, nearest)) if distance <= name.chars().count().div_ceil(3) => {
+                format!("did you mean `{nearest}`?")
+            }
+            Some(_) if known.len() > MAX_LISTED => {
+                format!("use one of: {}, ...", known[..MAX_LISTED].join(", "))
+            }
+            Some(_) => format!("use one of: {}", known.join(", ")),
+        };
+        Self::new(format!("unknown {what} `{name}`"), remedy)
+    }
+}

@@ -1,0 +1,83 @@
+//! What a run tells its caller, as it goes and at the end.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use mlb_store::{Checkout, Key, OutputId, StepLabel};
+
+use crate::Failure;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    Built,
+    Local,
+    Remote,
+    Failed,
+    /// Not attempted or not finished, because of a failure or an interruption.
+    Skipped,
+    /// It would have to be built.
+    Missing,
+}
+
+#[derive(Clone, Debug)]
+pub struct StepReport {
+    pub name: String,
+    /// The params that a matrix varies for it, as `NAME=VALUE`.
+    pub variant: Vec<String>,
+    /// Its name with its variant.
+    pub title: String,
+    pub params: BTreeMap<String, String>,
+    pub label: StepLabel,
+    pub is_source: bool,
+    pub status: Status,
+    pub key: Option<Key>,
+    pub output: Option<OutputId>,
+    pub time: Duration,
+    /// Where its tree is in the store, if it is there.
+    pub path: Option<PathBuf>,
+    /// The same, if this run checked it. It does so for targets.
+    pub checkout: Option<Checkout>,
+    pub log: Option<PathBuf>,
+    /// Why it was or would be built, where that is known.
+    pub reason: Option<String>,
+    /// After a rebuild: whether the output is another than before.
+    pub differs: Option<bool>,
+    pub failure: Option<Failure>,
+}
+
+#[derive(Debug)]
+pub struct Report {
+    /// Each comes after what it depends on.
+    pub steps: Vec<StepReport>,
+    /// Positions in `steps`.
+    pub targets: Vec<usize>,
+    /// Why something could not be read from a remote.
+    pub pull_errors: Vec<String>,
+    /// Why something could not be pushed.
+    pub push_errors: Vec<String>,
+}
+
+#[derive(Debug)]
+pub enum Event<'a> {
+    Started {
+        title: &'a str,
+        reason: Option<&'a str>,
+    },
+    /// Another process is building the same key.
+    Waiting {
+        title: &'a str,
+    },
+    /// A step's status is known, or has changed because its content had to be fetched or rebuilt.
+    Settled(&'a StepReport),
+    Downloaded {
+        title: &'a str,
+        remote: &'a str,
+    },
+    Pushed {
+        title: &'a str,
+        remote: &'a str,
+    },
+    /// Each is given once.
+    Warning(&'a str),
+}

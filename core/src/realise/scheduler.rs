@@ -1,0 +1,513 @@
+//! The loop that moves each node on. It owns all state, and threads only report back.
+//!
+//! Results resolve the graph, and content is fetched only for targets and for the inputs of steps
+//! that really run. If that content turns out to be lost, its step is built again; and if the new
+//! output differs, all that depends on it is resolved again.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use mlb_store::{Output, Use};
+
+use super::slots::Slots;
+use super::state::{Binding, Phase, Resolved, State};
+use super::tasks::{Attempt, Context, Materials, Outcome, Upload};
+use super::{Event, Mode, Report, Status, StepReport};
+use crate::Failure;
+use crate::derive::{self, HostFacts};
+use crate::host::machine;
+use crate::plan::{Node, NodeId, Step, Work};
+
+/// How often to try for a key that another process is building.
+const POLL: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Task {
+    Snapshot,
+    LookUp,
+    Fetch,
+    Build,
+    Push,
+}
+
+impl Task {
+    /// How many run at once. Transfers use every core, so more would only take memory; and pushes
+    /// go in order, so that a layer finds its base already there.
+    fn limit(self) -> usize {
+        match self {
+            Self::Snapshot => 4,
+            Self::LookUp => 16,
+            Self::Fetch => 2,
+            Self::Build => usize::MAX,
+            Self::Push => 1,
+        }
+    }
+}
+
+struct Finished {
+    id: NodeId,
+    task: Task,
+    attempt: thread::Result<Attempt>,
+    time: Duration,
+}
+
+pub(super) struct Scheduler<'scope, 'a> {
+    context: &'a Context<'a>,
+    nodes: &'a [Node],
+    threads: &'scope thread::Scope<'scope, 'a>,
+    states: Vec<State<'a>>,
+    /// Made when the first step has to run.
+    slots: Option<Slots>,
+    running: Vec<Task>,
+    uploads: VecDeque<(NodeId, Upload)>,
+    reports: (Sender<Finished>, Receiver<Finished>),
+    has_failure: bool,
+    is_waiting_for_key: bool,
+}
+
+impl<'scope, 'a> Scheduler<'scope, 'a> {
+    pub(super) fn new(
+        context: &'a Context<'a>,
+        threads: &'scope thread::Scope<'scope, 'a>,
+    ) -> Self {
+        let nodes = &context.plan.nodes;
+        Self {
+            context,
+            nodes,
+            threads,
+            states: nodes.iter().map(|_| State::default()).collect(),
+            slots: None,
+            running: Vec::new(),
+            uploads: VecDeque::new(),
+            reports: mpsc::channel(),
+            has_failure: false,
+            is_waiting_for_key: false,
+        }
+    }
+
+    pub(super) fn run(mut self) -> Report {
+        loop {
+            self.is_waiting_for_key = false;
+            if !self.is_stopping() {
+                (0..self.nodes.len()).for_each(|id| self.resolve(id));
+                self.start_fetches();
+                (0..self.nodes.len()).for_each(|id| self.start_build(id));
+            }
+            self.start_push();
+            let finished = match (self.is_waiting_for_key, self.running.is_empty()) {
+                (true, _) => self.reports.1.recv_timeout(POLL).ok(),
+                (false, false) => self.reports.1.recv().ok(),
+                (false, true) => return self.report(),
+            };
+            finished.into_iter().for_each(|finished| self.finish(finished));
+        }
+    }
+
+    /// After a failure, running steps may finish: their work is kept.
+    fn is_stopping(&self) -> bool {
+        self.context.cancel.is_cancelled() || (self.has_failure && !self.context.options.keep_going)
+    }
+
+    fn has_room_for(&self, task: Task) -> bool {
+        self.running.iter().filter(|running| **running == task).count() < task.limit()
+    }
+
+    fn spawn(
+        &mut self,
+        id: NodeId,
+        task: Task,
+        work: impl FnOnce(&'a Context<'a>) -> Attempt + Send + 'scope,
+    ) {
+        self.running.push(task);
+        self.states[id].busy |= task != Task::Push;
+        let (context, reports) = (self.context, self.reports.0.clone());
+        self.threads.spawn(move || {
+            let started = Instant::now();
+            let attempt = catch_unwind(AssertUnwindSafe(|| work(context)));
+            let _ = reports.send(Finished { id, task, attempt, time: started.elapsed() });
+        });
+    }
+
+    fn must_rebuild(&self, id: NodeId) -> bool {
+        self.context.options.rebuild && self.context.plan.targets.contains(&id)
+    }
+
+    fn resolve(&mut self, id: NodeId) {
+        let node = &self.nodes[id];
+        let state = &self.states[id];
+        if state.busy || matches!(state.phase, Phase::Bound | Phase::Ended) {
+            return;
+        }
+        let step = match &node.work {
+            Work::Source { source, place } if self.has_room_for(Task::Snapshot) => {
+                return self
+                    .spawn(id, Task::Snapshot, move |context| context.snapshot(source, place));
+            }
+            Work::Source { .. } => return,
+            Work::Step(step) => step,
+        };
+        // With a key, only the trees that the script needs can still hold it back.
+        let needed: Vec<_> = if state.phase == Phase::Unresolved {
+            step.view.dependencies().collect()
+        } else {
+            step.view.visible().collect()
+        };
+        if let Some(ending) = needed.iter().find_map(|needed| self.states[*needed].ending) {
+            return self.end(id, if ending == Status::Missing { ending } else { Status::Skipped });
+        }
+        if state.phase == Phase::Unresolved
+            && needed.iter().all(|needed| self.states[*needed].phase == Phase::Bound)
+        {
+            self.derive(id, step);
+        }
+        if let (Phase::ToLookUp, Some(resolved)) =
+            (self.states[id].phase, &self.states[id].resolved)
+            && self.has_room_for(Task::LookUp)
+        {
+            let key = resolved.key;
+            self.spawn(id, Task::LookUp, move |context| context.look_up(key));
+        }
+    }
+
+    fn output_of(&self, id: NodeId) -> &Output {
+        &self.states[id]
+            .binding
+            .as_ref()
+            .expect("a node is bound before its dependents are resolved")
+            .output
+    }
+
+    fn derive(&mut self, id: NodeId, step: &'a Step) {
+        let context = self.context;
+        let tools = derive::tools_of(step, &context.plan.toolbox, |id| self.output_of(id));
+        let host = HostFacts {
+            arch: machine::ARCH,
+            os: &machine::OS_RELEASE,
+            packages: &|| context.host_packages(),
+        };
+        let derivation = derive::derive(step, self.nodes, |id| self.output_of(id), &tools, &host);
+        let key = derivation.key();
+        let state = &mut self.states[id];
+        let is_unchanged = state.resolved.as_ref().is_some_and(|before| before.key == key);
+        state.resolved = Some(Arc::new(Resolved { derivation, key, tools }));
+        if is_unchanged
+            && state.binding.as_ref().is_some_and(|binding| binding.status == Status::Built)
+        {
+            state.phase = Phase::Bound;
+            return;
+        }
+        (state.binding, state.is_elsewhere, state.reason) = (None, false, None);
+        if !step.spec.cache {
+            state.reason = Some("it is never cached".into());
+            return self.miss(id);
+        }
+        match context.store.result(key) {
+            Ok(Some(result)) => self.hit(id, Binding::of_result(result, Status::Local)),
+            Ok(None) if context.remotes.is_empty() => self.miss(id),
+            Ok(None) => state.phase = Phase::ToLookUp,
+            Err(error) => self.fail(id, error.into()),
+        }
+    }
+
+    fn hit(&mut self, id: NodeId, binding: Binding) {
+        if self.must_rebuild(id) {
+            self.states[id].binding = Some(binding);
+            self.states[id].reason = Some("a rebuild was asked for".into());
+            self.miss(id);
+        } else {
+            self.bind(id, binding);
+        }
+    }
+
+    fn miss(&mut self, id: NodeId) {
+        let state = &mut self.states[id];
+        if let (None, Some(resolved)) = (&state.reason, &state.resolved) {
+            state.reason = self.context.reason(id, resolved);
+        }
+        match self.context.options.mode {
+            Mode::Build => state.phase = Phase::ToBuild,
+            _ => self.end(id, Status::Missing),
+        }
+    }
+
+    fn bind(&mut self, id: NodeId, binding: Binding) {
+        let state = &mut self.states[id];
+        let was_bound = state.phase == Phase::Bound;
+        let before = state.binding.replace(binding.clone());
+        state.phase = Phase::Bound;
+        let differs = before.as_ref().map(|before| before.output != binding.output);
+        if binding.status == Status::Built {
+            state.differs = differs;
+        }
+        if differs == Some(true) {
+            self.unresolve_dependents(id);
+        }
+        let is_news = !was_bound || differs == Some(true);
+        if is_news && self.nodes[id].step().is_some() {
+            (self.context.on_event)(Event::Settled(&self.step_report(id)));
+        }
+        // What came from the only remote is on it. With others, it may be needed there too.
+        let may_be_lacking = match binding.status {
+            Status::Remote => self.context.remotes.len() > 1,
+            _ => is_news,
+        };
+        if let Some(result) = binding.result.filter(|_| may_be_lacking) {
+            let similar = self.nodes[id].dependencies().filter_map(|id| self.states[id].bound());
+            let similar = similar
+                .filter(|bound| bound.result.is_some())
+                .map(|bound| bound.output.own.tree)
+                .collect();
+            self.uploads.push_back((id, Upload::Result { result, similar }));
+        }
+    }
+
+    fn unresolve_dependents(&mut self, changed: NodeId) {
+        let mut affected = vec![false; self.nodes.len()];
+        affected[changed] = true;
+        for id in changed + 1..self.nodes.len() {
+            affected[id] = self.nodes[id].dependencies().any(|dependency| affected[dependency]);
+            let state = &mut self.states[id];
+            if affected[id] && state.phase != Phase::Ended {
+                state.phase = Phase::Unresolved;
+                state.stale = state.busy;
+            }
+        }
+    }
+
+    fn end(&mut self, id: NodeId, status: Status) {
+        (self.states[id].phase, self.states[id].ending) = (Phase::Ended, Some(status));
+        (self.context.on_event)(Event::Settled(&self.step_report(id)));
+    }
+
+    fn fail(&mut self, id: NodeId, failure: Failure) {
+        self.has_failure = true;
+        let status = if failure.cancelled { Status::Skipped } else { Status::Failed };
+        self.states[id].failure = Some(failure);
+        self.end(id, status);
+    }
+
+    fn start_fetches(&mut self) {
+        let (options, plan) = (self.context.options, self.context.plan);
+        // For each node whose content matters: whether it must be here, or only somewhere.
+        let mut wanted = vec![(options.mode == Mode::Pull).then_some(true); self.nodes.len()];
+        if options.mode != Mode::Push {
+            let download = options.download && options.mode != Mode::DryRun;
+            plan.targets.iter().for_each(|target| wanted[*target] = Some(download));
+        }
+        for (node, state) in self.nodes.iter().zip(&self.states) {
+            if let (Some(step), Phase::ToBuild) = (node.step(), state.phase) {
+                step.view.visible().for_each(|needed| wanted[needed] = Some(true));
+            }
+        }
+        for (id, download) in wanted.into_iter().enumerate() {
+            let state = &self.states[id];
+            let (Some(download), Some(bound)) = (download, state.bound()) else { continue };
+            if state.busy
+                || bound.checkout.is_some()
+                || (state.is_elsewhere && !download)
+                || !self.has_room_for(Task::Fetch)
+            {
+                continue;
+            }
+            match (&self.nodes[id].work, &state.resolved) {
+                (Work::Source { source, place }, _) => {
+                    let tree = bound.output.own.tree;
+                    self.spawn(id, Task::Fetch, move |context| {
+                        context.check_snapshot(source, place, tree)
+                    });
+                }
+                (Work::Step(step), Some(resolved)) => {
+                    let (key, bound) = (resolved.key, bound.clone());
+                    let base = step.view.base.map(|base| self.output_of(base).own.tree);
+                    self.spawn(id, Task::Fetch, move |context| {
+                        context.fetch(id, key, &bound, base, download)
+                    });
+                }
+                (Work::Step(_), None) => {}
+            }
+        }
+    }
+
+    fn materials(&self, step: &Step) -> Option<Materials> {
+        let checkout = |id: NodeId| self.states[id].checkout().cloned();
+        let input = |id: &NodeId| Some((self.nodes[*id].place().to_owned(), checkout(*id)?));
+        let needed = |id: &NodeId| (self.nodes[*id].name.clone(), self.output_of(*id).own.clone());
+        Some(Materials {
+            base: match step.view.base {
+                Some(base) => Some(checkout(base)?),
+                None => None,
+            },
+            inputs: step.view.mounted.iter().map(input).collect::<Option<_>>()?,
+            runtime: step.view.runtime.iter().map(needed).collect(),
+        })
+    }
+
+    /// The key is claimed only when the step can start at once, so nobody waits while holding a
+    /// key or a slot.
+    fn start_build(&mut self, id: NodeId) {
+        let (node, state) = (&self.nodes[id], &self.states[id]);
+        let (Some(step), Some(resolved), true) =
+            (node.step(), state.resolved.clone(), state.is_idle_in(Phase::ToBuild))
+        else {
+            return;
+        };
+        let context = self.context;
+        if self.is_stopping() || !self.slots().have_room_for(&step.spec) {
+            return;
+        }
+        let Some(materials) = self.materials(step) else { return };
+        let lock = match context.store.try_lock_key(resolved.key) {
+            Ok(Some(lock)) => lock,
+            Ok(None) => {
+                self.is_waiting_for_key = true;
+                if !std::mem::replace(&mut self.states[id].was_seen_waiting, true) {
+                    (context.on_event)(Event::Waiting { title: &node.title() });
+                }
+                return;
+            }
+            Err(error) => return self.fail(id, error.into()),
+        };
+        let share = self.slots().take(&step.spec);
+        let may_reuse = step.spec.cache && !self.must_rebuild(id);
+        let reason = self.states[id].reason.clone();
+        self.spawn(id, Task::Build, move |context| {
+            let _lock = lock;
+            if may_reuse && let Some(binding) = context.built_meanwhile(resolved.key)? {
+                return Ok(Outcome::Bound(binding));
+            }
+            (context.on_event)(Event::Started { title: &node.title(), reason: reason.as_deref() });
+            context.build(id, step, &resolved, materials, share)
+        });
+    }
+
+    fn slots(&mut self) -> &mut Slots {
+        self.slots.get_or_insert_with(|| Slots::new(self.context.options.jobs))
+    }
+
+    fn start_push(&mut self) {
+        let context = self.context;
+        if context.options.mode == Mode::DryRun
+            || !context.remotes.iter().any(|remote| remote.is_writable())
+        {
+            self.uploads.clear();
+        } else if self.has_room_for(Task::Push)
+            && let Some((id, upload)) = self.uploads.pop_front()
+        {
+            self.spawn(id, Task::Push, move |context| {
+                context.push(id, &upload);
+                Ok(Outcome::Elsewhere)
+            });
+        }
+    }
+
+    fn finish(&mut self, Finished { id, task, attempt, time }: Finished) {
+        let attempt = attempt.unwrap_or_else(|panic| {
+            self.context.cancel.cancel();
+            resume_unwind(panic)
+        });
+        if let Some(position) = self.running.iter().position(|running| *running == task) {
+            self.running.swap_remove(position);
+        }
+        match (task, self.nodes[id].step()) {
+            (Task::Push, _) => return,
+            (Task::Build, Some(step)) => self.slots().give_back(&step.spec),
+            _ => {}
+        }
+        let state = &mut self.states[id];
+        state.busy = false;
+        state.time += time;
+        let is_stale = std::mem::take(&mut state.stale);
+        match attempt {
+            Err(failure) => {
+                if let (Task::Build, Some(resolved), Some(step)) =
+                    (task, &state.resolved, self.nodes[id].step())
+                    && step.spec.cache
+                {
+                    self.uploads.push_back((id, Upload::LogOfFailure(resolved.key)));
+                }
+                self.fail(id, failure);
+            }
+            Ok(Outcome::Bound(binding)) if task == Task::LookUp && !is_stale => {
+                self.hit(id, binding)
+            }
+            Ok(Outcome::Bound(binding)) if task == Task::Build && is_stale => {
+                // It is right for the key that it was built for, which may well stay its key.
+                self.bind(id, binding);
+                self.states[id].phase = Phase::Unresolved;
+            }
+            Ok(_) if is_stale => {}
+            Ok(Outcome::Bound(binding)) => self.bind(id, binding),
+            Ok(Outcome::Elsewhere) => {
+                state.is_elsewhere = true;
+                state.binding.iter_mut().for_each(|binding| binding.status = Status::Remote);
+            }
+            Ok(Outcome::NotFound) => {
+                if task == Task::Fetch {
+                    state.reason =
+                        Some("its content is neither in the store nor on a remote".into());
+                }
+                self.miss(id);
+            }
+        }
+    }
+
+    fn step_report(&self, id: NodeId) -> StepReport {
+        let (node, state, store) = (&self.nodes[id], &self.states[id], self.context.store);
+        let key = state.resolved.as_ref().map(|resolved| resolved.key);
+        let output = state.bound().map(|binding| &binding.output);
+        let status = state.status();
+        StepReport {
+            name: node.name.clone(),
+            variant: node.variant.clone(),
+            title: node.title(),
+            params: node.params.clone(),
+            label: node.label.clone(),
+            is_source: node.step().is_none(),
+            status,
+            key,
+            output: output.map(Output::id),
+            time: state.time,
+            path: output
+                .filter(|_| !state.is_elsewhere || state.checkout().is_some())
+                .and_then(|output| store.unchecked_path(output.own.tree)),
+            checkout: state.checkout().cloned(),
+            log: key.map(|key| store.log_path(key)).filter(|log| log.exists()),
+            reason: state
+                .reason
+                .clone()
+                .filter(|_| !matches!(status, Status::Local | Status::Remote)),
+            differs: state.differs,
+            failure: state.failure.clone(),
+        }
+    }
+
+    fn report(self) -> Report {
+        let context = self.context;
+        let steps: Vec<_> = (0..self.nodes.len()).map(|id| self.step_report(id)).collect();
+        if context.options.mode != Mode::DryRun {
+            let used = steps
+                .iter()
+                .zip(&self.states)
+                .filter(|(step, _)| step.output.is_some() || step.failure.is_some());
+            let uses = used.filter_map(|(step, state)| {
+                let tree =
+                    step.path.as_ref().and(state.bound()).map(|binding| binding.output.own.tree);
+                Some(Use { label: step.label.clone(), key: step.key?, tree })
+            });
+            if let Err(error) = context.store.record_uses(uses.collect()) {
+                context.warn(format!("this run is missing from the store's index: {error}"));
+            }
+        }
+        let troubles = context.troubles();
+        Report {
+            steps,
+            targets: context.plan.targets.clone(),
+            pull_errors: troubles.pull.iter().cloned().collect(),
+            push_errors: troubles.push.iter().cloned().collect(),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! How far one node has come in a run.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use mlb_store::{BuildResult, Checkout, Derivation, Key, Output, Sealed};
+
+use super::Status;
+use crate::Failure;
+use crate::host::tools::Tool;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// Its key is not known until its dependencies are bound.
+    #[default]
+    Unresolved,
+    /// It has a key, and no result in the store.
+    ToLookUp,
+    ToBuild,
+    /// It has an output, though perhaps not the content.
+    Bound,
+    /// It has no output and will get none.
+    Ended,
+}
+
+/// A step with its inputs resolved.
+pub(super) struct Resolved<'a> {
+    pub(super) derivation: Derivation,
+    pub(super) key: Key,
+    pub(super) tools: Vec<&'a Tool>,
+}
+
+/// The one output that a run uses for a node.
+#[derive(Clone)]
+pub(super) struct Binding {
+    pub(super) output: Output,
+    /// `path` sources and uncached steps have none.
+    pub(super) result: Option<Arc<Sealed<BuildResult>>>,
+    pub(super) checkout: Option<Checkout>,
+    pub(super) status: Status,
+}
+
+impl Binding {
+    pub(super) fn of_result(result: Sealed<BuildResult>, status: Status) -> Self {
+        Self {
+            output: result.record.output.clone(),
+            result: Some(Arc::new(result)),
+            checkout: None,
+            status,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct State<'a> {
+    pub(super) phase: Phase,
+    /// A thread is working on it.
+    pub(super) busy: bool,
+    /// An input changed while it was busy, so its key must be worked out again.
+    pub(super) stale: bool,
+    pub(super) resolved: Option<Arc<Resolved<'a>>>,
+    /// It outlives the phase `Bound`, so that a rebuild can be compared with it.
+    pub(super) binding: Option<Binding>,
+    /// The content is not wanted here, and was seen to be on a remote.
+    pub(super) is_elsewhere: bool,
+    pub(super) was_seen_waiting: bool,
+    /// How it ended, if it has.
+    pub(super) ending: Option<Status>,
+    pub(super) time: Duration,
+    pub(super) reason: Option<String>,
+    pub(super) differs: Option<bool>,
+    pub(super) failure: Option<Failure>,
+}
+
+impl State<'_> {
+    pub(super) fn is_idle_in(&self, phase: Phase) -> bool {
+        self.phase == phase && !self.busy
+    }
+
+    pub(super) fn bound(&self) -> Option<&Binding> {
+        self.binding.as_ref().filter(|_| self.phase == Phase::Bound)
+    }
+
+    pub(super) fn checkout(&self) -> Option<&Checkout> {
+        self.bound()?.checkout.as_ref()
+    }
+
+    pub(super) fn status(&self) -> Status {
+        self.bound().map(|binding| binding.status).or(self.ending).unwrap_or(Status::Skipped)
+    }
+}

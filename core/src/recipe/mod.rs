@@ -1,0 +1,301 @@
+//! `mlb.toml`. Parsing checks all that can be known without params and probes; the sources and
+//! steps are kept as written, and read again for each set of values.
+
+pub(crate) mod order;
+pub(crate) mod param;
+pub(crate) mod reader;
+pub(crate) mod source;
+pub(crate) mod step;
+pub(crate) mod template;
+mod units;
+pub(crate) mod value;
+
+use std::collections::{BTreeMap, HashSet};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use self::param::Param;
+use self::reader::Reader;
+use self::source::SourceSpec;
+use self::step::StepSpec;
+use self::template::{Template, Variable};
+use self::value::{Table, Text, Value};
+use crate::mistake::{Checked, Mistake};
+
+const MAX_SIZE: u64 = 8 << 20;
+const KEYS: &[&str] =
+    &["version", "name", "default", "params", "probe", "defaults", "source", "step", "remote"];
+
+/// A recipe's text. The spans of [`Mistake`]s point into it.
+#[derive(Debug)]
+pub struct RecipeFile {
+    pub path: PathBuf,
+    pub text: String,
+}
+
+impl RecipeFile {
+    pub fn read(path: &Path) -> Checked<Self> {
+        let mut bytes = Vec::new();
+        std::fs::File::open(path)
+            .and_then(|file| file.take(MAX_SIZE + 1).read_to_end(&mut bytes))
+            .map_err(|error| {
+                Mistake::new(
+                    format!("cannot read {}: {error}", path.display()),
+                    "name a recipe with -f",
+                )
+            })?;
+        if bytes.len() as u64 > MAX_SIZE {
+            let message = format!("{} is larger than {} MiB", path.display(), MAX_SIZE >> 20);
+            return Err(Mistake::new(message, "move long scripts into a source"));
+        }
+        let text = String::from_utf8(bytes).map_err(|error| {
+            Mistake::new(
+                format!("{} is not UTF-8: {}", path.display(), error.utf8_error()),
+                "save it as UTF-8",
+            )
+        })?;
+        // A carriage return would break a script, and change its key between checkouts.
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        Ok(Self { path: path.to_owned(), text })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct RemoteEntry {
+    pub url: String,
+    /// Always or never; without it, when the call asks for a push.
+    pub push: Option<bool>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Definition {
+    pub(crate) name: Text,
+    pub(crate) is_step: bool,
+    table: Table,
+}
+
+pub(crate) enum Spec {
+    Source(Box<SourceSpec>),
+    Step(Box<StepSpec>),
+}
+
+impl Spec {
+    /// The sources and steps that it names.
+    pub(crate) fn references(&self) -> Vec<Text> {
+        match self {
+            Self::Source(_) => Vec::new(),
+            Self::Step(step) => step.extends.iter().chain(&step.inputs).cloned().collect(),
+        }
+    }
+}
+
+impl Definition {
+    pub(crate) fn read(&self, reader: &mut Reader) -> Checked<Spec> {
+        Ok(if self.is_step {
+            Spec::Step(Box::new(StepSpec::read(&self.name, &self.table, reader)?))
+        } else {
+            Spec::Source(Box::new(SourceSpec::read(&self.name, &self.table, reader)?))
+        })
+    }
+}
+
+#[derive(Debug)]
+pub struct Recipe {
+    /// Canonical, like `file`.
+    pub(crate) folder: PathBuf,
+    pub(crate) file: PathBuf,
+    pub(crate) params: Vec<Param>,
+    pub(crate) probes: BTreeMap<String, Text>,
+    /// In the order of the text.
+    pub(crate) definitions: Vec<Definition>,
+    positions: BTreeMap<String, usize>,
+    top: Table,
+}
+
+/// The keys at the top of a recipe that may hold expressions.
+pub(crate) struct Settings {
+    pub(crate) name: String,
+    pub(crate) default: Option<Vec<Text>>,
+    pub(crate) remotes: Vec<RemoteEntry>,
+}
+
+impl Recipe {
+    pub fn parse(file: &RecipeFile) -> Checked<Self> {
+        let top = Table::parse(&file.text)?;
+        if let Some(version) = top.get("version").filter(|version| version.as_integer() != Some(1))
+        {
+            return Err(Mistake::new(
+                "this mlb reads recipes of version 1",
+                "upgrade mlb, or write `version = 1`",
+            )
+            .at(&version.span));
+        }
+        top.check_keys("key", KEYS, &["cache", "trusted_keys", "require_sandbox"])?;
+        let section = |name| {
+            top.get(name)
+                .map(Value::table)
+                .transpose()
+                .map(|table| table.map_or(&[][..], Table::entries))
+        };
+
+        let params = section("params")?
+            .iter()
+            .map(|(name, value)| Param::read(name, value))
+            .collect::<Checked<_>>()?;
+        let mut probes = BTreeMap::new();
+        for (name, script) in section("probe")? {
+            param::check_identifier(name)?;
+            probes.insert(name.text.clone(), script.text()?);
+        }
+        let defaults =
+            top.get("defaults").map(Value::table).transpose()?.cloned().unwrap_or_default();
+        step::check_keys(&defaults)?;
+        let mut definitions = Vec::new();
+        for (is_step, entries) in [(false, section("source")?), (true, section("step")?)] {
+            for (name, value) in entries {
+                check_name(name)?;
+                let table = if is_step {
+                    value.table()?.over(&defaults, "env")?
+                } else {
+                    value.table()?.clone()
+                };
+                definitions.push(Definition { name: name.clone(), is_step, table });
+            }
+        }
+        definitions.sort_by_key(|definition| definition.name.span.start);
+        let mut positions = BTreeMap::new();
+        for (position, Definition { name, .. }) in definitions.iter().enumerate() {
+            if positions.insert(name.text.clone(), position).is_some() {
+                let message = format!("`{}` names both a source and a step", name.text);
+                return Err(Mistake::new(message, "rename one of them").at(&name.span));
+            }
+        }
+
+        let locate = |path: &Path| {
+            fs_err::canonicalize(path)
+                .map_err(|error| Mistake::new(error.to_string(), "name a recipe with -f"))
+        };
+        // A recipe that is a symlink still belongs to the folder in which it was found.
+        let folder = locate(
+            file.path
+                .parent()
+                .filter(|parent| !parent.as_os_str().is_empty())
+                .unwrap_or(Path::new(".")),
+        )?;
+        let file = folder.join(file.path.file_name().unwrap_or_default());
+        let recipe = Self { folder, file, params, probes, definitions, positions, top };
+        recipe.check()?;
+        Ok(recipe)
+    }
+
+    /// The folder that relative paths in the recipe start from.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub(crate) fn position(&self, name: &str) -> Checked<usize> {
+        let known = self.positions.keys().map(String::as_str);
+        self.positions
+            .get(name)
+            .copied()
+            .ok_or_else(|| Mistake::unknown("source or step", name, known))
+    }
+
+    pub(crate) fn settings(&self, reader: &mut Reader) -> Checked<Settings> {
+        let mut remotes = Vec::new();
+        for entry in self.top.get("remote").map(Value::list).transpose()?.unwrap_or_default() {
+            let table = entry.table()?;
+            table.check_keys("remote key", &["url", "push"], &[])?;
+            let url = table.get("url").ok_or_else(|| {
+                Mistake::new("this remote has no `url`", "add url = \"FOLDER\"").at(&entry.span)
+            })?;
+            let push = reader.flag(table.get("push"))?;
+            remotes.extend(reader.text(Some(url))?.map(|url| RemoteEntry { url: url.text, push }));
+        }
+        Ok(Settings {
+            name: reader
+                .text(self.top.get("name"))?
+                .map_or_else(|| "default".into(), |name| name.text),
+            default: self.top.get("default").map(|names| reader.texts(Some(names))).transpose()?,
+            remotes,
+        })
+    }
+
+    /// Reads every part without values, which finds mistakes even in steps that no target needs.
+    fn check(&self) -> Checked<()> {
+        for (position, param) in self.params.iter().enumerate() {
+            param
+                .check(&mut |template| self.check_variables(template, &self.params[..position]))?;
+        }
+        let mut unexpanded =
+            |template: &Template| self.check_variables(template, &self.params).map(|()| None);
+        let mut reader = Reader::new(&mut unexpanded);
+        for name in self.settings(&mut reader)?.default.unwrap_or_default() {
+            self.position(&name.text).map_err(|mistake| mistake.at(&name.span))?;
+        }
+        let all: Vec<_> = (0..self.definitions.len()).collect();
+        order::dependencies_first(self, &all, |definition| Ok((definition.read(&mut reader)?, ())))
+            .map(drop)
+    }
+
+    fn check_variables(&self, template: &Template, params: &[Param]) -> Checked<()> {
+        let is_among =
+            |params: &[Param], name: &str| params.iter().any(|param| param.name.text == name);
+        for variable in template.variables()? {
+            let mistake = match &variable {
+                Variable::Param(name) if is_among(params, name) => continue,
+                Variable::Param(name) if is_among(&self.params, name) => Mistake::new(
+                    format!("`{name}` is used before it is defined"),
+                    "a default may use only the params above it",
+                ),
+                Variable::Param(name) => Mistake::unknown(
+                    "param",
+                    name,
+                    params.iter().map(|param| param.name.text.as_str()),
+                ),
+                Variable::Probe(name) if !self.probes.contains_key(name) => {
+                    Mistake::unknown("probe", name, self.probes.keys().map(String::as_str))
+                }
+                _ => continue,
+            };
+            return Err(mistake.at(template.span()));
+        }
+        Ok(())
+    }
+
+    /// The cached steps that no other cached step uses. Only names that need no values count, so
+    /// that choosing targets runs no probe.
+    pub(crate) fn unused_steps(&self) -> Checked<Vec<usize>> {
+        let mut unexpanded = |_: &Template| Ok(None);
+        let (mut cached, mut used) = (Vec::new(), HashSet::new());
+        for (position, definition) in self.definitions.iter().enumerate() {
+            let spec = definition.read(&mut Reader::new(&mut unexpanded))?;
+            if matches!(&spec, Spec::Step(step) if step.cache) {
+                cached.push(position);
+                used.extend(spec.references().into_iter().map(|name| name.text));
+            }
+        }
+        cached.retain(|position| !used.contains(&self.definitions[*position].name.text));
+        Ok(cached)
+    }
+}
+
+/// A name is a folder under `/mlb`, a part of `PATH` and a word in scripts.
+fn check_name(name: &Text) -> Checked<()> {
+    let text = &name.text;
+    let allowed = |c: char| {
+        "_-.+".contains(c)
+            || c.is_alphanumeric()
+            || !(c.is_ascii() || c.is_whitespace() || c.is_control())
+    };
+    if text.is_empty()
+        || text.len() > 100
+        || text.starts_with(['.', '-'])
+        || !text.chars().all(allowed)
+    {
+        let remedy =
+            "use up to 100 bytes of letters, digits and `_-.+`, and start with neither `.` nor `-`";
+        return Err(Mistake::new(format!("{text:?} cannot be a name"), remedy).at(&name.span));
+    }
+    Ok(())
+}

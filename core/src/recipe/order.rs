@@ -1,0 +1,67 @@
+//! Walks the graph of names, and finds unknown ones and cycles.
+
+use std::vec;
+
+use super::value::Text;
+use super::{Definition, Recipe, Spec};
+use crate::mistake::Checked;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mark {
+    New,
+    Open,
+    Done,
+}
+
+/// Reads the definitions that `roots` lead to, and lists each after all that it names. It keeps
+/// its own stack, so a chain of any length is fine.
+pub(crate) fn dependencies_first<T>(
+    recipe: &Recipe,
+    roots: &[usize],
+    mut read: impl FnMut(&Definition) -> Checked<(Spec, T)>,
+) -> Checked<Vec<(usize, Spec, T)>> {
+    let mut marks = vec![Mark::New; recipe.definitions.len()];
+    let mut order = Vec::new();
+    let mut stack: Vec<((usize, Spec, T), vec::IntoIter<Text>)> = Vec::new();
+    let mut roots = roots.iter();
+    loop {
+        let next = match stack.last_mut().map(|(_, references)| references.next()) {
+            None => match roots.next() {
+                Some(root) => *root,
+                None => return Ok(order),
+            },
+            Some(None) => {
+                if let Some((done, _)) = stack.pop() {
+                    marks[done.0] = Mark::Done;
+                    order.push(done);
+                }
+                continue;
+            }
+            Some(Some(name)) => {
+                let position =
+                    recipe.position(&name.text).map_err(|mistake| mistake.at(&name.span))?;
+                if marks[position] == Mark::Open {
+                    let cycle = stack
+                        .iter()
+                        .map(|((open, ..), _)| *open)
+                        .skip_while(|open| *open != position);
+                    let names: Vec<_> = cycle
+                        .chain([position])
+                        .map(|open| recipe.definitions[open].name.text.as_str())
+                        .collect();
+                    return Err(name.mistake(
+                        format!("these steps form a cycle: {}", names.join(" -> ")),
+                        "remove one of these links",
+                    ));
+                }
+                position
+            }
+        };
+        if marks[next] == Mark::New {
+            marks[next] = Mark::Open;
+            let (spec, extra) = read(&recipe.definitions[next])?;
+            let references = spec.references().into_iter();
+            stack.push(((next, spec, extra), references));
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! `[params]`.
+
+use super::reader::Reader;
+use super::template::{Scalar, Template};
+use super::value::{Kind, Text, Value};
+use crate::mistake::{Checked, Mistake};
+
+#[derive(Debug)]
+pub(crate) struct Param {
+    pub(crate) name: Text,
+    default: Option<Value>,
+    choices: Option<Value>,
+    help: Option<String>,
+}
+
+impl Param {
+    pub(crate) fn read(name: &Text, value: &Value) -> Checked<Self> {
+        check_identifier(name)?;
+        if ["probe", "host"].contains(&name.text.as_str()) {
+            return Err(name.mistake(
+                format!("`{}` already has a meaning in expressions", name.text),
+                "rename the param",
+            ));
+        }
+        let Kind::Table(table) = &value.kind else {
+            return Ok(Self {
+                name: name.clone(),
+                default: Some(value.clone()),
+                choices: None,
+                help: None,
+            });
+        };
+        table.check_keys("param key", &["default", "choices", "help"], &[])?;
+        Ok(Self {
+            name: name.clone(),
+            default: table.get("default").cloned(),
+            choices: table.get("choices").cloned(),
+            help: table.get("help").map(Value::text).transpose()?.map(|help| help.text),
+        })
+    }
+
+    /// Checks what can be known without values.
+    pub(super) fn check(
+        &self,
+        check_template: &mut dyn FnMut(&Template) -> Checked<()>,
+    ) -> Checked<()> {
+        let mut is_literal = true;
+        let mut unexpanded = |template: &Template| {
+            is_literal = false;
+            check_template(template).map(|()| None)
+        };
+        let mut reader = Reader::new(&mut unexpanded);
+        let default = reader.text(self.default.as_ref())?;
+        let choices = reader.texts(self.choices.as_ref())?;
+        match default {
+            Some(default) if is_literal => self.check_choice(&default.text, &choices),
+            _ => Ok(()),
+        }
+    }
+
+    /// Its value: the one given in the call, or else its default.
+    pub(crate) fn value(&self, given: Option<&str>, reader: &mut Reader) -> Checked<Scalar> {
+        let name = &self.name.text;
+        let text = match given {
+            Some(given) => given.to_owned(),
+            None => reader.text(self.default.as_ref())?.ok_or_else(|| self.required())?.text,
+        };
+        self.check_choice(&text, &reader.texts(self.choices.as_ref())?)?;
+        // The default's type carries over, so that `-p debug=false` is not true in an `if`.
+        Ok(match &self.default {
+            Some(Value { kind: Kind::Bool(_), .. }) => {
+                Scalar::Bool(text.parse().map_err(|_| {
+                    self.name.mistake(
+                        format!("`{name}` cannot be {text:?}"),
+                        format!("pass -p {name}=true or -p {name}=false"),
+                    )
+                })?)
+            }
+            Some(default) if default.as_integer().is_some() => {
+                let exact = text.parse().ok().filter(|number: &i64| number.to_string() == text);
+                exact.map_or(Scalar::Text(text), Scalar::Integer)
+            }
+            _ => Scalar::Text(text),
+        })
+    }
+
+    fn required(&self) -> Mistake {
+        let help = self.help.as_ref().map(|help| format!(" ({help})")).unwrap_or_default();
+        let name = &self.name.text;
+        self.name.mistake(
+            format!("the param `{name}` is required{help}"),
+            format!("pass -p {name}=VALUE, or give it a default"),
+        )
+    }
+
+    fn check_choice(&self, value: &str, choices: &[Text]) -> Checked<()> {
+        if choices.is_empty() || choices.iter().any(|choice| choice.text == value) {
+            return Ok(());
+        }
+        let choices: Vec<_> = choices.iter().map(|choice| choice.text.as_str()).collect();
+        Err(self.name.mistake(
+            format!("`{}` cannot be {value:?}", self.name.text),
+            format!("use one of: {}", choices.join(", ")),
+        ))
+    }
+}
+
+pub(super) fn is_identifier(text: &str) -> bool {
+    text.starts_with(|c: char| !c.is_ascii_digit())
+        && text.chars().all(|c| c == '_' || c.is_ascii_alphanumeric())
+}
+
+/// Params and probes must be words in an expression.
+pub(super) fn check_identifier(name: &Text) -> Checked<()> {
+    if is_identifier(&name.text) {
+        return Ok(());
+    }
+    Err(name.mistake(
+        format!("{:?} cannot be used in an expression", name.text),
+        "use ASCII letters, digits and `_`, and start with a letter",
+    ))
+}

@@ -1,0 +1,81 @@
+//! Reads values and expands the expressions in them.
+
+use mlb_fetchers::Globs;
+
+use super::template::{OPEN, Template};
+use super::value::{Kind, Text, Value};
+use crate::mistake::Checked;
+
+/// Gives `None` while a recipe is only being checked, and values are not known yet.
+type Expand<'a> = dyn FnMut(&Template) -> Checked<Option<String>> + 'a;
+
+/// Each method takes the value of a key that may be absent. A string whose expansion is not known
+/// reads as absent too.
+pub(crate) struct Reader<'a> {
+    expand: &'a mut Expand<'a>,
+}
+
+impl<'a> Reader<'a> {
+    pub(crate) fn new(expand: &'a mut Expand<'a>) -> Self {
+        Self { expand }
+    }
+
+    pub(crate) fn text(&mut self, value: Option<&Value>) -> Checked<Option<Text>> {
+        let Some(written) = value.map(Value::scalar).transpose()? else {
+            return Ok(None);
+        };
+        if !written.text.contains(OPEN) {
+            return Ok(Some(written));
+        }
+        let expanded = (self.expand)(&Template::parse(&written)?)?;
+        Ok(expanded.map(|text| Text { text, span: written.span }))
+    }
+
+    pub(crate) fn texts(&mut self, value: Option<&Value>) -> Checked<Vec<Text>> {
+        let items = value.map(Value::list).transpose()?.unwrap_or_default();
+        items.iter().filter_map(|item| self.text(Some(item)).transpose()).collect()
+    }
+
+    /// `parse` gives `None` for text that is not `what` it should be.
+    pub(crate) fn parsed<T>(
+        &mut self,
+        value: Option<&Value>,
+        what: &str,
+        examples: &str,
+        parse: impl Fn(&str) -> Option<T>,
+    ) -> Checked<Option<T>> {
+        let refuse = |text: &Text| {
+            text.mistake(
+                format!("{:?} is not {what}", text.text),
+                format!("write it like {examples}"),
+            )
+        };
+        self.text(value)?
+            .map(|text| parse(text.text.trim()).ok_or_else(|| refuse(&text)))
+            .transpose()
+    }
+
+    pub(crate) fn flag(&mut self, value: Option<&Value>) -> Checked<Option<bool>> {
+        match value {
+            Some(value) if matches!(value.kind, Kind::List(_) | Kind::Table(_)) => {
+                Err(value.expected("true or false", "true"))
+            }
+            _ => self.parsed(value, "true or false", "true or false", |text| text.parse().ok()),
+        }
+    }
+
+    pub(crate) fn globs(&mut self, value: Option<&Value>) -> Checked<Globs> {
+        let compile = |patterns: &[Text]| {
+            Globs::new(patterns.iter().map(|pattern| pattern.text.clone()).collect())
+        };
+        let patterns = self.texts(value)?;
+        compile(&patterns).map_err(|error| {
+            let bad =
+                patterns.chunks(1).find(|pattern| compile(pattern).is_err()).unwrap_or(&patterns);
+            bad[0].mistake(
+                error.to_string(),
+                "write patterns as in .gitignore, such as \"docs/**\" or \"*.o\"",
+            )
+        })
+    }
+}

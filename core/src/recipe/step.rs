@@ -1,0 +1,233 @@
+//! `[step.NAME]`.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use mlb_fetchers::Globs;
+
+use super::param::is_identifier;
+use super::reader::Reader;
+use super::units;
+use super::value::{Table, Text, Value};
+use crate::mistake::Checked;
+use crate::sandbox::layout;
+
+const KEYS: &[&str] = &[
+    "run",
+    "inputs",
+    "extends",
+    "place",
+    "workdir",
+    "runtime",
+    "exclude",
+    "env",
+    "tools",
+    "host_paths",
+    "host_packages",
+    "network",
+    "pass_env",
+    "secrets",
+    "timeout",
+    "retries",
+    "cpus",
+    "memory",
+    "cache",
+];
+const RESERVED: &[&str] =
+    &["root", "user", "config", "gpus", "caches", "dockerfile", "context", "args", "stage"];
+const SET_BY_MLB: [&str; 3] = ["out", "MLB_CPUS", "MLB_MEMORY"];
+
+pub(super) fn check_keys(table: &Table) -> Checked<()> {
+    table.check_keys("step key", KEYS, RESERVED)
+}
+
+/// A variable that reaches the step but not its key.
+pub(crate) struct Passed {
+    pub(crate) name: String,
+    /// Without one, it has the caller's.
+    pub(crate) value: Option<String>,
+}
+
+pub(crate) enum Secret {
+    Variable(Passed),
+    File(String),
+}
+
+pub(crate) struct Workdir {
+    pub(crate) tree: Text,
+    /// Empty, or starting with a slash.
+    pub(crate) inside: String,
+}
+
+pub(crate) struct StepSpec {
+    pub(crate) run: String,
+    /// With the trees that `workdir` and `runtime` name, and without repeats.
+    pub(crate) inputs: Vec<Text>,
+    pub(crate) extends: Option<Text>,
+    pub(crate) place: Option<Text>,
+    pub(crate) workdir: Option<Workdir>,
+    pub(crate) runtime: Vec<Text>,
+    pub(crate) exclude: Globs,
+    pub(crate) env: BTreeMap<String, String>,
+    pub(crate) tools: Vec<Text>,
+    pub(crate) host_paths: Vec<Text>,
+    pub(crate) host_packages: bool,
+    pub(crate) network: bool,
+    pub(crate) pass_env: Vec<Passed>,
+    pub(crate) secrets: Vec<Secret>,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) retries: u32,
+    pub(crate) cpus: Option<NonZeroU32>,
+    pub(crate) memory: Option<u64>,
+    pub(crate) cache: bool,
+}
+
+impl StepSpec {
+    pub(super) fn read(name: &Text, table: &Table, reader: &mut Reader) -> Checked<Self> {
+        check_keys(table)?;
+        let run = table.get("run").ok_or_else(|| {
+            name.mistake(
+                format!("the step `{}` has no `run`", name.text),
+                "add the script that fills $out, as in run = 'make'",
+            )
+        })?;
+        let mut step = Self {
+            run: run.text()?.text,
+            inputs: Vec::new(),
+            extends: reader.text(table.get("extends"))?,
+            place: reader.text(table.get("place"))?.map(place).transpose()?,
+            workdir: reader.text(table.get("workdir"))?.map(workdir).transpose()?,
+            runtime: reader.texts(table.get("runtime"))?,
+            exclude: reader.globs(table.get("exclude"))?,
+            env: env(table.get("env"), reader)?,
+            tools: reader.texts(table.get("tools"))?,
+            host_paths: reader.texts(table.get("host_paths"))?,
+            host_packages: reader.flag(table.get("host_packages"))?.unwrap_or(true),
+            network: reader.flag(table.get("network"))?.unwrap_or(false),
+            pass_env: reader
+                .texts(table.get("pass_env"))?
+                .iter()
+                .map(passed)
+                .collect::<Checked<_>>()?,
+            secrets: reader
+                .texts(table.get("secrets"))?
+                .iter()
+                .map(secret)
+                .collect::<Checked<_>>()?,
+            timeout: reader.parsed(
+                table.get("timeout"),
+                "a duration",
+                "\"45s\", \"90m\" or \"2h\"",
+                units::duration,
+            )?,
+            retries: reader
+                .parsed(table.get("retries"), "a number of retries", "2", |text| text.parse().ok())?
+                .unwrap_or(0),
+            cpus: reader.parsed(table.get("cpus"), "a whole number of cores", "4", |text| {
+                text.parse().ok()
+            })?,
+            memory: reader.parsed(
+                table.get("memory"),
+                "an amount of memory",
+                "\"512M\" or \"8G\"",
+                units::size,
+            )?,
+            cache: reader.flag(table.get("cache"))?.unwrap_or(true),
+        };
+
+        let is_base =
+            |name: &Text| step.extends.as_ref().is_some_and(|base| base.text == name.text);
+        step.runtime.retain(|name| !is_base(name));
+        let implied = step.workdir.iter().map(|workdir| &workdir.tree).chain(&step.runtime);
+        for input in reader.texts(table.get("inputs"))?.iter().chain(implied) {
+            if !is_base(input) && step.inputs.iter().all(|known| known.text != input.text) {
+                step.inputs.push(input.clone());
+            }
+        }
+        Ok(step)
+    }
+}
+
+/// The parts of a path as `/a/b`, or `None` if one is `..`.
+fn normal_path(path: &str) -> Option<String> {
+    let parts = path.split('/').filter(|part| !matches!(*part, "" | "."));
+    parts.map(|part| (part != "..").then(|| format!("/{part}"))).collect()
+}
+
+fn place(place: Text) -> Checked<Text> {
+    let refuse = |why: &str| {
+        place.mistake(
+            format!("{:?} cannot be a place: {why}", place.text),
+            "use a path such as \"/opt/env\"",
+        )
+    };
+    let normal = normal_path(&place.text).filter(|_| place.text.starts_with('/'));
+    let text = normal.ok_or_else(|| refuse("it must be absolute, without `..`"))?;
+    if text.contains(':') {
+        return Err(refuse("PATH cannot hold a colon"));
+    }
+    if layout::is_reserved(&text) {
+        return Err(refuse("the sandbox needs it"));
+    }
+    Ok(Text { text, ..place })
+}
+
+fn workdir(workdir: Text) -> Checked<Workdir> {
+    let (tree, inside) = workdir.text.split_once('/').unwrap_or((&workdir.text, ""));
+    match normal_path(inside) {
+        Some(inside) if !matches!(tree, "" | "." | "..") => {
+            Ok(Workdir { tree: Text { text: tree.into(), span: workdir.span.clone() }, inside })
+        }
+        _ => Err(workdir.mistake(
+            format!("{:?} is not a folder of a source or step", workdir.text),
+            "write NAME or NAME/folder, as in workdir = \"code/python\"",
+        )),
+    }
+}
+
+fn check_variable(name: &str, at: &Text) -> Checked<()> {
+    if !is_identifier(name) {
+        // The text may be a secret that was written where its name belongs.
+        return Err(at.mistake(
+            "this is not the name of a variable",
+            "use ASCII letters, digits and `_`, and start with a letter",
+        ));
+    }
+    if SET_BY_MLB.contains(&name) {
+        return Err(at.mistake(format!("mlb sets `{name}` itself"), "use another name"));
+    }
+    Ok(())
+}
+
+fn env(table: Option<&Value>, reader: &mut Reader) -> Checked<BTreeMap<String, String>> {
+    let mut env = BTreeMap::new();
+    for (name, value) in table.map(Value::table).transpose()?.map_or(&[][..], Table::entries) {
+        check_variable(&name.text, name)?;
+        env.extend(reader.text(Some(value))?.map(|value| (name.text.clone(), value.text)));
+    }
+    Ok(env)
+}
+
+fn passed(entry: &Text) -> Checked<Passed> {
+    let (name, value) = entry
+        .text
+        .split_once('=')
+        .map_or((&*entry.text, None), |(name, value)| (name, Some(value)));
+    check_variable(name, entry)?;
+    if name == "PATH" {
+        return Err(entry.mistake(
+            "PATH decides what a step runs, so it must be in the key",
+            "declare `tools`, or set it in `env`",
+        ));
+    }
+    Ok(Passed { name: name.into(), value: value.map(Into::into) })
+}
+
+fn secret(entry: &Text) -> Checked<Secret> {
+    let before_value = entry.text.split('=').next().unwrap_or_default();
+    if before_value.contains(['/', '.']) {
+        return Ok(Secret::File(entry.text.clone()));
+    }
+    passed(entry).map(Secret::Variable)
+}

@@ -1,0 +1,169 @@
+//! TOML values that remember where they were written.
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use crate::mistake::{Checked, Mistake, Span};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Text {
+    pub(crate) text: String,
+    pub(crate) span: Span,
+}
+
+impl Text {
+    pub(crate) fn mistake(&self, message: impl Into<String>, remedy: impl Into<String>) -> Mistake {
+        Mistake::new(message, remedy).at(&self.span)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Kind {
+    String(String),
+    /// A number or date as it was typed, so that `3.10` is not `3.1`.
+    Bare(String),
+    Bool(bool),
+    List(Vec<Value>),
+    Table(Table),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Value {
+    pub(crate) kind: Kind,
+    pub(crate) span: Span,
+}
+
+impl Value {
+    fn convert(value: &Spanned<DeValue>, source: &str) -> Self {
+        let kind = match value.get_ref() {
+            DeValue::String(text) => Kind::String(text.to_string()),
+            DeValue::Boolean(flag) => Kind::Bool(*flag),
+            DeValue::Array(items) => {
+                Kind::List(items.iter().map(|item| Self::convert(item, source)).collect())
+            }
+            DeValue::Table(table) => Kind::Table(Table::convert(table, source)),
+            _ => Kind::Bare(source[value.span()].to_owned()),
+        };
+        Self { kind, span: value.span() }
+    }
+
+    pub(crate) fn expected(&self, what: &str, example: &str) -> Mistake {
+        let found = match self.kind {
+            Kind::String(_) => "a string",
+            Kind::Bare(_) => "a number",
+            Kind::Bool(_) => "true or false",
+            Kind::List(_) => "a list",
+            Kind::Table(_) => "a table",
+        };
+        Mistake::new(format!("expected {what}, found {found}"), format!("write it as {example}"))
+            .at(&self.span)
+    }
+
+    pub(crate) fn as_integer(&self) -> Option<i64> {
+        match &self.kind {
+            Kind::Bare(text) => text.parse().ok(),
+            _ => None,
+        }
+    }
+
+    /// A string as it was written, with no expression expanded.
+    pub(crate) fn text(&self) -> Checked<Text> {
+        match &self.kind {
+            Kind::String(text) if text.contains('\0') => {
+                Err(Mistake::new("this string holds a NUL character", "remove it").at(&self.span))
+            }
+            Kind::String(text) => Ok(Text { text: text.clone(), span: self.span.clone() }),
+            _ => Err(self.expected("a string", "\"...\"")),
+        }
+    }
+
+    /// Like `text`, but numbers and booleans stand for their spelling.
+    pub(crate) fn scalar(&self) -> Checked<Text> {
+        let text = match &self.kind {
+            Kind::Bare(text) => text.clone(),
+            Kind::Bool(flag) => flag.to_string(),
+            _ => return self.text(),
+        };
+        Ok(Text { text, span: self.span.clone() })
+    }
+
+    pub(crate) fn list(&self) -> Checked<&[Value]> {
+        match &self.kind {
+            Kind::List(items) => Ok(items),
+            _ => Err(self.expected("a list", "[\"a\", \"b\"]")),
+        }
+    }
+
+    pub(crate) fn table(&self) -> Checked<&Table> {
+        match &self.kind {
+            Kind::Table(table) => Ok(table),
+            _ => {
+                Err(self.expected("a table", "{ key = \"value\" }, or under a [header] of its own"))
+            }
+        }
+    }
+}
+
+/// Entries in the order of the text.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Table(Vec<(Text, Value)>);
+
+impl Table {
+    pub(crate) fn parse(source: &str) -> Checked<Self> {
+        let table = DeTable::parse(source).map_err(|error| Mistake {
+            message: format!("invalid TOML: {}", error.message()),
+            remedy: "correct the syntax here; strings need quotes, and a script of several lines goes between ''' and '''".into(),
+            span: error.span(),
+        })?;
+        Ok(Self::convert(table.get_ref(), source))
+    }
+
+    fn convert(table: &DeTable, source: &str) -> Self {
+        let entry = |(key, value): (&Spanned<toml::de::DeString>, _)| {
+            (
+                Text { text: key.get_ref().to_string(), span: key.span() },
+                Value::convert(value, source),
+            )
+        };
+        let mut entries: Vec<_> = table.iter().map(entry).collect();
+        entries.sort_by_key(|(key, _)| key.span.start);
+        Self(entries)
+    }
+
+    pub(crate) fn entries(&self) -> &[(Text, Value)] {
+        &self.0
+    }
+
+    pub(crate) fn get(&self, key: &str) -> Option<&Value> {
+        self.0.iter().find(|(name, _)| name.text == key).map(|(_, value)| value)
+    }
+
+    /// `reserved` keys have a meaning that this version does not implement.
+    pub(crate) fn check_keys(&self, what: &str, known: &[&str], reserved: &[&str]) -> Checked<()> {
+        match self.0.iter().find(|(key, _)| !known.contains(&key.text.as_str())) {
+            None => Ok(()),
+            Some((key, _)) if reserved.contains(&key.text.as_str()) => Err(key.mistake(
+                format!("this version of mlb does not support `{}`", key.text),
+                "remove it, or upgrade mlb",
+            )),
+            Some((key, _)) => {
+                Err(Mistake::unknown(what, &key.text, known.iter().copied()).at(&key.span))
+            }
+        }
+    }
+
+    /// This table, with the keys of `defaults` that it lacks. The tables under `merged` are joined.
+    pub(crate) fn over(&self, defaults: &Self, merged: &str) -> Checked<Self> {
+        let mut table = self.clone();
+        for (key, default) in &defaults.0 {
+            match table.0.iter_mut().find(|(own, _)| own.text == key.text) {
+                None => table.0.push((key.clone(), default.clone())),
+                Some((_, own)) if key.text == merged => {
+                    own.kind = Kind::Table(own.table()?.over(default.table()?, "")?)
+                }
+                Some(_) => {}
+            }
+        }
+        Ok(table)
+    }
+}

@@ -1,0 +1,38 @@
+//! The fixed names that every step sees. Changing one changes outputs, and so needs new key rules.
+
+use std::path::Path;
+
+pub(crate) const SYSTEM_FOLDERS: [&str; 8] =
+    ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc"];
+pub(crate) const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(crate) const TOOLS: &str = "/mlb/.tools";
+pub(crate) const SCRIPT: &str = "/mlb/.run";
+pub(crate) const SECRETS: &str = "/run/secrets";
+pub(crate) const EMPTY_WORKDIR: &str = "/build";
+pub(crate) const HOME: &str = "/home/mlb";
+pub(crate) const TMP: &str = "/tmp";
+pub(crate) const HOST_NAME: &str = "mlb";
+pub(crate) const USER: &str = "mlb";
+/// Not root, whoever runs mlb: `tar` would try to set owners, and some build tools refuse root.
+pub(crate) const USER_ID: u32 = 1000;
+
+pub(crate) fn default_place(name: &str) -> String {
+    format!("/mlb/{name}")
+}
+
+/// Whether a mount at `path` would hide something that the sandbox provides.
+pub(crate) fn would_be_covered_by(path: &Path) -> bool {
+    let own = [TOOLS, SECRETS, EMPTY_WORKDIR, HOME, TMP, "/var/tmp", "/dev/shm", "/proc"];
+    own.iter().any(|own| Path::new(own).starts_with(path)) || path.starts_with("/proc")
+}
+
+/// Whether no tree may be placed at `path`.
+pub(crate) fn is_reserved(path: &str) -> bool {
+    let is_needed = |needed: &str| Path::new(needed).starts_with(path);
+    let is_kernel = ["/dev", "/sys"].iter().any(|kernel| Path::new(path).starts_with(kernel));
+    would_be_covered_by(Path::new(path))
+        || SYSTEM_FOLDERS.into_iter().chain(["/usr/bin", "/usr/lib"]).any(is_needed)
+        || is_kernel
+        || path.starts_with("/mlb/.")
+        || path.starts_with("/.")
+}

@@ -1,0 +1,80 @@
+//! The system calls that have no safe wrapper. Only the helper makes them, while it has one thread.
+#![allow(unsafe_code)]
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use rustix::net::{AddressFamily, SocketType};
+use rustix::process::Pid;
+use rustix::thread::UnshareFlags;
+
+fn checked<T: PartialOrd + Default>(result: T) -> io::Result<T> {
+    if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+pub(super) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
+    // SAFETY: only unsharing the table of file descriptors is unsound, and no caller asks for it.
+    Ok(unsafe { rustix::thread::unshare_unsafe(namespaces) }?)
+}
+
+/// Gives the child's id to the parent, and `None` to the child.
+pub(super) fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: with one thread, no lock can be held by a thread that the child would lack.
+    checked(unsafe { libc::fork() }).map(Pid::from_raw)
+}
+
+/// Whatever mlb's caller left open must not reach a step.
+pub(super) fn close_inherited_files() {
+    // SAFETY: this is the helper's first act, so nothing in it owns a descriptor above 2.
+    unsafe { libc::syscall(libc::SYS_close_range, 3_u32, u32::MAX, 0_u32) };
+}
+
+#[derive(PartialEq)]
+pub(super) enum Depth {
+    OneMount,
+    Recursive,
+}
+
+pub(super) fn make_read_only(mount: &Path, depth: Depth) -> io::Result<()> {
+    let path = CString::new(mount.as_os_str().as_bytes())?;
+    let flags = if depth == Depth::Recursive { libc::AT_RECURSIVE } else { 0 };
+    let attributes = libc::mount_attr {
+        attr_set: libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID,
+        attr_clr: 0,
+        propagation: 0,
+        userns_fd: 0,
+    };
+    let size = size_of_val(&attributes);
+    // SAFETY: both pointers are to live values of the types that mount_setattr(2) reads.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            libc::AT_FDCWD,
+            path.as_ptr(),
+            flags,
+            &raw const attributes,
+            size,
+        )
+    };
+    checked(result).map(drop)
+}
+
+pub(super) fn raise_loopback() -> io::Result<()> {
+    let socket = rustix::net::socket_with(
+        AddressFamily::INET,
+        SocketType::DGRAM,
+        rustix::net::SocketFlags::CLOEXEC,
+        None,
+    )?;
+    let mut request = libc::ifreq {
+        ifr_name: [0; libc::IFNAMSIZ],
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short },
+    };
+    request.ifr_name[..2].copy_from_slice(&[b'l' as libc::c_char, b'o' as libc::c_char]);
+    // SAFETY: SIOCSIFFLAGS reads one `ifreq`, which lives until the call returns.
+    checked(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &raw const request) })
+        .map(drop)
+}

@@ -1,0 +1,58 @@
+//! The patterns of `include` and `exclude`, which are written as in `.gitignore`.
+
+use std::path::Path;
+
+use ignore::Match;
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct BadGlob(#[from] ignore::Error);
+
+#[derive(Clone, Debug)]
+pub struct Globs {
+    patterns: Vec<String>,
+    matcher: Gitignore,
+}
+
+impl Globs {
+    pub fn new(patterns: Vec<String>) -> Result<Self, BadGlob> {
+        let mut builder = GitignoreBuilder::new(".");
+        builder.allow_unclosed_class(false);
+        for pattern in &patterns {
+            let line = match pattern.as_bytes() {
+                [b'.', b'/', ..] => pattern[1..].to_owned(),
+                [b'#', ..] => format!("\\{pattern}"),
+                _ => pattern.to_owned(),
+            };
+            builder.add_line(None, &line)?;
+        }
+        Ok(Self { patterns, matcher: builder.build()? })
+    }
+
+    pub fn patterns(&self) -> &[String] {
+        &self.patterns
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.patterns.is_empty()
+    }
+
+    /// Looks at the path alone, not at the folders around it.
+    pub fn matches(&self, path: &Path, is_folder: bool) -> bool {
+        self.verdict(path, is_folder) == Some(true)
+    }
+
+    pub(crate) fn verdict(&self, path: &Path, is_folder: bool) -> Option<bool> {
+        verdict(&self.matcher, path, is_folder)
+    }
+}
+
+/// What the last pattern that fits says: `false` if it begins with `!`.
+pub(crate) fn verdict(patterns: &Gitignore, path: &Path, is_folder: bool) -> Option<bool> {
+    match patterns.matched(path, is_folder) {
+        Match::None => None,
+        Match::Ignore(_) => Some(true),
+        Match::Whitelist(_) => Some(false),
+    }
+}
