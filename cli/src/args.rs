@@ -1,0 +1,135 @@
+use std::num::NonZero;
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+
+/// A builder and content-addressed cache for ML builds.
+///
+/// Each step of mlb.toml is hashed with its inputs and runs in a sandbox. Its output is kept in a
+/// local store, and a remote carries it to other machines.
+#[derive(Debug, Parser)]
+#[command(name = "mlb", version)]
+pub(crate) struct Args {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+
+    /// The local store [default: $MLB_STORE, or else $XDG_CACHE_HOME/mlb]
+    #[arg(long, global = true, value_name = "DIR", help_heading = "Common options")]
+    pub(crate) store: Option<PathBuf>,
+
+    /// A folder or file:// URL that machines share; repeat it in look-up order [default: $MLB_REMOTES]
+    #[arg(long = "remote", global = true, value_name = "URL", help_heading = "Common options")]
+    pub(crate) remotes: Vec<String>,
+
+    /// Print one JSON object on stdout, on failure too
+    #[arg(long, global = true, help_heading = "Common options")]
+    pub(crate) json: bool,
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Command {
+    /// Get the targets from the store or a remote, or else build them
+    #[command(visible_aliases = ["realize", "build"])]
+    Realise(Realise),
+    /// Move, count and check cached results
+    #[command(subcommand)]
+    Cache(Cache),
+    /// Print what a step wrote to stdout and stderr
+    Log {
+        /// The step
+        target: String,
+        #[command(flatten)]
+        recipe: RecipeArgs,
+    },
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Cache {
+    /// Upload the targets and all that they depend on, as far as the store has it
+    Push(Targets),
+    /// Download the targets and all that they depend on, as far as a remote has it
+    Pull(Targets),
+    /// Count what the store holds, or with --remote what that holds
+    Stats,
+    /// Check every byte in the store, or with --remote on that
+    Verify {
+        /// Mend or remove what is damaged in the store
+        #[arg(long, conflicts_with = "remotes")]
+        repair: bool,
+    },
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct RecipeArgs {
+    /// The recipe [default: the nearest mlb.toml upwards]
+    #[arg(short, long, value_name = "FILE")]
+    pub(crate) file: Option<PathBuf>,
+
+    /// Set a param
+    #[arg(short, long = "param", value_name = "NAME=VALUE", value_parser = assignment)]
+    pub(crate) params: Vec<(String, String)>,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Targets {
+    /// Steps or sources [default: the recipe's `default`, or the cached steps that nothing uses]
+    #[arg(value_name = "TARGET")]
+    pub(crate) names: Vec<String>,
+
+    #[command(flatten)]
+    pub(crate) recipe: RecipeArgs,
+
+    /// Take each of these values of a param; several give every combination
+    #[arg(long, value_name = "NAME=A,B", value_parser = axis)]
+    pub(crate) matrix: Vec<(String, Vec<String>)>,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Realise {
+    #[command(flatten)]
+    pub(crate) targets: Targets,
+
+    /// Run this many steps at once [default: one for each core]
+    #[arg(short, long, value_name = "N")]
+    pub(crate) jobs: Option<NonZero<u32>>,
+
+    /// After a failure, go on with the steps that do not depend on it
+    #[arg(short, long)]
+    pub(crate) keep_going: bool,
+
+    /// Copy the output to a folder that is new, empty, or was written by mlb
+    #[arg(short, long, value_name = "DIR", conflicts_with = "no_download")]
+    pub(crate) output: Option<PathBuf>,
+
+    /// Upload each result as soon as it exists
+    #[arg(long)]
+    pub(crate) push: bool,
+
+    /// Say what would be built, and build, download and upload nothing
+    #[arg(long)]
+    pub(crate) dry_run: bool,
+
+    /// Fail if a step would have to be built
+    #[arg(long)]
+    pub(crate) no_build: bool,
+
+    /// Leave the targets' content on the remote
+    #[arg(long)]
+    pub(crate) no_download: bool,
+
+    /// Run the targets again, and report whether their outputs differ
+    #[arg(long, conflicts_with = "no_build")]
+    pub(crate) rebuild: bool,
+}
+
+fn assignment(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
+    Ok((name.trim().into(), value.into()))
+}
+
+fn axis(text: &str) -> Result<(String, Vec<String>), &'static str> {
+    const FORM: &str = "write it as NAME=A,B, with no empty value";
+    let (name, values) = assignment(text).map_err(|_| FORM)?;
+    let values: Vec<String> = values.split(',').map(|value| value.trim().into()).collect();
+    if values.iter().any(String::is_empty) { Err(FORM) } else { Ok((name, values)) }
+}

@@ -1,0 +1,63 @@
+use std::io;
+use std::path::PathBuf;
+
+use fs_err as fs;
+use mlb_core::{Mode, Options, StepReport};
+use mlb_store::Cancel;
+
+use super::realise::none_failed;
+use crate::args::{Args, RecipeArgs};
+use crate::json::Reply;
+use crate::problem::Problem;
+use crate::project::{Project, Writes};
+use crate::terminal::say;
+
+pub(super) fn log(
+    args: &Args,
+    target: &str,
+    recipe: &RecipeArgs,
+    reply: &mut Reply,
+) -> Result<(), Problem> {
+    let project = Project::open(args, recipe, &[target.into()], &[], Writes::None)?;
+    let mut report = project.realise(&Options::new(Mode::DryRun), &Cancel::default(), |_| {});
+    none_failed(&report)?;
+    let step = &mut report.steps[report.targets[0]];
+    if step.is_source {
+        return Err(Problem::in_call(format!("`{target}` is a source, and only steps have logs")));
+    }
+    let log = find(&project, step).ok_or_else(|| {
+        Problem::failed(format!("there is no log of `{target}` here or on a remote; `mlb realise --rebuild {target}` writes one"))
+    })?;
+    if args.json {
+        step.log = Some(log);
+        reply.set_report(&report);
+        return Ok(());
+    }
+    match io::copy(&mut fs::File::open(log)?, &mut io::stdout()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// The log for the step's present key, from any tier; or else that of its last run here.
+fn find(project: &Project, step: &StepReport) -> Option<PathBuf> {
+    let store = &project.store;
+    if let (None, Some(key)) = (&step.log, step.key) {
+        for remote in &project.remotes {
+            match remote.pull_log(store, key) {
+                Ok(true) => return Some(store.log_path(key)),
+                Ok(false) => {}
+                Err(error) => say(format_args!("warning: {error}")),
+            }
+        }
+    }
+    step.log.clone().or_else(|| {
+        let last = store.histories(std::slice::from_ref(&step.label))[0].last_key(&step.label)?;
+        let log = Some(store.log_path(last)).filter(|log| log.exists())?;
+        say(format_args!(
+            "note: `{}` has changed since it last ran; this is the log of that run",
+            step.title
+        ));
+        Some(log)
+    })
+}

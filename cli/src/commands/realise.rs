@@ -1,0 +1,137 @@
+//! `realise`, `cache push` and `cache pull`: one walk of the graph, with different options.
+
+use std::time::Instant;
+
+use mlb_core::{Mode, Options, Report, Status, StepReport};
+use mlb_store::{OutputFolder, Remote};
+
+use crate::args::{Args, Realise, Targets};
+use crate::json::Reply;
+use crate::problem::Problem;
+use crate::project::{Project, Writes};
+use crate::signals::Interruption;
+use crate::{progress, terminal};
+
+pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<(), Problem> {
+    let (mode, writes) = match (call.dry_run, call.no_build, call.push) {
+        (true, ..) => (Mode::DryRun, Writes::None),
+        (_, no_build, push) => (
+            if no_build { Mode::NoBuild } else { Mode::Build },
+            if push { Writes::Asked } else { Writes::Configured },
+        ),
+    };
+    let mut project = open(args, &call.targets, writes)?;
+    let mut copy = None;
+    if let Some(folder) = &call.output {
+        copy = Some(OutputFolder::claim(folder, &project.folder, &project.store)?);
+        project.plan.leave_out(&mlb_store::resolve(folder)?);
+    }
+    let options = Options {
+        mode,
+        jobs: call.jobs,
+        keep_going: call.keep_going,
+        download: !call.no_download,
+        rebuild: call.rebuild,
+    };
+    let (report, verdict) = run(&project, &options, reply)?;
+    if call.dry_run {
+        return verdict.and_then(|()| if call.no_build { none_missing(&report) } else { Ok(()) });
+    }
+
+    let targets: Vec<&StepReport> = report.targets.iter().map(|id| &report.steps[*id]).collect();
+    if !args.json {
+        targets
+            .iter()
+            .flat_map(|target| &target.checkout)
+            .for_each(|checkout| terminal::print_path(&checkout.path));
+    }
+    verdict.and_then(|()| none_missing(&report))?;
+    if let Some(copy) = copy {
+        let name = |target| if targets.len() == 1 { String::new() } else { subfolder(target) };
+        let trees: Vec<_> = targets
+            .iter()
+            .filter_map(|target| Some((name(target), target.checkout.as_ref()?)))
+            .collect();
+        copy.fill(&trees)?;
+    }
+    Ok(())
+}
+
+pub(super) fn push(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<(), Problem> {
+    let (report, verdict) =
+        run(&open(args, targets, Writes::Asked)?, &Options::new(Mode::Push), reply)?;
+    verdict?;
+    report
+        .push_errors
+        .first()
+        .map_or(Ok(()), |error| Err(Problem::failed(format!("the push failed: {error}"))))
+}
+
+pub(super) fn pull(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<(), Problem> {
+    let project = open(args, targets, Writes::None)?;
+    if project.remotes.is_empty() {
+        return Err(Problem::in_call(
+            "there is no remote to pull from; name one with --remote or MLB_REMOTES",
+        ));
+    }
+    let (report, verdict) = run(&project, &Options::new(Mode::Pull), reply)?;
+    verdict?;
+    // What no remote has is no failure, and nor is trouble that another remote made up for.
+    match (report.pull_errors.first(), none_missing(&report)) {
+        (Some(error), Err(_)) => Err(Problem::failed(format!("the pull failed: {error}"))),
+        _ => Ok(()),
+    }
+}
+
+fn open(args: &Args, targets: &Targets, writes: Writes) -> Result<Project, Problem> {
+    Project::open(args, &targets.recipe, &targets.names, &targets.matrix, writes)
+}
+
+/// The report comes with the verdict, since a run that failed still has results.
+fn run(
+    project: &Project,
+    options: &Options,
+    reply: &mut Reply,
+) -> Result<(Report, Result<(), Problem>), Problem> {
+    let started = Instant::now();
+    let interruption = Interruption::watch()?;
+    let report = project.realise(options, &interruption.cancel, progress::show);
+    let traffic = project.remotes.iter().map(Remote::traffic).sum();
+    progress::summarise(&report, traffic, started.elapsed());
+    reply.set_report(&report);
+    reply.set_traffic(traffic);
+    let verdict = match interruption.end() {
+        Some(signal) => Err(Problem::interrupted(signal)),
+        None => none_failed(&report),
+    };
+    Ok((report, verdict))
+}
+
+pub(super) fn none_failed(report: &Report) -> Result<(), Problem> {
+    let describe = |step: &StepReport| {
+        Some(format!("`{}` failed: {}", step.title, step.failure.as_ref()?.message))
+    };
+    let failures: Vec<_> = report.steps.iter().filter_map(describe).collect();
+    if failures.is_empty() { Ok(()) } else { Err(Problem::failed(failures.join("\n       "))) }
+}
+
+fn none_missing(report: &Report) -> Result<(), Problem> {
+    let missing = report.steps.iter().filter(|step| step.status == Status::Missing);
+    let titles: Vec<_> = missing.map(|step| step.title.as_str()).collect();
+    if titles.is_empty() {
+        return Ok(());
+    }
+    Err(Problem::failed(format!(
+        "these would have to be built: {}; run without --no-build",
+        titles.join(", ")
+    )))
+}
+
+/// As in `wheel`, or in a matrix `wheel-python=3.11`.
+fn subfolder(target: &StepReport) -> String {
+    let values = target
+        .variant
+        .iter()
+        .map(|value| format!("-{}", value.replace('%', "%25").replace('/', "%2F")));
+    [target.name.clone()].into_iter().chain(values).collect()
+}

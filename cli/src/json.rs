@@ -1,0 +1,109 @@
+//! The object that `--json` prints. Scripts rely on it: add fields, and never change one.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use mlb_core::{Report, Status, StepReport};
+use mlb_store::Traffic;
+use serde::Serialize;
+
+use crate::terminal;
+
+#[derive(Default, Serialize)]
+pub(crate) struct Reply {
+    version: u32,
+    ok: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
+    steps: Vec<Step>,
+    sources: Vec<Step>,
+    transfer: Transfer,
+    /// What only one command has to say.
+    #[serde(flatten)]
+    extra: serde_json::Map<String, serde_json::Value>,
+}
+
+#[derive(Default, Serialize)]
+struct Transfer {
+    bytes_down: u64,
+    bytes_up: u64,
+    requests: u64,
+}
+
+#[derive(Serialize)]
+struct Step {
+    name: String,
+    params: BTreeMap<String, String>,
+    key: Option<String>,
+    output: Option<String>,
+    status: &'static str,
+    seconds: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    path: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    log: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    differs: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
+}
+
+pub(crate) fn status_name(status: Status) -> &'static str {
+    match status {
+        Status::Built => "built",
+        Status::Local => "local",
+        Status::Remote => "remote",
+        Status::Failed => "failed",
+        Status::Skipped => "skipped",
+        Status::Missing => "missing",
+    }
+}
+
+impl From<&StepReport> for Step {
+    fn from(step: &StepReport) -> Self {
+        let text = |path: &Path| path.to_string_lossy().into_owned();
+        Self {
+            name: step.name.clone(),
+            params: step.params.clone(),
+            key: step.key.map(|key| key.to_string()),
+            output: step.output.map(|output| output.to_string()),
+            status: status_name(step.status),
+            seconds: step.time.as_millis() as f64 / 1000.0,
+            path: step.path.as_deref().map(text),
+            log: step.log.as_deref().map(text),
+            reason: step.reason.clone(),
+            differs: step.differs,
+            error: step.failure.as_ref().map(|failure| failure.message.clone()),
+        }
+    }
+}
+
+impl Reply {
+    /// A source that is a target is listed with the steps too, so that every target is in one list.
+    pub(crate) fn set_report(&mut self, report: &Report) {
+        let listed = report
+            .steps
+            .iter()
+            .enumerate()
+            .filter(|(id, step)| !step.is_source || report.targets.contains(id));
+        self.steps = listed.map(|(_, step)| step.into()).collect();
+        self.sources = report.steps.iter().filter(|step| step.is_source).map(Step::from).collect();
+    }
+
+    pub(crate) fn set_traffic(&mut self, Traffic { bytes_down, bytes_up, requests }: Traffic) {
+        self.transfer = Transfer { bytes_down, bytes_up, requests };
+    }
+
+    pub(crate) fn set(&mut self, field: &str, value: impl Into<serde_json::Value>) {
+        self.extra.insert(field.into(), value.into());
+    }
+
+    pub(crate) fn print(self, error: Option<&str>) {
+        let reply = Self { version: 1, ok: error.is_none(), error: error.map(Into::into), ..self };
+        terminal::print(
+            serde_json::to_string(&reply).expect("strings and numbers always serialise"),
+        );
+    }
+}

@@ -1,0 +1,41 @@
+//! The `mlb` command: arguments, configuration, and rendering of what `mlb-core` reports.
+
+mod args;
+mod commands;
+mod json;
+mod problem;
+mod progress;
+mod project;
+mod signals;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use self::args::Args;
+use self::json::Reply;
+
+fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|first| first == mlb_core::SANDBOX_ARGUMENT) {
+        mlb_core::sandbox_main();
+    }
+    let args = Args::try_parse().unwrap_or_else(|error| {
+        if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") {
+            let text = error.to_string();
+            let message = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
+            Reply::default().print(Some(message));
+        }
+        error.exit()
+    });
+
+    let mut reply = Reply::default();
+    let problem = commands::run(&args, &mut reply).err();
+    if let Some(problem) = &problem {
+        terminal::say(&problem.rendered);
+    }
+    if args.json {
+        reply.print(problem.as_ref().map(|problem| problem.message.as_str()));
+    }
+    ExitCode::from(problem.map_or(0, |problem| problem.status))
+}

@@ -1,0 +1,77 @@
+//! Why a command failed, as the user and the JSON see it.
+
+use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
+use mlb_core::{Mistake, RecipeFile};
+use mlb_store::Error;
+
+const FAILED: u8 = 1;
+const MISTAKE: u8 = 2;
+
+#[derive(Debug)]
+pub(crate) struct Problem {
+    pub(crate) status: u8,
+    /// On one line, for the JSON.
+    pub(crate) message: String,
+    pub(crate) rendered: String,
+}
+
+impl Problem {
+    fn new(status: u8, message: String) -> Self {
+        Self { status, rendered: format!("error: {message}"), message }
+    }
+
+    pub(crate) fn failed(message: impl Into<String>) -> Self {
+        Self::new(FAILED, message.into())
+    }
+
+    pub(crate) fn in_call(message: impl Into<String>) -> Self {
+        Self::new(MISTAKE, message.into())
+    }
+
+    /// The status is the one that a shell gives to a command that the signal ended.
+    pub(crate) fn interrupted(signal: i32) -> Self {
+        Self::new(128 + signal as u8, "interrupted; the steps that had finished are kept".into())
+    }
+
+    pub(crate) fn in_recipe(mistake: Mistake, file: &RecipeFile) -> Self {
+        let Some(span) = mistake.span.clone() else {
+            return mistake.into();
+        };
+        let path = file.path.to_string_lossy();
+        let line = file.text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1;
+        let report = Group::with_title(Level::ERROR.primary_title(&mistake.message))
+            .element(
+                Snippet::source(&file.text)
+                    .path(&*path)
+                    .annotation(AnnotationKind::Primary.span(span)),
+            )
+            .element(Level::HELP.message(&mistake.remedy));
+        Self {
+            status: MISTAKE,
+            message: format!("{path}:{line}: {}; {}", mistake.message, mistake.remedy),
+            rendered: Renderer::plain().render(&[report]),
+        }
+    }
+}
+
+impl From<Mistake> for Problem {
+    fn from(mistake: Mistake) -> Self {
+        Self::in_call(format!("{}; {}", mistake.message, mistake.remedy))
+    }
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        let is_in_call = matches!(
+            error,
+            Error::NotAStore(_) | Error::BadRemote(_) | Error::NotAnOutputFolder { .. }
+        );
+        Self::new(if is_in_call { MISTAKE } else { FAILED }, error.to_string())
+    }
+}
+
+impl From<std::io::Error> for Problem {
+    fn from(error: std::io::Error) -> Self {
+        Self::failed(error.to_string())
+    }
+}

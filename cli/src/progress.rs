@@ -1,0 +1,81 @@
+//! One line on stderr for each thing that happens, and a summary.
+
+use std::time::Duration;
+
+use mlb_core::{Event, Report, Status, StepReport};
+use mlb_store::Traffic;
+
+use crate::json::status_name;
+use crate::terminal::{self, say};
+
+fn line(verb: &str, title: &str, detail: Option<&str>) {
+    say(format_args!(
+        "{verb:>10} {title}{}",
+        detail.map(|detail| format!(" ({detail})")).unwrap_or_default()
+    ));
+}
+
+pub(crate) fn show(event: Event) {
+    match event {
+        Event::Started { title, reason } => line("building", title, reason),
+        Event::Waiting { title } => line("waiting", title, Some("another process is building it")),
+        Event::Settled(step) => settled(step),
+        Event::Downloaded { title, remote } => {
+            line("downloaded", title, Some(&format!("from {remote}")))
+        }
+        Event::Pushed { title, remote } => line("pushed", title, Some(&format!("to {remote}"))),
+        Event::Warning(warning) => say(format_args!("warning: {warning}")),
+    }
+}
+
+fn settled(step: &StepReport) {
+    let detail = match (step.status, step.differs) {
+        (Status::Built, Some(true)) => {
+            Some(format!("{}; the output differs from the last one", terminal::duration(step.time)))
+        }
+        (Status::Built, Some(false)) => {
+            Some(format!("{}; the output is the same as before", terminal::duration(step.time)))
+        }
+        (Status::Built | Status::Failed, _) => Some(terminal::duration(step.time)),
+        (Status::Missing, _) => step.reason.clone(),
+        _ => None,
+    };
+    line(status_name(step.status), &step.title, detail.as_deref());
+    if let Some(failure) =
+        step.failure.as_ref().filter(|failure| !failure.cancelled && !failure.tail.is_empty())
+    {
+        // In one write, so that no other step's line lands inside it.
+        let mut text: String =
+            failure.tail.lines().map(|line| format!("{:>10} {line}\n", "|")).collect();
+        text.extend(
+            step.log.iter().map(|log| format!("{:>10} the whole log is {}", "=", log.display())),
+        );
+        say(text);
+    }
+}
+
+pub(crate) fn summarise(report: &Report, traffic: Traffic, time: Duration) {
+    let statuses = [
+        Status::Built,
+        Status::Local,
+        Status::Remote,
+        Status::Missing,
+        Status::Failed,
+        Status::Skipped,
+    ];
+    let count = |status| {
+        report.steps.iter().filter(|step| !step.is_source && step.status == status).count()
+    };
+    let counts = statuses.into_iter().filter(|status| count(*status) > 0);
+    let mut parts: Vec<_> =
+        counts.map(|status| format!("{} {}", count(status), status_name(status))).collect();
+    if traffic.requests > 0 {
+        parts.push(format!(
+            "{} down, {} up",
+            terminal::bytes(traffic.bytes_down),
+            terminal::bytes(traffic.bytes_up)
+        ));
+    }
+    parts.push(terminal::duration(time));
+    line("summary", &parts.join(", "), None);
+}

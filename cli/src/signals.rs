@@ -1,0 +1,55 @@
+//! The first Ctrl-C stops the run in good order, and a second ends the process at once.
+
+use std::io;
+use std::sync::{Arc, OnceLock};
+
+use mlb_store::Cancel;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use crate::terminal;
+
+pub(crate) struct Interruption {
+    pub(crate) cancel: Cancel,
+    signal: Arc<OnceLock<i32>>,
+}
+
+impl Interruption {
+    pub(crate) fn watch() -> io::Result<Self> {
+        // Under nohup, a closed terminal is no reason to stop.
+        let wanted = [SIGINT, SIGTERM, SIGHUP]
+            .into_iter()
+            .filter(|signal| *signal != SIGHUP || !is_ignored(SIGHUP));
+        let mut signals = Signals::new(wanted)?;
+        let this = Self { cancel: Cancel::default(), signal: Arc::default() };
+        let (cancel, first) = (this.cancel.clone(), this.signal.clone());
+        std::thread::spawn(move || {
+            for signal in signals.forever() {
+                match first.set(signal) {
+                    // Sandboxes end with this process, and the store is safe at every moment.
+                    Err(SIGINT) => std::process::exit(128 + signal),
+                    // Supervisors send SIGTERM to both the process and its group.
+                    Err(_) => {}
+                    Ok(()) => {
+                        terminal::say("stopping; press Ctrl-C again to quit at once");
+                        cancel.cancel();
+                    }
+                }
+            }
+        });
+        Ok(this)
+    }
+
+    /// Gives the signal that stopped the run, if one did. From here on, Ctrl-C ends the process.
+    pub(crate) fn end(self) -> Option<i32> {
+        self.signal.set(SIGINT).err().and(self.signal.get().copied())
+    }
+}
+
+fn is_ignored(signal: i32) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
+}
