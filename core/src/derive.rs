@@ -117,3 +117,37 @@ pub(crate) fn reason(now: &Derivation, before: &Derivation) -> Option<String> {
         all => Some(format!("{named} and {} more changed", all - MAX_NAMED)),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use mlb_store::PlacedTree;
+
+    use super::*;
+    use crate::{Host, Plan, Recipe, RecipeFile, Request};
+
+    /// If this key changes, every existing cache goes cold: do that only with `RULES`.
+    #[test]
+    fn the_key_of_a_step_is_pinned() {
+        let text = "[step.base]\nrun = ''\nplace = '/opt/env'\n[step.data]\nrun = ''\n\
+                    [step.a]\nextends = 'base'\nworkdir = 'data/sub'\nruntime = ['data']\nexclude = ['*.o']\n\
+                    env = { A = 'é' }\nhost_paths = ['/opt/cuda']\nnetwork = true\nrun = 'make'\n";
+        let recipe =
+            Recipe::parse(&RecipeFile { path: "mlb.toml".into(), text: text.into() }).unwrap();
+        let host = Host { env: Default::default(), executable: Default::default() };
+        let plan = Plan::new(&recipe, &Request::default(), &host).unwrap();
+        let own = PlacedTree {
+            tree: "ab".repeat(32).parse().unwrap(),
+            place: "/opt/env".into(),
+            image_config: None,
+        };
+        let output = Output { own, runtime: Default::default(), linked_tools: Vec::new() };
+        let facts = HostFacts { arch: "x86_64", os: "debian 12", packages: &|| FileId::of(b"") };
+        let step = plan.nodes[plan.targets[0]].step().unwrap();
+        let derivation = derive(step, &plan.nodes, |_| &output, &[], &facts);
+        assert_eq!(
+            derivation.key().to_string(),
+            "f1fdb07cae1109a2ba54b71877ee828c0badc57e805888994528b870c24ef755",
+            "{derivation:#?}"
+        );
+    }
+}

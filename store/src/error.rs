@@ -33,7 +33,7 @@ pub enum Error {
     #[error("{0} belongs to a root filesystem, which this version of mlb cannot check out")]
     NeedsImageSupport(PathBuf),
 
-    #[error("the stored copy of tree {0} was changed; run `mlb cache verify --repair`")]
+    #[error("the stored copy of tree {0:.12} was edited, so it cannot be pushed; realise it again")]
     ContentLost(TreeId),
 
     #[error("cannot copy the output to {path}: {why}")]

@@ -9,6 +9,8 @@ mod format;
 mod fsutil;
 mod local;
 mod remote;
+#[cfg(test)]
+mod testing;
 mod workers;
 
 pub use content::hash_file;

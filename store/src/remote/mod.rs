@@ -117,3 +117,6 @@ fn unless_damaged<T>(result: Result<Option<T>>) -> Result<Option<T>> {
         other => other,
     }
 }
+
+#[cfg(test)]
+mod tests;

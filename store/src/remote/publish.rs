@@ -8,7 +8,8 @@ use super::backend::MAX_RECORD;
 use super::{Remote, layout, unless_damaged};
 use crate::format::codec::{Malformed, Record};
 use crate::{
-    BuildResult, Cancel, History, Key, Presence, Result, Sealed, StepLabel, Store, TreeId, fsutil,
+    BuildResult, Cancel, Error, History, Key, Presence, Result, Sealed, StepLabel, Store, TreeId,
+    fsutil,
 };
 
 /// Only this much of the end of a log travels.
@@ -43,8 +44,10 @@ impl Remote {
         let history = unless_damaged(self.read(&hint, MAX_RECORD, Sealed::<History>::decode))?;
         let mut history = history.map(|sealed| sealed.record).unwrap_or_default();
         if !self.holds(store, tree)? {
-            let Presence::Whole(checkout) = store.checkout(tree)? else {
-                return Ok(Pushed::NoContent);
+            let checkout = match store.checkout(tree)? {
+                Presence::Whole(checkout) => checkout,
+                Presence::Absent => return Ok(Pushed::NoContent),
+                Presence::Edited => return Err(Error::ContentLost(tree)),
             };
             // The tree's own manifest, if only some of its packs are lost, spares the rest.
             let similar = [&[tree], history.similar_trees(label).as_slice(), similar].concat();

@@ -1,0 +1,85 @@
+use crate::support::World;
+
+const CHAIN: &str = "[step.a]\nrun = 'echo building a; head -c 300000 /dev/urandom > $out/f'\n\
+                     [step.b]\ninputs = ['a']\nrun = 'cksum < /mlb/a/f > $out/sum'\n";
+
+fn pushed(recipe: &str) -> World {
+    let mut world = World::new(recipe);
+    let remote = format!("file://{}", world.path("../remote").display());
+    world.set("MLB_REMOTES", remote).realise("--push");
+    world.use_store("second");
+    world
+}
+
+#[test]
+fn content_comes_down_only_when_it_is_needed() {
+    let world = pushed(CHAIN);
+    let dry = world.realise("--dry-run").has("a=remote b=remote");
+    assert!(dry.step("b")["path"].is_null());
+    assert_eq!(world.mlb("realise --no-download").exits(0).stdout, "");
+    assert!(world.realise("").has("a=local b=remote").transfer("bytes_down") < 2000);
+    assert_eq!(world.realise("").has("a=local b=local").transfer("requests"), 0);
+    assert_eq!(world.mlb("log a").stdout, "building a\n");
+
+    let pulled = world.mlb("cache pull --json").exits(0).has("a=remote b=local");
+    assert!(pulled.transfer("bytes_down") > 300_000 && pulled.path("a").join("f").exists());
+    assert_eq!(world.mlb("cache push --json").exits(0).transfer("bytes_up"), 0);
+}
+
+#[test]
+fn a_finished_step_is_pushed_though_the_next_fails() {
+    let mut world = World::new(&CHAIN.replace("cksum", "echo why; false"));
+    world.mlb("realise --push --remote ../remote").exits(1);
+    world.use_store("second").realise("--dry-run --remote ../remote").has("a=remote b=missing");
+    assert_eq!(world.mlb("log b --remote ../remote").stdout, "why\n");
+    world.mlb("cache pull --json --remote ../remote").exits(0).has("a=remote b=missing");
+}
+
+#[test]
+fn a_layer_sends_only_what_it_adds() {
+    let world = pushed(CHAIN);
+    world.write(
+        "mlb.toml",
+        format!("{CHAIN}[step.layer]\nextends = 'a'\nrun = 'cp f g; echo more >> g'\n"),
+    );
+    assert!(world.realise("layer --push").transfer("bytes_up") < 80_000);
+}
+
+#[test]
+fn lost_content_is_rebuilt_and_its_dependents_follow_the_new_output() {
+    let both = "[step.c]\ninputs = ['a', 'b']\nrun = 'cksum < /mlb/a/f | cmp - /mlb/b/sum'\n";
+    let mut world = pushed(CHAIN);
+    world.write("mlb.toml", format!("{CHAIN}{both}"));
+    world.sh("find ../remote/v1/packs -size +100k -delete");
+    world.mlb("cache pull a").exits(1);
+    world.mlb("cache verify --remote ../remote").exits(1);
+    world.realise("--push").says("is damaged").has("a=built b=built c=built");
+    world.mlb("cache verify --remote ../remote").exits(0);
+    world.use_store("third").mlb("cache pull --json").exits(0).has("a=remote b=remote c=remote");
+}
+
+#[test]
+fn a_broken_remote_fails_a_push_but_not_a_build() {
+    let mut world = pushed(CHAIN);
+    world.write("../file", "");
+    let run = world.realise("--remote ../file/remote --remote ../remote").has("a=remote b=remote");
+    assert_eq!(run.stderr.matches("warning").count(), 1, "{}", run.stderr);
+    world
+        .use_store("third")
+        .realise("--push --remote ../file/remote")
+        .says("warning")
+        .has("a=built b=built");
+    world.mlb("cache push --remote ../file/remote").exits(1);
+}
+
+#[test]
+fn the_recipe_names_remotes_unless_the_call_does() {
+    let world = World::new(&format!(
+        "[[remote]]\nurl = '../always'\npush = true\n[[remote]]\nurl = '../never'\npush = false\n{CHAIN}"
+    ));
+    world.realise("--remote ../flag");
+    assert_eq!(world.sh("ls .."), "home\nproject\nstore\n");
+    world.realise("");
+    world.realise("--push");
+    assert_eq!(world.sh("ls .."), "always\nhome\nproject\nstore\n");
+}

@@ -1,0 +1,85 @@
+use crate::support::{Gate, Run, World, has};
+
+#[test]
+fn ignored_files_stay_out_unless_git_tracks_them() {
+    if !has(&["git"]) {
+        return;
+    }
+    let world = World::new(
+        "[source.all]\npath = '.'\n[source.sub]\npath = 'sub'\n[source.raw]\npath = 'sub'\ngitignore = false\n",
+    );
+    world.write(".gitignore", "\u{feff}*.o\r\nbuild/\r\n");
+    world.write("../.gitignore", "*");
+    world.write("sub/.gitignore", "!keep.o\nlocal");
+    world.sh("mkdir build empty objects; touch a.c a.o tracked.o build/{tracked,junk} objects/x.o sub/{keep.o,drop.o,local} mlb.lock");
+    world.sh("git init -q; git add -f tracked.o build/tracked");
+    let run = world.realise("all sub raw");
+    assert_eq!(
+        run.names("all"),
+        ".gitignore a.c build/ build/tracked empty/ sub/ sub/.gitignore sub/keep.o tracked.o"
+    );
+    assert_eq!(run.names("sub"), ".gitignore keep.o");
+    assert_eq!(run.names("raw"), ".gitignore drop.o keep.o local");
+}
+
+#[test]
+fn include_and_exclude_choose_files() {
+    let world = World::new(
+        "[source.some]\npath = '.'\ninclude = ['src', '*.md']\nexclude = ['docs/**', './src/gen']\n[source.one]\npath = 'src/a.c'\n",
+    );
+    world.sh("mkdir -p src/gen docs other; touch src/a.c src/gen/g.c docs/d.md other/{o.md,o.c} top.c; mkfifo src/pipe");
+    let run = world.realise("some one");
+    assert_eq!(run.names("some"), "other/ other/o.md src/ src/a.c");
+    assert_eq!(run.names("one"), "a.c");
+}
+
+#[test]
+fn what_mlb_writes_in_the_project_is_no_part_of_it() {
+    let world = World::new(
+        "[source.code]\npath = '.'\n[step.a]\nworkdir = 'code'\nrun = 'ls -A > $out/f'\n",
+    );
+    world.write("f", "");
+    let call = "--store .store --remote shared/remote --push -o dist/out";
+    assert_eq!(world.realise(call).file("a", "f"), "f");
+    world.realise(call).has("a=local");
+    world.realise("--store .store").has("a=local");
+}
+
+#[test]
+fn a_step_sees_the_source_as_it_was_when_the_run_began() {
+    let mut world = World::new(
+        "[source.code]\npath = 'src'\n[step.a]\nworkdir = 'code'\nnetwork = true\npass_env = ['GATE']\nrun = 'eval \"$GATE\"; cp f $out'\n",
+    );
+    let gate = Gate::new(&mut world);
+    world.write("src/f", "before");
+    let mlb = world.start("realise --json");
+    let step = gate.next();
+    world.write("src/f", "during");
+    step.answer("");
+    assert_eq!(Run::of(mlb).exits(0).file("a", "f"), "before");
+    world.realise("--dry-run").has("a=missing");
+}
+
+#[test]
+fn unchanged_files_are_not_read_again() {
+    if !has(&["strace"]) {
+        return;
+    }
+    let world =
+        World::new("[source.code]\npath = 'src'\n[step.a]\nworkdir = 'code'\nrun = 'true'\n");
+    world.sh("mkdir src; echo 1 > src/steady.txt; echo 1 > src/edited.txt; sleep 2.1; $MLB realise; echo 2 > src/edited.txt");
+    let opened = world.sh("strace -f -e trace=open,openat $MLB realise --dry-run 2>&1");
+    assert!(opened.contains("src/edited.txt") && !opened.contains("steady.txt"), "{opened}");
+}
+
+#[test]
+fn a_filesystem_without_xattrs_gives_the_same_tree() {
+    if !has(&["unshare"]) {
+        return;
+    }
+    let world = World::new("[source.code]\npath = 'src'\n");
+    world.write("src/f", "text\n");
+    let on_ramfs = world
+        .sh("unshare -rm sh -ec 'mount -t ramfs none src; echo text > src/f; $MLB realise code'");
+    assert_eq!(on_ramfs.trim(), world.realise("code").path("code").to_str().unwrap());
+}

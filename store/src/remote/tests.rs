@@ -1,0 +1,247 @@
+use std::path::PathBuf;
+
+use fs_err as fs;
+use proptest::prelude::*;
+use tempfile::TempDir;
+
+use crate::testing::{noise, seeded};
+use crate::*;
+
+const MIB: u64 = 1 << 20;
+
+type Files = Vec<(String, Vec<u8>)>;
+
+struct Bed(TempDir);
+
+impl Bed {
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn store(&self, name: &str) -> Store {
+        Store::open(&self.0.path().join(name)).unwrap()
+    }
+
+    /// A new handle, so its traffic starts at nothing.
+    fn remote(&self) -> Remote {
+        Remote::new("remote", self.0.path(), true).unwrap()
+    }
+
+    fn objects(&self, kind: &str) -> Vec<PathBuf> {
+        let listed = self.remote().backend.list(&format!("v1/{kind}")).unwrap();
+        listed.iter().map(|(name, _)| self.0.path().join("remote").join(name)).collect()
+    }
+
+    /// Builds the files as the step's result in `store`, pushes it, and gives the traffic.
+    fn push(&self, store: &Store, files: &Files) -> (TreeId, Traffic) {
+        let result = build(
+            store,
+            files,
+            &format!(
+                "{:?}",
+                files.iter().map(|(name, bytes)| (name, FileId::of(bytes))).collect::<Vec<_>>()
+            ),
+        );
+        let remote = self.remote();
+        remote.push(store, &result, &result.record.label, &[], &Cancel::default()).unwrap();
+        (result.record.output.own.tree, remote.traffic())
+    }
+
+    /// Pulls a tree, checks that it has the files, and gives the traffic.
+    fn pull(
+        &self,
+        store: &Store,
+        tree: TreeId,
+        similar: &[TreeId],
+        files: &Files,
+    ) -> Result<Traffic> {
+        let remote = self.remote();
+        let checkout = remote.pull(store, tree, similar, &Cancel::default())?.expect("a manifest");
+        for (name, bytes) in files {
+            assert!(fs::read(checkout.path.join(name)).unwrap() == *bytes, "{name} differs");
+        }
+        Ok(remote.traffic())
+    }
+}
+
+fn build(store: &Store, files: &Files, script: &str) -> Sealed<BuildResult> {
+    let scratch = store.scratch().unwrap();
+    for (name, bytes) in files {
+        fs::write(scratch.path().join(name), bytes).unwrap();
+    }
+    let capture =
+        Capture { folder: scratch.path(), base: None, exclude: None, veto: None, similar: &[] };
+    let tree = store.capture(&capture).unwrap().tree;
+    let mut derivation = Derivation::default();
+    derivation.set("run", script);
+    let own = PlacedTree { tree: tree.id(), place: "/mlb/step".into(), image_config: None };
+    let result = Sealed::unsigned(BuildResult {
+        derivation,
+        output: Output { own, runtime: Default::default(), linked_tools: Vec::new() },
+        size: tree.size(),
+        isolation: Isolation::Namespaces,
+        label: StepLabel { project: "p".into(), step: "step".into(), variant: FileId::of(b"") },
+        built_at: 0,
+        build_millis: 0,
+    });
+    store.put_result(&result).unwrap();
+    result
+}
+
+fn one_file(bytes: Vec<u8>) -> Files {
+    vec![("file".into(), bytes)]
+}
+
+#[test]
+fn the_next_version_moves_only_new_chunks_even_from_a_new_store() {
+    let bed = Bed::new();
+    // It spans two segments and two packs.
+    let old = vec![
+        ("big".to_owned(), noise(1, 40 * MIB as usize)),
+        ("same".into(), noise(2, MIB as usize)),
+    ];
+    let mut new = old.clone();
+    new[0].1.splice(5_000_000..5_000_000, noise(3, 1000));
+    new[0].0 = "renamed".into();
+
+    let (old_tree, first) = bed.push(&bed.store("first"), &old);
+    let (new_tree, second) = bed.push(&bed.store("second"), &new);
+    assert!(first.bytes_up > 41 * MIB && first.requests < 15, "{first:?}");
+    assert!(second.bytes_up < MIB / 4, "{second:?}");
+
+    let puller = bed.store("puller");
+    assert!(bed.pull(&puller, old_tree, &[], &old).unwrap().bytes_down > 41 * MIB);
+    let again = bed.pull(&puller, new_tree, &[], &new).unwrap();
+    assert!(again.bytes_down < MIB / 2, "{again:?}");
+    bed.pull(&bed.store("cold"), new_tree, &[], &new).unwrap();
+}
+
+#[test]
+fn repeated_content_is_sent_once() {
+    let bed = Bed::new();
+    let part = noise(1, MIB as usize);
+    let files = vec![
+        ("a".into(), part.clone()),
+        ("b".into(), part.clone()),
+        ("c".into(), part.repeat(3)),
+        ("empty".into(), Vec::new()),
+    ];
+    let (tree, traffic) = bed.push(&bed.store("builder"), &files);
+    assert!(traffic.bytes_up < MIB * 5 / 4, "{traffic:?}");
+    bed.pull(&bed.store("puller"), tree, &[], &files).unwrap();
+}
+
+#[test]
+fn a_late_version_pulls_nearly_as_cheaply_as_the_first() {
+    let (bed, size) = (Bed::new(), 128 << 10);
+    let store = bed.store("builder");
+    let mut files: Files = (0..40).map(|n| (format!("{n:02}"), noise(n, size))).collect();
+    let mut tree = bed.push(&store, &files).0;
+    for version in 0..30 {
+        for changed in 0..3 {
+            files[(version * 7 + changed * changed * 5) % 40].1 =
+                noise((40 + version * 3 + changed) as u8, size);
+        }
+        tree = bed.push(&store, &files).0;
+    }
+    let traffic = bed.pull(&bed.store("puller"), tree, &[], &files).unwrap();
+    assert!(traffic.bytes_down < 40 * size as u64 * 3 / 2, "{traffic:?}");
+}
+
+#[test]
+fn every_kind_of_damage_is_noticed_and_the_next_push_repairs_it() {
+    type Harm = fn(&PathBuf);
+    let remove: Harm = |path| fs::remove_file(path).unwrap();
+    let cut: Harm = |path| {
+        let bytes = fs::read(path).unwrap();
+        fs::write(path, &bytes[..bytes.len() / 2]).unwrap();
+    };
+    let flip: Harm = |path| {
+        let mut bytes = fs::read(path).unwrap();
+        let middle = bytes.len() / 2;
+        bytes[middle] ^= 1;
+        fs::write(path, bytes).unwrap();
+    };
+    let files = one_file(noise(1, MIB as usize));
+    for (kind, harm) in [
+        ("packs", remove),
+        ("packs", cut),
+        ("packs", flip),
+        ("manifests", cut),
+        ("manifests", flip),
+        ("results", cut),
+        ("results", flip),
+    ] {
+        let bed = Bed::new();
+        let (tree, _) = bed.push(&bed.store("builder"), &files);
+        harm(&bed.objects(kind)[0]);
+
+        let victim = bed.store("victim");
+        if kind != "results" {
+            assert!(
+                matches!(bed.pull(&victim, tree, &[], &files), Err(Error::Damaged { .. })),
+                "{kind}"
+            );
+            assert!(matches!(victim.checkout(tree), Ok(Presence::Absent)), "{kind}");
+        }
+        assert_eq!(bed.remote().verify(&bed.store("checker")).unwrap().problems.len(), 1, "{kind}");
+
+        bed.push(&victim, &files);
+        bed.pull(&bed.store("later"), tree, &[], &files).unwrap();
+        assert_eq!(bed.remote().verify(&bed.store("checker")).unwrap().problems, [""; 0], "{kind}");
+    }
+}
+
+#[test]
+fn the_first_result_wins_and_the_loser_adopts_it() {
+    let bed = Bed::new();
+    let stores: Vec<_> = (0..8).map(|n| bed.store(&n.to_string())).collect();
+    let key = std::thread::scope(|scope| {
+        let race = |(n, store)| {
+            let bed = &bed;
+            scope.spawn(move || {
+                let result = build(store, &one_file(noise(n, 100)), "random");
+                bed.remote()
+                    .push(store, &result, &result.record.label, &[], &Cancel::default())
+                    .unwrap();
+                result.record.derivation.key()
+            })
+        };
+        let racers: Vec<_> = (0..).zip(&stores).map(race).collect();
+        racers.into_iter().next().unwrap().join().unwrap()
+    });
+    let winner = bed.remote().result(key).unwrap().unwrap();
+    assert!(stores.iter().all(|store| store.result(key).unwrap().unwrap() == winner));
+    assert!(bed.remote().holds(&stores[0], winner.record.output.own.tree).unwrap());
+}
+
+#[test]
+fn a_newer_format_is_refused() {
+    let bed = Bed::new();
+    bed.push(&bed.store("store"), &one_file(vec![1]));
+    fs::write(bed.0.path().join("remote/.mlb-remote"), "mlb remote 2\n").unwrap();
+    fs::write(bed.0.path().join("store/.mlb-store"), "mlb store 2\n").unwrap();
+    assert!(bed.remote().stats().unwrap_err().to_string().contains("upgrade mlb"));
+    assert!(matches!(Store::open(&bed.0.path().join("store")), Err(Error::UnknownFormat { .. })));
+}
+
+proptest! {
+    #![proptest_config(seeded(12))]
+
+    /// Files are made of a few shared blocks, so that chunks recur within and between versions.
+    #[test]
+    fn any_run_of_versions_comes_back_whole(
+        versions in prop::collection::vec(prop::collection::vec(prop::collection::vec((0..6_u8, 0..150_000_usize), 0..4), 0..6), 1..4)
+    ) {
+        let bed = Bed::new();
+        let (puller, mut earlier) = (bed.store("puller"), Vec::new());
+        for (number, version) in versions.iter().enumerate() {
+            let content = |blocks: &Vec<(u8, usize)>| blocks.iter().flat_map(|(seed, len)| noise(*seed, *len)).collect();
+            let files: Files = version.iter().enumerate().map(|(n, blocks)| (n.to_string(), content(blocks))).collect();
+            let (tree, _) = bed.push(&bed.store(&format!("builder{number}")), &files);
+            bed.pull(&puller, tree, &earlier, &files).unwrap();
+            earlier.push(tree);
+        }
+        prop_assert!(puller.verify(false).unwrap().problems.is_empty());
+    }
+}
