@@ -2,6 +2,7 @@ use std::num::NonZero;
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
+use mlb_core::Request;
 
 /// A builder and content-addressed cache for ML builds.
 ///
@@ -31,6 +32,16 @@ pub(crate) enum Command {
     /// Get the targets from the store or a remote, or else build them
     #[command(visible_aliases = ["realize", "build"])]
     Realise(Realise),
+    /// Pin every source in mlb.lock, for each combination of the params' choices
+    Lock {
+        /// Resolve these sources again, and have these network steps run afresh everywhere [default: all]
+        #[arg(long, value_name = "NAME", num_args = 0..)]
+        update: Option<Vec<String>>,
+        #[command(flatten)]
+        policy: LockPolicy,
+        #[command(flatten)]
+        recipe: RecipeArgs,
+    },
     /// Move, count and check cached results
     #[command(subcommand)]
     Cache(Cache),
@@ -68,6 +79,17 @@ pub(crate) struct RecipeArgs {
     /// Set a param
     #[arg(short, long = "param", value_name = "NAME=VALUE", value_parser = assignment)]
     pub(crate) params: Vec<(String, String)>,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct LockPolicy {
+    /// Fail where a source has no pin in mlb.lock, and leave that file as it is
+    #[arg(long, conflicts_with = "update")]
+    pub(crate) locked: bool,
+
+    /// Use no network: only the store, folder remotes and local sources
+    #[arg(long)]
+    pub(crate) offline: bool,
 }
 
 #[derive(Debug, clap::Args)]
@@ -120,6 +142,29 @@ pub(crate) struct Realise {
     /// Run the targets again, and report whether their outputs differ
     #[arg(long, conflicts_with = "no_build")]
     pub(crate) rebuild: bool,
+
+    /// Resolve this source again, or have this network step run afresh everywhere
+    #[arg(long, value_name = "NAME")]
+    pub(crate) update: Vec<String>,
+
+    #[command(flatten)]
+    pub(crate) policy: LockPolicy,
+}
+
+impl RecipeArgs {
+    pub(crate) fn request(&self) -> Request {
+        Request { params: self.params.clone(), ..Request::default() }
+    }
+}
+
+impl Targets {
+    pub(crate) fn request(&self) -> Request {
+        Request {
+            targets: self.names.clone(),
+            matrix: self.matrix.clone(),
+            ..self.recipe.request()
+        }
+    }
 }
 
 fn assignment(text: &str) -> Result<(String, String), &'static str> {

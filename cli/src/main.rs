@@ -37,5 +37,9 @@ fn main() -> ExitCode {
     if args.json {
         reply.print(problem.as_ref().map(|problem| problem.message.as_str()));
     }
+    if let Some(error) = terminal::lost_data() {
+        terminal::say(format_args!("error: cannot write to stdout: {error}"));
+        return ExitCode::FAILURE;
+    }
     ExitCode::from(problem.map_or(0, |problem| problem.status))
 }

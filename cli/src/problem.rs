@@ -2,7 +2,7 @@
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use mlb_core::{Mistake, RecipeFile};
-use mlb_store::Error;
+use mlb_store::{Error, redact};
 
 const FAILED: u8 = 1;
 const MISTAKE: u8 = 2;
@@ -17,6 +17,7 @@ pub(crate) struct Problem {
 
 impl Problem {
     fn new(status: u8, message: String) -> Self {
+        let message = redact(&message);
         Self { status, rendered: format!("error: {message}"), message }
     }
 
@@ -39,16 +40,21 @@ impl Problem {
         };
         let path = file.path.to_string_lossy();
         let line = file.text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1;
-        let report = Group::with_title(Level::ERROR.primary_title(&mistake.message))
+        // Redacting shortens the text, so the span is found again in it.
+        let text = redact(&file.text);
+        let moved = |at: usize| {
+            text.floor_char_boundary(redact(&file.text[..file.text.floor_char_boundary(at)]).len())
+        };
+        let span = moved(span.start)..moved(span.end).max(moved(span.start));
+        let (message, remedy) = (redact(&mistake.message), redact(&mistake.remedy));
+        let report = Group::with_title(Level::ERROR.primary_title(&message))
             .element(
-                Snippet::source(&file.text)
-                    .path(&*path)
-                    .annotation(AnnotationKind::Primary.span(span)),
+                Snippet::source(&text).path(&*path).annotation(AnnotationKind::Primary.span(span)),
             )
-            .element(Level::HELP.message(&mistake.remedy));
+            .element(Level::HELP.message(&remedy));
         Self {
             status: MISTAKE,
-            message: format!("{path}:{line}: {}; {}", mistake.message, mistake.remedy),
+            message: format!("{path}:{line}: {message}; {remedy}"),
             rendered: Renderer::plain().render(&[report]),
         }
     }

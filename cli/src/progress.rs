@@ -18,7 +18,8 @@ fn line(verb: &str, title: &str, detail: Option<&str>) {
 pub(crate) fn show(event: Event) {
     match event {
         Event::Started { title, reason } => line("building", title, reason),
-        Event::Waiting { title } => line("waiting", title, Some("another process is building it")),
+        Event::Waiting { title } => line("waiting", title, Some("the same key is being built")),
+        Event::Fetching { title } => line("fetching", title, None),
         Event::Settled(step) => settled(step),
         Event::Downloaded { title, remote } => {
             line("downloaded", title, Some(&format!("from {remote}")))
@@ -26,6 +27,10 @@ pub(crate) fn show(event: Event) {
         Event::Pushed { title, remote } => line("pushed", title, Some(&format!("to {remote}"))),
         Event::Warning(warning) => say(format_args!("warning: {warning}")),
     }
+}
+
+fn is_fetched(step: &StepReport) -> bool {
+    step.is_pinned && step.status == Status::Built
 }
 
 fn settled(step: &StepReport) {
@@ -40,7 +45,8 @@ fn settled(step: &StepReport) {
         (Status::Missing, _) => step.reason.clone(),
         _ => None,
     };
-    line(status_name(step.status), &step.title, detail.as_deref());
+    let verb = if is_fetched(step) { "fetched" } else { status_name(step.status) };
+    line(verb, &step.title, detail.as_deref());
     if let Some(failure) =
         step.failure.as_ref().filter(|failure| !failure.cancelled && !failure.tail.is_empty())
     {
@@ -64,11 +70,20 @@ pub(crate) fn summarise(report: &Report, traffic: Traffic, time: Duration) {
         Status::Skipped,
     ];
     let count = |status| {
-        report.steps.iter().filter(|step| !step.is_source && step.status == status).count()
+        report
+            .steps
+            .iter()
+            .filter(|step| {
+                step.status == status
+                    && (!step.is_source || matches!(status, Status::Failed | Status::Missing))
+            })
+            .count()
     };
     let counts = statuses.into_iter().filter(|status| count(*status) > 0);
     let mut parts: Vec<_> =
         counts.map(|status| format!("{} {}", count(status), status_name(status))).collect();
+    let fetched = report.steps.iter().filter(|step| is_fetched(step)).count();
+    parts.extend((fetched > 0).then(|| format!("{fetched} fetched")));
     if traffic.requests > 0 {
         parts.push(format!(
             "{} down, {} up",

@@ -4,6 +4,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use mlb_core::{Event, Host, Options, Plan, Recipe, RecipeFile, RemoteEntry, Report, Request};
+use mlb_store::cloud::Variables;
 use mlb_store::{Cancel, Remote, Store};
 
 use crate::args::{Args, RecipeArgs};
@@ -22,7 +23,6 @@ pub(crate) enum Writes {
 }
 
 pub(crate) struct Project {
-    pub(crate) folder: PathBuf,
     pub(crate) plan: Plan,
     pub(crate) store: Store,
     pub(crate) remotes: Vec<Remote>,
@@ -33,8 +33,7 @@ impl Project {
     pub(crate) fn open(
         args: &Args,
         recipe: &RecipeArgs,
-        targets: &[String],
-        matrix: &[(String, Vec<String>)],
+        request: &Request,
         writes: Writes,
     ) -> Result<Self, Problem> {
         let file = RecipeFile::read(&find_recipe(recipe.file.as_deref())?)?;
@@ -42,14 +41,11 @@ impl Project {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         });
         // This name still leads to the running binary after an upgrade has replaced its file.
-        let host = Host { env: variables.collect(), executable: "/proc/self/exe".into() };
-        let request = Request {
-            targets: targets.to_vec(),
-            params: recipe.params.clone(),
-            matrix: matrix.to_vec(),
-        };
+        let host =
+            Host { env: Variables(variables.collect()), executable: "/proc/self/exe".into() };
+
         let planned = Recipe::parse(&file).and_then(|recipe| {
-            Ok((Plan::new(&recipe, &request, &host)?, recipe.folder().to_owned()))
+            Ok((Plan::new(&recipe, request, &host)?, recipe.folder().to_owned()))
         });
         let (mut plan, folder) = planned.map_err(|mistake| Problem::in_recipe(mistake, &file))?;
 
@@ -63,7 +59,7 @@ impl Project {
         for written in remotes.iter().map(Remote::folder).chain([store.root()]) {
             plan.leave_out(&mlb_store::resolve(written)?);
         }
-        Ok(Self { folder, plan, store, remotes, host })
+        Ok(Self { plan, store, remotes, host })
     }
 
     pub(crate) fn realise(

@@ -1,9 +1,10 @@
-//! Writing for people. A closed pipe must not end a build, so errors here are ignored.
+//! Writing for people. A closed pipe must not end a build.
 
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 /// Progress and messages go to stderr.
@@ -13,11 +14,28 @@ pub(crate) fn say(line: impl Display) {
 
 /// Stdout is for data.
 pub(crate) fn print(line: impl Display) {
-    let _ = writeln!(io::stdout(), "{line}");
+    write_data(format!("{line}\n").as_bytes());
 }
 
 pub(crate) fn print_path(path: &Path) {
-    let _ = io::stdout().write_all(&[path.as_os_str().as_bytes(), b"\n"].concat());
+    write_data(&[path.as_os_str().as_bytes(), b"\n"].concat());
+}
+
+static LOST_DATA: OnceLock<io::Error> = OnceLock::new();
+
+fn write_data(bytes: &[u8]) {
+    if let Some(error) = io::stdout()
+        .write_all(bytes)
+        .err()
+        .filter(|error| error.kind() != io::ErrorKind::BrokenPipe)
+    {
+        LOST_DATA.get_or_init(|| error);
+    }
+}
+
+/// Why stdout did not take all that was printed, unless its reader had left.
+pub(crate) fn lost_data() -> Option<&'static io::Error> {
+    LOST_DATA.get()
 }
 
 pub(crate) fn bytes(count: u64) -> String {

@@ -56,6 +56,12 @@ pub(crate) fn derive<'o>(
     facts.set("place", &view.place);
     facts.set("workdir", &view.workdir);
     facts.set("network", spec.network);
+    if let Some(salt) = &step.salt {
+        facts.set("salt", salt);
+    }
+    if !spec.cache {
+        facts.set("cache", false);
+    }
     facts.set("inputs", names(&view.inputs));
     facts.set("inputs: visible", names(&view.mounted));
     facts.set("runtime", names(&view.runtime));
@@ -93,7 +99,7 @@ pub(crate) fn derive<'o>(
 
 fn add_tools(facts: &mut Derivation, tools: &[&Tool]) {
     let mut commands = BTreeSet::new();
-    for Tool { declared, version, programs } in tools {
+    for Tool { declared, version, programs, .. } in tools {
         facts.set(format!("tool {declared}: version"), version);
         for (position, program) in programs.iter().enumerate() {
             // The order of tools matters only where two have one name, and the first gets it.
@@ -130,7 +136,7 @@ mod tests {
     fn the_key_of_a_step_is_pinned() {
         let text = "[step.base]\nrun = ''\nplace = '/opt/env'\n[step.data]\nrun = ''\n\
                     [step.a]\nextends = 'base'\nworkdir = 'data/sub'\nruntime = ['data']\nexclude = ['*.o']\n\
-                    env = { A = 'é' }\nhost_paths = ['/opt/cuda']\nnetwork = true\nrun = 'make'\n";
+                    env = { A = 'é' }\nhost_paths = ['/usr']\nnetwork = true\nrun = 'make'\n";
         let recipe =
             Recipe::parse(&RecipeFile { path: "mlb.toml".into(), text: text.into() }).unwrap();
         let host = Host { env: Default::default(), executable: Default::default() };
@@ -146,7 +152,7 @@ mod tests {
         let derivation = derive(step, &plan.nodes, |_| &output, &[], &facts);
         assert_eq!(
             derivation.key().to_string(),
-            "f1fdb07cae1109a2ba54b71877ee828c0badc57e805888994528b870c24ef755",
+            "161e155ccb633291e0cc14d8ac3d632eb1109af3a2a6bfaf4f02a884debe4c58",
             "{derivation:#?}"
         );
     }

@@ -1,9 +1,33 @@
 //! Turns sources into trees in the store, with one module for each kind of source.
 //!
+//! A [`PathSource`] is snapshotted. Every other kind is an [`Upstream`]: it is resolved to a
+//! [`Pin`], which the [`LockFile`] keeps, and a pin gives the same tree whenever it is fetched.
+//!
 //! This crate knows nothing of steps. It serves the `mlb` binary and is not a stable interface.
 
+mod archive;
+mod download;
+mod error;
+mod fetcher;
+mod git;
 mod globs;
+mod lock;
+mod packages;
 mod path;
+mod pin;
+mod sha256;
+mod tool;
+mod upstream;
+mod url;
 
+pub use error::Error;
+pub use fetcher::Fetcher;
+pub use git::GitSource;
 pub use globs::{BadGlob, Globs};
+pub use lock::{Entry, Lock, LockFile};
+pub use packages::{Ecosystem, List, PackageSource, PythonVersion};
 pub use path::PathSource;
+pub use pin::{Identity, Pin, Spec};
+pub use sha256::Sha256;
+pub use upstream::{Declared, Upstream};
+pub use url::{Shape, UrlSource};

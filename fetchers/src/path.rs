@@ -15,8 +15,10 @@ use crate::globs::{self, Globs};
 
 /// They change without the source changing.
 const NEVER_TAKEN: [&str; 3] = [".git", "mlb.toml", "mlb.lock"];
+/// How the name of a lock file starts until it is whole.
+pub(crate) const LOCK_IN_THE_MAKING: &str = ".mlb.lock.";
 
-/// All paths are canonical.
+/// All paths are canonical, but for a single file's own name.
 #[derive(Debug)]
 pub struct PathSource {
     /// Tells apart the sources that share a folder.
@@ -138,7 +140,9 @@ impl Folder<'_> {
         if let Some(only) = self.walk.only_file {
             return path != only;
         }
-        path.file_name().is_some_and(|name| NEVER_TAKEN.iter().any(|never| name == *never))
+        let name = path.file_name().unwrap_or_default();
+        NEVER_TAKEN.iter().any(|never| name == *never)
+            || name.as_bytes().starts_with(LOCK_IN_THE_MAKING.as_bytes())
             || self.walk.leave_out.contains(&path)
             || self.walk.source.exclude.matches(path, is_folder)
     }
@@ -170,6 +174,10 @@ impl Selection for Folder<'_> {
         let mut inner = Self { ignored, included: self.is_included(folder, true), ..self.clone() };
         inner.read_ignore_file(&self.walk.root.join(folder))?;
         Ok(Some(inner))
+    }
+
+    fn follows_links(&self) -> bool {
+        self.walk.only_file.is_some()
     }
 
     fn takes(&self, path: &Path, is_folder: bool) -> bool {

@@ -45,10 +45,13 @@ pub enum Error {
     #[error("{0}")]
     BadRemote(String),
 
+    #[error("{0}")]
+    Cloud(String),
+
     #[error("remote {remote} cannot be {access}: {cause}")]
     Unreachable { remote: String, access: &'static str, cause: String },
 
-    #[error("remote {remote} is damaged: {object} {why}; the next push repairs it")]
+    #[error("remote {remote} is damaged: {object} {why}; the next push from this store repairs it")]
     Damaged { remote: String, object: String, why: Malformed },
 
     #[error("interrupted")]

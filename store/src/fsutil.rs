@@ -1,14 +1,16 @@
 //! File operations that the standard library lacks.
 
+use std::ffi::OsStr;
 use std::fs::Permissions;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use fs_err as fs;
-use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, Timespec, Timestamps};
 
 /// Adds the path to an error from a raw system call.
 pub(crate) fn at(path: &Path) -> impl Fn(rustix::io::Errno) -> io::Error {
@@ -61,20 +63,30 @@ pub(crate) fn remove_all(path: &Path) -> io::Result<()> {
     }
     match fs::remove_dir_all(path) {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-            let mut folders = vec![path.to_owned()];
-            while let Some(folder) = folders.pop() {
-                set_mode(&folder, 0o700)?;
-                for entry in fs::read_dir(folder)? {
-                    let entry = entry?;
-                    if entry.file_type()?.is_dir() {
-                        folders.push(entry.path());
-                    }
-                }
-            }
+            open_up(CWD, path.as_os_str()).map_err(at(path))?;
             fs::remove_dir_all(path)
         }
         done => done,
     }
+}
+
+/// Gives the owner access to a folder and all under it. By descriptor, as paths may be too long.
+fn open_up(parent: BorrowedFd, name: &OsStr) -> rustix::io::Result<()> {
+    rustix::fs::chmodat(parent, name, Mode::RWXU, AtFlags::empty())?;
+    let folder = rustix::fs::openat(
+        parent,
+        name,
+        OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?;
+    for entry in rustix::fs::Dir::read_from(&folder)? {
+        let entry = entry?;
+        let name = OsStr::from_bytes(entry.file_name().to_bytes());
+        if entry.file_type().is_dir() && name != "." && name != ".." {
+            open_up(folder.as_fd(), name)?;
+        }
+    }
+    Ok(())
 }
 
 /// Runs `create`, which makes `path`, and makes the folder around it if that was missing.
@@ -92,7 +104,14 @@ pub(crate) fn with_parent<T>(path: &Path, create: impl Fn() -> io::Result<T>) ->
 pub fn resolve(path: &Path) -> io::Result<PathBuf> {
     let absolute = std::path::absolute(path)?;
     let real = |existing: &Path| {
-        Some(existing.canonicalize().ok()?.join(absolute.strip_prefix(existing).ok()?))
+        Some(
+            existing
+                .canonicalize()
+                .ok()?
+                .iter()
+                .chain(absolute.strip_prefix(existing).ok()?)
+                .collect(),
+        )
     };
     Ok(absolute.ancestors().find_map(real).unwrap_or_else(|| absolute.clone()))
 }

@@ -3,11 +3,13 @@
 //! This crate knows nothing of recipes or processes. It serves the `mlb` binary and is not a
 //! stable interface.
 
+pub mod cloud;
 mod content;
 mod error;
 mod format;
 mod fsutil;
 mod local;
+mod redact;
 mod remote;
 #[cfg(test)]
 mod testing;
@@ -25,10 +27,12 @@ pub use local::Store;
 pub use local::capture::Capture;
 pub use local::checkout::{Checkout, Presence};
 pub use local::copy_out::OutputFolder;
+pub use local::import::Import;
 pub use local::index::{StepUsage, Use};
 pub use local::inspect::{Stats, Verdict};
 pub use local::lock::Lock;
 pub use local::scratch::Scratch;
 pub use local::snapshot::Selection;
+pub use redact::redact;
 pub use remote::{Pushed, Remote, Traffic};
-pub use workers::Cancel;
+pub use workers::{Cancel, in_parallel};

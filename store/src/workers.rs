@@ -4,6 +4,7 @@ use std::num::NonZero;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use crate::{Error, Result};
 
@@ -20,7 +21,17 @@ impl Cancel {
         self.0.load(Ordering::Relaxed)
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
+    /// Ends early, with an error, when it is cancelled.
+    pub fn sleep(&self, time: Duration) -> Result<()> {
+        let end = Instant::now() + time;
+        while let Some(left) = end.checked_duration_since(Instant::now()) {
+            self.check()?;
+            thread::sleep(left.min(Duration::from_millis(50)));
+        }
+        self.check()
+    }
+
+    pub fn check(&self) -> Result<()> {
         if self.is_cancelled() {
             return Err(Error::Cancelled);
         }
@@ -38,13 +49,13 @@ pub(crate) fn join<T>(handle: thread::ScopedJoinHandle<'_, T>) -> T {
 
 /// Maps `items` on up to `threads` threads, starting them in order and stopping at the first error.
 /// Each thread keeps one `S`, for its buffers.
-pub(crate) fn map<T: Sync, S: Default, R: Send>(
+pub fn in_parallel<T: Sync, S: Default, R: Send, E: Send>(
     threads: usize,
     items: &[T],
-    work: impl Fn(&mut S, &T) -> Result<R> + Sync,
-) -> Result<Vec<R>> {
+    work: impl Fn(&mut S, &T) -> Result<R, E> + Sync,
+) -> Result<Vec<R>, E> {
     let next = AtomicUsize::new(0);
-    let worker = || -> Result<Vec<(usize, R)>> {
+    let worker = || -> Result<Vec<(usize, R)>, E> {
         let mut state = S::default();
         let mut done = Vec::new();
         loop {
@@ -57,7 +68,7 @@ pub(crate) fn map<T: Sync, S: Default, R: Send>(
             done.push((position, result));
         }
     };
-    let mut done = thread::scope(|scope| -> Result<_> {
+    let mut done = thread::scope(|scope| -> Result<_, E> {
         let others: Vec<_> = (1..threads.min(items.len())).map(|_| scope.spawn(worker)).collect();
         let mut done = worker()?;
         for other in others {

@@ -2,7 +2,7 @@ use std::io;
 use std::path::PathBuf;
 
 use fs_err as fs;
-use mlb_core::{Mode, Options, StepReport};
+use mlb_core::{Mode, Options, Request, StepReport};
 use mlb_store::Cancel;
 
 use super::realise::none_failed;
@@ -18,8 +18,14 @@ pub(super) fn log(
     recipe: &RecipeArgs,
     reply: &mut Reply,
 ) -> Result<(), Problem> {
-    let project = Project::open(args, recipe, &[target.into()], &[], Writes::None)?;
-    let mut report = project.realise(&Options::new(Mode::DryRun), &Cancel::default(), |_| {});
+    let project = Project::open(
+        args,
+        recipe,
+        &Request { targets: vec![target.into()], ..recipe.request() },
+        Writes::None,
+    )?;
+    // With no remote to write to, a push only finds keys.
+    let mut report = project.realise(&Options::new(Mode::Push), &Cancel::default(), |_| {});
     none_failed(&report)?;
     let step = &mut report.steps[report.targets[0]];
     if step.is_source {

@@ -9,6 +9,9 @@ use crate::problem::Problem;
 pub(crate) fn run(args: &Args, reply: &mut Reply) -> Result<(), Problem> {
     match &args.command {
         Command::Realise(realise) => realise::realise(args, realise, reply),
+        Command::Lock { update, policy, recipe } => {
+            realise::lock(args, update.clone(), policy, recipe, reply)
+        }
         Command::Cache(Cache::Push(targets)) => realise::push(args, targets, reply),
         Command::Cache(Cache::Pull(targets)) => realise::pull(args, targets, reply),
         Command::Cache(Cache::Stats) => inspect::stats(args, reply),

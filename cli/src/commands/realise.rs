@@ -1,11 +1,11 @@
-//! `realise`, `cache push` and `cache pull`: one walk of the graph, with different options.
+//! `realise`, `lock`, `cache push` and `cache pull`: one walk of the graph, with different options.
 
 use std::time::Instant;
 
-use mlb_core::{Mode, Options, Report, Status, StepReport};
+use mlb_core::{Mode, Options, Report, Request, Status, StepReport};
 use mlb_store::{OutputFolder, Remote};
 
-use crate::args::{Args, Realise, Targets};
+use crate::args::{Args, LockPolicy, Realise, RecipeArgs, Targets};
 use crate::json::Reply;
 use crate::problem::Problem;
 use crate::project::{Project, Writes};
@@ -20,10 +20,13 @@ pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<
             if push { Writes::Asked } else { Writes::Configured },
         ),
     };
-    let mut project = open(args, &call.targets, writes)?;
+    let update = Some(call.update.clone()).filter(|names| !names.is_empty());
+    let request = Request { update, locked: call.policy.locked, ..call.targets.request() };
+    let mut project = Project::open(args, &call.targets.recipe, &request, writes)?;
     let mut copy = None;
     if let Some(folder) = &call.output {
-        copy = Some(OutputFolder::claim(folder, &project.folder, &project.store)?);
+        let keep = project.plan.users_folders().chain(project.remotes.iter().map(Remote::folder));
+        copy = Some(OutputFolder::claim(folder, &project.store, keep)?);
         project.plan.leave_out(&mlb_store::resolve(folder)?);
     }
     let options = Options {
@@ -32,6 +35,7 @@ pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<
         keep_going: call.keep_going,
         download: !call.no_download,
         rebuild: call.rebuild,
+        offline: call.policy.offline,
     };
     let (report, verdict) = run(&project, &options, reply)?;
     if call.dry_run {
@@ -55,6 +59,23 @@ pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<
         copy.fill(&trees)?;
     }
     Ok(())
+}
+
+pub(super) fn lock(
+    args: &Args,
+    update: Option<Vec<String>>,
+    policy: &LockPolicy,
+    recipe: &RecipeArgs,
+    reply: &mut Reply,
+) -> Result<(), Problem> {
+    let request = Request { all_sources: true, update, locked: policy.locked, ..recipe.request() };
+    let project = Project::open(args, recipe, &request, Writes::Configured)?;
+    let (report, verdict) =
+        run(&project, &Options { offline: policy.offline, ..Options::new(Mode::Lock) }, reply)?;
+    verdict?;
+    report
+        .lock_error
+        .map_or(Ok(()), |error| Err(Problem::failed(format!("cannot write mlb.lock: {error}"))))
 }
 
 pub(super) fn push(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<(), Problem> {
@@ -84,7 +105,7 @@ pub(super) fn pull(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<
 }
 
 fn open(args: &Args, targets: &Targets, writes: Writes) -> Result<Project, Problem> {
-    Project::open(args, &targets.recipe, &targets.names, &targets.matrix, writes)
+    Project::open(args, &targets.recipe, &targets.request(), writes)
 }
 
 /// The report comes with the verdict, since a run that failed still has results.
@@ -96,7 +117,7 @@ fn run(
     let started = Instant::now();
     let interruption = Interruption::watch()?;
     let report = project.realise(options, &interruption.cancel, progress::show);
-    let traffic = project.remotes.iter().map(Remote::traffic).sum();
+    let traffic = project.remotes.iter().map(Remote::traffic).chain([report.upstream]).sum();
     progress::summarise(&report, traffic, started.elapsed());
     reply.set_report(&report);
     reply.set_traffic(traffic);

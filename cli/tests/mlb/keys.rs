@@ -157,3 +157,12 @@ fn dry_runs_and_no_build_run_nothing() {
     world.realise("--dry-run").has("a=local b=missing");
     world.realise("a --no-build").has("a=local");
 }
+
+#[test]
+fn a_failed_rebuild_keeps_the_result_and_its_log() {
+    let mut world = World::new("[step.a]\npass_env = ['WORD']\nrun = 'echo $WORD; $WORD'\n");
+    world.set("WORD", "true").realise("");
+    world.set("WORD", "false").mlb("realise --rebuild").exits(1).says("| false");
+    world.realise("").has("a=local");
+    assert_eq!(world.mlb("log a").stdout, "true\n");
+}

@@ -1,13 +1,18 @@
 //! Tests of the `mlb` binary as users run it. They share one executable, which compiles once.
 
+mod fixtures;
+mod git;
 mod keys;
+mod lock;
+mod packages;
 mod processes;
-mod quickstart;
 mod recipes;
 mod remotes;
 mod sandbox;
+mod servers;
 mod sources;
 mod store;
 mod support;
 mod tools;
 mod trees;
+mod urls;

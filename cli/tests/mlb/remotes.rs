@@ -83,3 +83,27 @@ fn the_recipe_names_remotes_unless_the_call_does() {
     world.realise("--push");
     assert_eq!(world.sh("ls .."), "always\nhome\nproject\nstore\n");
 }
+
+#[test]
+fn a_push_makes_each_remote_whole_from_the_others() {
+    let mut world = pushed(CHAIN);
+    world.realise("");
+    world.mlb("cache push --remote ../partial").exits(0).says("`a` is not pushed");
+    world.realise("--push --remote ../new --remote ../remote");
+    world
+        .use_store("third")
+        .mlb("cache pull --json --remote ../new")
+        .exits(0)
+        .has("a=remote b=remote");
+}
+
+#[test]
+fn a_push_follows_the_last_output_of_an_uncached_step() {
+    let mut world = World::new(
+        "[step.v]\ncache = false\nrun = 'echo 1 > $out/f'\n[step.b]\ninputs = ['v']\nrun = 'echo b'\n",
+    );
+    world.realise("");
+    world.mlb("cache push --remote ../remote").exits(0).says("pushed b").never_says("pushed v");
+    assert_eq!(world.mlb("log b").never_says("note").stdout, "b\n");
+    world.use_store("second").realise("--remote ../remote").has("v=built b=remote");
+}

@@ -52,8 +52,7 @@ run = 'true'"#;
         world.edit("mlb.toml", "true", &run);
         assert_eq!(world.realise("").file("a", "f"), "data");
         world.sh("rm -r ../data");
-        world.realise("").has("a=local");
-        world.mlb("realise --rebuild").exits(1).says("host_paths");
+        world.mlb("realise").exits(2).says("mlb.toml:2");
     });
 }
 
@@ -112,9 +111,13 @@ echo ${#TOKEN} > $out/f
     assert_eq!(world.realise("").file("a", "f"), "12");
     assert_eq!(world.mlb("log a").stdout, "*** and ***\n");
 
-    for leak in
-        ["echo $TOKEN > $out/f", "touch $out/$TOKEN", "ln -s $TOKEN $out/f", "echo $TOKEN; exit 1"]
-    {
+    for leak in [
+        "echo $TOKEN > $out/f",
+        "touch $out/$TOKEN",
+        "mkdir $out/$TOKEN",
+        "ln -s $TOKEN $out/f",
+        "echo $TOKEN; exit 1",
+    ] {
         world.write("mlb.toml", format!("[step.a]\nsecrets = ['TOKEN']\nrun = '{leak}'\n"));
         world.mlb("realise --json").exits(1).never_says("s3cr3t");
     }

@@ -83,3 +83,24 @@ fn a_filesystem_without_xattrs_gives_the_same_tree() {
         .sh("unshare -rm sh -ec 'mount -t ramfs none src; echo text > src/f; $MLB realise code'");
     assert_eq!(on_ramfs.trim(), world.realise("code").path("code").to_str().unwrap());
 }
+
+#[test]
+fn a_copied_marker_neither_hides_a_folder_nor_gives_it_up() {
+    let world = World::new("[source.code]\npath = '.'\n[step.gen]\nrun = 'touch $out/gen.h'\n");
+    world.sh("mkdir src; touch src/a.c; $MLB realise gen -o ../gen; cp -R ../gen/. src");
+    assert!(world.realise("code").names("code").contains("src/a.c"));
+    world.mlb("realise gen -o src").exits(2);
+    world.mlb("realise gen -o ../gen --remote ../gen/cache --push").exits(2);
+}
+
+#[test]
+fn a_linked_file_keeps_its_name_and_an_empty_source_is_pointed_out() {
+    let world = World::new(
+        "[source.model]\npath = 'model.bin'\n[source.none]\npath = '.'\ninclude = ['*.typo']\n",
+    );
+    world.sh("echo weights > ../3fa9c; ln -s ../3fa9c model.bin");
+    assert_eq!(
+        world.realise("model none").says("`none` has no files").file("model", "model.bin"),
+        "weights"
+    );
+}

@@ -24,7 +24,7 @@ pub(crate) fn skip(why: &str) {
     assert!(std::env::var_os("CI").is_none(), "this test cannot be skipped in CI: {why}");
     let test = std::thread::current().name().unwrap_or_default().to_owned();
     // The test harness captures `eprintln!`, but not this.
-    writeln!(std::io::stderr(), "SKIPPED {test}: {why}").unwrap();
+    std::io::stderr().write_all(format!("SKIPPED {test}: {why}\n").as_bytes()).unwrap();
 }
 
 /// Whether the system's folders have all these programs; if not, the test is skipped.
@@ -32,6 +32,17 @@ pub(crate) fn has(programs: &[&str]) -> bool {
     let is_missing =
         |name: &&&str| SYSTEM_PATH.split(':').all(|folder| !Path::new(folder).join(name).exists());
     programs.iter().find(is_missing).map(|name| skip(&format!("{name} is not installed"))).is_none()
+}
+
+/// A program on the caller's own `PATH`; without it, the test is skipped.
+pub(crate) fn callers_tool(name: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let found =
+        std::env::split_paths(&path).map(|folder| folder.join(name)).find(|path| path.is_file());
+    found.or_else(|| {
+        skip(&format!("{name} is not on PATH"));
+        None
+    })
 }
 
 /// Runs a test as the current user and, if that is root, as an ordinary one too.
@@ -76,6 +87,15 @@ impl World {
     pub(crate) fn set(&mut self, name: &str, value: impl AsRef<Path>) -> &mut Self {
         self.env.insert(name.into(), value.as_ref().to_str().unwrap().into());
         self
+    }
+
+    /// Puts one of the caller's programs on this world's `PATH`, and says if there was one.
+    pub(crate) fn lend(&mut self, name: &str) -> bool {
+        let Some(program) = callers_tool(name) else { return false };
+        self.sh(&format!("mkdir -p ../lent; ln -s '{}' ../lent/{name}", program.display()));
+        let path = format!("{}:{SYSTEM_PATH}", self.path("../lent").display());
+        self.set("PATH", path);
+        true
     }
 
     pub(crate) fn use_store(&mut self, name: &str) -> &mut Self {
@@ -222,6 +242,16 @@ impl Run {
 
     pub(crate) fn step(&self, name: &str) -> Value {
         self.steps().into_iter().find(|step| step["name"] == name).unwrap()
+    }
+
+    pub(crate) fn source(&self, name: &str) -> Value {
+        self.json()["sources"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|source| source["name"] == name)
+            .unwrap()
+            .clone()
     }
 
     pub(crate) fn path(&self, step: &str) -> PathBuf {

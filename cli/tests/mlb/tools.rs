@@ -132,9 +132,9 @@ fn a_compiler_in_a_conda_prefix_keys_its_packages_and_guards_its_python() {
 
 #[test]
 fn a_tool_in_the_project_shows_nothing_else_and_moves_with_it() {
-    let world = World::new(&recipe("'./scripts/gen'", "gen > $out/f"));
-    world.write_script("scripts/gen", "echo $0; ls \"${0%/*}\"");
-    world.write("scripts/other", "");
+    let world = World::new(&recipe("'./scripts/bin/gen'", "gen > $out/f"));
+    world.write_script("scripts/bin/gen", "echo $0; ls \"${0%/*}\"");
+    world.write("scripts/lib/other", "");
     assert_eq!(world.realise("").file("a", "f"), "/mlb/.tools/gen\ngen");
     world.sh("cp -R . ../moved");
     world.realise("-f ../moved").has("a=local");
@@ -149,4 +149,30 @@ fn a_tree_that_links_to_a_tool_passes_it_on() {
                   [step.data]\ninputs = ['venv']\nrun = 'python -c \"import sys; print(sys.prefix)\" > $out/f'\n\
                   [step.other]\ninputs = ['data']\nrun = '! python3 -c 1'\n";
     as_each_user(recipe, |world| assert_eq!(world.realise("").file("data", "f"), "/mlb/venv"));
+}
+
+#[test]
+fn a_wrapper_keys_what_it_runs_from_its_own_installation() {
+    let mut world = World::new(&recipe("'cc'", "cc > $out/f"));
+    put_on_path(&mut world, "../kit/bin");
+    world.write_script("../kit/bin/cc", "exec \"$(dirname \"$0\")/../libexec/real\" \"$@\"");
+    for word in ["one", "two"] {
+        world.write_script("../kit/libexec/real", &format!("[ $# = 1 ] || echo {word}"));
+        assert_eq!(world.realise("").file("a", "f"), word);
+    }
+}
+
+#[test]
+fn an_activated_venv_stands_for_its_python_and_a_copied_python_is_passed_on() {
+    if !has(&["python3"]) {
+        return;
+    }
+    let mut world = World::new(
+        "[step.venv]\ntools = ['python3']\nrun = 'python3 -m venv --copies --without-pip $out'\n\
+         [step.a]\ninputs = ['venv']\nrun = '$(sed -n \"s/^executable = //p\" /mlb/venv/pyvenv.cfg) -c 1'\n",
+    );
+    world.realise("");
+    world.sh("python3 -m venv --copies --without-pip .venv");
+    put_on_path(&mut world, ".venv/bin");
+    world.realise("").has("venv=local a=local").says("belongs to a venv");
 }

@@ -5,7 +5,7 @@ mod request;
 mod secrets;
 
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use mlb_store::{Cancel, Capture, Checkout, Key, Store, TreeId};
 
@@ -24,13 +24,20 @@ pub struct Failure {
     pub message: String,
     /// The end of its log.
     pub tail: String,
+    pub log: Option<PathBuf>,
     pub cancelled: bool,
+}
+
+impl Failure {
+    pub(crate) fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into(), tail: String::new(), log: None, cancelled: false }
+    }
 }
 
 impl From<mlb_store::Error> for Failure {
     fn from(error: mlb_store::Error) -> Self {
         let cancelled = matches!(error, mlb_store::Error::Cancelled);
-        Self { message: error.to_string(), tail: String::new(), cancelled }
+        Self { cancelled, ..Self::new(error.to_string()) }
     }
 }
 
@@ -69,26 +76,33 @@ pub(crate) struct Job<'a> {
 impl Job<'_> {
     pub(crate) fn build(&self) -> Result<Checkout, Failure> {
         let spec = &self.step.spec;
-        let secrets = Secrets::gather(&spec.secrets, self.host, self.project)?;
+        let mut secrets = Secrets::gather(&spec.secrets, self.host, self.project)?;
         let network =
             if spec.network { NetworkSettings::of(self.host) } else { NetworkSettings::default() };
+        secrets.add_passwords(&network.passwords);
         let private = || {
-            secrets.to_mask().chain(network.private.iter().map(|text| text.clone().into_bytes()))
+            secrets.to_mask().chain(network.proxies.iter().map(|text| text.clone().into_bytes()))
         };
 
-        let mut log = Masked::new(Log::new(self.store.create_log(self.key)?), private());
+        let file = self.store.create_log(self.key)?;
+        let log_path = file.path().to_owned();
+        let mut log = Masked::new(Log::new(file), private());
         let built = self.attempts(&secrets, &network, &mut log);
         if let (Some(flag), false) = (log.finish()?.native_flag, self.step.is_keyed_by_cpu) {
             (self.warn)(machine::native_warning(self.name, flag));
         }
+        if built.is_ok() {
+            self.store.keep_log(self.key, &log_path)?;
+        }
         built.or_else(|failure| {
-            let tail = log::tail(&self.store.log_path(self.key))?;
+            let tail = log::tail(&log_path)?;
             let mut message = Masked::new(Vec::new(), private());
             write!(message, "{}", failure.message)?;
             if let Some(program) = guard::not_found_in(&tail) {
                 write!(message, "; a step sees the host's {program} only if it declares it: tools = [\"{program}\"]")?;
             }
-            Err(Failure { message: String::from_utf8_lossy(&message.finish()?).into_owned(), tail, ..failure })
+            Err(Failure { message: String::from_utf8_lossy(&message.finish()?).into_owned(), tail,
+                log: Some(log_path), ..failure })
         })
     }
 
@@ -123,7 +137,7 @@ impl Job<'_> {
                 Ending::Cancelled => return Err(mlb_store::Error::Cancelled.into()),
             };
             if retries == spec.retries {
-                return Err(Failure { message, tail: String::new(), cancelled: false });
+                return Err(Failure::new(message));
             }
             retries += 1;
             writeln!(log, "mlb: {message}; retry {retries} of {}", spec.retries)?;

@@ -76,15 +76,16 @@ impl Job<'_> {
     /// Tools, `host_paths` and network settings, and what must be hidden among them.
     fn host_mounts(&self, network: &NetworkSettings, trees: &[Mount]) -> io::Result<Vec<Mount>> {
         let programs = || self.tools.iter().flat_map(|tool| &tool.programs);
-        let mut shown: Vec<Mount> = programs()
-            .flat_map(|program| program.mounts())
-            .chain(network.mounts.iter().cloned())
-            .collect();
+        let has_system_path = !self.step.spec.env.contains_key("PATH");
+        let mut shown: Vec<Mount> =
+            programs().flat_map(|program| program.mounts(has_system_path)).collect();
+        let is_unclaimed =
+            |alias: &Mount| programs().all(|program| !alias.target.ends_with(&program.name));
+        shown.extend(programs().flat_map(|program| program.aliases()).filter(is_unclaimed));
+        shown.extend(network.mounts.iter().cloned());
         let mut host_paths = Vec::new();
         for path in &self.step.host_paths {
-            let real = fs::canonicalize(path).map_err(|error| {
-                io::Error::other(format!("one of its host_paths is missing: {error}"))
-            })?;
+            let real = fs::canonicalize(path)?;
             shown.extend(Mount::host_by_both_names(path, real.clone()));
             host_paths.push(real);
         }

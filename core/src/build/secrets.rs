@@ -19,7 +19,7 @@ const MASK: &[u8] = b"***";
 
 impl Passed {
     pub(super) fn value_on(&self, host: &Host) -> Option<String> {
-        self.value.clone().or_else(|| host.env.get(&self.name).cloned())
+        self.value.clone().or_else(|| host.env.0.get(&self.name).cloned())
     }
 }
 
@@ -68,6 +68,13 @@ impl Secrets {
         Ok(gathered)
     }
 
+    pub(super) fn add_passwords(&mut self, passwords: &[String]) {
+        let named = |password: &String| {
+            ("in a proxy's or mirror's URL".into(), password.clone().into_bytes())
+        };
+        self.values.extend(passwords.iter().map(named));
+    }
+
     /// What a log must not show: each value, and each line of one that has several.
     pub(super) fn to_mask(&self) -> impl Iterator<Item = Vec<u8>> {
         self.values.iter().flat_map(|(_, value)| {
@@ -97,6 +104,9 @@ impl Secrets {
         }
         if let Ok(target) = fs::read_link(path) {
             return Ok(search(target.as_os_str().as_bytes()));
+        }
+        if path.is_dir() {
+            return Ok(None);
         }
         let overlap = self.values.iter().map(|(_, value)| value.len()).max().unwrap_or(0);
         let (mut file, mut window) = (fs::File::open(path)?, Vec::new());

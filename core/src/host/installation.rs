@@ -44,11 +44,17 @@ impl Installation {
                 .map(|mark| prefix.join(mark))
                 .filter(|mark| mark.exists())
                 .collect();
+            // Of the project, a step may see an environment that is installed there, and no sources.
+            let is_environment = marks
+                .iter()
+                .any(|mark| mark.ends_with("conda-meta") || mark.ends_with("pyvenv.cfg"));
+            let is_checkout =
+                prefix.starts_with(project) && home != Some(project) && !is_environment;
             // `~/.local/share` holds keyrings, and `~/.cargo` has no mark but holds tokens.
             return if is_in_home(prefix) && prefix.ends_with(".local") {
                 let libraries = marks.into_iter().filter(|mark| !mark.ends_with("share"));
                 Self::Folders(libraries.chain([folder.to_owned()]).collect())
-            } else if is_shared(prefix) || marks.is_empty() {
+            } else if is_shared(prefix) || is_checkout || marks.is_empty() {
                 Self::SingleFile
             } else {
                 Self::Folders(vec![prefix.to_owned()])

@@ -9,27 +9,27 @@ mod shims;
 pub(crate) mod system;
 pub(crate) mod tools;
 
-use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::io::{self, Read, Seek};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use mlb_store::cloud::Variables;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 /// The calling process.
 #[derive(Debug)]
 pub struct Host {
-    pub env: BTreeMap<String, String>,
+    pub env: Variables,
     /// A program that calls [`crate::sandbox_main`] when it is given [`crate::SANDBOX_ARGUMENT`].
     pub executable: PathBuf,
 }
 
 impl Host {
     pub(crate) fn variable(&self, name: &str) -> Option<&str> {
-        self.env.get(name).map(String::as_str).filter(|value| !value.is_empty())
+        self.env.get(name)
     }
 
     pub(crate) fn home(&self) -> Option<&Path> {
@@ -45,9 +45,7 @@ impl Host {
     }
 
     pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new(program);
-        command.env_clear().envs(&self.env);
-        command
+        self.env.command(program)
     }
 
     /// Every program of that name on the caller's `PATH`, in order.

@@ -71,8 +71,10 @@ const CONDA_KEYS: &[&str] = &[
 pub(crate) struct NetworkSettings {
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) mounts: Vec<Mount>,
-    /// Proxy addresses and passwords, which are masked in logs.
-    pub(crate) private: Vec<String>,
+    /// Their addresses are masked in logs.
+    pub(crate) proxies: Vec<String>,
+    /// From URLs in the settings. They are treated as secrets.
+    pub(crate) passwords: Vec<String>,
 }
 
 impl NetworkSettings {
@@ -87,7 +89,7 @@ impl NetworkSettings {
             }
         }
         settings
-            .private
+            .proxies
             .extend(proxies.iter().filter_map(|name| host.variable(name)).map(str::to_owned));
 
         let in_home = |file| host.home().map(|home| home.join(file));
@@ -129,7 +131,7 @@ impl NetworkSettings {
             }
             let authority = word.split_once("://").and_then(|(_, rest)| rest.split('/').next());
             if let Some((login, _)) = authority.and_then(|authority| authority.rsplit_once('@')) {
-                self.private
+                self.passwords
                     .push(login.split_once(':').map_or(login, |(_, password)| password).to_owned());
             }
         }

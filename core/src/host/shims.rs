@@ -61,6 +61,26 @@ pub(super) fn look_through(found: PathBuf, host: &Host, project: &Path) -> Resul
     }
 }
 
+/// The Python that a venv was made from, if `found` is a venv's. A venv's own packages are in no
+/// key, and its path differs between machines.
+pub(super) fn base_of_venv(found: &Path) -> Option<PathBuf> {
+    let config = std::fs::read_to_string(found.parent()?.parent()?.join("pyvenv.cfg"))
+        .ok()
+        .filter(|_| guard::is_python(file_name(found)))?;
+    let home = config
+        .lines()
+        .filter_map(|line| line.split_once('='))
+        .find(|(key, _)| key.trim() == "home")?
+        .1
+        .trim();
+    let real = found.canonicalize().ok()?;
+    let same_content =
+        |path: &PathBuf| mlb_store::hash_file(path).ok() == mlb_store::hash_file(&real).ok();
+    let pythons = guard::guarded_in(Path::new(home)).into_iter().map(|(path, _)| path);
+    let named_alike = Some(Path::new(home).join(file_name(found)));
+    named_alike.into_iter().chain(pythons).find(same_content)
+}
+
 /// The version manager that can say what a shim runs.
 fn manager(found: &Path, script: Option<&str>) -> Option<PathBuf> {
     let name = file_name(found);

@@ -41,6 +41,8 @@ pub(crate) struct Tool {
     /// As the recipe has it.
     pub(crate) declared: String,
     pub(crate) version: String,
+    /// It was found in a venv, and stands for the Python behind that.
+    in_venv: Option<PathBuf>,
     /// The tool, then the programs that it runs if it is a script.
     pub(crate) programs: Vec<Program>,
 }
@@ -74,6 +76,13 @@ impl Toolbox {
         entries.collect::<Checked<_>>().map(Self)
     }
 
+    pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
+        self.0.values().filter_map(|tool| {
+            let (venv, base) = (tool.in_venv.as_ref()?.display(), tool.programs[0].path.display());
+            Some(format!("{venv} belongs to a venv; steps get the Python behind it, {base}, and none of the venv's packages"))
+        })
+    }
+
     pub(crate) fn get(&self, declared: &str) -> Option<&Tool> {
         self.0.get(declared)
     }
@@ -96,11 +105,14 @@ impl Finder<'_> {
         };
         let name = file_name(&found).to_owned();
         let found = shims::look_through(found, self.host, self.project)?;
+        let (in_venv, found) = match shims::base_of_venv(&found) {
+            Some(base) => (Some(found), base),
+            None => (None, found),
+        };
         let mut programs = vec![self.program(name, &found, true)?];
         let mut next = 0;
-        while let Some(script) = programs.get(next).map(|program| shims::script_text(&program.real))
-        {
-            for helper in script.iter().flat_map(|script| self.run_by(script)) {
+        while let Some(helpers) = programs.get(next).map(|program| self.run_by(program)) {
+            for helper in helpers {
                 if programs.len() < MAX_PROGRAMS
                     && programs
                         .iter()
@@ -112,7 +124,7 @@ impl Finder<'_> {
             next += 1;
         }
         let version = self.version(&programs[0], &found)?;
-        Ok(Tool { declared: declared.into(), version, programs })
+        Ok(Tool { declared: declared.into(), version, in_venv, programs })
     }
 
     fn by_name(&self, name: &str) -> Option<PathBuf> {
@@ -144,9 +156,25 @@ impl Finder<'_> {
         })
     }
 
-    /// The programs that a script names and that a step would otherwise lack or be denied: its
-    /// interpreter and, in a shell script, the compilers that it wraps.
-    fn run_by(&self, script: &str) -> Vec<Program> {
+    /// If it is a script: its interpreter and, for a shell script, the compilers that it wraps and
+    /// the files of its installation that it names.
+    fn run_by(&self, wrapper: &Program) -> Vec<Program> {
+        let script = shims::script_text(&wrapper.real).unwrap_or_default();
+        // As in `$(dirname "$0")/../libexec/real` and `$prefix/lib/real`.
+        let beside = |word: &str| {
+            let tail = &word[word.rfind('}').unwrap_or(0)..];
+            let candidates = wrapper
+                .real
+                .ancestors()
+                .skip(1)
+                .take(2)
+                .map(|folder| Some(folder.join(tail.split_once('/')?.1)));
+            let is_inside = |path: &PathBuf| {
+                path.is_file()
+                    && wrapper.installation.folders().iter().any(|folder| path.starts_with(folder))
+            };
+            candidates.filter_map(|path| path?.canonicalize().ok()).find(is_inside)
+        };
         let mut lines = script.lines();
         let shebang = lines.next().unwrap_or_default().trim_start_matches("#!");
         let is_shell = shebang
@@ -170,7 +198,7 @@ impl Finder<'_> {
                     shims::look_through(self.by_name(name)?, self.host, self.project).ok()?;
                 self.program(name.into(), &found, true).ok()
             } else {
-                None
+                self.program(name.into(), &beside(word)?, false).ok()
             }
         };
         words.filter(|word| seen.insert(*word)).filter_map(program).collect()
@@ -210,14 +238,16 @@ impl Tool {
         })
     }
 
-    /// Whether a symlink in the tree leads to this tool.
+    /// Whether the tree has a symlink to this tool, or a copy of a Python, which still needs its library.
     pub(crate) fn is_linked_from(&self, tree: &Tree) -> bool {
         let leads_here = |target: &Path| {
             self.programs
                 .iter()
                 .any(|program| target == program.path || Inode::of(target) == program.inode)
         };
-        tree.absolute_link_targets().into_iter().any(leads_here)
+        let is_copied =
+            |program: &Program| guard::is_python(&program.name) && tree.has_file(program.content);
+        tree.absolute_link_targets().into_iter().any(leads_here) || is_copied(&self.programs[0])
     }
 }
 
@@ -227,7 +257,7 @@ impl Program {
     }
 
     /// What makes it work inside a step.
-    pub(crate) fn mounts(&self) -> Vec<Mount> {
+    pub(crate) fn mounts(&self, has_system_path: bool) -> Vec<Mount> {
         let mut mounts: Vec<_> = self.installation.folders().iter().map(Mount::host).collect();
         if self.installation == Installation::SingleFile {
             mounts.push(Mount::new(&self.path, Source::Host(self.real.clone())));
@@ -236,19 +266,36 @@ impl Program {
             self.named_as.iter().map(|path| Mount::new(path, Source::Symlink(self.path.clone()))),
         );
         let launcher = Path::new(TOOLS).join(&self.name);
-        if self.is_on_path && launcher != self.path && !self.is_found_on_system_path() {
+        if self.is_on_path
+            && launcher != self.path
+            && !(has_system_path && self.is_found_on_system_path())
+        {
             // Python and nvcc look for their files beside the path that they were started by, so a
             // script starts them. A program that acts by its name needs a link with that name.
             mounts.push(if file_name(&self.path) == self.name || guard::is_python(&self.name) {
-                Mount::program(
-                    launcher,
-                    format!("#!/bin/sh\nexec {} \"$@\"\n", quoted(&self.path.to_string_lossy())),
-                )
+                starter(launcher, &self.path)
             } else {
                 Mount::new(launcher, Source::Symlink(self.path.clone()))
             });
         }
         mounts
+    }
+
+    /// Puts the other names that a compiler or Python has in its own folder on `PATH` too.
+    pub(crate) fn aliases(&self) -> Vec<Mount> {
+        let folder = self
+            .path
+            .parent()
+            .filter(|_| self.is_on_path && !self.installation.folders().is_empty());
+        let siblings = folder
+            .and_then(|folder| folder.read_dir().ok())
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path());
+        let same = siblings
+            .filter(|path| guard::is_guarded(file_name(path)) && Inode::of(path) == self.inode);
+        same.map(|path| starter(Path::new(TOOLS).join(file_name(&path)), &path)).collect()
     }
 
     fn is_found_on_system_path(&self) -> bool {
@@ -258,6 +305,10 @@ impl Program {
             .find(|path| is_program(path));
         first.is_some_and(|first| first == self.path)
     }
+}
+
+fn starter(at: PathBuf, program: &Path) -> Mount {
+    Mount::program(at, format!("#!/bin/sh\nexec {} \"$@\"\n", quoted(&program.to_string_lossy())))
 }
 
 /// As one word for a shell.

@@ -1,20 +1,24 @@
 //! From a recipe and a call to the graph of what the targets need.
 
+pub(crate) mod locking;
 mod scope;
+pub(crate) mod source;
 pub(crate) mod view;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use mlb_fetchers::PathSource;
-use mlb_store::{FileId, StepLabel};
+use mlb_store::{FileId, StepLabel, redact};
 
+use self::locking::Locking;
 use self::scope::{Probes, Scope};
+use self::source::{Content, Pinned};
 use self::view::View;
 use crate::host::tools::Toolbox;
 use crate::host::{Host, machine};
 use crate::mistake::{Checked, Mistake};
-use crate::recipe::source::SourceSpec;
+use crate::recipe::source::{Origin, SourceSpec};
 use crate::recipe::step::StepSpec;
 use crate::recipe::template::{self, Variable};
 use crate::recipe::value::Text;
@@ -26,12 +30,21 @@ const MAX_MATRIX: usize = 4096;
 /// A position in [`Plan::nodes`].
 pub(crate) type NodeId = usize;
 
+/// A param, and the values that a matrix takes for it.
+pub(crate) type Axis = (String, Vec<String>);
+
 #[derive(Debug, Default)]
 pub struct Request {
     /// Empty for the recipe's default.
     pub targets: Vec<String>,
     pub params: Vec<(String, String)>,
-    pub matrix: Vec<(String, Vec<String>)>,
+    pub matrix: Vec<Axis>,
+    /// In place of targets: every pinned source, for each combination of `choices`.
+    pub all_sources: bool,
+    /// The sources to resolve again and the network steps to salt anew; if empty, all of them.
+    pub update: Option<Vec<String>>,
+    /// Refuse to add a pin.
+    pub locked: bool,
 }
 
 pub(crate) struct Step {
@@ -41,16 +54,22 @@ pub(crate) struct Step {
     pub(crate) host_paths: Vec<PathBuf>,
     /// It uses `host.cpu`, so it may build for this processor.
     pub(crate) is_keyed_by_cpu: bool,
+    /// From the lock, for a network step that has been updated.
+    pub(crate) salt: Option<String>,
 }
 
 pub(crate) enum Work {
-    Source { source: Box<PathSource>, place: String },
+    Path(Box<PathSource>),
+    Pinned(Box<Pinned>),
     Step(Box<Step>),
 }
 
 /// A source or step, with one set of values for the params that it uses.
 pub(crate) struct Node {
     pub(crate) name: String,
+    pub(crate) place: String,
+    /// Neither it nor its dependencies use a param, a probe or a host fact.
+    pub(crate) is_fixed: bool,
     /// Those that it uses, itself or through its inputs.
     pub(crate) params: BTreeMap<String, String>,
     /// Those of `params` that the matrix varies, as `NAME=VALUE`.
@@ -63,14 +82,7 @@ impl Node {
     pub(crate) fn step(&self) -> Option<&Step> {
         match &self.work {
             Work::Step(step) => Some(step),
-            Work::Source { .. } => None,
-        }
-    }
-
-    pub(crate) fn place(&self) -> &str {
-        match &self.work {
-            Work::Step(step) => &step.view.place,
-            Work::Source { place, .. } => place,
+            _ => None,
         }
     }
 
@@ -83,7 +95,19 @@ impl Node {
     }
 
     pub(crate) fn dependencies(&self) -> impl Iterator<Item = NodeId> {
-        self.step().into_iter().flat_map(|step| step.view.dependencies())
+        self.step().into_iter().flat_map(|step| step.view.dependencies()).chain(self.container())
+    }
+
+    /// The trees whose content it takes to build or fetch it.
+    pub(crate) fn materials(&self) -> impl Iterator<Item = NodeId> {
+        self.step().into_iter().flat_map(|step| step.view.visible()).chain(self.container())
+    }
+
+    pub(crate) fn container(&self) -> Option<NodeId> {
+        match &self.work {
+            Work::Pinned(source) => source.container(),
+            _ => None,
+        }
     }
 
     /// Its name, and in a matrix what tells it from its siblings.
@@ -100,6 +124,7 @@ pub struct Plan {
     pub(crate) nodes: Vec<Node>,
     pub(crate) targets: Vec<NodeId>,
     pub(crate) toolbox: Toolbox,
+    pub(crate) locking: Locking,
     pub(crate) project: PathBuf,
     pub remotes: Vec<RemoteEntry>,
     pub warnings: Vec<String>,
@@ -109,63 +134,66 @@ impl Plan {
     /// Runs the probes that the targets need, and examines their tools.
     pub fn new(recipe: &Recipe, request: &Request, host: &Host) -> Checked<Self> {
         let probes = Probes::new(recipe, host);
+        let (nodes, targets, ids, remotes, warnings) = Default::default();
+        let locking = Locking::new(recipe, request)?;
         let mut planner = Planner {
             recipe,
-            request,
             host,
-            nodes: Vec::new(),
-            ids: HashMap::new(),
-            warnings: BTreeSet::new(),
-        };
-        let mut targets = Vec::new();
-        let mut remotes: Vec<RemoteEntry> = Vec::new();
-        for given in combinations(request)? {
-            let mut scope = Scope::new(&probes, given)?;
-            let (settings, _) = scope.read(|reader| recipe.settings(reader))?;
-            for target in planner.add_targets(&mut scope, &settings.name, settings.default)? {
-                if !targets.contains(&target) {
-                    targets.push(target);
-                }
-            }
-            for remote in settings.remotes {
-                if remotes.iter().all(|known| known.url != remote.url) {
-                    remotes.push(remote);
-                }
-            }
-        }
-        let Planner { nodes, warnings, .. } = planner;
-        let declared = nodes.iter().filter_map(Node::step).flat_map(|step| &step.spec.tools);
-        let toolbox = Toolbox::examine(declared, host, &recipe.folder)?;
-        Ok(Self {
+            probes: &probes,
+            locking,
             nodes,
             targets,
-            toolbox,
-            project: recipe.folder.clone(),
+            ids,
             remotes,
-            warnings: warnings.into_iter().collect(),
-        })
+            warnings,
+        };
+        if request.all_sources {
+            planner.add_all_sources(request)?;
+        } else {
+            let named: Vec<_> =
+                request.targets.iter().map(|name| recipe.position(name)).collect::<Checked<_>>()?;
+            planner.add_matrix(&request.params, &request.matrix, &named)?;
+        }
+        let Planner { nodes, targets, locking, remotes, mut warnings, .. } = planner;
+        locking.check(&nodes)?;
+        let declared = nodes.iter().filter_map(Node::step).flat_map(|step| &step.spec.tools);
+        let toolbox = Toolbox::examine(declared, host, &recipe.folder)?;
+        warnings.extend(toolbox.warnings());
+        let (project, warnings) = (recipe.folder.clone(), warnings.into_iter().collect());
+        Ok(Self { nodes, targets, toolbox, locking, project, remotes, warnings })
     }
 
     /// Keeps a canonical path that mlb writes to out of every `path` source.
-    pub fn leave_out(&mut self, path: &std::path::Path) {
+    pub fn leave_out(&mut self, path: &Path) {
         for node in &mut self.nodes {
-            if let Work::Source { source, .. } = &mut node.work {
+            if let Work::Path(source) = &mut node.work {
                 source.leave_out.push(path.to_owned());
             }
         }
     }
+
+    /// The recipe's folder, and those of its `path` sources.
+    pub fn users_folders(&self) -> impl Iterator<Item = &Path> {
+        let sources = self.nodes.iter().filter_map(|node| match &node.work {
+            Work::Path(source) => Some(source.path.as_path()),
+            _ => None,
+        });
+        sources.chain([self.project.as_path()])
+    }
 }
 
 /// The given params of each entry of the matrix.
-fn combinations(request: &Request) -> Checked<Vec<BTreeMap<&str, &str>>> {
+fn combinations<'a>(
+    params: &'a [(String, String)],
+    matrix: &'a [Axis],
+) -> Checked<Vec<BTreeMap<&'a str, &'a str>>> {
     let mut entries = vec![
-        request
-            .params
+        params
             .iter()
             .map(|(name, value)| (name.as_str(), value.as_str()))
             .collect::<BTreeMap<_, _>>(),
     ];
-    for (name, values) in &request.matrix {
+    for (name, values) in matrix {
         if entries.iter().any(|entry| entry.contains_key(name.as_str())) {
             return Err(Mistake::new(
                 format!("`{name}` is given twice"),
@@ -191,112 +219,157 @@ fn combinations(request: &Request) -> Checked<Vec<BTreeMap<&str, &str>>> {
 
 struct Planner<'a> {
     recipe: &'a Recipe,
-    request: &'a Request,
     host: &'a Host,
+    probes: &'a Probes<'a>,
+    locking: Locking,
     nodes: Vec<Node>,
+    targets: Vec<NodeId>,
     /// Entries of a matrix share a node that uses none of the params in which they differ.
     ids: HashMap<(usize, BTreeMap<String, String>), NodeId>,
+    remotes: Vec<RemoteEntry>,
     warnings: BTreeSet<String>,
 }
 
 impl Planner<'_> {
-    fn roots(&self, default: Option<Vec<Text>>) -> Checked<Vec<usize>> {
-        let recipe = self.recipe;
-        let roots = match default {
-            _ if !self.request.targets.is_empty() => {
-                self.request.targets.iter().map(|name| recipe.position(name)).collect()
+    /// Each pinned source, for every combination of the `choices` that it depends on.
+    fn add_all_sources(&mut self, request: &Request) -> Checked<()> {
+        Scope::new(self.probes, combinations(&request.params, &[])?.remove(0))?;
+        for (position, definition) in self.recipe.definitions.iter().enumerate() {
+            if !matches!(definition.read_unexpanded()?.0, Spec::Source(source) if source.lock && !matches!(source.origin, Origin::Path(_)))
+            {
+                continue;
             }
-            Some(names) => names
-                .iter()
-                .map(|name| recipe.position(&name.text).map_err(|mistake| mistake.at(&name.span)))
-                .collect(),
-            None => recipe.unused_steps(),
-        }?;
-        if roots.is_empty() {
-            return Err(Mistake::new(
-                "the recipe has no default target",
-                "name a target, or add a [step.NAME] with a `run`",
-            ));
+            let (mut axes, is_closed) = locking::axes(self.recipe, position)?;
+            axes.retain(|(name, _)| request.params.iter().all(|(given, _)| given != name));
+            self.add_matrix(&request.params, &axes, &[position])?;
+            if is_closed && request.params.is_empty() {
+                self.locking.note_complete(&definition.name.text);
+            }
         }
-        Ok(roots)
+        Ok(())
+    }
+
+    /// Without `named` targets, it takes the recipe's default.
+    fn add_matrix(
+        &mut self,
+        params: &[(String, String)],
+        matrix: &[Axis],
+        named: &[usize],
+    ) -> Checked<()> {
+        let recipe = self.recipe;
+        for given in combinations(params, matrix)? {
+            let mut scope = Scope::new(self.probes, given)?;
+            let (settings, _) = scope.read(|reader| recipe.settings(reader))?;
+            let roots = match settings.default {
+                _ if !named.is_empty() => Ok(named.to_vec()),
+                Some(names) => names
+                    .iter()
+                    .map(|name| {
+                        recipe.position(&name.text).map_err(|mistake| mistake.at(&name.span))
+                    })
+                    .collect(),
+                None => recipe.unused_steps(),
+            }?;
+            if roots.is_empty() {
+                return Err(Mistake::new(
+                    "the recipe has no default target",
+                    "name a target, or add a [step.NAME] with a `run`",
+                ));
+            }
+            self.add_targets(&mut scope, &settings.name, matrix, &roots)?;
+            for remote in settings.remotes {
+                if self.remotes.iter().all(|known| known.url != remote.url) {
+                    self.remotes.push(remote);
+                }
+            }
+        }
+        Ok(())
     }
 
     fn add_targets(
         &mut self,
         scope: &mut Scope,
         project: &str,
-        default: Option<Vec<Text>>,
-    ) -> Checked<Vec<NodeId>> {
+        matrix: &[Axis],
+        roots: &[usize],
+    ) -> Checked<()> {
         let recipe = self.recipe;
-        let roots = self.roots(default)?;
-        let needed = order::dependencies_first(recipe, &roots, |definition| {
+        let needed = order::dependencies_first(recipe, roots, |definition| {
             scope.read(|reader| definition.read(reader))
         })?;
         let mut ids: HashMap<&str, NodeId> = HashMap::new();
         for (position, spec, used) in needed {
             let name = &recipe.definitions[position].name;
             let mut params = scope.values(&used);
-            for reference in spec.references() {
-                params.extend(self.nodes[ids[reference.text.as_str()]].params.clone());
+            let mut is_fixed = used.is_empty();
+            for reference in spec.references(recipe) {
+                let dependency = &self.nodes[ids[reference.text.as_str()]];
+                params.extend(dependency.params.clone());
+                is_fixed &= dependency.is_fixed;
             }
             let id = *self.ids.entry((position, params.clone())).or_insert(self.nodes.len());
             if id == self.nodes.len() {
                 let work = match spec {
-                    Spec::Source(spec) => self.source(name, *spec)?,
+                    Spec::Source(spec) => self.source(*spec, &ids)?,
                     Spec::Step(spec) => self.step(name, *spec, &used, &ids)?,
                 };
-                self.nodes.push(self.node(project, name, params, work));
+                let shown: BTreeMap<_, _> =
+                    params.iter().map(|(name, value)| (name.clone(), redact(value))).collect();
+                let variant = matrix
+                    .iter()
+                    .filter_map(|(name, _)| Some(format!("{name}={}", shown.get(name)?)))
+                    .collect();
+                let values: String =
+                    shown.iter().map(|(name, value)| format!("{name}={value}\0")).collect();
+                let label = StepLabel {
+                    project: project.into(),
+                    step: name.text.clone(),
+                    variant: FileId::of(values.as_bytes()),
+                };
+                let place = match &work {
+                    Work::Step(step) => step.view.place.clone(),
+                    _ => layout::default_place(&name.text),
+                };
+                self.nodes.push(Node {
+                    name: name.text.clone(),
+                    place,
+                    variant,
+                    params,
+                    is_fixed,
+                    label,
+                    work,
+                });
             }
             ids.insert(&name.text, id);
         }
-        Ok(roots.iter().map(|root| ids[recipe.definitions[*root].name.text.as_str()]).collect())
+        for root in roots {
+            let id = ids[recipe.definitions[*root].name.text.as_str()];
+            if !self.targets.contains(&id) {
+                self.targets.push(id);
+            }
+        }
+        Ok(())
     }
 
-    fn node(
-        &self,
-        project: &str,
-        name: &Text,
-        params: BTreeMap<String, String>,
-        work: Work,
-    ) -> Node {
-        let varied = self
-            .request
-            .matrix
-            .iter()
-            .filter_map(|(name, _)| Some(format!("{name}={}", params.get(name)?)));
-        let values: String =
-            params.iter().map(|(name, value)| format!("{name}={value}\0")).collect();
-        let label = StepLabel {
-            project: project.into(),
-            step: name.text.clone(),
-            variant: FileId::of(values.as_bytes()),
+    fn source(&self, spec: SourceSpec, ids: &HashMap<&str, NodeId>) -> Checked<Work> {
+        let (recipe, host) = (self.recipe, self.host);
+        let (container, inside) = recipe
+            .container_of(&spec)
+            .map(|(name, inside)| (ids[name.text.as_str()], inside.into()))
+            .unzip();
+        let SourceSpec { name, origin, lock } = spec;
+        let declared = match origin {
+            Origin::Path(spec) => {
+                return Ok(Work::Path(Box::new(source::path(&name, *spec, recipe, host)?)));
+            }
+            Origin::Declared(declared) => declared,
+            Origin::Packages(spec) => source::packages(&name, spec, inside, recipe, host)?,
         };
-        Node { name: name.text.clone(), variant: varied.collect(), params, label, work }
-    }
-
-    fn source(&self, name: &Text, spec: SourceSpec) -> Checked<Work> {
-        let SourceSpec { path, include, exclude, gitignore } = spec;
-        let project = self.recipe.folder.clone();
-        let found =
-            std::fs::canonicalize(self.host.locate(&path.text, &project)).map_err(|error| {
-                let message =
-                    format!("cannot read {:?} for the source `{}`: {error}", path.text, name.text);
-                path.mistake(
-                    message,
-                    "name a file or folder; a relative path starts at the recipe's folder",
-                )
-            })?;
-        let leave_out = vec![self.recipe.file.clone()];
-        let source = PathSource {
-            name: name.text.clone(),
-            path: found,
-            project,
-            include,
-            exclude,
-            gitignore,
-            leave_out,
+        let content = match container {
+            Some(container) => Content::InSource(container),
+            None => Content::Loaded(Box::new(source::load(&name, &declared, recipe)?)),
         };
-        Ok(Work::Source { source: Box::new(source), place: layout::default_place(&name.text) })
+        Ok(Work::Pinned(Box::new(Pinned { declared, content, is_locked: lock, span: name.span })))
     }
 
     fn step(
@@ -317,6 +390,12 @@ impl Planner<'_> {
                     written.mistake(message, "name the one folder that it needs, without `..`")
                 );
             }
+            if let Err(error) = path.metadata() {
+                return Err(written.mistake(
+                    format!("cannot read the host's {}: {error}", path.display()),
+                    "install it, or correct the path",
+                ));
+            }
             host_paths.push(path);
         }
         let is_keyed_by_cpu = used.contains(&Variable::Cpu);
@@ -334,6 +413,7 @@ impl Planner<'_> {
                 name.text
             ));
         }
-        Ok(Work::Step(Box::new(Step { spec, view, host_paths, is_keyed_by_cpu })))
+        let salt = self.locking.salt(&name.text).filter(|_| spec.network);
+        Ok(Work::Step(Box::new(Step { spec, view, host_paths, is_keyed_by_cpu, salt })))
     }
 }

@@ -33,12 +33,10 @@ impl View {
     ) -> Checked<Self> {
         let base = spec.extends.as_ref().map(&id_of);
         let place = match (&spec.place, base) {
-            (Some(place), Some(base)) if place.text != nodes[base].place() => {
+            (Some(place), Some(base)) if place.text != nodes[base].place => {
                 let message = format!(
                     "`{}` extends `{}`, whose place is {}",
-                    name.text,
-                    nodes[base].name,
-                    nodes[base].place()
+                    name.text, nodes[base].name, nodes[base].place
                 );
                 return Err(place.mistake(
                     message,
@@ -46,7 +44,7 @@ impl View {
                 ));
             }
             (Some(place), _) => place.text.clone(),
-            (None, Some(base)) => nodes[base].place().to_owned(),
+            (None, Some(base)) => nodes[base].place.clone(),
             (None, None) => layout::default_place(&name.text),
         };
 
@@ -65,7 +63,7 @@ impl View {
         let covered = |id: NodeId| {
             let rivals = inputs.iter().map(|(other, _)| *other).chain(base);
             rivals
-                .filter(|other| nodes[*other].place() == nodes[id].place())
+                .filter(|other| nodes[*other].place == nodes[id].place)
                 .any(|other| ancestors(other).any(|ancestor| ancestor == id))
         };
         let mounted: Vec<_> = inputs.iter().copied().filter(|(id, _)| !covered(*id)).collect();
@@ -91,22 +89,22 @@ impl View {
             Ok(())
         };
         for (id, span) in &mounted {
-            take(nodes[*id].place().to_owned(), *id, span)?;
+            take(nodes[*id].place.clone(), *id, span)?;
         }
         let mut aliases = BTreeMap::new();
         for (id, span) in
             inputs.iter().copied().chain(base.zip(spec.extends.as_ref().map(|name| &name.span)))
         {
             let alias = layout::default_place(&nodes[id].name);
-            if alias != nodes[id].place() {
+            if alias != nodes[id].place {
                 take(alias.clone(), id, span)?;
-                aliases.insert(alias, nodes[id].place().to_owned());
+                aliases.insert(alias, nodes[id].place.clone());
             }
         }
 
         let workdir = match (&spec.workdir, base) {
             (Some(workdir), _) => {
-                format!("{}{}", nodes[id_of(&workdir.tree)].place(), workdir.inside)
+                format!("{}{}", nodes[id_of(&workdir.tree)].place, workdir.inside)
             }
             (None, Some(_)) => place.clone(),
             (None, None) => layout::EMPTY_WORKDIR.into(),

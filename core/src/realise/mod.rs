@@ -1,31 +1,45 @@
 //! Realising a plan: for each node, look in the store, then in each remote, else build it.
 
+mod context;
+mod pins;
 mod report;
 mod scheduler;
 mod slots;
+mod sources;
 mod state;
-mod tasks;
+mod steps;
+mod summary;
+mod tiers;
 
 use std::num::NonZero;
 
 use mlb_store::{Cancel, Remote, Store};
 
+use self::context::Context;
 pub use self::report::{Event, Report, Status, StepReport};
 use self::scheduler::Scheduler;
-use self::tasks::Context;
 use crate::{Host, Plan};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     Build,
-    /// Take results from the store and the remotes only.
+    /// Run no step.
     NoBuild,
-    /// Like `NoBuild`, but nothing is downloaded, pushed or recorded.
+    /// Like `NoBuild`, but nothing is fetched, pushed or recorded.
     DryRun,
     /// Like `NoBuild`, but for the content of all that the targets depend on.
     Pull,
     /// Like `NoBuild`, but only to push.
     Push,
+    /// Pin the targets, which are sources.
+    Lock,
+}
+
+impl Mode {
+    /// Whether a pinned source may be fetched from upstream.
+    fn may_fetch(self) -> bool {
+        matches!(self, Self::Build | Self::NoBuild | Self::Lock)
+    }
 }
 
 #[derive(Debug)]
@@ -38,11 +52,13 @@ pub struct Options {
     pub download: bool,
     /// Run the targets even if they have results.
     pub rebuild: bool,
+    /// Use the network neither for sources nor for steps.
+    pub offline: bool,
 }
 
 impl Options {
     pub fn new(mode: Mode) -> Self {
-        Self { mode, jobs: None, keep_going: true, download: true, rebuild: false }
+        Self { mode, jobs: None, keep_going: true, download: true, rebuild: false, offline: false }
     }
 }
 
@@ -59,5 +75,6 @@ pub fn realise(
 ) -> Report {
     let context = Context::new(plan, store, remotes, host, options, cancel, on_event);
     plan.warnings.iter().for_each(|warning| context.warn(warning.clone()));
+    context.write_salts();
     std::thread::scope(|threads| Scheduler::new(&context, threads).run())
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use mlb_store::{Checkout, Key, OutputId, StepLabel};
+use mlb_store::{Checkout, Key, OutputId, StepLabel, Traffic};
 
 use crate::Failure;
 
@@ -14,7 +14,8 @@ pub enum Status {
     Local,
     Remote,
     Failed,
-    /// Not attempted or not finished, because of a failure or an interruption.
+    /// Not attempted or not finished, because of a failure or an interruption; or a pinned source
+    /// that is not here and was not needed.
     Skipped,
     /// It would have to be built.
     Missing,
@@ -30,6 +31,8 @@ pub struct StepReport {
     pub params: BTreeMap<String, String>,
     pub label: StepLabel,
     pub is_source: bool,
+    /// A source from upstream.
+    pub is_pinned: bool,
     pub status: Status,
     pub key: Option<Key>,
     pub output: Option<OutputId>,
@@ -56,6 +59,10 @@ pub struct Report {
     pub pull_errors: Vec<String>,
     /// Why something could not be pushed.
     pub push_errors: Vec<String>,
+    /// Why `mlb lock` could not write the lock.
+    pub lock_error: Option<String>,
+    /// What was downloaded from sources' servers.
+    pub upstream: Traffic,
 }
 
 #[derive(Debug)]
@@ -64,7 +71,11 @@ pub enum Event<'a> {
         title: &'a str,
         reason: Option<&'a str>,
     },
-    /// Another process is building the same key.
+    /// A source is being fetched from upstream.
+    Fetching {
+        title: &'a str,
+    },
+    /// The same key is being built, by this process or another.
     Waiting {
         title: &'a str,
     },

@@ -11,12 +11,14 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use mlb_store::{Output, Use};
+use mlb_store::Output;
 
+use super::context::{Attempt, Context, Outcome};
 use super::slots::Slots;
 use super::state::{Binding, Phase, Resolved, State};
-use super::tasks::{Attempt, Context, Materials, Outcome, Upload};
-use super::{Event, Mode, Report, Status, StepReport};
+use super::steps::Materials;
+use super::tiers::Upload;
+use super::{Event, Mode, Report, Status};
 use crate::Failure;
 use crate::derive::{self, HostFacts};
 use crate::host::machine;
@@ -29,7 +31,10 @@ const POLL: Duration = Duration::from_millis(50);
 enum Task {
     Snapshot,
     LookUp,
+    /// Content from the store or a remote.
     Fetch,
+    /// A source from upstream.
+    Acquire,
     Build,
     Push,
 }
@@ -42,6 +47,7 @@ impl Task {
             Self::Snapshot => 4,
             Self::LookUp => 16,
             Self::Fetch => 2,
+            Self::Acquire => 8,
             Self::Build => usize::MAX,
             Self::Push => 1,
         }
@@ -95,13 +101,14 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
             if !self.is_stopping() {
                 (0..self.nodes.len()).for_each(|id| self.resolve(id));
                 self.start_fetches();
+                (0..self.nodes.len()).for_each(|id| self.start_acquiring(id));
                 (0..self.nodes.len()).for_each(|id| self.start_build(id));
             }
             self.start_push();
             let finished = match (self.is_waiting_for_key, self.running.is_empty()) {
                 (true, _) => self.reports.1.recv_timeout(POLL).ok(),
                 (false, false) => self.reports.1.recv().ok(),
-                (false, true) => return self.report(),
+                (false, true) => return self.context.conclude(&self.states),
             };
             finished.into_iter().for_each(|finished| self.finish(finished));
         }
@@ -137,39 +144,47 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
     }
 
     fn resolve(&mut self, id: NodeId) {
-        let node = &self.nodes[id];
-        let state = &self.states[id];
-        if state.busy || matches!(state.phase, Phase::Bound | Phase::Ended) {
-            return;
-        }
-        let step = match &node.work {
-            Work::Source { source, place } if self.has_room_for(Task::Snapshot) => {
-                return self
-                    .spawn(id, Task::Snapshot, move |context| context.snapshot(source, place));
+        let (node, state) = (&self.nodes[id], &self.states[id]);
+        let needed: Vec<_> = match state.phase {
+            _ if state.busy => return,
+            Phase::Bound | Phase::Ended => return,
+            Phase::Unresolved => {
+                node.dependencies().filter(|id| !self.states[*id].has_output()).collect()
             }
-            Work::Source { .. } => return,
-            Work::Step(step) => step,
-        };
-        // With a key, only the trees that the script needs can still hold it back.
-        let needed: Vec<_> = if state.phase == Phase::Unresolved {
-            step.view.dependencies().collect()
-        } else {
-            step.view.visible().collect()
+            Phase::ToLookUp => Vec::new(),
+            Phase::ToBuild => node.materials().collect(),
         };
         if let Some(ending) = needed.iter().find_map(|needed| self.states[*needed].ending) {
             return self.end(id, if ending == Status::Missing { ending } else { Status::Skipped });
         }
-        if state.phase == Phase::Unresolved
-            && needed.iter().all(|needed| self.states[*needed].phase == Phase::Bound)
-        {
-            self.derive(id, step);
+        match &node.work {
+            _ if state.phase != Phase::Unresolved || !needed.is_empty() => {}
+            Work::Path(source) if self.has_room_for(Task::Snapshot) => {
+                self.spawn(id, Task::Snapshot, move |context| context.snapshot(id, source));
+            }
+            Work::Path(_) => {}
+            Work::Pinned(_) => self.find_pin(id),
+            Work::Step(step) => self.derive(id, step),
         }
-        if let (Phase::ToLookUp, Some(resolved)) =
-            (self.states[id].phase, &self.states[id].resolved)
+        if let (Phase::ToLookUp, Some(key)) = (self.states[id].phase, self.states[id].key())
             && self.has_room_for(Task::LookUp)
         {
-            let key = resolved.key;
             self.spawn(id, Task::LookUp, move |context| context.look_up(key));
+        }
+    }
+
+    fn find_pin(&mut self, id: NodeId) {
+        let (context, node) = (self.context, &self.nodes[id]);
+        let container = node.container().map(|container| self.output_of(container).own.tree);
+        self.states[id].binding = None;
+        let Some(entry) = context.plan.locking.known_pin(node, container) else {
+            self.states[id].phase = Phase::ToBuild;
+            return;
+        };
+        let pin = context.keep_pin(id, &entry.spec, entry.pin.clone(), entry.read_from);
+        match context.bind_pin(id, &entry.spec, pin) {
+            Ok(binding) => self.bind(id, binding),
+            Err(failure) => self.fail(id, failure),
         }
     }
 
@@ -201,13 +216,20 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
             return;
         }
         (state.binding, state.is_elsewhere, state.reason) = (None, false, None);
-        if !step.spec.cache {
+        // A push does not run an uncached step, and follows its last output.
+        if !step.spec.cache && context.options.mode != Mode::Push {
             state.reason = Some("it is never cached".into());
             return self.miss(id);
         }
         match context.store.result(key) {
-            Ok(Some(result)) => self.hit(id, Binding::of_result(result, Status::Local)),
-            Ok(None) if context.remotes.is_empty() => self.miss(id),
+            Ok(Some(result)) => {
+                let binding = Binding::of_result(result, Status::Local);
+                self.hit(
+                    id,
+                    Binding { result: binding.result.filter(|_| step.spec.cache), ..binding },
+                );
+            }
+            Ok(None) if context.remotes.is_empty() || !step.spec.cache => self.miss(id),
             Ok(None) => state.phase = Phase::ToLookUp,
             Err(error) => self.fail(id, error.into()),
         }
@@ -228,9 +250,11 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         if let (None, Some(resolved)) = (&state.reason, &state.resolved) {
             state.reason = self.context.reason(id, resolved);
         }
-        match self.context.options.mode {
-            Mode::Build => state.phase = Phase::ToBuild,
-            _ => self.end(id, Status::Missing),
+        let mode = self.context.options.mode;
+        if mode == Mode::Build || (mode.may_fetch() && self.nodes[id].step().is_none()) {
+            state.phase = Phase::ToBuild;
+        } else {
+            self.end(id, Status::Missing);
         }
     }
 
@@ -240,20 +264,23 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         let before = state.binding.replace(binding.clone());
         state.phase = Phase::Bound;
         let differs = before.as_ref().map(|before| before.output != binding.output);
-        if binding.status == Status::Built {
+        if binding.status == Status::Built && binding.pin.is_none() {
             state.differs = differs;
         }
         if differs == Some(true) {
             self.unresolve_dependents(id);
         }
+        let gained_result = before.is_some_and(|before| before.result.is_none());
         let is_news = !was_bound || differs == Some(true);
-        if is_news && self.nodes[id].step().is_some() {
-            (self.context.on_event)(Event::Settled(&self.step_report(id)));
+        if is_news && (self.nodes[id].step().is_some() || binding.status == Status::Built) {
+            (self.context.on_event)(Event::Settled(
+                &self.context.step_report(id, &self.states[id]),
+            ));
         }
         // What came from the only remote is on it. With others, it may be needed there too.
         let may_be_lacking = match binding.status {
             Status::Remote => self.context.remotes.len() > 1,
-            _ => is_news,
+            _ => is_news || gained_result,
         };
         if let Some(result) = binding.result.filter(|_| may_be_lacking) {
             let similar = self.nodes[id].dependencies().filter_map(|id| self.states[id].bound());
@@ -280,7 +307,7 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
 
     fn end(&mut self, id: NodeId, status: Status) {
         (self.states[id].phase, self.states[id].ending) = (Phase::Ended, Some(status));
-        (self.context.on_event)(Event::Settled(&self.step_report(id)));
+        (self.context.on_event)(Event::Settled(&self.context.step_report(id, &self.states[id])));
     }
 
     fn fail(&mut self, id: NodeId, failure: Failure) {
@@ -290,51 +317,66 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         self.end(id, status);
     }
 
-    fn start_fetches(&mut self) {
+    /// For each node whose content matters: whether it must be here, or only somewhere.
+    fn wanted_content(&self) -> Vec<Option<bool>> {
         let (options, plan) = (self.context.options, self.context.plan);
-        // For each node whose content matters: whether it must be here, or only somewhere.
+        let may_download = options.mode != Mode::DryRun;
         let mut wanted = vec![(options.mode == Mode::Pull).then_some(true); self.nodes.len()];
-        if options.mode != Mode::Push {
-            let download = options.download && options.mode != Mode::DryRun;
-            plan.targets.iter().for_each(|target| wanted[*target] = Some(download));
+        if !matches!(options.mode, Mode::Push | Mode::Lock) {
+            plan.targets
+                .iter()
+                .for_each(|target| wanted[*target] = Some(options.download && may_download));
         }
-        for (node, state) in self.nodes.iter().zip(&self.states) {
-            if let (Some(step), Phase::ToBuild) = (node.step(), state.phase) {
-                step.view.visible().for_each(|needed| wanted[needed] = Some(true));
-            }
+        for (node, _) in
+            self.nodes.iter().zip(&self.states).filter(|(_, state)| state.phase == Phase::ToBuild)
+        {
+            node.materials().for_each(|needed| wanted[needed] = Some(may_download));
         }
-        for (id, download) in wanted.into_iter().enumerate() {
+        wanted
+    }
+
+    fn start_fetches(&mut self) {
+        for (id, download) in self.wanted_content().into_iter().enumerate() {
             let state = &self.states[id];
             let (Some(download), Some(bound)) = (download, state.bound()) else { continue };
-            if state.busy
-                || bound.checkout.is_some()
-                || (state.is_elsewhere && !download)
-                || !self.has_room_for(Task::Fetch)
-            {
+            let is_done = bound.checkout.is_some() || (state.is_elsewhere && !download);
+            if state.busy || is_done || !self.has_room_for(Task::Fetch) {
                 continue;
             }
-            match (&self.nodes[id].work, &state.resolved) {
-                (Work::Source { source, place }, _) => {
-                    let tree = bound.output.own.tree;
-                    self.spawn(id, Task::Fetch, move |context| {
-                        context.check_snapshot(source, place, tree)
-                    });
+            let (node, bound, key) = (&self.nodes[id], bound.clone(), state.key());
+            let base = node.base().map(|base| self.output_of(base).own.tree);
+            self.spawn(id, Task::Fetch, move |context| match (&node.work, key) {
+                (Work::Path(source), _) => {
+                    context.check_snapshot(id, source, bound.output.own.tree)
                 }
-                (Work::Step(step), Some(resolved)) => {
-                    let (key, bound) = (resolved.key, bound.clone());
-                    let base = step.view.base.map(|base| self.output_of(base).own.tree);
-                    self.spawn(id, Task::Fetch, move |context| {
-                        context.fetch(id, key, &bound, base, download)
-                    });
-                }
-                (Work::Step(_), None) => {}
-            }
+                (Work::Step(_), Some(key)) => context.fetch_step(id, key, &bound, base, download),
+                _ => context.fetch_pinned(id, &bound, download),
+            });
+        }
+    }
+
+    fn start_acquiring(&mut self, id: NodeId) {
+        let (Work::Pinned(source), state) = (&self.nodes[id].work, &self.states[id]) else {
+            return;
+        };
+        let container = source.container().map(|container| &self.states[container]);
+        // A dry run leaves a container where it is, and then finds this source missing.
+        let is_out_of_reach =
+            |state: &State| state.is_elsewhere && self.context.options.mode == Mode::DryRun;
+        let is_ready =
+            container.is_none_or(|state| state.checkout().is_some() || is_out_of_reach(state));
+        if state.is_idle_in(Phase::ToBuild) && is_ready && self.has_room_for(Task::Acquire) {
+            let (container, lost) =
+                (container.and_then(State::checkout).cloned(), state.binding.clone());
+            self.spawn(id, Task::Acquire, move |context| {
+                context.acquire(id, source, container.as_ref(), lost.as_ref())
+            });
         }
     }
 
     fn materials(&self, step: &Step) -> Option<Materials> {
         let checkout = |id: NodeId| self.states[id].checkout().cloned();
-        let input = |id: &NodeId| Some((self.nodes[*id].place().to_owned(), checkout(*id)?));
+        let input = |id: &NodeId| Some((self.nodes[*id].place.clone(), checkout(*id)?));
         let needed = |id: &NodeId| (self.nodes[*id].name.clone(), self.output_of(*id).own.clone());
         Some(Materials {
             base: match step.view.base {
@@ -445,6 +487,7 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
                 state.is_elsewhere = true;
                 state.binding.iter_mut().for_each(|binding| binding.status = Status::Remote);
             }
+            Ok(Outcome::NotFound) if task == Task::Acquire => self.end(id, Status::Missing),
             Ok(Outcome::NotFound) => {
                 if task == Task::Fetch {
                     state.reason =
@@ -452,62 +495,6 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
                 }
                 self.miss(id);
             }
-        }
-    }
-
-    fn step_report(&self, id: NodeId) -> StepReport {
-        let (node, state, store) = (&self.nodes[id], &self.states[id], self.context.store);
-        let key = state.resolved.as_ref().map(|resolved| resolved.key);
-        let output = state.bound().map(|binding| &binding.output);
-        let status = state.status();
-        StepReport {
-            name: node.name.clone(),
-            variant: node.variant.clone(),
-            title: node.title(),
-            params: node.params.clone(),
-            label: node.label.clone(),
-            is_source: node.step().is_none(),
-            status,
-            key,
-            output: output.map(Output::id),
-            time: state.time,
-            path: output
-                .filter(|_| !state.is_elsewhere || state.checkout().is_some())
-                .and_then(|output| store.unchecked_path(output.own.tree)),
-            checkout: state.checkout().cloned(),
-            log: key.map(|key| store.log_path(key)).filter(|log| log.exists()),
-            reason: state
-                .reason
-                .clone()
-                .filter(|_| !matches!(status, Status::Local | Status::Remote)),
-            differs: state.differs,
-            failure: state.failure.clone(),
-        }
-    }
-
-    fn report(self) -> Report {
-        let context = self.context;
-        let steps: Vec<_> = (0..self.nodes.len()).map(|id| self.step_report(id)).collect();
-        if context.options.mode != Mode::DryRun {
-            let used = steps
-                .iter()
-                .zip(&self.states)
-                .filter(|(step, _)| step.output.is_some() || step.failure.is_some());
-            let uses = used.filter_map(|(step, state)| {
-                let tree =
-                    step.path.as_ref().and(state.bound()).map(|binding| binding.output.own.tree);
-                Some(Use { label: step.label.clone(), key: step.key?, tree })
-            });
-            if let Err(error) = context.store.record_uses(uses.collect()) {
-                context.warn(format!("this run is missing from the store's index: {error}"));
-            }
-        }
-        let troubles = context.troubles();
-        Report {
-            steps,
-            targets: context.plan.targets.clone(),
-            pull_errors: troubles.pull.iter().cloned().collect(),
-            push_errors: troubles.push.iter().cloned().collect(),
         }
     }
 }

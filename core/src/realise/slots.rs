@@ -10,12 +10,19 @@ pub(super) struct Slots {
     machine: Share,
     free: Share,
     free_jobs: u32,
+    /// Running steps without `cpus`.
+    undeclared: u32,
 }
 
 impl Slots {
     pub(super) fn new(jobs: Option<NonZero<u32>>) -> Self {
         let machine = Share { cpus: machine::cores(), memory: machine::memory() };
-        Self { machine, free: machine, free_jobs: jobs.map_or(machine.cpus, NonZero::get) }
+        Self {
+            machine,
+            free: machine,
+            free_jobs: jobs.map_or(machine.cpus, NonZero::get),
+            undeclared: 0,
+        }
     }
 
     /// A step reserves only what it declares, and never more than there is: it then runs alone.
@@ -28,13 +35,17 @@ impl Slots {
 
     pub(super) fn have_room_for(&self, spec: &StepSpec) -> bool {
         let wanted = self.reservation(spec);
-        self.free_jobs > 0 && wanted.cpus <= self.free.cpus && wanted.memory <= self.free.memory
+        // Steps without `cpus` count as one core against reservations, and only `-j` bounds them alone.
+        let nothing_reserved = spec.cpus.is_none() && self.free.cpus == self.machine.cpus;
+        let has_cores = nothing_reserved || wanted.cpus.max(1) + self.undeclared <= self.free.cpus;
+        self.free_jobs > 0 && has_cores && wanted.memory <= self.free.memory
     }
 
     /// Gives what the step is told that it may use: the whole machine, where it declares nothing.
     pub(super) fn take(&mut self, spec: &StepSpec) -> Share {
         let taken = self.reservation(spec);
         self.free_jobs -= 1;
+        self.undeclared += u32::from(spec.cpus.is_none());
         self.free.cpus -= taken.cpus;
         self.free.memory -= taken.memory;
         Share {
@@ -46,6 +57,7 @@ impl Slots {
     pub(super) fn give_back(&mut self, spec: &StepSpec) {
         let taken = self.reservation(spec);
         self.free_jobs += 1;
+        self.undeclared -= u32::from(spec.cpus.is_none());
         self.free.cpus += taken.cpus;
         self.free.memory += taken.memory;
     }

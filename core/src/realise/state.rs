@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use mlb_fetchers::Pin;
 use mlb_store::{BuildResult, Checkout, Derivation, Key, Output, Sealed};
 
 use super::Status;
@@ -30,12 +31,20 @@ pub(super) struct Resolved<'a> {
     pub(super) tools: Vec<&'a Tool>,
 }
 
+/// A source with its pin, which is its derivation.
+pub(super) struct Pinning {
+    pub(super) pin: Pin,
+    pub(super) derivation: Derivation,
+    pub(super) key: Key,
+}
+
 /// The one output that a run uses for a node.
 #[derive(Clone)]
 pub(super) struct Binding {
     pub(super) output: Output,
-    /// `path` sources and uncached steps have none.
+    /// What a push sends. `path` sources and uncached steps have none.
     pub(super) result: Option<Arc<Sealed<BuildResult>>>,
+    pub(super) pin: Option<Arc<Pinning>>,
     pub(super) checkout: Option<Checkout>,
     pub(super) status: Status,
 }
@@ -45,6 +54,7 @@ impl Binding {
         Self {
             output: result.record.output.clone(),
             result: Some(Arc::new(result)),
+            pin: None,
             checkout: None,
             status,
         }
@@ -83,6 +93,18 @@ impl State<'_> {
 
     pub(super) fn checkout(&self) -> Option<&Checkout> {
         self.bound()?.checkout.as_ref()
+    }
+
+    /// Whether dependents can be given keys. That takes no content, so it holds where only the
+    /// content was found to be missing.
+    pub(super) fn has_output(&self) -> bool {
+        self.binding.is_some()
+            && (self.phase == Phase::Bound || self.ending == Some(Status::Missing))
+    }
+
+    pub(super) fn key(&self) -> Option<Key> {
+        let of_pin = || Some(self.binding.as_ref()?.pin.as_ref()?.key);
+        self.resolved.as_ref().map(|resolved| resolved.key).or_else(of_pin)
     }
 
     pub(super) fn status(&self) -> Status {

@@ -10,7 +10,7 @@ pub(crate) mod template;
 mod units;
 pub(crate) mod value;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -81,15 +81,28 @@ pub(crate) enum Spec {
 
 impl Spec {
     /// The sources and steps that it names.
-    pub(crate) fn references(&self) -> Vec<Text> {
+    pub(crate) fn references(&self, recipe: &Recipe) -> Vec<Text> {
         match self {
-            Self::Source(_) => Vec::new(),
+            Self::Source(source) => {
+                recipe.container_of(source).map(|(name, _)| name).into_iter().collect()
+            }
             Self::Step(step) => step.extends.iter().chain(&step.inputs).cloned().collect(),
         }
     }
 }
 
 impl Definition {
+    /// Reads it without values, and also gives the variables that it uses.
+    pub(crate) fn read_unexpanded(&self) -> Checked<(Spec, BTreeSet<Variable>)> {
+        Reader::unexpanded(|reader| self.read(reader))
+    }
+
+    pub(crate) fn has_expression_in(&self, key: &str) -> bool {
+        self.table
+            .get(key)
+            .is_some_and(|value| value.text().is_ok_and(|text| text.text.contains(template::OPEN)))
+    }
+
     pub(crate) fn read(&self, reader: &mut Reader) -> Checked<Spec> {
         Ok(if self.is_step {
             Spec::Step(Box::new(StepSpec::read(&self.name, &self.table, reader)?))
@@ -201,6 +214,14 @@ impl Recipe {
             .ok_or_else(|| Mistake::unknown("source or step", name, known))
     }
 
+    /// The source that holds this one's file of packages, and the file's path in it.
+    pub(crate) fn container_of<'s>(&self, source: &'s SourceSpec) -> Option<(Text, &'s str)> {
+        let is_source = |name: &str| {
+            self.positions.get(name).is_some_and(|position| !self.definitions[*position].is_step)
+        };
+        source.container().filter(|(name, _)| is_source(&name.text))
+    }
+
     pub(crate) fn settings(&self, reader: &mut Reader) -> Checked<Settings> {
         let mut remotes = Vec::new();
         for entry in self.top.get("remote").map(Value::list).transpose()?.unwrap_or_default() {
@@ -266,13 +287,12 @@ impl Recipe {
     /// The cached steps that no other cached step uses. Only names that need no values count, so
     /// that choosing targets runs no probe.
     pub(crate) fn unused_steps(&self) -> Checked<Vec<usize>> {
-        let mut unexpanded = |_: &Template| Ok(None);
         let (mut cached, mut used) = (Vec::new(), HashSet::new());
         for (position, definition) in self.definitions.iter().enumerate() {
-            let spec = definition.read(&mut Reader::new(&mut unexpanded))?;
+            let (spec, _) = definition.read_unexpanded()?;
             if matches!(&spec, Spec::Step(step) if step.cache) {
                 cached.push(position);
-                used.extend(spec.references().into_iter().map(|name| name.text));
+                used.extend(spec.references(self).into_iter().map(|name| name.text));
             }
         }
         cached.retain(|position| !used.contains(&self.definitions[*position].name.text));

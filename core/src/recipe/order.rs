@@ -50,7 +50,7 @@ pub(crate) fn dependencies_first<T>(
                         .map(|open| recipe.definitions[open].name.text.as_str())
                         .collect();
                     return Err(name.mistake(
-                        format!("these steps form a cycle: {}", names.join(" -> ")),
+                        format!("these form a cycle: {}", names.join(" -> ")),
                         "remove one of these links",
                     ));
                 }
@@ -60,7 +60,7 @@ pub(crate) fn dependencies_first<T>(
         if marks[next] == Mark::New {
             marks[next] = Mark::Open;
             let (spec, extra) = read(&recipe.definitions[next])?;
-            let references = spec.references().into_iter();
+            let references = spec.references(recipe).into_iter();
             stack.push(((next, spec, extra), references));
         }
     }

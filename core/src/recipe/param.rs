@@ -1,7 +1,9 @@
 //! `[params]`.
 
+use std::collections::BTreeSet;
+
 use super::reader::Reader;
-use super::template::{Scalar, Template};
+use super::template::{Scalar, Template, Variable};
 use super::value::{Kind, Text, Value};
 use crate::mistake::{Checked, Mistake};
 
@@ -82,6 +84,18 @@ impl Param {
             }
             _ => Scalar::Text(text),
         })
+    }
+
+    /// Its `choices`, if it has some and none is an expression.
+    pub(crate) fn literal_choices(&self) -> Option<Vec<String>> {
+        let (choices, variables) =
+            Reader::unexpanded(|reader| reader.texts(self.choices.as_ref())).ok()?;
+        (!choices.is_empty() && variables.is_empty())
+            .then(|| choices.into_iter().map(|choice| choice.text).collect())
+    }
+
+    pub(crate) fn default_variables(&self) -> Checked<BTreeSet<Variable>> {
+        Ok(Reader::unexpanded(|reader| reader.text(self.default.as_ref()))?.1)
     }
 
     fn required(&self) -> Mistake {

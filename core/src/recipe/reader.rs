@@ -1,8 +1,10 @@
 //! Reads values and expands the expressions in them.
 
+use std::collections::BTreeSet;
+
 use mlb_fetchers::Globs;
 
-use super::template::{OPEN, Template};
+use super::template::{OPEN, Template, Variable};
 use super::value::{Kind, Text, Value};
 use crate::mistake::Checked;
 
@@ -18,6 +20,17 @@ pub(crate) struct Reader<'a> {
 impl<'a> Reader<'a> {
     pub(crate) fn new(expand: &'a mut Expand<'a>) -> Self {
         Self { expand }
+    }
+
+    /// Reads without values, and also gives the variables that expressions use.
+    pub(crate) fn unexpanded<T>(
+        read: impl FnOnce(&mut Reader) -> Checked<T>,
+    ) -> Checked<(T, BTreeSet<Variable>)> {
+        let mut used = BTreeSet::new();
+        let mut note = |template: &Template| {
+            template.variables().map(|variables| used.extend(variables)).map(|()| None)
+        };
+        Ok((read(&mut Reader::new(&mut note))?, used))
     }
 
     pub(crate) fn text(&mut self, value: Option<&Value>) -> Checked<Option<Text>> {

@@ -1,33 +1,238 @@
 //! `[source.NAME]`.
 
-use mlb_fetchers::Globs;
+use mlb_fetchers::{Declared, GitSource, Globs, PythonVersion, Sha256, Shape, UrlSource};
 
 use super::reader::Reader;
-use super::value::{Table, Text};
+use super::value::{Kind, Table, Text, Value};
 use crate::mistake::Checked;
 
-pub(crate) struct SourceSpec {
+/// Each kind of source, with the keys that it takes.
+const KINDS: [&[&str]; 5] = [
+    &["path", "include", "exclude", "gitignore"],
+    &["url", "sha256", "filename", "executable", "unpack", "strip", "lock"],
+    &["git", "ref", "submodules", "lfs", "keep_git", "depth", "lock"],
+    &["pypi", "python", "index", "deps", "glibc", "lock"],
+    &["conda", "channels", "glibc", "lock"],
+];
+/// That of manylinux_2_28, which PyTorch and NumPy build for.
+const DEFAULT_GLIBC: u32 = 28;
+
+pub(crate) struct PathSpec {
     pub(crate) path: Text,
     pub(crate) include: Globs,
     pub(crate) exclude: Globs,
     pub(crate) gitignore: bool,
 }
 
+pub(crate) enum Ecosystem {
+    Pypi { python: Option<PythonVersion>, index: Option<String>, deps: bool },
+    Conda { channels: Vec<String> },
+}
+
+pub(crate) enum List {
+    Inline(Vec<String>),
+    File(Text),
+}
+
+pub(crate) struct PackagesSpec {
+    pub(crate) ecosystem: Ecosystem,
+    pub(crate) list: List,
+    pub(crate) glibc: u32,
+}
+
+pub(crate) enum Origin {
+    Path(Box<PathSpec>),
+    /// Complete as it stands.
+    Declared(Declared),
+    /// It may still need the host's Python version, or a file of another source.
+    Packages(PackagesSpec),
+}
+
+pub(crate) struct SourceSpec {
+    pub(crate) name: Text,
+    pub(crate) origin: Origin,
+    pub(crate) lock: bool,
+}
+
 impl SourceSpec {
     pub(super) fn read(name: &Text, table: &Table, reader: &mut Reader) -> Checked<Self> {
-        table.check_keys(
-            "source key",
-            &["path", "include", "exclude", "gitignore"],
-            &["url", "git", "image", "pypi", "conda"],
-        )?;
-        let path = table.get("path").ok_or_else(|| {
-            name.mistake(format!("the source `{}` has no `path`", name.text), "add path = \".\"")
-        })?;
+        let Some((keys, value)) = KINDS.iter().find_map(|keys| Some((keys, table.get(keys[0])?)))
+        else {
+            table.check_keys("source key", &KINDS.concat(), &["image"])?;
+            let message = format!("the source `{}` does not say where it comes from", name.text);
+            return Err(
+                name.mistake(message, "add one of `path`, `url`, `git`, `pypi` and `conda`")
+            );
+        };
+        table.check_keys(&format!("key of a {} source", keys[0]), keys, &[])?;
+        let origin = match keys[0] {
+            "path" => Origin::Path(Box::new(PathSpec {
+                path: reader.text(Some(value))?.unwrap_or_else(|| name.clone()),
+                include: reader.globs(table.get("include"))?,
+                exclude: reader.globs(table.get("exclude"))?,
+                gitignore: reader.flag(table.get("gitignore"))?.unwrap_or(true),
+            })),
+            "url" => Origin::Declared(Declared::Url(url(value, table, reader)?)),
+            "git" => Origin::Declared(Declared::Git(git(value, table, reader)?)),
+            kind => Origin::Packages(packages(kind, value, table, reader)?),
+        };
         Ok(Self {
-            path: reader.text(Some(path))?.unwrap_or_else(|| name.clone()),
-            include: reader.globs(table.get("include"))?,
-            exclude: reader.globs(table.get("exclude"))?,
-            gitignore: reader.flag(table.get("gitignore"))?.unwrap_or(true),
+            name: name.clone(),
+            origin,
+            lock: reader.flag(table.get("lock"))?.unwrap_or(true),
         })
     }
+
+    /// For `NAME/file`: the name of what may be another source, and the path inside it.
+    pub(crate) fn container(&self) -> Option<(Text, &str)> {
+        let Origin::Packages(PackagesSpec { list: List::File(file), .. }) = &self.origin else {
+            return None;
+        };
+        let (name, inside) =
+            file.text.strip_prefix("/mlb/").unwrap_or(&file.text).split_once('/')?;
+        (name != self.name.text)
+            .then(|| (Text { text: name.into(), span: file.span.clone() }, inside))
+    }
+}
+
+fn one_or_many(value: &Value, reader: &mut Reader) -> Checked<Vec<Text>> {
+    match value.kind {
+        Kind::List(_) => reader.texts(Some(value)),
+        _ => Ok(reader.text(Some(value))?.into_iter().collect()),
+    }
+}
+
+fn url(value: &Value, table: &Table, reader: &mut Reader) -> Checked<UrlSource> {
+    let refuse = |at: &Value, message: &str, remedy: &str| {
+        Err(crate::Mistake::new(message, remedy).at(&at.span))
+    };
+    if value.list().is_ok_and(<[_]>::is_empty) {
+        return refuse(value, "this list has no URL", "add one");
+    }
+    let mirrors = one_or_many(value, reader)?;
+    let mut names = Vec::new();
+    for mirror in &mirrors {
+        let remedy = "write an http://, https://, gs://, s3:// or file:// URL";
+        names.extend(
+            UrlSource::check_address(mirror.text.trim())
+                .map_err(|why| mirror.mistake(why, remedy))?,
+        );
+    }
+    let is_name = |text: &str| {
+        (!matches!(text, "" | "." | "..") && !text.contains('/')).then(|| text.to_owned())
+    };
+    let filename =
+        reader.parsed(table.get("filename"), "a file name", "\"installer.sh\"", is_name)?;
+    let executable = reader.flag(table.get("executable"))?.unwrap_or(false);
+    let strip = reader
+        .parsed(table.get("strip"), "a number of folders", "1", |text| text.parse().ok())?
+        .unwrap_or(0);
+    let shape = match (reader.flag(table.get("unpack"))?, table.get("unpack"), table.get("strip")) {
+        (Some(true), ..) => match table.get("filename").or(table.get("executable")) {
+            Some(key) => {
+                return refuse(
+                    key,
+                    "this applies to a single file, and `unpack` gives many",
+                    "remove one of the two",
+                );
+            }
+            None => Shape::Unpacked { strip },
+        },
+        (_, None, Some(strip)) => {
+            return refuse(strip, "`strip` applies to an unpacked archive", "add unpack = true");
+        }
+        (Some(false), ..) | (_, None, _)
+            if !mirrors.is_empty() && names.is_empty() && table.get("filename").is_none() =>
+        {
+            return refuse(
+                value,
+                "this URL does not end in a file name",
+                "add filename = \"NAME\"",
+            );
+        }
+        _ => Shape::File {
+            name: filename.or(names.into_iter().next()).unwrap_or_default(),
+            executable,
+        },
+    };
+    Ok(UrlSource {
+        mirrors: mirrors.iter().map(|mirror| mirror.text.trim().to_owned()).collect(),
+        sha256: reader.parsed(
+            table.get("sha256"),
+            "a sha256",
+            "the 64 hex digits that sha256sum prints",
+            Sha256::parse,
+        )?,
+        shape,
+    })
+}
+
+fn git(value: &Value, table: &Table, reader: &mut Reader) -> Checked<GitSource> {
+    let is_address =
+        |text: &str| (!text.is_empty() && !text.starts_with('-')).then(|| text.to_owned());
+    let is_ref = |text: &str| GitSource::is_ref_name(text).then(|| text.to_owned());
+    Ok(GitSource {
+        url: reader
+            .parsed(
+                Some(value),
+                "a repository's address",
+                "\"https://example.org/app.git\"",
+                is_address,
+            )?
+            .unwrap_or_default(),
+        reference: reader.parsed(
+            table.get("ref"),
+            "a branch, tag or commit",
+            "\"main\" or \"refs/pull/7/merge\"",
+            is_ref,
+        )?,
+        submodules: reader.flag(table.get("submodules"))?.unwrap_or(false),
+        lfs: reader.flag(table.get("lfs"))?.unwrap_or(true),
+        keep_git: reader.flag(table.get("keep_git"))?.unwrap_or(false),
+        depth: reader
+            .parsed(table.get("depth"), "a number of commits", "1", |text| text.parse().ok())?,
+    })
+}
+
+fn packages(
+    kind: &str,
+    value: &Value,
+    table: &Table,
+    reader: &mut Reader,
+) -> Checked<PackagesSpec> {
+    let texts = |list: Vec<Text>| {
+        list.into_iter().map(|item| item.text.trim().to_owned()).collect::<Vec<_>>()
+    };
+    let list = match value.kind {
+        Kind::List(_) => List::Inline(texts(reader.texts(Some(value))?)),
+        _ => reader.text(Some(value))?.map_or(List::Inline(Vec::new()), List::File),
+    };
+    let ecosystem = if kind == "pypi" {
+        let is_url = |text: &str| {
+            (text.contains("://") && !text.contains(char::is_whitespace)).then(|| text.to_owned())
+        };
+        Ecosystem::Pypi {
+            python: reader.parsed(
+                table.get("python"),
+                "a version of Python 3",
+                "\"3.11\"",
+                PythonVersion::parse,
+            )?,
+            index: reader.parsed(
+                table.get("index"),
+                "the URL of an index",
+                "\"https://example.org/simple\"",
+                is_url,
+            )?,
+            deps: reader.flag(table.get("deps"))?.unwrap_or(true),
+        }
+    } else {
+        Ecosystem::Conda { channels: texts(reader.texts(table.get("channels"))?) }
+    };
+    let minor =
+        |text: &str| text.strip_prefix("2.")?.parse().ok().filter(|minor| (5..100).contains(minor));
+    let glibc = reader
+        .parsed(table.get("glibc"), "a version of glibc", "\"2.28\"", minor)?
+        .unwrap_or(DEFAULT_GLIBC);
+    Ok(PackagesSpec { ecosystem, list, glibc })
 }

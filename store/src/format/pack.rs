@@ -75,7 +75,7 @@ impl Pack {
         let stored: u64 = index.frames.iter().map(|frame| u64::from(frame.stored_len)).sum();
         let fits =
             |frame: &IndexedFrame| frame.stored_len > 0 && frame.raw_len() <= FRAME_SIZE.into();
-        let consistent = stored == self.frames_len.into() && index.frames.iter().all(fits);
+        let consistent = stored == u64::from(self.frames_len) && index.frames.iter().all(fits);
         ensure(consistent, "has an index that does not fit it")?;
         Ok(index)
     }

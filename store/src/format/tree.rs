@@ -188,6 +188,13 @@ pub struct Tree {
     newest: i64,
 }
 
+impl TreeId {
+    /// Whether it names a new tree with nothing in it.
+    pub fn is_empty(self) -> bool {
+        self == Tree::new(Meta::plain(0o755, EPOCH), BTreeMap::new()).id
+    }
+}
+
 impl PartialEq for Tree {
     fn eq(&self, other: &Self) -> bool {
         self.id == other.id
@@ -234,6 +241,13 @@ impl Tree {
             }
         });
         targets
+    }
+
+    pub fn has_file(&self, content: FileId) -> bool {
+        self.entries.values().any(|node| match node {
+            Node::Folder(tree) => tree.has_file(content),
+            other => matches!(other, Node::File(file) if file.blob.id == content),
+        })
     }
 
     pub(crate) fn meta(&self) -> &Meta {

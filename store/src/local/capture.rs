@@ -29,7 +29,7 @@ pub struct Capture<'a> {
     pub base: Option<&'a Arc<Tree>>,
     /// Whether to drop a path, given whether it is a folder. It applies to the base too.
     pub exclude: Option<&'a Exclude<'a>>,
-    /// Gets the relative path of each new file and symlink, and may give a reason to store nothing.
+    /// Gets the relative path of each new file, symlink and folder, and may give a reason to store nothing.
     pub veto: Option<&'a Veto<'a>>,
     /// Trees that probably share files with this one.
     pub similar: &'a [TreeId],
@@ -128,6 +128,7 @@ impl Walker<'_> {
         check_depth(relative, depth)?;
         let path = self.capture.folder.join(relative);
         fsutil::set_mode(&path, 0o755)?;
+        self.check_veto(relative)?;
         let (own, listed) = checkout::list(&path)?;
 
         let below = base.filter(|_| !hides_base(&path));

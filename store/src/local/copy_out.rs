@@ -1,6 +1,8 @@
 //! Independent copies of trees, in a folder that the user names.
 
+use std::ffi::OsStr;
 use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
@@ -8,26 +10,41 @@ use rayon::prelude::*;
 
 use super::skeleton;
 use crate::fsutil::{self, resolve};
-use crate::{Checkout, Error, Result, Store};
+use crate::{Checkout, Error, FileId, Result, Store, Tree};
 
 pub(super) const MARKER: &str = ".mlb-output";
 const MARKER_TEXT: &str =
     "mlb wrote this folder, and replaces all that is in it on the next copy.\n";
 
+/// A marker names its folder by inode and by path, so that a copy of it marks no other folder.
+fn identities(folder: &Path) -> std::io::Result<[String; 2]> {
+    let path = FileId::of(fs::canonicalize(folder)?.as_os_str().as_encoded_bytes());
+    Ok([format!("inode {}", fs::metadata(folder)?.ino()), format!("path {path}")])
+}
+
+pub(super) fn is_marked(folder: &Path) -> bool {
+    let marker = fs::read_to_string(folder.join(MARKER)).unwrap_or_default();
+    identities(folder).is_ok_and(|own| marker.lines().any(|line| own.iter().any(|own| own == line)))
+}
+
 /// A folder that mlb may fill: new, empty, or written by mlb before.
 pub struct OutputFolder(PathBuf);
 
 impl OutputFolder {
-    pub fn claim(path: &Path, project: &Path, store: &Store) -> Result<Self> {
+    /// None of the canonical paths in `keep` may lie in the folder.
+    pub fn claim<'a>(
+        path: &Path,
+        store: &'a Store,
+        keep: impl Iterator<Item = &'a Path>,
+    ) -> Result<Self> {
         let folder = Self(path.to_owned());
         folder.check()?;
         let real = resolve(path)?;
-        if project.starts_with(&real)
-            || store.root().starts_with(&real)
+        if keep.chain([store.root()]).any(|kept| kept.starts_with(&real))
             || real.starts_with(store.root())
         {
             return Err(
-                folder.refuse("it overlaps the store or holds the recipe; name another folder")
+                folder.refuse("it overlaps the store, or holds the recipe, a source or a remote; name another folder")
             );
         }
         Ok(folder)
@@ -39,7 +56,7 @@ impl OutputFolder {
 
     fn check(&self) -> Result<()> {
         match fs::read_dir(&self.0).map(|mut entries| entries.next().is_none()) {
-            Ok(empty) if empty || self.0.join(MARKER).is_file() => Ok(()),
+            Ok(empty) if empty || is_marked(&self.0) => Ok(()),
             Ok(_) => {
                 Err(self
                     .refuse("it holds files that mlb did not write; name a new or empty folder"))
@@ -55,12 +72,15 @@ impl OutputFolder {
     /// Replaces what the folder holds with these trees, each in its subfolder (`""` for none).
     /// It works in place, as the folder may be a mount point or lie where its user cannot write.
     pub fn fill(&self, trees: &[(String, &Checkout)]) -> Result<()> {
-        self.check()?;
         fs::create_dir_all(&self.0)?;
-        let marker = self.0.join(MARKER);
-        if !fs::exists(&marker)? {
-            fs::write(&marker, MARKER_TEXT)?;
-        }
+        // Parallel runs take turns, where the filesystem can lock a folder.
+        let turn = fs::File::open(&self.0)?;
+        let _ = turn.lock();
+        self.check()?;
+        fs::write(
+            self.0.join(MARKER),
+            format!("{MARKER_TEXT}{}\n", identities(&self.0)?.join("\n")),
+        )?;
         for entry in fs::read_dir(&self.0)? {
             let entry = entry?;
             if entry.file_name() != MARKER {
@@ -70,13 +90,16 @@ impl OutputFolder {
         for (subfolder, checkout) in trees {
             let root = self.0.join(subfolder);
             fs::create_dir_all(&root)?;
-            skeleton::create(&checkout.tree, &root)?;
-            checkout.tree.files().par_iter().try_for_each(|(path, file)| {
+            let mut entries = checkout.tree.entries().clone();
+            entries.remove(OsStr::new(MARKER));
+            let tree = Tree::new(checkout.tree.meta().clone(), entries);
+            skeleton::create(&tree, &root)?;
+            tree.files().par_iter().try_for_each(|(path, file)| {
                 // This is a reflink where the filesystem has them.
                 fs::copy(checkout.path.join(path), root.join(path))?;
                 fsutil::set_mtime(&root.join(path), file.meta.mtime)
             })?;
-            skeleton::finish_inside(&checkout.tree, &root)?;
+            skeleton::finish_inside(&tree, &root)?;
         }
         Ok(())
     }

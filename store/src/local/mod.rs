@@ -4,6 +4,7 @@ mod assembly;
 pub(crate) mod capture;
 pub(crate) mod checkout;
 pub(crate) mod copy_out;
+pub(crate) mod import;
 pub(crate) mod index;
 pub(crate) mod inspect;
 pub(crate) mod lock;
@@ -17,6 +18,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use fs_err as fs;
 
@@ -26,7 +28,7 @@ use crate::format::codec::Record;
 use crate::format::id::PackId;
 use crate::format::tree::File;
 use crate::fsutil::{self, if_found};
-use crate::{BuildResult, Error, Key, Result, Sealed, Tree, TreeId};
+use crate::{BuildResult, Cancel, Error, Key, Result, Sealed, Tree, TreeId};
 
 const MARKER: &str = ".mlb-store";
 const FORMAT: &str = "mlb store 1\n";
@@ -40,6 +42,7 @@ enum Area {
     Objects,
     Logs,
     Sources,
+    Upstream,
     Damaged,
     Index,
     Journal,
@@ -56,6 +59,7 @@ impl Area {
             Self::Objects => "objects",
             Self::Logs => "logs",
             Self::Sources => "sources",
+            Self::Upstream => "upstream",
             Self::Damaged => "damaged",
             Self::Index => "index",
             Self::Journal => "journal",
@@ -114,16 +118,38 @@ impl Store {
         self.path(Area::Logs, key)
     }
 
-    /// Starts the key's log afresh, as a new file: a push may still be reading the last one.
+    /// Starts a log as a new file, since a push may still be reading the last one. Where the key has
+    /// a result, that result's log stays until `keep_log`.
     pub fn create_log(&self, key: Key) -> Result<fs::File> {
-        let path = self.log_path(key);
+        let has_result = self.path(Area::Results, key).exists();
+        let path = self.log_path(key).with_extension(if has_result { "again" } else { "" });
         if_found(fs::remove_file(&path))?;
         Ok(fsutil::with_parent(&path, || fs::File::create(&path))?)
+    }
+
+    pub fn keep_log(&self, key: Key, written: &Path) -> Result<()> {
+        Ok(fs::rename(written, self.log_path(key))?)
     }
 
     /// Claims the right to build a key, unless another thread or process has it.
     pub fn try_lock_key(&self, key: Key) -> Result<Option<Lock>> {
         Ok(Lock::try_acquire(self.path(Area::Locks, format!("key-{key}")))?)
+    }
+
+    /// A path that a fetcher keeps between runs, such as a git mirror. Losing it only costs time.
+    pub fn upstream_path(&self, name: &str) -> Result<PathBuf> {
+        fs::create_dir_all(self.area(Area::Upstream))?;
+        Ok(self.path(Area::Upstream, name))
+    }
+
+    /// Waits for the sole use of an `upstream_path`.
+    pub fn lock_upstream(&self, name: &str, cancel: &Cancel) -> Result<Lock> {
+        loop {
+            if let Some(lock) = Lock::try_acquire(self.path(Area::Locks, name))? {
+                return Ok(lock);
+            }
+            cancel.sleep(Duration::from_millis(20))?;
+        }
     }
 
     /// Held while a tree's checkout is made, replaced or removed.

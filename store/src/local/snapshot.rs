@@ -26,6 +26,8 @@ pub trait Selection: Sized + Sync {
     fn enter(&self, folder: &Path) -> io::Result<Option<Self>>;
     /// Whether to take a file, a symlink, or a folder that was entered and is empty.
     fn takes(&self, path: &Path, is_folder: bool) -> bool;
+    /// Whether a symlink that it takes stands for the file behind it.
+    fn follows_links(&self) -> bool;
 }
 
 impl Store {
@@ -143,8 +145,10 @@ pub(super) fn name_of(path: &Path) -> Result<Name> {
 }
 
 /// Stores, remotes and copied outputs change with every build, and must not feed the next one.
-fn marks_mlb_folder(name: &OsStr) -> bool {
-    name == super::MARKER || name == copy_out::MARKER || name == remote::MARKER
+fn marks_mlb_folder(name: &OsStr, folder: &Path) -> bool {
+    name == super::MARKER
+        || name == remote::MARKER
+        || (name == copy_out::MARKER && copy_out::is_marked(folder))
 }
 
 struct Scanner<'a> {
@@ -166,11 +170,12 @@ impl Scanner<'_> {
     ) -> Result<Option<BTreeMap<Name, Node>>> {
         self.cancel.check()?;
         check_depth(relative, depth)?;
-        let (_, listed) = checkout::list(&self.root.join(relative))?;
+        let folder = self.root.join(relative);
+        let (_, listed) = checkout::list(&folder)?;
         if listed.is_empty() {
             return Ok(selection.takes(relative, true).then(BTreeMap::new));
         }
-        if depth > 0 && listed.iter().any(|(name, _)| marks_mlb_folder(name)) {
+        if depth > 0 && listed.iter().any(|(name, _)| marks_mlb_folder(name, &folder)) {
             return Ok(None);
         }
         let entries = listed.par_iter().map(|(name, metadata)| {
@@ -197,9 +202,13 @@ impl Scanner<'_> {
             let entries = self.folder(path, &inner, depth + 1)?;
             return Ok(entries.map(|entries| Node::Folder(folder_of(entries))));
         }
-        Ok(if !selection.takes(path, false) {
-            None
-        } else if metadata.is_file() {
+        if !selection.takes(path, false) {
+            return Ok(None);
+        }
+        let followed =
+            selection.follows_links().then(|| fs::metadata(self.root.join(path))).transpose()?;
+        let metadata = followed.as_ref().unwrap_or(metadata);
+        Ok(if metadata.is_file() {
             Some(Node::File(File::plain(self.content(path, metadata)?, metadata.mode(), EPOCH)))
         } else if metadata.is_symlink() {
             Some(Node::Symlink(Symlink::plain(&fs::read_link(self.root.join(path))?, EPOCH)))

@@ -118,7 +118,7 @@ impl Download<'_> {
         );
         jobs.extend(local.frames.iter().map(|(frame, parts)| Job::Reuse(*frame, parts)));
         let threads = (workers::cores() + WAITING_THREADS).min(MAX_THREADS);
-        workers::map(threads, &jobs, |buffers: &mut Buffers, job| {
+        workers::in_parallel(threads, &jobs, |buffers: &mut Buffers, job| {
             self.cancel.check()?;
             match job {
                 Job::Download(frames) => {

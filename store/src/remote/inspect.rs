@@ -46,9 +46,9 @@ impl Remote {
         verdict.trees = trees.len() as u64;
         let packs: Vec<Pack> = packs.into_iter().collect();
         let readers = workers::cores().min(MAX_READERS);
-        for checked in
-            workers::map(readers, &packs, |reader, pack| Ok(self.verify_pack(store, pack, reader)))?
-        {
+        for checked in workers::in_parallel(readers, &packs, |reader, pack| {
+            Ok::<_, Error>(self.verify_pack(store, pack, reader))
+        })? {
             note(&mut verdict, checked)?;
         }
         Ok(verdict)

@@ -84,7 +84,7 @@ impl Known {
             budget -= if affordable { pack.index_len.into() } else { 0 };
             affordable
         });
-        let indexes = workers::map(LOOKUPS, &packs, |(): &mut (), pack| {
+        let indexes = workers::in_parallel(LOOKUPS, &packs, |(): &mut (), pack| {
             unless_damaged(remote.pack_index(store, pack).map(Some))
         })?;
         for (pack, index) in packs.into_iter().zip(indexes) {

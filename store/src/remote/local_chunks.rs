@@ -118,7 +118,7 @@ impl Download<'_> {
             candidates.map(|&frame| (self.manifest.frames[frame], frame)).collect();
         let packs: Vec<Pack> =
             positions.keys().map(|frame| frame.pack).collect::<HashSet<_>>().into_iter().collect();
-        let found = workers::map(LOOKUPS, &packs, |(): &mut (), pack| {
+        let found = workers::in_parallel(LOOKUPS, &packs, |(): &mut (), pack| -> Result<_> {
             let index = self.remote.pack_index(self.store, pack)?;
             let found = index.frames(*pack).filter_map(|(frame, chunks)| {
                 let position = *positions.get(&frame)?;
@@ -149,14 +149,18 @@ impl Download<'_> {
                 paths.push(path);
             }
         }
-        let cuts = workers::map(workers::cores(), &segments, |buffer, (file, range)| {
-            self.cancel.check()?;
-            // A spare file that cannot be read only has no chunks to give.
-            let file = File::open(&paths[*file]).ok();
-            Ok(file
-                .and_then(|file| chunker::cut(&file, range.clone(), buffer, |_| {}).ok())
-                .unwrap_or_default())
-        })?;
+        let cuts = workers::in_parallel(
+            workers::cores(),
+            &segments,
+            |buffer, (file, range)| -> Result<_> {
+                self.cancel.check()?;
+                // A spare file that cannot be read only has no chunks to give.
+                let file = File::open(&paths[*file]).ok();
+                Ok(file
+                    .and_then(|file| chunker::cut(&file, range.clone(), buffer, |_| {}).ok())
+                    .unwrap_or_default())
+            },
+        )?;
         let mut chunks = HashMap::new();
         for ((file, range), cut) in segments.iter().zip(cuts) {
             chunks.extend(

@@ -93,7 +93,7 @@ impl Remote {
 
     /// Those of `packs` that are missing, cut, or known to be damaged.
     fn unsound_packs(&self, store: &Store, packs: &[Pack]) -> Result<Vec<Pack>> {
-        let unsound = workers::map(LOOKUPS, packs, |(): &mut (), pack| {
+        let unsound = workers::in_parallel(LOOKUPS, packs, |(): &mut (), pack| -> Result<_> {
             let sound = !store.knows_pack_is_damaged(pack.id)
                 && self.backend.size(&layout::pack(pack.id))? == Some(pack.size());
             Ok((!sound).then_some(*pack))

@@ -1,6 +1,6 @@
 //! Publishing results, with their logs and the hints that the next push starts from.
 
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{Read, Seek, SeekFrom, Write};
 
 use fs_err as fs;
 
@@ -19,8 +19,8 @@ const MAX_LOG: u64 = 8 << 20;
 pub enum Pushed {
     Sent,
     AlreadyThere,
-    /// The remote had another valid output for the key. The store now has that result too.
-    Adopted,
+    /// The remote has this other valid result for the key, and keeps it.
+    Lost(Box<Sealed<BuildResult>>),
     /// Neither the remote nor the store has the output's content.
     NoContent,
 }
@@ -55,7 +55,7 @@ impl Remote {
         }
         if !self.backend.create(&layout::result(key), result.encode())? {
             match self.defer_to_existing(store, result)? {
-                Some(Pushed::Adopted) => return Ok(Pushed::Adopted),
+                Some(lost @ Pushed::Lost(_)) => return Ok(lost),
                 Some(_) => {}
                 None => self.backend.put(&layout::result(key), result.encode())?,
             }
@@ -81,8 +81,7 @@ impl Remote {
         if theirs.record.output == ours.record.output {
             return Ok(Some(Pushed::AlreadyThere));
         }
-        store.put_result(&theirs)?;
-        Ok(Some(Pushed::Adopted))
+        Ok(Some(Pushed::Lost(Box::new(theirs))))
     }
 
     /// Sends the key's log, if the store has one that says anything.
@@ -107,7 +106,9 @@ impl Remote {
             read.map(|_| log).map_err(|_| Malformed("does not decompress"))
         })?;
         if let Some(log) = &log {
-            io::copy(&mut log.as_slice(), &mut store.create_log(key)?)?;
+            let mut file = store.create_log(key)?;
+            file.write_all(log)?;
+            store.keep_log(key, file.path())?;
         }
         Ok(log.is_some())
     }

@@ -193,25 +193,32 @@ fn every_kind_of_damage_is_noticed_and_the_next_push_repairs_it() {
 }
 
 #[test]
-fn the_first_result_wins_and_the_loser_adopts_it() {
+fn the_first_result_wins_and_the_losers_are_told() {
     let bed = Bed::new();
     let stores: Vec<_> = (0..8).map(|n| bed.store(&n.to_string())).collect();
-    let key = std::thread::scope(|scope| {
+    let believed = std::thread::scope(|scope| {
         let race = |(n, store)| {
             let bed = &bed;
             scope.spawn(move || {
                 let result = build(store, &one_file(noise(n, 100)), "random");
-                bed.remote()
-                    .push(store, &result, &result.record.label, &[], &Cancel::default())
-                    .unwrap();
-                result.record.derivation.key()
+                let pushed = bed.remote().push(
+                    store,
+                    &result,
+                    &result.record.label,
+                    &[],
+                    &Cancel::default(),
+                );
+                match pushed.unwrap() {
+                    Pushed::Lost(winner) => *winner,
+                    _ => result,
+                }
             })
         };
         let racers: Vec<_> = (0..).zip(&stores).map(race).collect();
-        racers.into_iter().next().unwrap().join().unwrap()
+        racers.into_iter().map(|racer| racer.join().unwrap()).collect::<Vec<_>>()
     });
-    let winner = bed.remote().result(key).unwrap().unwrap();
-    assert!(stores.iter().all(|store| store.result(key).unwrap().unwrap() == winner));
+    let winner = bed.remote().result(believed[0].record.derivation.key()).unwrap().unwrap();
+    assert!(believed.iter().all(|result| *result == winner));
     assert!(bed.remote().holds(&stores[0], winner.record.output.own.tree).unwrap());
 }
 

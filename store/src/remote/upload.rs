@@ -253,7 +253,8 @@ impl Sender<'_> {
             let window;
             (window, spans) = spans.split_at(fitting.count());
 
-            let cuts = workers::map(cores, window, |buffer, span| self.cut(buffer, span, hash))?;
+            let cuts =
+                workers::in_parallel(cores, window, |buffer, span| self.cut(buffer, span, hash))?;
             let mut full = Vec::new();
             for (span, (chunks, hash)) in window.iter().zip(cuts) {
                 let mut extents = Vec::new();
@@ -267,7 +268,7 @@ impl Sender<'_> {
                 }
                 sent.push(Sent { extents, hash });
             }
-            workers::map(cores, &full, |buffers, frame| self.compress(buffers, frame))?;
+            workers::in_parallel(cores, &full, |buffers, frame| self.compress(buffers, frame))?;
         }
         Ok(sent)
     }

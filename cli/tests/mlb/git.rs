@@ -1,0 +1,148 @@
+use crate::support::{World, as_each_user, has};
+
+/// `../app` has two commits on `main`, tags on the first, a branch, and a pull request's ref.
+fn set_up(world: &World) {
+    world.sh("git config --global user.name t; git config --global user.email t@example.org; git config --global init.defaultBranch main
+              git init -q ../app; cd ../app; echo one > f; echo echo > run; chmod +x run; ln -s f link
+              git add .; git commit -qm one; git tag light; git tag -a -m note v1
+              echo two > f; git commit -qam two
+              git checkout -qb topic; echo topic > f; git commit -qam topic
+              git checkout -q --detach main; echo merged > f; git commit -qam merged; git update-ref refs/pull/7/merge HEAD; git checkout -q main
+              git config --global core.autocrlf true");
+}
+
+fn source(world: &World, keys: &str) {
+    world.write("mlb.toml", format!("default = ['s']\n[source.s]\ngit = '../app'\n{keys}\n"));
+}
+
+fn pin(world: &World) -> String {
+    world.sh("grep -E '^(commit|tree)' mlb.lock")
+}
+
+#[test]
+fn every_kind_of_ref_is_checked_out_as_it_was_committed() {
+    if !has(&["git"]) {
+        return;
+    }
+    as_each_user("", |world| {
+        set_up(world);
+        let first = world.sh("git -C ../app rev-parse light").trim().to_owned();
+        source(world, "");
+        assert_eq!(world.realise("").names("s"), "f link run");
+        for (reference, text) in [
+            (&first[..8], "one"),
+            ("topic", "topic"),
+            ("refs/pull/7/merge", "merged"),
+            ("main", "two"),
+        ] {
+            source(world, &format!("ref = '{reference}'"));
+            assert_eq!(
+                std::fs::read_to_string(world.realise("").path("s").join("link")).unwrap(),
+                format!("{text}\n")
+            );
+        }
+        let pins = ["light", "v1", &first].map(|reference| {
+            source(world, &format!("ref = '{reference}'"));
+            world.use_store(&format!("store-{reference}")).realise("");
+            pin(world)
+        });
+        assert!(pins.iter().all(|pin| *pin == pins[0] && pin.contains(&first)), "{pins:?}");
+    });
+}
+
+#[test]
+fn a_branch_stays_at_its_pin_and_the_next_commit_costs_only_its_change() {
+    if !has(&["git"]) {
+        return;
+    }
+    let mut world = World::new("");
+    set_up(&world);
+    source(&world, "ref = 'main'");
+    world.sh("cd ../app; head -c 2000000 /dev/urandom > big; git add big; git commit -qm big");
+    world.realise("");
+    world.sh("cd ../app; echo three > f; git commit -qam three");
+    assert_eq!(world.use_store("second").realise("").file("s", "f"), "two");
+
+    let received = world.path("../received");
+    assert_eq!(
+        world.set("GIT_TRACE_PACKFILE", &received).realise("--update s").file("s", "f"),
+        "three"
+    );
+    assert!(received.metadata().unwrap().len() < 2000);
+}
+
+#[test]
+fn an_unknown_ref_or_repository_says_so_and_leaves_nothing() {
+    if !has(&["git"]) {
+        return;
+    }
+    let world = World::new("");
+    set_up(&world);
+    for keys in
+        ["ref = 'mian'", "ref = 'mian'\nkeep_git = true", &format!("ref = '{}'", "a".repeat(40))]
+    {
+        source(&world, keys);
+        world.mlb("realise").exits(1).says("`s` failed").says("has no branch, tag or commit");
+    }
+    let web = crate::servers::Web::of_folder(world.path("../home"));
+    world.write(
+        "mlb.toml",
+        format!("[source.s]\ngit = '{}/x.git'\n", web.url.replace("://", "://me:hunter2@")),
+    );
+    world.mlb("lock").exits(1).says("git cannot fetch").never_says("hunter2");
+    assert_eq!(world.sh("ls . ../store/upstream"), ".:\nmlb.toml\n\n../store/upstream:\n");
+}
+
+#[test]
+fn a_relative_submodule_is_found_beside_its_parent() {
+    if !has(&["git"]) {
+        return;
+    }
+    let world = World::new("");
+    set_up(&world);
+    world.sh("cd ..; git init -q dep.git; cd dep.git; echo old > d; git add d; git commit -qm old
+              cd ../app; git -c protocol.file.allow=always submodule add -q ../dep.git 'third party/dep'; git commit -qm dep
+              cd ../dep.git; echo new > d; git commit -qam new");
+    source(&world, "");
+    assert!(world.realise("").names("s").ends_with("third party/dep/"));
+    source(&world, "submodules = true");
+    assert_eq!(world.realise("").file("s", "third party/dep/d"), "old");
+}
+
+#[test]
+fn a_kept_history_works_and_is_the_same_in_every_store() {
+    if !has(&["git"]) {
+        return;
+    }
+    let step = "[step.a]\nworkdir = 's'\nrun = '{ git fsck --no-dangling; git status --short; git rev-list --count HEAD; git describe --always; } > $out/f'";
+    for (depth, seen) in [("", "3\nv1-2-g"), ("depth = 2", "2\n"), ("depth = 1", "1\n")] {
+        let mut world = World::new("");
+        set_up(&world);
+        source(&world, &format!("ref = 'topic'\nkeep_git = true\n{depth}\n{step}"));
+        let first = world.realise("a");
+        assert!(first.file("a", "f").starts_with(seen), "{}", first.file("a", "f"));
+        world.sh("cd ../app; git tag later main; git checkout -q topic; git commit -qm more --allow-empty; git gc -q");
+        let second = world.use_store("second").realise("a").never_says("warning");
+        assert_eq!(second.source("s")["output"], first.source("s")["output"]);
+    }
+}
+
+#[test]
+fn an_lfs_file_has_its_real_bytes_or_an_error() {
+    let mut world = World::new("");
+    if !has(&["git"]) || !world.lend("git-lfs") {
+        return;
+    }
+    set_up(&world);
+    world.sh("cd ../app; git lfs install --local; git lfs track '*.bin'; echo weights > model.bin; git add .; git commit -qm lfs");
+    world.write(
+        "mlb.toml",
+        format!("default = ['s']\n[source.s]\ngit = 'file://{}'\n", world.path("../app").display()),
+    );
+    assert_eq!(world.realise("").file("s", "model.bin"), "weights");
+
+    world.sh("rm -r ../app/.git/lfs/objects");
+    world.use_store("second").mlb("realise").exits(1).says("model.bin is stored in Git LFS");
+    source(&world, "lfs = false");
+    assert!(world.realise("").file("s", "model.bin").starts_with("version https://git-lfs"));
+}

@@ -1,0 +1,197 @@
+//! What a call asks of `mlb.lock`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use mlb_fetchers::{Entry, Lock, LockFile, Spec};
+use mlb_store::{FileId, TreeId};
+
+use super::source::Content;
+use super::{Axis, Node, Request, Work};
+use crate::mistake::{Checked, Mistake};
+use crate::recipe::template::Variable;
+use crate::recipe::{self, Recipe};
+
+pub(crate) struct Locking {
+    pub(crate) file: LockFile,
+    /// As it was when the run began.
+    pub(crate) lock: Lock,
+    /// No pin may be added.
+    pub(crate) is_frozen: bool,
+    pub(crate) new_salts: BTreeMap<String, String>,
+    /// Recipes in one folder share its lock, so names from any but `mlb.toml` begin with this.
+    prefix: String,
+    updated_sources: BTreeSet<String>,
+    /// Sources of which this run has every spec that can be asked for, so other pins are stale.
+    complete: BTreeSet<String>,
+    defined: BTreeSet<String>,
+}
+
+impl Locking {
+    pub(super) fn new(recipe: &Recipe, request: &Request) -> Checked<Self> {
+        let file = LockFile::in_folder(&recipe.folder);
+        let lock = file.read().map_err(|error| {
+            let (cause, remedy) = error.into_parts();
+            Mistake::new(cause, remedy)
+        })?;
+        let recipe_name = recipe.file.file_name().unwrap_or_default().to_string_lossy();
+        let mut locking = Self {
+            file,
+            lock,
+            is_frozen: request.locked,
+            new_salts: BTreeMap::new(),
+            prefix: if recipe_name == "mlb.toml" {
+                String::new()
+            } else {
+                format!("{recipe_name}:")
+            },
+            updated_sources: BTreeSet::new(),
+            complete: BTreeSet::new(),
+            defined: recipe
+                .definitions
+                .iter()
+                .map(|definition| definition.name.text.clone())
+                .collect(),
+        };
+        match request.update.as_deref() {
+            None => {}
+            Some([]) => (0..recipe.definitions.len())
+                .try_for_each(|position| locking.update(recipe, position).map(drop))?,
+            Some(names) => {
+                for name in names {
+                    if !locking.update(recipe, recipe.position(name)?)? {
+                        let remedy = "name a pinned source, or a step with `network`; --rebuild runs any step again";
+                        return Err(Mistake::new(
+                            format!("`{name}` has nothing in the lock to update"),
+                            remedy,
+                        ));
+                    }
+                }
+            }
+        }
+        Ok(locking)
+    }
+
+    /// Says whether the definition is of a kind that can be updated.
+    fn update(&mut self, recipe: &Recipe, position: usize) -> Checked<bool> {
+        let definition = &recipe.definitions[position];
+        let name = &definition.name.text;
+        match definition.read_unexpanded()?.0 {
+            recipe::Spec::Source(source)
+                if !matches!(source.origin, recipe::source::Origin::Path(_)) =>
+            {
+                self.updated_sources.insert(name.clone());
+            }
+            recipe::Spec::Step(step) if step.network || definition.has_expression_in("network") => {
+                let moment = format!("{:?} {}", std::time::SystemTime::now(), std::process::id());
+                self.new_salts
+                    .insert(self.name_of(name), format!("{:.16}", FileId::of(moment.as_bytes())));
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    pub(crate) fn name_of(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+
+    /// Whether a name in the lock is this recipe's, but no longer in it.
+    pub(crate) fn is_gone(&self, in_lock: &str) -> bool {
+        in_lock
+            .strip_prefix(&self.prefix)
+            .is_some_and(|name| !name.contains(':') && !self.defined.contains(name))
+    }
+
+    pub(crate) fn updates(&self, source: &str) -> bool {
+        self.updated_sources.contains(source)
+    }
+
+    pub(crate) fn is_complete(&self, source: &str) -> bool {
+        self.complete.contains(source)
+    }
+
+    pub(super) fn note_complete(&mut self, source: &str) {
+        self.complete.insert(source.into());
+    }
+
+    pub(super) fn salt(&self, step: &str) -> Option<String> {
+        let name = self.name_of(step);
+        self.new_salts.get(&name).or(self.lock.salts.get(&name)).cloned()
+    }
+
+    /// A source's pin, where that is known without reading a file of its `container`.
+    pub(crate) fn known_pin(&self, node: &Node, container: Option<TreeId>) -> Option<&Entry> {
+        let Work::Pinned(source) = &node.work else { return None };
+        match &source.content {
+            Content::Loaded(upstream) => self.pin_for(node, &upstream.spec()),
+            Content::InSource(_) if !source.is_locked || self.updates(&node.name) => None,
+            Content::InSource(_) => self.lock.find_unread(
+                &self.name_of(&node.name),
+                &source.declared.spec(),
+                container?,
+            ),
+        }
+    }
+
+    pub(crate) fn pin_for(&self, node: &Node, spec: &Spec) -> Option<&Entry> {
+        let is_locked = matches!(&node.work, Work::Pinned(source) if source.is_locked);
+        self.lock
+            .find(&self.name_of(&node.name), spec)
+            .filter(|_| is_locked && !self.updates(&node.name))
+    }
+
+    pub(super) fn check(&self, nodes: &[Node]) -> Checked<()> {
+        if let Some(unused) =
+            self.updated_sources.iter().find(|name| nodes.iter().all(|node| node.name != **name))
+        {
+            let remedy = format!("run `mlb lock --update {unused}`");
+            return Err(Mistake::new(
+                format!("the targets do not use `{unused}`, so this call cannot update it"),
+                remedy,
+            ));
+        }
+        for node in nodes.iter().filter(|_| self.is_frozen) {
+            if let Work::Pinned(source) = &node.work
+                && source.is_locked
+                && source.container().is_none()
+                && self.known_pin(node, None).is_none()
+            {
+                return Err(unpinned(node).at(&source.span));
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn unpinned(node: &Node) -> Mistake {
+    Mistake::new(
+        format!("mlb.lock has no pin for `{}` as it is now, and --locked adds none", node.title()),
+        "run `mlb lock`",
+    )
+}
+
+/// The params with `choices` that a source depends on, and whether nothing else can change its spec.
+pub(super) fn axes(recipe: &Recipe, source: usize) -> Checked<(Vec<Axis>, bool)> {
+    let mut pending = Vec::new();
+    for (_, _, variables) in
+        recipe::order::dependencies_first(recipe, &[source], recipe::Definition::read_unexpanded)?
+    {
+        pending.extend(variables);
+    }
+    let (mut axes, mut is_closed, mut seen) = (Vec::new(), true, BTreeSet::new());
+    while let Some(variable) = pending.pop() {
+        let param =
+            recipe.params.iter().find(|param| Variable::Param(param.name.text.clone()) == variable);
+        match param {
+            _ if !seen.insert(variable.clone()) => {}
+            Some(param) => match (param.literal_choices(), param.default_variables()?) {
+                (Some(choices), _) => axes.push((param.name.text.clone(), choices)),
+                (None, variables) if variables.is_empty() => is_closed = false,
+                (None, variables) => pending.extend(variables),
+            },
+            None => is_closed = false,
+        }
+    }
+    axes.sort();
+    Ok((axes, is_closed))
+}

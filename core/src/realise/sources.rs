@@ -1,0 +1,273 @@
+//! Snapshotting `path` sources, and resolving and fetching the pinned ones.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mlb_fetchers::{Error, Identity, PathSource, Pin, Spec, Upstream};
+use mlb_store::{Checkout, Derivation, FileId, Isolation, Output, PlacedTree, Presence, TreeId};
+
+use super::context::{Attempt, Context, Made, Outcome};
+use super::state::{Binding, Pinning};
+use super::{Event, Mode, Status};
+use crate::Failure;
+use crate::plan::source::{Content, Pinned};
+use crate::plan::{NodeId, Work, locking};
+
+impl Context<'_> {
+    fn source_output(&self, id: NodeId, tree: TreeId) -> Output {
+        let own = PlacedTree { tree, place: self.plan.nodes[id].place.clone(), image_config: None };
+        Output { own, runtime: BTreeMap::new(), linked_tools: Vec::new() }
+    }
+
+    fn snapshot_outcome(&self, id: NodeId, tree: TreeId, checkout: Option<Checkout>) -> Outcome {
+        if tree.is_empty() {
+            let title = self.plan.nodes[id].title();
+            self.warn(format!(
+                "the source `{title}` has no files; check its `include`, `exclude` and `gitignore`"
+            ));
+        }
+        Outcome::Bound(Binding {
+            output: self.source_output(id, tree),
+            result: None,
+            pin: None,
+            checkout,
+            status: Status::Local,
+        })
+    }
+
+    pub(super) fn snapshot(&self, id: NodeId, source: &PathSource) -> Attempt {
+        Ok(self.snapshot_outcome(id, source.snapshot(self.store, self.cancel)?, None))
+    }
+
+    /// If the snapshot was edited in the store, the user's files are taken again as they are now.
+    pub(super) fn check_snapshot(&self, id: NodeId, source: &PathSource, tree: TreeId) -> Attempt {
+        let checkout = match self.store.checkout(tree)? {
+            Presence::Whole(checkout) => checkout,
+            Presence::Absent | Presence::Edited => {
+                source.snapshot_checked(self.store, self.cancel)?
+            }
+        };
+        Ok(self.snapshot_outcome(id, checkout.tree.id(), Some(checkout)))
+    }
+
+    fn fetch_derivation(&self, id: NodeId, spec: &Spec, pin: &Pin) -> Derivation {
+        let node = &self.plan.nodes[id];
+        let mut derivation = pin.identity.derivation(spec, &node.place);
+        // Each tree then has a result of its own, and the lock's is never displaced by another.
+        if matches!(&node.work, Work::Pinned(source) if !source.declared.is_reproducible()) {
+            derivation.set("tree", pin.tree);
+        }
+        derivation
+    }
+
+    /// A pin names its tree, so dependents get their keys with no look-up and no download.
+    pub(super) fn bind_pin(&self, id: NodeId, spec: &Spec, pin: Pin) -> Result<Binding, Failure> {
+        let derivation = self.fetch_derivation(id, spec, &pin);
+        let (key, output) = (derivation.key(), self.source_output(id, pin.tree));
+        let result =
+            self.store.result(key)?.filter(|result| result.record.output == output).map(Arc::new);
+        let status = if self.store.unchecked_path(pin.tree).is_some() {
+            Status::Local
+        } else {
+            Status::Skipped
+        };
+        Ok(Binding {
+            output,
+            result,
+            pin: Some(Arc::new(Pinning { pin, derivation, key })),
+            checkout: None,
+            status,
+        })
+    }
+
+    /// Gives a pinned source a result once its content is here, so that it is pushed like a step.
+    fn settle(&self, id: NodeId, mut binding: Binding, time: Duration) -> Attempt {
+        if let (Some(pinning), Some(checkout)) = (&binding.pin, &binding.checkout) {
+            if binding.status == Status::Remote {
+                self.fetcher
+                    .remember(&pinning.pin.identity, checkout)
+                    .map_err(|error| self.explain(id, error, true))?;
+            }
+            if binding.result.is_none() {
+                let made = Made {
+                    derivation: pinning.derivation.clone(),
+                    output: binding.output.clone(),
+                    isolation: Isolation::Fetched,
+                    time,
+                };
+                binding.result = Some(Arc::new(self.record(id, made, checkout)?));
+            }
+        }
+        Ok(Outcome::Bound(binding))
+    }
+
+    /// From the store or a remote.
+    pub(super) fn fetch_pinned(&self, id: NodeId, bound: &Binding, download: bool) -> Attempt {
+        match self.fetch_content(id, bound, None, download)? {
+            Outcome::Bound(binding) => self.settle(id, binding, Duration::ZERO),
+            other => Ok(other),
+        }
+    }
+
+    /// Finds a source's pin or, if it is `lost`, gets that pin's content from upstream.
+    pub(super) fn acquire(
+        &self,
+        id: NodeId,
+        source: &Pinned,
+        container: Option<&Checkout>,
+        lost: Option<&Binding>,
+    ) -> Attempt {
+        let node = &self.plan.nodes[id];
+        let loaded;
+        let upstream = match (&source.content, container) {
+            (Content::Loaded(upstream), _) => &**upstream,
+            (Content::InSource(_), Some(container)) => {
+                loaded = source
+                    .declared
+                    .load(&container.path, true)
+                    .map_err(|error| self.explain(id, error, false))?;
+                &loaded
+            }
+            (Content::InSource(_), None) => return Ok(Outcome::NotFound),
+        };
+        upstream
+            .warning()
+            .into_iter()
+            .for_each(|warning| self.warn(format!("`{}`: {warning}", node.name)));
+        let spec = upstream.spec();
+        // A `path` source changes with every edit, and is at hand anyway.
+        let is_pinned = |id: NodeId| matches!(&self.plan.nodes[id].work, Work::Pinned(container) if container.is_locked);
+        let read_from = container
+            .filter(|_| source.container().is_some_and(is_pinned))
+            .map(|container| container.tree.id());
+        let locking = &self.plan.locking;
+        if let (None, Some(entry)) = (lost, locking.pin_for(node, &spec)) {
+            let pin = self.keep_pin(id, &spec, entry.pin.clone(), read_from);
+            return Ok(Outcome::Bound(self.bind_pin(id, &spec, pin)?));
+        }
+        if lost.is_none() && source.is_locked && locking.is_frozen {
+            let mistake = locking::unpinned(node);
+            return Err(Failure::new(format!("{}; {}", mistake.message, mistake.remedy)));
+        }
+        // Without a pin in the lock, nothing that depends on the source has a key until it is resolved.
+        if !self.options.mode.may_fetch() && (source.is_locked || lost.is_some()) {
+            return Ok(Outcome::NotFound);
+        }
+
+        // Threads and processes that want the same thing fetch it once.
+        let _turn = self.store.lock_upstream(
+            &format!("fetch-{}", FileId::of(format!("{spec:?}").as_bytes())),
+            self.cancel,
+        )?;
+        let started = Instant::now();
+        let binding = match lost.and_then(|lost| Some((lost, lost.pin.as_ref()?))) {
+            Some((lost, pinning)) => self.fetch_again(id, upstream, lost, &pinning.pin)?,
+            None => {
+                let (pin, checkout) = match self.pinned_meanwhile(id, &spec) {
+                    Some(pin) => (pin, None),
+                    None => self.resolve(id, upstream)?,
+                };
+                let pin = self.keep_pin(id, &spec, pin, read_from);
+                let binding = self.bind_pin(id, &spec, pin)?;
+                match checkout.filter(|checkout| checkout.tree.id() == binding.output.own.tree) {
+                    Some(checkout) => {
+                        Binding { checkout: Some(checkout), status: Status::Built, ..binding }
+                    }
+                    None => binding,
+                }
+            }
+        };
+        self.settle(id, binding, started.elapsed())
+    }
+
+    fn resolve(&self, id: NodeId, upstream: &Upstream) -> Result<(Pin, Option<Checkout>), Failure> {
+        let (node, spec) = (&self.plan.nodes[id], upstream.spec());
+        let explain = |error| self.explain(id, error, false);
+        // If some tier has a result for this very commit or sha256, that names the tree.
+        if let Some(identity) = self.fetcher.identify(upstream).map_err(explain)? {
+            let key = identity.derivation(&spec, &node.place).key();
+            let known = match self.store.result(key)? {
+                None => self.remote_result(key)?,
+                local => local,
+            };
+            if let Some(result) = known {
+                return Ok((Pin { identity, tree: result.record.output.own.tree }, None));
+            }
+        }
+        let locking = &self.plan.locking;
+        let earlier =
+            locking.lock.predecessor(&locking.name_of(&node.name), &spec).map(|entry| &entry.pin);
+        if let Some(Pin { identity: identity @ Identity::Packages(_), tree }) = earlier
+            && self.store.unchecked_path(*tree).is_none()
+            && let Some(checkout) = self.pull(id, *tree, None)?
+        {
+            self.fetcher.remember(identity, &checkout).map_err(explain)?;
+        }
+        let versions_to_keep =
+            earlier.filter(|_| !locking.updates(&node.name)).map(|pin| &pin.identity);
+        (self.on_event)(Event::Fetching { title: &node.title() });
+        let (identity, checkout) = self
+            .fetcher
+            .resolve(upstream, versions_to_keep, &self.earlier_trees(id))
+            .map_err(explain)?;
+        Ok((Pin { identity, tree: checkout.tree.id() }, Some(checkout)))
+    }
+
+    fn fetch_again(
+        &self,
+        id: NodeId,
+        upstream: &Upstream,
+        lost: &Binding,
+        pin: &Pin,
+    ) -> Result<Binding, Failure> {
+        let node = &self.plan.nodes[id];
+        if let Presence::Whole(checkout) = self.store.checkout(pin.tree)? {
+            return Ok(Binding { checkout: Some(checkout), status: Status::Local, ..lost.clone() });
+        }
+        (self.on_event)(Event::Fetching { title: &node.title() });
+        let checkout = self
+            .fetcher
+            .fetch(upstream, &pin.identity, &self.earlier_trees(id))
+            .map_err(|error| self.explain(id, error, true))?;
+        let tree = checkout.tree.id();
+        if tree != pin.tree {
+            let mismatch = format!("gives the tree {tree}, and mlb.lock has {}", pin.tree);
+            if matches!(&node.work, Work::Pinned(source) if source.declared.is_reproducible()) {
+                return Err(Failure::new(format!(
+                    "its pin {mismatch}; run `mlb lock --update {}`",
+                    node.name
+                )));
+            }
+            self.warn(format!(
+                "`{}` has its pinned commit, but this git packs it differently: it {mismatch}",
+                node.title()
+            ));
+        }
+        let binding =
+            self.bind_pin(id, &upstream.spec(), Pin { identity: pin.identity.clone(), tree })?;
+        Ok(Binding { checkout: Some(checkout), status: Status::Built, ..binding })
+    }
+
+    fn explain(&self, id: NodeId, error: Error, was_pinned: bool) -> Failure {
+        let node = &self.plan.nodes[id];
+        let update = format!("`mlb lock --update {}`", node.name);
+        let is_in_recipe =
+            matches!(&node.work, Work::Pinned(source) if source.declared.has_sha256());
+        match error {
+            Error::Store(error) => error.into(),
+            Error::WrongDigest { .. } if was_pinned && !is_in_recipe => Failure::new(format!(
+                "{error} as in mlb.lock; name a remote that has the pinned bytes, or take the new ones with {update}"
+            )),
+            Error::WrongDigest { .. } => Failure::new(format!(
+                "{error}; if you trust the new bytes, correct the digest where it is written"
+            )),
+            _ if was_pinned && self.options.mode != Mode::Lock && !self.options.offline => {
+                Failure::new(format!(
+                    "{error} (it is pinned: a remote that has it would serve, and {update} pins it anew)"
+                ))
+            }
+            _ => Failure::new(error.to_string()),
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! From the states of a run's nodes to its report.
+
+use mlb_store::{Output, Use, redact};
+
+use super::context::Context;
+use super::state::State;
+use super::{Mode, Report, Status, StepReport};
+use crate::plan::{NodeId, Work};
+
+impl Context<'_> {
+    pub(super) fn step_report(&self, id: NodeId, state: &State) -> StepReport {
+        let (node, store) = (&self.plan.nodes[id], self.store);
+        let key = state.key();
+        let output = state.bound().map(|binding| &binding.output);
+        let status = state.status();
+        StepReport {
+            name: node.name.clone(),
+            variant: node.variant.clone(),
+            title: node.title(),
+            params: node.params.iter().map(|(name, value)| (name.clone(), redact(value))).collect(),
+            label: node.label.clone(),
+            is_source: node.step().is_none(),
+            is_pinned: matches!(node.work, Work::Pinned(_)),
+            status,
+            key,
+            output: output.map(Output::id),
+            time: state.time,
+            path: output
+                .filter(|_| !state.is_elsewhere || state.checkout().is_some())
+                .and_then(|output| store.unchecked_path(output.own.tree)),
+            checkout: state.checkout().cloned(),
+            log: state
+                .failure
+                .as_ref()
+                .and_then(|failure| failure.log.clone())
+                .or(key.map(|key| store.log_path(key)))
+                .filter(|log| log.exists()),
+            reason: state
+                .reason
+                .clone()
+                .filter(|_| !matches!(status, Status::Local | Status::Remote)),
+            differs: state.differs,
+            failure: state.failure.clone(),
+        }
+    }
+
+    /// Also records the run in the store's index and, for `mlb lock`, in the lock.
+    pub(super) fn conclude(&self, states: &[State]) -> Report {
+        let steps: Vec<_> =
+            states.iter().enumerate().map(|(id, state)| self.step_report(id, state)).collect();
+        if self.options.mode != Mode::DryRun {
+            let used = steps
+                .iter()
+                .zip(states)
+                .filter(|(step, _)| step.output.is_some() || step.failure.is_some());
+            let uses = used.filter_map(|(step, state)| {
+                let tree =
+                    step.path.as_ref().and(state.bound()).map(|binding| binding.output.own.tree);
+                Some(Use { label: step.label.clone(), key: step.key?, tree })
+            });
+            if let Err(error) = self.store.record_uses(uses.collect()) {
+                self.warn(format!("this run is missing from the store's index: {error}"));
+            }
+        }
+        let is_resolved = self.options.mode == Mode::Lock
+            && !self.plan.locking.is_frozen
+            && states.iter().all(|state| state.bound().is_some());
+        let lock_error = is_resolved
+            .then(|| self.write_whole_lock().err())
+            .flatten()
+            .map(|error| error.to_string());
+        let troubles = self.troubles();
+        Report {
+            steps,
+            lock_error,
+            upstream: self.fetcher.traffic(),
+            targets: self.plan.targets.clone(),
+            pull_errors: troubles.pull.iter().cloned().collect(),
+            push_errors: troubles.push.iter().cloned().collect(),
+        }
+    }
+}

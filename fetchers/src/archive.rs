@@ -1,0 +1,149 @@
+//! Reads the entries of tar and zip archives into a tree.
+
+use std::cell::Cell;
+use std::ffi::OsStr;
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use fs_err::File;
+use mlb_store::{Import, Result};
+use tar::EntryType;
+
+/// The tar crate holds long names and PAX records in memory, whatever their size.
+const MAX_HEADERS: u64 = 1 << 20;
+/// What may follow a tar's last entry, which is normally a few blocks of zeros.
+const MAX_PADDING: u64 = 1 << 30;
+const MAX_XZ_MEMORY: u64 = 1 << 31;
+
+fn invalid(why: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, why)
+}
+
+/// The format is told by the first bytes, since a URL need not end in a file name.
+pub(crate) fn unpack(path: &Path, strip: usize, import: &mut Import) -> Result<()> {
+    let mut file = BufReader::with_capacity(256 << 10, File::open(path)?);
+    let stream: Box<dyn Read> = match file.fill_buf()? {
+        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => return unpack_zip(file, strip, import),
+        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
+        [b'B', b'Z', b'h', b'1'..=b'9', ..] => Box::new(bzip2::bufread::MultiBzDecoder::new(file)),
+        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => {
+            let stream = liblzma::stream::Stream::new_stream_decoder(
+                MAX_XZ_MEMORY,
+                liblzma::stream::CONCATENATED,
+            );
+            Box::new(liblzma::bufread::XzDecoder::new_stream(
+                file,
+                stream.map_err(io::Error::from)?,
+            ))
+        }
+        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+            let mut decoder = zstd::Decoder::with_buffer(file)?;
+            decoder.window_log_max(31)?;
+            Box::new(decoder)
+        }
+        _ => Box::new(file),
+    };
+    unpack_tar(stream, strip, import)
+}
+
+/// Gives `None` for an entry that `strip` takes away. As in tar, a leading `./` counts as a folder.
+fn stripped(path: &[u8], strip: usize) -> io::Result<Option<PathBuf>> {
+    let parts =
+        Path::new(OsStr::from_bytes(path)).components().filter(|part| *part != Component::RootDir);
+    if parts.clone().any(|part| part == Component::ParentDir) {
+        let name: String = String::from_utf8_lossy(path).chars().take(200).collect();
+        return Err(invalid(&format!("the entry {name:?} leads out of the tree")));
+    }
+    let rest: PathBuf = parts.skip(strip).collect();
+    Ok(rest.file_name().is_some().then_some(rest))
+}
+
+/// Reads no more than its allowance, and takes the stream's end for an error: a whole tar ends with
+/// a block of zeros, and one cut between two entries would otherwise look complete.
+struct Guarded<'a, R> {
+    inner: R,
+    allowance: &'a Cell<u64>,
+}
+
+impl<R: Read> Read for Guarded<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = self.inner.read(buffer)?;
+        if len == 0 && !buffer.is_empty() {
+            return Err(invalid("it is cut short, or is no archive"));
+        }
+        let left = self.allowance.get().checked_sub(len as u64);
+        self.allowance.set(left.ok_or_else(|| invalid("an entry has over 1 MiB of headers"))?);
+        Ok(len)
+    }
+}
+
+fn unpack_tar(stream: impl Read, strip: usize, import: &mut Import) -> Result<()> {
+    let allowance = Cell::new(MAX_HEADERS);
+    let mut archive = tar::Archive::new(Guarded { inner: stream, allowance: &allowance });
+    for entry in archive.entries()? {
+        // The crate's own words would quote the bytes of what is not a header.
+        let mut entry = entry.map_err(|error| match error.kind() {
+            io::ErrorKind::Other => invalid("it is damaged, or is no archive"),
+            _ => error,
+        })?;
+        let size = entry.size();
+        allowance.set(size.saturating_add(MAX_HEADERS));
+        let name = entry.path_bytes().into_owned();
+        let Some(path) = stripped(&name, strip)? else { continue };
+        let link = entry.link_name_bytes().unwrap_or_default().into_owned();
+        match entry.header().entry_type() {
+            // Old archives mark a folder only by its slash.
+            kind if kind.is_dir() || name.ends_with(b"/") => import.folder(&path)?,
+            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+                let extensions = entry.pax_extensions()?.into_iter().flatten().flatten();
+                if extensions
+                    .into_iter()
+                    .any(|extension| extension.key_bytes().starts_with(b"GNU.sparse."))
+                {
+                    return Err(invalid(
+                        "it holds a sparse file in the PAX format, which mlb cannot read",
+                    )
+                    .into());
+                }
+                import.file(&path, entry.header().mode()?, size, &mut entry)?;
+            }
+            EntryType::Symlink => import.symlink(&path, Path::new(OsStr::from_bytes(&link)))?,
+            EntryType::Link => {
+                import.hard_link(&path, &stripped(&link, strip)?.unwrap_or_default())?
+            }
+            // Devices, FIFOs and archive-wide headers.
+            _ => {}
+        }
+    }
+    // The compression's checksum comes after the last entry.
+    io::copy(&mut archive.into_inner().inner.take(MAX_PADDING), &mut io::sink())?;
+    Ok(())
+}
+
+fn unpack_zip(file: BufReader<File>, strip: usize, import: &mut Import) -> Result<()> {
+    let mut archive = zip::ZipArchive::new(file).map_err(io::Error::from)?;
+    for position in 0..archive.len() {
+        let mut entry = archive.by_index(position).map_err(io::Error::from)?;
+        let name = match str::from_utf8(entry.name_raw()) {
+            // Many tools write UTF-8 without saying so.
+            Ok(name) => name.replace('\\', "/"),
+            Err(_) => entry.name().map_err(io::Error::from)?.replace('\\', "/"),
+        };
+        let Some(path) = stripped(name.as_bytes(), strip)? else { continue };
+        if name.ends_with('/') {
+            import.folder(&path)?;
+        } else if entry.is_symlink() {
+            let mut target = Vec::new();
+            (&mut entry).take(MAX_HEADERS).read_to_end(&mut target)?;
+            import.symlink(&path, Path::new(OsStr::from_bytes(&target)))?;
+        } else {
+            import.file(&path, entry.unix_mode().unwrap_or(0o644), entry.size(), &mut entry)?;
+        }
+        // Reading to the end checks the entry's CRC.
+        if entry.read(&mut [0])? != 0 {
+            return Err(invalid("an entry is longer than it says").into());
+        }
+    }
+    Ok(())
+}

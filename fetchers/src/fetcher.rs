@@ -1,0 +1,84 @@
+//! What every kind of source is fetched with.
+
+use std::path::Path;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use mlb_store::cloud::{self, Variables};
+use mlb_store::{Cancel, Store, Traffic};
+
+use crate::Error;
+use crate::error::Result;
+
+const DEFAULT_STALL: Duration = Duration::from_secs(30);
+
+pub struct Fetcher<'a> {
+    pub(crate) store: &'a Store,
+    pub(crate) variables: &'a Variables,
+    pub(crate) project: &'a Path,
+    pub(crate) cancel: &'a Cancel,
+    offline: bool,
+    client: OnceLock<reqwest::Client>,
+    pub(crate) requests: AtomicU64,
+    pub(crate) bytes: AtomicU64,
+}
+
+impl<'a> Fetcher<'a> {
+    pub fn new(
+        store: &'a Store,
+        variables: &'a Variables,
+        project: &'a Path,
+        offline: bool,
+        cancel: &'a Cancel,
+    ) -> Self {
+        let (client, requests, bytes) = Default::default();
+        Self { store, variables, project, cancel, offline, client, requests, bytes }
+    }
+
+    /// Of mlb's own downloads. What git, pip and conda move is not counted.
+    pub fn traffic(&self) -> Traffic {
+        Traffic {
+            bytes_down: self.bytes.load(Ordering::Relaxed),
+            bytes_up: 0,
+            requests: self.requests.load(Ordering::Relaxed),
+        }
+    }
+
+    /// To be called before anything that may use the network.
+    pub(crate) fn go_online(&self, for_what: &str) -> Result<()> {
+        if self.offline {
+            return Err(Error::new(
+                format!("{for_what} needs the network"),
+                "run without --offline",
+            ));
+        }
+        Ok(())
+    }
+
+    /// How long a server may send nothing.
+    pub(crate) fn stall_timeout(&self) -> Duration {
+        let seconds =
+            self.variables.get("MLB_STALL_TIMEOUT").and_then(|seconds| seconds.trim().parse().ok());
+        seconds
+            .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+            .unwrap_or(DEFAULT_STALL)
+    }
+
+    /// Waits before another attempt: half a second, then twice as long each time, with jitter.
+    pub(crate) fn back_off(&self, failures: u32) -> Result<()> {
+        let nanos = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_micros();
+        let jitter = 0.75 + f64::from(nanos % 500) / 1000.0;
+        Ok(self.cancel.sleep(Duration::from_millis(250 << failures).mul_f64(jitter))?)
+    }
+
+    pub(crate) fn client(&self) -> Result<&reqwest::Client> {
+        match self.client.get() {
+            Some(client) => Ok(client),
+            None => {
+                let client = cloud::http_client(reqwest::redirect::Policy::none())?;
+                Ok(self.client.get_or_init(|| client))
+            }
+        }
+    }
+}

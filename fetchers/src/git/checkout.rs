@@ -1,0 +1,207 @@
+//! A commit's files, read from git's objects. No setting of the user's (line endings, filters) can
+//! change them on the way.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use fs_err as fs;
+use mlb_store::Import;
+
+use super::mirror::{Mirror, Origin};
+use crate::error::Result;
+use crate::{Error, Sha256, tool};
+
+const SYMLINK: u32 = 0o120000;
+const SUBMODULE: u32 = 0o160000;
+const LFS_POINTER: &[u8] = b"version https://git-lfs.github.com/spec/v1\n";
+/// Symlinks' targets and LFS pointers are no longer than this.
+const SMALL: u64 = 4096;
+
+pub(super) struct Listed {
+    mode: u32,
+    object: String,
+    path: PathBuf,
+}
+
+pub(super) struct Submodule {
+    pub(super) origin: Origin,
+    pub(super) commit: String,
+    pub(super) path: PathBuf,
+}
+
+fn unexpected() -> io::Error {
+    io::Error::other("git gave an answer that mlb cannot read")
+}
+
+/// `MODE TYPE OBJECT<tab>PATH`
+fn parse_listed(line: &[u8]) -> Option<Listed> {
+    let (details, path) = line.split_at(line.iter().position(|byte| *byte == b'\t')?);
+    let mut details = str::from_utf8(details).ok()?.split(' ');
+    let mode = u32::from_str_radix(details.next()?, 8).ok()?;
+    Some(Listed {
+        mode,
+        object: details.nth(1)?.into(),
+        path: OsStr::from_bytes(&path[1..]).into(),
+    })
+}
+
+fn records(output: &[u8]) -> impl Iterator<Item = &[u8]> {
+    output.split(|byte| *byte == 0).filter(|record| !record.is_empty())
+}
+
+impl Mirror<'_> {
+    /// Gives the links to submodules, each of which is an empty folder so far.
+    pub(super) fn import_files(
+        &self,
+        commit: &str,
+        folder: &Path,
+        lfs: bool,
+        import: &mut Import,
+    ) -> Result<Vec<Listed>> {
+        let listing = self.ask(self.git().args(["ls-tree", "-r", "-z", "--full-tree", commit]))?;
+        let listed: Vec<_> = records(&listing.stdout)
+            .map(parse_listed)
+            .collect::<Option<_>>()
+            .ok_or_else(unexpected)?;
+        if let Some(bad) = listed.iter().find(|entry| entry.path.iter().any(|name| name == ".git"))
+        {
+            return Err(Error::new(
+                format!("the commit holds {}, which git itself refuses", bad.path.display()),
+                "use another commit",
+            ));
+        }
+        let (links, files): (Vec<_>, Vec<_>) =
+            listed.into_iter().partition(|entry| entry.mode == SUBMODULE);
+        links.iter().try_for_each(|link| import.folder(&folder.join(&link.path)))?;
+
+        let wanted: String = files.iter().map(|file| format!("{}\n", file.object)).collect();
+        let mut git = self.git();
+        git.args(["cat-file", "--batch", "--buffer"]).stdin(tool::input(wanted.as_bytes())?);
+        let mut reader = git.stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+        // If this ends early, the pipe closes and so does git.
+        let pointers =
+            reader.stdout.take().map(|objects| import_blobs(&files, objects, folder, import));
+        reader.wait()?;
+        for (file, pointer) in pointers.ok_or_else(unexpected)??.into_iter().filter(|_| lfs) {
+            self.replace_pointer(commit, file, &pointer, folder, import)?;
+        }
+        Ok(links)
+    }
+
+    fn replace_pointer(
+        &self,
+        commit: &str,
+        file: &Listed,
+        pointer: &[u8],
+        folder: &Path,
+        import: &mut Import,
+    ) -> Result<()> {
+        let scratch = self.fetcher.store.scratch()?;
+        let index = scratch.path().join("index");
+        self.ask(self.git().env("GIT_INDEX_FILE", &index).args(["read-tree", commit]))?;
+        let filter = self.ask(
+            self.git()
+                .env("GIT_INDEX_FILE", &index)
+                .args(["check-attr", "--cached", "filter", "--"])
+                .arg(&file.path),
+        )?;
+        if !filter.text().ends_with(": lfs") {
+            return Ok(());
+        }
+        let refuse = |why: &str| {
+            let remedy = "install git-lfs and check that it can reach the server, or set `lfs = false` to keep the pointer files";
+            Error::new(format!("{} is stored in Git LFS, and {why}", file.path.display()), remedy)
+        };
+        self.fetcher.go_online("Git LFS")?;
+        let path = scratch.path().join("content");
+        let mut git = self.git();
+        git.env_remove("GIT_LFS_SKIP_SMUDGE")
+            .args(["-c", "remote.lfsdefault=mlb", "lfs", "smudge", "--"])
+            .arg(&file.path);
+        let answer = self
+            .fetcher
+            .run_into(git.stdin(tool::input(pointer)?), fs::File::create(&path)?.into_file())?;
+        let expected = String::from_utf8_lossy(pointer)
+            .lines()
+            .find_map(|line| Sha256::parse(line.strip_prefix("oid ")?));
+        if !answer.succeeded || expected != Some(Sha256::of_file(&path)?) {
+            return Err(refuse(&format!(
+                "git-lfs did not give its bytes: {}",
+                tool::quoted(&answer.stderr)
+            )));
+        }
+        let size = fs::metadata(&path)?.len();
+        Ok(import.file(&folder.join(&file.path), file.mode, size, &mut fs::File::open(path)?)?)
+    }
+
+    pub(super) fn submodules(
+        &self,
+        commit: &str,
+        folder: &Path,
+        links: Vec<Listed>,
+    ) -> Result<Vec<Submodule>> {
+        let config = self.fetcher.run(self.git().args([
+            "config",
+            "--list",
+            "-z",
+            "--blob",
+            &format!("{commit}:.gitmodules"),
+        ]))?;
+        let settings: HashMap<_, _> = records(&config.stdout)
+            .filter_map(|record| str::from_utf8(record).ok()?.split_once('\n'))
+            .collect();
+        let submodule = |link: Listed| {
+            let is_its_path = |value: &str| Path::new(value) == link.path;
+            let section = settings.iter().find_map(|(key, value)| {
+                key.strip_suffix(".path").filter(|_| is_its_path(value))
+            })?;
+            let setting = |key| settings.get(format!("{section}.{key}").as_str());
+            // Like git, leave out what is not listed or asks not to be updated.
+            let url = setting("url").filter(|_| setting("update") != Some(&"none"))?;
+            Some(Submodule {
+                origin: self.origin.of_submodule(url),
+                commit: link.object,
+                path: folder.join(link.path),
+            })
+        };
+        Ok(links.into_iter().filter_map(submodule).collect())
+    }
+}
+
+/// Gives the files that look like LFS pointers, with their text.
+fn import_blobs<'a>(
+    files: &'a [Listed],
+    objects: impl Read,
+    folder: &Path,
+    import: &mut Import,
+) -> Result<Vec<(&'a Listed, Vec<u8>)>> {
+    let mut objects = BufReader::with_capacity(256 << 10, objects);
+    let mut pointers = Vec::new();
+    for file in files {
+        let mut header = String::new();
+        objects.read_line(&mut header)?;
+        let size: u64 = header
+            .trim_end()
+            .rsplit(' ')
+            .next()
+            .and_then(|size| size.parse().ok())
+            .ok_or_else(unexpected)?;
+        let mut start = vec![0; size.min(SMALL) as usize];
+        objects.read_exact(&mut start)?;
+        let path = folder.join(&file.path);
+        if file.mode == SYMLINK {
+            import.symlink(&path, Path::new(OsStr::from_bytes(&start)))?;
+        } else {
+            import.file(&path, file.mode, size, &mut start.as_slice().chain(&mut objects))?;
+            if size < SMALL && start.starts_with(LFS_POINTER) {
+                pointers.push((file, start));
+            }
+        }
+        objects.read_exact(&mut [0])?;
+    }
+    Ok(pointers)
+}

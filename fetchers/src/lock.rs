@@ -1,0 +1,246 @@
+//! `mlb.lock`: the pin of each source, and the salt of each network step that was updated.
+
+use std::collections::BTreeMap;
+use std::fmt::Write as _;
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use fs_err as fs;
+use mlb_store::TreeId;
+use serde::Deserialize;
+
+use crate::error::Result;
+use crate::pin::{Package, Tag};
+use crate::{Error, Identity, Pin, Sha256, Spec, git, packages};
+
+const NAME: &str = "mlb.lock";
+const VERSION: i64 = 1;
+const HEADER: &str = "# mlb writes this file. Commit it, and change it with `mlb lock --update`.\n";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub name: String,
+    pub spec: Spec,
+    pub pin: Pin,
+    /// The tree that its file of requirements was read from. While that stays the same, the file
+    /// need not be fetched to know that the pin holds.
+    pub read_from: Option<TreeId>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Lock {
+    pub entries: Vec<Entry>,
+    pub salts: BTreeMap<String, String>,
+}
+
+impl Lock {
+    /// A source that was renamed keeps its pin.
+    pub fn find(&self, name: &str, spec: &Spec) -> Option<&Entry> {
+        self.entries
+            .iter()
+            .filter(|entry| entry.spec == *spec)
+            .min_by_key(|entry| entry.name != name)
+    }
+
+    /// `spec` is that of a source whose file has not been read.
+    pub fn find_unread(&self, name: &str, spec: &Spec, container: TreeId) -> Option<&Entry> {
+        let fits = |entry: &&Entry| {
+            entry.read_from == Some(container) && entry.spec.without_contents() == *spec
+        };
+        self.entries.iter().filter(fits).find(|entry| entry.name == name)
+    }
+
+    /// The pin that a source had before its spec changed.
+    pub fn predecessor(&self, name: &str, spec: &Spec) -> Option<&Entry> {
+        let is_comparable = |entry: &&Entry| {
+            ["python", "arch", "glibc", "index", "channels"]
+                .iter()
+                .all(|key| entry.spec.agrees_on(spec, key))
+        };
+        self.entries.iter().filter(is_comparable).rfind(|entry| entry.name == name)
+    }
+
+    /// Drops the source's pins for other specs than these, except those that other machines may need.
+    pub fn keep_only(&mut self, name: &str, specs: &[&Spec]) {
+        let is_rival = |entry: &Entry| specs.iter().any(|spec| entry.spec.is_for_machines_of(spec));
+        self.entries
+            .retain(|entry| entry.name != name || specs.contains(&&entry.spec) || !is_rival(entry));
+    }
+
+    pub fn put(&mut self, entry: Entry) {
+        self.entries.retain(|old| (&old.name, &old.spec) != (&entry.name, &entry.spec));
+        self.entries.push(entry);
+        self.entries.sort_by(|a, b| (&a.name, &a.spec).cmp(&(&b.name, &b.spec)));
+    }
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let explain = |error: toml::de::Error| {
+            let line = text
+                .bytes()
+                .take(error.span().map_or(0, |span| span.start))
+                .filter(|byte| *byte == b'\n')
+                .count();
+            format!("line {}: {}", line + 1, error.message())
+        };
+        let table: toml::Table = toml::from_str(&text).map_err(explain)?;
+        if table
+            .get("version")
+            .and_then(toml::Value::as_integer)
+            .is_some_and(|version| version > VERSION)
+        {
+            return Err("a newer mlb wrote it, so upgrade this one".into());
+        }
+        let written: WrittenLock = toml::from_str(&text).map_err(explain)?;
+        let entries =
+            written.source.into_iter().map(WrittenEntry::check).collect::<Result<_, _>>()?;
+        Ok(Self { entries, salts: written.salt })
+    }
+
+    fn render(&self) -> Result<String, std::fmt::Error> {
+        let quoted = |text: &str| toml::Value::from(text).to_string();
+        let mut text = format!("{HEADER}version = {VERSION}\n");
+        if !self.salts.is_empty() {
+            text += "\n[salt]\n";
+        }
+        for (step, salt) in &self.salts {
+            writeln!(text, "{} = {}", quoted(step), quoted(salt))?;
+        }
+        for Entry { name, spec, pin, read_from } in &self.entries {
+            writeln!(text, "\n[[source]]\nname = {}", quoted(name))?;
+            for (key, value) in &spec.0 {
+                writeln!(text, "spec.{key} = {}", quoted(value))?;
+            }
+            if let Some(container) = read_from {
+                writeln!(text, "read_from = \"{container}\"")?;
+            }
+            writeln!(text, "tree = \"{}\"", pin.tree)?;
+            match &pin.identity {
+                Identity::File(sha256) => writeln!(text, "sha256 = \"{sha256}\"")?,
+                Identity::Commit { commit, tag } => {
+                    writeln!(text, "commit = \"{commit}\"")?;
+                    if let Some(Tag { name, commit }) = tag {
+                        writeln!(
+                            text,
+                            "tag = {{ name = {}, commit = \"{commit}\" }}",
+                            quoted(name)
+                        )?;
+                    }
+                }
+                Identity::Packages(packages) => {
+                    text += "packages = [\n";
+                    for Package { file, sha256 } in packages {
+                        writeln!(text, "  {{ file = {}, sha256 = \"{sha256}\" }},", quoted(file))?;
+                    }
+                    text += "]\n";
+                }
+            }
+        }
+        Ok(text)
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WrittenLock {
+    #[serde(rename = "version")]
+    _version: Option<i64>,
+    #[serde(default)]
+    salt: BTreeMap<String, String>,
+    #[serde(default)]
+    source: Vec<WrittenEntry>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WrittenEntry {
+    name: String,
+    spec: Spec,
+    read_from: Option<String>,
+    tree: String,
+    sha256: Option<Sha256>,
+    commit: Option<String>,
+    tag: Option<Tag>,
+    packages: Option<Vec<Package>>,
+}
+
+impl WrittenEntry {
+    /// Its values reach paths and command lines, so each is held to its form.
+    fn check(self) -> Result<Entry, String> {
+        let Self { name, spec, read_from, tree, sha256, commit, tag, packages } = self;
+        let invalid = || format!("the pin of `{name}` is not valid");
+        let has = |keys: &[&str]| keys.iter().any(|key| spec.0.contains_key(*key));
+        let is_tag = |tag: &Tag| git::is_commit_id(&tag.commit) && git::is_ref_name(&tag.name);
+        let identity = match (sha256, commit, packages) {
+            (Some(sha256), None, None) if has(&["url"]) => Identity::File(sha256),
+            (None, Some(commit), None)
+                if has(&["git"]) && git::is_commit_id(&commit) && tag.iter().all(is_tag) =>
+            {
+                Identity::Commit { commit, tag }
+            }
+            (None, None, Some(packages))
+                if has(&["pypi", "conda"])
+                    && packages.iter().all(|package| packages::is_file_name(&package.file)) =>
+            {
+                Identity::Packages(packages)
+            }
+            _ => return Err(invalid()),
+        };
+        if !spec.0.keys().all(|key| {
+            !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+        }) {
+            return Err(invalid());
+        }
+        let tree_id = |text: String| text.parse().map_err(|_| invalid());
+        let (tree, read_from) = (tree_id(tree)?, read_from.map(tree_id).transpose()?);
+        Ok(Entry { name, spec, pin: Pin { identity, tree }, read_from })
+    }
+}
+
+#[derive(Debug)]
+pub struct LockFile {
+    folder: PathBuf,
+}
+
+impl LockFile {
+    pub fn in_folder(folder: &Path) -> Self {
+        Self { folder: folder.to_owned() }
+    }
+
+    /// A missing file is an empty lock.
+    pub fn read(&self) -> Result<Lock> {
+        let path = self.folder.join(NAME);
+        let text = match fs::read_to_string(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Lock::default()),
+            text => text?,
+        };
+        Lock::parse(&text).map_err(|why| {
+            let remedy = "restore it from version control, or delete it to pin every source afresh";
+            Error::new(format!("{} cannot be read: {why}", path.display()), remedy)
+        })
+    }
+
+    /// Applies a change to the file as it is now, so that parallel runs keep each other's pins.
+    pub fn update<T>(&self, change: impl FnOnce(&mut Lock) -> T) -> Result<T> {
+        // The folder is locked, since the file is replaced. NFS may refuse that, and the file then
+        // still stays whole.
+        let folder = fs::File::open(&self.folder)?;
+        let _ = folder.lock();
+        let old = self.read()?;
+        let mut new = old.clone();
+        let answer = change(&mut new);
+        if new != old {
+            let path = mlb_store::resolve(&self.folder.join(NAME))?;
+            let mut builder = tempfile::Builder::new();
+            builder
+                .prefix(crate::path::LOCK_IN_THE_MAKING)
+                .permissions(PermissionsExt::from_mode(0o666));
+            let mut file = builder.tempfile_in(path.parent().unwrap_or(&self.folder))?;
+            file.write_all(new.render().map_err(io::Error::other)?.as_bytes())?;
+            file.as_file().sync_all()?;
+            file.persist(&path).map_err(|failed| failed.error)?;
+        }
+        Ok(answer)
+    }
+}

@@ -1,0 +1,349 @@
+//! `pypi` and `conda` sources: a folder of package files, each pinned by its name and sha256.
+
+mod conda;
+mod environment;
+mod marker;
+mod pip;
+mod pylock;
+mod requirements;
+pub(crate) mod shelf;
+mod target;
+mod uv;
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use mlb_store::{Checkout, FileId, TreeId, redact};
+
+use self::environment::Environment;
+use self::requirements::Requirements;
+use self::shelf::{Located, Shelf};
+pub use self::target::PythonVersion;
+use self::target::Target;
+use crate::error::Result;
+use crate::pin::{CONTENTS, Package};
+use crate::{Error, Fetcher, Identity, Spec};
+
+const MAX_FILE: u64 = 64 << 20;
+/// How often to loosen the earlier versions, before resolving with no regard for them.
+const LOOSENINGS: usize = 3;
+
+#[derive(Clone, Debug)]
+pub enum List {
+    Inline(Vec<String>),
+    File {
+        /// As the recipe has it.
+        written: String,
+        /// From the folder that it is loaded from.
+        path: PathBuf,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub enum Ecosystem {
+    Pypi {
+        python: PythonVersion,
+        python_of_host: bool,
+        index: Option<String>,
+        deps: bool,
+    },
+    /// `explicit.txt` names the packages by their `place`.
+    Conda {
+        channels: Vec<String>,
+        place: String,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct PackageSource {
+    pub ecosystem: Ecosystem,
+    pub list: List,
+    /// The N of the oldest glibc 2.N that the packages must run on.
+    pub glibc: u32,
+}
+
+pub(crate) fn of(identity: &Identity) -> &[Package] {
+    match identity {
+        Identity::Packages(packages) => packages,
+        _ => &[],
+    }
+}
+
+pub(crate) fn is_file_name(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-+!".contains(c))
+}
+
+/// Reads the files that a list of packages consists of.
+struct Files {
+    /// If there is one, no file outside it is read.
+    fence: Option<PathBuf>,
+}
+
+impl Files {
+    fn read(&self, path: &Path) -> Result<String> {
+        let refuse = |why: String, remedy| {
+            Error::new(format!("cannot read {}: {why}", path.display()), remedy)
+        };
+        let real =
+            path.canonicalize().map_err(|error| refuse(error.to_string(), "correct its path"))?;
+        if self.fence.as_ref().is_some_and(|fence| !real.starts_with(fence)) {
+            return Err(refuse("it lies outside its source".into(), "name a file inside it"));
+        }
+        let mut text = String::new();
+        let read = std::fs::File::open(&real)
+            .and_then(|file| file.take(MAX_FILE + 1).read_to_string(&mut text));
+        if read
+            .map_err(|error| refuse(error.to_string(), "name a text file that is saved as UTF-8"))?
+            as u64
+            > MAX_FILE
+        {
+            return Err(refuse("it is larger than 64 MiB".into(), "name a list of packages"));
+        }
+        Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    }
+}
+
+#[derive(Debug)]
+enum Wanted {
+    Wheels {
+        requirements: Requirements,
+        target: Target,
+        deps: bool,
+    },
+    Conda(Environment),
+    /// A `pylock.toml` or an explicit file, which leaves nothing to resolve.
+    Exactly(Vec<Located>),
+}
+
+#[derive(Debug)]
+pub(crate) struct Request {
+    source: PackageSource,
+    wanted: Wanted,
+}
+
+impl PackageSource {
+    pub(crate) fn spec(&self) -> Spec {
+        let list = match &self.list {
+            List::Inline(lines) => lines.join("\n"),
+            List::File { written, .. } => written.clone(),
+        };
+        let spec =
+            Spec::default().with("arch", target::ARCH).with("glibc", format!("2.{}", self.glibc));
+        match &self.ecosystem {
+            Ecosystem::Pypi { python, python_of_host, index, deps } => spec
+                .with("pypi", list)
+                .with("python", python)
+                .with_flag("python_of_host", *python_of_host)
+                .with_some("index", index.as_ref())
+                .with_some("deps", (!deps).then_some(false)),
+            Ecosystem::Conda { channels, place } => {
+                let channels = Some(channels.join("\n")).filter(|channels| !channels.is_empty());
+                spec.with("conda", list).with_some("channels", channels).with("place", place)
+            }
+        }
+    }
+
+    pub(crate) fn load(&self, folder: &Path, untrusted: bool) -> Result<Request> {
+        let files = Files { fence: untrusted.then(|| folder.to_owned()) };
+        let file = match &self.list {
+            List::File { path, .. } => Some((folder.join(path), files.read(&folder.join(path))?)),
+            List::Inline(_) => None,
+        };
+        let inline = match &self.list {
+            List::Inline(lines) => lines.as_slice(),
+            List::File { .. } => &[],
+        };
+        let has_extension = |path: &Path, known: &[&str]| {
+            path.extension().is_some_and(|found| known.iter().any(|known| found == *known))
+        };
+        let wanted = match &self.ecosystem {
+            Ecosystem::Pypi { python, index, deps, .. } => {
+                let target = Target { python: *python, glibc: self.glibc };
+                let folder = file.as_ref().and_then(|(path, _)| path.parent()).unwrap_or(folder);
+                let wheels = |text: &str| -> Result<_> {
+                    Ok(Wanted::Wheels {
+                        requirements: Requirements::parse(text, folder, &files, index.as_deref())?,
+                        target,
+                        deps: *deps,
+                    })
+                };
+                match &file {
+                    Some((path, text)) if has_extension(path, &["toml"]) => {
+                        Wanted::Exactly(pylock::wheels(text, folder, &target)?)
+                    }
+                    Some((path, text)) if has_extension(path, &["yml", "yaml"]) => {
+                        wheels(&Environment::from_yaml(text)?.pip.join("\n"))?
+                    }
+                    Some((_, text)) => wheels(text)?,
+                    None => wheels(&inline.join("\n"))?,
+                }
+            }
+            Ecosystem::Conda { channels, .. } => match &file {
+                Some((_, text)) if environment::is_explicit(text) => {
+                    Wanted::Exactly(environment::explicit(text)?)
+                }
+                Some((path, text)) if has_extension(path, &["yml", "yaml"]) => {
+                    Wanted::Conda(Environment::from_yaml(text)?.checked(channels)?)
+                }
+                Some((_, text)) => {
+                    Wanted::Conda(Environment::from_lines(text.lines()).checked(channels)?)
+                }
+                None => Wanted::Conda(
+                    Environment::from_lines(inline.iter().map(String::as_str)).checked(channels)?,
+                ),
+            },
+        };
+        Ok(Request { source: self.clone(), wanted })
+    }
+}
+
+impl Request {
+    /// A comment or a line ending in a file does not change it.
+    pub(crate) fn spec(&self) -> Spec {
+        let asked = match &self.wanted {
+            Wanted::Wheels { requirements, .. } => requirements.as_written.join("\n"),
+            Wanted::Conda(environment) => {
+                format!("{}\n\n{}", environment.specs.join("\n"), environment.channels.join("\n"))
+            }
+            Wanted::Exactly(files) => files.iter().map(Located::describe).collect(),
+        };
+        let is_self_contained = matches!(&self.source.list, List::Inline(lines) if lines.iter().all(|line| !line.starts_with('-')));
+        self.source.spec().with_some(
+            CONTENTS,
+            (!is_self_contained).then(|| FileId::of(redact(&asked).as_bytes())),
+        )
+    }
+
+    pub(crate) fn warning(&self) -> Option<&str> {
+        matches!(&self.wanted, Wanted::Conda(environment) if !environment.pip.is_empty())
+            .then_some("a `conda` source leaves out the file's `pip:` list; a `pypi` source that names the same file takes it")
+    }
+
+    pub(crate) fn resolve(
+        &self,
+        fetcher: &Fetcher,
+        earlier: &[Package],
+        similar: &[TreeId],
+    ) -> Result<(Identity, Checkout)> {
+        let mut shelf = Shelf::new(fetcher)?;
+        let packages = match &self.wanted {
+            Wanted::Exactly(files) => shelf.download(files, &[])?,
+            Wanted::Conda(environment) => {
+                let solve =
+                    |kept: &[&Package]| conda::solve(fetcher, environment, self.source.glibc, kept);
+                shelf.download(
+                    &keeping_versions(earlier, conda::name_of, solve)?,
+                    &environment.channels,
+                )?
+            }
+            Wanted::Wheels { requirements, .. } if requirements.wanted.is_empty() => Vec::new(),
+            Wanted::Wheels { requirements, target, deps } => {
+                let mut packages = if uv::is_preferred(fetcher)? {
+                    let solve =
+                        |kept: &[&Package]| uv::solve(fetcher, requirements, target, *deps, kept);
+                    shelf.download(
+                        &keeping_versions(earlier, target::project_of, solve)?,
+                        &uv::logins(fetcher, requirements),
+                    )?
+                } else {
+                    keeping_versions(earlier, target::project_of, |kept| {
+                        pip::resolve(&mut shelf, requirements, target, *deps, kept)
+                    })?
+                };
+                packages.sort_by_key(|package| package.file.to_ascii_lowercase());
+                packages
+            }
+        };
+        let checkout = self.assemble(shelf, &packages, similar)?;
+        Ok((Identity::Packages(packages), checkout))
+    }
+
+    /// The user's own tools say where the pinned files are, so each machine may have its own mirror.
+    pub(crate) fn fetch(
+        &self,
+        fetcher: &Fetcher,
+        packages: &[Package],
+        similar: &[TreeId],
+    ) -> Result<Checkout> {
+        let mut shelf = Shelf::new(fetcher)?;
+        let missing = shelf.missing(packages)?;
+        match &self.wanted {
+            _ if missing.is_empty() => {}
+            Wanted::Exactly(files) => shelf.download_pinned(&missing, files, &[])?,
+            Wanted::Conda(environment) => {
+                let files = conda::locate(fetcher, environment, self.source.glibc, packages)?;
+                shelf.download_pinned(&missing, &files, &environment.channels)?;
+            }
+            Wanted::Wheels { requirements, target, .. } if uv::is_preferred(fetcher)? => {
+                let files = uv::locate(fetcher, requirements, target, &missing)?;
+                shelf.download_pinned(&missing, &files, &uv::logins(fetcher, requirements))?;
+            }
+            Wanted::Wheels { requirements, target, .. } => {
+                pip::fetch(&mut shelf, requirements, target, &missing)?
+            }
+        }
+        self.assemble(shelf, packages, similar)
+    }
+
+    fn assemble(&self, shelf: Shelf, packages: &[Package], similar: &[TreeId]) -> Result<Checkout> {
+        let explicit = match &self.source.ecosystem {
+            Ecosystem::Conda { place, .. } => Some(conda::explicit_file(packages, place)),
+            Ecosystem::Pypi { .. } => None,
+        };
+        shelf.into_tree(packages, explicit, similar)
+    }
+}
+
+/// Resolves with the earlier versions held, so that changing one requirement moves little else.
+/// Those that the solver complains of are let go.
+fn keeping_versions<T>(
+    earlier: &[Package],
+    name_of: fn(&str) -> &str,
+    mut solve: impl FnMut(&[&Package]) -> Result<T, Unsolved>,
+) -> Result<T> {
+    let normal = |text: &str| text.to_ascii_lowercase().replace(['-', '.'], "_");
+    let mut kept: Vec<&Package> = earlier.iter().collect();
+    for _ in 0..LOOSENINGS {
+        if kept.is_empty() {
+            break;
+        }
+        let said = match solve(&kept) {
+            Ok(solution) => return Ok(solution),
+            Err(Unsolved::Conflict { said, .. }) => said,
+            Err(Unsolved::Other(error)) => return Err(error),
+        };
+        let words: Vec<_> = said
+            .split(|c: char| !c.is_ascii_alphanumeric() && !"_-.".contains(c))
+            .map(|word| normal(word.trim_end_matches('.')))
+            .collect();
+        let before = kept.len();
+        kept.retain(|package| !words.contains(&normal(name_of(&package.file))));
+        if kept.len() == before {
+            break;
+        }
+    }
+    solve(&[]).map_err(Error::from)
+}
+
+enum Unsolved {
+    /// `said` is the part of the solver's answer that names the packages at fault.
+    Conflict {
+        said: String,
+        error: Error,
+    },
+    Other(Error),
+}
+
+impl From<Unsolved> for Error {
+    fn from(unsolved: Unsolved) -> Self {
+        let (Unsolved::Conflict { error, .. } | Unsolved::Other(error)) = unsolved;
+        error
+    }
+}
+
+impl From<Error> for Unsolved {
+    fn from(error: Error) -> Self {
+        Self::Other(error)
+    }
+}

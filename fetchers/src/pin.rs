@@ -1,0 +1,111 @@
+//! What a source was resolved to.
+
+use std::collections::BTreeMap;
+
+use mlb_store::{Derivation, TreeId, redact};
+use serde::Deserialize;
+
+use crate::Sha256;
+
+/// What a recipe asks for, expanded and without credentials. Pins are filed under it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+pub struct Spec(pub(crate) BTreeMap<String, String>);
+
+/// A digest of what a file of requirements asks for.
+pub(crate) const CONTENTS: &str = "contents";
+
+impl Spec {
+    pub(crate) fn with(mut self, key: &str, value: impl ToString) -> Self {
+        self.0.insert(key.into(), redact(&value.to_string()));
+        self
+    }
+
+    pub(crate) fn with_some(self, key: &str, value: Option<impl ToString>) -> Self {
+        value.into_iter().fold(self, |spec, value| spec.with(key, value))
+    }
+
+    pub(crate) fn with_flag(self, key: &str, is_set: bool) -> Self {
+        self.with_some(key, is_set.then_some(true))
+    }
+
+    pub(crate) fn without_contents(&self) -> Self {
+        let mut spec = self.clone();
+        spec.0.remove(CONTENTS);
+        spec
+    }
+
+    /// The architecture, and a Python version that a recipe leaves open, come from the machine.
+    pub(crate) fn is_for_machines_of(&self, other: &Self) -> bool {
+        let is_comparable = |key| {
+            !self.0.contains_key(key) || !other.0.contains_key(key) || self.agrees_on(other, key)
+        };
+        is_comparable("arch") && (!self.0.contains_key("python_of_host") || is_comparable("python"))
+    }
+
+    pub(crate) fn agrees_on(&self, other: &Self, key: &str) -> bool {
+        self.0.get(key) == other.0.get(key)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Package {
+    pub(crate) file: String,
+    pub(crate) sha256: Sha256,
+}
+
+/// The nearest tag, which a checkout with `.git` needs for `git describe`.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tag {
+    pub(crate) name: String,
+    pub(crate) commit: String,
+}
+
+/// The content, in upstream's own terms.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Identity {
+    File(Sha256),
+    Commit {
+        commit: String,
+        tag: Option<Tag>,
+    },
+    /// Wheels by name; conda packages in the order of installation.
+    Packages(Vec<Package>),
+}
+
+impl Identity {
+    /// A fetch is a derivation like any other, so sources share look-up and push with steps.
+    pub fn derivation(&self, spec: &Spec, place: &str) -> Derivation {
+        let mut facts = Derivation::default();
+        facts.set("fetch rules", 1);
+        facts.set("place", place);
+        // Whichever ref led to a commit, the checkout is the same.
+        for (key, value) in spec.0.iter().filter(|(key, _)| *key != "ref") {
+            facts.set(format!("spec: {key}"), value);
+        }
+        match self {
+            Self::File(sha256) => facts.set("sha256", sha256),
+            Self::Commit { commit, tag } => {
+                facts.set("commit", commit);
+                tag.iter().for_each(|tag| facts.set("tag", format!("{} {}", tag.name, tag.commit)));
+            }
+            Self::Packages(packages) => {
+                for (position, package) in packages.iter().enumerate() {
+                    facts.set(
+                        format!("package {}", package.file),
+                        format!("{position} {}", package.sha256),
+                    );
+                }
+            }
+        }
+        facts
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pin {
+    pub identity: Identity,
+    /// With this, the keys of dependents are known without fetching anything.
+    pub tree: TreeId,
+}

@@ -1,0 +1,88 @@
+//! Running the user's own git, pip and conda, which carry the user's credentials and mirrors.
+
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::process::{Command, Stdio};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+use crate::Fetcher;
+use crate::error::Result;
+
+const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+
+pub(crate) struct Answer {
+    pub(crate) succeeded: bool,
+    pub(crate) stdout: Vec<u8>,
+    pub(crate) stderr: String,
+}
+
+impl Answer {
+    pub(crate) fn text(&self) -> String {
+        String::from_utf8_lossy(&self.stdout).trim().to_owned()
+    }
+}
+
+/// The last lines of what a tool said, indented to stand under an error's first line.
+pub(crate) fn quoted(said: &str) -> String {
+    const LINES: usize = 14;
+    let lines: Vec<_> = said.lines().map(str::trim_end).filter(|line| !line.is_empty()).collect();
+    let shown = &lines[lines.len().saturating_sub(LINES)..];
+    let shorten = |line: &&str| mlb_store::redact(line).chars().take(300).collect::<String>();
+    shown.iter().map(shorten).collect::<Vec<_>>().join("\n         ")
+}
+
+/// A file to give a tool as its stdin.
+pub(crate) fn input(bytes: &[u8]) -> io::Result<Stdio> {
+    let mut file = tempfile::tempfile()?;
+    io::Write::write_all(&mut file, bytes)?;
+    file.rewind()?;
+    Ok(file.into())
+}
+
+fn contents(mut file: File) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file.rewind()?;
+    file.read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+impl Fetcher<'_> {
+    pub(crate) fn has_tool(&self, name: &str) -> bool {
+        let mut folders = self.variables.get("PATH").unwrap_or_default().split(':');
+        folders.any(|folder| std::path::Path::new(folder).join(name).is_file())
+    }
+
+    pub(crate) fn run(&self, command: &mut Command) -> Result<Answer> {
+        let stdout = tempfile::tempfile()?;
+        let answer = self.run_into(command, stdout.try_clone()?)?;
+        Ok(Answer { stdout: contents(stdout)?, ..answer })
+    }
+
+    /// Output goes to files and not to pipes, which a credential daemon would keep open.
+    pub(crate) fn run_into(&self, command: &mut Command, stdout: File) -> Result<Answer> {
+        let stderr = tempfile::tempfile()?;
+        let mut child =
+            command.stdout(stdout).stderr(stderr.try_clone()?).spawn().map_err(|error| {
+                crate::Error::new(
+                    format!("cannot run {}: {error}", command.get_program().display()),
+                    "install it",
+                )
+            })?;
+        if let Ok(handle) = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()) {
+            while !matches!(poll(&mut [PollFd::new(&handle, PollFlags::IN)], Some(&TICK)), Ok(1)) {
+                if self.cancel.is_cancelled() {
+                    child.kill()?;
+                }
+            }
+        }
+        let succeeded = child.wait()?.success();
+        self.cancel.check()?;
+        Ok(Answer {
+            succeeded,
+            stdout: Vec::new(),
+            stderr: String::from_utf8_lossy(&contents(stderr)?).into_owned(),
+        })
+    }
+}

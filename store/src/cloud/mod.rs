@@ -1,0 +1,158 @@
+//! Reaching buckets and web servers, for remotes and for sources.
+//!
+//! Left to itself, `object_store` asks a cloud's metadata address whenever it has no credentials.
+//! Here it does so only with `MLB_INSTANCE_CREDENTIALS=1`; otherwise requests go unsigned.
+
+mod aws;
+mod google;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use object_store::client::{HttpClient, HttpConnector};
+use object_store::{ClientOptions, ObjectStore, RetryConfig};
+use tokio::runtime::Runtime;
+
+use crate::{Error, Result, redact};
+
+const INSTANCE_CREDENTIALS: &str = "MLB_INSTANCE_CREDENTIALS";
+
+/// The caller's variables.
+#[derive(Clone, Debug, Default)]
+pub struct Variables(pub BTreeMap<String, String>);
+
+impl Variables {
+    /// An empty variable counts as unset.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    /// The file that a variable names, or else the one at its usual place in the home folder.
+    pub fn file(&self, variable: &str, in_home: &str) -> Option<PathBuf> {
+        self.get(variable)
+            .map(PathBuf::from)
+            .or_else(|| Some(PathBuf::from(self.get("HOME")?).join(in_home)))
+    }
+
+    pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> std::process::Command {
+        let mut command = std::process::Command::new(program);
+        command.env_clear().envs(&self.0).stdin(std::process::Stdio::null());
+        command
+    }
+
+    fn allow_instance_credentials(&self) -> bool {
+        matches!(self.get(INSTANCE_CREDENTIALS), Some("1" | "true"))
+    }
+}
+
+/// Runs a request on the process's one runtime, which starts when it is first needed.
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        builder.worker_threads(crate::workers::cores().min(4)).enable_all();
+        builder.build().expect("a process can start threads")
+    });
+    RUNTIME.block_on(future)
+}
+
+/// It trusts the system's certificates (or `SSL_CERT_FILE`), follows the proxy variables, and never
+/// decompresses a response.
+pub fn http_client(redirects: reqwest::redirect::Policy) -> Result<reqwest::Client> {
+    // It fails only if this has been done already.
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds far faster")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let builder = || {
+        let builder =
+            reqwest::Client::builder().user_agent(concat!("mlb/", env!("CARGO_PKG_VERSION")));
+        builder.http1_only().no_gzip().no_brotli().no_zstd().no_deflate()
+    };
+    // A machine without certificates can still use plain HTTP.
+    let client =
+        builder().redirect(redirects).build().or_else(|_| builder().tls_certs_only([]).build());
+    client.map_err(|error| Error::Cloud(describe(&error)))
+}
+
+/// An error with its causes, and without credentials.
+pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
+    const MAX_LEN: usize = 500;
+    let mut text = String::new();
+    for cause in std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string)
+    {
+        if !text.contains(&cause) {
+            text.extend([if text.is_empty() { "" } else { ": " }, &cause]);
+        }
+    }
+    redact(&text).split_whitespace().collect::<Vec<_>>().join(" ").chars().take(MAX_LEN).collect()
+}
+
+/// One client serves a bucket and its token requests, so certificates are loaded once.
+#[derive(Debug)]
+struct Shared(reqwest::Client);
+
+impl HttpConnector for Shared {
+    fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
+        Ok(HttpClient::new(self.0.clone()))
+    }
+}
+
+/// Callers retry and time out by their own rules.
+fn no_retries() -> RetryConfig {
+    RetryConfig { max_retries: 0, retry_timeout: Duration::ZERO, ..RetryConfig::default() }
+}
+
+pub struct Bucket {
+    pub objects: Arc<dyn ObjectStore>,
+    /// What follows the bucket's name in the address.
+    pub path: object_store::path::Path,
+    /// What to tell a user who is refused.
+    pub if_denied: String,
+}
+
+impl Bucket {
+    /// For an `s3://` or `gs://` address, which is taken literally and not percent-decoded. It sends
+    /// no request.
+    pub fn open(address: &str, variables: &Variables) -> Result<Self> {
+        let (scheme, name, path) = Self::parse(address)?;
+        let client = Shared(http_client(reqwest::redirect::Policy::default())?);
+        let (objects, if_denied) = if scheme == "s3" {
+            aws::open(name, variables, client)
+        } else {
+            google::open(name, variables, client)
+        }?;
+        Ok(Self { objects, path, if_denied })
+    }
+
+    /// Gives the scheme, the bucket's name and the path.
+    pub fn parse(address: &str) -> Result<(&str, &str, object_store::path::Path)> {
+        let (scheme, rest) = address.split_once("://").unwrap_or_default();
+        let (name, path) = rest.split_once('/').unwrap_or((rest, ""));
+        let is_name = !name.is_empty()
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+        match object_store::path::Path::parse(path) {
+            Ok(path) if is_name && matches!(scheme, "s3" | "gs") => Ok((scheme, name, path)),
+            _ => Err(Error::BadRemote(format!(
+                "{} is not of the form {scheme}://BUCKET/PATH",
+                redact(address)
+            ))),
+        }
+    }
+}
+
+fn failed(error: object_store::Error) -> Error {
+    Error::Cloud(describe(&error))
+}
+
+/// An endpoint is checked here, since `object_store` panics on a request that it cannot build.
+fn checked_endpoint(endpoint: &str) -> Result<String> {
+    match url::Url::parse(endpoint.trim()) {
+        Ok(url) if matches!(url.scheme(), "http" | "https") => {
+            Ok(url.as_str().trim_end_matches('/').to_owned())
+        }
+        _ => Err(Error::Cloud(format!(
+            "the endpoint {:?} is not an http:// or https:// URL",
+            redact(endpoint)
+        ))),
+    }
+}
