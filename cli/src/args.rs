@@ -1,5 +1,6 @@
 use std::num::NonZero;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Parser, Subcommand};
 use mlb_core::Request;
@@ -18,7 +19,7 @@ pub(crate) struct Args {
     #[arg(long, global = true, value_name = "DIR", help_heading = "Common options")]
     pub(crate) store: Option<PathBuf>,
 
-    /// A folder or file:// URL that machines share; repeat it in look-up order [default: $MLB_REMOTES]
+    /// s3://, gs://, a folder, or read-only http(s)://; repeat it in look-up order [default: $MLB_REMOTES]
     #[arg(long = "remote", global = true, value_name = "URL", help_heading = "Common options")]
     pub(crate) remotes: Vec<String>,
 
@@ -42,9 +43,12 @@ pub(crate) enum Command {
         #[command(flatten)]
         recipe: RecipeArgs,
     },
-    /// Move, count and check cached results
+    /// Move, count, check and remove cached results
     #[command(subcommand)]
     Cache(Cache),
+    /// Make keys for signing results
+    #[command(subcommand)]
+    Key(KeyCommand),
     /// Print what a step wrote to stdout and stderr
     Log {
         /// The step
@@ -64,10 +68,57 @@ pub(crate) enum Cache {
     Stats,
     /// Check every byte in the store, or with --remote on that
     Verify {
-        /// Mend or remove what is damaged in the store
-        #[arg(long, conflicts_with = "remotes")]
+        /// Mend or remove what is damaged
+        #[arg(long)]
         repair: bool,
     },
+    /// Remove the least recently used results from the store, or with --remote from that
+    Gc(Gc),
+    /// Keep the targets and all that they depend on from gc, in the store or with --remote on that
+    Pin(Pin),
+    /// Undo `pin`
+    Unpin(Pin),
+    /// Remove the targets' results from the store, or with --remote from that
+    Evict(Targets),
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum KeyCommand {
+    /// Write a secret key to a new file, and print its public key
+    Generate { file: PathBuf },
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Gc {
+    /// Keep no more than this, such as 50G [default, for the store: $MLB_MAX_SIZE]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub(crate) max_size: Option<u64>,
+
+    /// Remove what has not been used for this long, such as 30d
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub(crate) max_age: Option<Duration>,
+
+    /// On a remote, how long an object stays condemned before it is deleted
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "24h")]
+    pub(crate) grace: Duration,
+
+    /// Treat pinned sources like other results, though upstream may no longer have them
+    #[arg(long)]
+    pub(crate) sources: bool,
+
+    /// Say what would be removed, and remove nothing
+    #[arg(long)]
+    pub(crate) dry_run: bool,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Pin {
+    #[command(flatten)]
+    pub(crate) targets: Targets,
+
+    /// The pin's name, such as a release's [default: each target's own, which the next pin replaces]
+    #[arg(long)]
+    pub(crate) name: Option<String>,
 }
 
 #[derive(Debug, clap::Args)]
@@ -88,7 +139,7 @@ pub(crate) struct LockPolicy {
     pub(crate) locked: bool,
 
     /// Use no network: only the store, folder remotes and local sources
-    #[arg(long)]
+    #[arg(long, conflicts_with = "update")]
     pub(crate) offline: bool,
 }
 
@@ -165,6 +216,14 @@ impl Targets {
             ..self.recipe.request()
         }
     }
+}
+
+pub(crate) fn size(text: &str) -> Result<u64, &'static str> {
+    mlb_core::parse_size(text.trim()).ok_or("write a size like 500M or 50G")
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    mlb_core::parse_duration(text.trim()).ok_or("write a time like 90m, 24h or 30d")
 }
 
 fn assignment(text: &str) -> Result<(String, String), &'static str> {

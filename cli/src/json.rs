@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use mlb_core::{Report, Status, StepReport};
-use mlb_store::Traffic;
+use mlb_store::{Remote, Store, Traffic};
 use serde::Serialize;
 
 use crate::terminal;
@@ -50,6 +50,34 @@ struct Step {
     error: Option<String>,
 }
 
+/// What one tier did in a run.
+#[derive(Serialize)]
+pub(crate) struct Tier {
+    pub(crate) place: String,
+    pub(crate) hits: u64,
+    pub(crate) misses: u64,
+    pub(crate) errors: u64,
+    pub(crate) bytes_down: u64,
+    pub(crate) bytes_up: u64,
+    pub(crate) requests: u64,
+}
+
+impl Tier {
+    /// The store, then each remote.
+    pub(crate) fn all(report: &Report, store: &Store, remotes: &[Remote]) -> Vec<Self> {
+        let looked_up = report.steps.iter().filter(|step| !step.is_source && step.key.is_some());
+        let hits = looked_up.clone().filter(|step| step.status == Status::Local).count() as u64;
+        let local = Traffic { hits, misses: looked_up.count() as u64 - hits, ..Traffic::default() };
+        let tiers = [(store.root().display().to_string(), local)]
+            .into_iter()
+            .chain(remotes.iter().map(|remote| (remote.name(), remote.traffic())));
+        let tier = |(place, Traffic { bytes_down, bytes_up, requests, errors, hits, misses })| {
+            Self { place, hits, misses, errors, bytes_down, bytes_up, requests }
+        };
+        tiers.map(tier).collect()
+    }
+}
+
 pub(crate) fn status_name(status: Status) -> &'static str {
     match status {
         Status::Built => "built",
@@ -92,7 +120,7 @@ impl Reply {
         self.sources = report.steps.iter().filter(|step| step.is_source).map(Step::from).collect();
     }
 
-    pub(crate) fn set_traffic(&mut self, Traffic { bytes_down, bytes_up, requests }: Traffic) {
+    pub(crate) fn set_traffic(&mut self, Traffic { bytes_down, bytes_up, requests, .. }: Traffic) {
         self.transfer = Transfer { bytes_down, bytes_up, requests };
     }
 

@@ -6,6 +6,7 @@ mod json;
 mod problem;
 mod progress;
 mod project;
+mod settings;
 mod signals;
 mod terminal;
 

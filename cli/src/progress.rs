@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use mlb_core::{Event, Report, Status, StepReport};
-use mlb_store::Traffic;
+use mlb_store::Collected;
 
-use crate::json::status_name;
+use crate::json::{Tier, status_name};
 use crate::terminal::{self, say};
 
 fn line(verb: &str, title: &str, detail: Option<&str>) {
@@ -26,6 +26,28 @@ pub(crate) fn show(event: Event) {
         }
         Event::Pushed { title, remote } => line("pushed", title, Some(&format!("to {remote}"))),
         Event::Warning(warning) => say(format_args!("warning: {warning}")),
+    }
+}
+
+pub(crate) fn show_warnings(event: Event) {
+    if matches!(event, Event::Warning(_)) {
+        show(event);
+    }
+}
+
+pub(crate) fn trimmed(outcome: mlb_store::Result<Option<Collected>>) {
+    match outcome {
+        Ok(None) => {}
+        Ok(Some(collected)) => line(
+            "trimmed",
+            &format!(
+                "the store by {}, to {}",
+                terminal::bytes(collected.bytes),
+                terminal::bytes(collected.bytes_left)
+            ),
+            None,
+        ),
+        Err(error) => say(format_args!("warning: the store was not trimmed: {error}")),
     }
 }
 
@@ -60,7 +82,7 @@ fn settled(step: &StepReport) {
     }
 }
 
-pub(crate) fn summarise(report: &Report, traffic: Traffic, time: Duration) {
+pub(crate) fn summarise(report: &Report, tiers: &[Tier], time: Duration) {
     let statuses = [
         Status::Built,
         Status::Local,
@@ -84,13 +106,25 @@ pub(crate) fn summarise(report: &Report, traffic: Traffic, time: Duration) {
         counts.map(|status| format!("{} {}", count(status), status_name(status))).collect();
     let fetched = report.steps.iter().filter(|step| is_fetched(step)).count();
     parts.extend((fetched > 0).then(|| format!("{fetched} fetched")));
-    if traffic.requests > 0 {
-        parts.push(format!(
-            "{} down, {} up",
-            terminal::bytes(traffic.bytes_down),
-            terminal::bytes(traffic.bytes_up)
-        ));
-    }
+
     parts.push(terminal::duration(time));
     line("summary", &parts.join(", "), None);
+    let counts = |tier: &Tier| format!("{} hit, {} missed", tier.hits, tier.misses);
+    if let [store, remotes @ ..] = tiers
+        && remotes.iter().any(|remote| remote.requests + remote.errors > 0)
+    {
+        line("L1", &counts(store), None);
+        for (remote, level) in remotes.iter().zip(2..) {
+            let (errors, down, up) = (
+                terminal::counted(remote.errors, "error"),
+                terminal::bytes(remote.bytes_down),
+                terminal::bytes(remote.bytes_up),
+            );
+            line(
+                &format!("L{level}"),
+                &format!("{}, {errors}, {down} down, {up} up", counts(remote)),
+                Some(&remote.place),
+            );
+        }
+    }
 }

@@ -17,5 +17,7 @@ pub use host::Host;
 pub use mistake::Mistake;
 pub use plan::{Plan, Request};
 pub use realise::{Event, Mode, Options, Report, Status, StepReport, realise};
-pub use recipe::{Recipe, RecipeFile, RemoteEntry};
+pub use recipe::sharing::{Config, RemoteEntry, Sharing};
+pub use recipe::units::{duration as parse_duration, size as parse_size};
+pub use recipe::{Recipe, RecipeFile};
 pub use sandbox::{SANDBOX_ARGUMENT, sandbox_main};

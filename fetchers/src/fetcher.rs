@@ -40,8 +40,8 @@ impl<'a> Fetcher<'a> {
     pub fn traffic(&self) -> Traffic {
         Traffic {
             bytes_down: self.bytes.load(Ordering::Relaxed),
-            bytes_up: 0,
             requests: self.requests.load(Ordering::Relaxed),
+            ..Traffic::default()
         }
     }
 

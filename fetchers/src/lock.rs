@@ -11,7 +11,7 @@ use mlb_store::TreeId;
 use serde::Deserialize;
 
 use crate::error::Result;
-use crate::pin::{Package, Tag};
+use crate::pin::{ORIGINS, Package, Tag};
 use crate::{Error, Identity, Pin, Sha256, Spec, git, packages};
 
 const NAME: &str = "mlb.lock";
@@ -51,14 +51,13 @@ impl Lock {
         self.entries.iter().filter(fits).find(|entry| entry.name == name)
     }
 
-    /// The pin that a source had before its spec changed.
+    /// The pin that a source had before its spec changed, if it took packages from the same places.
     pub fn predecessor(&self, name: &str, spec: &Spec) -> Option<&Entry> {
+        let keys = ["python", "arch", "glibc", "index", "channels", ORIGINS];
         let is_comparable = |entry: &&Entry| {
-            ["python", "arch", "glibc", "index", "channels"]
-                .iter()
-                .all(|key| entry.spec.agrees_on(spec, key))
+            entry.name == name && keys.iter().all(|key| entry.spec.agrees_on(spec, key))
         };
-        self.entries.iter().filter(is_comparable).rfind(|entry| entry.name == name)
+        self.entries.iter().filter(is_comparable).max_by_key(|entry| entry.spec.likeness(spec))
     }
 
     /// Drops the source's pins for other specs than these, except those that other machines may need.

@@ -1,6 +1,6 @@
 //! What a source was resolved to.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use mlb_store::{Derivation, TreeId, redact};
 use serde::Deserialize;
@@ -13,6 +13,8 @@ pub struct Spec(pub(crate) BTreeMap<String, String>);
 
 /// A digest of what a file of requirements asks for.
 pub(crate) const CONTENTS: &str = "contents";
+/// A digest of the indexes, channels and URLs that a list of packages names.
+pub(crate) const ORIGINS: &str = "origins";
 
 impl Spec {
     pub(crate) fn with(mut self, key: &str, value: impl ToString) -> Self {
@@ -30,7 +32,7 @@ impl Spec {
 
     pub(crate) fn without_contents(&self) -> Self {
         let mut spec = self.clone();
-        spec.0.remove(CONTENTS);
+        spec.0.retain(|key, _| key != CONTENTS && key != ORIGINS);
         spec
     }
 
@@ -40,6 +42,12 @@ impl Spec {
             !self.0.contains_key(key) || !other.0.contains_key(key) || self.agrees_on(other, key)
         };
         is_comparable("arch") && (!self.0.contains_key("python_of_host") || is_comparable("python"))
+    }
+
+    /// How many lines two specs share.
+    pub(crate) fn likeness(&self, other: &Self) -> usize {
+        let lines: BTreeSet<_> = other.0.values().flat_map(|value| value.lines()).collect();
+        self.0.values().flat_map(|value| value.lines()).filter(|line| lines.contains(line)).count()
     }
 
     pub(crate) fn agrees_on(&self, other: &Self, key: &str) -> bool {

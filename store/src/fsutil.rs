@@ -116,6 +116,13 @@ pub fn resolve(path: &Path) -> io::Result<PathBuf> {
     Ok(absolute.ancestors().find_map(real).unwrap_or_else(|| absolute.clone()))
 }
 
+pub(crate) fn random() -> io::Result<[u8; 32]> {
+    let mut bytes = [0; 32];
+    // Up to 256 bytes always come at once.
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(bytes)
+}
+
 pub(crate) fn nanos(seconds: i64, nanoseconds: i64) -> i64 {
     seconds.saturating_mul(1_000_000_000).saturating_add(nanoseconds)
 }

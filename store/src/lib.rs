@@ -13,6 +13,7 @@ mod redact;
 mod remote;
 #[cfg(test)]
 mod testing;
+mod trust;
 mod workers;
 
 pub use content::hash_file;
@@ -27,6 +28,7 @@ pub use local::Store;
 pub use local::capture::Capture;
 pub use local::checkout::{Checkout, Presence};
 pub use local::copy_out::OutputFolder;
+pub use local::gc::{Collected, Limits};
 pub use local::import::Import;
 pub use local::index::{StepUsage, Use};
 pub use local::inspect::{Stats, Verdict};
@@ -34,5 +36,6 @@ pub use local::lock::Lock;
 pub use local::scratch::Scratch;
 pub use local::snapshot::Selection;
 pub use redact::redact;
-pub use remote::{Pushed, Remote, Traffic};
+pub use remote::{Permission, Pushed, Remote, Traffic};
+pub use trust::{PublicKey, SecretKey, Trust};
 pub use workers::{Cancel, in_parallel};

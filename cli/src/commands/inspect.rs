@@ -1,24 +1,20 @@
 //! `cache stats` and `cache verify`, on the store or on each remote that a flag names.
 
-use std::path::Path;
-
-use mlb_store::{Remote, Stats, StepUsage, Verdict};
+use mlb_core::Sharing;
+use mlb_store::{Permission, Remote, Stats, StepUsage, Verdict};
 use serde_json::{Value, json};
 
 use crate::args::Args;
 use crate::json::Reply;
 use crate::problem::Problem;
-use crate::project::open_store;
+use crate::settings::Settings;
 use crate::terminal::{bytes, counted, print};
 
-fn named_remotes(args: &Args) -> Result<Vec<Remote>, Problem> {
-    args.remotes.iter().map(|address| Ok(Remote::new(address, Path::new("."), false)?)).collect()
-}
-
 pub(super) fn stats(args: &Args, reply: &mut Reply) -> Result<(), Problem> {
-    let remotes = named_remotes(args)?;
+    let settings = Settings::load(args)?;
+    let remotes = settings.named_remotes(Permission::Nothing)?;
     let tiers: Vec<(String, Stats)> = if remotes.is_empty() {
-        let store = open_store(args)?;
+        let store = settings.store(&Sharing::default())?;
         vec![(store.root().display().to_string(), store.stats()?)]
     } else {
         remotes
@@ -33,9 +29,10 @@ pub(super) fn stats(args: &Args, reply: &mut Reply) -> Result<(), Problem> {
     );
     for (place, stats) in tiers.iter().filter(|_| !args.json) {
         print(format_args!(
-            "{place}: {}, {}, {}",
+            "{place}: {}, {}, {}, {}",
             counted(stats.results, "result"),
             counted(stats.trees, "tree"),
+            counted(stats.pins, "pin"),
             bytes(stats.bytes)
         ));
         let name = |usage: &StepUsage| format!("{}/{}", usage.project, usage.step);
@@ -58,22 +55,19 @@ fn stats_json(place: &str, stats: &Stats) -> Value {
         json!({"project": project, "name": step, "results": results, "bytes": bytes, "last_used": last_used})
     };
     let steps: Value = stats.steps.iter().map(usage).collect();
-    json!({"place": place, "results": stats.results, "trees": stats.trees, "bytes": stats.bytes, "steps": steps})
+    json!({"place": place, "results": stats.results, "trees": stats.trees, "pins": stats.pins, "bytes": stats.bytes, "steps": steps})
 }
 
 pub(super) fn verify(args: &Args, repair: bool, reply: &mut Reply) -> Result<(), Problem> {
-    let (remotes, store) = (named_remotes(args)?, open_store(args)?);
-    let (tiers, remedy): (Vec<(String, Verdict)>, _) = if remotes.is_empty() {
-        (
-            vec![(store.root().display().to_string(), store.verify(repair)?)],
-            "run `mlb cache verify --repair`",
-        )
+    let settings = Settings::load(args)?;
+    let (remotes, store) =
+        (settings.named_remotes(Permission::Nothing)?, settings.store(&Sharing::default())?);
+    let tiers: Vec<(String, Verdict)> = if remotes.is_empty() {
+        vec![(store.root().display().to_string(), store.verify(repair)?)]
     } else {
-        let verdicts = remotes.iter().map(|remote| Ok((remote.name(), remote.verify(&store)?)));
-        (
-            verdicts.collect::<Result<_, Problem>>()?,
-            "`mlb realise --push` with this store repairs what it uses",
-        )
+        let verdicts =
+            remotes.iter().map(|remote| Ok((remote.name(), remote.verify(&store, repair)?)));
+        verdicts.collect::<Result<_, Problem>>()?
     };
     reply.set_traffic(remotes.iter().map(Remote::traffic).sum());
     let as_json = |(place, verdict): &(String, Verdict)| json!({"place": place, "results": verdict.results, "trees": verdict.trees, "problems": verdict.problems});
@@ -89,7 +83,7 @@ pub(super) fn verify(args: &Args, repair: bool, reply: &mut Reply) -> Result<(),
         ));
     }
     if !repair && tiers.iter().any(|(_, verdict)| !verdict.problems.is_empty()) {
-        return Err(Problem::failed(format!("damage was found; {remedy}")));
+        return Err(Problem::failed("damage was found; run this again with --repair"));
     }
     Ok(())
 }

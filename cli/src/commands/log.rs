@@ -9,7 +9,8 @@ use super::realise::none_failed;
 use crate::args::{Args, RecipeArgs};
 use crate::json::Reply;
 use crate::problem::Problem;
-use crate::project::{Project, Writes};
+use crate::project::Project;
+use crate::settings::Writes;
 use crate::terminal::say;
 
 pub(super) fn log(
@@ -24,8 +25,7 @@ pub(super) fn log(
         &Request { targets: vec![target.into()], ..recipe.request() },
         Writes::None,
     )?;
-    // With no remote to write to, a push only finds keys.
-    let mut report = project.realise(&Options::new(Mode::Push), &Cancel::default(), |_| {});
+    let mut report = project.realise(&Options::new(Mode::Inspect), &Cancel::default(), |_| {});
     none_failed(&report)?;
     let step = &mut report.steps[report.targets[0]];
     if step.is_source {

@@ -1,8 +1,10 @@
 mod inspect;
+mod key;
 mod log;
 mod realise;
+mod tidy;
 
-use crate::args::{Args, Cache, Command};
+use crate::args::{Args, Cache, Command, KeyCommand};
 use crate::json::Reply;
 use crate::problem::Problem;
 
@@ -16,6 +18,11 @@ pub(crate) fn run(args: &Args, reply: &mut Reply) -> Result<(), Problem> {
         Command::Cache(Cache::Pull(targets)) => realise::pull(args, targets, reply),
         Command::Cache(Cache::Stats) => inspect::stats(args, reply),
         Command::Cache(Cache::Verify { repair }) => inspect::verify(args, *repair, reply),
+        Command::Cache(Cache::Gc(gc)) => tidy::gc(args, gc, reply),
+        Command::Cache(Cache::Pin(pin)) => tidy::pin(args, pin, reply),
+        Command::Cache(Cache::Unpin(pin)) => tidy::unpin(args, pin, reply),
+        Command::Cache(Cache::Evict(targets)) => tidy::evict(args, targets, reply),
+        Command::Key(KeyCommand::Generate { file }) => key::generate(args, file, reply),
         Command::Log { target, recipe } => log::log(args, target, recipe, reply),
     }
 }

@@ -6,9 +6,10 @@ use mlb_core::{Mode, Options, Report, Request, Status, StepReport};
 use mlb_store::{OutputFolder, Remote};
 
 use crate::args::{Args, LockPolicy, Realise, RecipeArgs, Targets};
-use crate::json::Reply;
+use crate::json::{Reply, Tier};
 use crate::problem::Problem;
-use crate::project::{Project, Writes};
+use crate::project::Project;
+use crate::settings::Writes;
 use crate::signals::Interruption;
 use crate::{progress, terminal};
 
@@ -23,9 +24,13 @@ pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<
     let update = Some(call.update.clone()).filter(|names| !names.is_empty());
     let request = Request { update, locked: call.policy.locked, ..call.targets.request() };
     let mut project = Project::open(args, &call.targets.recipe, &request, writes)?;
+    if call.policy.offline {
+        project.go_offline();
+    }
     let mut copy = None;
     if let Some(folder) = &call.output {
-        let keep = project.plan.users_folders().chain(project.remotes.iter().map(Remote::folder));
+        let keep =
+            project.plan.users_folders().chain(project.remotes.iter().filter_map(Remote::folder));
         copy = Some(OutputFolder::claim(folder, &project.store, keep)?);
         project.plan.leave_out(&mlb_store::resolve(folder)?);
     }
@@ -69,7 +74,10 @@ pub(super) fn lock(
     reply: &mut Reply,
 ) -> Result<(), Problem> {
     let request = Request { all_sources: true, update, locked: policy.locked, ..recipe.request() };
-    let project = Project::open(args, recipe, &request, Writes::Configured)?;
+    let mut project = Project::open(args, recipe, &request, Writes::Configured)?;
+    if policy.offline {
+        project.go_offline();
+    }
     let (report, verdict) =
         run(&project, &Options { offline: policy.offline, ..Options::new(Mode::Lock) }, reply)?;
     verdict?;
@@ -89,7 +97,7 @@ pub(super) fn push(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<
 }
 
 pub(super) fn pull(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<(), Problem> {
-    let project = open(args, targets, Writes::None)?;
+    let project = open(args, targets, Writes::UseMarkers)?;
     if project.remotes.is_empty() {
         return Err(Problem::in_call(
             "there is no remote to pull from; name one with --remote or MLB_REMOTES",
@@ -118,7 +126,14 @@ fn run(
     let interruption = Interruption::watch()?;
     let report = project.realise(options, &interruption.cancel, progress::show);
     let traffic = project.remotes.iter().map(Remote::traffic).chain([report.upstream]).sum();
-    progress::summarise(&report, traffic, started.elapsed());
+    if let (Some(limit), true) =
+        (project.max_size, options.mode != Mode::DryRun && !interruption.cancel.is_cancelled())
+    {
+        progress::trimmed(project.store.trim(limit));
+    }
+    let tiers = Tier::all(&report, &project.store, &project.remotes);
+    progress::summarise(&report, &tiers, started.elapsed());
+    reply.set("tiers", serde_json::json!(tiers));
     reply.set_report(&report);
     reply.set_traffic(traffic);
     let verdict = match interruption.end() {

@@ -1,6 +1,10 @@
 //! Tests of the `mlb` binary as users run it. They share one executable, which compiles once.
 
+mod backends;
+mod credentials;
+mod faults;
 mod fixtures;
+mod gc;
 mod git;
 mod keys;
 mod lock;
@@ -15,4 +19,5 @@ mod store;
 mod support;
 mod tools;
 mod trees;
+mod trust;
 mod urls;

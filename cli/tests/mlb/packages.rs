@@ -80,6 +80,25 @@ fn wheels_are_resolved_for_the_named_python_and_fetched_from_any_mirror() {
 }
 
 #[test]
+fn another_index_gives_its_own_wheels_and_listed_hashes_are_checked() {
+    for variable in ["PIP_INDEX_URL", "UV_DEFAULT_INDEX"] {
+        let Some((world, web)) = with_index(variable) else { continue };
+        wheel(&world, "../index/cuda/tool", "tool", "1.0.1", "");
+        pypi(&world, "['tool']", "python = '3.12'");
+        assert_eq!(wheels(&world, ""), "tool-1.0");
+        pypi(&world, &format!("['--index-url {}/cuda', 'tool']", web.url), "python = '3.12'");
+        assert_eq!(wheels(&world, ""), "tool-1.0.1", "{variable}");
+
+        world.write("hashed.txt", format!("tool==1.0\\\n    --hash=sha256:{}\n", "0".repeat(64)));
+        pypi(&world, "'hashed.txt'", "python = '3.12'");
+        let digest = world.sh("sha256sum ../index/tool/*")[..64].to_owned();
+        world.mlb("realise").exits(1).says(&digest);
+        world.edit("hashed.txt", &"0".repeat(64), &digest);
+        assert_eq!(wheels(&world, ""), "tool-1.0", "{variable}");
+    }
+}
+
+#[test]
 fn changing_one_requirement_downloads_one_wheel_even_on_another_machine() {
     let Some((mut world, web)) = with_index("PIP_INDEX_URL") else { return };
     pypi(&world, "['app', 'tool==1.0']", "python = '3.12'");

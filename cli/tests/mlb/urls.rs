@@ -138,7 +138,11 @@ fn a_download_survives_errors_stalls_and_cuts_and_resumes() {
                 .trim_end_matches('-')
                 .parse()
                 .unwrap();
-            reply(206, &format!("Content-Range: bytes {start}-799999/800000\r\n"), &served[start..])
+            reply(
+                206,
+                &format!("ETag: \"v1\"\r\nContent-Range: bytes {start}-799999/800000\r\n"),
+                &served[start..],
+            )
         }
     });
     let mut world = World::new("");
@@ -150,14 +154,23 @@ fn a_download_survives_errors_stalls_and_cuts_and_resumes() {
 }
 
 #[test]
-fn a_file_that_changes_between_attempts_is_not_spliced() {
-    let web = Web::new(|request| match request.number {
-        0 => reply(200, "ETag: \"old\"\r\n", &[b'o'; 5000])[..2500].to_vec(),
-        _ => reply(200, "ETag: \"new\"\r\n", b"new"),
-    });
-    let world = World::new("");
-    source(&world, &format!("{}/f", web.url), "");
-    assert_eq!(world.realise("").file("s", "f"), "new");
+fn only_the_whole_rest_of_the_same_version_continues_a_download() {
+    for (tag, range, rest) in [("new", "4-7/8", "NEWS"), ("old", "4-5/8", "ol")] {
+        let web = Web::new(move |request| match request.number {
+            0 => {
+                reply(200, "ETag: \"old\"\r\n", b"old.old.").strip_suffix(b"old.").unwrap().to_vec()
+            }
+            1 => reply(
+                206,
+                &format!("ETag: \"{tag}\"\r\nContent-Range: bytes {range}\r\n"),
+                rest.as_bytes(),
+            ),
+            _ => reply(200, "", b"whole"),
+        });
+        let world = World::new("");
+        source(&world, &format!("{}/f", web.url), "");
+        assert_eq!(world.realise("").file("s", "f"), "whole");
+    }
 }
 
 #[test]
@@ -210,6 +223,14 @@ fn credentials_reach_their_own_host_and_nothing_else() {
         .exits(1)
         .says("401")
         .never_says("hunter2");
+    world.write(
+        "mlb.toml",
+        format!(
+            "[params]\nword = {{}}\n[source.s]\nurl = '{}/f'\n",
+            with_login.replace("hunter2", "${{ word }}")
+        ),
+    );
+    world.realise("s -p word=hunter2").never_says("hunter2");
     source(&world, &format!("{with_login}/f"), "strip = 1");
     world.mlb("realise --json").exits(2).never_says("hunter2");
     world.sh("rm mlb.toml");

@@ -23,6 +23,7 @@ pub(crate) struct Locking {
     updated_sources: BTreeSet<String>,
     /// Sources of which this run has every spec that can be asked for, so other pins are stale.
     complete: BTreeSet<String>,
+    /// For `mlb lock`: the names that may have something in the lock.
     defined: BTreeSet<String>,
 }
 
@@ -46,12 +47,13 @@ impl Locking {
             },
             updated_sources: BTreeSet::new(),
             complete: BTreeSet::new(),
-            defined: recipe
-                .definitions
-                .iter()
-                .map(|definition| definition.name.text.clone())
-                .collect(),
+            defined: BTreeSet::new(),
         };
+        for definition in recipe.definitions.iter().filter(|_| request.all_sources) {
+            if definition.is_step || definition.is_locked_source()? {
+                locking.defined.insert(definition.name.text.clone());
+            }
+        }
         match request.update.as_deref() {
             None => {}
             Some([]) => (0..recipe.definitions.len())

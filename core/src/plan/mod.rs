@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use mlb_fetchers::PathSource;
-use mlb_store::{FileId, StepLabel, redact};
+use mlb_store::{FileId, StepLabel};
 
 use self::locking::Locking;
 use self::scope::{Probes, Scope};
@@ -18,11 +18,12 @@ use self::view::View;
 use crate::host::tools::Toolbox;
 use crate::host::{Host, machine};
 use crate::mistake::{Checked, Mistake};
+use crate::recipe::sharing::Sharing;
 use crate::recipe::source::{Origin, SourceSpec};
 use crate::recipe::step::StepSpec;
 use crate::recipe::template::{self, Variable};
 use crate::recipe::value::Text;
-use crate::recipe::{Recipe, RemoteEntry, Spec, order};
+use crate::recipe::{Recipe, Spec, order};
 use crate::sandbox::layout;
 
 const MAX_MATRIX: usize = 4096;
@@ -72,6 +73,8 @@ pub(crate) struct Node {
     pub(crate) is_fixed: bool,
     /// Those that it uses, itself or through its inputs.
     pub(crate) params: BTreeMap<String, String>,
+    /// The same without credentials.
+    pub(crate) shown_params: BTreeMap<String, String>,
     /// Those of `params` that the matrix varies, as `NAME=VALUE`.
     pub(crate) variant: Vec<String>,
     pub(crate) label: StepLabel,
@@ -126,7 +129,7 @@ pub struct Plan {
     pub(crate) toolbox: Toolbox,
     pub(crate) locking: Locking,
     pub(crate) project: PathBuf,
-    pub remotes: Vec<RemoteEntry>,
+    pub sharing: Sharing,
     pub warnings: Vec<String>,
 }
 
@@ -134,7 +137,7 @@ impl Plan {
     /// Runs the probes that the targets need, and examines their tools.
     pub fn new(recipe: &Recipe, request: &Request, host: &Host) -> Checked<Self> {
         let probes = Probes::new(recipe, host);
-        let (nodes, targets, ids, remotes, warnings) = Default::default();
+        let (nodes, targets, ids, sharing, warnings) = Default::default();
         let locking = Locking::new(recipe, request)?;
         let mut planner = Planner {
             recipe,
@@ -144,7 +147,7 @@ impl Plan {
             nodes,
             targets,
             ids,
-            remotes,
+            sharing,
             warnings,
         };
         if request.all_sources {
@@ -154,13 +157,13 @@ impl Plan {
                 request.targets.iter().map(|name| recipe.position(name)).collect::<Checked<_>>()?;
             planner.add_matrix(&request.params, &request.matrix, &named)?;
         }
-        let Planner { nodes, targets, locking, remotes, mut warnings, .. } = planner;
+        let Planner { nodes, targets, locking, sharing, mut warnings, .. } = planner;
         locking.check(&nodes)?;
         let declared = nodes.iter().filter_map(Node::step).flat_map(|step| &step.spec.tools);
         let toolbox = Toolbox::examine(declared, host, &recipe.folder)?;
         warnings.extend(toolbox.warnings());
         let (project, warnings) = (recipe.folder.clone(), warnings.into_iter().collect());
-        Ok(Self { nodes, targets, toolbox, locking, project, remotes, warnings })
+        Ok(Self { nodes, targets, toolbox, locking, project, sharing, warnings })
     }
 
     /// Keeps a canonical path that mlb writes to out of every `path` source.
@@ -170,6 +173,26 @@ impl Plan {
                 source.leave_out.push(path.to_owned());
             }
         }
+    }
+
+    /// All that a node depends on, in the plan's order, which is also that of a report's `steps`.
+    pub fn ancestors(&self, node: NodeId) -> Vec<NodeId> {
+        let mut is_ancestor = vec![false; node];
+        for id in (0..=node).rev() {
+            if id == node || is_ancestor[id] {
+                self.nodes[id].dependencies().for_each(|dependency| is_ancestor[dependency] = true);
+            }
+        }
+        (0..node).filter(|id| is_ancestor[*id]).collect()
+    }
+
+    /// All that depends on a node, in the plan's order.
+    pub(crate) fn dependents(&self, node: NodeId) -> Vec<NodeId> {
+        let mut is_reached: Vec<_> = (0..self.nodes.len()).map(|id| id == node).collect();
+        for id in node + 1..self.nodes.len() {
+            is_reached[id] = self.nodes[id].dependencies().any(|dependency| is_reached[dependency]);
+        }
+        (node + 1..self.nodes.len()).filter(|id| is_reached[*id]).collect()
     }
 
     /// The recipe's folder, and those of its `path` sources.
@@ -226,17 +249,24 @@ struct Planner<'a> {
     targets: Vec<NodeId>,
     /// Entries of a matrix share a node that uses none of the params in which they differ.
     ids: HashMap<(usize, BTreeMap<String, String>), NodeId>,
-    remotes: Vec<RemoteEntry>,
+    sharing: Sharing,
     warnings: BTreeSet<String>,
 }
 
 impl Planner<'_> {
     /// Each pinned source, for every combination of the `choices` that it depends on.
     fn add_all_sources(&mut self, request: &Request) -> Checked<()> {
-        Scope::new(self.probes, combinations(&request.params, &[])?.remove(0))?;
+        let recipe = self.recipe;
+        let mut scope = Scope::new(self.probes, combinations(&request.params, &[])?.remove(0))?;
+        // The settings may need a param that only the loop below supplies.
+        self.sharing.add(
+            scope
+                .read(|reader| recipe.settings(reader))
+                .map(|(settings, _)| settings.sharing)
+                .unwrap_or_default(),
+        );
         for (position, definition) in self.recipe.definitions.iter().enumerate() {
-            if !matches!(definition.read_unexpanded()?.0, Spec::Source(source) if source.lock && !matches!(source.origin, Origin::Path(_)))
-            {
+            if !definition.is_locked_source()? {
                 continue;
             }
             let (mut axes, is_closed) = locking::axes(self.recipe, position)?;
@@ -277,11 +307,7 @@ impl Planner<'_> {
                 ));
             }
             self.add_targets(&mut scope, &settings.name, matrix, &roots)?;
-            for remote in settings.remotes {
-                if self.remotes.iter().all(|known| known.url != remote.url) {
-                    self.remotes.push(remote);
-                }
-            }
+            self.sharing.add(settings.sharing);
         }
         Ok(())
     }
@@ -313,8 +339,10 @@ impl Planner<'_> {
                     Spec::Source(spec) => self.source(*spec, &ids)?,
                     Spec::Step(spec) => self.step(name, *spec, &used, &ids)?,
                 };
-                let shown: BTreeMap<_, _> =
-                    params.iter().map(|(name, value)| (name.clone(), redact(value))).collect();
+                let shown: BTreeMap<_, _> = params
+                    .iter()
+                    .map(|(name, value)| (name.clone(), scope.shown(name, value)))
+                    .collect();
                 let variant = matrix
                     .iter()
                     .filter_map(|(name, _)| Some(format!("{name}={}", shown.get(name)?)))
@@ -335,6 +363,7 @@ impl Planner<'_> {
                     place,
                     variant,
                     params,
+                    shown_params: shown,
                     is_fixed,
                     label,
                     work,

@@ -4,6 +4,8 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::process::Stdio;
 
+use mlb_store::redact;
+
 use crate::host::{Host, machine};
 use crate::mistake::{Checked, Mistake};
 use crate::recipe::Recipe;
@@ -68,12 +70,19 @@ pub(super) struct Scope<'a> {
     given: BTreeMap<&'a str, &'a str>,
     /// Each param's value, and the variables that went into it.
     params: BTreeMap<String, (Scalar, BTreeSet<Variable>)>,
+    /// Params that became the credentials of a URL.
+    credentials: BTreeSet<Variable>,
 }
 
 impl<'a> Scope<'a> {
     /// Checks the given values at once, even those that no target uses.
     pub(super) fn new(probes: &'a Probes<'a>, given: BTreeMap<&'a str, &'a str>) -> Checked<Self> {
-        let mut scope = Self { probes, given: given.clone(), params: BTreeMap::new() };
+        let mut scope = Self {
+            probes,
+            given: given.clone(),
+            params: BTreeMap::new(),
+            credentials: BTreeSet::new(),
+        };
         for name in given.keys() {
             scope.param(name)?;
         }
@@ -102,7 +111,18 @@ impl<'a> Scope<'a> {
                 used.insert(variable.clone());
                 values.insert(variable, value);
             }
-            template.render(&values).map(Some)
+            let text = template.render(&values)?;
+            let shown = redact(&text);
+            let is_hidden = |value: &str| {
+                !value.contains("://") && text.contains(value) && !shown.contains(value)
+            };
+            self.credentials.extend(
+                values
+                    .into_iter()
+                    .filter(|(_, value)| is_hidden(&value.to_string()))
+                    .map(|(variable, _)| variable),
+            );
+            Ok(Some(text))
         };
         let value = read(&mut Reader::new(&mut expand))?;
         Ok((value, used))
@@ -113,6 +133,14 @@ impl<'a> Scope<'a> {
         let params =
             self.params.iter().filter(|(name, _)| used.contains(&Variable::Param((*name).clone())));
         params.map(|(name, (value, _))| (name.clone(), value.to_string())).collect()
+    }
+
+    pub(super) fn shown(&self, name: &str, value: &str) -> String {
+        if self.credentials.contains(&Variable::Param(name.into())) {
+            "***".into()
+        } else {
+            redact(value)
+        }
     }
 
     fn param(&mut self, name: &str) -> Checked<(Scalar, BTreeSet<Variable>)> {

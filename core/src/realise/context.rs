@@ -1,27 +1,31 @@
 //! What the threads of a run share.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, UNIX_EPOCH};
 
 use mlb_fetchers::Fetcher;
 use mlb_store::{
-    BuildResult, Cancel, Checkout, Derivation, FileId, History, Isolation, Output, Remote, Sealed,
-    Store, TreeId,
+    BuildResult, Cancel, Checkout, Derivation, FileId, History, Isolation, Key, Output, Remote,
+    Sealed, Store, TreeId,
 };
 
+use super::converge::Adoptions;
 use super::pins::Pins;
 use super::state::{Binding, Resolved};
 use super::{Event, Options};
-use crate::host::packages;
+use crate::derive::HostFacts;
 use crate::host::system::System;
-use crate::plan::NodeId;
+use crate::host::{machine, packages};
+use crate::plan::{NodeId, Step};
 use crate::{Failure, Host, Plan, derive};
 
 pub(super) enum Outcome {
     Bound(Binding),
     /// The content is on a remote, and was not asked for.
     Elsewhere,
+    /// The step has a result on a remote, once these ancestors take the remote's outputs.
+    Converges(Adoptions),
     /// No tier has a result, or the content of the one that was bound.
     NotFound,
 }
@@ -45,6 +49,8 @@ pub(super) struct Context<'a> {
     pub(super) host: &'a Host,
     pub(super) fetcher: Fetcher<'a>,
     pub(super) pins: Pins,
+    /// What the remotes have answered, so that no key is asked for twice.
+    pub(super) asked: Mutex<HashMap<Key, Option<Sealed<BuildResult>>>>,
     troubles: Mutex<Troubles>,
     // A run with nothing to do needs none of these.
     system: OnceLock<System>,
@@ -62,7 +68,7 @@ impl<'a> Context<'a> {
         cancel: &'a Cancel,
         on_event: &'a (dyn Fn(Event) + Sync),
     ) -> Self {
-        let (pins, troubles, system, packages, histories) = Default::default();
+        let (pins, asked, troubles, system, packages, histories) = Default::default();
         let fetcher = Fetcher::new(store, &host.env, &plan.project, options.offline, cancel);
         Self {
             plan,
@@ -74,6 +80,7 @@ impl<'a> Context<'a> {
             host,
             fetcher,
             pins,
+            asked,
             troubles,
             system,
             packages,
@@ -95,8 +102,16 @@ impl<'a> Context<'a> {
         self.system.get_or_init(System::examine)
     }
 
-    pub(super) fn host_packages(&self) -> FileId {
-        *self.packages.get_or_init(|| packages::of_system(self.host))
+    pub(super) fn resolve_step<'o>(
+        &self,
+        step: &Step,
+        output_of: impl Fn(NodeId) -> &'o Output,
+    ) -> Resolved<'a> {
+        let tools = derive::tools_of(step, &self.plan.toolbox, &output_of);
+        let packages = || *self.packages.get_or_init(|| packages::of_system(self.host));
+        let host = HostFacts { arch: machine::ARCH, os: &machine::OS_RELEASE, packages: &packages };
+        let derivation = derive::derive(step, &self.plan.nodes, &output_of, &tools, &host);
+        Resolved { key: derivation.key(), derivation, tools }
     }
 
     fn history(&self, id: NodeId) -> &History {
@@ -122,8 +137,9 @@ impl<'a> Context<'a> {
         made: Made,
         checkout: &Checkout,
     ) -> Result<Sealed<BuildResult>, Failure> {
-        let Made { derivation, output, isolation, time } = made;
-        let result = Sealed::unsigned(BuildResult {
+        let Made { derivation, output, isolation, time, is_first_hand } = made;
+        let seal = if is_first_hand { Sealed::built_here } else { Sealed::unsigned };
+        let result = seal(BuildResult {
             derivation,
             output,
             size: checkout.tree.size(),
@@ -142,4 +158,6 @@ pub(super) struct Made {
     pub(super) output: Output,
     pub(super) isolation: Isolation,
     pub(super) time: Duration,
+    /// It was built or fetched from upstream here, and is not just known from the lock.
+    pub(super) is_first_hand: bool,
 }

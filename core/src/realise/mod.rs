@@ -1,6 +1,7 @@
 //! Realising a plan: for each node, look in the store, then in each remote, else build it.
 
 mod context;
+mod converge;
 mod pins;
 mod report;
 mod scheduler;
@@ -31,11 +32,22 @@ pub enum Mode {
     Pull,
     /// Like `NoBuild`, but only to push.
     Push,
+    /// Like `DryRun`, but only to find keys: no content is looked for.
+    Inspect,
     /// Pin the targets, which are sources.
     Lock,
 }
 
 impl Mode {
+    fn leaves_traces(self) -> bool {
+        !matches!(self, Self::DryRun | Self::Inspect)
+    }
+
+    /// Whether an uncached step stands for its last output, and does not count as missing.
+    fn follows_last_effects(self) -> bool {
+        matches!(self, Self::Push | Self::Inspect)
+    }
+
     /// Whether a pinned source may be fetched from upstream.
     fn may_fetch(self) -> bool {
         matches!(self, Self::Build | Self::NoBuild | Self::Lock)

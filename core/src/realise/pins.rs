@@ -21,7 +21,7 @@ impl Pins {
 }
 
 impl Context<'_> {
-    fn is_locked(&self, id: NodeId) -> bool {
+    pub(super) fn is_locked(&self, id: NodeId) -> bool {
         matches!(&self.plan.nodes[id].work, Work::Pinned(source) if source.is_locked)
     }
 

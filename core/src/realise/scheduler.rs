@@ -14,14 +14,13 @@ use std::time::{Duration, Instant};
 use mlb_store::Output;
 
 use super::context::{Attempt, Context, Outcome};
+use super::converge::{Adoptions, Ancestor};
 use super::slots::Slots;
-use super::state::{Binding, Phase, Resolved, State};
+use super::state::{Binding, Phase, State};
 use super::steps::Materials;
 use super::tiers::Upload;
 use super::{Event, Mode, Report, Status};
 use crate::Failure;
-use crate::derive::{self, HostFacts};
-use crate::host::machine;
 use crate::plan::{Node, NodeId, Step, Work};
 
 /// How often to try for a key that another process is building.
@@ -169,7 +168,8 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         if let (Phase::ToLookUp, Some(key)) = (self.states[id].phase, self.states[id].key())
             && self.has_room_for(Task::LookUp)
         {
-            self.spawn(id, Task::LookUp, move |context| context.look_up(key));
+            let ancestors = self.ancestors_to_reconsider(id);
+            self.spawn(id, Task::LookUp, move |context| context.look_up(id, key, &ancestors));
         }
     }
 
@@ -198,17 +198,11 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
 
     fn derive(&mut self, id: NodeId, step: &'a Step) {
         let context = self.context;
-        let tools = derive::tools_of(step, &context.plan.toolbox, |id| self.output_of(id));
-        let host = HostFacts {
-            arch: machine::ARCH,
-            os: &machine::OS_RELEASE,
-            packages: &|| context.host_packages(),
-        };
-        let derivation = derive::derive(step, self.nodes, |id| self.output_of(id), &tools, &host);
-        let key = derivation.key();
+        let resolved = context.resolve_step(step, |id| self.output_of(id));
+        let key = resolved.key;
         let state = &mut self.states[id];
         let is_unchanged = state.resolved.as_ref().is_some_and(|before| before.key == key);
-        state.resolved = Some(Arc::new(Resolved { derivation, key, tools }));
+        state.resolved = Some(Arc::new(resolved));
         if is_unchanged
             && state.binding.as_ref().is_some_and(|binding| binding.status == Status::Built)
         {
@@ -216,8 +210,7 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
             return;
         }
         (state.binding, state.is_elsewhere, state.reason) = (None, false, None);
-        // A push does not run an uncached step, and follows its last output.
-        if !step.spec.cache && context.options.mode != Mode::Push {
+        if !step.spec.cache && !context.options.mode.follows_last_effects() {
             state.reason = Some("it is never cached".into());
             return self.miss(id);
         }
@@ -292,13 +285,56 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         }
     }
 
+    /// All that a step depends on, if an earlier run in this store built any of it.
+    fn ancestors_to_reconsider(&self, id: NodeId) -> Vec<Ancestor> {
+        let is_own = |state: &State| {
+            state.bound().is_some_and(|bound| {
+                bound.status == Status::Local
+                    && bound.result.as_ref().is_some_and(|result| result.is_built_here())
+            })
+        };
+        let ancestors = self.context.plan.ancestors(id);
+        if self.must_rebuild(id)
+            || !ancestors
+                .iter()
+                .any(|id| is_own(&self.states[*id]) && self.nodes[*id].step().is_some())
+        {
+            return Vec::new();
+        }
+        let describe = |id: NodeId| Ancestor {
+            id,
+            output: self.output_of(id).clone(),
+            key: self.states[id].key(),
+            is_own: is_own(&self.states[id]),
+        };
+        ancestors.into_iter().map(describe).collect()
+    }
+
+    /// Nothing is adopted that would throw away what this run has built.
+    fn adopt(&mut self, missing: NodeId, adoptions: Adoptions) {
+        let has_work = |state: &State| {
+            state.status() == Status::Built || (state.busy && state.phase == Phase::ToBuild)
+        };
+        let is_free = |id: NodeId| {
+            self.states[id].bound().is_some()
+                && !self.context.plan.dependents(id).iter().any(|id| has_work(&self.states[*id]))
+        };
+        if !adoptions.iter().all(|(id, _)| is_free(*id)) {
+            return self.miss(missing);
+        }
+        for (id, result) in adoptions {
+            if let Err(error) = self.context.adopt(&result) {
+                return self.fail(missing, error.into());
+            }
+            self.states[id].stale = self.states[id].busy;
+            self.bind(id, Binding::of_result(result, Status::Remote));
+        }
+    }
+
     fn unresolve_dependents(&mut self, changed: NodeId) {
-        let mut affected = vec![false; self.nodes.len()];
-        affected[changed] = true;
-        for id in changed + 1..self.nodes.len() {
-            affected[id] = self.nodes[id].dependencies().any(|dependency| affected[dependency]);
+        for id in self.context.plan.dependents(changed) {
             let state = &mut self.states[id];
-            if affected[id] && state.phase != Phase::Ended {
+            if state.phase != Phase::Ended {
                 state.phase = Phase::Unresolved;
                 state.stale = state.busy;
             }
@@ -322,7 +358,7 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         let (options, plan) = (self.context.options, self.context.plan);
         let may_download = options.mode != Mode::DryRun;
         let mut wanted = vec![(options.mode == Mode::Pull).then_some(true); self.nodes.len()];
-        if !matches!(options.mode, Mode::Push | Mode::Lock) {
+        if !matches!(options.mode, Mode::Push | Mode::Lock | Mode::Inspect) {
             plan.targets
                 .iter()
                 .for_each(|target| wanted[*target] = Some(options.download && may_download));
@@ -432,7 +468,7 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
 
     fn start_push(&mut self) {
         let context = self.context;
-        if context.options.mode == Mode::DryRun
+        if !context.options.mode.leaves_traces()
             || !context.remotes.iter().any(|remote| remote.is_writable())
         {
             self.uploads.clear();
@@ -483,6 +519,7 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
             }
             Ok(_) if is_stale => {}
             Ok(Outcome::Bound(binding)) => self.bind(id, binding),
+            Ok(Outcome::Converges(adoptions)) => self.adopt(id, adoptions),
             Ok(Outcome::Elsewhere) => {
                 state.is_elsewhere = true;
                 state.binding.iter_mut().for_each(|binding| binding.status = Status::Remote);

@@ -89,11 +89,29 @@ impl Context<'_> {
                     .remember(&pinning.pin.identity, checkout)
                     .map_err(|error| self.explain(id, error, true))?;
             }
-            if binding.result.is_none() {
+            if binding.result.is_none() || binding.status == Status::Built {
+                // A remote that gave the content may have a signed result for it.
+                let theirs = if binding.status == Status::Remote {
+                    self.remote_result(pinning.key)?
+                } else {
+                    None
+                };
+                if let Some(theirs) = theirs.filter(|theirs| theirs.record.output == binding.output)
+                {
+                    return Ok(Outcome::Bound(Binding {
+                        result: Some(Arc::new(theirs)),
+                        ..binding
+                    }));
+                }
                 let made = Made {
                     derivation: pinning.derivation.clone(),
                     output: binding.output.clone(),
-                    isolation: Isolation::Fetched,
+                    isolation: if self.is_locked(id) {
+                        Isolation::Fetched
+                    } else {
+                        Isolation::FetchedUnlocked
+                    },
+                    is_first_hand: binding.status == Status::Built,
                     time,
                 };
                 binding.result = Some(Arc::new(self.record(id, made, checkout)?));
@@ -137,9 +155,9 @@ impl Context<'_> {
             .for_each(|warning| self.warn(format!("`{}`: {warning}", node.name)));
         let spec = upstream.spec();
         // A `path` source changes with every edit, and is at hand anyway.
-        let is_pinned = |id: NodeId| matches!(&self.plan.nodes[id].work, Work::Pinned(container) if container.is_locked);
+
         let read_from = container
-            .filter(|_| source.container().is_some_and(is_pinned))
+            .filter(|_| source.container().is_some_and(|container| self.is_locked(container)))
             .map(|container| container.tree.id());
         let locking = &self.plan.locking;
         if let (None, Some(entry)) = (lost, locking.pin_for(node, &spec)) {
@@ -204,8 +222,9 @@ impl Context<'_> {
         {
             self.fetcher.remember(identity, &checkout).map_err(explain)?;
         }
-        let versions_to_keep =
-            earlier.filter(|_| !locking.updates(&node.name)).map(|pin| &pin.identity);
+        let versions_to_keep = earlier
+            .filter(|_| self.is_locked(id) && !locking.updates(&node.name))
+            .map(|pin| &pin.identity);
         (self.on_event)(Event::Fetching { title: &node.title() });
         let (identity, checkout) = self
             .fetcher

@@ -86,6 +86,7 @@ impl Context<'_> {
             output: output.clone(),
             isolation: Isolation::Namespaces,
             time: started.elapsed(),
+            is_first_hand: true,
         };
         let result = Some(Arc::new(self.record(id, made, &checkout)?)).filter(|_| step.spec.cache);
         Ok(Outcome::Bound(Binding {

@@ -1,6 +1,6 @@
 //! From the states of a run's nodes to its report.
 
-use mlb_store::{Output, Use, redact};
+use mlb_store::{Output, Use};
 
 use super::context::Context;
 use super::state::State;
@@ -17,7 +17,7 @@ impl Context<'_> {
             name: node.name.clone(),
             variant: node.variant.clone(),
             title: node.title(),
-            params: node.params.iter().map(|(name, value)| (name.clone(), redact(value))).collect(),
+            params: node.shown_params.clone(),
             label: node.label.clone(),
             is_source: node.step().is_none(),
             is_pinned: matches!(node.work, Work::Pinned(_)),
@@ -48,15 +48,19 @@ impl Context<'_> {
     pub(super) fn conclude(&self, states: &[State]) -> Report {
         let steps: Vec<_> =
             states.iter().enumerate().map(|(id, state)| self.step_report(id, state)).collect();
-        if self.options.mode != Mode::DryRun {
+        self.note_denials();
+        if self.options.mode.leaves_traces() {
+            if !self.cancel.is_cancelled() {
+                self.remotes.iter().for_each(|remote| remote.mark_use(self.store));
+            }
             let used = steps
                 .iter()
                 .zip(states)
                 .filter(|(step, _)| step.output.is_some() || step.failure.is_some());
-            let uses = used.filter_map(|(step, state)| {
+            let uses = used.map(|(step, state)| {
                 let tree =
                     step.path.as_ref().and(state.bound()).map(|binding| binding.output.own.tree);
-                Some(Use { label: step.label.clone(), key: step.key?, tree })
+                Use { label: step.label.clone(), key: step.key, tree }
             });
             if let Err(error) = self.store.record_uses(uses.collect()) {
                 self.warn(format!("this run is missing from the store's index: {error}"));

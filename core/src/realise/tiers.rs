@@ -1,12 +1,13 @@
 //! Taking results and content from the store and the remotes, and pushing them.
 
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
 use mlb_store::{
     BuildResult, Cancel, Checkout, Error, Key, Presence, Pushed, Remote, Sealed, TreeId,
 };
 
 use super::context::{Attempt, Context, Outcome};
+use super::converge::Ancestor;
 use super::state::Binding;
 use super::{Event, Mode, Status};
 use crate::Failure;
@@ -38,23 +39,54 @@ impl Context<'_> {
         self.warn(trouble);
     }
 
-    /// The first remote's result for a key. A hit fills the store.
-    pub(super) fn remote_result(&self, key: Key) -> Result<Option<Sealed<BuildResult>>, Failure> {
-        for remote in self.remotes {
-            if let Some(result) = self.or_miss(remote.result(key))? {
-                if self.options.mode != Mode::DryRun {
-                    self.store.put_result(&result)?;
-                }
-                return Ok(Some(result));
-            }
-        }
-        Ok(None)
+    pub(super) fn note_denials(&self) {
+        self.remotes
+            .iter()
+            .filter_map(Remote::read_denial)
+            .for_each(|denial| self.note_pull_trouble(denial.to_string()));
     }
 
-    pub(super) fn look_up(&self, key: Key) -> Attempt {
-        Ok(self.remote_result(key)?.map_or(Outcome::NotFound, |result| {
-            Outcome::Bound(Binding::of_result(result, Status::Remote))
-        }))
+    /// The first remote's result for a key.
+    pub(super) fn peek_at_remotes(&self, key: Key) -> Result<Option<Sealed<BuildResult>>, Failure> {
+        let asked = || self.asked.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(answer) = asked().get(&key) {
+            return Ok(answer.clone());
+        }
+        let mut answers =
+            self.remotes.iter().map(|remote| self.or_miss(remote.result(self.store, key)));
+        let answer = answers.find_map(Result::transpose).transpose()?;
+        self.note_denials();
+        asked().insert(key, answer.clone());
+        Ok(answer)
+    }
+
+    /// The same, but a hit fills the store.
+    pub(super) fn remote_result(&self, key: Key) -> Result<Option<Sealed<BuildResult>>, Failure> {
+        let result = self.peek_at_remotes(key)?;
+        result.iter().try_for_each(|result| self.adopt(result))?;
+        Ok(result)
+    }
+
+    pub(super) fn adopt(&self, result: &Sealed<BuildResult>) -> Result<(), Error> {
+        if self.options.mode.leaves_traces() { self.store.put_result(result) } else { Ok(()) }
+    }
+
+    pub(super) fn is_on_a_remote(&self, tree: TreeId) -> Result<bool, Failure> {
+        for remote in self.remotes {
+            if self.or_miss(remote.holds(self.store, tree).map(Some))? == Some(true) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub(super) fn look_up(&self, id: NodeId, key: Key, ancestors: &[Ancestor]) -> Attempt {
+        if let Some(result) = self.remote_result(key)? {
+            return Ok(Outcome::Bound(Binding::of_result(result, Status::Remote)));
+        }
+        let adoptions =
+            if ancestors.is_empty() { Vec::new() } else { self.converge(id, ancestors)? };
+        Ok(if adoptions.is_empty() { Outcome::NotFound } else { Outcome::Converges(adoptions) })
     }
 
     /// Brings a bound output's content into the store; without `download`, only finds it.
@@ -82,12 +114,7 @@ impl Context<'_> {
                 .pull(id, tree, base)?
                 .map_or(Ok(Outcome::NotFound), |checkout| found(checkout, Status::Remote));
         }
-        for remote in self.remotes {
-            if self.or_miss(remote.holds(self.store, tree).map(Some))? == Some(true) {
-                return Ok(Outcome::Elsewhere);
-            }
-        }
-        Ok(Outcome::NotFound)
+        Ok(if self.is_on_a_remote(tree)? { Outcome::Elsewhere } else { Outcome::NotFound })
     }
 
     /// A step need not be reproducible, so where its content is lost, a remote may have another output.
@@ -104,7 +131,7 @@ impl Context<'_> {
             return Ok(outcome);
         }
         for remote in self.remotes {
-            let Some(other) = self.or_miss(remote.result(key))? else { continue };
+            let Some(other) = self.or_miss(remote.result(self.store, key))? else { continue };
             if other.record.output == bound.output {
                 let title = self.plan.nodes[id].title();
                 self.note_pull_trouble(format!(
@@ -149,7 +176,7 @@ impl Context<'_> {
             let pushed = match upload {
                 Upload::Result { result, similar } => self.push_result(id, remote, result, similar),
                 Upload::LogOfFailure(key) => {
-                    self.push_log_of_failure(remote, *key).map_err(Failure::from)
+                    remote.push_log_of_failure(self.store, *key).map_err(Failure::from)
                 }
             };
             if let Some(failure) = pushed.err().filter(|failure| !failure.cancelled) {
@@ -189,13 +216,5 @@ impl Context<'_> {
             }
         }
         Ok(())
-    }
-
-    /// The log of a result that the remote has must stay that result's.
-    fn push_log_of_failure(&self, remote: &Remote, key: Key) -> Result<(), Error> {
-        match remote.result(key)? {
-            None => remote.push_log(self.store, key),
-            Some(_) => Ok(()),
-        }
     }
 }

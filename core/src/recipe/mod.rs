@@ -4,10 +4,11 @@
 pub(crate) mod order;
 pub(crate) mod param;
 pub(crate) mod reader;
+pub(crate) mod sharing;
 pub(crate) mod source;
 pub(crate) mod step;
 pub(crate) mod template;
-mod units;
+pub(crate) mod units;
 pub(crate) mod value;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
@@ -16,6 +17,7 @@ use std::path::{Path, PathBuf};
 
 use self::param::Param;
 use self::reader::Reader;
+use self::sharing::Sharing;
 use self::source::SourceSpec;
 use self::step::StepSpec;
 use self::template::{Template, Variable};
@@ -23,10 +25,20 @@ use self::value::{Table, Text, Value};
 use crate::mistake::{Checked, Mistake};
 
 const MAX_SIZE: u64 = 8 << 20;
-const KEYS: &[&str] =
-    &["version", "name", "default", "params", "probe", "defaults", "source", "step", "remote"];
+const KEYS: &[&str] = &[
+    "version",
+    "name",
+    "default",
+    "params",
+    "probe",
+    "defaults",
+    "source",
+    "step",
+    "remote",
+    "trusted_keys",
+];
 
-/// A recipe's text. The spans of [`Mistake`]s point into it.
+/// The text of a recipe, or of the user's configuration. The spans of [`Mistake`]s point into it.
 #[derive(Debug)]
 pub struct RecipeFile {
     pub path: PathBuf,
@@ -60,13 +72,6 @@ impl RecipeFile {
     }
 }
 
-#[derive(Clone, Debug)]
-pub struct RemoteEntry {
-    pub url: String,
-    /// Always or never; without it, when the call asks for a push.
-    pub push: Option<bool>,
-}
-
 #[derive(Debug)]
 pub(crate) struct Definition {
     pub(crate) name: Text,
@@ -95,6 +100,12 @@ impl Definition {
     /// Reads it without values, and also gives the variables that it uses.
     pub(crate) fn read_unexpanded(&self) -> Checked<(Spec, BTreeSet<Variable>)> {
         Reader::unexpanded(|reader| self.read(reader))
+    }
+
+    pub(crate) fn is_locked_source(&self) -> Checked<bool> {
+        Ok(
+            matches!(self.read_unexpanded()?.0, Spec::Source(source) if source.lock && !matches!(source.origin, source::Origin::Path(_))),
+        )
     }
 
     pub(crate) fn has_expression_in(&self, key: &str) -> bool {
@@ -129,7 +140,7 @@ pub struct Recipe {
 pub(crate) struct Settings {
     pub(crate) name: String,
     pub(crate) default: Option<Vec<Text>>,
-    pub(crate) remotes: Vec<RemoteEntry>,
+    pub(crate) sharing: Sharing,
 }
 
 impl Recipe {
@@ -143,7 +154,7 @@ impl Recipe {
             )
             .at(&version.span));
         }
-        top.check_keys("key", KEYS, &["cache", "trusted_keys", "require_sandbox"])?;
+        top.check_keys("key", KEYS, &["cache", "require_sandbox"])?;
         let section = |name| {
             top.get(name)
                 .map(Value::table)
@@ -223,22 +234,12 @@ impl Recipe {
     }
 
     pub(crate) fn settings(&self, reader: &mut Reader) -> Checked<Settings> {
-        let mut remotes = Vec::new();
-        for entry in self.top.get("remote").map(Value::list).transpose()?.unwrap_or_default() {
-            let table = entry.table()?;
-            table.check_keys("remote key", &["url", "push"], &[])?;
-            let url = table.get("url").ok_or_else(|| {
-                Mistake::new("this remote has no `url`", "add url = \"FOLDER\"").at(&entry.span)
-            })?;
-            let push = reader.flag(table.get("push"))?;
-            remotes.extend(reader.text(Some(url))?.map(|url| RemoteEntry { url: url.text, push }));
-        }
         Ok(Settings {
             name: reader
                 .text(self.top.get("name"))?
                 .map_or_else(|| "default".into(), |name| name.text),
             default: self.top.get("default").map(|names| reader.texts(Some(names))).transpose()?,
-            remotes,
+            sharing: Sharing::read(&self.top, reader)?,
         })
     }
 

@@ -119,7 +119,7 @@ impl StepSpec {
                 table.get("timeout"),
                 "a duration",
                 "\"45s\", \"90m\" or \"2h\"",
-                units::duration,
+                |text| units::duration(text).filter(|time| !time.is_zero()),
             )?,
             retries: reader
                 .parsed(table.get("retries"), "a number of retries", "2", |text| text.parse().ok())?
@@ -131,7 +131,7 @@ impl StepSpec {
                 table.get("memory"),
                 "an amount of memory",
                 "\"512M\" or \"8G\"",
-                units::size,
+                |text| units::size(text).filter(|bytes| *bytes > 0),
             )?,
             cache: reader.flag(table.get("cache"))?.unwrap_or(true),
         };

@@ -13,8 +13,8 @@ fn quantity(text: &str) -> Option<(f64, String, &str)> {
 }
 
 /// `90m`, `1h 30m` or `1.5h`. A bare number is refused: CI systems disagree on its unit.
-pub(crate) fn duration(mut text: &str) -> Option<Duration> {
-    let mut seconds = 0.0;
+pub fn duration(mut text: &str) -> Option<Duration> {
+    let mut seconds = (!text.is_empty()).then_some(0.0)?;
     while !text.is_empty() {
         let (number, unit);
         (number, unit, text) = quantity(text)?;
@@ -25,14 +25,16 @@ pub(crate) fn duration(mut text: &str) -> Option<Duration> {
                 "m" | "min" | "minute" | "minutes" => 60.0,
                 "h" | "hour" | "hours" => 3600.0,
                 "d" | "day" | "days" => 86_400.0,
+                "w" | "week" | "weeks" => 604_800.0,
+                "" if number == 0.0 => 0.0,
                 _ => return None,
             };
     }
-    Duration::try_from_secs_f64(seconds).ok().filter(|duration| !duration.is_zero())
+    Duration::try_from_secs_f64(seconds).ok()
 }
 
 /// `8G`, `8GB` and `8GiB` all mean 8 x 1024^3 bytes, as they do to Docker.
-pub(crate) fn size(text: &str) -> Option<u64> {
+pub fn size(text: &str) -> Option<u64> {
     let (number, unit, "") = quantity(text)? else {
         return None;
     };
@@ -40,7 +42,7 @@ pub(crate) fn size(text: &str) -> Option<u64> {
     let power = ["", "k", "m", "g", "t"].iter().position(|known| {
         prefix == *known || (!known.is_empty() && prefix.strip_suffix('i') == Some(known))
     })?;
-    Some((number * 1024_f64.powi(power as i32)) as u64).filter(|bytes| *bytes > 0)
+    Some((number * 1024_f64.powi(power as i32)) as u64)
 }
 
 #[cfg(test)]
@@ -52,7 +54,7 @@ mod tests {
         for text in ["90m", "1h30m", "1h 30 min", "1.5h", "5400s"] {
             assert_eq!(duration(text), Some(Duration::from_secs(5400)), "{text}");
         }
-        for text in ["", "90", "0s", "-1s", "soon", "1h,", "9999999999999999999999999d"] {
+        for text in ["", "90", "-1s", "soon", "1h,", "9999999999999999999999999d"] {
             assert_eq!(duration(text), None, "{text}");
         }
     }
@@ -62,7 +64,7 @@ mod tests {
         for text in ["8G", "8 GB", "8GiB", "8Gi", "8192m", "8589934592"] {
             assert_eq!(size(text), Some(8 << 30), "{text}");
         }
-        for text in ["", "0", "8X", "8ib", "G", "8G 1M"] {
+        for text in ["", "8X", "8ib", "G", "8G 1M"] {
             assert_eq!(size(text), None, "{text}");
         }
     }

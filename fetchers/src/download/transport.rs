@@ -141,11 +141,13 @@ impl Fetcher<'_> {
                     .map_err(|error| Trouble::Passing(cloud::describe(&error)))
                     .boxed(),
             }),
-            Err(Refusal::NotFound { .. }) => {
-                Err(lasting(address, "there is no such object (404)", "correct the address"))
-            }
+            Err(Refusal::NotFound { .. }) => Err(lasting(
+                address,
+                "there is no such object or bucket (404)",
+                "correct the address",
+            )),
             Err(error @ (Refusal::PermissionDenied { .. } | Refusal::Unauthenticated { .. })) => {
-                Err(lasting(address, cloud::describe(&error), &bucket.if_denied))
+                Err(lasting(address, cloud::summary(&error), &bucket.if_denied))
             }
             // The object was replaced, or is shorter than what is here.
             Err(error)
@@ -155,7 +157,7 @@ impl Fetcher<'_> {
             {
                 self.open_object(address, None)
             }
-            Err(error) => Err(Trouble::Passing(cloud::describe(&error))),
+            Err(error) => Err(Trouble::Passing(cloud::summary(&error))),
         }
     }
 
@@ -196,23 +198,26 @@ impl Fetcher<'_> {
                 url = next;
                 continue;
             }
-            let range_starts_at = |offset| {
-                text(header::CONTENT_RANGE)
-                    .is_some_and(|range| range.starts_with(&format!("bytes {offset}-")))
+            let strong_tag = text(header::ETAG).filter(|tag| !tag.starts_with("W/"));
+            let version = strong_tag.or(text(header::LAST_MODIFIED));
+            // A server may ignore `If-Range`, or give less than was asked for.
+            let is_the_rest = |resume: &Resume| {
+                let len = response.content_length().map(|rest| resume.offset.saturating_add(rest));
+                let expected = len
+                    .map(|len| format!("bytes {}-{}/{len}", resume.offset, len.saturating_sub(1)));
+                expected.is_some()
+                    && text(header::CONTENT_RANGE) == expected
+                    && (resume.version.is_none() || resume.version == version)
             };
             let resumed = match (status, &resume) {
                 (StatusCode::OK, _) => false,
-                (StatusCode::PARTIAL_CONTENT, Some(resume)) if range_starts_at(resume.offset) => {
-                    true
-                }
+                (StatusCode::PARTIAL_CONTENT, Some(resume)) if is_the_rest(resume) => true,
                 (StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE, Some(_)) => {
                     return self.open_http(address, first, None, wish);
                 }
                 _ => return Err(refusal(address, status)),
             };
-            let strong_tag = text(header::ETAG).filter(|tag| !tag.starts_with("W/"));
-            let (version, len) =
-                (strong_tag.or(text(header::LAST_MODIFIED)), response.content_length());
+            let len = response.content_length();
             let body = response
                 .bytes_stream()
                 .map_err(|error| Trouble::Passing(cloud::describe(&error.without_url())))

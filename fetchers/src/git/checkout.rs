@@ -125,6 +125,8 @@ impl Mirror<'_> {
         let answer = self
             .fetcher
             .run_into(git.stdin(tool::input(pointer)?), fs::File::create(&path)?.into_file())?;
+        // Its logs quote the origin's URL, with any password.
+        let _ = fs::remove_dir_all(self.folder.join("lfs/logs"));
         let expected = String::from_utf8_lossy(pointer)
             .lines()
             .find_map(|line| Sha256::parse(line.strip_prefix("oid ")?));

@@ -48,7 +48,11 @@ fn is_path(url: &str) -> bool {
 }
 
 impl Origin {
-    pub(super) fn of_source(url: &str, project: &Path) -> Self {
+    pub(super) fn of_source(url: &str, project: &Path, home: Option<&str>) -> Self {
+        let url = &url
+            .strip_prefix("~/")
+            .zip(home)
+            .map_or_else(|| url.to_owned(), |(inside, home)| format!("{home}/{inside}"));
         let url = if is_path(url) {
             project.join(url).to_string_lossy().into_owned()
         } else {
@@ -321,6 +325,14 @@ impl<'a> Mirror<'a> {
         self.depth
     }
 
+    /// Git fetches the tags in a history only if it lacks them, so one that has moved would stay.
+    pub(super) fn forget_tags(&self) -> Result<()> {
+        let orders =
+            self.ask(self.git().args(["for-each-ref", "--format=delete %(refname)", "refs/tags"]))?;
+        self.ask(self.git().args(["update-ref", "--stdin"]).stdin(tool::input(&orders.stdout)?))
+            .map(drop)
+    }
+
     pub(super) fn nearest_tag(&self, commit: &str) -> Result<Option<Tag>> {
         let answer =
             self.fetcher.run(self.git().args(["describe", "--tags", "--abbrev=0", commit]))?;
@@ -354,7 +366,7 @@ mod tests {
             ("/srv/app", "https://example.org/dep", "https://example.org/dep"),
         ] {
             assert_eq!(
-                Origin::of_source(parent, Path::new("/")).of_submodule(relative).url,
+                Origin::of_source(parent, Path::new("/"), None).of_submodule(relative).url,
                 expected
             );
         }

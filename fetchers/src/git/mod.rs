@@ -69,8 +69,8 @@ impl GitSource {
         if self.keep_git {
             return Ok(None);
         }
-        let commit =
-            Origin::of_source(&self.url, fetcher.project).look_up(fetcher, self.reference())?;
+        let commit = Origin::of_source(&self.url, fetcher.project, fetcher.variables.get("HOME"))
+            .look_up(fetcher, self.reference())?;
         Ok(commit.map(|commit| Identity::Commit { commit, tag: None }))
     }
 
@@ -80,12 +80,16 @@ impl GitSource {
         pinned: Option<(&str, Option<&Tag>)>,
         similar: &[TreeId],
     ) -> Result<(Identity, Checkout)> {
-        let origin = Origin::of_source(&self.url, fetcher.project);
+        let origin = Origin::of_source(&self.url, fetcher.project, fetcher.variables.get("HOME"));
         let mut import = Import::new(fetcher.store, fetcher.cancel)?;
         let mirror = Mirror::open(fetcher, &origin, self.depth())?;
         let (commit, tag) = match pinned {
             Some((commit, tag)) => (mirror.fetch(commit)?, tag.cloned()),
             None => {
+                // A commit that the mirror has is not fetched, and so would not get its tags back.
+                if self.keep_git && !is_commit_id(self.reference()) {
+                    mirror.forget_tags()?;
+                }
                 let commit = mirror.fetch(self.reference())?;
                 let tag = if self.keep_git { mirror.nearest_tag(&commit)? } else { None };
                 (commit, tag)

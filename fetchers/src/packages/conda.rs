@@ -99,7 +99,10 @@ fn dry_run(
         .map(|line| &line["message"])
         .chain([&reply["message"]])
         .chain(reply["solver_problems"].as_array().into_iter().flatten());
-    let said = messages.filter_map(Value::as_str).next().unwrap_or(&answer.stderr);
+    let said = messages
+        .filter_map(Value::as_str)
+        .max_by_key(|message| message.len())
+        .unwrap_or(&answer.stderr);
     Ok(Err(said.into()))
 }
 

@@ -21,7 +21,7 @@ use self::shelf::{Located, Shelf};
 pub use self::target::PythonVersion;
 use self::target::Target;
 use crate::error::Result;
-use crate::pin::{CONTENTS, Package};
+use crate::pin::{CONTENTS, ORIGINS, Package};
 use crate::{Error, Fetcher, Identity, Spec};
 
 const MAX_FILE: u64 = 64 << 20;
@@ -72,6 +72,14 @@ pub(crate) fn of(identity: &Identity) -> &[Package] {
 pub(crate) fn is_file_name(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-+!".contains(c))
+}
+
+fn is_in_name(character: char) -> bool {
+    character.is_ascii_alphanumeric() || "_-.".contains(character)
+}
+
+fn normal_name(name: &str) -> String {
+    name.to_ascii_lowercase().replace(['-', '.'], "_")
 }
 
 /// Reads the files that a list of packages consists of.
@@ -208,16 +216,21 @@ impl Request {
             }
             Wanted::Exactly(files) => files.iter().map(Located::describe).collect(),
         };
-        let is_self_contained = matches!(&self.source.list, List::Inline(lines) if lines.iter().all(|line| !line.starts_with('-')));
-        self.source.spec().with_some(
-            CONTENTS,
-            (!is_self_contained).then(|| FileId::of(redact(&asked).as_bytes())),
-        )
+        let origins = match &self.wanted {
+            Wanted::Wheels { requirements, .. } => requirements.origins.join("\n"),
+            Wanted::Conda(environment) => environment.channels.join("\n"),
+            Wanted::Exactly(_) => String::new(),
+        };
+        let is_self_contained = matches!(&self.source.list, List::Inline(lines) if lines.iter().all(|line| !line.starts_with('-') && !line.contains(".whl")));
+        let digest = |text: &str| FileId::of(redact(text).as_bytes());
+        let spec =
+            self.source.spec().with_some(ORIGINS, (!origins.is_empty()).then(|| digest(&origins)));
+        spec.with_some(CONTENTS, (!is_self_contained).then(|| digest(&asked)))
     }
 
     pub(crate) fn warning(&self) -> Option<&str> {
         matches!(&self.wanted, Wanted::Conda(environment) if !environment.pip.is_empty())
-            .then_some("a `conda` source leaves out the file's `pip:` list; a `pypi` source that names the same file takes it")
+            .then_some("a `conda` source leaves out the file's `pip:` list; a `pypi` source that names the same file, and its `python`, takes it")
     }
 
     pub(crate) fn resolve(
@@ -228,7 +241,10 @@ impl Request {
     ) -> Result<(Identity, Checkout)> {
         let mut shelf = Shelf::new(fetcher)?;
         let packages = match &self.wanted {
-            Wanted::Exactly(files) => shelf.download(files, &[])?,
+            Wanted::Exactly(files) => {
+                let files = shelf.with_known_digests(files, earlier)?;
+                shelf.download(&files, &[])?
+            }
             Wanted::Conda(environment) => {
                 let solve =
                     |kept: &[&Package]| conda::solve(fetcher, environment, self.source.glibc, kept);
@@ -251,6 +267,7 @@ impl Request {
                         pip::resolve(&mut shelf, requirements, target, *deps, kept)
                     })?
                 };
+                requirements.check_hashes(&packages)?;
                 packages.sort_by_key(|package| package.file.to_ascii_lowercase());
                 packages
             }
@@ -302,7 +319,6 @@ fn keeping_versions<T>(
     name_of: fn(&str) -> &str,
     mut solve: impl FnMut(&[&Package]) -> Result<T, Unsolved>,
 ) -> Result<T> {
-    let normal = |text: &str| text.to_ascii_lowercase().replace(['-', '.'], "_");
     let mut kept: Vec<&Package> = earlier.iter().collect();
     for _ in 0..LOOSENINGS {
         if kept.is_empty() {
@@ -314,11 +330,11 @@ fn keeping_versions<T>(
             Err(Unsolved::Other(error)) => return Err(error),
         };
         let words: Vec<_> = said
-            .split(|c: char| !c.is_ascii_alphanumeric() && !"_-.".contains(c))
-            .map(|word| normal(word.trim_end_matches('.')))
+            .split(|c| !is_in_name(c))
+            .map(|word| normal_name(word.trim_end_matches('.')))
             .collect();
         let before = kept.len();
-        kept.retain(|package| !words.contains(&normal(name_of(&package.file))));
+        kept.retain(|package| !words.contains(&normal_name(name_of(&package.file))));
         if kept.len() == before {
             break;
         }

@@ -127,9 +127,12 @@ pub(super) fn resolve(
 ) -> Result<Vec<Package>, Unsolved> {
     let mut constraints = requirements.constraints.clone();
     for package in kept {
-        // Given the file itself, pip does not download it again to read its metadata.
+        // Given the file itself, pip does not download it again to read its metadata. It cannot
+        // join that with extras.
         constraints.push(
-            match shelf.find(&package.sha256)?.filter(|path| path.ends_with(&package.file)) {
+            match shelf.find(&package.sha256)?.filter(|path| {
+                path.ends_with(&package.file) && !requirements.has_extras(&package.file)
+            }) {
                 Some(path) => format!(
                     "{} @ {}",
                     target::project_of(&package.file),

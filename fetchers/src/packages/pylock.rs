@@ -29,6 +29,7 @@ struct LockedPackage {
     #[serde(default)]
     wheels: Vec<LockedFile>,
     archive: Option<LockedFile>,
+    directory: Option<toml::Table>,
 }
 
 #[derive(Deserialize)]
@@ -82,7 +83,7 @@ pub(super) fn all_wheels(
     let invalid = |why: &str| {
         Error::new(
             format!("it is not a pylock.toml that mlb can read: {why}"),
-            "export one, as with `uv export -o pylock.toml`",
+            "export one, as with `uv export --no-emit-workspace -o pylock.toml`",
         )
     };
     let lock: Pylock = toml::from_str(text).map_err(|error| invalid(error.message()))?;
@@ -109,6 +110,12 @@ pub(super) fn all_wheels(
                 .ok_or_else(|| invalid(&format!("the marker of `{}` is not valid", package.name)))
         };
         if package.marker.as_ref().map_or(Ok(true), holds)? {
+            if package.directory.is_some() {
+                return Err(invalid(&format!(
+                    "`{}` is a folder of sources, and only wheels are taken",
+                    package.name
+                )));
+            }
             let files = package
                 .wheels
                 .iter()

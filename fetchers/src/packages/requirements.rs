@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use super::{Files, target};
-use crate::Error;
 use crate::error::Result;
 use crate::pin::Package;
+use crate::{Error, Sha256};
 
 const MAX_FILES: usize = 200;
 const WHERE_TO_LOOK: [&str; 6] =
@@ -22,6 +22,8 @@ pub(super) struct Requirements {
     pub(super) constraints: Vec<String>,
     /// Every line but comments, with no path of this machine.
     pub(super) as_written: Vec<String>,
+    /// Those of them that name an index or a URL.
+    pub(super) origins: Vec<String>,
     /// What was read, which bounds files that include one another.
     included: Vec<PathBuf>,
 }
@@ -38,7 +40,7 @@ fn logical_lines(text: &str) -> Vec<String> {
     for line in text.lines().map(words) {
         match lines.last_mut() {
             Some(last) if last.ends_with('\\') => {
-                *last = last.trim_end_matches('\\').to_owned() + &line
+                *last = format!("{} {line}", last.trim_end_matches(['\\', ' ']))
             }
             _ => lines.push(line),
         }
@@ -94,6 +96,16 @@ impl Requirements {
             self.as_written.push(line.clone());
             let refuse =
                 |why: &str, remedy: &str| Err(Error::new(format!("`{line}` {why}"), remedy));
+            if line.contains("://")
+                || (line.starts_with('-') && WHERE_TO_LOOK.contains(&option(&line).0))
+            {
+                self.origins.push(line.clone());
+            } else if line.contains("${") {
+                return refuse(
+                    "depends on a variable, which the lock cannot see",
+                    "list the requirement in the recipe, with a param",
+                );
+            }
             if !line.starts_with('-') {
                 let Some(requirement) = as_wheel(&line, folder) else {
                     return refuse(
@@ -101,6 +113,17 @@ impl Requirements {
                         "fetch it as a `git`, `url` or `path` source, and build it in a step with `pip wheel`",
                     );
                 };
+                // A local wheel may be built again under its old name.
+                if let (false, Some(Ok(path))) = (
+                    line.contains("://"),
+                    requirement
+                        .split(' ')
+                        .next()
+                        .and_then(|url| Some(url::Url::parse(url).ok()?.to_file_path())),
+                ) {
+                    self.as_written.push(Sha256::of_file(&path)?.to_string());
+                    self.origins.extend(self.as_written.last().cloned());
+                }
                 if as_constraints { &mut self.constraints } else { &mut self.wanted }
                     .push(requirement);
                 continue;
@@ -153,6 +176,36 @@ impl Requirements {
     pub(super) fn file_with(&self, lines: &[String]) -> String {
         let options = self.options.iter().map(|(name, value)| format!("{name} {value}"));
         options.chain(lines.iter().cloned()).map(|line| line + "\n").collect()
+    }
+
+    /// Whether a line asks for the wheel's project with extras.
+    pub(super) fn has_extras(&self, wheel: &str) -> bool {
+        self.lines_about(wheel).any(|rest| rest.trim_start().starts_with('['))
+    }
+
+    /// What follows the name in each line that asks for the wheel's project.
+    fn lines_about(&self, wheel: &str) -> impl Iterator<Item = &str> {
+        let project = super::normal_name(target::project_of(wheel));
+        let split = self
+            .wanted
+            .iter()
+            .map(|line| line.split_at(line.find(|c| !super::is_in_name(c)).unwrap_or(line.len())));
+        split.filter(move |(name, _)| super::normal_name(name) == project).map(|(_, rest)| rest)
+    }
+
+    /// pip checks `--hash` as it downloads, and uv does not as it resolves.
+    pub(super) fn check_hashes(&self, packages: &[Package]) -> Result<()> {
+        for Package { file, sha256 } in packages {
+            let hashes: String =
+                self.lines_about(file).filter(|rest| rest.contains("sha256:")).collect();
+            if !hashes.is_empty() && !hashes.to_ascii_lowercase().contains(&sha256.to_string()) {
+                return Err(Error::new(
+                    format!("{file} has the sha256 {sha256}, which its requirement does not list"),
+                    "check your index, or correct `--hash`",
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// The line that asks for one pinned wheel: its URL if it was named by one, or else its version.

@@ -74,6 +74,9 @@ impl<'a> Shelf<'a> {
     pub(super) fn find(&mut self, sha256: &Sha256) -> Result<Option<&Path>> {
         if !self.files.contains_key(sha256)
             && let Ok(path) = pointer(self.fetcher.store, sha256)?.canonicalize()
+            && let Some(tree) =
+                path.parent().and_then(Path::file_name).and_then(|name| name.to_str()?.parse().ok())
+            && self.fetcher.store.lease(tree).is_ok()
             && Sha256::of_file(&path).is_ok_and(|found| found == *sha256)
         {
             self.files.insert(sha256.clone(), path);
@@ -137,6 +140,25 @@ impl<'a> Shelf<'a> {
             Some(Package { file: located.file.clone(), sha256 })
         };
         Ok(files.iter().filter_map(pin).collect())
+    }
+
+    /// Gives a file that is listed with only an md5 the sha256 of its `earlier` pin, if that fits.
+    pub(super) fn with_known_digests(
+        &mut self,
+        files: &[Located],
+        earlier: &[Package],
+    ) -> Result<Vec<Located>> {
+        let mut files = files.to_vec();
+        for located in
+            files.iter_mut().filter(|located| located.sha256.is_none() && located.md5.is_some())
+        {
+            if let Some(package) = earlier.iter().find(|package| package.file == located.file)
+                && self.find(&package.sha256)?.is_some_and(|path| check_md5(located, path).is_ok())
+            {
+                located.sha256 = Some(package.sha256.clone());
+            }
+        }
+        Ok(files)
     }
 
     /// Downloads `packages` from where `offered` says that files of those names are.

@@ -62,16 +62,26 @@ fn compile(
         "--no-python-downloads",
         "--color=never",
     ]);
+    // uv knows only some versions of glibc. mlb chooses among the wheels that it lists.
+    let glibc = match target.glibc {
+        ..=17 => 17,
+        18..=28 => 28,
+        newer => newer.clamp(31, 40),
+    };
     uv.args([
         "--python-version",
         &target.python.full(),
         "--python-platform",
-        &format!("{ARCH}-manylinux_2_{}", target.glibc),
+        &format!("{ARCH}-manylinux_2_{glibc}"),
     ]);
     uv.args((!deps).then_some("--no-deps"))
         .arg(lists.path().join("requirements.in"))
         .arg("-c")
         .arg(lists.path().join("constraints.in"));
+    // To uv, its variables beat a file's own index.
+    if requirements.lines().any(|line| line.starts_with("--index-url ")) {
+        uv.env_remove("UV_DEFAULT_INDEX").env_remove("UV_INDEX_URL");
+    }
     let answer = fetcher.run(&mut uv)?;
     let errors = answer.stderr.lines().filter(|line| !line.starts_with("warning:"));
     Ok(if answer.succeeded {

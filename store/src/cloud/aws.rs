@@ -7,7 +7,7 @@ use object_store::aws::{AmazonS3Builder, AwsCredential};
 use object_store::{CredentialProvider, ObjectStore, StaticCredentialProvider};
 use serde::Deserialize;
 
-use super::{INSTANCE_CREDENTIALS, Shared, Variables, checked_endpoint, failed, no_retries};
+use super::{Client, INSTANCE_CREDENTIALS, Variables, checked_endpoint, failed, no_retries};
 use crate::{Error, Result, fsutil};
 
 /// Credentials are renewed this many seconds before they expire.
@@ -29,7 +29,7 @@ const PASSED_ON: [&str; 10] = [
 pub(super) fn open(
     bucket: &str,
     variables: &Variables,
-    client: Shared,
+    client: Client,
 ) -> Result<(Arc<dyn ObjectStore>, String)> {
     let profile = Profile::read(variables);
     let setting = |names: &[&str], key| {
@@ -64,14 +64,14 @@ pub(super) fn open(
     } else if profile.gives_credentials() {
         builder.with_credentials(Arc::new(ProfileCredentials {
             variables: variables.clone(),
-            from_process: Mutex::default(),
+            from_process: Arc::default(),
         }))
     } else if profile.name != "default" && profile.settings.is_empty() {
         return Err(Error::Cloud(format!(
             "there is no AWS profile {:?}; correct AWS_PROFILE",
             profile.name
         )));
-    } else if variables.allow_instance_credentials() {
+    } else if variables.allows_instance_credentials() {
         builder
     } else {
         if_denied = format!(
@@ -151,11 +151,14 @@ struct ProcessAnswer {
     expiration: Option<String>,
 }
 
+/// Credentials, and the time at which to ask for new ones.
+type Expiring = (Arc<AwsCredential>, i64);
+
 /// Reads the profile for every request, so that credentials renewed during a long build are used.
+#[derive(Clone)]
 struct ProfileCredentials {
     variables: Variables,
-    /// With the time at which to ask again.
-    from_process: Mutex<Option<(Arc<AwsCredential>, i64)>>,
+    from_process: Arc<Mutex<Option<Expiring>>>,
 }
 
 impl std::fmt::Debug for ProfileCredentials {
@@ -215,9 +218,10 @@ impl CredentialProvider for ProfileCredentials {
     type Credential = AwsCredential;
 
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
-        self.current().map_err(|why| object_store::Error::Unauthenticated {
-            path: String::new(),
-            source: why.into(),
+        // A credential process that hangs must not stop the clock that times the request.
+        let this = self.clone();
+        tokio::task::spawn_blocking(move || this.current()).await?.map_err(|why| {
+            object_store::Error::Unauthenticated { path: String::new(), source: why.into() }
         })
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use object_store::gcp::{GcpCredential, GoogleCloudStorageBuilder};
 use object_store::{ObjectStore, StaticCredentialProvider};
 
-use super::{INSTANCE_CREDENTIALS, Shared, Variables, checked_endpoint, failed, no_retries};
+use super::{Client, INSTANCE_CREDENTIALS, Variables, checked_endpoint, failed, no_retries};
 use crate::Result;
 
 const DEFAULT_CREDENTIALS: &str = "application_default_credentials.json";
@@ -13,7 +13,7 @@ const DEFAULT_CREDENTIALS: &str = "application_default_credentials.json";
 pub(super) fn open(
     bucket: &str,
     variables: &Variables,
-    client: Shared,
+    client: Client,
 ) -> Result<(Arc<dyn ObjectStore>, String)> {
     let mut builder = GoogleCloudStorageBuilder::new()
         .with_bucket_name(bucket)
@@ -41,7 +41,7 @@ pub(super) fn open(
         builder.with_service_account_key(key)
     } else if let Some(file) = file {
         builder.with_application_credentials(file.to_string_lossy())
-    } else if variables.allow_instance_credentials() {
+    } else if variables.allows_instance_credentials() {
         builder
     } else {
         if_denied = format!(

@@ -4,6 +4,7 @@
 //! Here it does so only with `MLB_INSTANCE_CREDENTIALS=1`; otherwise requests go unsigned.
 
 mod aws;
+mod client;
 mod google;
 
 use std::collections::BTreeMap;
@@ -11,10 +12,11 @@ use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use object_store::client::{HttpClient, HttpConnector};
-use object_store::{ClientOptions, ObjectStore, RetryConfig};
+use object_store::{ObjectStore, RetryConfig};
 use tokio::runtime::Runtime;
 
+pub(crate) use self::client::Client;
+use self::client::Progress;
 use crate::{Error, Result, redact};
 
 const INSTANCE_CREDENTIALS: &str = "MLB_INSTANCE_CREDENTIALS";
@@ -36,13 +38,17 @@ impl Variables {
             .or_else(|| Some(PathBuf::from(self.get("HOME")?).join(in_home)))
     }
 
+    pub fn allow_instance_credentials(&mut self) {
+        self.0.entry(INSTANCE_CREDENTIALS.into()).or_insert_with(|| "1".into());
+    }
+
     pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> std::process::Command {
         let mut command = std::process::Command::new(program);
         command.env_clear().envs(&self.0).stdin(std::process::Stdio::null());
         command
     }
 
-    fn allow_instance_credentials(&self) -> bool {
+    fn allows_instance_credentials(&self) -> bool {
         matches!(self.get(INSTANCE_CREDENTIALS), Some("1" | "true"))
     }
 }
@@ -87,18 +93,21 @@ pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
     redact(&text).split_whitespace().collect::<Vec<_>>().join(" ").chars().take(MAX_LEN).collect()
 }
 
-/// One client serves a bucket and its token requests, so certificates are loaded once.
-#[derive(Debug)]
-struct Shared(reqwest::Client);
-
-impl HttpConnector for Shared {
-    fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
-        Ok(HttpClient::new(self.0.clone()))
-    }
+/// The cause, without the request's URL and timing and without a server's page of XML.
+pub fn summary(error: &object_store::Error) -> String {
+    let text = describe(error);
+    let text = text.split_once("s - ").map_or(&*text, |(_, cause)| cause);
+    let code = text
+        .split_once("<Code>")
+        .and_then(|(_, rest)| rest.split_once("</Code>"))
+        .map(|(code, _)| code);
+    let status =
+        text.split('<').next().unwrap_or(text).replace("returned non-2xx status code:", "answered");
+    format!("{status}{}", code.unwrap_or_default()).trim_end_matches([' ', ':']).to_owned()
 }
 
 /// Callers retry and time out by their own rules.
-fn no_retries() -> RetryConfig {
+pub(crate) fn no_retries() -> RetryConfig {
     RetryConfig { max_retries: 0, retry_timeout: Duration::ZERO, ..RetryConfig::default() }
 }
 
@@ -114,8 +123,16 @@ impl Bucket {
     /// For an `s3://` or `gs://` address, which is taken literally and not percent-decoded. It sends
     /// no request.
     pub fn open(address: &str, variables: &Variables) -> Result<Self> {
+        Self::open_with(address, variables, Arc::new(|_| {}))
+    }
+
+    pub(crate) fn open_with(
+        address: &str,
+        variables: &Variables,
+        progress: Progress,
+    ) -> Result<Self> {
         let (scheme, name, path) = Self::parse(address)?;
-        let client = Shared(http_client(reqwest::redirect::Policy::default())?);
+        let client = Client::new(progress)?;
         let (objects, if_denied) = if scheme == "s3" {
             aws::open(name, variables, client)
         } else {

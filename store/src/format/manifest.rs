@@ -5,12 +5,14 @@ use std::io::Read;
 use std::sync::Arc;
 
 use super::codec::{self, Decoded, Field, Malformed, Record, ensure, fields};
-use super::id::TreeId;
+use super::id::{FileId, TreeId};
 use super::pack::{FRAME_SIZE, Frame, Pack};
-use super::tree::Tree;
+use super::tree::{Blob, Tree};
 
 /// Before compression. It allows some five million files.
 pub(crate) const MAX_MANIFEST: u64 = 512 << 20;
+
+pub(crate) const MAX_INLINE: u64 = 32 << 10;
 
 /// A run of whole chunks in one frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,8 +42,11 @@ pub(crate) struct Manifest {
     pub(crate) frames: Vec<Frame>,
     /// The extents of each of the tree's `blobs`.
     pub(crate) extents: Vec<Vec<Extent>>,
+    /// In place of frames and extents, a small tree has its `blobs` here, one after another. That
+    /// saves a request each way.
+    pub(crate) inline: Option<Box<[u8]>>,
 }
-fields!(Manifest { tree, similar, frames, extents });
+fields!(Manifest { tree, similar, frames, extents, inline });
 
 impl Manifest {
     pub(crate) fn packs(&self) -> Vec<Pack> {
@@ -74,6 +79,13 @@ impl Manifest {
             self.frames.get(extent.frame).is_some_and(|frame| end <= frame.raw_len.into())
         };
         let blobs = self.tree.blobs();
+        if let Some(mut rest) = self.inline.as_deref() {
+            let is_next = |(_, blob): &(_, Blob)| {
+                rest.split_off(..blob.size as usize)
+                    .is_some_and(|bytes| FileId::of(bytes) == blob.id)
+            };
+            return blobs.iter().all(is_next) && self.frames.is_empty() && self.extents.is_empty();
+        }
         self.frames.iter().all(frame_fits)
             && blobs.len() == self.extents.len()
             && blobs.iter().zip(&self.extents).all(|((_, blob), extents)| {

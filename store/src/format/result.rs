@@ -64,6 +64,8 @@ pub enum Isolation {
     Unconfined,
     /// No script ran: the output is a pinned source.
     Fetched,
+    /// Likewise, but no lock holds the source, so nobody will ask for it once upstream has moved on.
+    FetchedUnlocked,
 }
 
 impl Field for Isolation {
@@ -72,7 +74,7 @@ impl Field for Isolation {
     }
 
     fn read(input: &mut &[u8]) -> Decoded<Self> {
-        let kinds = [Self::Namespaces, Self::Unconfined, Self::Fetched];
+        let kinds = [Self::Namespaces, Self::Unconfined, Self::Fetched, Self::FetchedUnlocked];
         let kind = kinds.get(usize::read(input)?).copied();
         kind.ok_or(Malformed("names an unknown kind of isolation"))
     }

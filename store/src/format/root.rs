@@ -1,7 +1,7 @@
 //! Roots: named sets of results that are to be kept.
 
 use super::codec::{Record, fields};
-use super::id::Key;
+use super::id::{FileId, Key};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Root {
@@ -9,6 +9,13 @@ pub(crate) struct Root {
     pub(crate) keys: Vec<Key>,
 }
 fields!(Root { name, keys });
+
+impl Root {
+    /// A name may be any text.
+    pub(crate) fn file_name(name: &str) -> FileId {
+        FileId::of(name.as_bytes())
+    }
+}
 
 impl Record for Root {
     const TAG: &'static str = "mlb root 1\n";

@@ -27,11 +27,21 @@ impl Signature {
 pub struct Sealed<T> {
     pub record: T,
     pub(crate) signature: Option<Signature>,
+    /// This store built it, and so believes it and may sign it. That does not travel.
+    pub(crate) is_own: bool,
 }
 
 impl<T> Sealed<T> {
     pub fn unsigned(record: T) -> Self {
-        Self { record, signature: None }
+        Self { record, signature: None, is_own: false }
+    }
+
+    pub fn built_here(record: T) -> Self {
+        Self { is_own: true, ..Self::unsigned(record) }
+    }
+
+    pub fn is_built_here(&self) -> bool {
+        self.is_own
     }
 }
 
@@ -58,7 +68,7 @@ impl<T: Record> Field for Sealed<T> {
         if signature.as_ref().is_some_and(|signature| !signature.covers(record)) {
             return Err(Malformed("has an invalid signature"));
         }
-        Ok(Self { record: T::decode(record)?, signature })
+        Ok(Self { record: T::decode(record)?, signature, is_own: false })
     }
 }
 

@@ -11,6 +11,7 @@ use proptest::prelude::*;
 
 use super::chunker::{self, Chunk};
 use super::codec::{Malformed, Record, read_whole};
+use super::gc::{Condemned, CondemnedPacks, Unfinished};
 use super::id::PackId;
 use super::manifest::{CompressedManifest, Extent, Manifest};
 use super::pack::{IndexedFrame, PackIndex};
@@ -73,7 +74,7 @@ fn signed<T: Record>(record: T) -> Sealed<T> {
         signer: key.verifying_key().to_bytes(),
         bytes: key.sign(&record.encode()).to_bytes(),
     };
-    Sealed { record, signature: Some(signature) }
+    Sealed { record, signature: Some(signature), is_own: false }
 }
 
 fn index() -> PackIndex {
@@ -87,6 +88,7 @@ fn manifest() -> Manifest {
         similar: vec![TreeId([3; 32])],
         frames: index().frames(pack).map(|(frame, _)| frame).collect(),
         extents: vec![vec![Extent { frame: 0, offset: 0, len: 5 }]],
+        inline: None,
     }
 }
 
@@ -114,6 +116,9 @@ fn digests_and_encodings_are_pinned() {
         ("signed root", of(signed(Root { name: "v1.0".into(), keys: vec![key] }).encode())),
         ("history", of(history.encode())),
         ("pack tail", of(index().close(PackId([9; 32])).1)),
+        ("unfinished", of(Unfinished { packs: manifest().packs() }.encode())),
+        ("condemned", of(Condemned { since: [("v1/packs/09".into(), 1)].into() }.encode())),
+        ("condemned packs", of(CondemnedPacks { packs: vec![PackId([9; 32])] }.encode())),
         ("manifest", of(body(&manifest()))),
     ];
     let found: String = found.iter().map(|(what, digest)| format!("{digest} {what}\n")).collect();

@@ -38,6 +38,7 @@ impl Store {
         fill: impl FnOnce(&Gaps) -> Result<()>,
     ) -> Result<Checkout> {
         let id = tree.id();
+        self.lease(id)?;
         let _lock = self.lock_tree(id)?;
         if self.listing(id)?.is_some() && self.audit(tree, Scrutiny::TrustSeal)?.is_clean() {
             return Ok(self.checkout_of(tree));
@@ -71,7 +72,11 @@ impl Store {
         fsutil::sync_path(&self.area(Area::Checkouts))?;
         // Unlinking an old checkout moves change times, so that comes before the seal.
         drop(scratch);
-        self.write_file(&self.path(Area::Listings, id), &tree.encode(), Durability::Synced)?;
+        let listing = tree.encode();
+        self.note_growth(
+            listing.len() as u64 + new.iter().map(|(_, file)| file.blob.size).sum::<u64>(),
+        );
+        self.write_file(&self.path(Area::Listings, id), &listing, Durability::Synced)?;
         self.seal(id, SystemTime::now());
         Ok(checkout)
     }

@@ -67,6 +67,7 @@ impl Audit {
 impl Store {
     /// Checks a tree's checkout, and mends it if the right bytes are still at hand.
     pub fn checkout(&self, id: TreeId) -> Result<Presence> {
+        self.lease(id)?;
         let Some(tree) = self.listing(id)? else {
             return Ok(Presence::Absent);
         };

@@ -4,7 +4,8 @@
 //! to a journal, and whoever opens the index next folds the journal in. A lost or damaged index is
 //! rebuilt from the results.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::os::unix::fs::MetadataExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
@@ -12,10 +13,11 @@ use fs_err as fs;
 
 use super::lock::Lock;
 use super::{Area, Durability, Store, scratch};
-use crate::format::codec::{Record, fields};
-use crate::{Error, History, Key, Result, StepLabel, TreeId, fsutil};
+use crate::format::codec::{self, Field, Record, fields};
+use crate::{BuildResult, Error, History, Isolation, Key, Result, StepLabel, TreeId, fsutil};
 
 const RESULT: &str = "result/";
+const TREE: &str = "tree/";
 const HISTORY: &str = "history/";
 const MAX_JOURNALS: usize = 100;
 /// How long to wait for the index when it is only wanted for hints.
@@ -25,7 +27,8 @@ const PATIENCE: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug)]
 pub struct Use {
     pub label: StepLabel,
-    pub key: Key,
+    /// A `path` source has none.
+    pub key: Option<Key>,
     /// Its tree, if that is in the store.
     pub tree: Option<TreeId>,
 }
@@ -41,12 +44,34 @@ impl Record for Journal {
     const TAG: &'static str = "mlb journal 1\n";
 }
 
-struct Entry {
+pub(super) struct Entry {
     label: StepLabel,
+    pub(super) tree: TreeId,
+    isolation: Isolation,
     size: u64,
-    last_used: i64,
+    /// Nanoseconds since 1970, like a journal's time.
+    pub(super) last_used: i64,
 }
-fields!(Entry { label, size, last_used });
+fields!(Entry { label, tree, isolation, size, last_used });
+
+impl Entry {
+    fn new(result: &BuildResult, last_used: i64) -> Self {
+        Self {
+            label: result.label.clone(),
+            tree: result.output.own.tree,
+            isolation: result.isolation,
+            size: result.size,
+            last_used,
+        }
+    }
+
+    pub(super) fn is_pinned_source(&self) -> bool {
+        self.isolation == Isolation::Fetched
+    }
+}
+
+/// Every result, and when each tree was last used.
+type LastUses = (Vec<(Key, Entry)>, HashMap<TreeId, i64>);
 
 impl Record for Entry {
     const TAG: &'static str = "mlb index entry 1\n";
@@ -66,7 +91,7 @@ pub struct StepUsage {
 
 impl Store {
     pub fn record_uses(&self, uses: Vec<Use>) -> Result<()> {
-        let journal = Journal { time: fsutil::now_seconds(), uses };
+        let journal = Journal { time: fsutil::now_nanos(), uses };
         self.write_file(
             &self.path(Area::Journal, scratch::unique_name()),
             &journal.encode(),
@@ -102,7 +127,7 @@ impl Store {
             index.reconcile()?;
             let mut steps: BTreeMap<_, StepUsage> = BTreeMap::new();
             for pair in index.db.scan_prefix(RESULT) {
-                let Entry { label, size, last_used } = decode(&pair?.1)?;
+                let Entry { label, size, last_used, .. } = decode(&pair?.1)?;
                 let StepLabel { project, step, .. } = label;
                 let usage = steps.entry((project.clone(), step.clone())).or_insert(StepUsage {
                     project,
@@ -111,9 +136,28 @@ impl Store {
                 });
                 usage.results += 1;
                 usage.bytes = usage.bytes.saturating_add(size);
-                usage.last_used = usage.last_used.max(last_used);
+                usage.last_used = usage.last_used.max(last_used / 1_000_000_000);
             }
             Ok(steps.into_values().collect())
+        })
+    }
+
+    pub(super) fn last_uses(&self) -> Result<LastUses> {
+        self.with_index(&Lock::acquire(self.index_lock())?, |index| {
+            index.reconcile()?;
+            let (mut results, mut trees) = LastUses::default();
+            for pair in index.db.scan_prefix(RESULT) {
+                let (name, entry) = pair?;
+                results.extend(id_in(&name, RESULT).zip(Some(decode(&entry)?)));
+            }
+            for pair in index.db.scan_prefix(TREE) {
+                let (name, time) = pair?;
+                match id_in(&name, TREE).filter(|tree| self.unchecked_path(*tree).is_some()) {
+                    Some(tree) => trees.extend(codec::read_whole(&time).map(|time| (tree, time))),
+                    None => _ = index.db.remove(name)?,
+                }
+            }
+            Ok((results, trees))
         })
     }
 
@@ -141,6 +185,10 @@ impl Store {
             Ok(result) => result,
         }
     }
+}
+
+fn id_in<T: std::str::FromStr>(name: &[u8], prefix: &str) -> Option<T> {
+    str::from_utf8(name).ok()?.strip_prefix(prefix)?.parse().ok()
 }
 
 fn decode<T: Record>(bytes: &[u8]) -> Result<T> {
@@ -184,9 +232,10 @@ impl<'a> Index<'a> {
     }
 
     fn add_to_history(&self, used: &Use) -> Result<()> {
+        let Some(key) = used.key else { return Ok(()) };
         let old = self.history(&used.label)?;
         let mut new = old.clone();
-        new.record(&used.label, used.key, used.tree);
+        new.record(&used.label, key, used.tree);
         if new != old {
             self.db.insert(format!("{HISTORY}{}", used.label.history_name()), new.encode())?;
         }
@@ -201,7 +250,7 @@ impl<'a> Index<'a> {
     /// Gives the names of the journals, which may go once the index is flushed.
     fn fold_journals(&self) -> Result<Vec<String>> {
         let names = self.store.names_in(Area::Journal)?;
-        let mut last_used = BTreeMap::new();
+        let (mut last_used, mut trees) = (BTreeMap::new(), BTreeMap::new());
         for name in &names {
             // A power cut may have emptied it.
             let Ok(journal) = Journal::decode(&fs::read(self.store.path(Area::Journal, name))?)
@@ -210,16 +259,19 @@ impl<'a> Index<'a> {
             };
             for used in &journal.uses {
                 self.add_to_history(used)?;
-                last_used.insert(used.key, journal.time);
+                last_used.extend(used.key.map(|key| (key, journal.time)));
+                trees.extend(used.tree.map(|tree| (tree, journal.time)));
             }
         }
         for (key, last_used) in last_used {
-            if let Some(result) = self.store.result(key)? {
-                self.put(
-                    key,
-                    &Entry { label: result.record.label, size: result.record.size, last_used },
-                )?;
+            if let Some(result) = self.store.any_result(key)? {
+                self.put(key, &Entry::new(&result.record, last_used))?;
             }
+        }
+        for (tree, time) in trees {
+            let mut bytes = Vec::new();
+            time.write(&mut bytes);
+            self.db.insert(format!("{TREE}{tree}"), bytes)?;
         }
         Ok(names)
     }
@@ -229,28 +281,28 @@ impl<'a> Index<'a> {
         let mut unlisted: HashSet<Key> = self.store.ids_in(Area::Results)?.into_iter().collect();
         for name in self.db.scan_prefix(RESULT).keys() {
             let name = name?;
-            let key = String::from_utf8_lossy(&name[RESULT.len()..]).parse();
-            if !key.is_ok_and(|key| unlisted.remove(&key)) {
+            if !id_in(&name, RESULT).is_some_and(|key| unlisted.remove(&key)) {
                 self.db.remove(name)?;
             }
         }
         let mut found = Vec::new();
         for key in unlisted {
-            if let Some(result) = self.store.result(key)? {
+            if let Some(result) = self.store.any_result(key)? {
                 let result = result.record;
-                let entry = Entry {
-                    label: result.label.clone(),
-                    size: result.size,
-                    last_used: result.built_at,
+                let Some(file) =
+                    fsutil::if_found(fs::metadata(self.store.path(Area::Results, key)))?
+                else {
+                    continue;
                 };
-                self.put(key, &entry)?;
+                let written = fsutil::nanos(file.mtime(), file.mtime_nsec());
+                self.put(key, &Entry::new(&result, written))?;
                 found.push((
-                    result.built_at,
-                    Use { label: result.label, key, tree: Some(result.output.own.tree) },
+                    written,
+                    Use { label: result.label, key: Some(key), tree: Some(result.output.own.tree) },
                 ));
             }
         }
-        found.sort_by_key(|(built_at, _)| *built_at);
+        found.sort_by_key(|(written, _)| *written);
         found.iter().try_for_each(|(_, used)| self.add_to_history(used))
     }
 }

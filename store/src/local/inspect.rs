@@ -15,6 +15,7 @@ use crate::{Key, Presence, Result, StepUsage, TreeId, content, fsutil};
 pub struct Stats {
     pub results: u64,
     pub trees: u64,
+    pub pins: u64,
     /// What the contents take, with shared files counted once.
     pub bytes: u64,
     /// Empty for a remote.
@@ -39,6 +40,7 @@ impl Store {
         Ok(Stats {
             results: steps.iter().map(|step| step.results).sum(),
             trees: self.names_in(Area::Listings)?.len() as u64,
+            pins: self.names_in(Area::Roots)?.len() as u64,
             bytes,
             steps,
         })
@@ -50,7 +52,7 @@ impl Store {
         let mut verdict = Verdict::default();
         for key in self.ids_in::<Key>(Area::Results)? {
             verdict.results += 1;
-            if self.result(key)?.is_none() {
+            if self.any_result(key)?.is_none() && self.path(Area::Results, key).exists() {
                 verdict.problems.push(format!("result {key} is damaged"));
                 if repair {
                     fsutil::remove_all(&self.path(Area::Results, key))?;
@@ -89,7 +91,8 @@ impl Store {
     fn verify_tree(&self, id: TreeId, hashed: &mut HashSet<u64>) -> Result<Option<String>> {
         let _lock = self.lock_tree(id)?;
         let Some(tree) = self.listing(id)? else {
-            return Ok(Some(format!("the listing of tree {id} is damaged")));
+            let was_collected = self.unchecked_path(id).is_none();
+            return Ok((!was_collected).then(|| format!("the listing of tree {id} is damaged")));
         };
         let root = self.checkout_path(id);
         let audit = self.audit(&tree, Scrutiny::TrustOnly(hashed))?;

@@ -4,6 +4,7 @@ mod assembly;
 pub(crate) mod capture;
 pub(crate) mod checkout;
 pub(crate) mod copy_out;
+pub(crate) mod gc;
 pub(crate) mod import;
 pub(crate) mod index;
 pub(crate) mod inspect;
@@ -28,10 +29,13 @@ use crate::format::codec::Record;
 use crate::format::id::PackId;
 use crate::format::tree::File;
 use crate::fsutil::{self, if_found};
-use crate::{BuildResult, Cancel, Error, Key, Result, Sealed, Tree, TreeId};
+use crate::{BuildResult, Cancel, Error, Key, Result, Sealed, Tree, TreeId, Trust};
 
 const MARKER: &str = ".mlb-store";
 const FORMAT: &str = "mlb store 1\n";
+
+/// Stands before a result that did not come from elsewhere.
+const BUILT_HERE: &[u8] = b"mlb built here 1\n";
 
 /// Every folder of a store.
 #[derive(Clone, Copy)]
@@ -41,6 +45,8 @@ enum Area {
     Checkouts,
     Objects,
     Logs,
+    Roots,
+    Reported,
     Sources,
     Upstream,
     Damaged,
@@ -57,6 +63,8 @@ impl Area {
             Self::Listings => "listings",
             Self::Checkouts => "trees",
             Self::Objects => "objects",
+            Self::Roots => "roots",
+            Self::Reported => "reported",
             Self::Logs => "logs",
             Self::Sources => "sources",
             Self::Upstream => "upstream",
@@ -78,12 +86,13 @@ enum Durability {
 
 pub struct Store {
     root: PathBuf,
+    pub(crate) trust: Trust,
     workspace: Mutex<Option<scratch::Workspace>>,
 }
 
 impl Store {
     /// Opens the store at `root`, and creates it if that folder is new or empty.
-    pub fn open(root: &Path) -> Result<Self> {
+    pub fn open(root: &Path, trust: Trust) -> Result<Self> {
         let marker = root.join(MARKER);
         if !fs::exists(&marker)? {
             create(root)?;
@@ -95,23 +104,37 @@ impl Store {
                 found: found.trim().into(),
             });
         }
-        Ok(Self { root: fs::canonicalize(root)?, workspace: Mutex::default() })
+        Ok(Self { root: fs::canonicalize(root)?, trust, workspace: Mutex::default() })
     }
 
     pub fn root(&self) -> &Path {
         &self.root
     }
 
-    /// A damaged record counts as absent, so that the step is built again.
+    /// A record that is damaged or not to be believed counts as absent, so that the step is built again.
     pub fn result(&self, key: Key) -> Result<Option<Sealed<BuildResult>>> {
-        let bytes = if_found(fs::read(self.path(Area::Results, key)))?;
-        Ok(bytes.and_then(|bytes| Sealed::decode_for(key, &bytes).ok()))
+        Ok(self.any_result(key)?.filter(|result| self.trust.believes(result)))
+    }
+
+    fn any_result(&self, key: Key) -> Result<Option<Sealed<BuildResult>>> {
+        let bytes = if_found(fs::read(self.path(Area::Results, key)))?.unwrap_or_default();
+        let own = bytes.strip_prefix(BUILT_HERE);
+        Ok(Sealed::decode_for(key, own.unwrap_or(&bytes))
+            .ok()
+            .map(|result| Sealed { is_own: own.is_some(), ..result }))
     }
 
     /// Call this only once the output is in the store or on a remote.
     pub fn put_result(&self, result: &Sealed<BuildResult>) -> Result<()> {
         let path = self.path(Area::Results, result.record.derivation.key());
-        self.write_file(&path, &result.encode(), Durability::Synced)
+        let bytes = [if result.is_own { BUILT_HERE } else { b"" }, &result.encode()].concat();
+        self.note_growth(bytes.len() as u64);
+        // A result from a remote can be had again, and a damaged one is noticed.
+        self.write_file(
+            &path,
+            &bytes,
+            if result.is_own { Durability::Synced } else { Durability::Hint },
+        )
     }
 
     pub fn log_path(&self, key: Key) -> PathBuf {
@@ -128,6 +151,7 @@ impl Store {
     }
 
     pub fn keep_log(&self, key: Key, written: &Path) -> Result<()> {
+        self.note_growth(fs::metadata(written)?.len());
         Ok(fs::rename(written, self.log_path(key))?)
     }
 
@@ -155,6 +179,19 @@ impl Store {
     /// Held while a tree's checkout is made, replaced or removed.
     fn lock_tree(&self, id: TreeId) -> Result<Lock> {
         Ok(Lock::acquire(self.path(Area::Locks, format!("tree-{id}")))?)
+    }
+
+    /// Limits how often this store tells a remote the same thing.
+    pub(crate) fn is_first_this_hour(&self, news: &str) -> Result<bool> {
+        let path = self.path(Area::Reported, crate::FileId::of(news.as_bytes()));
+        let age = fs::metadata(&path)
+            .and_then(|note| note.modified())
+            .ok()
+            .and_then(|time| time.elapsed().ok());
+        if age.is_some_and(|age| age < Duration::from_secs(3600)) {
+            return Ok(false);
+        }
+        self.write_file(&path, &[], Durability::Hint).map(|()| true)
     }
 
     /// Damage inside a pack shows only to those who read it. This note makes later pushes from

@@ -1,5 +1,7 @@
 //! Temporary space on the store's filesystem. What a killed process leaves, the next one removes.
 
+use std::collections::HashSet;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::PoisonError;
 
@@ -7,7 +9,7 @@ use fs_err as fs;
 
 use super::lock::Lock;
 use super::{Area, Store};
-use crate::{Result, fsutil};
+use crate::{Result, TreeId, fsutil};
 
 /// A folder that is removed when this is dropped.
 #[derive(Debug)]
@@ -31,7 +33,11 @@ pub(super) struct Workspace {
     folder: Scratch,
     _lock: Lock,
     names_given: u64,
+    leased: HashSet<TreeId>,
 }
+
+/// In a workspace: the trees that its process uses, one to a line.
+const LEASES: &str = "leases";
 
 /// Unique among the processes that share a store, and ordered by time.
 pub(super) fn unique_name() -> String {
@@ -45,14 +51,63 @@ impl Store {
         Ok(Scratch(path))
     }
 
+    /// Keeps a tree from the garbage collector until this process ends. It comes before any look
+    /// at whether the tree is there.
+    pub fn lease(&self, tree: TreeId) -> Result<()> {
+        self.with_workspace(|workspace| {
+            if workspace.leased.insert(tree) {
+                let mut leases = fs::OpenOptions::new()
+                    .append(true)
+                    .create(true)
+                    .open(workspace.folder.0.join(LEASES))?;
+                leases.write_all(format!("{tree}\n").as_bytes())?;
+            }
+            Ok(())
+        })?;
+        // A collector that missed the lease holds this lock until it is done with the tree.
+        self.lock_tree(tree).map(drop)
+    }
+
+    /// For a process that is about to remove what it has only looked at.
+    pub fn end_leases(&self) -> Result<()> {
+        self.with_workspace(|workspace| {
+            workspace.leased.clear();
+            Ok(fsutil::remove_all(&workspace.folder.0.join(LEASES))?)
+        })
+    }
+
+    /// The trees that living processes use.
+    pub(super) fn leased(&self) -> Result<HashSet<TreeId>> {
+        let mut trees = HashSet::new();
+        for workspace in self
+            .names_in(Area::Tmp)?
+            .into_iter()
+            .map(|name| self.path(Area::Tmp, name))
+            .filter(|path| path.is_dir())
+        {
+            if Lock::try_acquire(workspace.with_extension("lock"))?.is_none() {
+                let leases = fsutil::if_found(fs::read_to_string(workspace.join(LEASES)))?
+                    .unwrap_or_default();
+                trees.extend(leases.lines().filter_map(|line| line.parse::<TreeId>().ok()));
+            }
+        }
+        Ok(trees)
+    }
+
     pub(super) fn temporary_path(&self) -> Result<PathBuf> {
+        self.with_workspace(|workspace| {
+            workspace.names_given += 1;
+            Ok(workspace.folder.0.join(workspace.names_given.to_string()))
+        })
+    }
+
+    fn with_workspace<T>(&self, work: impl FnOnce(&mut Workspace) -> Result<T>) -> Result<T> {
         let mut guard = self.workspace.lock().unwrap_or_else(PoisonError::into_inner);
         let workspace = match &mut *guard {
             Some(workspace) => workspace,
             empty => empty.insert(self.new_workspace()?),
         };
-        workspace.names_given += 1;
-        Ok(workspace.folder.0.join(workspace.names_given.to_string()))
+        work(workspace)
     }
 
     fn new_workspace(&self) -> Result<Workspace> {
@@ -66,6 +121,6 @@ impl Store {
         let lock = Lock::acquire(path.with_extension("lock"))?;
         fs::create_dir(&path)?;
         fsutil::set_mode(&path, 0o700)?;
-        Ok(Workspace { folder: Scratch(path), _lock: lock, names_given: 0 })
+        Ok(Workspace { folder: Scratch(path), _lock: lock, names_given: 0, leased: HashSet::new() })
     }
 }

@@ -41,6 +41,7 @@ impl Store {
         cancel: &Cancel,
     ) -> Result<TreeId> {
         self.scan(root, name, selection, cancel, |tree, previous| {
+            self.lease(tree.id())?;
             if self.unchecked_path(tree.id()).is_none() {
                 self.copy_in(root, tree, previous, cancel)?;
             }

@@ -1,156 +1,206 @@
-//! Blocking requests to an `object_store`, counted, and given up on after the first failure.
+//! Reading, writing, listing and deleting a remote's objects, alike on every kind of remote.
 
 use std::io;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::TryStreamExt;
-use object_store::local::LocalFileSystem;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path as ObjectPath;
-use object_store::{GetOptions, ObjectStore, ObjectStoreExt, PutMode, PutPayload};
-use tokio::runtime::Runtime;
+use object_store::{
+    GetOptions, GetResult, GetResultPayload, ObjectMeta, ObjectStoreExt, PutMode, PutPayload,
+};
 
-use super::MISSING;
+use super::address::Address;
 use super::layout::{FORMAT, MARKER};
+use super::link::{Access, Link};
+use super::{MISSING, folder};
 use crate::format::codec::Malformed;
 use crate::{Error, Result};
 
 /// The limit on results, hints, roots and logs.
 pub(super) const MAX_RECORD: u64 = 16 << 20;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Traffic {
-    pub bytes_down: u64,
-    pub bytes_up: u64,
-    pub requests: u64,
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Object {
+    pub(super) name: String,
+    pub(super) size: u64,
+    /// Nanoseconds since 1970, by the remote's clock.
+    pub(super) modified: i64,
 }
 
-impl std::iter::Sum for Traffic {
-    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
-        parts.fold(Self::default(), |total, part| Self {
-            bytes_down: total.bytes_down + part.bytes_down,
-            bytes_up: total.bytes_up + part.bytes_up,
-            requests: total.requests + part.requests,
-        })
+impl From<ObjectMeta> for Object {
+    fn from(meta: ObjectMeta) -> Self {
+        Self {
+            name: meta.location.to_string(),
+            size: meta.size,
+            modified: meta.last_modified.timestamp_nanos_opt().unwrap_or(0),
+        }
     }
 }
 
-struct Connection {
-    objects: Box<dyn ObjectStore>,
-    runtime: Runtime,
-    is_marked: bool,
-}
-
-#[derive(Clone, Copy)]
-enum Access {
-    Read,
-    Write,
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Marker {
+    #[default]
+    Unread,
+    Absent,
+    Present,
 }
 
 pub(super) struct Backend {
-    folder: PathBuf,
+    pub(super) link: Link,
     may_create: bool,
-    connection: OnceLock<Result<Connection, String>>,
-    /// The first failure for each kind of access: a remote that refuses writes may still be read.
-    failures: [OnceLock<String>; 2],
-    marker_written: OnceLock<()>,
-    traffic: Mutex<Traffic>,
+    marker: Mutex<Marker>,
 }
 
-fn parse_address(address: &str, base: &Path) -> Result<PathBuf> {
-    let refuse = |why: String| Err(Error::BadRemote(why));
-    match address.split_once("://") {
-        None if address.is_empty() => refuse("a remote's address is empty; name a folder".into()),
-        None => Ok(crate::resolve(&base.join(address))?),
-        Some(("file", _)) => match url::Url::parse(address).map(|url| url.to_file_path()) {
-            Ok(Ok(path)) => Ok(path),
-            _ => refuse("a file:// remote needs an absolute path, as in file:///mnt/cache".into()),
-        },
-        // The rest of the address may hold a password.
-        Some((scheme, _)) => refuse(format!(
-            "this version of mlb has no {scheme}:// remotes; name a folder or a file:// URL"
-        )),
-    }
+/// Runs a file operation where a dead mount cannot hang the caller.
+async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> object_store::Result<T> {
+    let failed =
+        |error: io::Error| object_store::Error::Generic { store: "folder", source: error.into() };
+    tokio::task::spawn_blocking(work).await?.map_err(failed)
 }
 
 impl Backend {
-    pub(super) fn new(address: &str, base: &Path, may_create: bool) -> Result<Self> {
-        Ok(Self {
-            folder: parse_address(address, base)?,
-            may_create,
-            connection: OnceLock::new(),
-            failures: Default::default(),
-            marker_written: OnceLock::new(),
-            traffic: Mutex::default(),
-        })
+    pub(super) fn new(link: Link, may_create: bool) -> Self {
+        Self { link, may_create, marker: Mutex::default() }
     }
 
-    pub(super) fn name(&self) -> String {
-        self.folder.display().to_string()
-    }
-
-    pub(super) fn folder(&self) -> &Path {
-        &self.folder
-    }
-
-    pub(super) fn traffic(&self) -> Traffic {
-        *self.traffic.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(super) fn folder(&self) -> Option<&Path> {
+        match &self.link.address {
+            Address::Folder(folder) => Some(folder),
+            _ => None,
+        }
     }
 
     pub(super) fn damaged(&self, object: &str, why: Malformed) -> Error {
-        Error::Damaged { remote: self.name(), object: object.into(), why }
+        self.link.count(|traffic| traffic.errors += 1);
+        Error::Damaged { remote: self.link.address.name(), object: object.into(), why }
+    }
+
+    /// A folder shows no progress, so it gets time by size; and a sync waits for all that others wrote.
+    fn allowance(&self, access: Access, bytes: u64) -> Duration {
+        match (self.folder(), access) {
+            (None, _) => Duration::ZERO,
+            (Some(_), Access::Read) => Duration::from_micros(bytes),
+            (Some(_), Access::Write) => Duration::from_micros(bytes) + Duration::from_secs(60),
+        }
+    }
+
+    async fn body(&self, response: GetResult) -> object_store::Result<Bytes> {
+        if matches!(response.payload, GetResultPayload::File(..)) {
+            return response.bytes().await;
+        }
+        let len = (response.range.end - response.range.start) as usize;
+        let (mut bytes, mut parts) = (Vec::with_capacity(len), response.into_stream());
+        while let Some(part) = parts.try_next().await?.filter(|_| bytes.len() <= len) {
+            self.link.patience.note_bytes(part.len());
+            bytes.extend_from_slice(&part);
+        }
+        Ok(bytes.into())
     }
 
     pub(super) fn get(&self, object: &str, limit: u64) -> Result<Option<Bytes>> {
-        let found = self.request(Access::Read, async |objects| {
+        self.check_format()?;
+        self.get_unchecked(object, limit)
+    }
+
+    fn get_unchecked(&self, object: &str, limit: u64) -> Result<Option<Bytes>> {
+        let found = self.link.send(Access::Read, Duration::ZERO, async |objects| {
             let response = objects.get(&object.into()).await?;
             if response.meta.size > limit {
                 return Ok(Err(Malformed("is larger than any valid one")));
             }
-            response.bytes().await.map(Ok)
+            self.body(response).await.map(Ok)
         })?;
         let bytes = found.transpose().map_err(|why| self.damaged(object, why))?;
-        self.count(|traffic| traffic.bytes_down += bytes.as_ref().map_or(0, Bytes::len) as u64);
+        self.link
+            .count(|traffic| traffic.bytes_down += bytes.as_ref().map_or(0, Bytes::len) as u64);
         Ok(bytes)
     }
 
     /// Reads part of an object that should have `size` bytes.
     pub(super) fn get_range(&self, object: &str, range: Range<u64>, size: u64) -> Result<Bytes> {
-        let found = self.request(Access::Read, async |objects| {
-            let path = ObjectPath::from(object);
-            let options = GetOptions::new().with_range(Some(range.clone()));
-            match objects.get_opts(&path, options).await {
-                Ok(response) if response.meta.size == size => response.bytes().await.map(Some),
-                // A range past the end is an error like any other, but says nothing of the remote.
-                Err(error) if objects.head(&path).await?.size == size => Err(error),
-                _ => Ok(None),
-            }
-        })?;
-        let bytes = found.ok_or_else(|| self.damaged(object, MISSING))?;
-        let bytes = bytes.filter(|bytes| bytes.len() as u64 == range.end - range.start);
-        let bytes = bytes.ok_or_else(|| self.damaged(object, Malformed("has the wrong size")))?;
-        self.count(|traffic| traffic.bytes_down += bytes.len() as u64);
-        Ok(bytes)
+        let found = self.link.send(
+            Access::Read,
+            self.allowance(Access::Read, range.end - range.start),
+            async |objects| {
+                let path = ObjectPath::from(object);
+                let response = match objects
+                    .get_opts(&path, GetOptions::new().with_range(Some(range.clone())))
+                    .await
+                {
+                    // A web server that ignores ranges.
+                    Err(object_store::Error::NotSupported { .. }) => objects.get(&path).await?,
+                    // A range past the end is an error like any other, but says nothing of the remote.
+                    Err(object_store::Error::Generic { .. })
+                        if objects.head(&path).await?.size != size =>
+                    {
+                        return Ok(None);
+                    }
+                    response => response?,
+                };
+                if response.meta.size != size {
+                    return Ok(None);
+                }
+                Ok(Some((response.range.start, self.body(response).await?)))
+            },
+        )?;
+        let wrong_size = || self.damaged(object, Malformed("has the wrong size"));
+        let (start, bytes) =
+            found.ok_or_else(|| self.damaged(object, MISSING))?.ok_or_else(wrong_size)?;
+        self.link.count(|traffic| traffic.bytes_down += bytes.len() as u64);
+        if start > range.start || start + (bytes.len() as u64) < range.end {
+            return Err(wrong_size());
+        }
+        Ok(bytes.slice((range.start - start) as usize..(range.end - start) as usize))
     }
 
-    pub(super) fn size(&self, object: &str) -> Result<Option<u64>> {
-        self.request(Access::Read, async |objects| Ok(objects.head(&object.into()).await?.size))
+    pub(super) fn head(&self, object: &str) -> Result<Option<Object>> {
+        self.link.send(Access::Read, Duration::ZERO, async |objects| {
+            Ok(objects.head(&object.into()).await?.into())
+        })
     }
 
-    /// The name and size of each object under a prefix, sorted.
-    pub(super) fn list(&self, prefix: &str) -> Result<Vec<(String, u64)>> {
-        let listed = self.request(Access::Read, async |objects| {
-            let listing = objects.list(Some(&prefix.into()));
-            listing
-                .map_ok(|meta| (meta.location.to_string(), meta.size))
-                .try_collect::<Vec<_>>()
-                .await
+    /// Every object in a folder of the layout, by name.
+    pub(super) fn list(&self, prefix: &str) -> Result<Vec<Object>> {
+        /// What a line of a listing is worth, as a sign of life.
+        const LINE: usize = 1000;
+        if matches!(self.link.address, Address::Web(_)) {
+            return Err(Error::BadRemote(
+                "a web server cannot be listed; name the bucket or folder behind it".into(),
+            ));
+        }
+        self.check_format()?;
+        let listed = self.link.send(Access::Read, Duration::from_secs(20), async |objects| {
+            let listing =
+                objects.list(Some(&prefix.into())).inspect(|_| self.link.patience.note_bytes(LINE));
+            listing.map_ok(Object::from).try_collect::<Vec<_>>().await
         })?;
-        let mut listed = listed.unwrap_or_default();
-        listed.sort();
+        let mut listed =
+            listed.map_or_else(|| self.link.read_denial().map_or(Ok(Vec::new()), Err), Ok)?;
+        listed.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(listed)
+    }
+
+    pub(super) fn delete(&self, names: &[String]) -> Result<()> {
+        for batch in names.chunks(500) {
+            self.link.send(Access::Write, Duration::from_secs(60), async |objects| {
+                let paths: Vec<_> =
+                    batch.iter().map(|name| Ok(ObjectPath::from(name.as_str()))).collect();
+                let mut deleted = objects.delete_stream(stream::iter(paths).boxed());
+                while let Some(outcome) = deleted.next().await {
+                    if !matches!(outcome, Err(object_store::Error::NotFound { .. })) {
+                        outcome?;
+                    }
+                }
+                Ok(())
+            })?;
+        }
+        Ok(())
     }
 
     pub(super) fn put(&self, object: &str, payload: impl Into<PutPayload>) -> Result<()> {
@@ -158,100 +208,92 @@ impl Backend {
         self.write(object, payload.into(), PutMode::Overwrite).map(drop)
     }
 
-    /// Writes an object unless it exists, and says if it did.
+    /// Writes an object unless it exists, and says if it did. A server that ignores the condition
+    /// overwrites, and either of two valid results is right.
     pub(super) fn create(&self, object: &str, payload: impl Into<PutPayload>) -> Result<bool> {
         self.mark()?;
         self.write(object, payload.into(), PutMode::Create)
     }
 
+    fn write(&self, object: &str, payload: PutPayload, mode: PutMode) -> Result<bool> {
+        let len = payload.content_length() as u64;
+        let in_folder = || self.folder().map(|root| (root.to_owned(), object.to_owned()));
+        let written =
+            self.link.send(Access::Write, self.allowance(Access::Write, len), async |objects| {
+                if let Some((root, object)) = in_folder() {
+                    off_thread(move || folder::prepare(&root, &object)).await?;
+                }
+                let path = ObjectPath::from(object);
+                match objects.put_opts(&path, payload.clone(), mode.clone().into()).await {
+                    Err(
+                        object_store::Error::AlreadyExists { .. }
+                        | object_store::Error::Precondition { .. },
+                    ) if mode == PutMode::Create => return Ok(false),
+                    // SMB and FUSE mounts may lack the hard link that this takes, and old servers the condition.
+                    Err(error)
+                        if mode == PutMode::Create
+                            && (self.folder().is_some()
+                                || error.to_string().contains("status code: 501")) =>
+                    {
+                        objects.put(&path, payload.clone()).await?
+                    }
+                    outcome => outcome?,
+                };
+                if let Some((root, object)) = in_folder() {
+                    tokio::task::spawn_blocking(move || folder::share(&root, &object)).await?;
+                }
+                Ok(true)
+            })?;
+        self.link.count(|traffic| traffic.bytes_up += len);
+        written.ok_or_else(|| self.link.fail(Access::Write, "there is no such bucket; create it"))
+    }
+
+    /// Reads the marker once, before anything else.
+    fn check_format(&self) -> Result<Marker> {
+        let mut marker = self.marker.lock().unwrap_or_else(PoisonError::into_inner);
+        if *marker == Marker::Unread {
+            let found =
+                super::unless_damaged(self.get_unchecked(MARKER, 1 << 10))?.unwrap_or_default();
+            let found = String::from_utf8_lossy(&found);
+            // A marker that is damaged, and not of another format, is written again like a missing one.
+            if found != FORMAT && found.starts_with("mlb remote ") && found.ends_with('\n') {
+                let unknown =
+                    Error::UnknownFormat { place: "it".into(), found: found.trim().into() };
+                return Err(self.link.fail(Access::Read, &unknown.to_string()));
+            }
+            if let (true, Some(root)) =
+                (found.is_empty() && !self.may_create, self.folder().map(Path::to_owned))
+                && !root.exists()
+            {
+                return Err(self
+                    .link
+                    .fail(Access::Read, "there is no such folder; a push creates it"));
+            }
+            *marker = if found == FORMAT { Marker::Present } else { Marker::Absent };
+        }
+        Ok(*marker)
+    }
+
     fn mark(&self) -> Result<()> {
-        if !self.connection(Access::Write)?.is_marked && self.marker_written.get().is_none() {
-            self.write(MARKER, FORMAT.into(), PutMode::Overwrite)?;
-            self.marker_written.get_or_init(|| ());
+        if self.check_format()? == Marker::Absent {
+            if let Some(root) = self.folder() {
+                folder::create(root)
+                    .map_err(|error| self.link.fail(Access::Write, &error.to_string()))?;
+            }
+            self.write(MARKER, FORMAT.into(), PutMode::Create)
+                .and_then(|created| if created { Ok(true) } else { self.rewrite_marker() })?;
+            *self.marker.lock().unwrap_or_else(PoisonError::into_inner) = Marker::Present;
         }
         Ok(())
     }
 
-    fn write(&self, object: &str, payload: PutPayload, mode: PutMode) -> Result<bool> {
-        let len = payload.content_length() as u64;
-        let written = self.request(Access::Write, async |objects| {
-            let path = ObjectPath::from(object);
-            let exclusive = mode == PutMode::Create;
-            match objects.put_opts(&path, payload.clone(), mode.into()).await {
-                Ok(_) => Ok(true),
-                Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
-                // Creating exclusively takes a hard link, which SMB and FUSE mounts may lack. Two
-                // valid results are then both right, whichever stays.
-                Err(_) if exclusive => objects.put(&path, payload).await.map(|_| true),
-                Err(error) => Err(error),
-            }
-        })?;
-        self.count(|traffic| traffic.bytes_up += len);
-        written.ok_or_else(|| self.give_up(Access::Write, "its folder has gone"))
-    }
-
-    /// Gives `None` where the object does not exist.
-    fn request<T>(
-        &self,
-        access: Access,
-        send: impl AsyncFnOnce(&dyn ObjectStore) -> object_store::Result<T>,
-    ) -> Result<Option<T>> {
-        let connection = self.connection(access)?;
-        self.count(|traffic| traffic.requests += 1);
-        match connection.runtime.block_on(send(&*connection.objects)) {
-            Ok(value) => Ok(Some(value)),
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
-            Err(error) => Err(self.give_up(access, &error.to_string())),
+    /// Another writer may have just made it, and a bucket's policy may forbid replacing it.
+    fn rewrite_marker(&self) -> Result<bool> {
+        let found = super::unless_damaged(self.get_unchecked(MARKER, 1 << 10))?;
+        if found.is_some_and(|found| found == FORMAT) {
+            Ok(true)
+        } else {
+            self.write(MARKER, FORMAT.into(), PutMode::Overwrite)
         }
-    }
-
-    fn connection(&self, access: Access) -> Result<&Connection> {
-        if let Some(cause) = self.failures[access as usize].get() {
-            return Err(self.give_up(access, cause));
-        }
-        let connection =
-            self.connection.get_or_init(|| self.connect().map_err(|error| error.to_string()));
-        connection.as_ref().map_err(|cause| self.give_up(Access::Read, cause))
-    }
-
-    fn connect(&self) -> Result<Connection> {
-        if self.may_create {
-            fs_err::create_dir_all(&self.folder)?;
-        } else if !fs_err::exists(&self.folder)? {
-            return Err(io::Error::other("there is no such folder; a push creates it").into());
-        }
-        let objects = LocalFileSystem::new_with_prefix(&self.folder)
-            .map_err(io::Error::other)?
-            .with_fsync(true);
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).build()?;
-        self.count(|traffic| traffic.requests += 1);
-        let marker =
-            match runtime.block_on(async { objects.get(&MARKER.into()).await?.bytes().await }) {
-                Ok(marker) => marker,
-                Err(object_store::Error::NotFound { .. }) => Bytes::new(),
-                Err(error) => return Err(io::Error::other(error).into()),
-            };
-        // A marker that was cut short is written again, like a missing one.
-        if !FORMAT.as_bytes().starts_with(&marker) {
-            let found = String::from_utf8_lossy(&marker).trim().chars().take(40).collect();
-            return Err(Error::UnknownFormat { place: "it".into(), found });
-        }
-        Ok(Connection { objects: Box::new(objects), runtime, is_marked: marker == FORMAT })
-    }
-
-    /// Every later request of this kind fails at once, with the same words.
-    fn give_up(&self, access: Access, cause: &str) -> Error {
-        Error::Unreachable {
-            remote: self.name(),
-            access: match access {
-                Access::Read => "read",
-                Access::Write => "written",
-            },
-            cause: self.failures[access as usize].get_or_init(|| cause.into()).clone(),
-        }
-    }
-
-    fn count(&self, update: impl FnOnce(&mut Traffic)) {
-        update(&mut self.traffic.lock().unwrap_or_else(PoisonError::into_inner));
     }
 }

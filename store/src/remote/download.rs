@@ -9,7 +9,8 @@ use fs_err::os::unix::fs::FileExt;
 use rayon::prelude::*;
 
 use super::local_chunks::{self, LocalFrame};
-use super::{Remote, layout};
+use super::resume::PullProgress;
+use super::{Remote, first_of, layout};
 use crate::format::codec::Malformed;
 use crate::format::manifest::{self, Extent, Manifest};
 use crate::format::pack::{Frame, FrameReader};
@@ -61,12 +62,22 @@ impl Remote {
         similar: &[TreeId],
         cancel: &Cancel,
     ) -> Result<Option<Checkout>> {
-        let Some(manifest) = self.manifest(tree)? else {
-            return Ok(None);
+        let pull = |manifest: &Manifest| {
+            let similar = [similar, &manifest.similar].concat();
+            let download = Download { remote: self, store, manifest, cancel };
+            store.assemble(&manifest.tree, &similar, |gaps| download.fill(gaps, &similar))
         };
-        let similar = [similar, &manifest.similar].concat();
-        let download = Download { remote: self, store, manifest: &manifest, cancel };
-        store.assemble(&manifest.tree, &similar, |gaps| download.fill(gaps, &similar)).map(Some)
+        first_of(&store.trust.pull_slots(), |slot| {
+            let Some(manifest) = self.manifest(tree, slot)? else { return Ok(None) };
+            match pull(&manifest) {
+                // The garbage collector may have moved its frames meanwhile.
+                Err(damage @ Error::Damaged { .. }) => pull(
+                    &self.manifest(tree, slot)?.filter(|newer| *newer != manifest).ok_or(damage)?,
+                ),
+                pulled => pulled,
+            }
+            .map(Some)
+        })
     }
 }
 
@@ -79,6 +90,34 @@ pub(super) struct Download<'a> {
 
 impl Download<'_> {
     fn fill(&self, gaps: &Gaps, similar: &[TreeId]) -> Result<()> {
+        if let Some(mut rest) = self.manifest.inline.as_deref() {
+            let next = |(_, blob): (_, Blob)| {
+                (blob, rest.split_off(..blob.size as usize).unwrap_or_default())
+            };
+            let contents: HashMap<_, _> =
+                self.manifest.tree.blobs().into_iter().map(next).collect();
+            return Ok(gaps
+                .blobs
+                .iter()
+                .try_for_each(|(path, blob)| fs::write(gaps.root.join(path), contents[blob]))?);
+        }
+        let progress = PullProgress::open(self.store, self.manifest.tree.id())?;
+        match self.fetch(gaps, similar, &progress) {
+            Ok(()) => {
+                gaps.blobs.par_iter().try_for_each(|(path, blob)| {
+                    fs::rename(progress.path_of(*blob), gaps.root.join(path))
+                })?;
+                progress.discard()
+            }
+            Err(Error::Changed(_)) if progress.is_resumed() => {
+                progress.discard().and_then(|()| self.fill(gaps, similar))
+            }
+            Err(damage @ Error::Damaged { .. }) => progress.discard().and(Err(damage)),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn fetch(&self, gaps: &Gaps, similar: &[TreeId], progress: &PullProgress) -> Result<()> {
         let blobs = self.manifest.tree.blobs().into_iter().map(|(_, blob)| blob);
         let extents: HashMap<Blob, &[Extent]> =
             blobs.zip(self.manifest.extents.iter().map(Vec::as_slice)).collect();
@@ -88,8 +127,8 @@ impl Download<'_> {
         let copies: HashMap<Blob, &Path> =
             spare.iter().map(|(path, blob)| (*blob, path.as_path())).collect();
         let wanted: Vec<Wanted> = (gaps.blobs.par_iter())
-            .map(|(path, blob)| Wanted {
-                path: gaps.root.join(path),
+            .map(|(_, blob)| Wanted {
+                path: progress.path_of(*blob),
                 blob: *blob,
                 extents: extents[blob],
             })
@@ -109,6 +148,7 @@ impl Download<'_> {
                 pieces.entry(extent.frame).or_default().push(Piece { extent, file, offset });
             }
         }
+        pieces.retain(|frame, _| !progress.has(&self.manifest.frames[*frame]));
         let kept: Vec<_> =
             gaps.present.iter().map(|(blob, path)| (gaps.root.join(path), extents[blob])).collect();
         let local = self.local_frames(&pieces, &wanted, spare, &kept)?;
@@ -123,7 +163,8 @@ impl Download<'_> {
             match job {
                 Job::Download(frames) => {
                     self.download(frames, &mut buffers.reader, |frame, raw| {
-                        self.scatter(raw, &pieces[&frame], &wanted)
+                        self.scatter(raw, &pieces[&frame], &wanted)?;
+                        progress.note(&self.manifest.frames[frame])
                     })
                 }
                 Job::Reuse(frame, parts) => {
@@ -133,6 +174,16 @@ impl Download<'_> {
             }
         })?;
 
+        if progress.is_resumed() {
+            // What is wrong may be left from the last attempt, so no pack is blamed for it.
+            let is_right = |file: &Wanted| {
+                content::hash_blob(&file.path, file.blob.size).is_ok_and(|blob| blob == file.blob)
+            };
+            return wanted
+                .par_iter()
+                .find_any(|file| !is_right(file))
+                .map_or(Ok(()), |file| Err(Error::Changed(file.path.clone())));
+        }
         // Files of one piece were checked on the way.
         wanted.par_iter().filter(|file| file.extents.len() != 1).try_for_each(|file| {
             self.cancel.check()?;
@@ -216,8 +267,11 @@ impl Download<'_> {
         packs.dedup();
         let blamed: Vec<Error> =
             packs.iter().map(|pack| self.remote.blame(self.store, pack, why)).collect();
-        let manifest =
-            || self.remote.backend.damaged(&layout::manifest(self.manifest.tree.id()), why);
+        let manifest = || {
+            self.remote
+                .backend
+                .damaged(&format!("the manifest of {}", self.manifest.tree.id()), why)
+        };
         Err(blamed.into_iter().next().unwrap_or_else(manifest))
     }
 }

@@ -1,60 +1,102 @@
-//! Counting and checking all that a remote holds. Only this costs more as the remote grows.
+//! Counting and checking all that a remote holds.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
-use super::backend::MAX_RECORD;
+use bytes::Bytes;
+
+use super::census::Census;
 use super::{MISSING, Remote, layout};
 use crate::format::chunker::{self, Chunk};
-use crate::format::codec::{Malformed, Record};
-use crate::format::pack::{FrameReader, Pack};
-use crate::format::root::Root;
-use crate::{Error, Result, Sealed, Stats, Store, Verdict, workers};
+use crate::format::codec::Malformed;
+use crate::format::pack::{FrameReader, Pack, PackIndex};
+use crate::trust::Slot;
+use crate::{Cancel, Error, Result, Stats, Store, TreeId, Verdict, workers};
 
 /// Each holds a whole pack in memory.
-const MAX_READERS: usize = 8;
+const PACK_READERS: usize = 4;
 
 impl Remote {
     pub fn stats(&self) -> Result<Stats> {
-        let mut stats = Stats::default();
-        for (object, size) in self.backend.list(layout::VERSION)? {
-            stats.results += u64::from(object.starts_with(layout::RESULTS));
-            stats.trees += u64::from(object.starts_with(layout::MANIFESTS));
-            stats.bytes += size;
-        }
-        Ok(stats)
+        let census = Census { objects: self.backend.list(layout::VERSION)?, ..Census::default() };
+        // A signed object stands in two slots.
+        let distinct = |folder| {
+            census
+                .under(folder)
+                .filter_map(|object| object.name.split('.').next())
+                .collect::<HashSet<_>>()
+                .len() as u64
+        };
+        Ok(Stats {
+            results: distinct(layout::RESULTS),
+            trees: distinct(layout::MANIFESTS),
+            pins: distinct(layout::ROOTS),
+            bytes: census.objects.iter().map(|object| object.size).sum(),
+            steps: Vec::new(),
+        })
     }
 
-    /// Reads every root and result, and every chunk of the packs that results lead to.
-    pub fn verify(&self, store: &Store) -> Result<Verdict> {
-        let mut verdict = Verdict::default();
-        for (object, _) in self.backend.list(layout::ROOTS)? {
-            note(&mut verdict, self.read(&object, MAX_RECORD, Sealed::<Root>::decode))?;
+    /// Reads every record, and every chunk of the packs that results lead to. With `repair`, it
+    /// deletes what is damaged and the results that rest on it, which the next push sends again.
+    pub fn verify(&self, store: &Store, repair: bool) -> Result<Verdict> {
+        let census = self.census(Census::default(), &Cancel::default())?;
+        let mut problems: HashMap<String, String> =
+            census.damaged.iter().map(|(object, why)| (object.name.clone(), why.clone())).collect();
+        let manifests = census.manifests_by_tree();
+        let trees: HashSet<_> = census.results.iter().map(|result| result.tree).collect();
+        let frames = trees
+            .iter()
+            .filter_map(|tree| manifests.get(tree))
+            .flatten()
+            .flat_map(|manifest| &manifest.frames);
+        let packs: Vec<Pack> =
+            frames.map(|frame| frame.pack).collect::<HashSet<_>>().into_iter().collect();
+        let findings = workers::in_parallel(PACK_READERS, &packs, |reader, pack| {
+            match self.read_pack(store, pack, reader) {
+                Err(Error::Damaged { object, why, .. }) => Ok(Some((object, why.to_string()))),
+                checked => checked.map(|_| None),
+            }
+        })?;
+        problems.extend(findings.into_iter().flatten());
+
+        let mut lost = Vec::new();
+        let has_damaged_manifest: HashSet<TreeId> = problems
+            .keys()
+            .filter(|name| name.starts_with(layout::MANIFESTS))
+            .filter_map(|name| layout::id_of(name))
+            .collect();
+        for result in &census.results {
+            let mut manifests = manifests.get(&result.tree).into_iter().flatten().peekable();
+            if manifests.peek().is_none() && !has_damaged_manifest.contains(&result.tree) {
+                problems.insert(layout::manifest(result.tree, Slot::Any), MISSING.to_string());
+            }
+            if !manifests.any(|manifest| {
+                manifest
+                    .frames
+                    .iter()
+                    .all(|frame| !problems.contains_key(&layout::pack(frame.pack.id)))
+            }) {
+                lost.push(result.object.name.clone());
+            }
         }
-        let (mut trees, mut packs) = (HashSet::new(), HashSet::new());
-        for (object, _) in self.backend.list(layout::RESULTS)? {
-            let Some(key) = layout::id_of(&object) else { continue };
-            verdict.results += 1;
-            let result = self.read(&object, MAX_RECORD, |bytes| Sealed::decode_for(key, bytes));
-            let tree =
-                note(&mut verdict, result)?.flatten().map(|result| result.record.output.own.tree);
-            let Some(tree) = tree.filter(|tree| trees.insert(*tree)) else { continue };
-            let missing = || self.backend.damaged(&layout::manifest(tree), MISSING);
-            let manifest = self.manifest(tree).and_then(|found| found.ok_or_else(missing));
-            packs
-                .extend(note(&mut verdict, manifest)?.iter().flat_map(|manifest| manifest.packs()));
+        if repair {
+            self.backend.delete(&lost)?;
+            // A manifest that names a deleted pack stays useful to the push that repairs it.
+            self.backend.delete(&problems.keys().cloned().collect::<Vec<_>>())?;
         }
-        verdict.trees = trees.len() as u64;
-        let packs: Vec<Pack> = packs.into_iter().collect();
-        let readers = workers::cores().min(MAX_READERS);
-        for checked in workers::in_parallel(readers, &packs, |reader, pack| {
-            Ok::<_, Error>(self.verify_pack(store, pack, reader))
-        })? {
-            note(&mut verdict, checked)?;
-        }
-        Ok(verdict)
+        let mut problems: Vec<_> =
+            problems.into_iter().map(|(object, why)| format!("{object} {why}")).collect();
+        problems.sort();
+        let keys: HashSet<_> = census.results.iter().map(|result| result.key).collect();
+        Ok(Verdict { results: keys.len() as u64, trees: trees.len() as u64, problems })
     }
 
-    fn verify_pack(&self, store: &Store, pack: &Pack, reader: &mut FrameReader) -> Result<()> {
+    /// A pack's index and frames, with every chunk checked.
+    pub(super) fn read_pack(
+        &self,
+        store: &Store,
+        pack: &Pack,
+        reader: &mut FrameReader,
+    ) -> Result<(PackIndex, Bytes)> {
         let index = self.pack_index(store, pack)?;
         let bytes = self.backend.get_range(
             &layout::pack(pack.id),
@@ -73,17 +115,6 @@ impl Remote {
                 return Err(self.blame(store, pack, Malformed("holds an altered chunk")));
             }
         }
-        Ok(())
-    }
-}
-
-/// Damage is a finding; any other error ends the check.
-fn note<T>(verdict: &mut Verdict, outcome: Result<T>) -> Result<Option<T>> {
-    match outcome {
-        Err(Error::Damaged { object, why, .. }) => {
-            verdict.problems.push(format!("{object} {why}"));
-            Ok(None)
-        }
-        other => other.map(Some),
+        Ok((index, bytes))
     }
 }

@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{LOOKUPS, Remote, unless_damaged};
+use super::{LOOKUPS, Remote, first_of, unless_damaged};
 use crate::format::chunker::{self, Chunk};
 use crate::format::manifest::{Extent, Manifest};
 use crate::format::pack::{Frame, Pack};
@@ -31,16 +31,20 @@ impl Known {
         store: &Store,
         wanted: &[Blob],
         similar: &[TreeId],
+        unfinished: Vec<Pack>,
     ) -> Result<Self> {
         let mut known = Self::default();
+        let slots = store.trust.push_slots();
         let mut seen = HashSet::new();
         let mut wanted: HashSet<Blob> = wanted.iter().copied().collect();
         let bytes = |blobs: &HashSet<Blob>| blobs.iter().map(|blob| blob.size).sum::<u64>();
         for &tree in similar.iter().filter(|tree| seen.insert(**tree)).take(MAX_SIMILAR) {
             if bytes(&wanted) < WORTH_ASKING {
-                return Ok(known);
+                break;
             }
-            if let Some(manifest) = unless_damaged(remote.manifest(tree))? {
+            if let Some(manifest) =
+                unless_damaged(first_of(&slots, |slot| remote.manifest(tree, slot)))?
+            {
                 let mut packs = manifest.packs();
                 let unsound = remote.unsound_packs(store, &packs)?;
                 packs.retain(|pack| !unsound.contains(pack));
@@ -48,7 +52,7 @@ impl Known {
                 known.trees.push((tree, packs));
             }
         }
-        known.take_chunks(remote, store, bytes(&wanted))?;
+        known.take_chunks(remote, store, unfinished, bytes(&wanted))?;
         Ok(known)
     }
 
@@ -74,11 +78,16 @@ impl Known {
     }
 
     /// Reads chunk indexes, as long as they are much smaller than the bytes that they could save.
-    fn take_chunks(&mut self, remote: &Remote, store: &Store, unplaced: u64) -> Result<()> {
-        let mut budget = unplaced / 2;
+    fn take_chunks(
+        &mut self,
+        remote: &Remote,
+        store: &Store,
+        mut packs: Vec<Pack>,
+        unplaced: u64,
+    ) -> Result<()> {
+        let mut budget = if unplaced < WORTH_ASKING { 0 } else { unplaced / 2 };
         let mut seen = HashSet::new();
-        let mut packs: Vec<Pack> =
-            self.trees.iter().flat_map(|(_, packs)| packs).copied().collect();
+        packs.extend(self.trees.iter().flat_map(|(_, packs)| packs));
         packs.retain(|pack| {
             let affordable = seen.insert(*pack) && u64::from(pack.index_len) <= budget;
             budget -= if affordable { pack.index_len.into() } else { 0 };

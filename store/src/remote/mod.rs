@@ -3,68 +3,127 @@
 //! A push writes packs, then the manifest, then the result, so whoever finds a result finds its
 //! content. A pull believes nothing: each file is checked against the digest in its tree.
 
+mod address;
 mod backend;
+mod census;
 mod download;
+mod folder;
+mod gc;
 mod inspect;
 mod known;
 mod layout;
+mod link;
 mod local_chunks;
 mod packer;
+mod patience;
 mod publish;
+mod repack;
+mod resume;
+mod roots;
 mod upload;
 
-use std::path::Path;
+#[cfg(test)]
+mod tests;
 
-pub use self::backend::Traffic;
+use std::collections::{BTreeSet, HashSet};
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+
+use self::address::Address;
 use self::backend::{Backend, MAX_RECORD};
 pub(crate) use self::layout::MARKER;
+use self::link::Link;
+pub use self::link::Traffic;
 pub use self::publish::Pushed;
-use crate::format::codec::{Decoded, Malformed, Record};
+use crate::cloud::Variables;
+use crate::format::codec::{Decoded, Malformed, Record, ensure};
+use crate::format::id::PackId;
 use crate::format::manifest::{CompressedManifest, MAX_MANIFEST, Manifest};
 use crate::format::pack::{Pack, PackIndex};
+use crate::trust::Slot;
 use crate::{BuildResult, Error, Key, Result, Sealed, Store, TreeId, workers};
 
 /// How many small requests are in flight at once.
 const LOOKUPS: usize = 16;
 const MISSING: Malformed = Malformed("is missing");
 
+/// What a command may do to a remote.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Permission {
+    Nothing,
+    /// Tell its garbage collector which results were used.
+    MarkUse,
+    Push,
+}
+
 pub struct Remote {
     backend: Backend,
-    writable: bool,
+    permission: Permission,
+    /// As last read by a push.
+    condemned: Mutex<Option<HashSet<PackId>>>,
+    used: Mutex<BTreeSet<Key>>,
 }
 
 impl Remote {
-    /// Checks the address and touches nothing. A relative folder is taken from `base`.
-    pub fn new(address: &str, base: &Path, writable: bool) -> Result<Self> {
-        Ok(Self { backend: Backend::new(address, base, writable)?, writable })
+    /// Checks the address and sends nothing. A relative folder is taken from `base`.
+    pub fn new(
+        address: &str,
+        base: &Path,
+        permission: Permission,
+        variables: &Variables,
+    ) -> Result<Self> {
+        let address = Address::parse(address, base)?;
+        let permission =
+            if matches!(address, Address::Web(_)) { Permission::Nothing } else { permission };
+        let backend = Backend::new(Link::new(address, variables), permission == Permission::Push);
+        Ok(Self { backend, permission, condemned: Mutex::default(), used: Mutex::default() })
     }
 
     pub fn name(&self) -> String {
-        self.backend.name()
+        self.backend.link.address.name()
     }
 
-    pub fn folder(&self) -> &Path {
+    pub fn folder(&self) -> Option<&Path> {
         self.backend.folder()
     }
 
     pub fn is_writable(&self) -> bool {
-        self.writable
+        self.permission == Permission::Push
     }
 
     pub fn traffic(&self) -> Traffic {
-        self.backend.traffic()
+        self.backend.link.traffic()
     }
 
-    pub fn result(&self, key: Key) -> Result<Option<Sealed<BuildResult>>> {
-        self.read(&layout::result(key), MAX_RECORD, |bytes| Sealed::decode_for(key, bytes))
+    /// A denied read counts as a miss. This is the first, for the user to hear of.
+    pub fn read_denial(&self) -> Option<Error> {
+        self.backend.link.read_denial()
+    }
+
+    /// A result that the store believes.
+    pub fn result(&self, store: &Store, key: Key) -> Result<Option<Sealed<BuildResult>>> {
+        let found = first_of(&store.trust.result_slots(), |slot| self.result_in(key, slot))?;
+        self.backend.link.count(|traffic| {
+            *(if found.is_some() { &mut traffic.hits } else { &mut traffic.misses }) += 1
+        });
+        found.iter().for_each(|_| self.note_use(key));
+        Ok(found)
     }
 
     /// Whether the remote has all of a tree, as far as can be told without downloading it.
     pub fn holds(&self, store: &Store, tree: TreeId) -> Result<bool> {
-        let Some(manifest) = unless_damaged(self.manifest(tree))? else {
-            return Ok(false);
-        };
-        Ok(self.unsound_packs(store, &manifest.packs())?.is_empty())
+        self.holds_in(store, tree, &store.trust.pull_slots())
+    }
+
+    fn holds_in(&self, store: &Store, tree: TreeId, slots: &[Slot]) -> Result<bool> {
+        for &slot in slots {
+            if let Some(manifest) = unless_damaged(self.manifest(tree, slot))?
+                && self.unsound_packs(store, &manifest.packs())?.is_empty()
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     fn read<T>(
@@ -79,10 +138,23 @@ impl Remote {
             .transpose()
     }
 
-    fn manifest(&self, tree: TreeId) -> Result<Option<Manifest>> {
-        self.read(&layout::manifest(tree), MAX_MANIFEST, |bytes| {
-            Sealed::<CompressedManifest>::decode(bytes)?.record.open(tree)
+    /// Reads a record that must be signed by the owner of its slot.
+    fn read_in<T: Record>(&self, object: &str, slot: Slot) -> Result<Option<T>> {
+        self.read(object, MAX_MANIFEST, |bytes| Ok(admitted(Sealed::decode(bytes)?, slot)?.record))
+    }
+
+    fn result_in(&self, key: Key, slot: Slot) -> Result<Option<Sealed<BuildResult>>> {
+        self.read(&layout::result(key, slot), MAX_RECORD, |bytes| {
+            admitted(Sealed::decode_for(key, bytes)?, slot)
         })
+    }
+
+    fn manifest(&self, tree: TreeId, slot: Slot) -> Result<Option<Manifest>> {
+        let object = layout::manifest(tree, slot);
+        let stored = self.read_in::<CompressedManifest>(&object, slot)?;
+        stored
+            .map(|stored| stored.open(tree).map_err(|why| self.backend.damaged(&object, why)))
+            .transpose()
     }
 
     fn pack_index(&self, store: &Store, pack: &Pack) -> Result<PackIndex> {
@@ -91,11 +163,19 @@ impl Remote {
         pack.decode_index(&bytes).map_err(|why| self.blame(store, pack, why))
     }
 
-    /// Those of `packs` that are missing, cut, or known to be damaged.
+    /// Those of `packs` that are missing, cut, known to be damaged or, during a push, condemned.
     fn unsound_packs(&self, store: &Store, packs: &[Pack]) -> Result<Vec<Pack>> {
+        let is_condemned = |pack: &Pack| {
+            let condemned = self.condemned.lock().unwrap_or_else(PoisonError::into_inner);
+            condemned.as_ref().is_some_and(|condemned| condemned.contains(&pack.id))
+        };
         let unsound = workers::in_parallel(LOOKUPS, packs, |(): &mut (), pack| -> Result<_> {
             let sound = !store.knows_pack_is_damaged(pack.id)
-                && self.backend.size(&layout::pack(pack.id))? == Some(pack.size());
+                && !is_condemned(pack)
+                && self
+                    .backend
+                    .head(&layout::pack(pack.id))?
+                    .is_some_and(|object| object.size == pack.size());
             Ok((!sound).then_some(*pack))
         })?;
         Ok(unsound.into_iter().flatten().collect())
@@ -110,6 +190,23 @@ impl Remote {
     }
 }
 
+fn admitted<T>(sealed: Sealed<T>, slot: Slot) -> Decoded<Sealed<T>> {
+    ensure(slot.admits(&sealed), "lacks the signature that its name promises").map(|()| sealed)
+}
+
+/// What the first slot has. Damage in one is reported only if no later one makes up for it.
+fn first_of<T>(slots: &[Slot], read: impl Fn(Slot) -> Result<Option<T>>) -> Result<Option<T>> {
+    let mut damage = None;
+    for &slot in slots {
+        match read(slot) {
+            Ok(None) => {}
+            Err(error @ Error::Damaged { .. }) => damage = damage.or(Some(error)),
+            found => return found,
+        }
+    }
+    damage.map_or(Ok(None), Err)
+}
+
 /// To a push, a damaged object is an absent one.
 fn unless_damaged<T>(result: Result<Option<T>>) -> Result<Option<T>> {
     match result {
@@ -117,6 +214,3 @@ fn unless_damaged<T>(result: Result<Option<T>>) -> Result<Option<T>> {
         other => other,
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -2,17 +2,17 @@
 
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::{io, mem, thread};
+use std::{mem, thread};
 
 use bytes::Bytes;
 use object_store::PutPayload;
-use rustix::rand::{GetRandomFlags, getrandom};
 
+use super::resume::PushProgress;
 use super::{Remote, layout};
 use crate::format::chunker::Chunk;
 use crate::format::id::PackId;
 use crate::format::pack::{Frame, IndexedFrame, PACK_FRAMES, PACK_SIZE, PackIndex};
-use crate::{Error, Result, workers};
+use crate::{Error, Result, fsutil, workers};
 
 /// Memory holds this many packs, and the one being filled.
 const UPLOADS: usize = 3;
@@ -34,6 +34,7 @@ impl Packer {
     /// Runs `produce`, and gives where each frame that it added lies, in the order of their numbers.
     pub(super) fn run<T>(
         remote: &Remote,
+        progress: &PushProgress,
         produce: impl FnOnce(&Self) -> Result<T>,
     ) -> Result<(T, Vec<Frame>)> {
         let (full, queue) = mpsc::sync_channel(0);
@@ -41,7 +42,7 @@ impl Packer {
         thread::scope(|scope| {
             // The uploaders own the queue, so it closes if they all fail.
             let uploaders: Vec<_> = std::iter::repeat_n(queue, UPLOADS)
-                .map(|queue| scope.spawn(move || upload_all(remote, &queue)))
+                .map(|queue| scope.spawn(move || upload_all(remote, progress, &queue)))
                 .collect();
             let packer = Self { open: Mutex::default(), full };
             let produced = produce(&packer).and_then(|value| packer.flush().map(|()| value));
@@ -79,15 +80,19 @@ impl Packer {
     }
 }
 
-fn upload_all(remote: &Remote, queue: &Mutex<Receiver<OpenPack>>) -> Result<Vec<(usize, Frame)>> {
+fn upload_all(
+    remote: &Remote,
+    progress: &PushProgress,
+    queue: &Mutex<Receiver<OpenPack>>,
+) -> Result<Vec<(usize, Frame)>> {
     let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).recv();
     let mut located = Vec::new();
     while let Ok(open) = next() {
-        let mut id = PackId([0; 32]);
-        getrandom(&mut id.0, GetRandomFlags::empty()).map_err(io::Error::from)?;
+        let id = PackId(fsutil::random()?);
         let index = PackIndex::new(open.index);
         let (pack, tail) = index.close(id);
         let payload: PutPayload = open.parts.into_iter().chain([tail.into()]).collect();
+        progress.announce(pack)?;
         remote.backend.put(&layout::pack(id), payload)?;
         located.extend(open.numbers.into_iter().zip(index.frames(pack).map(|(frame, _)| frame)));
     }

@@ -1,12 +1,16 @@
 //! Publishing results, with their logs and the hints that the next push starts from.
 
 use std::io::{Read, Seek, SeekFrom, Write};
+use std::sync::PoisonError;
 
 use fs_err as fs;
 
 use super::backend::MAX_RECORD;
-use super::{Remote, layout, unless_damaged};
+use super::{Remote, first_of, layout, unless_damaged};
 use crate::format::codec::{Malformed, Record};
+use crate::format::gc::CondemnedPacks;
+use crate::format::pack::Pack;
+use crate::trust::Slot;
 use crate::{
     BuildResult, Cancel, Error, History, Key, Presence, Result, Sealed, StepLabel, Store, TreeId,
     fsutil,
@@ -14,12 +18,14 @@ use crate::{
 
 /// Only this much of the end of a log travels.
 const MAX_LOG: u64 = 8 << 20;
+/// How often to send a tree whose packs the garbage collector takes meanwhile.
+const ATTEMPTS: u32 = 3;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Pushed {
     Sent,
     AlreadyThere,
-    /// The remote has this other valid result for the key, and keeps it.
+    /// The remote has this other result for the key, which the store believes, and keeps it.
     Lost(Box<Sealed<BuildResult>>),
     /// Neither the remote nor the store has the output's content.
     NoContent,
@@ -36,56 +42,152 @@ impl Remote {
         similar: &[TreeId],
         cancel: &Cancel,
     ) -> Result<Pushed> {
+        // Only what was built here is signed. Any other result travels as it came.
+        let result =
+            &if result.is_own { store.trust.seal(result.record.clone()) } else { result.clone() };
         let (key, tree) = (result.record.derivation.key(), result.record.output.own.tree);
-        if let Some(settled) = self.defer_to_existing(store, result)? {
+        if self.condemned.lock().unwrap_or_else(PoisonError::into_inner).is_none() {
+            self.read_condemned()?;
+        }
+        if let Some(settled) = self.defer_to_existing(store, result, Slot::of(result))? {
+            self.note_use(key);
             return Ok(settled);
         }
-        let hint = layout::history(label);
-        let history = unless_damaged(self.read(&hint, MAX_RECORD, Sealed::<History>::decode))?;
-        let mut history = history.map(|sealed| sealed.record).unwrap_or_default();
-        if !self.holds(store, tree)? {
-            let checkout = match store.checkout(tree)? {
-                Presence::Whole(checkout) => checkout,
-                Presence::Absent => return Ok(Pushed::NoContent),
-                Presence::Edited => return Err(Error::ContentLost(tree)),
-            };
-            // The tree's own manifest, if only some of its packs are lost, spares the rest.
-            let similar = [&[tree], history.similar_trees(label).as_slice(), similar].concat();
-            self.upload(store, &checkout, &similar, cancel)?;
+        for slot in store
+            .trust
+            .result_slots()
+            .into_iter()
+            .filter(|slot| ![Slot::Any, Slot::of(result)].contains(slot))
+        {
+            if let Some(lost @ Pushed::Lost(_)) = self.defer_to_existing(store, result, slot)? {
+                return Ok(lost);
+            }
         }
-        if !self.backend.create(&layout::result(key), result.encode())? {
-            match self.defer_to_existing(store, result)? {
-                Some(lost @ Pushed::Lost(_)) => return Ok(lost),
-                Some(_) => {}
-                None => self.backend.put(&layout::result(key), result.encode())?,
+
+        let slots = store.trust.push_slots();
+        let mut history = unless_damaged(first_of(&slots, |slot| {
+            self.read_in::<History>(&layout::history(label, slot), slot)
+        }))?
+        .unwrap_or_default();
+        let similar = [history.similar_trees(label).as_slice(), similar].concat();
+        for attempt in 1.. {
+            let Some(packs) = self.send_tree(store, tree, &similar, cancel)? else {
+                return Ok(Pushed::NoContent);
+            };
+            if let Some(lost) = self.write_result(store, result)? {
+                return Ok(lost);
+            }
+            // The collector announces a pack, looks for results again, and then deletes. So if a pack
+            // is there and not announced now that the result is written, it stays.
+            if packs.is_empty()
+                || self
+                    .read_condemned()
+                    .and_then(|()| self.unsound_packs(store, &packs))?
+                    .is_empty()
+            {
+                break;
+            }
+            if attempt == ATTEMPTS {
+                return Err(self.backend.damaged(
+                    &layout::pack(packs[0].id),
+                    Malformed("or another pack of this push was collected at once"),
+                ));
             }
         }
         self.push_log(store, key)?;
         history.record(label, key, Some(tree));
-        self.backend.put(&hint, Sealed::unsigned(history).encode())?;
+        let hint = store.trust.seal(history).encode();
+        for slot in store.trust.own_slot().and_any() {
+            self.backend.put(&layout::history(label, slot), hint.clone())?;
+        }
         Ok(Pushed::Sent)
     }
 
-    /// The first valid result wins, so that machines converge on one output for each key.
+    fn read_condemned(&self) -> Result<()> {
+        let condemned =
+            unless_damaged(self.read_in::<CondemnedPacks>(layout::CONDEMNED_PACKS, Slot::Any))?
+                .unwrap_or_default();
+        *self.condemned.lock().unwrap_or_else(PoisonError::into_inner) =
+            Some(condemned.packs.into_iter().collect());
+        Ok(())
+    }
+
+    /// Gives the packs of earlier pushes that the tree rests on, or `None` if nobody has its content.
+    fn send_tree(
+        &self,
+        store: &Store,
+        tree: TreeId,
+        similar: &[TreeId],
+        cancel: &Cancel,
+    ) -> Result<Option<Vec<Pack>>> {
+        let existing =
+            unless_damaged(first_of(&store.trust.push_slots(), |slot| self.manifest(tree, slot)))?;
+        let packs = existing.as_ref().map(|manifest| manifest.packs());
+        if let Some(packs) = packs
+            && self.unsound_packs(store, &packs)?.is_empty()
+            && !packs.is_empty()
+        {
+            return Ok(Some(packs));
+        }
+        match store.checkout(tree)? {
+            // The tree's own manifest, if only some of its packs are lost, spares the rest.
+            Presence::Whole(checkout) => self
+                .upload(
+                    store,
+                    &checkout,
+                    &[existing.map(|_| tree).as_slice(), similar].concat(),
+                    cancel,
+                )
+                .map(Some),
+            Presence::Absent => Ok(existing.map(|manifest| manifest.packs()).filter(Vec::is_empty)),
+            Presence::Edited => Err(Error::ContentLost(tree)),
+        }
+    }
+
+    /// Says so if another result came first.
+    fn write_result(&self, store: &Store, result: &Sealed<BuildResult>) -> Result<Option<Pushed>> {
+        let key = result.record.derivation.key();
+        for slot in Slot::of(result).and_any() {
+            if !self.backend.create(&layout::result(key, slot), result.encode())? {
+                match self.defer_to_existing(store, result, slot)? {
+                    Some(lost @ Pushed::Lost(_)) => return Ok(Some(lost)),
+                    Some(_) => self.note_use(key),
+                    None => self.backend.put(&layout::result(key, slot), result.encode())?,
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// The first whole result in a slot wins, so that machines converge on one output for each key.
     fn defer_to_existing(
         &self,
         store: &Store,
         ours: &Sealed<BuildResult>,
+        slot: Slot,
     ) -> Result<Option<Pushed>> {
-        let Some(theirs) = unless_damaged(self.result(ours.record.derivation.key()))? else {
+        let Some(theirs) = unless_damaged(self.result_in(ours.record.derivation.key(), slot))?
+        else {
             return Ok(None);
         };
-        if !self.holds(store, theirs.record.output.own.tree)? {
+        let slots = if slot == Slot::Any { vec![slot] } else { store.trust.push_slots() };
+        if !self.holds_in(store, theirs.record.output.own.tree, &slots)? {
             return Ok(None);
         }
-        if theirs.record.output == ours.record.output {
-            return Ok(Some(Pushed::AlreadyThere));
+        let is_rival = theirs.record.output != ours.record.output && store.trust.believes(&theirs);
+        Ok(Some(if is_rival { Pushed::Lost(Box::new(theirs)) } else { Pushed::AlreadyThere }))
+    }
+
+    /// The log of a result that the remote has must stay that result's.
+    pub fn push_log_of_failure(&self, store: &Store, key: Key) -> Result<()> {
+        match unless_damaged(self.result_in(key, Slot::Any))? {
+            None => self.push_log(store, key),
+            Some(_) => Ok(()),
         }
-        Ok(Some(Pushed::Lost(Box::new(theirs))))
     }
 
     /// Sends the key's log, if the store has one that says anything.
-    pub fn push_log(&self, store: &Store, key: Key) -> Result<()> {
+    fn push_log(&self, store: &Store, key: Key) -> Result<()> {
         let Some(mut log) = fsutil::if_found(fs::File::open(store.log_path(key)))? else {
             return Ok(());
         };

@@ -19,17 +19,17 @@ impl Bed {
     }
 
     fn store(&self, name: &str) -> Store {
-        Store::open(&self.0.path().join(name)).unwrap()
+        Store::open(&self.0.path().join(name), Trust::default()).unwrap()
     }
 
     /// A new handle, so its traffic starts at nothing.
     fn remote(&self) -> Remote {
-        Remote::new("remote", self.0.path(), true).unwrap()
+        Remote::new("remote", self.0.path(), Permission::Push, &Default::default()).unwrap()
     }
 
     fn objects(&self, kind: &str) -> Vec<PathBuf> {
         let listed = self.remote().backend.list(&format!("v1/{kind}")).unwrap();
-        listed.iter().map(|(name, _)| self.0.path().join("remote").join(name)).collect()
+        listed.iter().map(|object| self.0.path().join("remote").join(&object.name)).collect()
     }
 
     /// Builds the files as the step's result in `store`, pushes it, and gives the traffic.
@@ -184,11 +184,19 @@ fn every_kind_of_damage_is_noticed_and_the_next_push_repairs_it() {
             );
             assert!(matches!(victim.checkout(tree), Ok(Presence::Absent)), "{kind}");
         }
-        assert_eq!(bed.remote().verify(&bed.store("checker")).unwrap().problems.len(), 1, "{kind}");
+        assert_eq!(
+            bed.remote().verify(&bed.store("checker"), false).unwrap().problems.len(),
+            1,
+            "{kind}"
+        );
 
         bed.push(&victim, &files);
         bed.pull(&bed.store("later"), tree, &[], &files).unwrap();
-        assert_eq!(bed.remote().verify(&bed.store("checker")).unwrap().problems, [""; 0], "{kind}");
+        assert_eq!(
+            bed.remote().verify(&bed.store("checker"), false).unwrap().problems,
+            [""; 0],
+            "{kind}"
+        );
     }
 }
 
@@ -217,7 +225,8 @@ fn the_first_result_wins_and_the_losers_are_told() {
         let racers: Vec<_> = (0..).zip(&stores).map(race).collect();
         racers.into_iter().map(|racer| racer.join().unwrap()).collect::<Vec<_>>()
     });
-    let winner = bed.remote().result(believed[0].record.derivation.key()).unwrap().unwrap();
+    let winner =
+        bed.remote().result(&stores[0], believed[0].record.derivation.key()).unwrap().unwrap();
     assert!(believed.iter().all(|result| *result == winner));
     assert!(bed.remote().holds(&stores[0], winner.record.output.own.tree).unwrap());
 }
@@ -229,7 +238,10 @@ fn a_newer_format_is_refused() {
     fs::write(bed.0.path().join("remote/.mlb-remote"), "mlb remote 2\n").unwrap();
     fs::write(bed.0.path().join("store/.mlb-store"), "mlb store 2\n").unwrap();
     assert!(bed.remote().stats().unwrap_err().to_string().contains("upgrade mlb"));
-    assert!(matches!(Store::open(&bed.0.path().join("store")), Err(Error::UnknownFormat { .. })));
+    assert!(matches!(
+        Store::open(&bed.0.path().join("store"), Trust::default()),
+        Err(Error::UnknownFormat { .. })
+    ));
 }
 
 proptest! {

@@ -12,15 +12,16 @@ use zstd::bulk::Compressor;
 
 use super::known::Known;
 use super::packer::Packer;
+use super::resume::PushProgress;
 use super::{Remote, layout};
 use crate::content::{self, SegmentHasher};
 use crate::format::chunker::{self, Chunk};
 use crate::format::codec::Record;
-use crate::format::manifest::{self, Extent, Manifest};
-use crate::format::pack::{self, FRAME_SIZE, Frame};
+use crate::format::manifest::{self, Extent, MAX_INLINE, Manifest};
+use crate::format::pack::{self, FRAME_SIZE, Frame, PACK_SIZE, Pack};
 use crate::format::tree::Blob;
 use crate::local::checkout::Scrutiny;
-use crate::{Cancel, Checkout, Error, Result, Sealed, Store, TreeId, workers};
+use crate::{Cancel, Checkout, Error, FileId, Result, Store, Tree, TreeId, workers};
 
 /// Bytes for each core that are cut and then compressed in one turn: few enough to stay in the page
 /// cache, and for uploads to start early.
@@ -37,51 +38,91 @@ struct Span {
 }
 
 impl Remote {
+    /// Writes a tree's packs and manifest. Gives the packs of earlier pushes that it rests on.
     pub(super) fn upload(
         &self,
         store: &Store,
         checkout: &Checkout,
         similar: &[TreeId],
         cancel: &Cancel,
-    ) -> Result<()> {
+    ) -> Result<Vec<Pack>> {
         let tree = &checkout.tree;
-        let (paths, blobs): (Vec<_>, Vec<_>) =
+        let files: (Vec<_>, Vec<_>) =
             tree.blobs().into_iter().map(|(path, blob)| (checkout.path.join(path), blob)).unzip();
-        let mut known = Known::learn(self, store, &blobs, similar)?;
-        let (extents, new_frames) = Packer::run(self, |packer| {
-            let mut sender = Sender {
-                paths: &paths,
-                blobs: &blobs,
-                chunks: mem::take(&mut known.chunks),
-                open: PlannedFrame { number: known.frames.len(), ..PlannedFrame::default() },
-                packer,
-                cancel,
-            };
-            let Some(mut extents) = sender.send_files(mem::take(&mut known.files))? else {
-                store.break_seal(tree.id());
-                return Err(Error::ContentLost(tree.id()));
-            };
-            let sparse = sparse_frames(&known.frames, &extents);
-            sender.send_again(&sparse, &mut extents)?;
-            sender.finish()?;
-            Ok(extents)
-        })?;
-        // Files are read once to cut and once to compress, and could be edited in between.
-        if !store.audit(tree, Scrutiny::TrustSeal)?.is_clean() {
-            return Err(Error::ContentLost(tree.id()));
-        }
+        let mut manifest = Manifest {
+            tree: tree.clone(),
+            similar: Vec::new(),
+            frames: Vec::new(),
+            extents: Vec::new(),
+            inline: None,
+        };
+        let (mut reused, progress) = (Vec::new(), PushProgress::new(self, store, tree.id()));
+        if tree.size() <= MAX_INLINE {
+            manifest.inline =
+                Some(read_small_files(&files.0, &files.1)?.ok_or_else(|| lost(store, tree))?);
+        } else {
+            let unfinished =
+                if tree.size() > PACK_SIZE as u64 { progress.resume()? } else { Vec::new() };
+            let mut known = Known::learn(self, store, &files.1, similar, unfinished)?;
+            let sent = Packer::run(self, &progress, |packer| {
+                send_all(&files.0, &files.1, &mut known, packer, cancel)
+            });
+            let (extents, new_frames) = sent.inspect_err(|_| progress.save())?;
+            // Files are read once to cut and once to compress, and could be edited in between.
+            let is_unchanged = store.audit(tree, Scrutiny::TrustSeal)?.is_clean();
+            manifest.extents = extents.filter(|_| is_unchanged).ok_or_else(|| lost(store, tree))?;
 
-        let mut manifest =
-            Manifest { tree: tree.clone(), similar: Vec::new(), frames: Vec::new(), extents };
-        keep_used_frames(&mut manifest, &[known.frames, new_frames].concat());
-        let used: HashSet<_> = manifest.packs().into_iter().collect();
-        known.trees.retain(|(other, packs)| {
-            *other != tree.id() && packs.iter().any(|pack| used.contains(pack))
-        });
-        manifest.similar = known.trees.iter().map(|(other, _)| *other).collect();
-        self.backend
-            .put(&layout::manifest(tree.id()), Sealed::unsigned(manifest.compress()?).encode())
+            let new_packs: HashSet<_> = new_frames.iter().map(|frame| frame.pack).collect();
+            keep_used_frames(&mut manifest, &[known.frames, new_frames].concat());
+            reused =
+                manifest.packs().into_iter().filter(|pack| !new_packs.contains(pack)).collect();
+            known.trees.retain(|(other, packs)| {
+                *other != tree.id() && packs.iter().any(|pack| reused.contains(pack))
+            });
+            manifest.similar = known.trees.iter().map(|(other, _)| *other).collect();
+        }
+        let sealed = Bytes::from(store.trust.seal(manifest.compress()?).encode());
+        for slot in store.trust.own_slot().and_any() {
+            self.backend
+                .put(&layout::manifest(tree.id(), slot), sealed.clone())
+                .inspect_err(|_| progress.save())?;
+        }
+        Ok(reused)
     }
+}
+
+fn lost(store: &Store, tree: &Tree) -> Error {
+    store.break_seal(tree.id());
+    Error::ContentLost(tree.id())
+}
+
+/// Gives `None` if a file does not have its digest.
+fn read_small_files(paths: &[PathBuf], blobs: &[Blob]) -> Result<Option<Box<[u8]>>> {
+    let contents: Vec<_> = paths.iter().map(fs_err::read).collect::<Result<_, _>>()?;
+    Ok(contents
+        .iter()
+        .zip(blobs)
+        .all(|(bytes, blob)| FileId::of(bytes) == blob.id)
+        .then(|| contents.concat().into()))
+}
+
+/// Gives the extents of every file, or `None` if one does not have its digest.
+fn send_all(
+    paths: &[PathBuf],
+    blobs: &[Blob],
+    known: &mut Known,
+    packer: &Packer,
+    cancel: &Cancel,
+) -> Result<Option<Vec<Vec<Extent>>>> {
+    let open = PlannedFrame { number: known.frames.len(), ..PlannedFrame::default() };
+    let mut sender =
+        Sender { paths, blobs, chunks: mem::take(&mut known.chunks), open, packer, cancel };
+    let Some(mut extents) = sender.send_files(mem::take(&mut known.files))? else {
+        return Ok(None);
+    };
+    sender.send_again(&sparse_frames(&known.frames, &extents), &mut extents)?;
+    sender.finish()?;
+    Ok(Some(extents))
 }
 
 fn keep_used_frames(manifest: &mut Manifest, all: &[Frame]) {

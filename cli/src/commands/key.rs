@@ -1,0 +1,28 @@
+use std::io::ErrorKind;
+use std::path::Path;
+
+use mlb_store::SecretKey;
+
+use crate::args::Args;
+use crate::json::Reply;
+use crate::problem::Problem;
+use crate::terminal::{print, say};
+
+pub(super) fn generate(args: &Args, file: &Path, reply: &mut Reply) -> Result<(), Problem> {
+    let key = SecretKey::generate(file).map_err(|error| match error.kind() {
+        ErrorKind::AlreadyExists => Problem::in_call(format!(
+            "{} exists, and may be a key in use; name a new file",
+            file.display()
+        )),
+        _ => error.into(),
+    })?;
+    say(format_args!(
+        "wrote the secret key to {}; give it to trusted jobs as MLB_SIGNING_KEY, and the public key to all as MLB_TRUSTED_KEYS",
+        file.display()
+    ));
+    reply.set("public_key", key.public().to_string());
+    if !args.json {
+        print(key.public());
+    }
+    Ok(())
+}

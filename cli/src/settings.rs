@@ -1,0 +1,189 @@
+//! The store, the remotes and whom to trust: flags beat variables, which beat files.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use mlb_core::{Config, RecipeFile, RemoteEntry, Sharing};
+use mlb_store::cloud::Variables;
+use mlb_store::{Permission, PublicKey, Remote, SecretKey, Store, Trust};
+
+use crate::args::Args;
+use crate::problem::Problem;
+
+const SIGNING_KEY: &str = "MLB_SIGNING_KEY";
+
+/// Which remotes a command may write to.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Writes {
+    None,
+    /// None gets a result, but all may hear which were used.
+    UseMarkers,
+    /// Those with `push = true`.
+    Configured,
+    /// All but those with `push = false`.
+    Asked,
+}
+
+pub(crate) struct Settings<'a> {
+    args: &'a Args,
+    /// Without the signing key, so that no probe, tool or step can be given it.
+    pub(crate) variables: Variables,
+    config: Config,
+    config_folder: PathBuf,
+}
+
+fn path_variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+fn user_folder(variable: &str, in_home: &str) -> Option<PathBuf> {
+    let base = path_variable(variable)
+        .filter(|path| path.is_absolute())
+        .or_else(|| Some(env::home_dir()?.join(in_home)));
+    Some(base?.join("mlb"))
+}
+
+/// Commas and line breaks separate addresses. So do spaces, except inside the name of a folder.
+fn split_addresses(list: &str) -> Vec<String> {
+    let mut addresses = Vec::new();
+    for part in list.split([',', '\n']).map(str::trim) {
+        if part.split_whitespace().all(|word| word.starts_with('/') || word.contains("://")) {
+            addresses.extend(part.split_whitespace().map(String::from));
+        } else {
+            addresses.push(part.into());
+        }
+    }
+    addresses
+}
+
+impl<'a> Settings<'a> {
+    pub(crate) fn load(args: &'a Args) -> Result<Self, Problem> {
+        let config_folder = user_folder("XDG_CONFIG_HOME", ".config").unwrap_or_default();
+        let mut config = Config::default();
+        if let Some(path) = Some(config_folder.join("config.toml"))
+            .filter(|path| path.is_absolute() && path.exists())
+        {
+            let file = RecipeFile::read(&path)?;
+            config = Config::parse(&file).map_err(|mistake| Problem::in_recipe(mistake, &file))?;
+        }
+        let all = env::vars_os().filter_map(|(name, value)| {
+            Some((name.into_string().ok()?, value.into_string().ok()?))
+        });
+        let mut variables = Variables(all.filter(|(name, _)| name != SIGNING_KEY).collect());
+        if config.instance_credentials {
+            variables.allow_instance_credentials();
+        }
+        Ok(Self { args, variables, config, config_folder })
+    }
+
+    pub(crate) fn max_size(&self) -> Result<Option<u64>, Problem> {
+        let parse = |text: &str| {
+            crate::args::size(text).map_err(|why| Problem::in_call(format!("MLB_MAX_SIZE: {why}")))
+        };
+        Ok(self.variables.get("MLB_MAX_SIZE").map(parse).transpose()?.or(self.config.max_size))
+    }
+
+    /// The file that holds the signing key, if it is in one.
+    pub(crate) fn key_file(&self) -> Option<PathBuf> {
+        path_variable(SIGNING_KEY).filter(|path| path.exists())
+    }
+
+    /// No message quotes a key: one that is in the wrong place may be a secret one.
+    fn trust(&self, of_recipe: &Sharing) -> Result<Trust, Problem> {
+        let read = |value: PathBuf| {
+            let text = self
+                .key_file()
+                .map_or_else(|| Ok(value.to_string_lossy().into_owned()), std::fs::read_to_string);
+            let remedy = "set it to the file that `mlb key generate` wrote, or to that file's text";
+            text.ok().as_deref().and_then(SecretKey::parse).ok_or_else(|| {
+                Problem::in_call(format!("{SIGNING_KEY} gives no secret key; {remedy}"))
+            })
+        };
+        let trusted_keys = match self.variables.get("MLB_TRUSTED_KEYS") {
+            None => [of_recipe.trusted_keys.as_slice(), &self.config.sharing.trusted_keys].concat(),
+            Some(list) => {
+                let keys: Option<Vec<_>> = list
+                    .split(|c: char| c == ',' || c.is_whitespace())
+                    .filter(|key| !key.is_empty())
+                    .map(PublicKey::parse)
+                    .collect();
+                let refuse = || {
+                    Problem::in_call(
+                        "MLB_TRUSTED_KEYS holds what is not a public key; use what `mlb key generate` printed",
+                    )
+                };
+                keys.filter(|keys| !keys.is_empty()).ok_or_else(refuse)?
+            }
+        };
+        Ok(Trust { signing_key: path_variable(SIGNING_KEY).map(read).transpose()?, trusted_keys })
+    }
+
+    pub(crate) fn store(&self, of_recipe: &Sharing) -> Result<Store, Problem> {
+        let root = self
+            .args
+            .store
+            .clone()
+            .or_else(|| path_variable("MLB_STORE"))
+            .or_else(|| user_folder("XDG_CACHE_HOME", ".cache"));
+        let root = root.ok_or_else(|| {
+            Problem::in_call(
+                "there is no home folder for the store; name a folder with --store or MLB_STORE",
+            )
+        })?;
+        Store::open(&root, self.trust(of_recipe)?).map_err(|error| match error {
+            mlb_store::Error::Io(error) => Problem::failed(format!(
+                "cannot open the store: {error}; name another with --store or MLB_STORE"
+            )),
+            other => other.into(),
+        })
+    }
+
+    /// Only those that flags name: a command that deletes takes no remote for granted.
+    pub(crate) fn named_remotes(&self, permission: Permission) -> Result<Vec<Remote>, Problem> {
+        self.args
+            .remotes
+            .iter()
+            .map(|address| Ok(Remote::new(address, Path::new("."), permission, &self.variables)?))
+            .collect()
+    }
+
+    /// The recipe's come before the user's.
+    pub(crate) fn remotes(
+        &self,
+        of_recipe: &Sharing,
+        project: &Path,
+        writes: Writes,
+    ) -> Result<Vec<Remote>, Problem> {
+        let named = match self.args.remotes.as_slice() {
+            [] => split_addresses(self.variables.get("MLB_REMOTES").unwrap_or_default()),
+            flags => flags.to_vec(),
+        };
+        let mut entries: Vec<_> = named
+            .into_iter()
+            .map(|url| (RemoteEntry { url, push: None }, Path::new(".")))
+            .collect();
+        if entries.is_empty() {
+            entries.extend(of_recipe.remotes.iter().map(|entry| (entry.clone(), project)));
+            entries.extend(
+                self.config
+                    .sharing
+                    .remotes
+                    .iter()
+                    .map(|entry| (entry.clone(), self.config_folder.as_path())),
+            );
+        }
+        let mut remotes: Vec<Remote> = Vec::new();
+        for (entry, base) in entries {
+            let permission = match (writes, entry.push) {
+                (Writes::None, _) | (_, Some(false)) => Permission::Nothing,
+                (Writes::Asked, _) | (Writes::Configured, Some(true)) => Permission::Push,
+                _ => Permission::MarkUse,
+            };
+            let remote = Remote::new(&entry.url, base, permission, &self.variables)?;
+            if remotes.iter().all(|known| known.name() != remote.name()) {
+                remotes.push(remote);
+            }
+        }
+        Ok(remotes)
+    }
+}

@@ -1,0 +1,96 @@
+//! Remotes and trusted keys, which a recipe and the user's configuration write alike.
+
+use mlb_store::PublicKey;
+
+use super::RecipeFile;
+use super::reader::Reader;
+use super::template::Template;
+use super::units;
+use super::value::{Table, Value};
+use crate::mistake::{Checked, Mistake};
+
+#[derive(Clone, Debug)]
+pub struct RemoteEntry {
+    pub url: String,
+    /// Always or never; without it, when the call asks for a push.
+    pub push: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Sharing {
+    pub remotes: Vec<RemoteEntry>,
+    pub trusted_keys: Vec<PublicKey>,
+}
+
+impl Sharing {
+    pub(super) fn read(top: &Table, reader: &mut Reader) -> Checked<Self> {
+        let mut sharing = Self::default();
+        for entry in top.get("remote").map(Value::list).transpose()?.unwrap_or_default() {
+            let table = entry.table()?;
+            table.check_keys("remote key", &["url", "push"], &[])?;
+            let url = table.get("url").ok_or_else(|| {
+                Mistake::new(
+                    "this remote has no `url`",
+                    "add url = \"s3://BUCKET/PATH\", or a folder",
+                )
+                .at(&entry.span)
+            })?;
+            let push = reader.flag(table.get("push"))?;
+            sharing
+                .remotes
+                .extend(reader.text(Some(url))?.map(|url| RemoteEntry { url: url.text, push }));
+        }
+        for key in reader.texts(top.get("trusted_keys"))? {
+            // It may be a secret key, so its line is not shown.
+            let refuse = || {
+                Mistake::new(
+                    "one of `trusted_keys` is not a public key",
+                    "use what `mlb key generate` printed",
+                )
+            };
+            sharing.trusted_keys.push(PublicKey::parse(&key.text).ok_or_else(refuse)?);
+        }
+        Ok(sharing)
+    }
+
+    pub(crate) fn add(&mut self, other: Self) {
+        for remote in other.remotes {
+            if self.remotes.iter().all(|known| known.url != remote.url) {
+                self.remotes.push(remote);
+            }
+        }
+        let new_keys: Vec<_> =
+            other.trusted_keys.into_iter().filter(|key| !self.trusted_keys.contains(key)).collect();
+        self.trusted_keys.extend(new_keys);
+    }
+}
+
+/// The user's `config.toml`.
+#[derive(Debug, Default)]
+pub struct Config {
+    pub sharing: Sharing,
+    /// The size that the store is kept under.
+    pub max_size: Option<u64>,
+    pub instance_credentials: bool,
+}
+
+impl Config {
+    pub fn parse(file: &RecipeFile) -> Checked<Self> {
+        let top = Table::parse(&file.text)?;
+        top.check_keys(
+            "setting",
+            &["remote", "trusted_keys", "max_size", "instance_credentials"],
+            &[],
+        )?;
+        let mut refuse = |template: &Template| {
+            Err(Mistake::new("expressions work only in recipes", "write the value itself")
+                .at(template.span()))
+        };
+        let mut reader = Reader::new(&mut refuse);
+        Ok(Self {
+            sharing: Sharing::read(&top, &mut reader)?,
+            max_size: reader.parsed(top.get("max_size"), "a size", "\"50G\"", units::size)?,
+            instance_credentials: reader.flag(top.get("instance_credentials"))?.unwrap_or(false),
+        })
+    }
+}

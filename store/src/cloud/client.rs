@@ -1,0 +1,77 @@
+//! The HTTP client under `object_store`, which says how far each upload has come.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::{TryStreamExt, stream};
+use http_body_util::BodyExt;
+use object_store::ClientOptions;
+use object_store::client::{
+    HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse,
+    HttpResponseBody, HttpService,
+};
+
+const SLICE: usize = 64 << 10;
+
+/// Is told of bytes as they are sent.
+pub(crate) type Progress = Arc<dyn Fn(usize) + Send + Sync>;
+
+/// One client serves a bucket and its token requests, so certificates are loaded once.
+#[derive(Clone)]
+pub(crate) struct Client {
+    inner: reqwest::Client,
+    progress: Progress,
+}
+
+impl Client {
+    pub(crate) fn new(progress: Progress) -> crate::Result<Self> {
+        Ok(Self { inner: super::http_client(reqwest::redirect::Policy::default())?, progress })
+    }
+}
+
+impl std::fmt::Debug for Client {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Client")
+    }
+}
+
+impl HttpConnector for Client {
+    fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
+        Ok(HttpClient::new(self.clone()))
+    }
+}
+
+fn failed(error: reqwest::Error) -> HttpError {
+    HttpError::new(HttpErrorKind::Request, error.without_url())
+}
+
+#[async_trait::async_trait]
+impl HttpService for Client {
+    async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
+        let (parts, body) = request.into_parts();
+        let mut request =
+            self.inner.request(parts.method, parts.uri.to_string()).headers(parts.headers);
+        request = match body.as_bytes() {
+            Some(bytes) => request.body(bytes.clone()),
+            // Its `is_empty` gives the opposite answer for a payload.
+            None if body.content_length() == 0 => request.body(Bytes::new()),
+            None => {
+                let slices = |bytes: Bytes| {
+                    let starts = (0..bytes.len()).step_by(SLICE);
+                    stream::iter(starts.map(move |start| {
+                        Ok::<_, HttpError>(bytes.slice(start..bytes.len().min(start + SLICE)))
+                    }))
+                };
+                let progress = self.progress.clone();
+                let sent = body
+                    .into_data_stream()
+                    .map_ok(slices)
+                    .try_flatten()
+                    .inspect_ok(move |slice| progress(slice.len()));
+                request.body(reqwest::Body::wrap_stream(sent))
+            }
+        };
+        let response: http::Response<reqwest::Body> = request.send().await.map_err(failed)?.into();
+        Ok(response.map(|body| HttpResponseBody::new(body.map_err(failed))))
+    }
+}

@@ -1,0 +1,342 @@
+//! Keeping the store small: least recently used first, and never what is pinned or in use.
+
+use std::collections::{HashMap, HashSet};
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::Duration;
+
+use fs_err as fs;
+
+use super::lock::Lock;
+use super::{Area, Durability, Store, checkout};
+use crate::format::codec::Record;
+use crate::format::root::Root;
+use crate::format::tree::File;
+use crate::fsutil::{self, if_found};
+use crate::{Key, Result, Sealed, TreeId};
+
+/// When a store passes its configured size, it is trimmed to this share of it.
+const TRIMMED: f64 = 0.8;
+/// Lines with the size that was last measured, and what has been added since.
+const SIZE_ESTIMATE: &str = "size";
+
+#[derive(Clone, Debug, Default)]
+pub struct Limits {
+    pub max_size: Option<u64>,
+    pub max_age: Option<Duration>,
+    /// Treat pinned sources like any result, though one may be the last copy of its files.
+    pub sources: bool,
+    pub dry_run: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Collected {
+    pub results: u64,
+    pub bytes: u64,
+    pub bytes_left: u64,
+    /// Of `bytes_left`, what goes once the grace period is over.
+    pub bytes_condemned: u64,
+}
+
+/// What is kept or removed as one.
+#[derive(Default)]
+struct Item {
+    tree: Option<TreeId>,
+    /// Their results and logs.
+    keys: Vec<Key>,
+    upstream: Option<String>,
+    /// Of all but the tree's files.
+    own_size: u64,
+    last_used: i64,
+    is_pinned_source: bool,
+}
+
+fn modified(metadata: &std::fs::Metadata) -> i64 {
+    fsutil::nanos(metadata.mtime(), metadata.mtime_nsec())
+}
+
+/// The size of all that is at a path, and when any of it last changed.
+fn measure(path: &Path) -> Result<(u64, i64)> {
+    let Some(metadata) = if_found(fs::symlink_metadata(path))? else { return Ok((0, 0)) };
+    let mut total = (if metadata.is_file() { metadata.len() } else { 0 }, modified(&metadata));
+    for (name, _) in metadata
+        .is_dir()
+        .then(|| if_found(checkout::list(path)))
+        .transpose()?
+        .flatten()
+        .map_or(Vec::new(), |(_, listed)| listed)
+    {
+        let (size, time) = measure(&path.join(name))?;
+        total = (total.0 + size, total.1.max(time));
+    }
+    Ok(total)
+}
+
+impl Store {
+    /// Keeps these results from the garbage collector, in place of any that had this name.
+    pub fn pin(&self, name: &str, keys: Vec<Key>) -> Result<()> {
+        let root = Sealed::unsigned(Root { name: name.into(), keys });
+        self.write_file(
+            &self.path(Area::Roots, Root::file_name(name)),
+            &root.encode(),
+            Durability::Synced,
+        )
+    }
+
+    /// Says if there was such a pin.
+    pub fn unpin(&self, name: &str) -> Result<bool> {
+        Ok(if_found(fs::remove_file(self.path(Area::Roots, Root::file_name(name))))?.is_some())
+    }
+
+    /// Removes a key's result, and its tree if no other result has that. Says if there was one.
+    pub fn evict(&self, key: Key) -> Result<bool> {
+        let Some(mut item) = self.items()?.into_iter().find(|item| item.keys.contains(&key)) else {
+            return Ok(false);
+        };
+        let had_result = self.path(Area::Results, key).exists();
+        item.tree = item.tree.filter(|_| item.keys.len() == 1);
+        self.remove_records(key)?;
+        self.remove(&Item { keys: Vec::new(), ..item })?;
+        self.remove_unlinked_objects()?;
+        Ok(had_result)
+    }
+
+    /// Adds to the estimate of the store's size, so that `trim` need not measure it after every run.
+    pub(super) fn note_growth(&self, bytes: u64) {
+        let estimate = fs::OpenOptions::new().append(true).open(self.root.join(SIZE_ESTIMATE));
+        let _ =
+            estimate.and_then(|mut estimate| estimate.write_all(format!("{bytes}\n").as_bytes()));
+    }
+
+    /// If the store has passed `limit`, takes it well below that, so that it is not trimmed again soon.
+    pub fn trim(&self, limit: u64) -> Result<Option<Collected>> {
+        let estimate = if_found(fs::read_to_string(self.root.join(SIZE_ESTIMATE)))?;
+        let estimate: Option<u64> =
+            estimate.and_then(|lines| lines.lines().map(|line| line.parse::<u64>().ok()).sum());
+        if estimate.is_some_and(|size| size <= limit) {
+            return Ok(None);
+        }
+        let Some(turn) = Lock::try_acquire(self.path(Area::Locks, "gc"))? else { return Ok(None) };
+        let limits =
+            Limits { max_size: Some((limit as f64 * TRIMMED) as u64), ..Limits::default() };
+        Ok(Some(self.collect_above(&turn, &limits, limit)?).filter(|collected| collected.bytes > 0))
+    }
+
+    pub fn collect(&self, limits: &Limits) -> Result<Collected> {
+        self.collect_above(&Lock::acquire(self.path(Area::Locks, "gc"))?, limits, 0)
+    }
+
+    /// The size limit applies only to a store that is larger than `threshold`.
+    fn collect_above(&self, _turn: &Lock, limits: &Limits, threshold: u64) -> Result<Collected> {
+        let mut items = self.items()?;
+        items.sort_by_key(|item| (item.is_pinned_source && !limits.sources, item.last_used));
+        // Trees share files, so one frees only those that no other has.
+        let mut holders: HashMap<File, u32> = HashMap::new();
+        let mut size = 0;
+        for item in &items {
+            size += item.own_size
+                + self.each_file(item, |file| {
+                    let holders = holders.entry(file.clone()).or_default();
+                    *holders += 1;
+                    *holders == 1
+                })?;
+        }
+        let max_size = limits.max_size.filter(|_| size > threshold);
+        let (pinned, leased, now) = (self.pinned()?, self.leased()?, fsutil::now_nanos());
+        let mut collected = Collected::default();
+        for item in &items {
+            let may_expire = limits.sources || !item.is_pinned_source;
+            let is_too_old = may_expire
+                && limits.max_age.is_some_and(|age| {
+                    u128::try_from(now - item.last_used).is_ok_and(|unused| unused > age.as_nanos())
+                });
+            let is_due = is_too_old || max_size.is_some_and(|limit| size - collected.bytes > limit);
+            let is_safe = item.keys.iter().any(|key| pinned.contains(key))
+                || item.tree.is_some_and(|tree| leased.contains(&tree));
+            if !is_due || is_safe {
+                continue;
+            }
+            let files = item.tree.map(|tree| self.listing(tree)).transpose()?.flatten();
+            let results =
+                item.keys.iter().filter(|key| self.path(Area::Results, key).exists()).count();
+            if limits.dry_run || self.remove(item)? {
+                let is_last = |file: &File| {
+                    holders.get_mut(file).is_some_and(|holders| {
+                        std::mem::replace(holders, holders.saturating_sub(1)) == 1
+                    })
+                };
+                collected.bytes +=
+                    item.own_size + files.map_or(0, |tree| size_of_files(&tree, is_last));
+                collected.results += results as u64;
+            }
+        }
+        collected.bytes_left = size.saturating_sub(collected.bytes);
+        if !limits.dry_run {
+            self.remove_unlinked_objects()?;
+            self.remove_stale_hints()?;
+            self.write_file(
+                &self.root.join(SIZE_ESTIMATE),
+                format!("{}\n", collected.bytes_left).as_bytes(),
+                Durability::Hint,
+            )?;
+        }
+        Ok(collected)
+    }
+
+    /// The size of the item's files that `counts` accepts.
+    fn each_file(&self, item: &Item, counts: impl FnMut(&File) -> bool) -> Result<u64> {
+        Ok(item
+            .tree
+            .map(|tree| self.listing(tree))
+            .transpose()?
+            .flatten()
+            .map_or(0, |tree| size_of_files(&tree, counts)))
+    }
+
+    fn pinned(&self) -> Result<HashSet<Key>> {
+        let mut keys = HashSet::new();
+        for name in self.names_in(Area::Roots)? {
+            let bytes = if_found(fs::read(self.path(Area::Roots, name)))?.unwrap_or_default();
+            keys.extend(
+                Sealed::<Root>::decode(&bytes).into_iter().flat_map(|root| root.record.keys),
+            );
+        }
+        Ok(keys)
+    }
+
+    /// Each tree with its results, and each other thing that takes space.
+    fn items(&self) -> Result<Vec<Item>> {
+        let (results, trees_used) = self.last_uses()?;
+        let mut by_tree: HashMap<TreeId, Item> = HashMap::new();
+        for tree in self.ids_in(Area::Listings)?.into_iter().chain(self.ids_in(Area::Checkouts)?) {
+            let (own_size, sealed) = measure(&self.path(Area::Listings, tree))?;
+            by_tree.insert(
+                tree,
+                Item {
+                    tree: Some(tree),
+                    own_size,
+                    last_used: trees_used.get(&tree).copied().unwrap_or(sealed),
+                    ..Item::default()
+                },
+            );
+        }
+        let mut with_result = HashSet::new();
+        let records = |key: Key| -> Result<(u64, i64)> {
+            let log = self.log_path(key);
+            let [result, log, again] = [
+                measure(&self.path(Area::Results, key))?,
+                measure(&log)?,
+                measure(&log.with_extension("again"))?,
+            ];
+            Ok((result.0 + log.0 + again.0, log.1))
+        };
+        for (key, entry) in results {
+            let item = by_tree
+                .entry(entry.tree)
+                .or_insert_with(|| Item { tree: Some(entry.tree), ..Item::default() });
+            // Until a run says when it used the tree, the listing's time stands in.
+            let known = if item.keys.is_empty() && !trees_used.contains_key(&entry.tree) {
+                0
+            } else {
+                item.last_used
+            };
+            item.last_used = known.max(entry.last_used);
+            item.is_pinned_source |= entry.is_pinned_source();
+            item.own_size += records(key)?.0;
+            item.keys.push(key);
+            with_result.insert(key);
+        }
+        let mut items: Vec<Item> = by_tree.into_values().collect();
+        for key in
+            self.ids_in::<Key>(Area::Logs)?.into_iter().filter(|key| !with_result.contains(key))
+        {
+            let (own_size, last_used) = records(key)?;
+            items.push(Item { keys: vec![key], own_size, last_used, ..Item::default() });
+        }
+        for name in self
+            .names_in(Area::Upstream)?
+            .into_iter()
+            .filter(|name| !self.path(Area::Upstream, name).is_symlink())
+        {
+            let (own_size, last_used) = measure(&self.path(Area::Upstream, &name))?;
+            items.push(Item { upstream: Some(name), own_size, last_used, ..Item::default() });
+        }
+        Ok(items)
+    }
+
+    /// Says if it did: something may have come into use since the plan was made.
+    fn remove(&self, item: &Item) -> Result<bool> {
+        let names =
+            item.tree.iter().map(|tree| format!("tree-{tree}")).chain(item.upstream.clone());
+        let mut locks = Vec::new();
+        // The log of a key that is being built has no result yet.
+        for name in names
+            .chain(item.keys.iter().filter(|_| item.tree.is_none()).map(|key| format!("key-{key}")))
+        {
+            locks.push(Lock::try_acquire(self.path(Area::Locks, name))?);
+        }
+        if locks.iter().any(Option::is_none)
+            || item
+                .tree
+                .map_or(Ok(false), |tree| self.leased().map(|leased| leased.contains(&tree)))?
+        {
+            return Ok(false);
+        }
+        item.keys.iter().try_for_each(|key| self.remove_records(*key))?;
+        if let Some(tree) = item.tree {
+            fsutil::remove_all(&self.path(Area::Listings, tree))?;
+            fsutil::remove_all(&self.checkout_path(tree))?;
+        }
+        item.upstream
+            .iter()
+            .try_for_each(|name| fsutil::remove_all(&self.path(Area::Upstream, name)))?;
+        Ok(true)
+    }
+
+    fn remove_records(&self, key: Key) -> Result<()> {
+        let log = self.log_path(key);
+        Ok([self.path(Area::Results, key), log.with_extension("again"), log]
+            .iter()
+            .try_for_each(|path| fsutil::remove_all(path))?)
+    }
+
+    /// An object that no checkout links to. One that is linked meanwhile only loses its name here.
+    fn remove_unlinked_objects(&self) -> Result<()> {
+        for shard in self.names_in(Area::Objects)? {
+            let shard = self.path(Area::Objects, shard);
+            let (_, objects) = checkout::list(&shard)?;
+            objects
+                .iter()
+                .filter(|(_, object)| object.nlink() == 1)
+                .try_for_each(|(name, _)| fsutil::remove_all(&shard.join(name)))?;
+        }
+        Ok(())
+    }
+
+    fn remove_stale_hints(&self) -> Result<()> {
+        const DAY: Duration = Duration::from_secs(24 * 3600);
+        for (area, life) in [(Area::Reported, DAY), (Area::Sources, 90 * DAY)] {
+            for path in self.names_in(area)?.into_iter().map(|name| self.path(area, name)) {
+                if fsutil::now_nanos() - measure(&path)?.1 > life.as_nanos() as i64 {
+                    fsutil::remove_all(&path)?;
+                }
+            }
+        }
+        let pointers =
+            self.names_in(Area::Upstream)?.into_iter().map(|name| self.path(Area::Upstream, name));
+        Ok(pointers
+            .filter(|path| path.is_symlink() && !path.exists())
+            .try_for_each(|path| fsutil::remove_all(&path))?)
+    }
+}
+
+/// Equal files within one tree are copies, and each takes its space.
+fn size_of_files(tree: &crate::Tree, mut counts: impl FnMut(&File) -> bool) -> u64 {
+    let mut seen = HashSet::new();
+    tree.files()
+        .into_iter()
+        .filter(|(_, file)| !seen.insert(*file) || counts(file))
+        .map(|(_, file)| file.blob.size)
+        .sum()
+}

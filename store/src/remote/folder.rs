@@ -1,0 +1,73 @@
+//! What a shared folder needs beyond `object_store`.
+
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::Duration;
+
+use fs_err as fs;
+
+use crate::fsutil;
+
+const SETGID: u32 = 0o2000;
+
+/// A new remote inside a group's folder belongs to that group.
+pub(super) fn create(root: &Path) -> io::Result<()> {
+    let Some(around) =
+        root.ancestors().find(|folder| folder.exists()).filter(|around| *around != root)
+    else {
+        return Ok(());
+    };
+    if fs::metadata(around)?.mode() & SETGID == 0 {
+        fs::create_dir_all(root)
+    } else {
+        make_folders(around, root)
+    }
+}
+
+/// Makes `folder` and those above it with the mode of `root`, whatever the umask.
+fn make_folders(root: &Path, folder: &Path) -> io::Result<()> {
+    let mode = fs::metadata(root)?.mode() & (SETGID | 0o777);
+    let missing: Vec<_> = folder.ancestors().take_while(|folder| !folder.exists()).collect();
+    for folder in missing.into_iter().rev() {
+        match fs::create_dir(folder) {
+            // Mounts without modes refuse this, and do not need it.
+            Ok(()) => _ = fsutil::set_mode(folder, mode),
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
+            Err(_) => {}
+        }
+        folder.parent().map_or(Ok(()), fsutil::sync_path)?;
+    }
+    Ok(())
+}
+
+pub(super) fn prepare(root: &Path, object: &str) -> io::Result<()> {
+    make_folders(root, root.join(object).parent().unwrap_or(root))
+}
+
+/// Whoever may read the remote's folder may read the object.
+pub(super) fn share(root: &Path, object: &str) {
+    if let Ok(metadata) = fs::metadata(root) {
+        let _ = fsutil::set_mode(&root.join(object), metadata.mode() & 0o666);
+    }
+}
+
+/// Removes the `NAME#N` files of writers that were killed, which listings do not show.
+pub(super) fn remove_leftovers(folder: &Path) -> io::Result<()> {
+    const ABANDONED: Duration = Duration::from_secs(24 * 3600);
+    for entry in fsutil::if_found(fs::read_dir(folder))?.into_iter().flatten() {
+        let entry = entry?;
+        let is_abandoned = || {
+            entry
+                .metadata()
+                .and_then(|file| file.modified())
+                .is_ok_and(|time| time.elapsed().is_ok_and(|age| age > ABANDONED))
+        };
+        if entry.file_type()?.is_dir() {
+            remove_leftovers(&entry.path())?;
+        } else if entry.file_name().as_encoded_bytes().contains(&b'#') && is_abandoned() {
+            fsutil::remove_all(&entry.path())?;
+        }
+    }
+    Ok(())
+}

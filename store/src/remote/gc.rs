@@ -1,0 +1,367 @@
+//! Collecting a remote's garbage, beside pushes and pulls and without a lock.
+//!
+//! The collector publishes what it condemns, and pushes treat condemned packs as absent. After the
+//! grace period it looks at everything again, and deletes only what is still unwanted and what no
+//! remaining object refers to: results, then manifests, then packs.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::time::Duration;
+
+use super::backend::Object;
+use super::census::{Census, ManifestEntry, ResultEntry};
+use super::{LOOKUPS, Remote, folder, layout, repack, unless_damaged};
+use crate::format::codec::Record;
+use crate::format::gc::{Condemned, CondemnedPacks};
+use crate::trust::Slot;
+use crate::{Cancel, Collected, Key, Limits, Result, Sealed, Store, fsutil, workers};
+
+const HOUR: i64 = 3_600_000_000_000;
+/// The log of a failure has no result to go with.
+const FAILURE_LOG_LIFE: i64 = 7 * 24 * HOUR;
+/// A shorter grace period is waited out. A longer one is left to a later run.
+const WORTH_WAITING: Duration = Duration::from_secs(60);
+/// Between a push's last pack and its result, nothing refers to what it has written.
+const LEAST_GRACE: Duration = Duration::from_secs(1);
+
+fn nanos(duration: Duration) -> i64 {
+    duration.as_nanos().try_into().unwrap_or(i64::MAX)
+}
+
+/// One look at a remote.
+struct Survey<'a> {
+    census: &'a Census,
+    /// By the remote's clock, which is the one that dated its objects.
+    now: i64,
+    /// The newest marker for the first digits of each key.
+    marked: HashMap<&'a str, i64>,
+}
+
+impl<'a> Survey<'a> {
+    fn new(census: &'a Census, now: i64) -> Self {
+        let mut marked: HashMap<&str, i64> = HashMap::new();
+        for marker in census.under(layout::USED) {
+            for key in layout::keys_in_marker(&marker.name) {
+                marked
+                    .entry(key)
+                    .and_modify(|time| *time = marker.modified.max(*time))
+                    .or_insert(marker.modified);
+            }
+        }
+        Self { census, now, marked }
+    }
+
+    /// Pins and pinned sources, then the most recently used results that fit the limits.
+    fn wanted(&self, limits: &Limits) -> HashSet<Key> {
+        let mut by_key: HashMap<Key, Vec<&ResultEntry>> = HashMap::new();
+        self.census
+            .results
+            .iter()
+            .for_each(|result| by_key.entry(result.key).or_default().push(result));
+        let rank = |(key, results): (Key, Vec<&'a ResultEntry>)| {
+            let is_safe = self.census.pinned.contains(&key)
+                || (!limits.sources && results.iter().any(|result| result.is_pinned_source));
+            let written = results.iter().map(|result| result.object.modified).max();
+            (
+                is_safe,
+                written.max(self.marked.get(layout::short(key).as_str()).copied()).unwrap_or(0),
+                key,
+                results,
+            )
+        };
+        let mut ranked: Vec<_> = by_key.into_iter().map(rank).collect();
+        ranked.sort_by_key(|(is_safe, last_used, key, _)| {
+            std::cmp::Reverse((*is_safe, *last_used, *key))
+        });
+
+        let manifests = self.census.manifests_by_tree();
+        let logs: HashMap<Key, u64> = self
+            .census
+            .under(layout::LOGS)
+            .filter_map(|log| Some((layout::id_of(&log.name)?, log.size)))
+            .collect();
+        let (mut size, mut trees, mut frames, mut wanted) =
+            (0, HashSet::new(), HashSet::new(), HashSet::new());
+        for (is_safe, last_used, key, results) in ranked {
+            size += logs.get(&key).unwrap_or(&0)
+                + results.iter().map(|result| result.object.size).sum::<u64>();
+            for manifest in results
+                .iter()
+                .filter(|result| trees.insert(result.tree))
+                .filter_map(|result| manifests.get(&result.tree))
+                .flatten()
+            {
+                size += manifest.object.size;
+                size += manifest
+                    .frames
+                    .iter()
+                    .filter(|frame| frames.insert(*frame))
+                    .map(|frame| u64::from(frame.stored_len))
+                    .sum::<u64>();
+            }
+            let is_too_old =
+                limits.max_age.is_some_and(|age| self.now.saturating_sub(last_used) > nanos(age));
+            if !is_safe && (is_too_old || limits.max_size.is_some_and(|limit| size > limit)) {
+                break;
+            }
+            wanted.insert(key);
+        }
+        wanted
+    }
+
+    fn manifests_of(&self, keys: &HashSet<Key>) -> Vec<&'a ManifestEntry> {
+        let trees: HashSet<_> = self
+            .census
+            .results
+            .iter()
+            .filter(|result| keys.contains(&result.key))
+            .map(|result| result.tree)
+            .collect();
+        self.census.manifests.iter().filter(|manifest| trees.contains(&manifest.tree)).collect()
+    }
+
+    /// The objects that may go: those that `allowed` accepts, and that nothing which stays refers to.
+    fn garbage(&self, wanted: &HashSet<Key>, allowed: impl Fn(&Object) -> bool) -> Vec<&'a Object> {
+        let census = self.census;
+        let staying =
+            |result: &&ResultEntry| wanted.contains(&result.key) || !allowed(&result.object);
+        let results: Vec<_> = census.results.iter().filter(staying).collect();
+        let mut needed: HashSet<String> = results
+            .iter()
+            .flat_map(|result| [result.object.name.clone(), layout::log(result.key)])
+            .collect();
+        let mut trees: HashSet<_> = results.iter().map(|result| result.tree).collect();
+
+        // A push is under way until its manifest is written, or it has been silent for an hour.
+        let written: HashMap<_, _> = census
+            .manifests
+            .iter()
+            .map(|manifest| {
+                (layout::unfinished(manifest.tree, manifest.slot), manifest.object.modified)
+            })
+            .collect();
+        let is_recent = |object: &Object| self.now - object.modified < HOUR;
+        let mut any_push = false;
+        for push in census.pushes.iter().filter(|push| {
+            is_recent(&push.object)
+                && written.get(&push.object.name).is_none_or(|time| *time < push.object.modified)
+        }) {
+            any_push = true;
+            trees.insert(push.tree);
+            needed.extend(
+                push.packs
+                    .iter()
+                    .map(|pack| layout::pack(pack.id))
+                    .chain([push.object.name.clone()]),
+            );
+        }
+        for manifest in census
+            .manifests
+            .iter()
+            .filter(|manifest| trees.contains(&manifest.tree) || !allowed(&manifest.object))
+        {
+            needed.extend(
+                manifest
+                    .frames
+                    .iter()
+                    .map(|frame| layout::pack(frame.pack.id))
+                    .chain([manifest.object.name.clone()]),
+            );
+        }
+        // A push announces its packs only once a second.
+        let described: HashSet<_> = census
+            .manifests
+            .iter()
+            .flat_map(|manifest| &manifest.frames)
+            .map(|frame| frame.pack.id)
+            .collect();
+        let may_be_pushing = |pack: &Object| {
+            any_push
+                && is_recent(pack)
+                && layout::id_of(&pack.name).is_some_and(|id| !described.contains(&id))
+        };
+        let had_result: HashSet<_> =
+            census.results.iter().map(|result| layout::log(result.key)).collect();
+        let short_keys: HashSet<_> =
+            results.iter().map(|result| layout::short(result.key)).collect();
+        let is_newest_marker = |marker: &Object| {
+            layout::keys_in_marker(&marker.name)
+                .any(|key| short_keys.contains(key) && self.marked[key] == marker.modified)
+        };
+
+        let mut garbage: Vec<&Object> = [layout::RESULTS, layout::MANIFESTS, layout::UNFINISHED]
+            .into_iter()
+            .flat_map(|folder| census.under(folder))
+            .collect();
+        garbage.extend(census.under(layout::PACKS).filter(|pack| !may_be_pushing(pack)));
+        garbage.extend(census.under(layout::LOGS).filter(|log| {
+            had_result.contains(&log.name) || self.now - log.modified > FAILURE_LOG_LIFE
+        }));
+        garbage.extend(census.under(layout::USED).filter(|marker| !is_newest_marker(marker)));
+        garbage.retain(|object| !needed.contains(&object.name) && allowed(object));
+        garbage
+    }
+}
+
+/// The number of results among the objects, and their bytes.
+fn tally(objects: &[&Object]) -> (u64, u64) {
+    let results = objects.iter().filter(|object| object.name.starts_with(layout::RESULTS));
+    let keys: HashSet<Key> = results.filter_map(|object| layout::id_of(&object.name)).collect();
+    (keys.len() as u64, objects.iter().map(|object| object.size).sum())
+}
+
+impl Remote {
+    pub fn collect(
+        &self,
+        store: &Store,
+        limits: &Limits,
+        grace: Duration,
+        cancel: &Cancel,
+    ) -> Result<Collected> {
+        let grace = grace.max(LEAST_GRACE);
+        let mut census = self.census(Census::default(), cancel)?;
+        if limits.dry_run {
+            let survey = Survey::new(&census, fsutil::now_nanos());
+            let wanted = survey.wanted(limits);
+            let (results, bytes) = tally(&survey.garbage(&wanted, |_| true));
+            let sparse =
+                repack::sparse_packs(&survey.manifests_of(&wanted), store.trust.own_slot());
+            let bytes = bytes
+                + sparse.iter().map(|(pack, used)| u64::from(pack.frames_len) - used).sum::<u64>();
+            let all: u64 = census.objects.iter().map(|object| object.size).sum();
+            return Ok(Collected {
+                results,
+                bytes,
+                bytes_left: all.saturating_sub(bytes),
+                bytes_condemned: 0,
+            });
+        }
+
+        let mut condemned =
+            unless_damaged(self.read_in::<Condemned>(layout::CONDEMNED, Slot::Any))?
+                .unwrap_or_default();
+        let now = self.publish(&condemned)?;
+        let survey = Survey::new(&census, now);
+        let kept = survey.manifests_of(&survey.wanted(limits));
+        let sparse = repack::sparse_packs(&kept, store.trust.own_slot());
+        if !sparse.is_empty() {
+            self.repack(store, &kept, &sparse, cancel)?;
+            census = self.census(census, cancel)?;
+        }
+        let survey = Survey::new(&census, now);
+        let garbage = survey.garbage(&survey.wanted(limits), |_| true);
+        // What was written again since it was condemned starts afresh.
+        let since = |object: &Object| {
+            condemned.since.get(&object.name).copied().filter(|since| object.modified <= *since)
+        };
+        let mut sentences: BTreeMap<_, _> = garbage
+            .iter()
+            .map(|object| (object.name.clone(), since(object).unwrap_or(i64::MAX)))
+            .collect();
+        let announced = self.publish(&Condemned { since: sentences.clone() })?;
+        sentences.values_mut().for_each(|since| *since = announced.min(*since));
+        condemned.since = sentences;
+
+        let waited = if grace <= WORTH_WAITING && !condemned.since.is_empty() {
+            grace
+        } else {
+            Duration::ZERO
+        };
+        cancel.sleep(waited)?;
+        let census = self.census(census, cancel)?;
+        let survey = Survey::new(&census, announced.saturating_add(nanos(waited)));
+        // Another collector may have replaced the list that pushes read.
+        let published: HashSet<_> = self
+            .read_in::<CondemnedPacks>(layout::CONDEMNED_PACKS, Slot::Any)?
+            .unwrap_or_default()
+            .packs
+            .into_iter()
+            .map(layout::pack)
+            .collect();
+        let is_due = |object: &Object| {
+            let served =
+                |since: &i64| object.modified <= *since && survey.now - since >= nanos(grace);
+            condemned.since.get(&object.name).is_some_and(served)
+                && (!object.name.starts_with(layout::PACKS) || published.contains(&object.name))
+        };
+        let deleted = self.delete_in_order(survey.garbage(&survey.wanted(limits), is_due))?;
+        let (results, bytes) = tally(&deleted);
+        deleted.iter().for_each(|object| _ = condemned.since.remove(&object.name));
+        self.publish(&condemned)?;
+        if let Some(root) = self.folder() {
+            folder::remove_leftovers(&root.join(layout::VERSION))?;
+        }
+        let size = |counts: &dyn Fn(&Object) -> bool| {
+            census
+                .objects
+                .iter()
+                .filter(|object| counts(object))
+                .map(|object| object.size)
+                .sum::<u64>()
+        };
+        Ok(Collected {
+            results,
+            bytes,
+            bytes_left: size(&|_| true) - bytes,
+            bytes_condemned: size(&|object| condemned.since.contains_key(&object.name)),
+        })
+    }
+
+    /// Gives the time by the remote's clock.
+    fn publish(&self, condemned: &Condemned) -> Result<i64> {
+        let names = condemned.since.keys().filter(|name| name.starts_with(layout::PACKS));
+        let packs =
+            CondemnedPacks { packs: names.filter_map(|name| layout::id_of(name)).collect() };
+        self.backend.put(layout::CONDEMNED_PACKS, Sealed::unsigned(packs).encode())?;
+        self.backend.put(
+            layout::CONDEMNED,
+            Sealed::unsigned(Condemned { since: condemned.since.clone() }).encode(),
+        )?;
+        // A listing's times are finer than those of a single object's headers.
+        let folder = layout::CONDEMNED.rsplit_once('/').map_or("", |(folder, _)| folder);
+        Ok(self
+            .backend
+            .list(folder)?
+            .iter()
+            .map(|object| object.modified)
+            .max()
+            .unwrap_or_else(fsutil::now_nanos))
+    }
+
+    /// Stops short of content if a push has just written one of the records again.
+    fn delete_in_order<'a>(&self, garbage: Vec<&'a Object>) -> Result<Vec<&'a Object>> {
+        let mut deleted = Vec::new();
+        for folder in [
+            layout::RESULTS,
+            layout::MANIFESTS,
+            layout::PACKS,
+            layout::LOGS,
+            layout::UNFINISHED,
+            layout::USED,
+        ] {
+            let objects: Vec<_> =
+                garbage.iter().copied().filter(|object| object.name.starts_with(folder)).collect();
+            let is_unchanged = |(): &mut (), object: &&Object| -> Result<bool> {
+                let may_be_replaced = [layout::RESULTS, layout::MANIFESTS].contains(&folder);
+                Ok(!may_be_replaced
+                    || self
+                        .backend
+                        .head(&object.name)?
+                        .is_none_or(|now| now.modified <= object.modified))
+            };
+            let unchanged = workers::in_parallel(LOOKUPS, &objects, is_unchanged)?;
+            let due: Vec<_> = objects
+                .iter()
+                .zip(&unchanged)
+                .filter(|(_, unchanged)| **unchanged)
+                .map(|(object, _)| *object)
+                .collect();
+            self.backend
+                .delete(&due.iter().map(|object| object.name.clone()).collect::<Vec<_>>())?;
+            deleted.extend(due);
+            if unchanged.contains(&false) {
+                break;
+            }
+        }
+        Ok(deleted)
+    }
+}

@@ -1,0 +1,249 @@
+//! Sending a request to a remote: retried, counted, and never waited on for long.
+
+use std::io;
+use std::pin::pin;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+use object_store::http::HttpBuilder;
+use object_store::local::LocalFileSystem;
+use object_store::prefix::PrefixStore;
+use object_store::{ClientOptions, ObjectStore};
+
+use super::address::Address;
+use super::patience::{PROMPT, Patience};
+use crate::cloud::{self, Bucket, Client, Variables};
+use crate::{Error, Result};
+
+const PAUSES: [Duration; 3] =
+    [Duration::from_millis(100), Duration::from_millis(300), Duration::from_millis(1000)];
+/// After a failure the remote is left alone for this long, so that a long build outlasts an outage.
+const REST: Duration = Duration::from_secs(60);
+const TICK: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    pub bytes_down: u64,
+    pub bytes_up: u64,
+    pub requests: u64,
+    /// Requests that failed or were denied, and objects that were damaged.
+    pub errors: u64,
+    /// Look-ups of results.
+    pub hits: u64,
+    pub misses: u64,
+}
+
+impl std::iter::Sum for Traffic {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |total, part| Self {
+            bytes_down: total.bytes_down + part.bytes_down,
+            bytes_up: total.bytes_up + part.bytes_up,
+            requests: total.requests + part.requests,
+            errors: total.errors + part.errors,
+            hits: total.hits + part.hits,
+            misses: total.misses + part.misses,
+        })
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Access {
+    Read,
+    Write,
+}
+
+#[derive(Default)]
+struct Health {
+    /// The first cause for each kind of access, so that its message is always the same.
+    causes: [Option<String>; 2],
+    /// A remote that refuses writes may still be read.
+    resting_until: [Option<Instant>; 2],
+    read_denial: Option<String>,
+    traffic: Traffic,
+}
+
+struct Connection {
+    objects: Box<dyn ObjectStore>,
+    if_denied: String,
+}
+
+pub(super) struct Link {
+    pub(super) address: Address,
+    variables: Variables,
+    connection: OnceLock<Result<Connection, String>>,
+    pub(super) patience: Arc<Patience>,
+    health: Mutex<Health>,
+}
+
+impl Link {
+    pub(super) fn new(address: Address, variables: &Variables) -> Self {
+        let (connection, patience, health) = Default::default();
+        Self { address, variables: variables.clone(), connection, patience, health }
+    }
+
+    fn health(&self) -> MutexGuard<'_, Health> {
+        self.health.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn traffic(&self) -> Traffic {
+        self.health().traffic
+    }
+
+    pub(super) fn count(&self, update: impl FnOnce(&mut Traffic)) {
+        update(&mut self.health().traffic);
+    }
+
+    /// S3 denies a read of an absent object to those who may not list, so a denied read is a miss.
+    /// This says if there has been one.
+    pub(super) fn read_denial(&self) -> Option<Error> {
+        self.health().read_denial.clone().map(|cause| self.error(Access::Read, cause))
+    }
+
+    /// Gives `None` where the object does not exist. The request is late after `allowance` more
+    /// than usual.
+    pub(super) fn send<T>(
+        &self,
+        access: Access,
+        allowance: Duration,
+        request: impl AsyncFn(&dyn ObjectStore) -> object_store::Result<T>,
+    ) -> Result<Option<T>> {
+        let connection =
+            self.connection.get_or_init(|| self.connect().map_err(|error| error.to_string()));
+        let connection = connection.as_ref().map_err(|cause| self.fail(Access::Read, cause))?;
+        if self.patience.is_spent()
+            || self.health().resting_until[access as usize]
+                .is_some_and(|until| Instant::now() < until)
+        {
+            return Err(self.given_up(access));
+        }
+        let due = Instant::now() + PROMPT + allowance;
+        let attempts = async {
+            let mut pauses = PAUSES.into_iter();
+            loop {
+                self.count(|traffic| traffic.requests += 1);
+                match (request(&*connection.objects).await, pauses.next()) {
+                    (Err(error), Some(pause)) if may_pass(&error) => {
+                        tokio::time::sleep(pause).await
+                    }
+                    (answer, _) => return answer,
+                }
+            }
+        };
+        let Some(answer) = cloud::block_on(self.wait(attempts, due)) else {
+            return Err(self.fail(Access::Read, "it is too slow, or does not answer"));
+        };
+        if Instant::now() < due {
+            self.patience.note_prompt_answer();
+        }
+        match answer {
+            Ok(value) => Ok(Some(value)),
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(error) if is_denial(&error) => {
+                // A denial is quick and credentials may be renewed, so the next request is still sent.
+                let cause = format!(
+                    "access was denied ({}); {}",
+                    cloud::summary(&error),
+                    connection.if_denied
+                );
+                let mut health = self.health();
+                health.traffic.errors += 1;
+                if access == Access::Read {
+                    health.read_denial.get_or_insert(cause);
+                    return Ok(None);
+                }
+                Err(self.error(access, health.causes[access as usize].get_or_insert(cause).clone()))
+            }
+            Err(error) => Err(self.fail(access, &cloud::summary(&error))),
+        }
+    }
+
+    async fn wait<T>(&self, future: impl Future<Output = T>, due: Instant) -> Option<T> {
+        let mut future = pin!(future);
+        while !self.patience.is_spent() {
+            let answer = tokio::time::timeout(TICK, &mut future).await;
+            self.patience.charge(due);
+            if let Ok(answer) = answer {
+                return Some(answer);
+            }
+        }
+        None
+    }
+
+    /// A remote that cannot be read is not worth writing to.
+    pub(super) fn fail(&self, access: Access, cause: &str) -> Error {
+        let mut health = self.health();
+        health.traffic.errors += u64::from(
+            health.resting_until[access as usize].is_none_or(|until| until <= Instant::now()),
+        );
+        health.causes[access as usize].get_or_insert_with(|| cause.into());
+        health.resting_until[access as usize..].fill(Some(Instant::now() + REST));
+        drop(health);
+        self.given_up(access)
+    }
+
+    fn given_up(&self, access: Access) -> Error {
+        match self.health().causes.clone() {
+            [_, Some(cause)] if access == Access::Write => self.error(access, cause),
+            [cause, _] => {
+                self.error(Access::Read, cause.unwrap_or_else(|| "it is too slow".into()))
+            }
+        }
+    }
+
+    fn error(&self, access: Access, cause: String) -> Error {
+        Error::Unreachable {
+            remote: self.address.name(),
+            access: if access == Access::Read { "read" } else { "written" },
+            cause,
+        }
+    }
+
+    /// It sends nothing, and does not look at a folder.
+    fn connect(&self) -> Result<Connection> {
+        let patience = self.patience.clone();
+        let progress = Arc::new(move |bytes| patience.note_bytes(bytes));
+        Ok(match &self.address {
+            Address::Folder(folder) => {
+                let prefix = object_store::path::Path::from_absolute_path(folder)
+                    .map_err(io::Error::other)?;
+                let objects = PrefixStore::new(LocalFileSystem::new().with_fsync(true), prefix);
+                Connection {
+                    objects: Box::new(objects),
+                    if_denied: "check the folder's owner and mode".into(),
+                }
+            }
+            Address::Bucket(address) => {
+                let Bucket { objects, path, if_denied } =
+                    Bucket::open_with(address, &self.variables, progress)?;
+                Connection { objects: Box::new(PrefixStore::new(objects, path)), if_denied }
+            }
+            Address::Web(url) => {
+                let builder = HttpBuilder::new()
+                    .with_url(url.as_str())
+                    .with_client_options(ClientOptions::new().with_allow_http(true));
+                let objects = builder
+                    .with_retry(cloud::no_retries())
+                    .with_http_connector(Client::new(progress)?)
+                    .build();
+                Connection {
+                    objects: Box::new(
+                        objects.map_err(|error| Error::Cloud(cloud::describe(&error)))?,
+                    ),
+                    if_denied: "put a login into its URL".into(),
+                }
+            }
+        })
+    }
+}
+
+fn is_denial(error: &object_store::Error) -> bool {
+    use object_store::Error::{PermissionDenied, Unauthenticated};
+    // Listings, folders, web servers and expired tokens give theirs only in words.
+    let words = ["status code: 401", "status code: 403", "ExpiredToken", "Permission denied"];
+    matches!(error, PermissionDenied { .. } | Unauthenticated { .. })
+        || words.iter().any(|words| error.to_string().contains(words))
+}
+
+fn may_pass(error: &object_store::Error) -> bool {
+    matches!(error, object_store::Error::Generic { .. }) && !is_denial(error)
+}

@@ -1,0 +1,65 @@
+//! How long a remote may keep a run waiting. A timeout for each request would be paid again for
+//! every step, so there is one budget: it drains while any request is late, and refills as data moves.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+const BUDGET: Duration = Duration::from_secs(8);
+/// A request is late after this.
+pub(super) const PROMPT: Duration = Duration::from_millis(500);
+/// A link that moves this many bytes a second is slow, but alive.
+const SLOWEST: f64 = 100e3;
+/// What a prompt answer earns, so that rare slow ones never add up.
+const REWARD: Duration = Duration::from_millis(50);
+
+pub(super) struct Patience(Mutex<Account>);
+
+struct Account {
+    left: Duration,
+    /// Requests that are late together are charged once.
+    charged_until: Instant,
+}
+
+impl Default for Patience {
+    fn default() -> Self {
+        Self(Mutex::new(Account { left: BUDGET, charged_until: Instant::now() }))
+    }
+}
+
+impl Patience {
+    fn account(&self) -> MutexGuard<'_, Account> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn is_spent(&self) -> bool {
+        self.account().left.is_zero()
+    }
+
+    /// Charges for a request that has been late since `due`.
+    pub(super) fn charge(&self, due: Instant) {
+        // A longer gap between two charges means that this process was stopped or asleep.
+        const MAX_CHARGE: Duration = Duration::from_secs(1);
+        let (mut account, now) = (self.account(), Instant::now());
+        if now > due {
+            account.left = account
+                .left
+                .saturating_sub((now - account.charged_until.max(due).min(now)).min(MAX_CHARGE));
+            account.charged_until = now;
+        }
+    }
+
+    pub(super) fn note_bytes(&self, bytes: usize) {
+        self.refill(Duration::from_secs_f64(bytes as f64 / SLOWEST));
+    }
+
+    pub(super) fn note_prompt_answer(&self) {
+        self.refill(REWARD);
+    }
+
+    fn refill(&self, earned: Duration) {
+        let mut account = self.account();
+        if !account.left.is_zero() {
+            account.left = (account.left + earned).min(BUDGET);
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Moving the live frames of mostly dead packs into new ones, so that the old can go.
+
+use std::collections::{HashMap, HashSet};
+
+use super::census::ManifestEntry;
+use super::packer::Packer;
+use super::resume::PushProgress;
+use super::{Remote, layout, unless_damaged};
+use crate::format::codec::Record;
+use crate::format::pack::{Frame, FrameReader, Pack};
+use crate::trust::Slot;
+use crate::{Cancel, Result, Store};
+
+/// A pack is rewritten once less than this share of it is in use.
+const MIN_USE: f64 = 0.75;
+
+/// The packs to rewrite, with the bytes that are still in use in each.
+pub(super) fn sparse_packs(kept: &[&ManifestEntry], own: Slot) -> HashMap<Pack, u64> {
+    let frames: HashSet<&Frame> = kept.iter().flat_map(|manifest| &manifest.frames).collect();
+    let mut used: HashMap<Pack, u64> = HashMap::new();
+    frames
+        .iter()
+        .for_each(|frame| *used.entry(frame.pack).or_default() += u64::from(frame.stored_len));
+    used.retain(|pack, used| (*used as f64) < MIN_USE * f64::from(pack.frames_len));
+    // Another signer's manifest cannot be written again.
+    for manifest in kept.iter().filter(|manifest| ![Slot::Any, own].contains(&manifest.slot)) {
+        manifest.frames.iter().for_each(|frame| _ = used.remove(&frame.pack));
+    }
+    used
+}
+
+impl Remote {
+    /// Frames move as they are, so a manifest changes only in where it says that they lie.
+    pub(super) fn repack(
+        &self,
+        store: &Store,
+        kept: &[&ManifestEntry],
+        sparse: &HashMap<Pack, u64>,
+        cancel: &Cancel,
+    ) -> Result<()> {
+        let affected: Vec<_> = kept
+            .iter()
+            .filter(|manifest| manifest.frames.iter().any(|frame| sparse.contains_key(&frame.pack)))
+            .collect();
+        let Some(tree) = affected.first().map(|manifest| manifest.tree) else { return Ok(()) };
+        let live: HashSet<&Frame> = affected.iter().flat_map(|manifest| &manifest.frames).collect();
+        let (old, new) = Packer::run(self, &PushProgress::new(self, store, tree), |packer| {
+            let (mut old, mut reader) = (Vec::new(), FrameReader::default());
+            for pack in sparse.keys() {
+                cancel.check()?;
+                let Some((index, bytes)) =
+                    unless_damaged(self.read_pack(store, pack, &mut reader).map(Some))?
+                else {
+                    continue;
+                };
+                for (frame, chunks) in index.frames(*pack).filter(|(frame, _)| live.contains(frame))
+                {
+                    let stored = &bytes[frame.offset as usize..][..frame.stored_len as usize];
+                    packer.add(old.len(), stored.to_vec().into(), chunks.to_vec())?;
+                    old.push(frame);
+                }
+            }
+            Ok(old)
+        })?;
+        let moved: HashMap<Frame, Frame> = old.into_iter().zip(new).collect();
+        for entry in affected {
+            let Some(mut manifest) = unless_damaged(self.manifest(entry.tree, entry.slot))? else {
+                continue;
+            };
+            manifest
+                .frames
+                .iter_mut()
+                .for_each(|frame| *frame = *moved.get(frame).unwrap_or(frame));
+            let stored = manifest.compress()?;
+            let sealed = if entry.slot == Slot::Any {
+                crate::Sealed::unsigned(stored)
+            } else {
+                store.trust.seal(stored)
+            };
+            self.backend.put(&layout::manifest(entry.tree, entry.slot), sealed.encode())?;
+        }
+        self.backend.delete(&[layout::unfinished(tree, store.trust.own_slot())])
+    }
+}

@@ -1,0 +1,121 @@
+//! What an interrupted transfer leaves for the next one.
+
+use std::collections::HashSet;
+use std::io::Write;
+use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use fs_err as fs;
+
+use super::{Remote, first_of, layout, unless_damaged};
+use crate::format::codec::Record;
+use crate::format::gc::Unfinished;
+use crate::format::pack::{Frame, PACK_SIZE, Pack};
+use crate::format::tree::Blob;
+use crate::{Result, Store, TreeId, fsutil};
+
+/// Google Cloud Storage takes one write a second to an object.
+const BETWEEN_WRITES: Duration = Duration::from_millis(1100);
+
+/// Tells the remote which packs a push has written, so that any machine can go on from them.
+pub(super) struct PushProgress<'a> {
+    remote: &'a Remote,
+    store: &'a Store,
+    tree: TreeId,
+    /// With the time at which the remote was last told.
+    written: Mutex<(Vec<Pack>, Option<Instant>)>,
+}
+
+impl<'a> PushProgress<'a> {
+    pub(super) fn new(remote: &'a Remote, store: &'a Store, tree: TreeId) -> Self {
+        Self { remote, store, tree, written: Mutex::default() }
+    }
+
+    /// Takes over the packs of an earlier push of the same tree, and gives them.
+    pub(super) fn resume(&self) -> Result<Vec<Pack>> {
+        let read =
+            |slot| self.remote.read_in::<Unfinished>(&layout::unfinished(self.tree, slot), slot);
+        let mut packs = unless_damaged(first_of(&self.store.trust.push_slots(), read))?
+            .unwrap_or_default()
+            .packs;
+        packs.retain(Pack::is_within_limits);
+        let unsound = self.remote.unsound_packs(self.store, &packs)?;
+        packs.retain(|pack| !unsound.contains(pack));
+        self.written.lock().unwrap_or_else(PoisonError::into_inner).0.clone_from(&packs);
+        Ok(packs)
+    }
+
+    /// Comes before the pack is written, so that the garbage collector never finds it unexplained.
+    pub(super) fn announce(&self, pack: Pack) -> Result<()> {
+        let mut written = self.written.lock().unwrap_or_else(PoisonError::into_inner);
+        written.0.push(pack);
+        // A push of one small pack is over too soon to matter.
+        let is_small = written.0.len() == 1 && (pack.frames_len as usize) < PACK_SIZE / 2;
+        if !is_small && written.1.is_none_or(|last| last.elapsed() > BETWEEN_WRITES) {
+            written.1 = Some(Instant::now());
+            self.write(&written.0)?;
+        }
+        Ok(())
+    }
+
+    /// For a push that ends early.
+    pub(super) fn save(&self) {
+        let written = self.written.lock().unwrap_or_else(PoisonError::into_inner);
+        if written.1.is_some() {
+            let _ = self.write(&written.0);
+        }
+    }
+
+    fn write(&self, packs: &[Pack]) -> Result<()> {
+        let trust = &self.store.trust;
+        self.remote.backend.put(
+            &layout::unfinished(self.tree, trust.own_slot()),
+            trust.seal(Unfinished { packs: packs.to_vec() }).encode(),
+        )
+    }
+}
+
+/// A folder in the store with the files of a download, and a list of the frames that are in them.
+/// Nothing in it is believed: a resumed download checks every file at the end.
+pub(super) struct PullProgress {
+    folder: PathBuf,
+    earlier: HashSet<String>,
+    list: fs::File,
+}
+
+fn line(frame: &Frame) -> String {
+    format!("{} {}", frame.pack.id, frame.offset)
+}
+
+impl PullProgress {
+    /// The caller holds the tree's lock.
+    pub(super) fn open(store: &Store, tree: TreeId) -> Result<Self> {
+        let folder = store.upstream_path(&format!("tree-{tree}"))?;
+        fs::create_dir_all(&folder)?;
+        let list = fs::OpenOptions::new().append(true).create(true).open(folder.join("frames"))?;
+        let earlier =
+            String::from_utf8_lossy(&fs::read(list.path())?).lines().map(str::to_owned).collect();
+        Ok(Self { folder, earlier, list })
+    }
+
+    pub(super) fn path_of(&self, blob: Blob) -> PathBuf {
+        self.folder.join(format!("{}-{}", blob.id, blob.size))
+    }
+
+    pub(super) fn is_resumed(&self) -> bool {
+        !self.earlier.is_empty()
+    }
+
+    pub(super) fn has(&self, frame: &Frame) -> bool {
+        self.is_resumed() && self.earlier.contains(&line(frame))
+    }
+
+    pub(super) fn note(&self, frame: &Frame) -> Result<()> {
+        Ok((&self.list).write_all(format!("{}\n", line(frame)).as_bytes())?)
+    }
+
+    pub(super) fn discard(self) -> Result<()> {
+        Ok(fsutil::remove_all(&self.folder)?)
+    }
+}

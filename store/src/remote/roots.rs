@@ -1,0 +1,59 @@
+//! Telling a remote what to keep: use markers, pins and evictions.
+
+use std::sync::PoisonError;
+
+use super::{LOOKUPS, Permission, Remote, layout};
+use crate::format::codec::Record;
+use crate::format::root::Root;
+use crate::{Key, Result, Store, workers};
+
+impl Remote {
+    pub(super) fn note_use(&self, key: Key) {
+        self.used.lock().unwrap_or_else(PoisonError::into_inner).insert(key);
+    }
+
+    /// Tells the garbage collector of the results that this run took or found. Readers often may
+    /// not write, so failing to is no error.
+    pub fn mark_use(&self, store: &Store) {
+        let used = std::mem::take(&mut *self.used.lock().unwrap_or_else(PoisonError::into_inner));
+        if self.permission == Permission::Nothing {
+            return;
+        }
+        let keys: Vec<_> = used.into_iter().collect();
+        let markers: Vec<_> =
+            keys.chunks(layout::KEYS_PER_MARKER).map(layout::use_marker).collect();
+        let errors = self.traffic().errors;
+        let _ = workers::in_parallel(LOOKUPS, &markers, |(): &mut (), marker| -> Result<()> {
+            if store.is_first_this_hour(&format!("{} {marker}", self.name()))? {
+                self.backend.put(marker, Vec::new())
+            } else {
+                Ok(())
+            }
+        });
+        self.backend.link.count(|traffic| traffic.errors = errors);
+    }
+
+    /// Keeps these results from the garbage collector, in place of any that had this name.
+    pub fn pin(&self, store: &Store, name: &str, keys: Vec<Key>) -> Result<()> {
+        let root = store.trust.seal(Root { name: name.into(), keys });
+        self.backend.put(&layout::root(name, store.trust.own_slot()), root.encode())
+    }
+
+    /// Says if there was such a pin.
+    pub fn unpin(&self, store: &Store, name: &str) -> Result<bool> {
+        let mut found = Vec::new();
+        for slot in store.trust.own_slot().and_any() {
+            found.extend(self.backend.head(&layout::root(name, slot))?.map(|object| object.name));
+        }
+        self.backend.delete(&found).map(|()| !found.is_empty())
+    }
+
+    /// Removes every signer's result for a key, and says if there was one. The next collections
+    /// take its content.
+    pub fn evict(&self, key: Key) -> Result<bool> {
+        let near =
+            self.backend.list(&layout::results_near(key))?.into_iter().map(|object| object.name);
+        let names: Vec<_> = near.filter(|name| layout::id_of(name) == Some(key)).collect();
+        self.backend.delete(&names).map(|()| !names.is_empty())
+    }
+}
