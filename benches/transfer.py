@@ -5,21 +5,17 @@ Every timing ends with `sync`, and every tree that mlb pulls is compared with th
 """
 
 import argparse
-import json
-import os
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 import zipfile
 from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-REPOSITORY = Path(__file__).resolve().parent.parent
+from harness import WORK, Command, Sample, build_mlb, measure, megabytes, print_head, print_row
+
 # The step reads the payload through `host_paths`, so a store that pulls it has no local copy.
 RECIPE = """
 [params]
@@ -33,32 +29,6 @@ host_paths = ["${{ payload }}"]
 env = { PAYLOAD = "${{ payload }}" }
 run = 'cp -R "$PAYLOAD"/. "$out"'
 """
-
-Command = list[str | Path]
-
-
-@dataclass
-class Sample:
-    seconds: float
-    peak_bytes: int
-    stdout: str
-    moved_bytes: int = 0
-
-
-def measure(command: Command) -> Sample:
-    os.sync()
-    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
-        started = time.perf_counter()
-        process = subprocess.Popen(command, stdout=stdout, stderr=stderr)
-        _, status, usage = os.wait4(process.pid, 0)
-        os.sync()
-        seconds = time.perf_counter() - started
-        process.returncode = os.waitstatus_to_exitcode(status)
-        stdout.seek(0)
-        stderr.seek(0)
-        if process.returncode != 0:
-            sys.exit(f"{command} failed:\n{stderr.read()}")
-        return Sample(seconds, usage.ru_maxrss * 1024, stdout.read())
 
 
 def unpacked_wheel(requirement: str, payloads: Path) -> Path:
@@ -90,7 +60,7 @@ class Round:
     def mlb(self, store: str, payload: Path, *arguments: str) -> Sample:
         options: Command = ["-f", self.work, "--store", self.work / store, "--json"]
         sample = measure([self.binary, *arguments, *options, "-p", f"payload={payload}"])
-        transfer = json.loads(sample.stdout)["transfer"]
+        transfer = sample.reply()["transfer"]
         sample.moved_bytes = transfer["bytes_up"] + transfer["bytes_down"]
         return sample
 
@@ -111,7 +81,7 @@ class Round:
     def pull(self, payload: Path) -> tuple[Sample, Sample]:
         remote = str(self.work / "remote")
         ours = self.mlb("puller", payload, "realise", "--no-build", "--remote", remote)
-        step: dict[str, Any] = json.loads(ours.stdout)["steps"][0]
+        step = ours.reply()["steps"][0]
         subprocess.run(["diff", "-rq", "--no-dereference", payload, step["path"]], check=True)
         archive = self.work / f"{payload.name}.tar.zst"
         folder = self.work / f"untarred-{payload.name}"
@@ -121,19 +91,14 @@ class Round:
         return ours, peer
 
 
-def megabytes(count: float) -> str:
-    return f"{count / 1e6:.1f} MB" if count else "-"
-
-
 def print_table(results: dict[str, list[tuple[Sample, Sample]]]) -> None:
-    print("| work | mlb | peer | ratio | mlb moved | peer moved | mlb's peak memory |")
-    print("|---|---|---|---|---|---|---|")
+    print_head("work", "mlb", "peer", "ratio", "mlb moved", "peer moved", "mlb's peak memory")
     for work, pairs in results.items():
         ours, peer = (statistics.median(pair[side].seconds for pair in pairs) for side in (0, 1))
         moved = [megabytes(max(pair[side].moved_bytes for pair in pairs)) for side in (0, 1)]
         peak = megabytes(max(pair[0].peak_bytes for pair in pairs))
         times = [f"{ours:.2f} s", f"{peer:.2f} s", f"{ours / peer:.2f}"]
-        print("|", " | ".join([work, *times, *moved, peak]), "|")
+        print_row(work, *times, *moved, peak)
 
 
 def main() -> None:
@@ -141,19 +106,19 @@ def main() -> None:
     parser.add_argument("--old", default="torch==2.5.0", metavar="REQUIREMENT")
     parser.add_argument("--new", default="torch==2.5.1", metavar="REQUIREMENT")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--work", type=Path, default=REPOSITORY / "target" / "bench")
+    parser.add_argument("--work", type=Path, default=WORK)
     arguments = parser.parse_args()
     if not shutil.which("zstd"):
         sys.exit("the peer needs zstd; install it")
 
-    subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=REPOSITORY, check=True)
+    binary = build_mlb()
     work: Path = arguments.work.resolve()
     work.mkdir(parents=True, exist_ok=True)
     old, new = (unpacked_wheel(name, work) for name in (arguments.old, arguments.new))
     results: dict[str, list[tuple[Sample, Sample]]] = defaultdict(list)
     for _ in range(arguments.rounds):
         with tempfile.TemporaryDirectory(dir=work) as folder:
-            turn = Round(REPOSITORY / "target" / "release" / "mlb", Path(folder))
+            turn = Round(binary, Path(folder))
             results["take a source into the store (peer: `cp -a`)"].append(turn.ingest(old))
             results["first push"].append(turn.push(old))
             results["pull into an empty store"].append(turn.pull(old))

@@ -1,6 +1,6 @@
 //! `pypi` and `conda` sources, with the real pip, uv, micromamba and conda on indexes made here.
 
-use crate::servers::Web;
+use crate::servers::{Web, free_port};
 use crate::support::{World, has};
 
 /// Writes a pure wheel, whose one module has a `VERSION`.
@@ -221,7 +221,9 @@ fn channel(world: &World, packages: &[&str]) {
     );
 }
 
-fn serve_channels(world: &World) -> Web {
+fn serve_channels(world: &mut World) -> Web {
+    // A solver that missed the alias gets no further than this.
+    world.set("https_proxy", format!("http://127.0.0.1:{}", free_port()));
     let web = Web::of_folder(world.path("../channels"));
     world.write(
         "../home/.condarc",
@@ -246,7 +248,7 @@ fn conda_packages_are_solved_pinned_and_fetched_from_any_mirror() {
         let path = format!("{}:/usr/bin:/bin", world.path("../lent").display());
         world.set("PATH", path);
         channel(&world, &["app-1:zlib", "zlib-1", "tool-1"]);
-        let web = serve_channels(&world);
+        let web = serve_channels(&mut world);
         let explicit =
             "@EXPLICIT\n/mlb/s/zlib-1-0.tar.bz2\n/mlb/s/app-1-0.tar.bz2\n/mlb/s/tool-1-0.tar.bz2";
         assert_eq!(world.realise("").file("s", "explicit.txt"), explicit, "{tool}");
@@ -259,7 +261,7 @@ fn conda_packages_are_solved_pinned_and_fetched_from_any_mirror() {
         assert_eq!(web.take_downloads("-0.tar.bz2"), "tool-2", "{tool}");
 
         drop(web);
-        let mirror = serve_channels(&world);
+        let mirror = serve_channels(&mut world);
         world.use_store("second").realise("--locked");
         assert_eq!(mirror.take_downloads("-0.tar.bz2"), "app-1 tool-2 zlib-1", "{tool}");
         world.edit("mlb.toml", "tool=2", "nosuchpackage");
@@ -274,7 +276,7 @@ fn environment_files_and_explicit_files_install_without_a_network() {
         return;
     }
     channel(&world, &["app-1:zlib", "zlib-1"]);
-    let web = serve_channels(&world);
+    let web = serve_channels(&mut world);
     world.write("environment.yml", "\u{feff}name: x\r\nchannels: [ours, nodefaults]\r\ndependencies:\r\n  - app  # why\r\n  - pip:\r\n    - tool\r\n");
     let install = "[source.c]\nconda = 'environment.yml'\n[step.env]\ninputs = ['c']\ntools = ['micromamba']\n\
                    run = 'micromamba create -y --offline -p $out -f /mlb/c/explicit.txt'";

@@ -74,13 +74,10 @@ fn dry_run(
     conda.env("CONDA_OVERRIDE_GLIBC", format!("2.{glibc}"));
     conda.env("CONDA_OVERRIDE_ARCHSPEC", variables.get("CONDA_OVERRIDE_ARCHSPEC").unwrap_or(ARCH));
     if !held.is_empty() {
-        let settings = scratch.path().join("condarc.yaml");
-        let own = variables
-            .get("CONDARC")
-            .and_then(|file| std::fs::read_to_string(file).ok())
-            .unwrap_or_default();
-        fs_err::write(&settings, format!("{own}\npinned_packages: {}\n", Value::from(held)))?;
-        conda.env("CONDARC", settings);
+        // Not through CONDARC, which makes micromamba pass over the user's own settings.
+        conda
+            .env("CONDA_PINNED_PACKAGES", held.join("&"))
+            .env("MAMBA_PINNED_PACKAGES", held.join(","));
     }
     let answer = fetcher.run(conda.args(specs).current_dir(fetcher.project))?;
 
