@@ -26,7 +26,7 @@ use crate::{Error, Fetcher, Identity, Spec};
 
 const MAX_FILE: u64 = 64 << 20;
 /// How often to loosen the earlier versions, before resolving with no regard for them.
-const LOOSENINGS: usize = 3;
+const LOOSENINGS: usize = 4;
 
 #[derive(Clone, Debug)]
 pub enum List {
@@ -249,7 +249,7 @@ impl Request {
                 let solve =
                     |kept: &[&Package]| conda::solve(fetcher, environment, self.source.glibc, kept);
                 shelf.download(
-                    &keeping_versions(earlier, conda::name_of, solve)?,
+                    &keeping_versions(earlier, &environment.specs, conda::name_of, solve)?,
                     &environment.channels,
                 )?
             }
@@ -259,11 +259,16 @@ impl Request {
                     let solve =
                         |kept: &[&Package]| uv::solve(fetcher, requirements, target, *deps, kept);
                     shelf.download(
-                        &keeping_versions(earlier, target::project_of, solve)?,
+                        &keeping_versions(
+                            earlier,
+                            &requirements.wanted,
+                            target::project_of,
+                            solve,
+                        )?,
                         &uv::logins(fetcher, requirements),
                     )?
                 } else {
-                    keeping_versions(earlier, target::project_of, |kept| {
+                    keeping_versions(earlier, &requirements.wanted, target::project_of, |kept| {
                         pip::resolve(&mut shelf, requirements, target, *deps, kept)
                     })?
                 };
@@ -316,6 +321,7 @@ impl Request {
 /// Those that the solver complains of are let go.
 fn keeping_versions<T>(
     earlier: &[Package],
+    asked: &[String],
     name_of: fn(&str) -> &str,
     mut solve: impl FnMut(&[&Package]) -> Result<T, Unsolved>,
 ) -> Result<T> {
@@ -329,15 +335,20 @@ fn keeping_versions<T>(
             Err(Unsolved::Conflict { said, .. }) => said,
             Err(Unsolved::Other(error)) => return Err(error),
         };
-        let words: Vec<_> = said
-            .split(|c| !is_in_name(c))
-            .map(|word| normal_name(word.trim_end_matches('.')))
-            .collect();
-        let before = kept.len();
-        kept.retain(|package| !words.contains(&normal_name(name_of(&package.file))));
-        if kept.len() == before {
+        let is_in = |text: &str, package: &Package| {
+            let name = normal_name(name_of(&package.file));
+            text.split(|c| !is_in_name(c))
+                .any(|word| normal_name(word.trim_end_matches('.')) == name)
+        };
+        let blamed: Vec<_> = kept.iter().copied().filter(|package| is_in(&said, package)).collect();
+        // A solver may name every held package, and the list's own are the likelier to have changed.
+        let (listed, others): (Vec<_>, Vec<_>) =
+            blamed.into_iter().partition(|package| asked.iter().any(|line| is_in(line, package)));
+        let loose = if listed.is_empty() { others } else { listed };
+        if loose.is_empty() {
             break;
         }
+        kept.retain(|package| !loose.contains(package));
     }
     solve(&[]).map_err(Error::from)
 }
