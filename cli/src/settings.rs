@@ -115,6 +115,11 @@ impl<'a> Settings<'a> {
                 keys.filter(|keys| !keys.is_empty()).ok_or_else(refuse)?
             }
         };
+        if path_variable(SIGNING_KEY).is_some() && trusted_keys.is_empty() {
+            crate::terminal::say(
+                "warning: no trusted keys are set, so this job takes unsigned results and publishes no signed one in their place; set MLB_TRUSTED_KEYS",
+            );
+        }
         Ok(Trust { signing_key: path_variable(SIGNING_KEY).map(read).transpose()?, trusted_keys })
     }
 

@@ -6,6 +6,9 @@ use crate::format::id::TreeId;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+pub(crate) const DAMAGED_PIN: &str =
+    "a pin is damaged; run `mlb cache verify --repair`, and pin again what it kept";
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// Raised through `fs_err`, so the message names the path.
@@ -53,6 +56,9 @@ pub enum Error {
 
     #[error("remote {remote} is damaged: {object} {why}; the next push from this store repairs it")]
     Damaged { remote: String, object: String, why: Malformed },
+
+    #[error("nothing was collected in {place}, as {why}")]
+    NotCollectable { place: String, why: &'static str },
 
     #[error("interrupted")]
     Cancelled,

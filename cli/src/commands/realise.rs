@@ -41,6 +41,7 @@ pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<
         download: !call.no_download,
         rebuild: call.rebuild,
         offline: call.policy.offline,
+        ignore_store: false,
     };
     let (report, verdict) = run(&project, &options, reply)?;
     if call.dry_run {

@@ -60,7 +60,7 @@ pub(super) fn gc(args: &Args, call: &Gc, reply: &mut Reply) -> Result<(), Proble
             collected.bytes_left.saturating_sub(collected.bytes_condemned) > limit.max(1 << 20)
         }) {
             say(format_args!(
-                "warning: {place} stays above the limit, with pins, pinned sources (see --sources), or what is in use"
+                "warning: {place} stays above the limit, with pins, pinned sources (see --sources), what is in use, or packs that only their signer can rewrite"
             ));
         }
     }
@@ -78,7 +78,7 @@ impl Subject {
     fn find(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<Self, Problem> {
         let project = Project::open(args, &targets.recipe, &targets.request(), Writes::None)?;
         let report = project.realise(
-            &Options::new(Mode::Inspect),
+            &Options { ignore_store: !args.remotes.is_empty(), ..Options::new(Mode::Inspect) },
             &Cancel::default(),
             crate::progress::show_warnings,
         );
@@ -154,11 +154,22 @@ pub(super) fn pin(args: &Args, call: &Pin, reply: &mut Reply) -> Result<(), Prob
         subject.targets().find(|(_, step)| step.output.is_none() || step.key.is_none())
     {
         return Err(Problem::failed(format!(
-            "`{}` has no result to pin; realise it first",
+            "`{}` has no result to pin; realise it first, and for a remote push it",
             step.title
         )));
     }
     let store = &subject.project.store;
+    for (remote, (_, step)) in
+        subject.remotes.iter().flat_map(|remote| std::iter::repeat(remote).zip(subject.targets()))
+    {
+        if step.key.map(|key| remote.result(store, key)).transpose()?.flatten().is_none() {
+            return Err(Problem::failed(format!(
+                "{} has no result for `{}`; push it first",
+                remote.name(),
+                step.title
+            )));
+        }
+    }
     for (name, keys) in subject.pins(call.name.as_deref()) {
         subject.each_tier("pinned", &name, |tier| {
             tier.map_or_else(

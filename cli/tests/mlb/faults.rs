@@ -162,7 +162,7 @@ fn interrupted_transfers_go_on_where_they_stopped() {
     world.mlb("cache push --remote ../remote").exits(0);
     world.sh("rm -r ../remote/v1/{manifests,results,history}");
     assert!(
-        world.mlb("cache push --json --remote ../remote").exits(0).transfer("bytes_up") < 130 << 20
+        world.mlb("cache push --json --remote ../remote").exits(0).transfer("bytes_up") < 1 << 20
     );
 
     let folder = world.path("../remote");

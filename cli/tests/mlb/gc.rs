@@ -151,3 +151,37 @@ fn collections_in_a_loop_harm_neither_a_build_nor_its_push() {
     let pulled = world.use_store("second").mlb("cache pull --json --remote ../remote").exits(0);
     assert!(pulled.steps().iter().all(|step| step["status"] == "remote"), "{}", pulled.stderr);
 }
+
+#[test]
+fn a_pin_holds_what_the_remote_has_and_a_damaged_one_stops_the_collector() {
+    let mut world = World::new(&format!("{MEGABYTES}[step.b]\ninputs = ['a']\nrun = 'true'\n"));
+    world.realise("--push --remote ../remote");
+    world.use_store("laptop").realise("--matrix n=1,2");
+    world.mlb("cache pin -p n=2 --remote ../remote").exits(1).says("push it");
+    world.mlb("cache pin --remote ../remote").exits(0);
+    assert_eq!(tier(&world, "gc --max-size 0 --grace 0s --remote ../remote", "results_removed"), 0);
+
+    world.mlb("cache pin").exits(0);
+    world.sh("truncate -s 20 ../remote/v1/roots/* ../laptop/roots/*");
+    for place in ["", "--remote ../remote"] {
+        world.mlb(&format!("cache gc --max-size 0 {place}")).exits(1).says("a pin is damaged");
+        world.mlb(&format!("cache verify {place}")).exits(1);
+    }
+}
+
+#[test]
+fn an_oversized_result_goes_alone_and_a_strangers_folder_is_left_alone() {
+    let world =
+        World::new(&format!("{MEGABYTES}[step.huge]\nrun = 'head -c 5M /dev/urandom > $out/f'\n"));
+    world.realise("a --push --remote ../remote");
+    world.realise("huge --push --remote ../remote");
+    for place in ["", "--remote ../remote"] {
+        assert_eq!(
+            tier(&world, &format!("gc --max-size 3M --grace 0s {place}"), "results_removed"),
+            1
+        );
+    }
+    world.write("../papers/v1/results/paper.csv", "data");
+    world.mlb("cache gc --max-size 0 --grace 0s --remote ../papers").exits(1).says("marker");
+    assert_eq!(world.sh("find ../papers -type f"), "../papers/v1/results/paper.csv\n");
+}

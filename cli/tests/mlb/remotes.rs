@@ -107,3 +107,28 @@ fn a_push_follows_the_last_output_of_an_uncached_step() {
     assert_eq!(world.mlb("log b").never_says("note").stdout, "b\n");
     world.use_store("second").realise("--remote ../remote").has("v=built b=remote");
 }
+
+#[test]
+fn a_pinned_source_moves_between_remotes_though_no_step_needs_it() {
+    let mut world = World::new("");
+    world.write("../nightly", "bytes");
+    let url = format!("file://{}", world.path("../nightly").display());
+    world.write(
+        "mlb.toml",
+        format!("[source.s]\nurl = '{url}'\n[step.a]\ninputs = ['s']\nrun = 'true'\n"),
+    );
+    world.realise("--push --remote ../old");
+    world.use_store("second").realise("--push --remote ../old --remote ../new");
+    world.use_store("third").mlb("cache pull s --json --remote ../new").exits(0).has("s=remote");
+}
+
+#[test]
+fn of_two_remotes_that_disagree_the_first_wins_for_good() {
+    let mut world = pushed(CHAIN);
+    world.realise("--push --remote ../other");
+    world.use_store("third");
+    let outputs = [(); 3].map(|()| {
+        world.realise("--push --remote ../remote --remote ../other").step("a")["output"].clone()
+    });
+    assert!(outputs.iter().all(|output| *output == outputs[0]));
+}

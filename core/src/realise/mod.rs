@@ -66,11 +66,21 @@ pub struct Options {
     pub rebuild: bool,
     /// Use the network neither for sources nor for steps.
     pub offline: bool,
+    /// Find keys as a machine with an empty store would.
+    pub ignore_store: bool,
 }
 
 impl Options {
     pub fn new(mode: Mode) -> Self {
-        Self { mode, jobs: None, keep_going: true, download: true, rebuild: false, offline: false }
+        Self {
+            mode,
+            jobs: None,
+            keep_going: true,
+            download: true,
+            rebuild: false,
+            offline: false,
+            ignore_store: false,
+        }
     }
 }
 

@@ -214,7 +214,8 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
             state.reason = Some("it is never cached".into());
             return self.miss(id);
         }
-        match context.store.result(key) {
+        let ignores_store = context.options.ignore_store && step.spec.cache;
+        match if ignores_store { Ok(None) } else { context.store.result(key) } {
             Ok(Some(result)) => {
                 let binding = Binding::of_result(result, Status::Local);
                 self.hit(
@@ -275,6 +276,11 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
             Status::Remote => self.context.remotes.len() > 1,
             _ => is_news || gained_result,
         };
+        if let (None, Some(pinning), true) =
+            (&binding.result, &binding.pin, is_news && self.context.remotes.len() > 1)
+        {
+            self.uploads.push_back((id, Upload::FromAnotherRemote(pinning.key)));
+        }
         if let Some(result) = binding.result.filter(|_| may_be_lacking) {
             let similar = self.nodes[id].dependencies().filter_map(|id| self.states[id].bound());
             let similar = similar
@@ -497,7 +503,7 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         }
         let state = &mut self.states[id];
         state.busy = false;
-        state.time += time;
+        state.time = if task == Task::Build { time } else { state.time + time };
         let is_stale = std::mem::take(&mut state.stale);
         match attempt {
             Err(failure) => {

@@ -14,7 +14,12 @@ use crate::Failure;
 use crate::plan::NodeId;
 
 pub(super) enum Upload {
-    Result { result: Arc<Sealed<BuildResult>>, similar: Vec<TreeId> },
+    Result {
+        result: Arc<Sealed<BuildResult>>,
+        similar: Vec<TreeId>,
+    },
+    /// A pinned source that this store has never needed.
+    FromAnotherRemote(Key),
     LogOfFailure(Key),
 }
 
@@ -175,6 +180,9 @@ impl Context<'_> {
         for remote in self.remotes.iter().filter(|remote| remote.is_writable()) {
             let pushed = match upload {
                 Upload::Result { result, similar } => self.push_result(id, remote, result, similar),
+                Upload::FromAnotherRemote(key) => self.remote_result(*key).and_then(|found| {
+                    found.map_or(Ok(()), |result| self.push_result(id, remote, &result, &[]))
+                }),
                 Upload::LogOfFailure(key) => {
                     remote.push_log_of_failure(self.store, *key).map_err(Failure::from)
                 }
@@ -184,6 +192,11 @@ impl Context<'_> {
                 self.warn(failure.message);
             }
         }
+    }
+
+    fn is_answered_before(&self, remote: &Remote, key: Key) -> bool {
+        let mut earlier = self.remotes.iter().take_while(|earlier| !std::ptr::eq(*earlier, remote));
+        earlier.any(|earlier| matches!(earlier.result(self.store, key), Ok(Some(_))))
     }
 
     fn push_result(
@@ -207,6 +220,10 @@ impl Context<'_> {
             Pushed::Sent => (self.on_event)(Event::Pushed { title: &title, remote: &name }),
             Pushed::AlreadyThere => {}
             Pushed::NoContent => self.warn(format!("`{title}` is not pushed to {name}: its content is neither here nor on a named remote")),
+            // Look-ups go in order, so a later remote's output must not displace an earlier one's.
+            Pushed::Lost(_) if self.is_answered_before(remote, result.record.derivation.key()) => {
+                self.warn(format!("`{title}` is not reproducible: remote {name} has another output than an earlier remote"));
+            }
             Pushed::Lost(winner) => {
                 // With its content, so that the store stays able to work alone.
                 if self.pull(id, winner.record.output.own.tree, Some(tree))?.is_some() {

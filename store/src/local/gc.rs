@@ -3,18 +3,19 @@
 use std::collections::{HashMap, HashSet};
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use fs_err as fs;
 
 use super::lock::Lock;
 use super::{Area, Durability, Store, checkout};
+use crate::error::DAMAGED_PIN;
 use crate::format::codec::Record;
 use crate::format::root::Root;
 use crate::format::tree::File;
 use crate::fsutil::{self, if_found};
-use crate::{Key, Result, Sealed, TreeId};
+use crate::{Error, Key, Result, Sealed, TreeId};
 
 /// When a store passes its configured size, it is trimmed to this share of it.
 const TRIMMED: f64 = 0.8;
@@ -50,6 +51,8 @@ struct Item {
     own_size: u64,
     last_used: i64,
     is_pinned_source: bool,
+    /// It cannot fit by itself, so it goes first and does not take all older ones with it.
+    is_oversized: bool,
 }
 
 fn modified(metadata: &std::fs::Metadata) -> i64 {
@@ -130,18 +133,25 @@ impl Store {
     /// The size limit applies only to a store that is larger than `threshold`.
     fn collect_above(&self, _turn: &Lock, limits: &Limits, threshold: u64) -> Result<Collected> {
         let mut items = self.items()?;
-        items.sort_by_key(|item| (item.is_pinned_source && !limits.sources, item.last_used));
         // Trees share files, so one frees only those that no other has.
         let mut holders: HashMap<File, u32> = HashMap::new();
         let mut size = 0;
-        for item in &items {
+        for item in &mut items {
+            let Some(tree) = item.tree.map(|tree| self.listing(tree)).transpose()?.flatten() else {
+                size += item.own_size;
+                continue;
+            };
+            item.is_oversized = limits.max_size.is_some_and(|limit| tree.size() > limit);
             size += item.own_size
-                + self.each_file(item, |file| {
+                + size_of_files(&tree, |file| {
                     let holders = holders.entry(file.clone()).or_default();
                     *holders += 1;
                     *holders == 1
-                })?;
+                });
         }
+        items.sort_by_key(|item| {
+            (item.is_pinned_source && !limits.sources, !item.is_oversized, item.last_used)
+        });
         let max_size = limits.max_size.filter(|_| size > threshold);
         let (pinned, leased, now) = (self.pinned()?, self.leased()?, fsutil::now_nanos());
         let mut collected = Collected::default();
@@ -184,25 +194,23 @@ impl Store {
         Ok(collected)
     }
 
-    /// The size of the item's files that `counts` accepts.
-    fn each_file(&self, item: &Item, counts: impl FnMut(&File) -> bool) -> Result<u64> {
-        Ok(item
-            .tree
-            .map(|tree| self.listing(tree))
-            .transpose()?
-            .flatten()
-            .map_or(0, |tree| size_of_files(&tree, counts)))
+    /// The file of each pin, and its keys unless it is damaged.
+    pub(super) fn pins(&self) -> Result<Vec<(PathBuf, Option<Vec<Key>>)>> {
+        let mut pins = Vec::new();
+        for path in self.names_in(Area::Roots)?.into_iter().map(|name| self.path(Area::Roots, name))
+        {
+            pins.extend(if_found(fs::read(&path))?.map(|bytes| {
+                (path, Sealed::<Root>::decode(&bytes).ok().map(|root| root.record.keys))
+            }));
+        }
+        Ok(pins)
     }
 
     fn pinned(&self) -> Result<HashSet<Key>> {
-        let mut keys = HashSet::new();
-        for name in self.names_in(Area::Roots)? {
-            let bytes = if_found(fs::read(self.path(Area::Roots, name)))?.unwrap_or_default();
-            keys.extend(
-                Sealed::<Root>::decode(&bytes).into_iter().flat_map(|root| root.record.keys),
-            );
-        }
-        Ok(keys)
+        let keys: Option<Vec<_>> = self.pins()?.into_iter().map(|(_, keys)| keys).collect();
+        let damaged =
+            || Error::NotCollectable { place: self.root.display().to_string(), why: DAMAGED_PIN };
+        Ok(keys.ok_or_else(damaged)?.into_iter().flatten().collect())
     }
 
     /// Each tree with its results, and each other thing that takes space.

@@ -59,6 +59,12 @@ impl Store {
                 }
             }
         }
+        for (path, _) in self.pins()?.into_iter().filter(|(_, keys)| keys.is_none()) {
+            verdict.problems.push(format!("the pin {} is damaged", path.display()));
+            if repair {
+                fsutil::remove_all(&path)?;
+            }
+        }
         let mut hashed = HashSet::new();
         for id in self.ids_in::<TreeId>(Area::Listings)? {
             verdict.trees += 1;

@@ -274,6 +274,10 @@ impl Backend {
         Ok(*marker)
     }
 
+    pub(super) fn is_marked(&self) -> Result<bool> {
+        Ok(self.check_format()? == Marker::Present)
+    }
+
     fn mark(&self) -> Result<()> {
         if self.check_format()? == Marker::Absent {
             if let Some(root) = self.folder() {

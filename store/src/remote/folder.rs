@@ -52,6 +52,11 @@ pub(super) fn share(root: &Path, object: &str) {
     }
 }
 
+fn is_staged(name: &str) -> bool {
+    name.split_once('#')
+        .is_some_and(|(object, number)| !object.is_empty() && number.parse::<u32>().is_ok())
+}
+
 /// Removes the `NAME#N` files of writers that were killed, which listings do not show.
 pub(super) fn remove_leftovers(folder: &Path) -> io::Result<()> {
     const ABANDONED: Duration = Duration::from_secs(24 * 3600);
@@ -65,7 +70,7 @@ pub(super) fn remove_leftovers(folder: &Path) -> io::Result<()> {
         };
         if entry.file_type()?.is_dir() {
             remove_leftovers(&entry.path())?;
-        } else if entry.file_name().as_encoded_bytes().contains(&b'#') && is_abandoned() {
+        } else if is_staged(&entry.file_name().to_string_lossy()) && is_abandoned() {
             fsutil::remove_all(&entry.path())?;
         }
     }

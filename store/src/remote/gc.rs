@@ -10,10 +10,11 @@ use std::time::Duration;
 use super::backend::Object;
 use super::census::{Census, ManifestEntry, ResultEntry};
 use super::{LOOKUPS, Remote, folder, layout, repack, unless_damaged};
+use crate::error::DAMAGED_PIN;
 use crate::format::codec::Record;
 use crate::format::gc::{Condemned, CondemnedPacks};
 use crate::trust::Slot;
-use crate::{Cancel, Collected, Key, Limits, Result, Sealed, Store, fsutil, workers};
+use crate::{Cancel, Collected, Error, Key, Limits, Result, Sealed, Store, fsutil, workers};
 
 const HOUR: i64 = 3_600_000_000_000;
 /// The log of a failure has no result to go with.
@@ -82,6 +83,15 @@ impl<'a> Survey<'a> {
         let (mut size, mut trees, mut frames, mut wanted) =
             (0, HashSet::new(), HashSet::new(), HashSet::new());
         for (is_safe, last_used, key, results) in ranked {
+            // One that cannot fit by itself must not take all older ones with it.
+            let alone = |manifest: &&ManifestEntry| {
+                manifest.frames.iter().map(|frame| u64::from(frame.stored_len)).sum::<u64>()
+            };
+            let size_alone = manifests.get(&results[0].tree).into_iter().flatten().map(alone).max();
+            if !is_safe && limits.max_size.zip(size_alone).is_some_and(|(limit, size)| size > limit)
+            {
+                continue;
+            }
             size += logs.get(&key).unwrap_or(&0)
                 + results.iter().map(|result| result.object.size).sum::<u64>();
             for manifest in results
@@ -167,7 +177,7 @@ impl<'a> Survey<'a> {
                     .chain([manifest.object.name.clone()]),
             );
         }
-        // A push announces its packs only once a second.
+        // On Google Cloud Storage, a push announces its packs only once a second.
         let described: HashSet<_> = census
             .manifests
             .iter()
@@ -196,6 +206,8 @@ impl<'a> Survey<'a> {
         garbage.extend(census.under(layout::LOGS).filter(|log| {
             had_result.contains(&log.name) || self.now - log.modified > FAILURE_LOG_LIFE
         }));
+        // What mlb did not name is not mlb's to delete.
+        garbage.retain(|object| layout::id_of::<Key>(&object.name).is_some());
         garbage.extend(census.under(layout::USED).filter(|marker| !is_newest_marker(marker)));
         garbage.retain(|object| !needed.contains(&object.name) && allowed(object));
         garbage
@@ -219,6 +231,17 @@ impl Remote {
     ) -> Result<Collected> {
         let grace = grace.max(LEAST_GRACE);
         let mut census = self.census(Census::default(), cancel)?;
+        let refuse = |why| Err(Error::NotCollectable { place: self.name(), why });
+        if !self.backend.is_marked()? {
+            return if census.objects.is_empty() {
+                Ok(Collected::default())
+            } else {
+                refuse("it lacks the marker of an mlb remote")
+            };
+        }
+        if census.damaged.iter().any(|(object, _)| object.name.starts_with(layout::ROOTS)) {
+            return refuse(DAMAGED_PIN);
+        }
         if limits.dry_run {
             let survey = Survey::new(&census, fsutil::now_nanos());
             let wanted = survey.wanted(limits);

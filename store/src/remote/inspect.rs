@@ -4,13 +4,13 @@ use std::collections::{HashMap, HashSet};
 
 use bytes::Bytes;
 
-use super::census::Census;
+use super::census::{Census, ManifestEntry};
 use super::{MISSING, Remote, layout};
 use crate::format::chunker::{self, Chunk};
 use crate::format::codec::Malformed;
 use crate::format::pack::{FrameReader, Pack, PackIndex};
 use crate::trust::Slot;
-use crate::{Cancel, Error, Result, Stats, Store, TreeId, Verdict, workers};
+use crate::{Cancel, Error, Result, Stats, Store, Verdict, workers};
 
 /// Each holds a whole pack in memory.
 const PACK_READERS: usize = 4;
@@ -58,30 +58,32 @@ impl Remote {
         })?;
         problems.extend(findings.into_iter().flatten());
 
+        let damaged: Vec<_> = problems.keys().cloned().collect();
         let mut lost = Vec::new();
-        let has_damaged_manifest: HashSet<TreeId> = problems
-            .keys()
-            .filter(|name| name.starts_with(layout::MANIFESTS))
-            .filter_map(|name| layout::id_of(name))
-            .collect();
         for result in &census.results {
-            let mut manifests = manifests.get(&result.tree).into_iter().flatten().peekable();
-            if manifests.peek().is_none() && !has_damaged_manifest.contains(&result.tree) {
-                problems.insert(layout::manifest(result.tree, Slot::Any), MISSING.to_string());
-            }
-            if !manifests.any(|manifest| {
+            let is_whole = |manifest: &&ManifestEntry| {
                 manifest
                     .frames
                     .iter()
                     .all(|frame| !problems.contains_key(&layout::pack(frame.pack.id)))
-            }) {
-                lost.push(result.object.name.clone());
+            };
+            let listed = manifests.get(&result.tree).map_or(&[][..], Vec::as_slice);
+            let slots = layout::slot_of(&result.object.name).unwrap_or(Slot::Any).and_any();
+            // A listing is no snapshot: a push may have written the manifest just after it was passed.
+            if listed.iter().any(is_whole) || self.holds_in(store, result.tree, &slots)? {
+                continue;
             }
+            if listed.is_empty() {
+                problems
+                    .entry(layout::manifest(result.tree, slots[0]))
+                    .or_insert(MISSING.to_string());
+            }
+            lost.push(result.object.name.clone());
         }
         if repair {
             self.backend.delete(&lost)?;
             // A manifest that names a deleted pack stays useful to the push that repairs it.
-            self.backend.delete(&problems.keys().cloned().collect::<Vec<_>>())?;
+            self.backend.delete(&damaged)?;
         }
         let mut problems: Vec<_> =
             problems.into_iter().map(|(object, why)| format!("{object} {why}")).collect();

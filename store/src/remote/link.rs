@@ -19,6 +19,7 @@ const PAUSES: [Duration; 3] =
     [Duration::from_millis(100), Duration::from_millis(300), Duration::from_millis(1000)];
 /// After a failure the remote is left alone for this long, so that a long build outlasts an outage.
 const REST: Duration = Duration::from_secs(60);
+const TOO_SLOW: &str = "it is too slow, or does not answer";
 const TICK: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -110,9 +111,10 @@ impl Link {
         let connection =
             self.connection.get_or_init(|| self.connect().map_err(|error| error.to_string()));
         let connection = connection.as_ref().map_err(|cause| self.fail(Access::Read, cause))?;
-        if self.patience.is_spent()
-            || self.health().resting_until[access as usize]
-                .is_some_and(|until| Instant::now() < until)
+        if self.patience.is_spent() {
+            return Err(self.fail(Access::Read, TOO_SLOW));
+        }
+        if self.health().resting_until[access as usize].is_some_and(|until| Instant::now() < until)
         {
             return Err(self.given_up(access));
         }
@@ -130,13 +132,16 @@ impl Link {
             }
         };
         let Some(answer) = cloud::block_on(self.wait(attempts, due)) else {
-            return Err(self.fail(Access::Read, "it is too slow, or does not answer"));
+            return Err(self.fail(Access::Read, TOO_SLOW));
         };
         if Instant::now() < due {
             self.patience.note_prompt_answer();
         }
         match answer {
             Ok(value) => Ok(Some(value)),
+            Err(error) if error.to_string().contains("NoSuchBucket") => {
+                Err(self.fail(Access::Read, "there is no such bucket; create it"))
+            }
             Err(object_store::Error::NotFound { .. }) => Ok(None),
             Err(error) if is_denial(&error) => {
                 // A denial is quick and credentials may be renewed, so the next request is still sent.
@@ -184,9 +189,7 @@ impl Link {
     fn given_up(&self, access: Access) -> Error {
         match self.health().causes.clone() {
             [_, Some(cause)] if access == Access::Write => self.error(access, cause),
-            [cause, _] => {
-                self.error(Access::Read, cause.unwrap_or_else(|| "it is too slow".into()))
-            }
+            [cause, _] => self.error(Access::Read, cause.unwrap_or_default()),
         }
     }
 

@@ -35,15 +35,15 @@ impl Patience {
         self.account().left.is_zero()
     }
 
-    /// Charges for a request that has been late since `due`.
+    /// Charges for a request if it is past `due`, and then for its first moments too.
     pub(super) fn charge(&self, due: Instant) {
         // A longer gap between two charges means that this process was stopped or asleep.
         const MAX_CHARGE: Duration = Duration::from_secs(1);
         let (mut account, now) = (self.account(), Instant::now());
         if now > due {
-            account.left = account
-                .left
-                .saturating_sub((now - account.charged_until.max(due).min(now)).min(MAX_CHARGE));
+            account.left = account.left.saturating_sub(
+                (now - account.charged_until.max(due - PROMPT).min(now)).min(MAX_CHARGE),
+            );
             account.charged_until = now;
         }
     }

@@ -52,7 +52,11 @@ impl<'a> PushProgress<'a> {
         written.0.push(pack);
         // A push of one small pack is over too soon to matter.
         let is_small = written.0.len() == 1 && (pack.frames_len as usize) < PACK_SIZE / 2;
-        if !is_small && written.1.is_none_or(|last| last.elapsed() > BETWEEN_WRITES) {
+        if !is_small
+            && written.1.is_none_or(|last| {
+                last.elapsed() > BETWEEN_WRITES || !self.remote.name().starts_with("gs://")
+            })
+        {
             written.1 = Some(Instant::now());
             self.write(&written.0)?;
         }
