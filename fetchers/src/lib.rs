@@ -22,7 +22,7 @@ mod url;
 
 pub use error::Error;
 pub use fetcher::Fetcher;
-pub use git::GitSource;
+pub use git::{GitSource, is_ref_name};
 pub use globs::{BadGlob, Globs};
 pub use lock::{Entry, Lock, LockFile};
 pub use packages::{Ecosystem, List, PackageSource, PythonVersion};

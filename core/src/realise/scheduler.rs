@@ -11,7 +11,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use mlb_store::Output;
+use mlb_store::{Output, TreeId};
 
 use super::context::{Attempt, Context, Outcome};
 use super::converge::{Adoptions, Ancestor};
@@ -264,7 +264,7 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         if differs == Some(true) {
             self.unresolve_dependents(id);
         }
-        let gained_result = before.is_some_and(|before| before.result.is_none());
+        let had_no_result = before.is_some_and(|before| before.result.is_none());
         let is_news = !was_bound || differs == Some(true);
         if is_news && (self.nodes[id].step().is_some() || binding.status == Status::Built) {
             (self.context.on_event)(Event::Settled(
@@ -272,23 +272,27 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
             ));
         }
         // What came from the only remote is on it. With others, it may be needed there too.
+        let has_other_remotes = self.context.remotes.len() > 1;
         let may_be_lacking = match binding.status {
-            Status::Remote => self.context.remotes.len() > 1,
-            _ => is_news || gained_result,
+            Status::Remote => has_other_remotes,
+            _ => is_news || had_no_result,
         };
-        if let (None, Some(pinning), true) =
-            (&binding.result, &binding.pin, is_news && self.context.remotes.len() > 1)
-        {
-            self.uploads.push_back((id, Upload::FromAnotherRemote(pinning.key)));
-        }
-        if let Some(result) = binding.result.filter(|_| may_be_lacking) {
-            let similar = self.nodes[id].dependencies().filter_map(|id| self.states[id].bound());
-            let similar = similar
-                .filter(|bound| bound.result.is_some())
-                .map(|bound| bound.output.own.tree)
-                .collect();
-            self.uploads.push_back((id, Upload::Result { result, similar }));
-        }
+        let upload = match (binding.result, binding.pin) {
+            (Some(result), _) if may_be_lacking => {
+                Upload::Result { result, similar: self.pushed_inputs(id) }
+            }
+            (None, Some(pinning)) if is_news && has_other_remotes => {
+                Upload::FromAnotherRemote(pinning.key)
+            }
+            _ => return,
+        };
+        self.uploads.push_back((id, upload));
+    }
+
+    /// The trees of a node's dependencies that a remote may hold.
+    fn pushed_inputs(&self, id: NodeId) -> Vec<TreeId> {
+        let bound = self.nodes[id].dependencies().filter_map(|id| self.states[id].bound());
+        bound.filter(|bound| bound.result.is_some()).map(|bound| bound.output.own.tree).collect()
     }
 
     /// All that a step depends on, if an earlier run in this store built any of it.

@@ -82,42 +82,30 @@ impl Context<'_> {
     }
 
     /// Gives a pinned source a result once its content is here, so that it is pushed like a step.
-    fn settle(&self, id: NodeId, mut binding: Binding, time: Duration) -> Attempt {
-        if let (Some(pinning), Some(checkout)) = (&binding.pin, &binding.checkout) {
-            if binding.status == Status::Remote {
-                self.fetcher
-                    .remember(&pinning.pin.identity, checkout)
-                    .map_err(|error| self.explain(id, error, true))?;
-            }
-            if binding.result.is_none() || binding.status == Status::Built {
-                // A remote that gave the content may have a signed result for it.
-                let theirs = if binding.status == Status::Remote {
-                    self.remote_result(pinning.key)?
-                } else {
-                    None
-                };
-                if let Some(theirs) = theirs.filter(|theirs| theirs.record.output == binding.output)
-                {
-                    return Ok(Outcome::Bound(Binding {
-                        result: Some(Arc::new(theirs)),
-                        ..binding
-                    }));
-                }
-                let made = Made {
-                    derivation: pinning.derivation.clone(),
-                    output: binding.output.clone(),
-                    isolation: if self.is_locked(id) {
-                        Isolation::Fetched
-                    } else {
-                        Isolation::FetchedUnlocked
-                    },
-                    is_first_hand: binding.status == Status::Built,
-                    time,
-                };
-                binding.result = Some(Arc::new(self.record(id, made, checkout)?));
+    fn settle(&self, id: NodeId, binding: Binding, time: Duration) -> Attempt {
+        let (Some(pinning), Some(checkout)) = (&binding.pin, &binding.checkout) else {
+            return Ok(Outcome::Bound(binding));
+        };
+        let is_first_hand = binding.status == Status::Built;
+        let mut result = binding.result.clone().filter(|_| !is_first_hand);
+        if binding.status == Status::Remote {
+            let remembered = self.fetcher.remember(&pinning.pin.identity, checkout);
+            remembered.map_err(|error| self.explain(id, error, true))?;
+            if result.is_none() {
+                // The remote that gave the content may have a signed result for it.
+                let theirs = self.remote_result(pinning.key)?;
+                result =
+                    theirs.filter(|theirs| theirs.record.output == binding.output).map(Arc::new);
             }
         }
-        Ok(Outcome::Bound(binding))
+        if result.is_none() {
+            let isolation =
+                if self.is_locked(id) { Isolation::Fetched } else { Isolation::FetchedUnlocked };
+            let (derivation, output) = (pinning.derivation.clone(), binding.output.clone());
+            let made = Made { derivation, output, isolation, is_first_hand, time };
+            result = Some(Arc::new(self.record(id, made, checkout)?));
+        }
+        Ok(Outcome::Bound(Binding { result, ..binding }))
     }
 
     /// From the store or a remote.
@@ -155,7 +143,6 @@ impl Context<'_> {
             .for_each(|warning| self.warn(format!("`{}`: {warning}", node.name)));
         let spec = upstream.spec();
         // A `path` source changes with every edit, and is at hand anyway.
-
         let read_from = container
             .filter(|_| source.container().is_some_and(|container| self.is_locked(container)))
             .map(|container| container.tree.id());

@@ -170,7 +170,7 @@ fn url(value: &Value, table: &Table, reader: &mut Reader) -> Checked<UrlSource> 
 fn git(value: &Value, table: &Table, reader: &mut Reader) -> Checked<GitSource> {
     let is_address =
         |text: &str| (!text.is_empty() && !text.starts_with('-')).then(|| text.to_owned());
-    let is_ref = |text: &str| GitSource::is_ref_name(text).then(|| text.to_owned());
+    let is_ref = |text: &str| mlb_fetchers::is_ref_name(text).then(|| text.to_owned());
     Ok(GitSource {
         url: reader
             .parsed(

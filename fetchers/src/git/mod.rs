@@ -34,7 +34,7 @@ pub(crate) fn is_commit_id(text: &str) -> bool {
 }
 
 /// Stricter than git, so that a name can be neither an option nor a refspec.
-pub(crate) fn is_ref_name(text: &str) -> bool {
+pub fn is_ref_name(text: &str) -> bool {
     let is_special = |c: char| c.is_whitespace() || c.is_control() || "~^:?*[\\".contains(c);
     !(text.is_empty()
         || text.starts_with(['-', '+', '/'])
@@ -43,10 +43,6 @@ pub(crate) fn is_ref_name(text: &str) -> bool {
 }
 
 impl GitSource {
-    pub fn is_ref_name(text: &str) -> bool {
-        is_ref_name(text)
-    }
-
     pub(crate) fn spec(&self) -> Spec {
         (Spec::default().with("git", &self.url).with_some("ref", self.reference.as_ref()))
             .with_flag("submodules", self.submodules)

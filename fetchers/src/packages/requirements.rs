@@ -1,6 +1,6 @@
 //! Requirements files, flattened into one list that pip and uv can read from anywhere.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::{Files, target};
 use crate::error::Result;
@@ -24,8 +24,8 @@ pub(super) struct Requirements {
     pub(super) as_written: Vec<String>,
     /// Those of them that name an index or a URL.
     pub(super) origins: Vec<String>,
-    /// What was read, which bounds files that include one another.
-    included: Vec<PathBuf>,
+    /// It bounds files that include one another.
+    files_included: usize,
 }
 
 /// Lines without comments, and joined where they end in a backslash.
@@ -136,10 +136,10 @@ impl Requirements {
                     );
                 }
                 (name @ ("--requirement" | "--constraint"), file)
-                    if self.included.len() < MAX_FILES =>
+                    if self.files_included < MAX_FILES =>
                 {
                     let path = folder.join(file);
-                    self.included.push(path.clone());
+                    self.files_included += 1;
                     self.add(
                         &files.read(&path)?,
                         path.parent().unwrap_or(folder),

@@ -122,12 +122,12 @@ impl Remote {
     ) -> Result<Option<Vec<Pack>>> {
         let existing =
             unless_damaged(first_of(&store.trust.push_slots(), |slot| self.manifest(tree, slot)))?;
-        let packs = existing.as_ref().map(|manifest| manifest.packs());
-        if let Some(packs) = packs
-            && self.unsound_packs(store, &packs)?.is_empty()
-            && !packs.is_empty()
+        let packs = existing.map(|manifest| manifest.packs());
+        // A manifest without packs is written again, which takes it off the collector's list.
+        if let Some(old) = packs.as_ref().filter(|packs| !packs.is_empty())
+            && self.unsound_packs(store, old)?.is_empty()
         {
-            return Ok(Some(packs));
+            return Ok(packs);
         }
         match store.checkout(tree)? {
             // The tree's own manifest, if only some of its packs are lost, spares the rest.
@@ -135,11 +135,11 @@ impl Remote {
                 .upload(
                     store,
                     &checkout,
-                    &[existing.map(|_| tree).as_slice(), similar].concat(),
+                    &[packs.map(|_| tree).as_slice(), similar].concat(),
                     cancel,
                 )
                 .map(Some),
-            Presence::Absent => Ok(existing.map(|manifest| manifest.packs()).filter(Vec::is_empty)),
+            Presence::Absent => Ok(packs.filter(Vec::is_empty)),
             Presence::Edited => Err(Error::ContentLost(tree)),
         }
     }
