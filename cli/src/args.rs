@@ -3,7 +3,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Parser, Subcommand};
-use mlb_core::Request;
+use mlb_core::{Confinement, DockerfileCall, Request};
+
+const FOR_DOCKERFILES: &str = "With a Dockerfile as -f";
 
 /// A builder and content-addressed cache for ML builds.
 ///
@@ -43,6 +45,8 @@ pub(crate) enum Command {
         #[command(flatten)]
         recipe: RecipeArgs,
     },
+    /// Write a target, with its root and what it needs at run time, as a tarball or an image
+    Export(Export),
     /// Move, count, check and remove cached results
     #[command(subcommand)]
     Cache(Cache),
@@ -123,13 +127,78 @@ pub(crate) struct Pin {
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct RecipeArgs {
-    /// The recipe [default: the nearest mlb.toml upwards]
+    /// A recipe or a Dockerfile [default: the nearest mlb.toml upwards]
     #[arg(short, long, value_name = "FILE")]
     pub(crate) file: Option<PathBuf>,
 
-    /// Set a param
+    /// Set a param, or a Dockerfile's ARG
     #[arg(short, long = "param", value_name = "NAME=VALUE", value_parser = assignment)]
     pub(crate) params: Vec<(String, String)>,
+
+    /// The folder that COPY reads from [default: the Dockerfile's]
+    #[arg(long, value_name = "DIR", help_heading = FOR_DOCKERFILES)]
+    context: Option<PathBuf>,
+
+    /// The stage to build [default: the last]
+    #[arg(long, visible_alias = "target", value_name = "NAME", help_heading = FOR_DOCKERFILES)]
+    stage: Option<String>,
+
+    /// Take another image wherever the Dockerfile names this one
+    #[arg(long = "base", value_name = "NAME=IMAGE", value_parser = stand_in, help_heading = FOR_DOCKERFILES)]
+    bases: Vec<(String, String)>,
+
+    /// A secret for RUN --mount=type=secret: id=ID,src=FILE or id=ID,env=VARIABLE
+    #[arg(long = "secret", value_name = "SPEC", value_parser = secret, help_heading = FOR_DOCKERFILES)]
+    secrets: Vec<(String, String)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub(crate) enum Sandbox {
+    /// Namespaces where they are allowed, and otherwise none
+    Auto,
+    Namespaces,
+    /// Steps see the host's files and network
+    None,
+}
+
+/// How steps run.
+#[derive(Debug, clap::Args)]
+pub(crate) struct Building {
+    /// Run this many steps at once [default: one for each core]
+    #[arg(short, long, value_name = "N")]
+    pub(crate) jobs: Option<NonZero<u32>>,
+
+    /// How steps are kept apart from the host
+    #[arg(long, value_name = "MODE", env = "MLB_SANDBOX", default_value = "auto")]
+    pub(crate) sandbox: Sandbox,
+
+    /// Upload each result as soon as it exists
+    #[arg(long)]
+    pub(crate) push: bool,
+
+    /// Fail if a step would have to be built
+    #[arg(long)]
+    pub(crate) no_build: bool,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Export {
+    /// A step or source [default: the recipe's, if it has only one]
+    pub(crate) target: Option<String>,
+
+    /// FILE.tar.zst, oci:DIR[:TAG], docker-archive:FILE[:NAME] or docker://NAME
+    #[arg(long, value_name = "WHERE")]
+    pub(crate) to: String,
+
+    #[command(flatten)]
+    pub(crate) recipe: RecipeArgs,
+
+    #[command(flatten)]
+    pub(crate) building: Building,
+
+    /// Fail where a source has no pin in mlb.lock, and leave that file as it is
+    #[arg(long)]
+    pub(crate) locked: bool,
 }
 
 #[derive(Debug, clap::Args)]
@@ -162,9 +231,8 @@ pub(crate) struct Realise {
     #[command(flatten)]
     pub(crate) targets: Targets,
 
-    /// Run this many steps at once [default: one for each core]
-    #[arg(short, long, value_name = "N")]
-    pub(crate) jobs: Option<NonZero<u32>>,
+    #[command(flatten)]
+    pub(crate) building: Building,
 
     /// After a failure, go on with the steps that do not depend on it
     #[arg(short, long)]
@@ -174,17 +242,9 @@ pub(crate) struct Realise {
     #[arg(short, long, value_name = "DIR", conflicts_with = "no_download")]
     pub(crate) output: Option<PathBuf>,
 
-    /// Upload each result as soon as it exists
-    #[arg(long)]
-    pub(crate) push: bool,
-
     /// Say what would be built, and build, download and upload nothing
     #[arg(long)]
     pub(crate) dry_run: bool,
-
-    /// Fail if a step would have to be built
-    #[arg(long)]
-    pub(crate) no_build: bool,
 
     /// Leave the targets' content on the remote
     #[arg(long)]
@@ -202,7 +262,30 @@ pub(crate) struct Realise {
     pub(crate) policy: LockPolicy,
 }
 
+impl Sandbox {
+    pub(crate) fn confinement(self) -> Option<Confinement> {
+        match self {
+            Self::Auto => None,
+            Self::Namespaces => Some(Confinement::Namespaces),
+            Self::None => Some(Confinement::None),
+        }
+    }
+}
+
 impl RecipeArgs {
+    /// `None` if the call has no flag for a Dockerfile.
+    pub(crate) fn dockerfile_call(&self) -> Option<DockerfileCall> {
+        let Self { context, stage, bases, secrets, .. } = self;
+        let is_given =
+            context.is_some() || stage.is_some() || !bases.is_empty() || !secrets.is_empty();
+        is_given.then(|| DockerfileCall {
+            context: context.clone(),
+            stage: stage.clone(),
+            bases: bases.clone(),
+            secrets: secrets.clone(),
+        })
+    }
+
     pub(crate) fn request(&self) -> Request {
         Request { params: self.params.clone(), ..Request::default() }
     }
@@ -229,6 +312,42 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
 fn assignment(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
     Ok((name.trim().into(), value.into()))
+}
+
+/// A path in a call starts at the caller's folder.
+fn absolute(path: &str) -> String {
+    let is_whole = path.starts_with("~/");
+    let absolute = std::path::absolute(path).ok().filter(|_| !is_whole);
+    absolute.map_or(path.into(), |path| path.to_string_lossy().into_owned())
+}
+
+fn stand_in(text: &str) -> Result<(String, String), &'static str> {
+    let (name, image) = assignment(text).map_err(|_| "write it as NAME=IMAGE")?;
+    Ok(match image.split_once(':') {
+        Some((form @ ("oci" | "docker-archive"), path)) => {
+            (name, format!("{form}:{}", absolute(path)))
+        }
+        _ => (name, image),
+    })
+}
+
+/// As `docker build` takes it. Gives the id, and a variable's name or a file's path.
+fn secret(text: &str) -> Result<(String, String), &'static str> {
+    const FORM: &str = "write it as id=ID,src=FILE or id=ID,env=VARIABLE";
+    let (mut id, mut source, mut is_variable) = (None, None, false);
+    for option in text.split(',') {
+        match option.split_once('=').ok_or(FORM)? {
+            ("id", value) => id = Some(value),
+            ("type", kind @ ("env" | "file")) => is_variable = kind == "env",
+            ("env", name) => (source, is_variable) = (Some(name), true),
+            ("src" | "source", path) => source = Some(path),
+            _ => return Err(FORM),
+        }
+    }
+    let id = id.ok_or(FORM)?;
+    is_variable |= source.is_none() && std::env::var_os(id).is_some();
+    let source = source.unwrap_or(id);
+    Ok((id.into(), if is_variable { source.into() } else { absolute(source) }))
 }
 
 fn axis(text: &str) -> Result<(String, Vec<String>), &'static str> {

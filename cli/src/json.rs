@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use mlb_core::{Report, Status, StepReport};
+use mlb_core::{ImageConfig, Report, Status, StepReport};
 use mlb_store::{Remote, Store, Traffic};
 use serde::Serialize;
 
@@ -42,6 +42,8 @@ struct Step {
     path: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     log: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    config: Option<serde_json::Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     reason: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -101,6 +103,11 @@ impl From<&StepReport> for Step {
             seconds: step.time.as_millis() as f64 / 1000.0,
             path: step.path.as_deref().map(text),
             log: step.log.as_deref().map(text),
+            config: step
+                .config
+                .as_ref()
+                .map(ImageConfig::to_json)
+                .filter(|json| *json != serde_json::json!({})),
             reason: step.reason.clone(),
             differs: step.differs,
             error: step.failure.as_ref().map(|failure| failure.message.clone()),

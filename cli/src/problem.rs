@@ -38,6 +38,7 @@ impl Problem {
         let Some(span) = mistake.span.clone() else {
             return mistake.into();
         };
+        let file = mistake.file().unwrap_or(file);
         let path = file.path.to_string_lossy();
         let line = file.text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1;
         // Redacting shortens the text, so the span is found again in it.

@@ -51,6 +51,13 @@ pub(crate) fn trimmed(outcome: mlb_store::Result<Option<Collected>>) {
     }
 }
 
+pub(crate) fn exported(to: &str, layers: usize, bytes_sent: u64) {
+    let layers = (layers > 0).then(|| terminal::counted(layers as u64, "layer"));
+    let sent = (bytes_sent > 0).then(|| format!("{} sent", terminal::bytes(bytes_sent)));
+    let details: Vec<_> = layers.into_iter().chain(sent).collect();
+    line("exported", to, Some(details.join(", ")).filter(|text| !text.is_empty()).as_deref());
+}
+
 fn is_fetched(step: &StepReport) -> bool {
     step.is_pinned && step.status == Status::Built
 }

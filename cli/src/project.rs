@@ -3,10 +3,10 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use mlb_core::{Event, Host, Options, Plan, Recipe, RecipeFile, Report, Request};
+use mlb_core::{Event, Host, Mode, Options, Plan, Recipe, RecipeFile, Report, Request};
 use mlb_store::{Cancel, Remote, Store};
 
-use crate::args::{Args, RecipeArgs};
+use crate::args::{Args, Building, RecipeArgs, Sandbox};
 use crate::problem::Problem;
 use crate::settings::{Settings, Writes};
 
@@ -17,7 +17,8 @@ pub(crate) struct Project {
     pub(crate) store: Store,
     pub(crate) remotes: Vec<Remote>,
     pub(crate) max_size: Option<u64>,
-    host: Host,
+    pub(crate) host: Host,
+    requires_sandbox: bool,
 }
 
 impl Project {
@@ -31,7 +32,16 @@ impl Project {
         let file = RecipeFile::read(&find_recipe(recipe.file.as_deref())?)?;
         // This name still leads to the running binary after an upgrade has replaced its file.
         let host = Host { env: settings.variables.clone(), executable: "/proc/self/exe".into() };
-        let planned = Recipe::parse(&file).and_then(|recipe| {
+        let parsed = match (file.is_dockerfile(), recipe.dockerfile_call()) {
+            (true, call) => Recipe::of_dockerfile(&file, &call.unwrap_or_default()),
+            (false, None) => Recipe::parse(&file),
+            (false, Some(_)) => {
+                return Err(Problem::in_call(
+                    "--context, --stage, --base and --secret go with a Dockerfile as -f; in a recipe they are keys of the step",
+                ));
+            }
+        };
+        let planned = parsed.and_then(|recipe| {
             Ok((Plan::new(&recipe, request, &host)?, recipe.folder().to_owned()))
         });
         let (mut plan, folder) = planned.map_err(|mistake| Problem::in_recipe(mistake, &file))?;
@@ -52,7 +62,27 @@ impl Project {
         {
             plan.leave_out(private);
         }
-        Ok(Self { plan, store, remotes, max_size: settings.max_size()?, host })
+        let requires_sandbox = settings.requires_sandbox(&plan.sharing)?;
+        Ok(Self { plan, store, remotes, max_size: settings.max_size()?, host, requires_sandbox })
+    }
+
+    pub(crate) fn options(&self, building: &Building) -> Result<Options, Problem> {
+        let sandbox = match (building.sandbox, self.requires_sandbox) {
+            (Sandbox::None, true) => {
+                return Err(Problem::in_call(
+                    "require_sandbox is set, and refuses what --sandbox none would build; drop one of the two",
+                ));
+            }
+            (Sandbox::Auto, true) => Sandbox::Namespaces,
+            (chosen, _) => chosen,
+        };
+        let mode = if building.no_build { Mode::NoBuild } else { Mode::Build };
+        Ok(Options {
+            jobs: building.jobs,
+            keep_going: false,
+            confinement: sandbox.confinement(),
+            ..Options::new(mode)
+        })
     }
 
     pub(crate) fn go_offline(&mut self) {
@@ -88,7 +118,7 @@ fn find_recipe(named: Option<&Path>) -> Result<PathBuf, Problem> {
                 here.ancestors().map(|folder| folder.join(RECIPE)).find(|file| file.exists());
             found.ok_or_else(|| {
                 Problem::in_call(format!(
-                    "there is no {RECIPE} in {} or above it; write one, or name one with -f",
+                    "there is no {RECIPE} in {} or above it; write one, or name a recipe or a Dockerfile with -f",
                     here.display()
                 ))
             })

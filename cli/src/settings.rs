@@ -120,7 +120,19 @@ impl<'a> Settings<'a> {
                 "warning: no trusted keys are set, so this job takes unsigned results and publishes no signed one in their place; set MLB_TRUSTED_KEYS",
             );
         }
-        Ok(Trust { signing_key: path_variable(SIGNING_KEY).map(read).transpose()?, trusted_keys })
+        let signing_key = path_variable(SIGNING_KEY).map(read).transpose()?;
+        Ok(Trust { signing_key, trusted_keys, requires_sandbox: self.requires_sandbox(of_recipe)? })
+    }
+
+    pub(crate) fn requires_sandbox(&self, of_recipe: &Sharing) -> Result<bool, Problem> {
+        match self.variables.get("MLB_REQUIRE_SANDBOX") {
+            None => Ok(of_recipe.require_sandbox || self.config.sharing.require_sandbox),
+            Some("1" | "true") => Ok(true),
+            Some("0" | "false") => Ok(false),
+            Some(_) => Err(Problem::in_call(
+                "MLB_REQUIRE_SANDBOX is neither true nor false; set it to 1 or 0",
+            )),
+        }
     }
 
     pub(crate) fn store(&self, of_recipe: &Sharing) -> Result<Store, Problem> {

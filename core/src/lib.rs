@@ -5,6 +5,8 @@
 
 mod build;
 mod derive;
+mod dockerfile;
+mod export;
 mod host;
 mod mistake;
 mod plan;
@@ -13,11 +15,13 @@ mod recipe;
 mod sandbox;
 
 pub use build::Failure;
+pub use export::Export;
 pub use host::Host;
 pub use mistake::Mistake;
+pub use mlb_fetchers::{Destination, Exported, ImageConfig};
 pub use plan::{Plan, Request};
 pub use realise::{Event, Mode, Options, Report, Status, StepReport, realise};
 pub use recipe::sharing::{Config, RemoteEntry, Sharing};
 pub use recipe::units::{duration as parse_duration, size as parse_size};
-pub use recipe::{Recipe, RecipeFile};
-pub use sandbox::{SANDBOX_ARGUMENT, sandbox_main};
+pub use recipe::{DockerfileCall, Recipe, RecipeFile};
+pub use sandbox::{Confinement, SANDBOX_ARGUMENT, sandbox_main};

@@ -1,6 +1,9 @@
 use std::ops::Range;
+use std::sync::Arc;
 
-/// A range of bytes in the recipe's text.
+use crate::RecipeFile;
+
+/// A range of bytes in the text of the recipe or of a Dockerfile.
 pub(crate) type Span = Range<usize>;
 
 /// Something wrong in the recipe or the call. It is found before any step runs.
@@ -10,13 +13,42 @@ pub struct Mistake {
     pub message: String,
     pub remedy: String,
     pub span: Option<Range<usize>>,
+    pub(crate) text: Option<Text>,
+}
+
+/// What a span points into. Until that is settled, it is whatever is being read.
+#[derive(Clone, Debug)]
+pub(crate) enum Text {
+    Recipe,
+    Other(Arc<RecipeFile>),
 }
 
 pub(crate) type Checked<T> = Result<T, Mistake>;
 
 impl Mistake {
     pub fn new(message: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self { message: message.into(), remedy: remedy.into(), span: None }
+        Self { message: message.into(), remedy: remedy.into(), span: None, text: None }
+    }
+
+    /// The file that its span points into, if that is not the recipe.
+    pub fn file(&self) -> Option<&RecipeFile> {
+        match &self.text {
+            Some(Text::Other(file)) => Some(file),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn within(self, file: &Arc<RecipeFile>) -> Self {
+        Self { text: self.text.or(Some(Text::Other(file.clone()))), ..self }
+    }
+
+    pub(crate) fn in_recipe(self) -> Self {
+        Self { text: self.text.or(Some(Text::Recipe)), ..self }
+    }
+
+    /// For a recipe that nobody wrote.
+    pub(crate) fn nowhere_in_recipe(self) -> Self {
+        Self { span: self.span.clone().filter(|_| self.file().is_some()), ..self }
     }
 
     pub(crate) fn at(self, span: &Span) -> Self {
@@ -35,7 +67,7 @@ impl Mistake {
             .iter()
             .map(|known| (strsim::damerau_levenshtein(&name.to_lowercase(), known), known));
         let remedy = match distances.min() {
-            None => "the recipe has none; add it there".into(),
+            None => "there is none; add it".into(),
             Some((distance, nearest)) if distance <= name.chars().count().div_ceil(3) => {
                 format!("did you mean `{nearest}`?")
             }

@@ -16,39 +16,62 @@ const MAX_HEADERS: u64 = 1 << 20;
 const MAX_PADDING: u64 = 1 << 30;
 const MAX_XZ_MEMORY: u64 = 1 << 31;
 
-fn invalid(why: &str) -> io::Error {
+pub(crate) fn invalid(why: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, why)
 }
 
 /// The format is told by the first bytes, since a URL need not end in a file name.
 pub(crate) fn unpack(path: &Path, strip: usize, import: &mut Import) -> Result<()> {
     let mut file = BufReader::with_capacity(256 << 10, File::open(path)?);
-    let stream: Box<dyn Read> = match file.fill_buf()? {
-        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => return unpack_zip(file, strip, import),
-        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
-        [b'B', b'Z', b'h', b'1'..=b'9', ..] => Box::new(bzip2::bufread::MultiBzDecoder::new(file)),
-        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => {
-            let stream = liblzma::stream::Stream::new_stream_decoder(
-                MAX_XZ_MEMORY,
-                liblzma::stream::CONCATENATED,
-            );
-            Box::new(liblzma::bufread::XzDecoder::new_stream(
-                file,
-                stream.map_err(io::Error::from)?,
-            ))
-        }
+    match file.fill_buf()? {
+        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => unpack_zip(file, strip, import),
+        _ => unpack_tar(decompressed(file)?, strip, import),
+    }
+}
+
+enum Compression {
+    Gzip,
+    Bzip2,
+    Xz,
+    Zstd,
+}
+
+fn compression(stream: &mut impl BufRead) -> io::Result<Option<Compression>> {
+    Ok(match stream.fill_buf()? {
+        [0x1f, 0x8b, ..] => Some(Compression::Gzip),
+        [b'B', b'Z', b'h', b'1'..=b'9', ..] => Some(Compression::Bzip2),
+        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Some(Compression::Xz),
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-            let mut decoder = zstd::Decoder::with_buffer(file)?;
+            Some(Compression::Zstd)
+        }
+        _ => None,
+    })
+}
+
+pub(crate) fn is_compressed(stream: &mut impl BufRead) -> io::Result<bool> {
+    Ok(compression(stream)?.is_some())
+}
+
+pub(crate) fn decompressed(mut stream: impl BufRead + 'static) -> io::Result<Box<dyn Read>> {
+    Ok(match compression(&mut stream)? {
+        Some(Compression::Gzip) => Box::new(flate2::bufread::MultiGzDecoder::new(stream)),
+        Some(Compression::Bzip2) => Box::new(bzip2::bufread::MultiBzDecoder::new(stream)),
+        Some(Compression::Xz) => {
+            let flags = liblzma::stream::CONCATENATED;
+            let decoder = liblzma::stream::Stream::new_stream_decoder(MAX_XZ_MEMORY, flags)?;
+            Box::new(liblzma::bufread::XzDecoder::new_stream(stream, decoder))
+        }
+        Some(Compression::Zstd) => {
+            let mut decoder = zstd::Decoder::with_buffer(stream)?;
             decoder.window_log_max(31)?;
             Box::new(decoder)
         }
-        _ => Box::new(file),
-    };
-    unpack_tar(stream, strip, import)
+        None => Box::new(stream),
+    })
 }
 
 /// Gives `None` for an entry that `strip` takes away. As in tar, a leading `./` counts as a folder.
-fn stripped(path: &[u8], strip: usize) -> io::Result<Option<PathBuf>> {
+pub(crate) fn stripped(path: &[u8], strip: usize) -> io::Result<Option<PathBuf>> {
     let parts =
         Path::new(OsStr::from_bytes(path)).components().filter(|part| *part != Component::RootDir);
     if parts.clone().any(|part| part == Component::ParentDir) {
@@ -59,18 +82,32 @@ fn stripped(path: &[u8], strip: usize) -> io::Result<Option<PathBuf>> {
     Ok(rest.file_name().is_some().then_some(rest))
 }
 
-/// Reads no more than its allowance, and takes the stream's end for an error: a whole tar ends with
-/// a block of zeros, and one cut between two entries would otherwise look complete.
-struct Guarded<'a, R> {
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Ending {
+    /// A whole tar ends with a block of zeros. One cut between two entries would otherwise look complete.
+    Marked,
+    /// The stream may also stop right after an entry.
+    Any,
+}
+
+/// Reads no more than its allowance.
+pub(crate) struct Guarded<'a, R> {
     inner: R,
     allowance: &'a Cell<u64>,
+    /// How many zeros it may make up at the stream's end, between entries.
+    padding: &'a Cell<usize>,
 }
 
 impl<R: Read> Read for Guarded<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let len = self.inner.read(buffer)?;
+        let mut len = self.inner.read(buffer)?;
         if len == 0 && !buffer.is_empty() {
-            return Err(invalid("it is cut short, or is no archive"));
+            len = buffer.len().min(self.padding.get());
+            if len == 0 {
+                return Err(invalid("it is cut short, or is no archive"));
+            }
+            buffer[..len].fill(0);
+            self.padding.set(self.padding.get() - len);
         }
         let left = self.allowance.get().checked_sub(len as u64);
         self.allowance.set(left.ok_or_else(|| invalid("an entry has over 1 MiB of headers"))?);
@@ -78,47 +115,65 @@ impl<R: Read> Read for Guarded<'_, R> {
     }
 }
 
-fn unpack_tar(stream: impl Read, strip: usize, import: &mut Import) -> Result<()> {
-    let allowance = Cell::new(MAX_HEADERS);
-    let mut archive = tar::Archive::new(Guarded { inner: stream, allowance: &allowance });
+pub(crate) fn each_entry<R: Read>(
+    stream: R,
+    ending: Ending,
+    mut visit: impl FnMut(&mut tar::Entry<Guarded<R>>) -> Result<()>,
+) -> Result<()> {
+    let between_entries = if ending == Ending::Any { 1024 } else { 0 };
+    let (allowance, padding) = (Cell::new(MAX_HEADERS), Cell::new(between_entries));
+    let mut archive =
+        tar::Archive::new(Guarded { inner: stream, allowance: &allowance, padding: &padding });
     for entry in archive.entries()? {
         // The crate's own words would quote the bytes of what is not a header.
         let mut entry = entry.map_err(|error| match error.kind() {
             io::ErrorKind::Other => invalid("it is damaged, or is no archive"),
             _ => error,
         })?;
-        let size = entry.size();
-        allowance.set(size.saturating_add(MAX_HEADERS));
-        let name = entry.path_bytes().into_owned();
-        let Some(path) = stripped(&name, strip)? else { continue };
-        let link = entry.link_name_bytes().unwrap_or_default().into_owned();
-        match entry.header().entry_type() {
-            // Old archives mark a folder only by its slash.
-            kind if kind.is_dir() || name.ends_with(b"/") => import.folder(&path)?,
-            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                let extensions = entry.pax_extensions()?.into_iter().flatten().flatten();
-                if extensions
-                    .into_iter()
-                    .any(|extension| extension.key_bytes().starts_with(b"GNU.sparse."))
-                {
-                    return Err(invalid(
-                        "it holds a sparse file in the PAX format, which mlb cannot read",
-                    )
-                    .into());
-                }
-                import.file(&path, entry.header().mode()?, size, &mut entry)?;
-            }
-            EntryType::Symlink => import.symlink(&path, Path::new(OsStr::from_bytes(&link)))?,
-            EntryType::Link => {
-                import.hard_link(&path, &stripped(&link, strip)?.unwrap_or_default())?
-            }
-            // Devices, FIFOs and archive-wide headers.
-            _ => {}
+        allowance.set(entry.size().saturating_add(MAX_HEADERS));
+        padding.set(0);
+        let is_file = entry.header().entry_type().is_file();
+        let extensions = is_file.then(|| entry.pax_extensions()).transpose()?.flatten();
+        if extensions
+            .into_iter()
+            .flatten()
+            .flatten()
+            .any(|extension| extension.key_bytes().starts_with(b"GNU.sparse."))
+        {
+            return Err(
+                invalid("it holds a sparse file in the PAX format, which mlb cannot read").into()
+            );
         }
+        visit(&mut entry)?;
+        padding.set(between_entries);
     }
     // The compression's checksum comes after the last entry.
     io::copy(&mut archive.into_inner().inner.take(MAX_PADDING), &mut io::sink())?;
     Ok(())
+}
+
+/// Old archives mark a folder only by its slash.
+pub(crate) fn is_folder(entry: &tar::Entry<impl Read>) -> bool {
+    entry.header().entry_type().is_dir() || entry.path_bytes().ends_with(b"/")
+}
+
+fn unpack_tar(stream: impl Read, strip: usize, import: &mut Import) -> Result<()> {
+    each_entry(stream, Ending::Marked, |entry| {
+        let Some(path) = stripped(&entry.path_bytes(), strip)? else { return Ok(()) };
+        let link = entry.link_name_bytes().unwrap_or_default().into_owned();
+        match entry.header().entry_type() {
+            _ if is_folder(entry) => import.folder(&path).map(drop),
+            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+                import.file(&path, entry.header().mode()?, entry.size(), entry)
+            }
+            EntryType::Symlink => import.symlink(&path, Path::new(OsStr::from_bytes(&link))),
+            EntryType::Link => {
+                import.link_as_copy(&path, &stripped(&link, strip)?.unwrap_or_default())
+            }
+            // Devices, FIFOs and archive-wide headers.
+            _ => Ok(()),
+        }
+    })
 }
 
 fn unpack_zip(file: BufReader<File>, strip: usize, import: &mut Import) -> Result<()> {

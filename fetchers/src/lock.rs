@@ -127,6 +127,10 @@ impl Lock {
                         )?;
                     }
                 }
+                Identity::Image { digest, config } => {
+                    writeln!(text, "digest = \"sha256:{digest}\"")?;
+                    writeln!(text, "config = {}", quoted(&config.to_json().to_string()))?;
+                }
                 Identity::Packages(packages) => {
                     text += "packages = [\n";
                     for Package { file, sha256 } in packages {
@@ -162,12 +166,15 @@ struct WrittenEntry {
     commit: Option<String>,
     tag: Option<Tag>,
     packages: Option<Vec<Package>>,
+    digest: Option<Sha256>,
+    config: Option<String>,
 }
 
 impl WrittenEntry {
     /// Its values reach paths and command lines, so each is held to its form.
     fn check(self) -> Result<Entry, String> {
-        let Self { name, spec, read_from, tree, sha256, commit, tag, packages } = self;
+        let Self { name, spec, read_from, tree, sha256, commit, tag, packages, digest, config } =
+            self;
         let invalid = || format!("the pin of `{name}` is not valid");
         let has = |keys: &[&str]| keys.iter().any(|key| spec.0.contains_key(*key));
         let is_tag = |tag: &Tag| git::is_commit_id(&tag.commit) && git::is_ref_name(&tag.name);
@@ -183,6 +190,11 @@ impl WrittenEntry {
                     && packages.iter().all(|package| packages::is_file_name(&package.file)) =>
             {
                 Identity::Packages(packages)
+            }
+            (None, None, None) if has(&["image"]) => {
+                let config = config.and_then(|json| serde_json::from_str(&json).ok());
+                let (digest, config) = digest.zip(config).ok_or_else(invalid)?;
+                Identity::Image { digest, config }
             }
             _ => return Err(invalid()),
         };
@@ -207,9 +219,13 @@ impl LockFile {
         Self { folder: folder.to_owned() }
     }
 
+    pub fn path(&self) -> PathBuf {
+        self.folder.join(NAME)
+    }
+
     /// A missing file is an empty lock.
     pub fn read(&self) -> Result<Lock> {
-        let path = self.folder.join(NAME);
+        let path = self.path();
         let text = match fs::read_to_string(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Lock::default()),
             text => text?,
@@ -230,7 +246,7 @@ impl LockFile {
         let mut new = old.clone();
         let answer = change(&mut new);
         if new != old {
-            let path = mlb_store::resolve(&self.folder.join(NAME))?;
+            let path = mlb_store::resolve(&self.path())?;
             let mut builder = tempfile::Builder::new();
             builder
                 .prefix(crate::path::LOCK_IN_THE_MAKING)

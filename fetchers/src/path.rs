@@ -11,6 +11,7 @@ use fs_err as fs;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use mlb_store::{Cancel, Checkout, Result, Selection, Store, TreeId};
 
+use crate::context::{Context, ContextRules};
 use crate::globs::{self, Globs};
 
 /// They change without the source changing.
@@ -27,27 +28,67 @@ pub struct PathSource {
     pub path: PathBuf,
     /// The recipe's folder. No `.gitignore` above it counts, so the project can lie anywhere.
     pub project: PathBuf,
-    pub include: Globs,
-    pub exclude: Globs,
-    pub gitignore: bool,
+    pub rules: Rules,
     /// What mlb itself reads and writes in this run.
     pub leave_out: Vec<PathBuf>,
 }
 
+#[derive(Debug)]
+pub enum Rules {
+    Path(PathRules),
+    /// For a Dockerfile's context.
+    Docker(ContextRules),
+}
+
+#[derive(Debug)]
+pub struct PathRules {
+    pub include: Globs,
+    pub exclude: Globs,
+    pub gitignore: bool,
+}
+
 impl PathSource {
     pub fn snapshot(&self, store: &Store, cancel: &Cancel) -> Result<TreeId> {
-        let walk = Walk::new(self);
-        store.snapshot(walk.root, &self.name, &walk.top()?, cancel)
+        let ((root, _), name, leave_out) = (self.root(), &self.name, &self.left_out());
+        match &self.rules {
+            Rules::Path(rules) => {
+                store.snapshot(root, name, &Walk::new(self, rules).top()?, cancel)
+            }
+            Rules::Docker(rules) => {
+                store.snapshot(root, name, &Context { rules, leave_out }, cancel)
+            }
+        }
     }
 
     pub fn snapshot_checked(&self, store: &Store, cancel: &Cancel) -> Result<Checkout> {
-        let walk = Walk::new(self);
-        store.snapshot_checked(walk.root, &self.name, &walk.top()?, cancel)
+        let ((root, _), name, leave_out) = (self.root(), &self.name, &self.left_out());
+        match &self.rules {
+            Rules::Path(rules) => {
+                store.snapshot_checked(root, name, &Walk::new(self, rules).top()?, cancel)
+            }
+            Rules::Docker(rules) => {
+                store.snapshot_checked(root, name, &Context { rules, leave_out }, cancel)
+            }
+        }
+    }
+
+    /// The folder to read, and the only file to take from it if the source is one.
+    fn root(&self) -> (&Path, Option<&Path>) {
+        match (self.path.parent(), self.path.file_name()) {
+            (Some(parent), Some(name)) if !self.path.is_dir() => (parent, Some(Path::new(name))),
+            _ => (&self.path, None),
+        }
+    }
+
+    fn left_out(&self) -> Vec<&Path> {
+        let (root, _) = self.root();
+        self.leave_out.iter().filter_map(|path| path.strip_prefix(root).ok()).collect()
     }
 }
 
 struct Walk<'a> {
-    source: &'a PathSource,
+    project: &'a Path,
+    rules: &'a PathRules,
     root: &'a Path,
     only_file: Option<&'a Path>,
     leave_out: Vec<&'a Path>,
@@ -56,14 +97,16 @@ struct Walk<'a> {
 }
 
 impl<'a> Walk<'a> {
-    fn new(source: &'a PathSource) -> Self {
-        let (root, only_file) = match (source.path.parent(), source.path.file_name()) {
-            (Some(parent), Some(name)) if !source.path.is_dir() => (parent, Some(Path::new(name))),
-            _ => (source.path.as_path(), None),
-        };
-        let leave_out =
-            source.leave_out.iter().filter_map(|path| path.strip_prefix(root).ok()).collect();
-        Self { source, root, only_file, leave_out, tracked: OnceLock::new() }
+    fn new(source: &'a PathSource, rules: &'a PathRules) -> Self {
+        let ((root, only_file), leave_out) = (source.root(), source.left_out());
+        Self {
+            project: &source.project,
+            rules,
+            root,
+            only_file,
+            leave_out,
+            tracked: OnceLock::new(),
+        }
     }
 
     fn top(&self) -> io::Result<Folder<'_>> {
@@ -71,10 +114,10 @@ impl<'a> Walk<'a> {
             walk: self,
             ignore_files: Vec::new(),
             ignored: false,
-            included: self.source.include.is_empty(),
+            included: self.rules.include.is_empty(),
         };
         let above =
-            self.root.ancestors().skip(1).filter(|folder| folder.starts_with(&self.source.project));
+            self.root.ancestors().skip(1).filter(|folder| folder.starts_with(&self.project));
         for folder in above.collect::<Vec<_>>().into_iter().rev().chain([self.root]) {
             top.read_ignore_file(folder)?;
         }
@@ -123,7 +166,7 @@ struct Folder<'a> {
 impl Folder<'_> {
     fn read_ignore_file(&mut self, folder: &Path) -> io::Result<()> {
         let file = folder.join(".gitignore");
-        if !self.walk.source.gitignore || self.walk.only_file.is_some() || !file.is_file() {
+        if !self.walk.rules.gitignore || self.walk.only_file.is_some() || !file.is_file() {
             return Ok(());
         }
         let mut builder = GitignoreBuilder::new(folder);
@@ -144,7 +187,7 @@ impl Folder<'_> {
         NEVER_TAKEN.iter().any(|never| name == *never)
             || name.as_bytes().starts_with(LOCK_IN_THE_MAKING.as_bytes())
             || self.walk.leave_out.contains(&path)
-            || self.walk.source.exclude.matches(path, is_folder)
+            || self.walk.rules.exclude.matches(path, is_folder)
     }
 
     fn is_ignored(&self, path: &Path, is_folder: bool) -> bool {
@@ -161,7 +204,7 @@ impl Folder<'_> {
     }
 
     fn is_included(&self, path: &Path, is_folder: bool) -> bool {
-        self.walk.source.include.verdict(path, is_folder).unwrap_or(self.included)
+        self.walk.rules.include.verdict(path, is_folder).unwrap_or(self.included)
     }
 }
 
@@ -178,6 +221,10 @@ impl Selection for Folder<'_> {
 
     fn follows_links(&self) -> bool {
         self.walk.only_file.is_some()
+    }
+
+    fn is_exact(&self) -> bool {
+        false
     }
 
     fn takes(&self, path: &Path, is_folder: bool) -> bool {

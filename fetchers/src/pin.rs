@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use mlb_store::{Derivation, TreeId, redact};
 use serde::Deserialize;
 
-use crate::Sha256;
+use crate::{ImageConfig, Sha256};
 
 /// What a recipe asks for, expanded and without credentials. Pins are filed under it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -80,9 +80,21 @@ pub enum Identity {
     },
     /// Wheels by name; conda packages in the order of installation.
     Packages(Vec<Package>),
+    /// With its config, which is part of the output and so of dependents' keys.
+    Image {
+        digest: Sha256,
+        config: Box<ImageConfig>,
+    },
 }
 
 impl Identity {
+    pub fn image_config(&self) -> Option<&ImageConfig> {
+        match self {
+            Self::Image { config, .. } => Some(config),
+            _ => None,
+        }
+    }
+
     /// A fetch is a derivation like any other, so sources share look-up and push with steps.
     pub fn derivation(&self, spec: &Spec, place: &str) -> Derivation {
         let mut facts = Derivation::default();
@@ -97,6 +109,10 @@ impl Identity {
             Self::Commit { commit, tag } => {
                 facts.set("commit", commit);
                 tag.iter().for_each(|tag| facts.set("tag", format!("{} {}", tag.name, tag.commit)));
+            }
+            Self::Image { digest, config } => {
+                facts.set("digest", digest);
+                facts.set("config", config.to_json());
             }
             Self::Packages(packages) => {
                 for (position, package) in packages.iter().enumerate() {

@@ -1,6 +1,6 @@
 //! SHA-256, by which the world outside names files.
 
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::path::Path;
 
 use ring::digest::{Context, SHA256};
@@ -16,6 +16,10 @@ impl Sha256 {
         let hex = text.strip_prefix("sha256:").unwrap_or(text);
         (hex.len() == 64 && hex.bytes().all(|byte| byte.is_ascii_hexdigit()))
             .then(|| Self(hex.to_ascii_lowercase()))
+    }
+
+    pub(crate) fn of(bytes: &[u8]) -> Self {
+        Self(hex(ring::digest::digest(&SHA256, bytes).as_ref()))
     }
 
     pub(crate) fn of_file(path: &Path) -> io::Result<Self> {
@@ -54,6 +58,38 @@ impl Hasher {
 
     pub(crate) fn finish(&self) -> Sha256 {
         Sha256(hex(self.0.clone().finish().as_ref()))
+    }
+}
+
+/// Hashes all that is read or written through it.
+pub(crate) struct Hashing<S> {
+    stream: S,
+    hasher: Hasher,
+}
+
+impl<S> Hashing<S> {
+    pub(crate) fn new(stream: S) -> Self {
+        Self { stream, hasher: Hasher::default() }
+    }
+
+    pub(crate) fn finish(self) -> (S, Sha256) {
+        (self.stream, self.hasher.finish())
+    }
+}
+
+impl<R: Read> Read for Hashing<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.stream.read(buffer).inspect(|len| self.hasher.update(&buffer[..*len]))
+    }
+}
+
+impl<W: Write> Write for Hashing<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.stream.write(bytes).inspect(|len| self.hasher.update(&bytes[..*len]))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.stream.flush()
     }
 }
 

@@ -6,7 +6,7 @@ use mlb_store::{Checkout, TreeId};
 
 use crate::error::Result;
 use crate::packages::{self, Request};
-use crate::{Fetcher, GitSource, Identity, PackageSource, Spec, UrlSource};
+use crate::{Fetcher, GitSource, Identity, ImageSource, PackageSource, Spec, UrlSource};
 
 /// A source as the recipe has it.
 #[derive(Clone, Debug)]
@@ -14,6 +14,7 @@ pub enum Declared {
     Url(UrlSource),
     Git(GitSource),
     Packages(PackageSource),
+    Image(ImageSource),
 }
 
 impl Declared {
@@ -23,6 +24,7 @@ impl Declared {
             Self::Url(source) => source.spec(),
             Self::Git(source) => source.spec(),
             Self::Packages(source) => source.spec(),
+            Self::Image(source) => source.spec(),
         }
     }
 
@@ -41,6 +43,7 @@ impl Declared {
         Ok(Upstream(match self {
             Self::Url(source) => Kind::Url(source.clone()),
             Self::Git(source) => Kind::Git(source.clone()),
+            Self::Image(source) => Kind::Image(source.clone()),
             Self::Packages(source) => Kind::Packages(source.load(folder, untrusted)?),
         }))
     }
@@ -55,6 +58,7 @@ enum Kind {
     Url(UrlSource),
     Git(GitSource),
     Packages(Request),
+    Image(ImageSource),
 }
 
 impl Upstream {
@@ -63,6 +67,7 @@ impl Upstream {
             Kind::Url(source) => source.spec(),
             Kind::Git(source) => source.spec(),
             Kind::Packages(request) => request.spec(),
+            Kind::Image(source) => source.spec(),
         }
     }
 
@@ -80,6 +85,7 @@ impl Fetcher<'_> {
         match &upstream.0 {
             Kind::Url(source) => Ok(source.sha256.clone().map(Identity::File)),
             Kind::Git(source) => source.identify(self),
+            Kind::Image(source) => source.identify(self).map(Some),
             Kind::Packages(_) => Ok(None),
         }
     }
@@ -94,6 +100,7 @@ impl Fetcher<'_> {
         match &upstream.0 {
             Kind::Url(source) => source.fetch(self, source.sha256.as_ref(), similar),
             Kind::Git(source) => source.fetch(self, None, similar),
+            Kind::Image(source) => source.fetch(self, None, similar),
             Kind::Packages(request) => {
                 request.resolve(self, earlier.map_or(&[], packages::of), similar)
             }
@@ -116,6 +123,15 @@ impl Fetcher<'_> {
             }
             (Kind::Packages(request), Identity::Packages(packages)) => {
                 request.fetch(self, packages, similar)
+            }
+            (Kind::Image(source), Identity::Image { digest, .. }) => {
+                match source.fetch(self, Some(digest), similar)? {
+                    (found, checkout) if found == *identity => Ok(checkout),
+                    _ => Err(crate::Error::new(
+                        "its pin has another config than the image",
+                        "update it",
+                    )),
+                }
             }
             _ => Err(crate::Error::new("its pin is of another kind of source", "update it")),
         }

@@ -54,7 +54,12 @@ impl UrlSource {
         sha256: Option<&Sha256>,
         similar: &[TreeId],
     ) -> Result<(Identity, Checkout)> {
-        let file = fetcher.download(&Wish { mirrors: &self.mirrors, sha256, logins: &[] })?;
+        let file = fetcher.download(&Wish {
+            mirrors: &self.mirrors,
+            sha256,
+            logins: &[],
+            authorization: None,
+        })?;
         let mut import = Import::new(fetcher.store, fetcher.cancel)?;
         match &self.shape {
             Shape::File { name, executable } => import.take_file(

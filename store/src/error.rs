@@ -33,9 +33,6 @@ pub enum Error {
     #[error("{path} cannot be stored: {why}")]
     Unstorable { path: PathBuf, why: String },
 
-    #[error("{0} belongs to a root filesystem, which this version of mlb cannot check out")]
-    NeedsImageSupport(PathBuf),
-
     #[error("the stored copy of tree {0:.12} was edited, so it cannot be pushed; realise it again")]
     ContentLost(TreeId),
 

@@ -31,7 +31,7 @@ pub(crate) fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
 }
 
 /// Does not follow a symlink.
-pub(crate) fn set_mtime(path: &Path, seconds: i64) -> io::Result<()> {
+pub fn set_mtime(path: &Path, seconds: i64) -> io::Result<()> {
     let time = Timespec { tv_sec: seconds, tv_nsec: 0 };
     let times = Timestamps { last_access: time, last_modification: time };
     rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW).map_err(at(path))
@@ -54,7 +54,7 @@ pub(crate) fn start_writeback(file: &fs::File, offset: u64, len: usize) {
 }
 
 /// Removes a file or a whole folder, also where folders in it deny their owner access.
-pub(crate) fn remove_all(path: &Path) -> io::Result<()> {
+pub fn remove_all(path: &Path) -> io::Result<()> {
     let Some(metadata) = if_found(fs::symlink_metadata(path))? else {
         return Ok(());
     };
@@ -130,6 +130,11 @@ pub(crate) fn nanos(seconds: i64, nanoseconds: i64) -> i64 {
 pub(crate) fn now_nanos() -> i64 {
     let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH);
     since_epoch.unwrap_or_default().as_nanos() as i64
+}
+
+/// A later time was set on purpose, and is not a clock's error.
+pub fn far_ahead() -> i64 {
+    now_seconds() + 365 * 24 * 60 * 60
 }
 
 pub(crate) fn now_seconds() -> i64 {

@@ -5,6 +5,7 @@
 
 pub mod cloud;
 mod content;
+mod draft;
 mod error;
 mod format;
 mod fsutil;
@@ -17,17 +18,19 @@ mod trust;
 mod workers;
 
 pub use content::hash_file;
+pub use draft::{Draft, Found, Last};
 pub use error::{Error, Result};
 pub use format::history::{History, StepLabel};
 pub use format::id::{FileId, Key, OutputId, TreeId};
 pub use format::result::{BuildResult, Derivation, Isolation, Output, PlacedTree};
 pub use format::sealed::Sealed;
-pub use format::tree::{EPOCH, Tree};
-pub use fsutil::resolve;
+pub use format::tree::{Blob, Device, EPOCH, FAR_FUTURE, File, Meta, Node, Symlink, Tree};
+pub use fsutil::{far_ahead, remove_all, resolve, set_mtime};
 pub use local::Store;
-pub use local::capture::Capture;
+pub use local::capture::{Capture, Metadata};
 pub use local::checkout::{Checkout, Presence};
 pub use local::copy_out::OutputFolder;
+pub use local::dressing::{Dressing, Wardrobe};
 pub use local::gc::{Collected, Limits};
 pub use local::import::Import;
 pub use local::index::{StepUsage, Use};

@@ -9,7 +9,7 @@ use fs_err::os::unix::fs::OpenOptionsExt;
 
 use crate::format::codec::Record;
 use crate::format::sealed::Signature;
-use crate::{Sealed, fsutil};
+use crate::{BuildResult, Isolation, Sealed, fsutil};
 
 const PUBLIC: &str = "mlb-public-";
 const SECRET: &str = "mlb-secret-";
@@ -112,6 +112,8 @@ pub struct Trust {
     pub signing_key: Option<SecretKey>,
     /// If there are none, everybody is believed. Otherwise these are, and the signing key.
     pub trusted_keys: Vec<PublicKey>,
+    /// What was built unconfined is a miss.
+    pub requires_sandbox: bool,
 }
 
 impl Trust {
@@ -148,8 +150,13 @@ impl Trust {
         if self.signing_key.is_some() { self.signers() } else { self.pull_slots() }
     }
 
-    pub(crate) fn believes<T>(&self, sealed: &Sealed<T>) -> bool {
-        sealed.is_own || self.result_slots().iter().any(|slot| slot.admits(sealed))
+    pub(crate) fn believes(&self, result: &Sealed<BuildResult>) -> bool {
+        self.is_confined_enough(&result.record)
+            && (result.is_own || self.result_slots().iter().any(|slot| slot.admits(result)))
+    }
+
+    pub(crate) fn is_confined_enough(&self, result: &BuildResult) -> bool {
+        !self.requires_sandbox || result.isolation != Isolation::Unconfined
     }
 
     pub(crate) fn seal<T: Record>(&self, record: T) -> Sealed<T> {

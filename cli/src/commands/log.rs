@@ -11,7 +11,7 @@ use crate::json::Reply;
 use crate::problem::Problem;
 use crate::project::Project;
 use crate::settings::Writes;
-use crate::terminal::say;
+use crate::terminal::{self, say};
 
 pub(super) fn log(
     args: &Args,
@@ -19,30 +19,43 @@ pub(super) fn log(
     recipe: &RecipeArgs,
     reply: &mut Reply,
 ) -> Result<(), Problem> {
-    let project = Project::open(
-        args,
-        recipe,
-        &Request { targets: vec![target.into()], ..recipe.request() },
-        Writes::None,
-    )?;
+    let definition = target.split(':').next().unwrap_or(target);
+    let request = Request { targets: vec![definition.into()], ..recipe.request() };
+    let project = Project::open(args, recipe, &request, Writes::None)?;
     let mut report = project.realise(&Options::new(Mode::Inspect), &Cancel::default(), |_| {});
     none_failed(&report)?;
-    let step = &mut report.steps[report.targets[0]];
-    if step.is_source {
+    if report.steps[report.targets[0]].is_source {
         return Err(Problem::in_call(format!("`{target}` is a source, and only steps have logs")));
     }
-    let log = find(&project, step).ok_or_else(|| {
-        Problem::failed(format!("there is no log of `{target}` here or on a remote; `mlb realise --rebuild {target}` writes one"))
-    })?;
+    // A Dockerfile has a log for each `RUN`.
+    let mut logs = Vec::new();
+    for step in report
+        .steps
+        .iter_mut()
+        .filter(|step| !step.is_source && [&step.name, &step.definition].contains(&&target.into()))
+    {
+        step.log = find(&project, step);
+        logs.extend(step.log.clone().map(|log| (step.title.clone(), log)));
+    }
+    if logs.is_empty() {
+        return Err(Problem::failed(format!(
+            "there is no log of `{target}` here or on a remote; `mlb realise --rebuild {definition}` writes one"
+        )));
+    }
     if args.json {
-        step.log = Some(log);
         reply.set_report(&report);
         return Ok(());
     }
-    match io::copy(&mut fs::File::open(log)?, &mut io::stdout()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
+    for (title, log) in &logs {
+        if logs.len() > 1 {
+            terminal::print(format!("==> {title}"));
+        }
+        match io::copy(&mut fs::File::open(log)?, &mut io::stdout()) {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => return Err(error.into()),
+            _ => {}
+        }
     }
+    Ok(())
 }
 
 /// The log for the step's present key, from any tier; or else that of its last run here.

@@ -1,3 +1,4 @@
+mod export;
 mod inspect;
 mod key;
 mod log;
@@ -11,6 +12,7 @@ use crate::problem::Problem;
 pub(crate) fn run(args: &Args, reply: &mut Reply) -> Result<(), Problem> {
     match &args.command {
         Command::Realise(realise) => realise::realise(args, realise, reply),
+        Command::Export(export) => export::export(args, export, reply),
         Command::Lock { update, policy, recipe } => {
             realise::lock(args, update.clone(), policy, recipe, reply)
         }

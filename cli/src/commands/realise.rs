@@ -5,7 +5,7 @@ use std::time::Instant;
 use mlb_core::{Mode, Options, Report, Request, Status, StepReport};
 use mlb_store::{OutputFolder, Remote};
 
-use crate::args::{Args, LockPolicy, Realise, RecipeArgs, Targets};
+use crate::args::{Args, Building, LockPolicy, Realise, RecipeArgs, Targets};
 use crate::json::{Reply, Tier};
 use crate::problem::Problem;
 use crate::project::Project;
@@ -14,13 +14,7 @@ use crate::signals::Interruption;
 use crate::{progress, terminal};
 
 pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<(), Problem> {
-    let (mode, writes) = match (call.dry_run, call.no_build, call.push) {
-        (true, ..) => (Mode::DryRun, Writes::None),
-        (_, no_build, push) => (
-            if no_build { Mode::NoBuild } else { Mode::Build },
-            if push { Writes::Asked } else { Writes::Configured },
-        ),
-    };
+    let writes = if call.dry_run { Writes::None } else { writes(&call.building) };
     let update = Some(call.update.clone()).filter(|names| !names.is_empty());
     let request = Request { update, locked: call.policy.locked, ..call.targets.request() };
     let mut project = Project::open(args, &call.targets.recipe, &request, writes)?;
@@ -34,18 +28,19 @@ pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<
         copy = Some(OutputFolder::claim(folder, &project.store, keep)?);
         project.plan.leave_out(&mlb_store::resolve(folder)?);
     }
+    let usual = project.options(&call.building)?;
     let options = Options {
-        mode,
-        jobs: call.jobs,
+        mode: if call.dry_run { Mode::DryRun } else { usual.mode },
         keep_going: call.keep_going,
         download: !call.no_download,
         rebuild: call.rebuild,
         offline: call.policy.offline,
-        ignore_store: false,
+        ..usual
     };
     let (report, verdict) = run(&project, &options, reply)?;
     if call.dry_run {
-        return verdict.and_then(|()| if call.no_build { none_missing(&report) } else { Ok(()) });
+        return verdict
+            .and_then(|()| if call.building.no_build { none_missing(&report) } else { Ok(()) });
     }
 
     let targets: Vec<&StepReport> = report.targets.iter().map(|id| &report.steps[*id]).collect();
@@ -113,18 +108,34 @@ pub(super) fn pull(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<
     }
 }
 
+pub(super) fn writes(building: &Building) -> Writes {
+    if building.push { Writes::Asked } else { Writes::Configured }
+}
+
 fn open(args: &Args, targets: &Targets, writes: Writes) -> Result<Project, Problem> {
     Project::open(args, &targets.recipe, &targets.request(), writes)
 }
 
 /// The report comes with the verdict, since a run that failed still has results.
-fn run(
+type Ran = (Report, Result<(), Problem>);
+
+fn run(project: &Project, options: &Options, reply: &mut Reply) -> Result<Ran, Problem> {
+    let interruption = Interruption::watch()?;
+    let report = run_watched(project, options, &interruption, reply);
+    let verdict = match interruption.end() {
+        Some(signal) => Err(Problem::interrupted(signal)),
+        None => none_failed(&report),
+    };
+    Ok((report, verdict))
+}
+
+pub(super) fn run_watched(
     project: &Project,
     options: &Options,
+    interruption: &Interruption,
     reply: &mut Reply,
-) -> Result<(Report, Result<(), Problem>), Problem> {
+) -> Report {
     let started = Instant::now();
-    let interruption = Interruption::watch()?;
     let report = project.realise(options, &interruption.cancel, progress::show);
     let traffic = project.remotes.iter().map(Remote::traffic).chain([report.upstream]).sum();
     if let (Some(limit), true) =
@@ -137,11 +148,7 @@ fn run(
     reply.set("tiers", serde_json::json!(tiers));
     reply.set_report(&report);
     reply.set_traffic(traffic);
-    let verdict = match interruption.end() {
-        Some(signal) => Err(Problem::interrupted(signal)),
-        None => none_failed(&report),
-    };
-    Ok((report, verdict))
+    report
 }
 
 pub(super) fn none_failed(report: &Report) -> Result<(), Problem> {
@@ -152,7 +159,7 @@ pub(super) fn none_failed(report: &Report) -> Result<(), Problem> {
     if failures.is_empty() { Ok(()) } else { Err(Problem::failed(failures.join("\n       "))) }
 }
 
-fn none_missing(report: &Report) -> Result<(), Problem> {
+pub(super) fn none_missing(report: &Report) -> Result<(), Problem> {
     let missing = report.steps.iter().filter(|step| step.status == Status::Missing);
     let titles: Vec<_> = missing.map(|step| step.title.as_str()).collect();
     if titles.is_empty() {

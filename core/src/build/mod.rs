@@ -1,22 +1,34 @@
 //! Building one derivation: run its script in the sandbox, and take `$out` into the store.
 
+mod accounts;
+mod copy;
+mod floor;
+mod in_image;
 mod log;
-mod request;
+mod on_host;
 mod secrets;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use mlb_store::{Cancel, Capture, Checkout, Key, Store, TreeId};
+use mlb_fetchers::ImageConfig;
+use mlb_store::{
+    Cancel, Capture, Checkout, Import, Key, Metadata, PlacedTree, Store, TreeId, Wardrobe,
+};
 
+use self::floor::Floor;
 use self::log::Log;
 use self::secrets::{Masked, Secrets};
+use crate::dockerfile::action::{Action, RunMount};
+use crate::host::gpus::Gpus;
+use crate::host::ids::Ids;
 use crate::host::network::NetworkSettings;
 use crate::host::system::System;
 use crate::host::tools::Tool;
 use crate::host::{Host, guard, machine};
-use crate::plan::Step;
-use crate::sandbox::{self, Ending};
+use crate::plan::{NodeId, Step};
+use crate::sandbox::{Confinement, Ending, Launcher, Mount, OUTPUT, WARDROBE, layout};
 
 /// Why a source or step has no result.
 #[derive(Clone, Debug)]
@@ -47,26 +59,57 @@ impl From<std::io::Error> for Failure {
     }
 }
 
-/// The cores and bytes of memory that a step may use.
+/// What a step may use.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Share {
     pub(crate) cpus: u32,
+    /// In bytes.
     pub(crate) memory: u64,
+    /// A bit for each of the machine's.
+    pub(crate) gpus: u64,
+}
+
+pub(crate) struct Input {
+    pub(crate) id: NodeId,
+    pub(crate) place: String,
+    pub(crate) is_image: bool,
+    pub(crate) checkout: Checkout,
+}
+
+/// What a step needs of the rest of the graph.
+pub(crate) struct Materials {
+    pub(crate) base: Option<Checkout>,
+    pub(crate) root: Option<Checkout>,
+    /// Those that are visible.
+    pub(crate) inputs: Vec<Input>,
+    pub(crate) runtime: BTreeMap<String, PlacedTree>,
+    pub(crate) base_config: Option<ImageConfig>,
+    /// Of the image that it runs in.
+    pub(crate) config: ImageConfig,
+}
+
+/// What a step gets from its caller, outside its key.
+struct Provisions {
+    secrets: Secrets,
+    network: NetworkSettings,
 }
 
 pub(crate) struct Job<'a> {
     pub(crate) name: &'a str,
     pub(crate) step: &'a Step,
     pub(crate) key: Key,
-    pub(crate) base: Option<Checkout>,
-    /// Each visible input with its place.
-    pub(crate) inputs: Vec<(String, Checkout)>,
+    pub(crate) action: Option<&'a Action>,
+    pub(crate) materials: &'a Materials,
     pub(crate) tools: &'a [&'a Tool],
     /// Trees that probably share files with the output.
     pub(crate) similar: Vec<TreeId>,
     pub(crate) share: Share,
+    pub(crate) gpus: &'a Gpus,
+    pub(crate) confinement: Confinement,
+    pub(crate) ids: &'a Ids,
+    pub(crate) pool: &'a dyn Fn() -> Result<PathBuf, Failure>,
     pub(crate) project: &'a Path,
-    pub(crate) system: &'a System,
+    pub(crate) system: &'a dyn Fn() -> &'a System,
     pub(crate) host: &'a Host,
     pub(crate) store: &'a Store,
     pub(crate) cancel: &'a Cancel,
@@ -75,11 +118,48 @@ pub(crate) struct Job<'a> {
 
 impl Job<'_> {
     pub(crate) fn build(&self) -> Result<Checkout, Failure> {
+        let Materials { base, root, .. } = self.materials;
+        let base_or_scratch =
+            || base.clone().map_or_else(|| Import::new(self.store, self.cancel)?.finish(&[]), Ok);
+        match self.action {
+            Some(Action::Copy(copy)) => self.copy(&base_or_scratch()?, copy),
+            Some(Action::MakeFolder { path, user }) => {
+                self.make_folder(&base_or_scratch()?, path, user)
+            }
+            _ if !self.step.runs_a_command() => Ok(base_or_scratch()?),
+            _ if self.step.view.is_image() => self.run(Some(&base_or_scratch()?)),
+            _ => self.run(root.as_ref()),
+        }
+    }
+
+    fn run_mounts(&self) -> &[RunMount] {
+        match self.action {
+            Some(Action::Run(run)) => &run.mounts,
+            _ => &[],
+        }
+    }
+
+    fn provisions(&self, image: Option<&Checkout>) -> std::io::Result<Provisions> {
         let spec = &self.step.spec;
-        let mut secrets = Secrets::gather(&spec.secrets, self.host, self.project)?;
-        let network =
-            if spec.network { NetworkSettings::of(self.host) } else { NetworkSettings::default() };
+        let mut secrets = match self.action {
+            Some(_) => {
+                Secrets::for_mounts(self.run_mounts(), &spec.secrets, self.host, self.project)?
+            }
+            None => Secrets::gather(&spec.secrets, self.host, self.project)?,
+        };
+        let network = match (spec.network, image) {
+            (false, _) => NetworkSettings::default(),
+            (true, Some(image)) => NetworkSettings::in_image(self.host, image),
+            (true, None) => NetworkSettings::on_host(self.host, &self.own_folders().home),
+        };
         secrets.add_passwords(&network.passwords);
+        Ok(Provisions { secrets, network })
+    }
+
+    /// In `image`, or else on the host's root.
+    fn run(&self, image: Option<&Checkout>) -> Result<Checkout, Failure> {
+        let given = self.provisions(image)?;
+        let Provisions { secrets, network } = &given;
         let private = || {
             secrets.to_mask().chain(network.proxies.iter().map(|text| text.clone().into_bytes()))
         };
@@ -87,7 +167,7 @@ impl Job<'_> {
         let file = self.store.create_log(self.key)?;
         let log_path = file.path().to_owned();
         let mut log = Masked::new(Log::new(file), private());
-        let built = self.attempts(&secrets, &network, &mut log);
+        let built = self.attempts(image, &given, &mut log);
         if let (Some(flag), false) = (log.finish()?.native_flag, self.step.is_keyed_by_cpu) {
             (self.warn)(machine::native_warning(self.name, flag));
         }
@@ -98,35 +178,74 @@ impl Job<'_> {
             let tail = log::tail(&log_path)?;
             let mut message = Masked::new(Vec::new(), private());
             write!(message, "{}", failure.message)?;
-            if let Some(program) = guard::not_found_in(&tail) {
-                write!(message, "; a step sees the host's {program} only if it declares it: tools = [\"{program}\"]")?;
+            if let Some(hint) = self.hint(&tail) {
+                write!(message, "; {hint}")?;
             }
-            Err(Failure { message: String::from_utf8_lossy(&message.finish()?).into_owned(), tail,
-                log: Some(log_path), ..failure })
+            Err(Failure {
+                message: String::from_utf8_lossy(&message.finish()?).into_owned(),
+                tail,
+                log: Some(log_path),
+                ..failure
+            })
         })
+    }
+
+    /// What the end of a failed step's log suggests.
+    fn hint(&self, tail: &str) -> Option<String> {
+        const OF_OTHER_IDS: [&str; 6] =
+            ["sudo:", "chown", "ownership", "setgroups", "setuid", "Invalid argument"];
+        if !self.step.runs_in_image() {
+            let program = guard::not_found_in(tail)?;
+            Some(format!(
+                "a step sees the host's {program} only if it declares it: tools = [\"{program}\"]"
+            ))
+        } else if *self.ids == Ids::One && OF_OTHER_IDS.iter().any(|word| tail.contains(word)) {
+            Some(
+                "here a step has only one user id, so it can neither give a file to another user nor use sudo. Install \
+                 newuidmap (the package uidmap) and run `sudo usermod --add-subuids 100000-165535 --add-subgids 100000-165535 $USER`"
+                    .into(),
+            )
+        } else {
+            let may_lack_proc = ["/proc", "/dev/fd", "/dev/std", "shared libraries"]
+                .iter()
+                .any(|word| tail.contains(word));
+            (self.confinement == Confinement::None && may_lack_proc).then(|| {
+                format!(
+                    "without namespaces an image has no /proc; {}",
+                    layout::HOW_TO_ALLOW_NAMESPACES
+                )
+            })
+        }
     }
 
     fn attempts(
         &self,
-        secrets: &Secrets,
-        network: &NetworkSettings,
+        image: Option<&Checkout>,
+        given: &Provisions,
         log: &mut dyn Write,
     ) -> Result<Checkout, Failure> {
         let spec = &self.step.spec;
+        let caches = self.run_mounts().iter().filter_map(|mount| match mount {
+            RunMount::Cache { id, access, .. } => Some(self.cache_name(id, *access)),
+            _ => None,
+        });
+        // In one order everywhere, so that no two steps wait for each other.
+        let turns = caches
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .map(|name| self.store.lock_upstream(&name, self.cancel));
+        let _turns = turns.collect::<Result<Vec<_>, _>>()?;
+        let launcher = Launcher { host: self.host, cancel: self.cancel };
         let mut retries = 0;
         loop {
             let scratch = self.store.scratch()?;
-            let request = self.request(scratch.path(), secrets, network)?;
-            let message = match sandbox::run(
-                &self.host.executable,
-                &request,
-                spec.timeout,
-                self.cancel,
-                log,
-            )? {
-                Ending::Exited(0) => {
-                    return self.capture(&scratch.path().join(request::OUTPUT), secrets);
-                }
+            let floor = Floor { path: scratch.path(), confinement: self.confinement };
+            let request = match image {
+                Some(image) => self.request_in_image(image, &floor, given)?,
+                None => self.request_on_host(&floor, given)?,
+            };
+            let message = match launcher.run(&request, spec.timeout, log)? {
+                Ending::Exited(0) => return self.capture(scratch.path(), image, &given.secrets),
                 Ending::Exited(137) => {
                     "its script was killed (exit status 137), perhaps for lack of memory".into()
                 }
@@ -145,7 +264,52 @@ impl Job<'_> {
         }
     }
 
-    fn capture(&self, folder: &Path, secrets: &Secrets) -> Result<Checkout, Failure> {
+    /// What comes before all variables that are in the key.
+    fn unkeyed_env(&self, given: &Provisions) -> BTreeMap<String, String> {
+        let passed = self.step.spec.pass_env.iter();
+        let mut env = given.network.env.clone();
+        env.extend(
+            passed.filter_map(|passed| Some((passed.name.clone(), passed.value_on(self.host)?))),
+        );
+        env.extend(given.secrets.env.clone());
+        env.insert("MLB_CPUS".into(), self.share.cpus.to_string());
+        env.insert("MLB_MEMORY".into(), self.share.memory.to_string());
+        env
+    }
+
+    /// A script's `env`, `out` and `PATH`, which has `tools` (empty, or ending in a colon) before the `system`'s.
+    fn add_own_env(&self, env: &mut BTreeMap<String, String>, system: &str, tools: &str) {
+        let (spec, view) = (&self.step.spec, &self.step.view);
+        env.extend(spec.env.clone());
+        let inputs =
+            self.materials.inputs.iter().filter(|input| !input.is_image).map(|input| &input.place);
+        let places = (!view.is_image()).then_some(&view.place).into_iter().chain(inputs);
+        let bins: String = places.map(|place| format!("{place}/bin:")).collect();
+        let rest = spec.env.get("PATH").map_or(system, String::as_str);
+        env.insert("PATH".into(), format!("{bins}{tools}{rest}"));
+        env.insert("out".into(), view.place.clone());
+    }
+
+    fn gpu_mounts(&self, folder: &Path, env: &mut BTreeMap<String, String>) -> Vec<Mount> {
+        self.gpus.mounts(self.share.gpus, &folder.join("gpu"), self.confinement, env)
+    }
+
+    fn capture(
+        &self,
+        scratch: &Path,
+        image: Option<&Checkout>,
+        secrets: &Secrets,
+    ) -> Result<Checkout, Failure> {
+        let (folder, image) = (&scratch.join(OUTPUT), image.filter(|_| self.step.view.is_image()));
+        let wardrobe = image.map(|_| Wardrobe::load(&scratch.join(WARDROBE))).transpose()?;
+        let metadata = match (wardrobe.as_ref().zip(image), self.ids) {
+            (None, _) => Metadata::Plain,
+            (Some((wardrobe, image)), Ids::One) => {
+                let user = self.account(image)?.user;
+                Metadata::OneOwner(wardrobe, user.uid, user.gid)
+            }
+            (Some((wardrobe, _)), _) => Metadata::Whole(wardrobe),
+        };
         let globs = &self.step.spec.exclude;
         let exclude = |path: &Path, is_folder| globs.matches(path, is_folder);
         let veto = |path: &Path| {
@@ -154,7 +318,9 @@ impl Job<'_> {
         };
         Ok(self.store.capture(&Capture {
             folder,
-            base: self.base.as_ref().map(|base| &base.tree),
+            base: image.or(self.materials.base.as_ref()).map(|base| &base.tree),
+            is_overlay: self.confinement == Confinement::Namespaces,
+            metadata,
             exclude: (!globs.is_empty()).then_some(&exclude),
             veto: (!secrets.is_empty()).then_some(&veto),
             similar: &self.similar,

@@ -8,9 +8,10 @@ use std::path::Path;
 use fs_err as fs;
 use memchr::memmem;
 
+use crate::dockerfile::action::RunMount;
 use crate::host::Host;
-use crate::recipe::step::{Passed, Secret};
-use crate::sandbox::{Mount, layout};
+use crate::recipe::step::{Passed, Secret, SecretSource};
+use crate::sandbox::{Access, Mount, Source, layout};
 
 const MAX_FILE: u64 = 1 << 20;
 /// Shorter text turns up in innocent files, so only logs are searched for it.
@@ -23,10 +24,36 @@ impl Passed {
     }
 }
 
+impl Secret {
+    fn value(&self, host: &Host, project: &Path) -> io::Result<Vec<u8>> {
+        match &self.source {
+            SecretSource::Variable(variable) => {
+                variable.value_on(host).map(String::into_bytes).ok_or_else(|| {
+                    let name = &variable.name;
+                    io::Error::other(format!(
+                        "the secret {name} is not set; export it, or remove it from `secrets`"
+                    ))
+                })
+            }
+            SecretSource::File(written) => {
+                let mut content = Vec::new();
+                let file = fs::File::open(host.locate(written, project))?;
+                if file.take(MAX_FILE + 1).read_to_end(&mut content)? as u64 > MAX_FILE {
+                    return Err(io::Error::other(format!(
+                        "the secret {written} is larger than 1 MiB; use `host_paths` for it"
+                    )));
+                }
+                Ok(content)
+            }
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Secrets {
     pub(super) env: BTreeMap<String, String>,
-    pub(super) mounts: Vec<Mount>,
+    /// By their ids.
+    files: BTreeMap<String, Vec<u8>>,
     /// Each secret's name and value.
     values: Vec<(String, Vec<u8>)>,
 }
@@ -35,37 +62,50 @@ impl Secrets {
     pub(super) fn gather(secrets: &[Secret], host: &Host, project: &Path) -> io::Result<Self> {
         let mut gathered = Self::default();
         for secret in secrets {
-            let (name, value) = match secret {
-                Secret::Variable(variable) => {
-                    let name = &variable.name;
-                    let unset = || {
-                        io::Error::other(format!(
-                            "the secret {name} is not set; export it, or remove it from `secrets`"
-                        ))
-                    };
-                    let value = variable.value_on(host).ok_or_else(unset)?;
-                    gathered.env.insert(name.clone(), value.clone());
-                    (name, value.into_bytes())
+            let (id, value) = (secret.id.clone(), secret.value(host, project)?);
+            gathered.values.push((id.clone(), value.trim_ascii().to_vec()));
+            match secret.source {
+                SecretSource::Variable(_) => {
+                    _ = gathered.env.insert(id, String::from_utf8_lossy(&value).into_owned())
                 }
-                Secret::File(written) => {
-                    let path = host.locate(written, project);
-                    let mut content = Vec::new();
-                    if fs::File::open(&path)?.take(MAX_FILE + 1).read_to_end(&mut content)? as u64
-                        > MAX_FILE
-                    {
-                        return Err(io::Error::other(format!(
-                            "the secret {written} is larger than 1 MiB; use `host_paths` for it"
-                        )));
-                    }
-                    let target =
-                        Path::new(layout::SECRETS).join(path.file_name().unwrap_or_default());
-                    gathered.mounts.push(Mount::file(target, content.clone()));
-                    (written, content)
-                }
-            };
-            gathered.values.push((name.clone(), value.trim_ascii().to_vec()));
+                SecretSource::File(_) => _ = gathered.files.insert(id, value),
+            }
         }
         Ok(gathered)
+    }
+
+    /// A `RUN` gets only those that it mounts.
+    pub(super) fn for_mounts(
+        mounts: &[RunMount],
+        secrets: &[Secret],
+        host: &Host,
+        project: &Path,
+    ) -> io::Result<Self> {
+        let mut gathered = Self::default();
+        for mount in mounts {
+            let RunMount::Secret { id, is_required, .. } = mount else { continue };
+            if let Some(secret) = secrets.iter().find(|secret| secret.id == *id) {
+                let value = secret.value(host, project)?;
+                gathered.values.push((id.clone(), value.trim_ascii().to_vec()));
+                gathered.files.insert(id.clone(), value);
+            } else if *is_required {
+                return Err(io::Error::other(format!(
+                    "it requires the secret {id}; give it with --secret id={id},src=FILE, or in the step's `secrets`"
+                )));
+            }
+        }
+        Ok(gathered)
+    }
+
+    pub(super) fn mounted(&self, id: &str) -> Option<&[u8]> {
+        self.files.get(id).map(Vec::as_slice)
+    }
+
+    pub(super) fn mounts(&self, access: Access) -> impl Iterator<Item = Mount> {
+        self.files.iter().map(move |(id, content)| {
+            let name = Path::new(id).file_name().unwrap_or("secret".as_ref());
+            Mount::new(Path::new(layout::SECRETS).join(name), Source::File(content.clone(), access))
+        })
     }
 
     pub(super) fn add_passwords(&mut self, passwords: &[String]) {

@@ -1,6 +1,8 @@
 //! What mlb needs to know of the machine that it runs on.
 
+pub(crate) mod gpus;
 pub(crate) mod guard;
+pub(crate) mod ids;
 pub(crate) mod installation;
 pub(crate) mod machine;
 pub(crate) mod network;

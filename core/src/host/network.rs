@@ -1,19 +1,20 @@
 //! The caller's proxy, certificate and mirror settings, for steps with `network`. They say how to
 //! reach packages, not which, so they stay out of keys.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use mlb_store::{Checkout, Node};
+
 use super::Host;
-use crate::sandbox::{Mount, layout};
+use crate::sandbox::layout::{self, IN_IMAGE};
+use crate::sandbox::{Mount, Source};
 
 const PROXIES: [&str; 4] = ["http_proxy", "https_proxy", "ftp_proxy", "all_proxy"];
-const VARIABLES: &[&str] = &[
-    "no_proxy",
-    "NO_PROXY",
+/// Each names a file of certificates.
+const BUNDLES: &[&str] = &[
     "SSL_CERT_FILE",
-    "SSL_CERT_DIR",
     "CURL_CA_BUNDLE",
     "REQUESTS_CA_BUNDLE",
     "GIT_SSL_CAINFO",
@@ -21,6 +22,20 @@ const VARIABLES: &[&str] = &[
     "AWS_CA_BUNDLE",
     "CARGO_HTTP_CAINFO",
     "PIP_CERT",
+    "CONDA_SSL_VERIFY",
+    "MAMBA_SSL_VERIFY",
+];
+/// Where distributions keep theirs.
+const SYSTEM_BUNDLES: [&str; 3] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+];
+const MAX_BUNDLE: u64 = 16 << 20;
+const VARIABLES: &[&str] = &[
+    "no_proxy",
+    "NO_PROXY",
+    "SSL_CERT_DIR",
     "PIP_CLIENT_CERT",
     "PIP_INDEX_URL",
     "PIP_EXTRA_INDEX_URL",
@@ -38,9 +53,7 @@ const VARIABLES: &[&str] = &[
     "UV_NATIVE_TLS",
     "UV_INSECURE_HOST",
     "CONDA_CHANNEL_ALIAS",
-    "CONDA_SSL_VERIFY",
     "MAMBA_CHANNEL_ALIAS",
-    "MAMBA_SSL_VERIFY",
     "NPM_CONFIG_REGISTRY",
     "npm_config_registry",
     "GOPROXY",
@@ -75,59 +88,112 @@ pub(crate) struct NetworkSettings {
     pub(crate) proxies: Vec<String>,
     /// From URLs in the settings. They are treated as secrets.
     pub(crate) passwords: Vec<String>,
+    /// The host's files are shown under this folder, and not at their own paths.
+    shown_under: Option<String>,
+}
+
+pub(crate) fn is_proxy_variable(name: &str) -> bool {
+    name.eq_ignore_ascii_case("no_proxy")
+        || PROXIES.iter().any(|proxy| name.eq_ignore_ascii_case(proxy))
 }
 
 impl NetworkSettings {
-    pub(crate) fn of(host: &Host) -> Self {
+    pub(crate) fn on_host(host: &Host, home: &str) -> Self {
         let mut settings = Self::default();
+        settings.take_variables(host, VARIABLES.iter().chain(BUNDLES).copied());
+        let in_home = [".pip/pip.conf", ".config/pip/pip.conf", ".condarc"];
+        settings.take_configs(host, in_home.map(|file| Path::new(home).join(file)));
+        settings
+    }
+
+    /// No file of the image is covered, and its own settings come before these.
+    pub(crate) fn in_image(host: &Host, image: &Checkout) -> Self {
+        let mut settings =
+            Self { shown_under: Some(format!("{IN_IMAGE}/host")), ..Self::default() };
+        settings
+            .take_variables(host, VARIABLES.iter().copied().filter(|name| *name != "SSL_CERT_DIR"));
+        let pip = "/etc/xdg/pip/pip.conf";
+        settings.take_configs(host, [pip, pip, "/var/lib/conda/.condarc"].map(PathBuf::from));
+
+        let of_host = BUNDLES.iter().filter_map(|name| host.variable(name)).chain(SYSTEM_BUNDLES);
+        let of_image =
+            SYSTEM_BUNDLES.iter().filter_map(|path| match image.tree.follow(Path::new(path))? {
+                (real, Node::File(_)) => Some(image.path.join(real)),
+                _ => None,
+            });
+        let files: BTreeSet<_> =
+            of_host.filter_map(|path| fs::canonicalize(path).ok()).chain(of_image).collect();
+        let small = files
+            .iter()
+            .filter(|file| file.metadata().is_ok_and(|found| found.len() <= MAX_BUNDLE));
+        let certificates: Vec<_> = small.filter_map(|file| fs::read(file).ok()).collect();
+        if !certificates.is_empty() {
+            let bundle = format!("{IN_IMAGE}/certificates.pem");
+            settings.env.extend(BUNDLES.iter().map(|name| ((*name).into(), bundle.clone())));
+            settings.mounts.push(Mount::file(bundle, certificates.join(&b'\n')));
+        }
+        settings
+    }
+
+    fn take_variables<'a>(&mut self, host: &Host, names: impl Iterator<Item = &'a str>) {
         let proxies: Vec<String> =
             PROXIES.iter().flat_map(|name| [(*name).to_owned(), name.to_uppercase()]).collect();
-        for name in proxies.iter().map(String::as_str).chain(VARIABLES.iter().copied()) {
-            if let Some(value) = host.variable(name) {
-                settings.env.insert(name.into(), value.into());
-                settings.follow(value);
+        self.proxies
+            .extend(proxies.iter().filter_map(|name| host.variable(name)).map(str::to_owned));
+        for name in proxies.into_iter().chain(names.map(Into::into)) {
+            if let Some(value) = host.variable(&name).map(|value| self.follow(value)) {
+                self.env.insert(name, value);
             }
         }
-        settings
-            .proxies
-            .extend(proxies.iter().filter_map(|name| host.variable(name)).map(str::to_owned));
-
-        let in_home = |file| host.home().map(|home| home.join(file));
-        let config =
-            host.variable("XDG_CONFIG_HOME").map(PathBuf::from).or_else(|| in_home(".config"));
-        let named = |variable| host.variable(variable).map(PathBuf::from);
-        settings.copy_config(in_home(".pip/pip.conf"), ".pip/pip.conf", PIP_KEYS);
-        settings.copy_config(
-            named("PIP_CONFIG_FILE").or(config.map(|config| config.join("pip/pip.conf"))),
-            ".config/pip/pip.conf",
-            PIP_KEYS,
-        );
-        settings.copy_config(
-            named("CONDARC").or_else(|| in_home(".condarc")),
-            ".condarc",
-            CONDA_KEYS,
-        );
-        settings
     }
 
-    fn copy_config(&mut self, file: Option<PathBuf>, in_home: &str, keys: &[&str]) {
-        if let Some(text) = file.and_then(|file| fs::read_to_string(file).ok()) {
-            let kept = only_keys(&text, keys);
-            self.follow(&kept);
-            self.mounts.push(Mount::file(Path::new(layout::HOME).join(in_home), kept));
+    /// pip's older and newer file, and conda's, go to these `targets`.
+    fn take_configs(&mut self, host: &Host, targets: [PathBuf; 3]) {
+        let in_home = |file| host.home().map(|home| home.join(file));
+        let named = |variable| host.variable(variable).map(PathBuf::from);
+        let config = named("XDG_CONFIG_HOME").or_else(|| in_home(".config"));
+        let files = [
+            (in_home(".pip/pip.conf"), PIP_KEYS),
+            (
+                named("PIP_CONFIG_FILE").or(config.map(|config| config.join("pip/pip.conf"))),
+                PIP_KEYS,
+            ),
+            (named("CONDARC").or_else(|| in_home(".condarc")), CONDA_KEYS),
+        ];
+        for ((file, keys), target) in files.into_iter().zip(targets) {
+            if let Some(text) = file.and_then(|file| fs::read_to_string(file).ok()) {
+                let kept = self.follow(&only_keys(&text, keys));
+                self.mounts.push(Mount::file(target, kept));
+            }
         }
     }
 
-    /// Shows the files that a setting names, and notes the passwords in its URLs.
-    fn follow(&mut self, setting: &str) {
-        let words = setting.split(|c: char| c.is_whitespace() || "=\"'".contains(c));
-        for word in words.chain([setting]) {
-            let path = Path::new(word.strip_prefix("file://").unwrap_or(word));
-            if path.is_absolute()
-                && !layout::would_be_covered_by(path)
-                && let Ok(real) = path.canonicalize()
-            {
-                self.mounts.extend(Mount::host_by_both_names(path, real));
+    /// Shows the files that a setting names, and notes the passwords in its URLs. Gives the setting
+    /// as the step needs it.
+    fn follow(&mut self, setting: &str) -> String {
+        let ends_word = |c: char| c.is_whitespace() || "=\"'".contains(c);
+        // A whole value may be one path with spaces.
+        let is_one_path = setting.starts_with('/') && Path::new(setting).exists();
+        let mut rewritten = String::new();
+        for piece in setting.split_inclusive(|c| !is_one_path && ends_word(c)) {
+            let word = piece.trim_end_matches(|c| !is_one_path && ends_word(c));
+            let (scheme, path) =
+                word.strip_prefix("file://").map_or(("", word), |path| ("file://", path));
+            let is_showable =
+                path.starts_with('/') && !layout::would_be_covered_by(Path::new(path));
+            match (fs::canonicalize(path).ok().filter(|_| is_showable), &self.shown_under) {
+                (Some(real), Some(folder)) => {
+                    let target = format!("{folder}{}", real.display());
+                    rewritten.extend([scheme, &target, &piece[word.len()..]]);
+                    self.mounts.push(Mount::new(target, Source::Host(real)));
+                }
+                (real, _) => {
+                    rewritten += piece;
+                    self.mounts.extend(
+                        real.into_iter()
+                            .flat_map(|real| Mount::host_by_both_names(Path::new(path), real)),
+                    );
+                }
             }
             let authority = word.split_once("://").and_then(|(_, rest)| rest.split('/').next());
             if let Some((login, _)) = authority.and_then(|authority| authority.rsplit_once('@')) {
@@ -135,6 +201,7 @@ impl NetworkSettings {
                     .push(login.split_once(':').map_or(login, |(_, password)| password).to_owned());
             }
         }
+        rewritten
     }
 }
 

@@ -62,17 +62,23 @@ impl System {
     }
 
     pub(crate) fn mounts(&self, network: bool) -> Vec<Mount> {
-        let of_host = |file| {
-            if network { fs::read_to_string(file).unwrap_or_default() } else { String::new() }
-        };
-        let hosts = format!(
-            "127.0.0.1 localhost {}\n::1 localhost\n{}",
-            layout::HOST_NAME,
-            of_host("/etc/hosts")
-        );
-        let resolver = replace("/etc/resolv.conf", of_host("/etc/resolv.conf"));
-        self.mounts.iter().cloned().chain(replace("/etc/hosts", hosts)).chain(resolver).collect()
+        let names =
+            name_files(network).into_iter().filter_map(|(file, content)| replace(file, content));
+        self.mounts.iter().cloned().chain(names).collect()
     }
+}
+
+/// The files by which a step finds hosts, each with its content.
+pub(crate) fn name_files(network: bool) -> [(&'static str, String); 2] {
+    let of_host = |file| {
+        if network { fs::read_to_string(file).unwrap_or_default() } else { String::new() }
+    };
+    let hosts = format!(
+        "127.0.0.1 localhost {}\n::1 localhost\n{}",
+        layout::HOST_NAME,
+        of_host("/etc/hosts")
+    );
+    [("/etc/hosts", hosts), ("/etc/resolv.conf", of_host("/etc/resolv.conf"))]
 }
 
 /// Covers a file that the host has. If it is a symlink, say into `/run`, its target is made.
@@ -89,7 +95,7 @@ fn hide_private(folder: &Path, depth: u32, mounts: &mut Vec<Mount>) {
         let Ok(metadata) = entry.metadata() else { continue };
         match (metadata.is_dir(), metadata.mode() & 0o004 != 0) {
             (true, true) if depth > 1 => hide_private(&entry.path(), depth - 1, mounts),
-            (true, false) => mounts.push(Mount::new(entry.path(), Source::Empty)),
+            (true, false) => mounts.push(Mount::empty(entry.path())),
             (false, false) if metadata.len() > 0 => mounts.push(Mount::file(entry.path(), "")),
             _ => {}
         }

@@ -21,6 +21,8 @@ pub(crate) struct Locking {
     /// Recipes in one folder share its lock, so names from any but `mlb.toml` begin with this.
     prefix: String,
     updated_sources: BTreeSet<String>,
+    /// Their bases and downloads are resolved again.
+    updated_dockerfiles: BTreeSet<String>,
     /// Sources of which this run has every spec that can be asked for, so other pins are stale.
     complete: BTreeSet<String>,
     /// For `mlb lock`: the names that may have something in the lock.
@@ -46,6 +48,7 @@ impl Locking {
                 format!("{recipe_name}:")
             },
             updated_sources: BTreeSet::new(),
+            updated_dockerfiles: BTreeSet::new(),
             complete: BTreeSet::new(),
             defined: BTreeSet::new(),
         };
@@ -83,7 +86,12 @@ impl Locking {
             {
                 self.updated_sources.insert(name.clone());
             }
-            recipe::Spec::Step(step) if step.network || definition.has_expression_in("network") => {
+            recipe::Spec::Step(step)
+                if step.network
+                    || step.dockerfile.is_some()
+                    || definition.has_expression_in("network") =>
+            {
+                self.updated_dockerfiles.extend(step.dockerfile.map(|_| name.clone()));
                 let moment = format!("{:?} {}", std::time::SystemTime::now(), std::process::id());
                 self.new_salts
                     .insert(self.name_of(name), format!("{:.16}", FileId::of(moment.as_bytes())));
@@ -105,7 +113,7 @@ impl Locking {
     }
 
     pub(crate) fn updates(&self, source: &str) -> bool {
-        self.updated_sources.contains(source)
+        self.updated_sources.contains(source) || self.updated_dockerfiles.contains(source)
     }
 
     pub(crate) fn is_complete(&self, source: &str) -> bool {
@@ -126,9 +134,9 @@ impl Locking {
         let Work::Pinned(source) = &node.work else { return None };
         match &source.content {
             Content::Loaded(upstream) => self.pin_for(node, &upstream.spec()),
-            Content::InSource(_) if !source.is_locked || self.updates(&node.name) => None,
+            Content::InSource(_) if !source.is_locked || self.updates(&node.definition) => None,
             Content::InSource(_) => self.lock.find_unread(
-                &self.name_of(&node.name),
+                &self.name_of(&node.definition),
                 &source.declared.spec(),
                 container?,
             ),
@@ -138,13 +146,15 @@ impl Locking {
     pub(crate) fn pin_for(&self, node: &Node, spec: &Spec) -> Option<&Entry> {
         let is_locked = matches!(&node.work, Work::Pinned(source) if source.is_locked);
         self.lock
-            .find(&self.name_of(&node.name), spec)
-            .filter(|_| is_locked && !self.updates(&node.name))
+            .find(&self.name_of(&node.definition), spec)
+            .filter(|_| is_locked && !self.updates(&node.definition))
     }
 
     pub(super) fn check(&self, nodes: &[Node]) -> Checked<()> {
-        if let Some(unused) =
-            self.updated_sources.iter().find(|name| nodes.iter().all(|node| node.name != **name))
+        if let Some(unused) = self
+            .updated_sources
+            .iter()
+            .find(|name| nodes.iter().all(|node| node.definition != **name))
         {
             let remedy = format!("run `mlb lock --update {unused}`");
             return Err(Mistake::new(

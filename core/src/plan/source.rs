@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use mlb_fetchers::{Declared, Ecosystem, List, PackageSource, PathSource, PythonVersion, Upstream};
+use mlb_fetchers::{
+    Declared, Ecosystem, List, PackageSource, PathRules, PathSource, PythonVersion, Rules, Upstream,
+};
 
 use super::NodeId;
 use crate::host::{Host, ask};
@@ -63,9 +65,7 @@ pub(super) fn path(
         name: name.text.clone(),
         path: found,
         project,
-        include,
-        exclude,
-        gitignore,
+        rules: Rules::Path(PathRules { include, exclude, gitignore }),
         leave_out,
     })
 }

@@ -9,10 +9,13 @@ use crate::recipe::step::StepSpec;
 use crate::recipe::value::Text;
 use crate::sandbox::layout;
 
+#[derive(Default)]
 pub(crate) struct View {
     /// Where `$out` is.
     pub(crate) place: String,
     pub(crate) base: Option<NodeId>,
+    /// The image that it runs on, and whose changes are thrown away.
+    pub(crate) root: Option<NodeId>,
     /// The declared inputs in order, then what they and the base need at run time.
     pub(crate) inputs: Vec<NodeId>,
     /// The inputs that are visible: each that no other tree here extends.
@@ -20,11 +23,89 @@ pub(crate) struct View {
     /// Symlinks from `/mlb/NAME` to the place of a tree that lies elsewhere.
     pub(crate) aliases: BTreeMap<String, String>,
     pub(crate) workdir: String,
+    /// An image's own comes before it.
+    pub(crate) has_default_workdir: bool,
     /// What the output needs wherever it is used.
     pub(crate) runtime: Vec<NodeId>,
 }
 
+/// An image that is only an input cannot lie at `/`.
+pub(crate) fn place_as_input(node: &Node) -> String {
+    if node.is_image() { layout::default_place(&node.name) } else { node.place.clone() }
+}
+
+/// Checks what a step says of images. Gives its root, unless it extends that.
+fn root(
+    spec: &StepSpec,
+    nodes: &[Node],
+    base: Option<NodeId>,
+    id_of: impl Fn(&Text) -> NodeId,
+) -> Checked<Option<NodeId>> {
+    let is_image = |id: &NodeId| nodes[*id].is_image();
+    if let Some(root) = spec.root.as_ref().filter(|root| !is_image(&id_of(root))) {
+        let remedy = "name an `image` source, or a step that extends one";
+        return Err(root.mistake(format!("`{}` is not an image", root.text), remedy));
+    }
+    if let Some(image) = spec.runtime.iter().find(|name| is_image(&id_of(name))) {
+        return Err(
+            image.mistake(format!("`{}` is an image", image.text), "make it the step's `root`")
+        );
+    }
+    let image_base = base.filter(is_image);
+    if let Some((base, root)) = image_base.zip(spec.root.as_ref())
+        && !std::iter::successors(Some(base), |id| nodes[*id].base()).any(|id| id == id_of(root))
+    {
+        let message = format!(
+            "a step that extends the image `{}` runs in it, and not on `{}`",
+            nodes[base].name, root.text
+        );
+        return Err(root.mistake(message, "remove `root`"));
+    }
+    let has_image = image_base.is_some() || spec.root.is_some();
+    let in_image =
+        spec.workdir.as_ref().filter(|workdir| workdir.tree.is_none()).map(|workdir| &workdir.span);
+    match (has_image, spec.tools.first(), &spec.user, in_image) {
+        (true, Some(tool), ..) => Err(tool.mistake(
+            "the host's programs cannot run in an image",
+            "install it in the image, or give it as an input, whose bin/ is on PATH",
+        )),
+        (false, _, Some(user), _) => {
+            Err(user.mistake("only an image has other users", "give the step a `root`"))
+        }
+        (false, _, _, Some(span)) => Err(crate::Mistake::new(
+            "without an image, a workdir is a folder of a source or step",
+            "write NAME or NAME/folder, as in workdir = \"code/python\"",
+        )
+        .at(span)),
+        _ => Ok(spec.root.as_ref().filter(|_| image_base.is_none()).map(id_of)),
+    }
+}
+
 impl View {
+    /// For an instruction of a Dockerfile, which mounts for itself what it `reads`.
+    pub(super) fn of_instruction(
+        base: Option<NodeId>,
+        reads: impl Iterator<Item = NodeId>,
+    ) -> Self {
+        let inputs: Vec<_> = reads.collect();
+        Self {
+            place: layout::ROOT.into(),
+            base,
+            mounted: inputs.clone(),
+            inputs,
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn is_image(&self) -> bool {
+        self.place == layout::ROOT
+    }
+
+    /// The image that its command runs in.
+    pub(crate) fn image(&self) -> Option<NodeId> {
+        self.root.or(self.base.filter(|_| self.is_image()))
+    }
+
     pub(super) fn new(
         name: &Text,
         spec: &StepSpec,
@@ -32,6 +113,7 @@ impl View {
         id_of: impl Fn(&Text) -> NodeId,
     ) -> Checked<Self> {
         let base = spec.extends.as_ref().map(&id_of);
+        let root = root(spec, nodes, base, &id_of)?;
         let place = match (&spec.place, base) {
             (Some(place), Some(base)) if place.text != nodes[base].place => {
                 let message = format!(
@@ -51,7 +133,7 @@ impl View {
         // Each input keeps the span of the name that brought it in.
         let mut inputs: Vec<(NodeId, &Span)> =
             spec.inputs.iter().map(|name| (id_of(name), &name.span)).collect();
-        for name in spec.extends.iter().chain(&spec.inputs) {
+        for name in spec.extends.iter().chain(&spec.root).chain(&spec.inputs) {
             for &needed in nodes[id_of(name)].runtime() {
                 if Some(needed) != base && inputs.iter().all(|(known, _)| *known != needed) {
                     inputs.push((needed, &name.span));
@@ -63,12 +145,13 @@ impl View {
         let covered = |id: NodeId| {
             let rivals = inputs.iter().map(|(other, _)| *other).chain(base);
             rivals
-                .filter(|other| nodes[*other].place == nodes[id].place)
+                .filter(|other| nodes[*other].place == nodes[id].place && !nodes[id].is_image())
                 .any(|other| ancestors(other).any(|ancestor| ancestor == id))
         };
         let mounted: Vec<_> = inputs.iter().copied().filter(|(id, _)| !covered(*id)).collect();
 
         let mut taken = vec![(place.clone(), name.text.as_str())];
+        taken.retain(|(place, _)| place != layout::ROOT);
         let mut take = |path: String, owner: NodeId, span: &Span| {
             let owner = nodes[owner].name.as_str();
             let overlaps = |other: &str| {
@@ -89,14 +172,14 @@ impl View {
             Ok(())
         };
         for (id, span) in &mounted {
-            take(nodes[*id].place.clone(), *id, span)?;
+            take(place_as_input(&nodes[*id]), *id, span)?;
         }
         let mut aliases = BTreeMap::new();
         for (id, span) in
             inputs.iter().copied().chain(base.zip(spec.extends.as_ref().map(|name| &name.span)))
         {
             let alias = layout::default_place(&nodes[id].name);
-            if alias != nodes[id].place {
+            if alias != place_as_input(&nodes[id]) {
                 take(alias.clone(), id, span)?;
                 aliases.insert(alias, nodes[id].place.clone());
             }
@@ -104,7 +187,14 @@ impl View {
 
         let workdir = match (&spec.workdir, base) {
             (Some(workdir), _) => {
-                format!("{}{}", nodes[id_of(&workdir.tree)].place, workdir.inside)
+                let tree = workdir.tree.as_ref().map(&id_of);
+                let is_own_image = |id: &NodeId| {
+                    nodes[*id].is_image() && !mounted.iter().any(|(input, _)| input == id)
+                };
+                let top = tree.filter(|id| !is_own_image(id)).map(|id| place_as_input(&nodes[id]));
+                Some(top.unwrap_or_default() + &workdir.inside)
+                    .filter(|path| !path.is_empty())
+                    .unwrap_or(layout::ROOT.into())
             }
             (None, Some(_)) => place.clone(),
             (None, None) => layout::EMPTY_WORKDIR.into(),
@@ -122,6 +212,8 @@ impl View {
         Ok(Self {
             place,
             base,
+            root,
+            has_default_workdir: spec.workdir.is_none(),
             inputs: ids(&inputs),
             mounted: ids(&mounted),
             aliases,
@@ -132,11 +224,11 @@ impl View {
 
     /// The trees whose outputs go into the key.
     pub(crate) fn dependencies(&self) -> impl Iterator<Item = NodeId> {
-        self.base.into_iter().chain(self.inputs.iter().copied())
+        self.base.into_iter().chain(self.root).chain(self.inputs.iter().copied())
     }
 
     /// The trees whose content the script needs.
     pub(crate) fn visible(&self) -> impl Iterator<Item = NodeId> {
-        self.base.into_iter().chain(self.mounted.iter().copied())
+        self.base.into_iter().chain(self.root).chain(self.mounted.iter().copied())
     }
 }

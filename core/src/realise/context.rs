@@ -7,7 +7,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use mlb_fetchers::Fetcher;
 use mlb_store::{
     BuildResult, Cancel, Checkout, Derivation, FileId, History, Isolation, Key, Output, Remote,
-    Sealed, Store, TreeId,
+    Scratch, Sealed, Store, TreeId,
 };
 
 use super::converge::Adoptions;
@@ -15,9 +15,11 @@ use super::pins::Pins;
 use super::state::{Binding, Resolved};
 use super::{Event, Options};
 use crate::derive::HostFacts;
+use crate::host::ids::Ids;
 use crate::host::system::System;
 use crate::host::{machine, packages};
 use crate::plan::{NodeId, Step};
+use crate::sandbox::Confinement;
 use crate::{Failure, Host, Plan, derive};
 
 pub(super) enum Outcome {
@@ -53,6 +55,9 @@ pub(super) struct Context<'a> {
     pub(super) asked: Mutex<HashMap<Key, Option<Sealed<BuildResult>>>>,
     troubles: Mutex<Troubles>,
     // A run with nothing to do needs none of these.
+    pub(super) ids: OnceLock<Ids>,
+    pub(super) confinement: OnceLock<Result<Confinement, Failure>>,
+    pub(super) pool: OnceLock<Result<Scratch, Failure>>,
     system: OnceLock<System>,
     packages: OnceLock<FileId>,
     histories: OnceLock<Vec<History>>,
@@ -68,7 +73,8 @@ impl<'a> Context<'a> {
         cancel: &'a Cancel,
         on_event: &'a (dyn Fn(Event) + Sync),
     ) -> Self {
-        let (pins, asked, troubles, system, packages, histories) = Default::default();
+        let (pins, asked, troubles, ids, confinement, pool, system, packages, histories) =
+            Default::default();
         let fetcher = Fetcher::new(store, &host.env, &plan.project, options.offline, cancel);
         Self {
             plan,
@@ -82,6 +88,9 @@ impl<'a> Context<'a> {
             pins,
             asked,
             troubles,
+            ids,
+            confinement,
+            pool,
             system,
             packages,
             histories,
@@ -106,12 +115,27 @@ impl<'a> Context<'a> {
         &self,
         step: &Step,
         output_of: impl Fn(NodeId) -> &'o Output,
-    ) -> Resolved<'a> {
-        let tools = derive::tools_of(step, &self.plan.toolbox, &output_of);
+        has_one_id: bool,
+    ) -> Result<Resolved<'a>, Failure> {
+        let Plan { nodes, toolbox, gpus, .. } = self.plan;
+        let tools = derive::tools_of(step, toolbox, &output_of);
         let packages = || *self.packages.get_or_init(|| packages::of_system(self.host));
-        let host = HostFacts { arch: machine::ARCH, os: &machine::OS_RELEASE, packages: &packages };
-        let derivation = derive::derive(step, &self.plan.nodes, &output_of, &tools, &host);
-        Resolved { key: derivation.key(), derivation, tools }
+        let host = HostFacts {
+            arch: machine::ARCH,
+            os: &machine::OS_RELEASE,
+            has_one_id,
+            gpus,
+            packages: &packages,
+        };
+        let (derivation, action) = match &step.part {
+            Some(part) => {
+                derive::derive_instruction(step, part, nodes, &output_of, &host, self.store)
+                    .map(|(facts, action)| (facts, Some(action)))?
+            }
+            None => (derive::derive(step, nodes, &output_of, &tools, &host), None),
+        };
+        let can_be_built = has_one_id || !step.runs_in_image() || *self.ids() != Ids::One;
+        Ok(Resolved { key: derivation.key(), derivation, action, tools, can_be_built })
     }
 
     fn history(&self, id: NodeId) -> &History {

@@ -31,12 +31,8 @@ impl Context<'_> {
         let mut adoptions = Vec::new();
         let key_on = |id: NodeId, outputs: &[Option<Output>]| {
             let step = self.plan.nodes[id].step()?;
-            Some(
-                self.resolve_step(step, |id| {
-                    outputs[id].as_ref().expect("ancestors come in order")
-                })
-                .key,
-            )
+            let output_of = |id: NodeId| outputs[id].as_ref().expect("ancestors come in order");
+            Some(self.resolve_step(step, output_of, false).ok()?.key)
         };
         for ancestor in ancestors {
             let mut output = ancestor.output.clone();

@@ -1,5 +1,6 @@
 //! Realising a plan: for each node, look in the store, then in each remote, else build it.
 
+mod confinement;
 mod context;
 mod converge;
 mod pins;
@@ -19,7 +20,7 @@ use mlb_store::{Cancel, Remote, Store};
 use self::context::Context;
 pub use self::report::{Event, Report, Status, StepReport};
 use self::scheduler::Scheduler;
-use crate::{Host, Plan};
+use crate::{Confinement, Host, Plan};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -68,6 +69,8 @@ pub struct Options {
     pub offline: bool,
     /// Find keys as a machine with an empty store would.
     pub ignore_store: bool,
+    /// By default, namespaces wherever they are allowed.
+    pub confinement: Option<Confinement>,
 }
 
 impl Options {
@@ -80,6 +83,7 @@ impl Options {
             rebuild: false,
             offline: false,
             ignore_store: false,
+            confinement: None,
         }
     }
 }

@@ -50,7 +50,7 @@ impl Context<'_> {
     /// The pin that another entry of the matrix, or another process, has made since the run began.
     pub(super) fn pinned_meanwhile(&self, id: NodeId, spec: &Spec) -> Option<Pin> {
         let (locking, node) = (&self.plan.locking, &self.plan.nodes[id]);
-        let name = locking.name_of(&node.name);
+        let name = locking.name_of(&node.definition);
         let is_ours = |entry: &Entry| entry.name == name && entry.spec == *spec;
         let in_run = self
             .pins
@@ -59,7 +59,7 @@ impl Context<'_> {
             .map(|(_, entry)| entry)
             .find(|entry| is_ours(entry))
             .cloned();
-        let may_read = self.is_locked(id) && !locking.updates(&node.name);
+        let may_read = self.is_locked(id) && !locking.updates(&node.definition);
         let on_disk =
             || locking.file.read().ok().filter(|_| may_read)?.entries.into_iter().find(is_ours);
         Some(in_run.or_else(on_disk)?.pin)
@@ -73,7 +73,7 @@ impl Context<'_> {
         pin: Pin,
         read_from: Option<TreeId>,
     ) -> Pin {
-        let name = self.plan.locking.name_of(&self.plan.nodes[id].name);
+        let name = self.plan.locking.name_of(&self.plan.nodes[id].definition);
         let mut entry = Entry { name, spec: spec.clone(), pin, read_from };
         if self.is_locked(id)
             && self.writes_at_once()
@@ -88,8 +88,9 @@ impl Context<'_> {
 
     fn merge(&self, id: NodeId, mut entry: Entry, lock: &mut Lock) -> Pin {
         let node = &self.plan.nodes[id];
-        if let Some(first) =
-            lock.find(&entry.name, &entry.spec).filter(|_| !self.plan.locking.updates(&node.name))
+        if let Some(first) = lock
+            .find(&entry.name, &entry.spec)
+            .filter(|_| !self.plan.locking.updates(&node.definition))
         {
             entry.pin = first.pin.clone();
         }
@@ -109,8 +110,9 @@ impl Context<'_> {
             for (id, entry) in &entries {
                 self.merge(*id, entry.clone(), lock);
             }
-            for (_, entry) in
-                entries.iter().filter(|(id, _)| locking.is_complete(&self.plan.nodes[*id].name))
+            for (_, entry) in entries
+                .iter()
+                .filter(|(id, _)| locking.is_complete(&self.plan.nodes[*id].definition))
             {
                 let in_use = entries
                     .iter()

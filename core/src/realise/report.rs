@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use mlb_fetchers::ImageConfig;
 use mlb_store::{Checkout, Key, OutputId, StepLabel, Traffic};
 
 use crate::Failure;
@@ -24,6 +25,8 @@ pub enum Status {
 #[derive(Clone, Debug)]
 pub struct StepReport {
     pub name: String,
+    /// The source or step of the recipe that it is, or is a part of.
+    pub definition: String,
     /// The params that a matrix varies for it, as `NAME=VALUE`.
     pub variant: Vec<String>,
     /// Its name with its variant.
@@ -36,6 +39,7 @@ pub struct StepReport {
     pub status: Status,
     pub key: Option<Key>,
     pub output: Option<OutputId>,
+    pub config: Option<ImageConfig>,
     pub time: Duration,
     /// Where its tree is in the store, if it is there.
     pub path: Option<PathBuf>,

@@ -11,16 +11,18 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use mlb_fetchers::ImageConfig;
 use mlb_store::{Output, TreeId};
 
 use super::context::{Attempt, Context, Outcome};
 use super::converge::{Adoptions, Ancestor};
 use super::slots::Slots;
-use super::state::{Binding, Phase, State};
-use super::steps::Materials;
+use super::state::{Binding, Phase, Resolved, State};
 use super::tiers::Upload;
 use super::{Event, Mode, Report, Status};
 use crate::Failure;
+use crate::build::{Input, Materials};
+use crate::plan::view::place_as_input;
 use crate::plan::{Node, NodeId, Step, Work};
 
 /// How often to try for a key that another process is building.
@@ -139,7 +141,9 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
     }
 
     fn must_rebuild(&self, id: NodeId) -> bool {
-        self.context.options.rebuild && self.context.plan.targets.contains(&id)
+        // A Dockerfile is a target with all its instructions.
+        let is_it = |target: &NodeId| self.nodes[*target].definition == self.nodes[id].definition;
+        self.context.options.rebuild && self.context.plan.targets.iter().any(is_it)
     }
 
     fn resolve(&mut self, id: NodeId) {
@@ -196,9 +200,27 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
             .output
     }
 
+    /// Where the step's usual key cannot be built here, that is looked for first, unless the store
+    /// has only this machine's own.
+    fn resolve_step(&self, id: NodeId, step: &Step) -> Result<Resolved<'a>, Failure> {
+        let resolve =
+            |has_one_id| self.context.resolve_step(step, |id| self.output_of(id), has_one_id);
+        let usual = resolve(false)?;
+        if usual.can_be_built {
+            return Ok(usual);
+        }
+        let (own, store) = (resolve(true)?, self.context.store);
+        let is_own = self.states[id].out_of_reach == Some(usual.key)
+            || (store.result(usual.key)?.is_none() && store.result(own.key)?.is_some());
+        Ok(if is_own { own } else { usual })
+    }
+
     fn derive(&mut self, id: NodeId, step: &'a Step) {
         let context = self.context;
-        let resolved = context.resolve_step(step, |id| self.output_of(id));
+        let resolved = match self.resolve_step(id, step) {
+            Ok(resolved) => resolved,
+            Err(failure) => return self.fail(id, failure),
+        };
         let key = resolved.key;
         let state = &mut self.states[id];
         let is_unchanged = state.resolved.as_ref().is_some_and(|before| before.key == key);
@@ -241,6 +263,11 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
 
     fn miss(&mut self, id: NodeId) {
         let state = &mut self.states[id];
+        if let Some(resolved) = state.resolved.as_ref().filter(|resolved| !resolved.can_be_built) {
+            (state.out_of_reach, state.phase) = (Some(resolved.key), Phase::Unresolved);
+            self.unresolve_dependents(id);
+            return self.resolve(id);
+        }
         if let (None, Some(resolved)) = (&state.reason, &state.resolved) {
             state.reason = self.context.reason(id, resolved);
         }
@@ -369,8 +396,7 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         let may_download = options.mode != Mode::DryRun;
         let mut wanted = vec![(options.mode == Mode::Pull).then_some(true); self.nodes.len()];
         if !matches!(options.mode, Mode::Push | Mode::Lock | Mode::Inspect) {
-            plan.targets
-                .iter()
+            (plan.targets.iter().chain(&plan.also_wanted))
                 .for_each(|target| wanted[*target] = Some(options.download && may_download));
         }
         for (node, _) in
@@ -421,17 +447,37 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
     }
 
     fn materials(&self, step: &Step) -> Option<Materials> {
+        let view = &step.view;
         let checkout = |id: NodeId| self.states[id].checkout().cloned();
-        let input = |id: &NodeId| Some((self.nodes[*id].place.clone(), checkout(*id)?));
+        let optional = |id: Option<NodeId>| id.map_or(Some(None), |id| checkout(id).map(Some));
+        let input = |&id: &NodeId| {
+            let (node, checkout) = (&self.nodes[id], checkout(id)?);
+            Some(Input { id, place: place_as_input(node), is_image: node.is_image(), checkout })
+        };
         let needed = |id: &NodeId| (self.nodes[*id].name.clone(), self.output_of(*id).own.clone());
+        let config_of = |id: NodeId| ImageConfig::of(&self.output_of(id).own);
         Some(Materials {
-            base: match step.view.base {
-                Some(base) => Some(checkout(base)?),
-                None => None,
-            },
-            inputs: step.view.mounted.iter().map(input).collect::<Option<_>>()?,
-            runtime: step.view.runtime.iter().map(needed).collect(),
+            base: optional(view.base)?,
+            root: optional(view.root)?,
+            inputs: view.mounted.iter().map(input).collect::<Option<_>>()?,
+            runtime: view.runtime.iter().map(needed).collect(),
+            base_config: view.base.and_then(config_of),
+            config: view.image().and_then(config_of).unwrap_or_default(),
         })
+    }
+
+    /// Where no script can run in an image, that is said before any other script has run in vain.
+    fn refuse_images(&mut self, about_to_run: NodeId) {
+        let Some(refusal) = self.context.refusal_of_images() else { return };
+        let due = (0..self.nodes.len()).filter(|id| self.states[*id].phase == Phase::ToBuild);
+        let is_doomed = |id: &NodeId| {
+            self.states[*id].phase != Phase::Ended
+                && self.nodes[*id].step().is_some_and(Step::runs_in_image)
+        };
+        if let Some(doomed) = due.chain(self.context.plan.dependents(about_to_run)).find(is_doomed)
+        {
+            self.fail(doomed, refusal);
+        }
     }
 
     /// The key is claimed only when the step can start at once, so nobody waits while holding a
@@ -444,7 +490,13 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
             return;
         };
         let context = self.context;
-        if self.is_stopping() || !self.slots().have_room_for(&step.spec) {
+        if step.runs_a_command() {
+            self.refuse_images(id);
+        }
+        if self.is_stopping()
+            || self.states[id].phase == Phase::Ended
+            || !self.slots().have_room_for(&step.spec)
+        {
             return;
         }
         let Some(materials) = self.materials(step) else { return };
@@ -460,6 +512,7 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
             Err(error) => return self.fail(id, error.into()),
         };
         let share = self.slots().take(&step.spec);
+        self.states[id].share = share;
         let may_reuse = step.spec.cache && !self.must_rebuild(id);
         let reason = self.states[id].reason.clone();
         self.spawn(id, Task::Build, move |context| {
@@ -473,7 +526,9 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
     }
 
     fn slots(&mut self) -> &mut Slots {
-        self.slots.get_or_insert_with(|| Slots::new(self.context.options.jobs))
+        self.slots.get_or_insert_with(|| {
+            Slots::new(self.context.options.jobs, self.context.plan.gpus.count())
+        })
     }
 
     fn start_push(&mut self) {
@@ -500,9 +555,10 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         if let Some(position) = self.running.iter().position(|running| *running == task) {
             self.running.swap_remove(position);
         }
+        let share = self.states[id].share;
         match (task, self.nodes[id].step()) {
             (Task::Push, _) => return,
-            (Task::Build, Some(step)) => self.slots().give_back(&step.spec),
+            (Task::Build, Some(step)) => self.slots().give_back(&step.spec, share),
             _ => {}
         }
         let state = &mut self.states[id];

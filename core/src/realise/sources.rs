@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mlb_fetchers::{Error, Identity, PathSource, Pin, Spec, Upstream};
+use mlb_fetchers::{Error, Identity, ImageConfig, PathSource, Pin, Spec, Upstream};
 use mlb_store::{Checkout, Derivation, FileId, Isolation, Output, PlacedTree, Presence, TreeId};
 
 use super::context::{Attempt, Context, Made, Outcome};
@@ -15,20 +15,22 @@ use crate::plan::source::{Content, Pinned};
 use crate::plan::{NodeId, Work, locking};
 
 impl Context<'_> {
-    fn source_output(&self, id: NodeId, tree: TreeId) -> Output {
-        let own = PlacedTree { tree, place: self.plan.nodes[id].place.clone(), image_config: None };
+    fn source_output(&self, id: NodeId, tree: TreeId, config: Option<&ImageConfig>) -> Output {
+        let image_config = config.map(ImageConfig::members);
+        let own = PlacedTree { tree, place: self.plan.nodes[id].place.clone(), image_config };
         Output { own, runtime: BTreeMap::new(), linked_tools: Vec::new() }
     }
 
     fn snapshot_outcome(&self, id: NodeId, tree: TreeId, checkout: Option<Checkout>) -> Outcome {
-        if tree.is_empty() {
-            let title = self.plan.nodes[id].title();
+        let node = &self.plan.nodes[id];
+        if tree.is_empty() && node.name == node.definition {
+            let title = node.title();
             self.warn(format!(
                 "the source `{title}` has no files; check its `include`, `exclude` and `gitignore`"
             ));
         }
         Outcome::Bound(Binding {
-            output: self.source_output(id, tree),
+            output: self.source_output(id, tree, None),
             result: None,
             pin: None,
             checkout,
@@ -64,7 +66,8 @@ impl Context<'_> {
     /// A pin names its tree, so dependents get their keys with no look-up and no download.
     pub(super) fn bind_pin(&self, id: NodeId, spec: &Spec, pin: Pin) -> Result<Binding, Failure> {
         let derivation = self.fetch_derivation(id, spec, &pin);
-        let (key, output) = (derivation.key(), self.source_output(id, pin.tree));
+        let (key, output) =
+            (derivation.key(), self.source_output(id, pin.tree, pin.identity.image_config()));
         let result =
             self.store.result(key)?.filter(|result| result.record.output == output).map(Arc::new);
         let status = if self.store.unchecked_path(pin.tree).is_some() {
@@ -201,8 +204,10 @@ impl Context<'_> {
             }
         }
         let locking = &self.plan.locking;
-        let earlier =
-            locking.lock.predecessor(&locking.name_of(&node.name), &spec).map(|entry| &entry.pin);
+        let earlier = locking
+            .lock
+            .predecessor(&locking.name_of(&node.definition), &spec)
+            .map(|entry| &entry.pin);
         if let Some(Pin { identity: identity @ Identity::Packages(_), tree }) = earlier
             && self.store.unchecked_path(*tree).is_none()
             && let Some(checkout) = self.pull(id, *tree, None)?
@@ -210,7 +215,7 @@ impl Context<'_> {
             self.fetcher.remember(identity, &checkout).map_err(explain)?;
         }
         let versions_to_keep = earlier
-            .filter(|_| self.is_locked(id) && !locking.updates(&node.name))
+            .filter(|_| self.is_locked(id) && !locking.updates(&node.definition))
             .map(|pin| &pin.identity);
         (self.on_event)(Event::Fetching { title: &node.title() });
         let (identity, checkout) = self
@@ -242,7 +247,7 @@ impl Context<'_> {
             if matches!(&node.work, Work::Pinned(source) if source.declared.is_reproducible()) {
                 return Err(Failure::new(format!(
                     "its pin {mismatch}; run `mlb lock --update {}`",
-                    node.name
+                    node.definition
                 )));
             }
             self.warn(format!(
@@ -257,7 +262,7 @@ impl Context<'_> {
 
     fn explain(&self, id: NodeId, error: Error, was_pinned: bool) -> Failure {
         let node = &self.plan.nodes[id];
-        let update = format!("`mlb lock --update {}`", node.name);
+        let update = format!("`mlb lock --update {}`", node.definition);
         let is_in_recipe =
             matches!(&node.work, Work::Pinned(source) if source.declared.has_sha256());
         match error {

@@ -8,6 +8,8 @@ use mlb_store::{BuildResult, Checkout, Derivation, Key, Output, Sealed};
 
 use super::Status;
 use crate::Failure;
+use crate::build::Share;
+use crate::dockerfile::action::Action;
 use crate::host::tools::Tool;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,7 +30,11 @@ pub(super) enum Phase {
 pub(super) struct Resolved<'a> {
     pub(super) derivation: Derivation,
     pub(super) key: Key,
+    /// For an instruction of a Dockerfile.
+    pub(super) action: Option<Action>,
     pub(super) tools: Vec<&'a Tool>,
+    /// With one user id, a machine takes what others built with many, but builds under another key.
+    pub(super) can_be_built: bool,
 }
 
 /// A source with its pin, which is its derivation.
@@ -73,6 +79,10 @@ pub(super) struct State<'a> {
     pub(super) binding: Option<Binding>,
     /// The content is not wanted here, and was seen to be on a remote.
     pub(super) is_elsewhere: bool,
+    /// A key that no tier has, and that this machine cannot build.
+    pub(super) out_of_reach: Option<Key>,
+    /// While it is being built.
+    pub(super) share: Share,
     pub(super) was_seen_waiting: bool,
     /// How it ended, if it has.
     pub(super) ending: Option<Status>,

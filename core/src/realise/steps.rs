@@ -1,24 +1,19 @@
 //! Running a step and recording its result.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use mlb_store::{Checkout, Isolation, Key, Output, PlacedTree, Presence};
+use mlb_fetchers::ImageConfig;
+use mlb_store::{Isolation, Key, Output, PlacedTree, Presence};
 
 use super::Status;
 use super::context::{Attempt, Context, Made, Outcome};
 use super::state::{Binding, Resolved};
 use crate::Failure;
-use crate::build::{Job, Share};
+use crate::build::{Job, Materials, Share};
+use crate::dockerfile::action::Action;
 use crate::plan::{NodeId, Step};
-
-/// What a step's script needs of the rest of the graph.
-pub(super) struct Materials {
-    pub(super) base: Option<Checkout>,
-    pub(super) inputs: Vec<(String, Checkout)>,
-    pub(super) runtime: BTreeMap<String, PlacedTree>,
-}
+use crate::sandbox::Confinement;
 
 impl Context<'_> {
     /// The result that another process may have built while this one waited for the key.
@@ -45,24 +40,26 @@ impl Context<'_> {
                 "it has to run, and needs the network; run without --offline",
             ));
         }
-        let Materials { base, inputs, runtime } = materials;
-        let similar = self
-            .earlier_trees(id)
-            .into_iter()
-            .chain(inputs.iter().map(|(_, input)| input.tree.id()))
-            .collect();
+        let config = output_config(step, resolved, &materials)?;
+        let confinement =
+            if step.runs_a_command() { self.confinement()? } else { Confinement::Namespaces };
+        let inputs = materials.inputs.iter().map(|input| input.checkout.tree.id());
         let started = Instant::now();
         let job = Job {
             name: &self.plan.nodes[id].name,
             step,
             key: resolved.key,
-            base,
-            inputs,
+            action: resolved.action.as_ref(),
+            similar: self.earlier_trees(id).into_iter().chain(inputs).collect(),
+            materials: &materials,
             tools: &resolved.tools,
-            similar,
             share,
+            gpus: &self.plan.gpus,
+            confinement,
+            ids: self.ids(),
+            pool: &|| self.pool(),
             project: &self.plan.project,
-            system: self.system(),
+            system: &|| self.system(),
             host: self.host,
             store: self.store,
             cancel: self.cancel,
@@ -75,16 +72,19 @@ impl Context<'_> {
             own: PlacedTree {
                 tree: checkout.tree.id(),
                 place: step.view.place.clone(),
-                image_config: None,
+                image_config: config.map(|config| config.members()),
             },
-            runtime,
+            runtime: materials.runtime,
             linked_tools: linked.map(|tool| tool.declared.clone()).collect(),
         };
         // An uncached step's result is never a hit. It lets `cache push` and `log` find its dependents.
         let made = Made {
             derivation: resolved.derivation.clone(),
             output: output.clone(),
-            isolation: Isolation::Namespaces,
+            isolation: match confinement {
+                Confinement::Namespaces => Isolation::Namespaces,
+                Confinement::None => Isolation::Unconfined,
+            },
             time: started.elapsed(),
             is_first_hand: true,
         };
@@ -96,5 +96,22 @@ impl Context<'_> {
             checkout: Some(checkout),
             status: Status::Built,
         }))
+    }
+}
+
+fn output_config(
+    step: &Step,
+    resolved: &Resolved,
+    materials: &Materials,
+) -> Result<Option<ImageConfig>, Failure> {
+    let inherited = materials.base_config.clone();
+    match (&resolved.action, &step.spec.config) {
+        (Some(Action::Configure(config)), _) => Ok(Some((**config).clone())),
+        // Its key holds too little to vouch for a config.
+        (Some(_), _) => Ok(Some(ImageConfig::default())),
+        (None, Some(own)) => {
+            own.apply(inherited.unwrap_or(materials.config.clone())).map(Some).map_err(Failure::new)
+        }
+        (None, None) => Ok(inherited),
     }
 }

@@ -1,5 +1,6 @@
 //! From the states of a run's nodes to its report.
 
+use mlb_fetchers::ImageConfig;
 use mlb_store::{Output, Use};
 
 use super::context::Context;
@@ -15,6 +16,8 @@ impl Context<'_> {
         let status = state.status();
         StepReport {
             name: node.name.clone(),
+            definition: node.definition.clone(),
+            config: output.and_then(|output| ImageConfig::of(&output.own)),
             variant: node.variant.clone(),
             title: node.title(),
             params: node.shown_params.clone(),

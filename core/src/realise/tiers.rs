@@ -27,11 +27,7 @@ impl Context<'_> {
     /// Trouble with a remote is a miss and a warning. Any other is the step's failure.
     fn or_miss<T>(&self, answer: Result<Option<T>, Error>) -> Result<Option<T>, Failure> {
         match answer {
-            Err(
-                error @ (Error::Unreachable { .. }
-                | Error::Damaged { .. }
-                | Error::NeedsImageSupport(_)),
-            ) => {
+            Err(error @ (Error::Unreachable { .. } | Error::Damaged { .. })) => {
                 self.note_pull_trouble(error.to_string());
                 Ok(None)
             }

@@ -1,6 +1,8 @@
 //! `mlb.toml`. Parsing checks all that can be known without params and probes; the sources and
 //! steps are kept as written, and read again for each set of values.
 
+pub(crate) mod image;
+mod of_dockerfile;
 pub(crate) mod order;
 pub(crate) mod param;
 pub(crate) mod reader;
@@ -15,6 +17,9 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use mlb_fetchers::Declared;
+
+pub use self::of_dockerfile::DockerfileCall;
 use self::param::Param;
 use self::reader::Reader;
 use self::sharing::Sharing;
@@ -36,6 +41,7 @@ const KEYS: &[&str] = &[
     "step",
     "remote",
     "trusted_keys",
+    "require_sandbox",
 ];
 
 /// The text of a recipe, or of the user's configuration. The spans of [`Mistake`]s point into it.
@@ -86,12 +92,19 @@ pub(crate) enum Spec {
 
 impl Spec {
     /// The sources and steps that it names.
-    pub(crate) fn references(&self, recipe: &Recipe) -> Vec<Text> {
+    pub(crate) fn references(&self, recipe: &Recipe, own: &Text) -> Vec<Text> {
         match self {
             Self::Source(source) => {
                 recipe.container_of(source).map(|(name, _)| name).into_iter().collect()
             }
-            Self::Step(step) => step.extends.iter().chain(&step.inputs).cloned().collect(),
+            Self::Step(step) => {
+                let perhaps = step.dockerfile.iter().flat_map(|file| {
+                    let bases = file.bases.iter().map(|(_, stand_in)| stand_in.clone());
+                    bases.chain(file.context_tree().map(|(name, _)| name))
+                });
+                let named = step.extends.iter().chain(&step.root).chain(&step.inputs).cloned();
+                named.chain(perhaps.filter(|name| recipe.is_other(&name.text, own))).collect()
+            }
         }
     }
 }
@@ -106,6 +119,10 @@ impl Definition {
         Ok(
             matches!(self.read_unexpanded()?.0, Spec::Source(source) if source.lock && !matches!(source.origin, source::Origin::Path(_))),
         )
+    }
+
+    pub(crate) fn is_dockerfile(&self) -> bool {
+        self.is_step && self.table.get("dockerfile").is_some()
     }
 
     pub(crate) fn has_expression_in(&self, key: &str) -> bool {
@@ -128,6 +145,8 @@ pub struct Recipe {
     /// Canonical, like `file`.
     pub(crate) folder: PathBuf,
     pub(crate) file: PathBuf,
+    /// It stands for a Dockerfile, and has no text that a mistake could point to.
+    pub(crate) is_dockerfile: bool,
     pub(crate) params: Vec<Param>,
     pub(crate) probes: BTreeMap<String, Text>,
     /// In the order of the text.
@@ -154,7 +173,7 @@ impl Recipe {
             )
             .at(&version.span));
         }
-        top.check_keys("key", KEYS, &["cache", "require_sandbox"])?;
+        top.check_keys("key", KEYS, &["cache"])?;
         let section = |name| {
             top.get(name)
                 .map(Value::table)
@@ -178,10 +197,12 @@ impl Recipe {
         for (is_step, entries) in [(false, section("source")?), (true, section("step")?)] {
             for (name, value) in entries {
                 check_name(name)?;
-                let table = if is_step {
-                    value.table()?.over(&defaults, "env")?
-                } else {
-                    value.table()?.clone()
+                let table = match (is_step, value.table()?) {
+                    (false, own) => own.clone(),
+                    (true, own) if own.get("dockerfile").is_some() => {
+                        own.over(&defaults.only(step::SHARED_KEYS), "")?
+                    }
+                    (true, own) => own.over(&defaults, "env")?,
                 };
                 definitions.push(Definition { name: name.clone(), is_step, table });
             }
@@ -207,7 +228,16 @@ impl Recipe {
                 .unwrap_or(Path::new(".")),
         )?;
         let file = folder.join(file.path.file_name().unwrap_or_default());
-        let recipe = Self { folder, file, params, probes, definitions, positions, top };
+        let recipe = Self {
+            folder,
+            file,
+            is_dockerfile: false,
+            params,
+            probes,
+            definitions,
+            positions,
+            top,
+        };
         recipe.check()?;
         Ok(recipe)
     }
@@ -223,6 +253,30 @@ impl Recipe {
             .get(name)
             .copied()
             .ok_or_else(|| Mistake::unknown("source or step", name, known))
+    }
+
+    /// Whether it has a source or step of this name, other than `own`.
+    pub(crate) fn is_other(&self, name: &str, own: &Text) -> bool {
+        name != own.text && self.positions.contains_key(name)
+    }
+
+    /// Whether a source or step is an image, as far as that can be told without values.
+    pub(crate) fn is_image(&self, name: &str) -> Checked<bool> {
+        let mut name = name.to_owned();
+        loop {
+            match self.definitions[self.position(&name)?].read_unexpanded()?.0 {
+                Spec::Source(source) => {
+                    return Ok(matches!(
+                        source.origin,
+                        source::Origin::Declared(Declared::Image(_))
+                    ));
+                }
+                Spec::Step(step) => match step.extends {
+                    Some(base) => name = base.text,
+                    None => return Ok(step.dockerfile.is_some()),
+                },
+            }
+        }
     }
 
     /// The source that holds this one's file of packages, and the file's path in it.
@@ -293,7 +347,9 @@ impl Recipe {
             let (spec, _) = definition.read_unexpanded()?;
             if matches!(&spec, Spec::Step(step) if step.cache) {
                 cached.push(position);
-                used.extend(spec.references(self).into_iter().map(|name| name.text));
+                used.extend(
+                    spec.references(self, &definition.name).into_iter().map(|name| name.text),
+                );
             }
         }
         cached.retain(|position| !used.contains(&self.definitions[*position].name.text));

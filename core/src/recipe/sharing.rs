@@ -1,4 +1,4 @@
-//! Remotes and trusted keys, which a recipe and the user's configuration write alike.
+//! Remotes and whose results to take, which a recipe and the user's configuration write alike.
 
 use mlb_store::PublicKey;
 
@@ -20,11 +20,13 @@ pub struct RemoteEntry {
 pub struct Sharing {
     pub remotes: Vec<RemoteEntry>,
     pub trusted_keys: Vec<PublicKey>,
+    pub require_sandbox: bool,
 }
 
 impl Sharing {
     pub(super) fn read(top: &Table, reader: &mut Reader) -> Checked<Self> {
-        let mut sharing = Self::default();
+        let require_sandbox = reader.flag(top.get("require_sandbox"))?.unwrap_or(false);
+        let mut sharing = Self { require_sandbox, ..Self::default() };
         for entry in top.get("remote").map(Value::list).transpose()?.unwrap_or_default() {
             let table = entry.table()?;
             table.check_keys("remote key", &["url", "push"], &[])?;
@@ -54,6 +56,7 @@ impl Sharing {
     }
 
     pub(crate) fn add(&mut self, other: Self) {
+        self.require_sandbox |= other.require_sandbox;
         for remote in other.remotes {
             if self.remotes.iter().all(|known| known.url != remote.url) {
                 self.remotes.push(remote);
@@ -79,7 +82,7 @@ impl Config {
         let top = Table::parse(&file.text)?;
         top.check_keys(
             "setting",
-            &["remote", "trusted_keys", "max_size", "instance_credentials"],
+            &["remote", "trusted_keys", "require_sandbox", "max_size", "instance_credentials"],
             &[],
         )?;
         let mut refuse = |template: &Template| {

@@ -1,19 +1,24 @@
 //! `[source.NAME]`.
 
-use mlb_fetchers::{Declared, GitSource, Globs, PythonVersion, Sha256, Shape, UrlSource};
+use mlb_fetchers::{
+    Declared, GitSource, Globs, ImageSource, PythonVersion, Sha256, Shape, UrlSource,
+};
 
 use super::reader::Reader;
 use super::value::{Kind, Table, Text, Value};
 use crate::mistake::Checked;
 
 /// Each kind of source, with the keys that it takes.
-const KINDS: [&[&str]; 5] = [
+const KINDS: [&[&str]; 6] = [
     &["path", "include", "exclude", "gitignore"],
     &["url", "sha256", "filename", "executable", "unpack", "strip", "lock"],
     &["git", "ref", "submodules", "lfs", "keep_git", "depth", "lock"],
+    &["image", "lock"],
     &["pypi", "python", "index", "deps", "glibc", "lock"],
     &["conda", "channels", "glibc", "lock"],
 ];
+pub(crate) const IMAGE_FORMS: &str =
+    "write it like debian:12, example.org/team/app:1.0, oci:DIR[:TAG] or docker-archive:FILE";
 /// That of manylinux_2_28, which PyTorch and NumPy build for.
 const DEFAULT_GLIBC: u32 = 28;
 
@@ -58,11 +63,10 @@ impl SourceSpec {
     pub(super) fn read(name: &Text, table: &Table, reader: &mut Reader) -> Checked<Self> {
         let Some((keys, value)) = KINDS.iter().find_map(|keys| Some((keys, table.get(keys[0])?)))
         else {
-            table.check_keys("source key", &KINDS.concat(), &["image"])?;
+            table.check_keys("source key", &KINDS.concat(), &[])?;
             let message = format!("the source `{}` does not say where it comes from", name.text);
-            return Err(
-                name.mistake(message, "add one of `path`, `url`, `git`, `pypi` and `conda`")
-            );
+            return Err(name
+                .mistake(message, "add one of `path`, `url`, `git`, `image`, `pypi` and `conda`"));
         };
         table.check_keys(&format!("key of a {} source", keys[0]), keys, &[])?;
         let origin = match keys[0] {
@@ -74,6 +78,7 @@ impl SourceSpec {
             })),
             "url" => Origin::Declared(Declared::Url(url(value, table, reader)?)),
             "git" => Origin::Declared(Declared::Git(git(value, table, reader)?)),
+            "image" => Origin::Declared(Declared::Image(image(value, reader)?)),
             kind => Origin::Packages(packages(kind, value, table, reader)?),
         };
         Ok(Self {
@@ -165,6 +170,13 @@ fn url(value: &Value, table: &Table, reader: &mut Reader) -> Checked<UrlSource> 
         )?,
         shape,
     })
+}
+
+fn image(value: &Value, reader: &mut Reader) -> Checked<ImageSource> {
+    // Any name will do while its expressions have no values.
+    let name = reader.text(Some(value))?.map_or("unknown".into(), |name| name.text);
+    ImageSource::parse(name.trim())
+        .map_err(|why| crate::Mistake::new(why, IMAGE_FORMS).at(&value.span))
 }
 
 fn git(value: &Value, table: &Table, reader: &mut Reader) -> Checked<GitSource> {

@@ -6,62 +6,84 @@ use std::time::Duration;
 
 use mlb_fetchers::Globs;
 
+use super::image::{self, ConfigSpec, DockerfileSpec};
 use super::param::is_identifier;
 use super::reader::Reader;
 use super::units;
-use super::value::{Table, Text, Value};
-use crate::mistake::Checked;
+use super::value::{Kind, Table, Text, Value};
+use crate::mistake::{Checked, Span};
 use crate::sandbox::layout;
 
-const KEYS: &[&str] = &[
+/// Of every step.
+pub(super) const SHARED_KEYS: &[&str] =
+    &["network", "pass_env", "secrets", "timeout", "retries", "cpus", "memory", "gpus", "cache"];
+const SCRIPT_KEYS: &[&str] = &[
     "run",
     "inputs",
     "extends",
+    "root",
     "place",
     "workdir",
     "runtime",
     "exclude",
     "env",
+    "user",
+    "config",
     "tools",
     "host_paths",
     "host_packages",
-    "network",
-    "pass_env",
-    "secrets",
-    "timeout",
-    "retries",
-    "cpus",
-    "memory",
-    "cache",
 ];
-const RESERVED: &[&str] =
-    &["root", "user", "config", "gpus", "caches", "dockerfile", "context", "args", "stage"];
+const DOCKERFILE_KEYS: &[&str] = &["context", "args", "stage", "bases", "inputs"];
 const SET_BY_MLB: [&str; 3] = ["out", "MLB_CPUS", "MLB_MEMORY"];
 
 pub(super) fn check_keys(table: &Table) -> Checked<()> {
-    table.check_keys("step key", KEYS, RESERVED)
+    let (what, own) = match table.get("dockerfile") {
+        Some(_) => ("key of a dockerfile step", DOCKERFILE_KEYS),
+        None => ("step key", SCRIPT_KEYS),
+    };
+    table.check_keys(what, &[own, SHARED_KEYS, &["dockerfile"]].concat(), &["caches"])
 }
 
 /// A variable that reaches the step but not its key.
+#[derive(Clone)]
 pub(crate) struct Passed {
     pub(crate) name: String,
     /// Without one, it has the caller's.
     pub(crate) value: Option<String>,
 }
 
-pub(crate) enum Secret {
+#[derive(Clone)]
+pub(crate) enum SecretSource {
     Variable(Passed),
     File(String),
 }
 
-pub(crate) struct Workdir {
-    pub(crate) tree: Text,
-    /// Empty, or starting with a slash.
-    pub(crate) inside: String,
+#[derive(Clone)]
+pub(crate) struct Secret {
+    /// By default, the name of its variable or file.
+    pub(crate) id: String,
+    pub(crate) source: SecretSource,
 }
 
+#[derive(Clone)]
+pub(crate) struct Workdir {
+    /// Without one, it lies in the step's image.
+    pub(crate) tree: Option<Text>,
+    /// Empty, or starting with a slash.
+    pub(crate) inside: String,
+    pub(crate) span: Span,
+}
+
+#[derive(Clone)]
 pub(crate) struct StepSpec {
     pub(crate) run: String,
+    /// It has a `run`, and does not only change its base's config.
+    pub(crate) has_script: bool,
+    pub(crate) dockerfile: Option<DockerfileSpec>,
+    pub(crate) root: Option<Text>,
+    pub(crate) user: Option<Text>,
+    pub(crate) config: Option<ConfigSpec>,
+    pub(crate) gpus: u32,
     /// With the trees that `workdir` and `runtime` name, and without repeats.
     pub(crate) inputs: Vec<Text>,
     pub(crate) extends: Option<Text>,
@@ -86,14 +108,31 @@ pub(crate) struct StepSpec {
 impl StepSpec {
     pub(super) fn read(name: &Text, table: &Table, reader: &mut Reader) -> Checked<Self> {
         check_keys(table)?;
-        let run = table.get("run").ok_or_else(|| {
-            name.mistake(
+        let dockerfile = table
+            .get("dockerfile")
+            .map(|file| DockerfileSpec::read(file, table, reader))
+            .transpose()?;
+        let only_configures = table.get("config").and(table.get("extends")).is_some();
+        let run = table.get("run").map(Value::text).transpose()?.map(|run| run.text);
+        if run.is_none() && dockerfile.is_none() && !only_configures {
+            return Err(name.mistake(
                 format!("the step `{}` has no `run`", name.text),
                 "add the script that fills $out, as in run = 'make'",
-            )
-        })?;
+            ));
+        }
         let mut step = Self {
-            run: run.text()?.text,
+            has_script: run.is_some(),
+            run: run.unwrap_or_default(),
+            // `[defaults]` may give a root to the very step that makes it.
+            root: reader.text(table.get("root"))?.filter(|root| root.text != name.text),
+            user: reader.text(table.get("user"))?,
+            config: table
+                .get("config")
+                .map(|config| ConfigSpec::read(config, reader))
+                .transpose()?,
+            gpus: reader
+                .parsed(table.get("gpus"), "a number of GPUs", "1", |text| text.parse().ok())?
+                .unwrap_or(0),
             inputs: Vec::new(),
             extends: reader.text(table.get("extends"))?,
             place: reader.text(table.get("place"))?.map(place).transpose()?,
@@ -104,17 +143,13 @@ impl StepSpec {
             tools: reader.texts(table.get("tools"))?,
             host_paths: reader.texts(table.get("host_paths"))?,
             host_packages: reader.flag(table.get("host_packages"))?.unwrap_or(true),
-            network: reader.flag(table.get("network"))?.unwrap_or(false),
+            network: reader.flag(table.get("network"))?.unwrap_or(dockerfile.is_some()),
             pass_env: reader
                 .texts(table.get("pass_env"))?
                 .iter()
                 .map(passed)
                 .collect::<Checked<_>>()?,
-            secrets: reader
-                .texts(table.get("secrets"))?
-                .iter()
-                .map(secret)
-                .collect::<Checked<_>>()?,
+            secrets: secrets(table.get("secrets"), reader)?,
             timeout: reader.parsed(
                 table.get("timeout"),
                 "a duration",
@@ -134,12 +169,13 @@ impl StepSpec {
                 |text| units::size(text).filter(|bytes| *bytes > 0),
             )?,
             cache: reader.flag(table.get("cache"))?.unwrap_or(true),
+            dockerfile,
         };
 
         let is_base =
-            |name: &Text| step.extends.as_ref().is_some_and(|base| base.text == name.text);
+            |name: &Text| step.extends.iter().chain(&step.root).any(|base| base.text == name.text);
         step.runtime.retain(|name| !is_base(name));
-        let implied = step.workdir.iter().map(|workdir| &workdir.tree).chain(&step.runtime);
+        let implied = step.workdir.iter().flat_map(|workdir| &workdir.tree).chain(&step.runtime);
         for input in reader.texts(table.get("inputs"))?.iter().chain(implied) {
             if !is_base(input) && step.inputs.iter().all(|known| known.text != input.text) {
                 step.inputs.push(input.clone());
@@ -176,8 +212,13 @@ fn place(place: Text) -> Checked<Text> {
 fn workdir(workdir: Text) -> Checked<Workdir> {
     let (tree, inside) = workdir.text.split_once('/').unwrap_or((&workdir.text, ""));
     match normal_path(inside) {
-        Some(inside) if !matches!(tree, "" | "." | "..") => {
-            Ok(Workdir { tree: Text { text: tree.into(), span: workdir.span.clone() }, inside })
+        Some(inside) if !workdir.text.is_empty() && !matches!(tree, "." | "..") => {
+            let span = workdir.span.clone();
+            Ok(Workdir {
+                tree: (!tree.is_empty()).then(|| Text { text: tree.into(), span: span.clone() }),
+                inside,
+                span,
+            })
         }
         _ => Err(workdir.mistake(
             format!("{:?} is not a folder of a source or step", workdir.text),
@@ -200,7 +241,7 @@ fn check_variable(name: &str, at: &Text) -> Checked<()> {
     Ok(())
 }
 
-fn env(table: Option<&Value>, reader: &mut Reader) -> Checked<BTreeMap<String, String>> {
+pub(super) fn env(table: Option<&Value>, reader: &mut Reader) -> Checked<BTreeMap<String, String>> {
     let mut env = BTreeMap::new();
     for (name, value) in table.map(Value::table).transpose()?.map_or(&[][..], Table::entries) {
         check_variable(&name.text, name)?;
@@ -224,10 +265,20 @@ fn passed(entry: &Text) -> Checked<Passed> {
     Ok(Passed { name: name.into(), value: value.map(Into::into) })
 }
 
+/// A list, or a table that gives each an id.
+fn secrets(value: Option<&Value>, reader: &mut Reader) -> Checked<Vec<Secret>> {
+    if !value.is_some_and(|value| matches!(value.kind, Kind::Table(_))) {
+        return reader.texts(value)?.iter().map(secret).collect();
+    }
+    let named = image::texts(value, reader)?.into_iter();
+    named.map(|(id, entry)| Ok(Secret { id: id.text, ..secret(&entry)? })).collect()
+}
+
 fn secret(entry: &Text) -> Checked<Secret> {
     let before_value = entry.text.split('=').next().unwrap_or_default();
     if before_value.contains(['/', '.']) {
-        return Ok(Secret::File(entry.text.clone()));
+        let id = entry.text.rsplit('/').next().unwrap_or_default().into();
+        return Ok(Secret { id, source: SecretSource::File(entry.text.clone()) });
     }
-    passed(entry).map(Secret::Variable)
+    Ok(Secret { id: before_value.into(), source: SecretSource::Variable(passed(entry)?) })
 }

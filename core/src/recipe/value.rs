@@ -114,6 +114,7 @@ impl Table {
             message: format!("invalid TOML: {}", error.message()),
             remedy: "correct the syntax here; strings need quotes, and a script of several lines goes between ''' and '''".into(),
             span: error.span(),
+            text: None,
         })?;
         Ok(Self::convert(table.get_ref(), source))
     }
@@ -150,6 +151,10 @@ impl Table {
                 Err(Mistake::unknown(what, &key.text, known.iter().copied()).at(&key.span))
             }
         }
+    }
+
+    pub(crate) fn only(&self, keys: &[&str]) -> Self {
+        Self(self.0.iter().filter(|(key, _)| keys.contains(&key.text.as_str())).cloned().collect())
     }
 
     /// This table, with the keys of `defaults` that it lacks. The tables under `merged` are joined.

@@ -2,7 +2,6 @@
 
 use std::io::{self, Read, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -10,7 +9,8 @@ use mlb_store::Cancel;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-use super::{Request, SANDBOX_ARGUMENT};
+use super::{AWAITING_IDS, Request, SANDBOX_ARGUMENT, STARTED};
+use crate::Host;
 
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
@@ -22,60 +22,78 @@ pub(crate) enum Ending {
     Cancelled,
 }
 
-/// Returns once every process of the sandbox is gone. An error means that the command never ran,
-/// or that `output` failed.
-pub(crate) fn run(
-    executable: &Path,
-    request: &Request,
-    timeout: Option<Duration>,
-    cancel: &Cancel,
-    output: &mut dyn Write,
-) -> io::Result<Ending> {
-    let mut message = serde_json::to_vec(request)?;
-    message.push(b'\n');
-    let (lifeline_end, mut lifeline) = io::pipe()?;
-    let (mut printed, printed_end) = io::pipe()?;
-    // In a group of its own, so that Ctrl-C reaches only mlb, which knows what to keep.
-    let helper = Command::new(executable)
-        .arg0("mlb")
-        .arg(SANDBOX_ARGUMENT)
-        .env_clear()
-        .process_group(0)
-        .stdin(lifeline_end)
-        .stdout(printed_end)
-        .stderr(Stdio::piped())
-        .spawn()?;
+pub(crate) struct Launcher<'a> {
+    pub(crate) host: &'a Host,
+    pub(crate) cancel: &'a Cancel,
+}
 
-    let started = Instant::now();
-    let mut stopped = None;
-    // The closure owns the lifeline, so the sandbox also ends on an early return.
-    let relayed = (|| {
-        lifeline.write_all(&message)?;
-        let mut lifeline = Some(lifeline);
-        let mut buffer = vec![0; 64 << 10];
-        loop {
-            let overdue = timeout.filter(|timeout| started.elapsed() > *timeout);
-            if (cancel.is_cancelled() || overdue.is_some()) && lifeline.take().is_some() {
-                stopped = Some(overdue.map_or(Ending::Cancelled, Ending::TimedOut));
+impl Launcher<'_> {
+    /// Returns once every process of the sandbox is gone. An error means that the command never ran,
+    /// or that `output` failed.
+    pub(crate) fn run(
+        &self,
+        request: &Request,
+        timeout: Option<Duration>,
+        output: &mut dyn Write,
+    ) -> io::Result<Ending> {
+        let mut message = serde_json::to_vec(request)?;
+        message.push(b'\n');
+        let (lifeline_end, mut lifeline) = io::pipe()?;
+        let (mut printed, printed_end) = io::pipe()?;
+        // In a group of its own, so that Ctrl-C reaches only mlb, which knows what to keep.
+        let helper = Command::new(&self.host.executable)
+            .arg0("mlb")
+            .arg(SANDBOX_ARGUMENT)
+            .env_clear()
+            .process_group(0)
+            .stdin(lifeline_end)
+            .stdout(printed_end)
+            .stderr(Stdio::piped())
+            .spawn()?;
+
+        let mut stopped = None;
+        // The closure owns the lifeline, so the sandbox also ends on an early return.
+        let relayed = (|| {
+            lifeline.write_all(&message)?;
+            let mut lifeline = Some(lifeline);
+            // Setting up, and waiting for a place, do not count against the timeout.
+            let mut started: Option<Instant> = None;
+            let mut buffer = vec![0; 64 << 10];
+            loop {
+                let overdue =
+                    timeout.filter(|timeout| started.is_some_and(|at| at.elapsed() > *timeout));
+                if (self.cancel.is_cancelled() || overdue.is_some()) && lifeline.take().is_some() {
+                    stopped = Some(overdue.map_or(Ending::Cancelled, Ending::TimedOut));
+                }
+                match poll(&mut [PollFd::new(&printed, PollFlags::IN)], Some(&TICK)) {
+                    Ok(0) | Err(Errno::INTR) => continue,
+                    ready => ready?,
+                };
+                let len =
+                    printed.read(if started.is_some() { &mut buffer } else { &mut buffer[..1] })?;
+                match (&buffer[..len], started, &request.image, &mut lifeline) {
+                    ([], ..) => return io::Result::Ok(()),
+                    (bytes, Some(_), ..) => output.write_all(bytes)?,
+                    ([STARTED], ..) => started = Some(Instant::now()),
+                    ([AWAITING_IDS], _, Some(image), Some(lifeline)) => {
+                        image.ids.grant(helper.id(), self.host)?;
+                        lifeline.write_all(b"\n")?;
+                    }
+                    _ => {}
+                }
             }
-            match poll(&mut [PollFd::new(&printed, PollFlags::IN)], Some(&TICK)) {
-                Ok(0) | Err(Errno::INTR) => {}
-                Ok(_) => match printed.read(&mut buffer)? {
-                    0 => return Ok(()),
-                    len => output.write_all(&buffer[..len])?,
-                },
-                Err(errno) => return Err(io::Error::from(errno)),
-            }
+        })();
+        let ended = helper.wait_with_output()?;
+        if !ended.stderr.is_empty() {
+            return Err(io::Error::other(String::from_utf8_lossy(&ended.stderr).trim()));
         }
-    })();
-    let ended = helper.wait_with_output()?;
-    if !ended.stderr.is_empty() {
-        return Err(io::Error::other(String::from_utf8_lossy(&ended.stderr).trim()));
+        relayed?;
+        Ok(match (ended.status.code(), stopped) {
+            (Some(0), _) => Ending::Exited(0),
+            (_, Some(stopped)) => stopped,
+            (code, None) => {
+                Ending::Exited(code.unwrap_or(128 + ended.status.signal().unwrap_or(0)))
+            }
+        })
     }
-    relayed?;
-    Ok(match (ended.status.code(), stopped) {
-        (Some(0), _) => Ending::Exited(0),
-        (_, Some(stopped)) => stopped,
-        (code, None) => Ending::Exited(code.unwrap_or(128 + ended.status.signal().unwrap_or(0))),
-    })
 }

@@ -5,19 +5,35 @@ use std::path::Path;
 pub(crate) const SYSTEM_FOLDERS: [&str; 8] =
     ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc"];
 pub(crate) const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(crate) const PLACES: &str = "/mlb";
+/// The place of an image.
+pub(crate) const ROOT: &str = "/";
 pub(crate) const TOOLS: &str = "/mlb/.tools";
 pub(crate) const SCRIPT: &str = "/mlb/.run";
 pub(crate) const SECRETS: &str = "/run/secrets";
 pub(crate) const EMPTY_WORKDIR: &str = "/build";
 pub(crate) const HOME: &str = "/home/mlb";
 pub(crate) const TMP: &str = "/tmp";
+/// What mlb brings into an image. It lies in the step's own `/dev`, and so in no output.
+pub(crate) const IN_IMAGE: &str = "/dev/.mlb";
+/// Without namespaces: the turns at places, and each step's own folders.
+pub(super) const LOCKS: &str = "/mlb/.locks";
+pub(crate) const PRIVATE: &str = "/mlb/.steps";
+pub(super) const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 pub(crate) const HOST_NAME: &str = "mlb";
 pub(crate) const USER: &str = "mlb";
 /// Not root, whoever runs mlb: `tar` would try to set owners, and some build tools refuse root.
 pub(crate) const USER_ID: u32 = 1000;
 
+pub(crate) const HOW_TO_ALLOW_NAMESPACES: &str = "allow user namespaces: on Ubuntu, set the sysctl \
+    kernel.apparmor_restrict_unprivileged_userns to 0; in a container, run it with --privileged";
+
 pub(crate) fn default_place(name: &str) -> String {
-    format!("/mlb/{name}")
+    format!("{PLACES}/{name}")
+}
+
+pub(crate) fn is_kernels(path: &str) -> bool {
+    path == "/dev" || ["/proc", "/sys"].iter().any(|kernel| Path::new(path).starts_with(kernel))
 }
 
 /// Whether a mount at `path` would hide something that the sandbox provides.

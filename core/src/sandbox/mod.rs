@@ -1,14 +1,19 @@
-//! Runs a command in namespaces of its own, without root and without a daemon.
+//! Runs a command in namespaces of its own, without root and without a daemon; or, where those are
+//! denied, on private copies.
 //!
 //! mlb starts itself again as a helper and sends it a [`Request`] on stdin, so no secret is in an
 //! argument or on disk. That pipe then stays open as a lifeline: when it closes, because mlb wants
-//! the step stopped or has died, the namespace's first process exits and the kernel ends the rest.
+//! the step stopped or has died, the command's parent exits, and all that it started is killed.
 
 mod helper;
 mod launch;
 pub(crate) mod layout;
 mod mounts;
+mod namespaces;
+mod owners;
+mod places;
 mod sys;
+mod unconfined;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -16,53 +21,123 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use self::helper::sandbox_main;
-pub(crate) use self::launch::{Ending, run};
+pub(crate) use self::launch::{Ending, Launcher};
+use crate::host::ids::Ids;
 
 /// The first argument that makes the binary act as the helper.
 pub const SANDBOX_ARGUMENT: &str = "__sandbox";
 
-#[derive(Serialize, Deserialize)]
+/// In a request's scratch folder: what the step wrote, and in an image, the metadata that this had.
+pub(crate) const OUTPUT: &str = "out";
+pub(crate) const WARDROBE: &str = "out.wardrobe";
+
+/// What the helper writes to stdout before anything of the command's.
+const AWAITING_IDS: u8 = b'?';
+const STARTED: u8 = b'!';
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Confinement {
+    #[default]
+    Namespaces,
+    None,
+}
+
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Request {
-    /// An empty folder on the host, to build the root in.
-    pub(crate) staging: PathBuf,
+    pub(crate) confinement: Confinement,
+    pub(crate) scratch: PathBuf,
+    /// Without one, the root is an empty folder; unconfined, it is the host's.
+    pub(crate) image: Option<Image>,
     /// In any order; of two at one target, the later wins.
     pub(crate) mounts: Vec<Mount>,
     pub(crate) network: bool,
     pub(crate) workdir: PathBuf,
     pub(crate) env: BTreeMap<String, String>,
+    /// Without one, the sandbox is only set up.
     pub(crate) command: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Image {
+    /// It has every mount point, and no target passes through a symlink in it.
+    pub(crate) root: Layers,
+    pub(crate) user: User,
+    pub(crate) ids: Ids,
+    /// Where dressed files are kept for later steps.
+    pub(crate) pool: PathBuf,
+    /// Files that must not be hard links into the store.
+    pub(crate) unshared: Vec<PathBuf>,
+    /// Folders of earlier runs that only this helper can remove.
+    pub(crate) litter: Vec<PathBuf>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct User {
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
+    /// `None` keeps the caller's, which may be what opens a GPU's device.
+    pub(crate) groups: Option<Vec<u32>>,
+}
+
+/// A tree that can be written to without changing its checkout.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Layers {
+    pub(crate) checkout: PathBuf,
+    /// The file of a `Dressing`. Unconfined, that is the whole tree.
+    pub(crate) dressing: Option<PathBuf>,
+    /// An empty folder that gets the changes. The helper makes others beside it.
+    pub(crate) upper: PathBuf,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Mount {
     pub(crate) target: PathBuf,
     pub(crate) source: Source,
+    pub(crate) is_read_only: bool,
+}
+
+/// The mode and owner of something that the sandbox makes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Access {
+    pub(crate) mode: u32,
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
 }
 
 /// Paths on the host are canonical.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Source {
-    /// A file or folder, read-only.
+    /// A file, folder or device, read-only.
     Host(PathBuf),
+    /// A folder or file in scratch space. In an image, it becomes the user's.
     Writable(PathBuf),
-    /// `lower` with changes going to `upper`. `work` is an empty folder beside that.
-    Overlay {
-        lower: PathBuf,
-        upper: PathBuf,
-        work: PathBuf,
-    },
-    /// An empty folder in memory, to hide one of the host's.
-    Empty,
-    File {
-        content: Vec<u8>,
-        executable: bool,
-    },
+    /// A folder in which the helper keeps a cache between steps.
+    Cache(PathBuf, Access),
+    Tree(Layers),
+    /// An empty folder in memory, with this mode.
+    Empty(u32),
+    File(Vec<u8>, Access),
     Symlink(PathBuf),
+}
+
+impl Access {
+    pub(crate) const fn roots(mode: u32) -> Self {
+        Self { mode, uid: 0, gid: 0 }
+    }
+}
+
+impl Request {
+    /// Those around others come first.
+    fn mounts_in_order(&self) -> Vec<&Mount> {
+        let mut mounts: Vec<_> = self.mounts.iter().collect();
+        mounts.sort_by_key(|mount| mount.target.components().count());
+        mounts
+    }
 }
 
 impl Mount {
     pub(crate) fn new(target: impl Into<PathBuf>, source: Source) -> Self {
-        Self { target: target.into(), source }
+        Self { target: target.into(), source, is_read_only: false }
     }
 
     /// Shows a canonical path of the host at that same path.
@@ -80,10 +155,15 @@ impl Mount {
     }
 
     pub(crate) fn file(target: impl Into<PathBuf>, content: impl Into<Vec<u8>>) -> Self {
-        Self::new(target, Source::File { content: content.into(), executable: false })
+        Self::new(target, Source::File(content.into(), Access::roots(0o444)))
     }
 
     pub(crate) fn program(target: impl Into<PathBuf>, script: String) -> Self {
-        Self::new(target, Source::File { content: script.into(), executable: true })
+        Self::new(target, Source::File(script.into(), Access::roots(0o555)))
+    }
+
+    /// Hides a folder of the host's.
+    pub(crate) fn empty(target: impl Into<PathBuf>) -> Self {
+        Self::new(target, Source::Empty(0o755))
     }
 }

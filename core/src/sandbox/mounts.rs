@@ -1,22 +1,24 @@
 //! Builds a step's root. The new root is entered first, with the host's under [`HOST`], so that a
 //! symlink on the way to a target resolves as it will for the step.
 
+use std::ffi::CString;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use fs_err::os::unix::fs::symlink;
+use mlb_store::Dressing;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 
 use super::sys::{self, Depth};
-use super::{Mount, Request, Source};
+use super::{Image, Layers, Mount, Request, Source, layout, owners};
 
-const HOST: &str = "/.host";
+const HOST: &str = "/dev/.host";
 /// Where files are written before they are mounted over others.
-const FILES: &str = "/.files";
-const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
+const FILES: &str = "/dev/.files";
+/// The ending of the layer between a checkout and its upper folder.
+const DRESSED: &str = "dressed";
 const SAFE: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
 fn on_host(path: impl AsRef<Path>) -> PathBuf {
@@ -30,28 +32,55 @@ fn context(what: impl std::fmt::Display) -> impl FnOnce(io::Error) -> io::Error 
     }
 }
 
+/// Makes the layers that give trees their owners. It comes before the step has mounts of its own.
+pub(super) fn dress_trees(request: &Request, image: &Image) -> io::Result<()> {
+    let mounted = request.mounts.iter().filter_map(|mount| match &mount.source {
+        Source::Tree(layers) => Some(layers),
+        _ => None,
+    });
+    for Layers { checkout, dressing, upper } in mounted.chain([&image.root]) {
+        let Some(dressing) = dressing.as_deref().map(Dressing::load).transpose()? else { continue };
+        let layer = upper.with_extension(DRESSED);
+        fs::create_dir(&layer)?;
+        dressing.fill(&layer, checkout, Some(&image.pool))?;
+        dressing.dress_top(upper)?;
+    }
+    Ok(())
+}
+
 pub(super) fn enter_root(request: &Request) -> io::Result<()> {
-    pivot(&request.staging).map_err(context("a root"))?;
+    pivot(request).map_err(context("a root"))?;
     kernel_folders(request.network).map_err(context("/proc, /sys and /dev"))?;
     fs::create_dir(FILES)?;
-
-    let mut mounts: Vec<_> = request.mounts.iter().enumerate().collect();
-    mounts.sort_by_key(|(_, mount)| mount.target.components().count());
-    for (number, mount) in mounts {
+    let mounts = request.mounts_in_order();
+    for (number, mount) in mounts.iter().enumerate() {
         apply(mount, number).map_err(context(mount.target.display()))?;
+    }
+    for mount in mounts.iter().filter(|mount| mount.is_read_only) {
+        sys::make_read_only(&mount.target, Depth::OneMount)?;
     }
     mount::unmount(HOST, UnmountFlags::DETACH)?;
     fs::remove_dir(HOST)?;
     fs::remove_dir_all(FILES)?;
-    sys::make_read_only(Path::new("/"), Depth::OneMount)
+    if request.image.is_none() {
+        sys::make_read_only(Path::new("/"), Depth::OneMount)?;
+    }
+    Ok(())
 }
 
-fn pivot(staging: &Path) -> io::Result<()> {
+fn pivot(request: &Request) -> io::Result<()> {
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-    tmpfs(staging, c"mode=755")?;
+    let staging = request.scratch.join("staging");
+    fs::create_dir(&staging)?;
+    match &request.image {
+        // `sudo` is setuid.
+        Some(image) => overlay(&image.root, Path::to_owned, &staging, MountFlags::NODEV)
+            .and_then(|()| tmpfs(&staging.join("dev"), c"mode=755"))?,
+        None => tmpfs(&staging, c"mode=755")?,
+    }
     let old_root = staging.join(&HOST[1..]);
-    fs::create_dir(&old_root)?;
-    rustix::process::pivot_root(staging, &old_root)?;
+    fs::create_dir_all(&old_root)?;
+    rustix::process::pivot_root(&staging, &old_root)?;
     Ok(rustix::process::chdir("/")?)
 }
 
@@ -80,7 +109,7 @@ fn kernel_folders(network: bool) -> io::Result<()> {
     if network || mount::mount("sysfs", "/sys", "sysfs", SAFE | MountFlags::RDONLY, None).is_err() {
         bind_read_only(&on_host("/sys"), Path::new("/sys"))?;
     }
-    for device in DEVICES.map(|name| Path::new("/dev").join(name)) {
+    for device in layout::DEVICES.map(|name| Path::new("/dev").join(name)) {
         if on_host(&device).exists() {
             bind_read_only(&on_host(&device), &device)?;
         }
@@ -95,28 +124,27 @@ fn kernel_folders(network: bool) -> io::Result<()> {
     Ok(())
 }
 
-fn apply(Mount { target, source }: &Mount, number: usize) -> io::Result<()> {
+fn apply(Mount { target, source, .. }: &Mount, number: usize) -> io::Result<()> {
+    let bind = |path: &Path| {
+        make_mount_point(target, on_host(path).is_dir())?;
+        Ok(mount::mount_bind(on_host(path), target)?)
+    };
     match source {
         Source::Host(path) => bind_read_only(&on_host(path), target),
-        Source::Writable(folder) => {
+        Source::Writable(path) => bind(path),
+        Source::Cache(cache, _) => bind(&owners::files_of_cache(cache)),
+        Source::Tree(layers) => {
             make_mount_point(target, true)?;
-            Ok(mount::mount_bind(on_host(folder), target)?)
+            overlay(layers, |path| on_host(path), target, SAFE)
         }
-        Source::Overlay { lower, upper, work } => {
+        Source::Empty(mode) => {
             make_mount_point(target, true)?;
-            overlay([lower, upper, work].map(on_host), target)
+            tmpfs(target, &CString::new(format!("mode={mode:o}"))?)
         }
-        Source::Empty => {
-            make_mount_point(target, true)?;
-            tmpfs(target, c"mode=755")
-        }
-        Source::File { content, executable } => {
+        Source::File(content, access) => {
             let file = Path::new(FILES).join(number.to_string());
             fs::write(&file, content)?;
-            fs::set_permissions(
-                &file,
-                PermissionsExt::from_mode(if *executable { 0o555 } else { 0o400 }),
-            )?;
+            owners::give(&file, *access)?;
             bind_read_only(&file, target)
         }
         Source::Symlink(_) if target.is_symlink() => Ok(()),
@@ -124,20 +152,34 @@ fn apply(Mount { target, source }: &Mount, number: usize) -> io::Result<()> {
     }
 }
 
-fn overlay(layers: [PathBuf; 3], target: &Path) -> io::Result<()> {
+fn overlay(
+    layers: &Layers,
+    locate: fn(&Path) -> PathBuf,
+    target: &Path,
+    flags: MountFlags,
+) -> io::Result<()> {
+    let work = layers.upper.with_extension("work");
+    fs::create_dir(locate(&work))?;
     // By descriptor, so that no character in the store's path can be read as an option.
-    let [lower, upper, work] = layers.map(fs::File::open);
-    let layers = [lower?, upper?, work?];
-    let [lower, upper, work] =
-        layers.each_ref().map(|folder| format!("/proc/self/fd/{}", folder.as_raw_fd()));
+    let mut open = Vec::new();
+    let mut name = |path: &Path| -> io::Result<String> {
+        let folder = fs::File::open(locate(path))?;
+        let name = format!("/proc/self/fd/{}", folder.as_raw_fd());
+        open.push(folder);
+        Ok(name)
+    };
+    let (mut lower, upper, work) = (name(&layers.checkout)?, name(&layers.upper)?, name(&work)?);
+    if layers.dressing.is_some() {
+        lower = format!("{}:{lower}", name(&layers.upper.with_extension(DRESSED))?);
+    }
     // `volatile` spares a sync of the whole filesystem: the store syncs what it keeps.
-    let options = std::ffi::CString::new(format!(
+    let options = CString::new(format!(
         "lowerdir={lower},upperdir={upper},workdir={work},userxattr,volatile"
     ))?;
-    mount::mount("overlay", target, "overlay", SAFE, options.as_c_str()).map_err(|errno| {
+    mount::mount("overlay", target, "overlay", flags, options.as_c_str()).map_err(|errno| {
         io::Error::other(format!(
             "overlayfs refused ({errno}). It needs Linux 5.12, and a store on a local filesystem such as \
-             ext4, xfs or btrfs (not NFS or another overlay); choose one with --store"
+             ext4, xfs or btrfs (not NFS or another overlay); choose one with --store, or use --sandbox none"
         ))
     })
 }

@@ -11,14 +11,14 @@ use fs_err as fs;
 use futures_util::StreamExt;
 use mlb_store::{Lock, Scratch, redact};
 
-pub(crate) use self::transport::file_name;
-use self::transport::{Resume, Trouble};
+use self::transport::Resume;
+pub(crate) use self::transport::{MAX_REDIRECTS, Trouble, file_name};
 use crate::error::Result;
 use crate::sha256::{self, Hasher};
 use crate::{Error, Fetcher, Sha256};
 
 /// Rounds over all mirrors in a row that may bring no new byte.
-const MAX_FAILURES: u32 = 4;
+pub(crate) const MAX_FAILURES: u32 = 4;
 const MAX_SIZE: u64 = 256 << 30;
 
 pub(crate) struct Wish<'a> {
@@ -26,6 +26,8 @@ pub(crate) struct Wish<'a> {
     pub(crate) sha256: Option<&'a Sha256>,
     /// URLs whose user and password also serve other files on the same host.
     pub(crate) logins: &'a [String],
+    /// The header's value, for the mirror's own host and none that it redirects to.
+    pub(crate) authorization: Option<&'a str>,
 }
 
 pub(crate) struct Download {

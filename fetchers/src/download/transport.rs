@@ -2,7 +2,7 @@
 
 use std::io::Read;
 use std::pin::pin;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -18,9 +18,9 @@ use url::Url;
 use super::{Wish, netrc};
 use crate::{Error, Fetcher};
 
-const MAX_REDIRECTS: usize = 10;
+pub(crate) const MAX_REDIRECTS: usize = 10;
 
-pub(super) enum Trouble {
+pub(crate) enum Trouble {
     /// Another attempt may succeed.
     Passing(String),
     Lasting(Error),
@@ -85,12 +85,24 @@ fn lasting(address: &str, cause: impl std::fmt::Display, remedy: &str) -> Troubl
 
 impl Fetcher<'_> {
     /// Waits for a server, until it has been silent for too long or the run is cancelled.
-    pub(super) fn wait<T>(&self, future: impl Future<Output = T>) -> Result<T, Trouble> {
-        let (started, patience) = (Instant::now(), self.stall_timeout());
+    pub(crate) fn wait<T>(&self, future: impl Future<Output = T>) -> Result<T, Trouble> {
+        self.wait_with_progress(future, &AtomicU64::new(0))
+    }
+
+    /// The same, but a server that takes what is `sent` is not silent.
+    pub(crate) fn wait_with_progress<T>(
+        &self,
+        future: impl Future<Output = T>,
+        sent: &AtomicU64,
+    ) -> Result<T, Trouble> {
+        let (mut started, patience) = (Instant::now(), self.stall_timeout());
         cloud::block_on(async {
             let mut future = pin!(future);
             while started.elapsed() <= patience {
                 self.cancel.check()?;
+                if sent.swap(0, Ordering::Relaxed) > 0 {
+                    started = Instant::now();
+                }
                 if let Ok(value) =
                     tokio::time::timeout(Duration::from_millis(50), &mut future).await
                 {
@@ -256,7 +268,9 @@ impl Fetcher<'_> {
         let mut bare = url.clone();
         let _ = (bare.set_username(""), bare.set_password(None));
         let mut request = self.client()?.get(bare).header(header::ACCEPT_ENCODING, "identity");
-        if let Some((user, password)) = login {
+        if let Some(value) = wish.authorization.filter(|_| url.origin() == first.origin()) {
+            request = request.header(header::AUTHORIZATION, value);
+        } else if let Some((user, password)) = login {
             request = request.basic_auth(user, Some(password));
         }
         if let Some(Resume { offset, version }) = resume {

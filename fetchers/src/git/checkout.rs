@@ -76,7 +76,7 @@ impl Mirror<'_> {
         }
         let (links, files): (Vec<_>, Vec<_>) =
             listed.into_iter().partition(|entry| entry.mode == SUBMODULE);
-        links.iter().try_for_each(|link| import.folder(&folder.join(&link.path)))?;
+        links.iter().try_for_each(|link| import.folder(&folder.join(&link.path)).map(drop))?;
 
         let wanted: String = files.iter().map(|file| format!("{}\n", file.object)).collect();
         let mut git = self.git();

@@ -94,7 +94,7 @@ impl Mirror<'_> {
         for (name, text) in texts {
             import.file(&folder.join(name), 0o644, text.len() as u64, &mut text.as_bytes())?;
         }
-        Ok(import.folder(&folder.join("refs"))?)
+        Ok(import.folder(&folder.join("refs")).map(drop)?)
     }
 
     /// The commits to keep, and those of them whose parents are left out. The mirror may hold more.

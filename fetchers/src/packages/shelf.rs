@@ -124,6 +124,7 @@ impl<'a> Shelf<'a> {
         let fetcher = self.fetcher;
         let downloads = mlb_store::in_parallel(DOWNLOADS, &lacking, |(): &mut (), located| {
             let download = fetcher.download(&Wish {
+                authorization: None,
                 mirrors: std::slice::from_ref(&located.url),
                 sha256: located.sha256.as_ref(),
                 logins,

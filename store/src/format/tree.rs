@@ -13,7 +13,7 @@ use super::id::{FileId, TreeId};
 /// inside 1980 in every time zone.
 pub const EPOCH: i64 = 315_619_200;
 /// 2100-01-01, which stands for every time that lies over a year ahead.
-pub(crate) const FAR_FUTURE: i64 = 4_102_444_800;
+pub const FAR_FUTURE: i64 = 4_102_444_800;
 pub(crate) const MAX_DEPTH: usize = 256;
 
 /// One component of a path. It cannot lead out of its folder.
@@ -54,81 +54,105 @@ impl Field for Name {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Meta {
-    pub(crate) mode: u32,
-    pub(crate) uid: u32,
-    pub(crate) gid: u32,
+pub struct Meta {
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
     /// Whole seconds since 1970.
-    pub(crate) mtime: i64,
-    pub(crate) xattrs: BTreeMap<Box<[u8]>, Box<[u8]>>,
+    pub mtime: i64,
+    pub xattrs: BTreeMap<Box<[u8]>, Box<[u8]>>,
 }
 fields!(Meta { mode, uid, gid, mtime, xattrs });
 
 impl Meta {
     /// Metadata as it is outside root filesystems: one owner and no xattrs.
-    pub(crate) fn plain(mode: u32, mtime: i64) -> Self {
+    pub fn plain(mode: u32, mtime: i64) -> Self {
         Self { mode, uid: 0, gid: 0, mtime, xattrs: BTreeMap::new() }
     }
 
-    pub(crate) fn is_plain(&self) -> bool {
-        matches!(self.mode, 0o644 | 0o755) && *self == Self::plain(self.mode, self.mtime)
+    /// Other xattrs belong to one machine, or would steer an overlay.
+    pub fn keeps_xattr(name: &[u8]) -> bool {
+        name == b"security.capability"
+            || (name.starts_with(b"user.") && !name.starts_with(b"user.overlay."))
+    }
+
+    /// In a checkout, nothing is setuid, open to others' writes, or closed to the store's owner.
+    pub(crate) fn file_mode(&self) -> u32 {
+        (self.mode & 0o775) | 0o400
+    }
+
+    pub(crate) fn folder_mode(&self) -> u32 {
+        (self.mode & 0o775) | 0o700
+    }
+
+    fn is_roots_alone(&self) -> bool {
+        (self.uid, self.gid) == (0, 0) && self.xattrs.is_empty()
     }
 }
 
 /// The content of a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Blob {
-    pub(crate) id: FileId,
-    pub(crate) size: u64,
+pub struct Blob {
+    pub id: FileId,
+    pub size: u64,
 }
 fields!(Blob { id, size });
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct File {
-    pub(crate) meta: Meta,
-    pub(crate) blob: Blob,
+pub struct File {
+    pub meta: Meta,
+    pub blob: Blob,
     /// Equal files with the same label are hard links to one another. Unlike a path to a first
     /// link, a label stays true when a later layer removes that link.
-    pub(crate) link_label: Option<Box<[u8]>>,
+    pub link_label: Option<Box<[u8]>>,
 }
 fields!(File { meta, blob, link_label });
 
 impl File {
+    /// A digest of what a checkout does not show of it, if there is any such thing.
+    pub(crate) fn hidden_part(&self) -> Option<FileId> {
+        let mut bytes = Vec::new();
+        (self.link_label.is_some() || !self.meta.is_roots_alone()).then(|| {
+            self.write(&mut bytes);
+            FileId::of(&bytes)
+        })
+    }
+
     /// Keeps only the owner's execute bit of `mode`, so that no umask reaches a digest.
-    pub(crate) fn plain(blob: Blob, mode: u32, mtime: i64) -> Self {
+    pub fn plain(blob: Blob, mode: u32, mtime: i64) -> Self {
         let mode = if mode & 0o100 == 0 { 0o644 } else { 0o755 };
         Self { meta: Meta::plain(mode, mtime), blob, link_label: None }
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Symlink {
-    pub(crate) meta: Meta,
-    pub(crate) target: Box<[u8]>,
+pub struct Symlink {
+    pub meta: Meta,
+    pub target: Box<[u8]>,
 }
 fields!(Symlink { meta, target });
 
 impl Symlink {
-    pub(crate) fn plain(target: &Path, mtime: i64) -> Self {
+    pub fn plain(target: &Path, mtime: i64) -> Self {
         let target = target.as_os_str().as_bytes().into();
         Self { meta: Meta::plain(0o777, mtime), target }
     }
 
-    pub(crate) fn target(&self) -> &Path {
+    pub fn target(&self) -> &Path {
         Path::new(OsStr::from_bytes(&self.target))
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Device {
-    pub(crate) meta: Meta,
-    pub(crate) major: u32,
-    pub(crate) minor: u32,
+pub struct Device {
+    pub meta: Meta,
+    pub major: u32,
+    pub minor: u32,
 }
 fields!(Device { meta, major, minor });
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Node {
+pub enum Node {
     Folder(Arc<Tree>),
     File(File),
     Symlink(Symlink),
@@ -138,7 +162,7 @@ pub(crate) enum Node {
 }
 
 impl Node {
-    pub(crate) fn meta(&self) -> &Meta {
+    pub fn meta(&self) -> &Meta {
         match self {
             Self::Folder(tree) => &tree.meta,
             Self::File(File { meta, .. })
@@ -146,6 +170,51 @@ impl Node {
             | Self::Fifo(meta) => meta,
             Self::CharDevice(device) | Self::BlockDevice(device) => &device.meta,
         }
+    }
+
+    pub fn as_folder(&self) -> Option<&Arc<Tree>> {
+        match self {
+            Self::Folder(tree) => Some(tree),
+            _ => None,
+        }
+    }
+
+    /// It covers all that is in a folder.
+    pub fn digest(&self) -> FileId {
+        let mut bytes = Vec::new();
+        self.write(|folder, out| folder.id.write(out), &mut bytes);
+        FileId::of(&bytes)
+    }
+
+    /// The same with changed metadata, also for all that is in a folder.
+    pub fn with_meta(&self, change: &impl Fn(&mut Meta)) -> Self {
+        let mut node = self.clone();
+        match &mut node {
+            Self::Folder(tree) => *tree = tree.with_meta(change),
+            Self::File(File { meta, .. }) | Self::Fifo(meta) => change(meta),
+            Self::Symlink(Symlink { meta, .. }) => {
+                change(meta);
+                meta.mode = 0o777;
+            }
+            Self::CharDevice(device) | Self::BlockDevice(device) => change(&mut device.meta),
+        }
+        node
+    }
+
+    /// Only root can make one, so a checkout has none.
+    pub(crate) fn is_device(&self) -> bool {
+        matches!(self, Self::CharDevice(_) | Self::BlockDevice(_))
+    }
+
+    /// Whether it has its true metadata in a checkout, for those who see the store's owner as root.
+    pub(crate) fn is_shown_by_checkout(&self) -> bool {
+        let meta = self.meta();
+        meta.is_roots_alone()
+            && match self {
+                Self::Folder(_) => meta.mode == meta.folder_mode(),
+                Self::Symlink(_) => true,
+                _ => meta.mode == meta.file_mode(),
+            }
     }
 
     fn write(&self, write_folder: fn(&Tree, &mut Vec<u8>), out: &mut Vec<u8>) {
@@ -250,7 +319,7 @@ impl Tree {
         })
     }
 
-    pub(crate) fn meta(&self) -> &Meta {
+    pub fn meta(&self) -> &Meta {
         &self.meta
     }
 
@@ -258,13 +327,38 @@ impl Tree {
         &self.entries
     }
 
-    /// The latest time in it, leaving out the far future.
-    pub(crate) fn newest(&self) -> i64 {
-        self.newest
+    /// Its entries, in the order of their names.
+    pub fn children(&self) -> impl Iterator<Item = (&Path, &Node)> {
+        self.entries.iter().map(|(name, node)| (name.as_ref(), node))
+    }
+
+    pub fn child(&self, name: &Path) -> Option<&Node> {
+        self.entries.get(name.as_os_str())
+    }
+
+    /// See [`Node::with_meta`].
+    pub fn with_meta(&self, change: &impl Fn(&mut Meta)) -> Arc<Self> {
+        let mut meta = self.meta.clone();
+        change(&mut meta);
+        let entries =
+            self.entries.iter().map(|(name, node)| (name.clone(), node.with_meta(change)));
+        Self::new(meta, entries.collect())
+    }
+
+    /// The time for what a step changes in it: just past its newest, leaving out the far future.
+    pub fn next_time(&self) -> i64 {
+        // Zip keeps times in steps of two seconds.
+        self.newest + 2
+    }
+
+    /// How deep the folders in it nest.
+    pub(crate) fn depth(&self) -> usize {
+        let folders = self.entries.values().filter_map(Node::as_folder);
+        folders.map(|folder| folder.depth() + 1).max().unwrap_or(0)
     }
 
     /// Every file, depth first in the order of names.
-    pub(crate) fn files(&self) -> Vec<(PathBuf, &File)> {
+    pub fn files(&self) -> Vec<(PathBuf, &File)> {
         let mut files = Vec::new();
         self.visit(&mut PathBuf::new(), &mut |path, node| {
             if let Node::File(file) = node {

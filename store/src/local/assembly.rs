@@ -48,10 +48,10 @@ impl Store {
         fs::create_dir(&root)?;
         skeleton::create(tree, &root)?;
 
-        let files = tree.files();
-        let linked = self.link_known(&files, &[&[id], similar].concat(), &root)?;
+        let files = skeleton::Files::of(tree);
+        let linked = self.link_known(&files.distinct, &[&[id], similar].concat(), &root)?;
         let (mut present, mut new) = (HashMap::new(), Vec::new());
-        for (entry, linked) in files.iter().zip(linked) {
+        for (entry, linked) in files.distinct.iter().zip(linked) {
             if linked {
                 present.insert(entry.1.blob, entry.0.as_path());
             } else {
@@ -59,6 +59,7 @@ impl Store {
             }
         }
         write_new(&new, &present, &root, fill)?;
+        files.link(&root)?;
         skeleton::finish(tree, &root)?;
         sync_new(&new, &root)?;
         new.par_iter().try_for_each(|(path, file)| self.add_object(&root.join(path), file))?;

@@ -1,9 +1,9 @@
-//! Taking what a step wrote as a tree. The folder is either a whole output or the upper layer of
-//! an overlay on a base, so only what changed is hashed. Its files are moved, not copied.
+//! Taking what a step wrote as a tree. The folder is a whole output or, so that only what changed
+//! is hashed, the upper layer of an overlay on a base. Its files are moved, not copied.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{OsStr, OsString};
-use std::fs::Metadata;
+use std::fs::Metadata as Stat;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -11,22 +11,33 @@ use std::sync::{Arc, Mutex, PoisonError};
 use fs_err as fs;
 use rayon::prelude::*;
 
+use super::dressing::{Wardrobe, Worn};
 use super::snapshot::{check_depth, name_of};
 use super::{Store, checkout, pyc};
 use crate::format::tree::{Blob, EPOCH, FAR_FUTURE, File, Meta, Name, Node, Symlink};
 use crate::{Checkout, Error, Result, Tree, TreeId, content, fsutil};
 
-const YEAR: i64 = 365 * 24 * 60 * 60;
-/// Zip keeps times in steps of two seconds.
-const JUST_PAST: i64 = 2;
-
 type Exclude<'a> = dyn Fn(&Path, bool) -> bool + Sync + 'a;
 type Veto<'a> = dyn Fn(&Path) -> std::io::Result<Option<String>> + Sync + 'a;
+
+/// What becomes of modes, owners, xattrs and hard links.
+#[derive(Clone, Copy)]
+pub enum Metadata<'a> {
+    /// Only the execute bit is kept.
+    Plain,
+    /// All is kept, as a root filesystem needs.
+    Whole(&'a Wardrobe),
+    /// The same, but the step saw one owner: what the base had keeps its own, and the rest gets this.
+    OneOwner(&'a Wardrobe, u32, u32),
+}
 
 pub struct Capture<'a> {
     /// On the store's filesystem. It is taken apart.
     pub folder: &'a Path,
     pub base: Option<&'a Arc<Tree>>,
+    /// The folder holds only what differs from the base.
+    pub is_overlay: bool,
+    pub metadata: Metadata<'a>,
     /// Whether to drop a path, given whether it is a folder. It applies to the base too.
     pub exclude: Option<&'a Exclude<'a>>,
     /// Gets the relative path of each new file, symlink and folder, and may give a reason to store nothing.
@@ -39,8 +50,8 @@ impl Store {
     pub fn capture(&self, capture: &Capture) -> Result<Checkout> {
         let walker = Walker {
             capture,
-            stamp: capture.base.map_or(EPOCH, |base| base.newest() + JUST_PAST),
-            far_ahead: fsutil::now_seconds() + YEAR,
+            stamp: capture.base.map_or(EPOCH, |base| base.next_time()),
+            far_ahead: fsutil::far_ahead(),
             written: Mutex::default(),
         };
         let tree = walker.folder(Path::new(""), capture.base, &Sources::default(), 0)?;
@@ -62,7 +73,7 @@ impl Store {
     }
 }
 
-/// Whether a file can move into the store as it is: without other links, xattrs or ACLs.
+/// Whether a file can move into the store as it is: the user's own, without other links, xattrs or ACLs.
 fn is_ordinary(path: &Path) -> Result<bool> {
     let mut names = [0; 256];
     let has_xattrs = match rustix::fs::llistxattr(path, &mut names) {
@@ -70,7 +81,9 @@ fn is_ordinary(path: &Path) -> Result<bool> {
         Ok(len) => !matches!(&names[..len], b"" | b"security.selinux\0"),
         Err(errno) => errno != rustix::io::Errno::NOTSUP,
     };
-    Ok(!has_xattrs && fs::symlink_metadata(path)?.nlink() == 1)
+    let found = fs::symlink_metadata(path)?;
+    let user = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    Ok(!has_xattrs && found.nlink() == 1 && (found.uid(), found.gid()) == user)
 }
 
 /// An overlay marks a folder that was removed and made again.
@@ -83,7 +96,7 @@ fn hides_base(folder: &Path) -> bool {
 #[derive(Default)]
 struct Sources<'a> {
     stored: Option<&'a BTreeMap<Name, Node>>,
-    written: &'a [(OsString, Metadata)],
+    written: &'a [(OsString, Stat)],
 }
 
 impl Sources<'_> {
@@ -114,8 +127,23 @@ impl Walker<'_> {
         self.capture.exclude.is_some_and(|exclude| exclude(path, is_folder))
     }
 
-    fn time_of(&self, metadata: &Metadata) -> i64 {
+    fn time_of(&self, metadata: &Stat) -> i64 {
         if metadata.mtime() > self.far_ahead { FAR_FUTURE } else { self.stamp }
+    }
+
+    /// The true metadata of an entry in a root filesystem.
+    fn worn(&self, relative: &Path, old: Option<&Meta>) -> Result<Option<Worn>> {
+        let (wardrobe, owner) = match self.capture.metadata {
+            Metadata::Plain => return Ok(None),
+            Metadata::Whole(wardrobe) => (wardrobe, None),
+            Metadata::OneOwner(wardrobe, uid, gid) => {
+                (wardrobe, Some(old.map_or((uid, gid), |old| (old.uid, old.gid))))
+            }
+        };
+        let mut worn =
+            wardrobe.of(relative).ok_or_else(|| Error::Changed(relative.into()))?.clone();
+        (worn.meta.uid, worn.meta.gid) = owner.unwrap_or((worn.meta.uid, worn.meta.gid));
+        Ok(Some(worn))
     }
 
     fn folder(
@@ -132,7 +160,17 @@ impl Walker<'_> {
         let (own, listed) = checkout::list(&path)?;
 
         let below = base.filter(|_| !hides_base(&path));
-        let mut entries = below.map(|below| self.kept(below, relative)).unwrap_or_default();
+        let mut entries = match below {
+            Some(below) if self.capture.is_overlay => self.kept(below, relative),
+            // The step never saw the devices.
+            Some(below) => (below.entries().iter())
+                .filter(|(name, node)| {
+                    node.is_device() && !self.excludes(&relative.join(name), false)
+                })
+                .map(|(name, node)| (name.clone(), node.clone()))
+                .collect(),
+            None => BTreeMap::new(),
+        };
         // Bytecode comes last, once its sources' times are known.
         let (bytecode, others): (Vec<_>, Vec<_>) =
             listed.iter().partition(|(name, _)| name == "__pycache__");
@@ -160,9 +198,14 @@ impl Walker<'_> {
                 };
             }
         }
+        let worn = self.worn(relative, base.map(|base| base.meta()))?;
+        let meta = worn.map_or(Meta::plain(0o755, EPOCH), |worn| worn.meta);
+        let at = |mtime| Meta { mtime, ..meta.clone() };
         Ok(match base {
-            Some(base) if *base.entries() == entries => base.clone(),
-            _ => Tree::new(Meta::plain(0o755, self.time_of(&own)), entries),
+            Some(base) if *base.entries() == entries && *base.meta() == at(base.meta().mtime) => {
+                base.clone()
+            }
+            _ => Tree::new(at(self.time_of(&own)), entries),
         })
     }
 
@@ -186,33 +229,46 @@ impl Walker<'_> {
     fn leaf(
         &self,
         relative: &Path,
-        metadata: &Metadata,
+        metadata: &Stat,
         old: Option<&Node>,
         around: &Sources,
     ) -> Result<Option<Node>> {
         let path = self.capture.folder.join(relative);
-        let node_at: Box<dyn Fn(i64) -> Node> = if metadata.is_file() {
+        let mtime = metadata.mtime();
+        let mut found = if metadata.is_file() {
             let blob = self.content(relative, &path, metadata, around)?;
-            Box::new(move |time| Node::File(File::plain(blob, metadata.mode(), time)))
+            Node::File(File::plain(blob, metadata.mode(), mtime))
         } else if metadata.is_symlink() {
             self.check_veto(relative)?;
-            let target = fs::read_link(&path)?;
-            Box::new(move |time| Node::Symlink(Symlink::plain(&target, time)))
+            Node::Symlink(Symlink::plain(&fs::read_link(&path)?, mtime))
         } else if metadata.file_type().is_fifo() {
-            Box::new(|time| Node::Fifo(Meta::plain(0o644, time)))
+            Node::Fifo(Meta::plain(0o644, mtime))
         } else {
             return Ok(None);
         };
-        // Opening a file for writing copies it up, whether or not anything is written.
-        let as_found = node_at(metadata.mtime());
-        Ok(Some(if old == Some(&as_found) { as_found } else { node_at(self.time_of(metadata)) }))
+        if let Some(worn) = self.worn(relative, old.map(Node::meta))? {
+            found = found.with_meta(&|meta| meta.clone_from(&worn.meta));
+            if let Node::File(file) = &mut found {
+                file.link_label = worn.link_label;
+            }
+        }
+        // Opening a file for writing copies it up, whether or not anything is written, and parts it
+        // from its other names.
+        let is_unchanged = |old: &&Node| match (old, &found) {
+            (Node::File(old), Node::File(new)) if old.link_label.is_some() => {
+                (&old.meta, old.blob) == (&new.meta, new.blob)
+            }
+            _ => **old == found,
+        };
+        let changed = || found.with_meta(&|meta| meta.mtime = self.time_of(metadata));
+        Ok(Some(old.filter(is_unchanged).cloned().unwrap_or_else(changed)))
     }
 
     fn content(
         &self,
         relative: &Path,
         path: &Path,
-        metadata: &Metadata,
+        metadata: &Stat,
         around: &Sources,
     ) -> Result<Blob> {
         if metadata.mode() & 0o400 == 0 {

@@ -127,7 +127,8 @@ impl Store {
 }
 
 fn has_meta(found: &Metadata, meta: &Meta) -> bool {
-    found.mode() & 0o7777 == meta.mode && (found.mtime(), found.mtime_nsec()) == (meta.mtime, 0)
+    found.mode() & 0o7777 == meta.file_mode()
+        && (found.mtime(), found.mtime_nsec()) == (meta.mtime, 0)
 }
 
 pub(super) fn looks_like(found: &Metadata, file: &File) -> bool {
@@ -169,9 +170,10 @@ impl Auditor<'_> {
         let mut listed = match list(&path) {
             Ok((own, listed)) => {
                 // A folder inherits the setgid bit from a shared folder around the store.
-                let as_stored =
-                    own.mode() & 0o777 == tree.meta().mode && own.mtime() == tree.meta().mtime;
-                if !as_stored || listed.len() != tree.entries().len() {
+                let as_stored = own.mode() & 0o777 == tree.meta().folder_mode()
+                    && own.mtime() == tree.meta().mtime;
+                let expected = tree.entries().values().filter(|node| !node.is_device()).count();
+                if !as_stored || listed.len() != expected {
                     self.note(|audit| audit.untidy = true);
                 }
                 listed
@@ -201,7 +203,7 @@ impl Auditor<'_> {
                 (Ok(found), Node::Fifo(meta)) => {
                     found.file_type().is_fifo() && has_meta(found, meta)
                 }
-                _ => false,
+                (found, node) => found.is_err() && node.is_device(),
             };
             if !right {
                 self.wrong(relative.join(name));

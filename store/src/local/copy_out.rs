@@ -94,11 +94,13 @@ impl OutputFolder {
             entries.remove(OsStr::new(MARKER));
             let tree = Tree::new(checkout.tree.meta().clone(), entries);
             skeleton::create(&tree, &root)?;
-            tree.files().par_iter().try_for_each(|(path, file)| {
+            let files = skeleton::Files::of(&tree);
+            files.distinct.par_iter().try_for_each(|(path, file)| {
                 // This is a reflink where the filesystem has them.
                 fs::copy(checkout.path.join(path), root.join(path))?;
                 fsutil::set_mtime(&root.join(path), file.meta.mtime)
             })?;
+            files.link(&root)?;
             skeleton::finish_inside(&tree, &root)?;
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! Keeping the store small: least recently used first, and never what is pinned or in use.
 
 use std::collections::{HashMap, HashSet};
+use std::io::ErrorKind::{NotFound, PermissionDenied};
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -63,13 +64,15 @@ fn modified(metadata: &std::fs::Metadata) -> i64 {
 fn measure(path: &Path) -> Result<(u64, i64)> {
     let Some(metadata) = if_found(fs::symlink_metadata(path))? else { return Ok((0, 0)) };
     let mut total = (if metadata.is_file() { metadata.len() } else { 0 }, modified(&metadata));
-    for (name, _) in metadata
-        .is_dir()
-        .then(|| if_found(checkout::list(path)))
-        .transpose()?
-        .flatten()
-        .map_or(Vec::new(), |(_, listed)| listed)
-    {
+    let listed = match metadata.is_dir().then(|| checkout::list(path)) {
+        Some(Ok((_, listed))) => listed,
+        // While a step has a cache, its folders may belong to other ids.
+        Some(Err(error)) if !matches!(error.kind(), NotFound | PermissionDenied) => {
+            return Err(error.into());
+        }
+        _ => Vec::new(),
+    };
+    for (name, _) in listed {
         let (size, time) = measure(&path.join(name))?;
         total = (total.0 + size, total.1.max(time));
     }
@@ -342,7 +345,8 @@ impl Store {
 /// Equal files within one tree are copies, and each takes its space.
 fn size_of_files(tree: &crate::Tree, mut counts: impl FnMut(&File) -> bool) -> u64 {
     let mut seen = HashSet::new();
-    tree.files()
+    super::skeleton::Files::of(tree)
+        .distinct
         .into_iter()
         .filter(|(_, file)| !seen.insert(*file) || counts(file))
         .map(|(_, file)| file.blob.size)

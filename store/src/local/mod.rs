@@ -4,6 +4,7 @@ mod assembly;
 pub(crate) mod capture;
 pub(crate) mod checkout;
 pub(crate) mod copy_out;
+pub(crate) mod dressing;
 pub(crate) mod gc;
 pub(crate) mod import;
 pub(crate) mod index;
@@ -204,7 +205,7 @@ impl Store {
         self.path(Area::Damaged, pack).exists()
     }
 
-    pub(crate) fn listing(&self, id: TreeId) -> Result<Option<Arc<Tree>>> {
+    pub fn listing(&self, id: TreeId) -> Result<Option<Arc<Tree>>> {
         let bytes = if_found(fs::read(self.path(Area::Listings, id)))?;
         let tree = bytes.and_then(|bytes| Arc::<Tree>::decode(&bytes).ok());
         Ok(tree.filter(|tree| tree.id() == id))
@@ -222,10 +223,12 @@ impl Store {
         self.area(area).join(name.to_string())
     }
 
-    /// Hard links share their mode and time, so both are part of an object's name.
+    /// Hard links share their mode and time, so both are part of an object's name. So is all else
+    /// that tells two files apart, or one inode could get into a checkout twice.
     fn object_path(&self, file: &File) -> PathBuf {
         let (id, meta) = (file.blob.id, &file.meta);
-        self.path(Area::Objects, format!("{id:.2}/{id}.{:o}.{}", meta.mode, meta.mtime))
+        let rest = file.hidden_part().map(|rest| format!(".{rest:.16}")).unwrap_or_default();
+        self.path(Area::Objects, format!("{id:.2}/{id}.{:o}.{}{rest}", meta.mode, meta.mtime))
     }
 
     fn names_in(&self, area: Area) -> Result<Vec<String>> {

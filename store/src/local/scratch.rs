@@ -94,6 +94,15 @@ impl Store {
         Ok(trees)
     }
 
+    /// What dead processes left that could not be swept away, as it belongs to subordinate ids.
+    pub fn stuck_scratch(&self) -> Result<Vec<PathBuf>> {
+        let paths = self.names_in(Area::Tmp)?.into_iter().map(|name| self.path(Area::Tmp, name));
+        let is_abandoned = |path: &PathBuf| {
+            path.is_dir() && matches!(Lock::try_acquire(path.with_extension("lock")), Ok(Some(_)))
+        };
+        Ok(paths.filter(is_abandoned).collect())
+    }
+
     pub(super) fn temporary_path(&self) -> Result<PathBuf> {
         self.with_workspace(|workspace| {
             workspace.names_given += 1;

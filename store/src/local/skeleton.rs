@@ -1,19 +1,20 @@
 //! Everything of a tree on disk but the bytes of its files.
 
-use std::path::Path;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use rayon::prelude::*;
 use rustix::fs::{CWD, Mode};
 
-use crate::format::tree::{Meta, Node};
-use crate::{Error, Result, Tree, fsutil};
+use crate::format::tree::{File, Meta, Node};
+use crate::{Result, Tree, fsutil};
 
 /// Creates the folders, symlinks and FIFOs of `tree` inside the existing folder `root`.
 pub(super) fn create(tree: &Tree, root: &Path) -> Result<()> {
     tree.entries().par_iter().try_for_each(|(name, node)| match node {
-        Node::File(file) if file.meta.is_plain() && file.link_label.is_none() => Ok(()),
-        Node::Folder(folder) if folder.meta().is_plain() => {
+        Node::File(_) | Node::CharDevice(_) | Node::BlockDevice(_) => Ok(()),
+        Node::Folder(folder) => {
             let path = root.join(name);
             fs::create_dir(&path)?;
             create(folder, &path)
@@ -23,19 +24,54 @@ pub(super) fn create(tree: &Tree, root: &Path) -> Result<()> {
             fs::os::unix::fs::symlink(link.target(), &path)?;
             Ok(fsutil::set_mtime(&path, link.meta.mtime)?)
         }
-        Node::Fifo(meta) if meta.is_plain() => {
+        Node::Fifo(meta) => {
             let path = root.join(name);
             rustix::fs::mkfifoat(CWD, &path, Mode::empty()).map_err(fsutil::at(&path))?;
             apply(meta, &path)
         }
-        _ => Err(Error::NeedsImageSupport(name.as_ref().to_owned())),
     })
+}
+
+/// The files of a tree that take space, and the further names of those that are hard links.
+pub(super) struct Files<'a> {
+    pub(super) distinct: Vec<(PathBuf, &'a File)>,
+    links: Vec<(usize, PathBuf)>,
+}
+
+impl<'a> Files<'a> {
+    pub(super) fn of(tree: &'a Tree) -> Self {
+        let (mut distinct, mut links, mut firsts) = (Vec::new(), Vec::new(), HashMap::new());
+        for (path, file) in tree.files() {
+            let first =
+                file.link_label.as_ref().map(|_| *firsts.entry(file).or_insert(distinct.len()));
+            match first {
+                Some(first) if first < distinct.len() => links.push((first, path)),
+                _ => distinct.push((path, file)),
+            }
+        }
+        Self { distinct, links }
+    }
+
+    /// Makes the further names, once the distinct files are under `root`.
+    pub(super) fn link(&self, root: &Path) -> Result<()> {
+        self.links.par_iter().try_for_each(|(first, path)| {
+            let ((first, file), path) = (&self.distinct[*first], root.join(path));
+            // A link fails at the filesystem's limit.
+            if std::fs::hard_link(root.join(first), &path).is_err() {
+                fs::copy(root.join(first), &path)?;
+                apply(&file.meta, &path)?;
+                fsutil::sync_path(&path)?;
+            }
+            Ok(())
+        })
+    }
 }
 
 /// Gives the folders their modes and times. It comes last, as adding a file changes that time.
 pub(super) fn finish(tree: &Tree, root: &Path) -> Result<()> {
     finish_inside(tree, root)?;
-    apply(tree.meta(), root)
+    fsutil::set_mode(root, tree.meta().folder_mode())?;
+    Ok(fsutil::set_mtime(root, tree.meta().mtime)?)
 }
 
 /// Like `finish`, but leaves `root` itself as it is.
@@ -48,6 +84,6 @@ pub(super) fn finish_inside(tree: &Tree, root: &Path) -> Result<()> {
 
 /// Never call this on a file that is already linked elsewhere.
 pub(super) fn apply(meta: &Meta, path: &Path) -> Result<()> {
-    fsutil::set_mode(path, meta.mode & 0o777)?;
+    fsutil::set_mode(path, meta.file_mode())?;
     Ok(fsutil::set_mtime(path, meta.mtime)?)
 }

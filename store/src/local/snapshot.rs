@@ -28,6 +28,8 @@ pub trait Selection: Sized + Sync {
     fn takes(&self, path: &Path, is_folder: bool) -> bool;
     /// Whether a symlink that it takes stands for the file behind it.
     fn follows_links(&self) -> bool;
+    /// Whether modes are kept as they are, and so are folders of which nothing is selected.
+    fn is_exact(&self) -> bool;
 }
 
 impl Store {
@@ -83,7 +85,7 @@ impl Store {
                 cancel,
             };
             let taken = scanner.folder(Path::new(""), selection, 0).and_then(|entries| {
-                let tree = folder_of(entries.unwrap_or_default());
+                let tree = Tree::new(Meta::plain(0o755, EPOCH), entries.unwrap_or_default());
                 Ok((take(&tree, cache.tree)?, tree.id()))
             });
             match taken {
@@ -126,11 +128,7 @@ fn is_race(error: &Error) -> bool {
     }
 }
 
-fn folder_of(entries: BTreeMap<Name, Node>) -> Arc<Tree> {
-    Tree::new(Meta::plain(0o755, EPOCH), entries)
-}
-
-pub(super) fn check_depth(path: &Path, depth: usize) -> Result<()> {
+pub(crate) fn check_depth(path: &Path, depth: usize) -> Result<()> {
     if depth > MAX_DEPTH {
         let why = format!("folders may nest {MAX_DEPTH} deep at most; exclude it");
         return Err(Error::Unstorable { path: path.iter().take(4).collect(), why });
@@ -138,7 +136,7 @@ pub(super) fn check_depth(path: &Path, depth: usize) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn name_of(path: &Path) -> Result<Name> {
+pub(crate) fn name_of(path: &Path) -> Result<Name> {
     Name::new(path.file_name().unwrap_or_default()).map_err(|_| Error::Unstorable {
         path: path.to_owned(),
         why: "its name is longer than 255 bytes; rename or exclude it".into(),
@@ -186,7 +184,9 @@ impl Scanner<'_> {
         });
         let entries: BTreeMap<_, _> =
             entries.filter_map(Result::transpose).collect::<Result<_>>()?;
-        Ok((!entries.is_empty()).then_some(entries))
+        let is_kept =
+            !entries.is_empty() || (selection.is_exact() && selection.takes(relative, true));
+        Ok(is_kept.then_some(entries))
     }
 
     fn entry(
@@ -196,12 +196,16 @@ impl Scanner<'_> {
         selection: &impl Selection,
         depth: usize,
     ) -> Result<Option<Node>> {
+        let exact = |metadata: &Metadata| {
+            selection.is_exact().then(|| Meta::plain(metadata.mode() & 0o7777, EPOCH))
+        };
         if metadata.is_dir() {
             let Some(inner) = selection.enter(path)? else {
                 return Ok(None);
             };
             let entries = self.folder(path, &inner, depth + 1)?;
-            return Ok(entries.map(|entries| Node::Folder(folder_of(entries))));
+            let meta = exact(metadata).unwrap_or(Meta::plain(0o755, EPOCH));
+            return Ok(entries.map(|entries| Node::Folder(Tree::new(meta, entries))));
         }
         if !selection.takes(path, false) {
             return Ok(None);
@@ -210,7 +214,8 @@ impl Scanner<'_> {
             selection.follows_links().then(|| fs::metadata(self.root.join(path))).transpose()?;
         let metadata = followed.as_ref().unwrap_or(metadata);
         Ok(if metadata.is_file() {
-            Some(Node::File(File::plain(self.content(path, metadata)?, metadata.mode(), EPOCH)))
+            let file = File::plain(self.content(path, metadata)?, metadata.mode(), EPOCH);
+            Some(Node::File(File { meta: exact(metadata).unwrap_or(file.meta), ..file }))
         } else if metadata.is_symlink() {
             Some(Node::Symlink(Symlink::plain(&fs::read_link(self.root.join(path))?, EPOCH)))
         } else {

@@ -102,7 +102,10 @@ impl Remote {
 
     /// A result that the store believes.
     pub fn result(&self, store: &Store, key: Key) -> Result<Option<Sealed<BuildResult>>> {
-        let found = first_of(&store.trust.result_slots(), |slot| self.result_in(key, slot))?;
+        let found = first_of(&store.trust.result_slots(), |slot| {
+            let result = self.result_in(key, slot)?;
+            Ok(result.filter(|result| store.trust.is_confined_enough(&result.record)))
+        })?;
         self.backend.link.count(|traffic| {
             *(if found.is_some() { &mut traffic.hits } else { &mut traffic.misses }) += 1
         });

@@ -171,7 +171,9 @@ impl Remote {
             return Ok(None);
         };
         let slots = if slot == Slot::Any { vec![slot] } else { store.trust.push_slots() };
-        if !self.holds_in(store, theirs.record.output.own.tree, &slots)? {
+        // Otherwise those who require the sandbox could never share this key.
+        let gives_way = !store.trust.is_confined_enough(&theirs.record);
+        if gives_way || !self.holds_in(store, theirs.record.output.own.tree, &slots)? {
             return Ok(None);
         }
         let is_rival = theirs.record.output != ours.record.output && store.trust.believes(&theirs);

@@ -69,8 +69,15 @@ fn build(store: &Store, files: &Files, script: &str) -> Sealed<BuildResult> {
     for (name, bytes) in files {
         fs::write(scratch.path().join(name), bytes).unwrap();
     }
-    let capture =
-        Capture { folder: scratch.path(), base: None, exclude: None, veto: None, similar: &[] };
+    let capture = Capture {
+        folder: scratch.path(),
+        base: None,
+        is_overlay: false,
+        metadata: crate::Metadata::Plain,
+        exclude: None,
+        veto: None,
+        similar: &[],
+    };
     let tree = store.capture(&capture).unwrap().tree;
     let mut derivation = Derivation::default();
     derivation.set("run", script);

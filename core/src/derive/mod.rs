@@ -1,11 +1,18 @@
 //! What goes into a step's key: the same facts give the same key on any machine.
 
+mod instruction;
+
 use std::collections::BTreeSet;
 
-use mlb_store::{Derivation, FileId, Output};
+use mlb_store::{Derivation, FileId, Output, Store};
 
+pub(crate) use self::instruction::looks_secret;
+use crate::Failure;
+use crate::dockerfile::action::Action;
+use crate::host::gpus::Gpus;
 use crate::host::packages;
 use crate::host::tools::{Tool, Toolbox};
+use crate::plan::instruction::Part;
 use crate::plan::{Node, NodeId, Step};
 
 /// Raise this whenever the same facts could give another output: when what a step sees changes,
@@ -17,6 +24,9 @@ const DETAIL: &str = ": ";
 pub(crate) struct HostFacts<'a> {
     pub(crate) arch: &'a str,
     pub(crate) os: &'a str,
+    /// A step in an image would have only one user id.
+    pub(crate) has_one_id: bool,
+    pub(crate) gpus: &'a Gpus,
     /// Called only for steps with a compiler.
     pub(crate) packages: &'a dyn Fn() -> FileId,
 }
@@ -28,13 +38,66 @@ pub(crate) fn tools_of<'t, 'o>(
     output_of: impl Fn(NodeId) -> &'o Output,
 ) -> Vec<&'t Tool> {
     let declared = step.spec.tools.iter().map(|name| name.text.as_str());
-    let linked = step.view.visible().flat_map(|id| &output_of(id).linked_tools).map(String::as_str);
+    let on_host = step.view.visible().filter(|_| !step.view.is_image() && step.view.root.is_none());
+    let linked = on_host.flat_map(|id| &output_of(id).linked_tools).map(String::as_str);
     let mut seen = BTreeSet::new();
     declared
         .chain(linked)
         .filter(|name| seen.insert(*name))
         .filter_map(|name| toolbox.get(name))
         .collect()
+}
+
+/// What a script and an instruction of a Dockerfile share.
+fn common(step: &Step, host: &HostFacts) -> Derivation {
+    let mut facts = Derivation::default();
+    facts.set("rules", RULES);
+    facts.set("architecture", host.arch);
+    facts.set("place", &step.view.place);
+    facts.set("network", step.spec.network);
+    if let Some(salt) = &step.salt {
+        facts.set("salt", salt);
+    }
+    if !step.spec.cache {
+        facts.set("cache", false);
+    }
+    if step.runs_in_image() {
+        facts.set("user ids", if host.has_one_id { "one" } else { "many" });
+    }
+    if step.spec.gpus > 0 {
+        let (model, driver) = host.gpus.model_and_driver();
+        facts.set("gpus", step.spec.gpus);
+        facts.set("GPU model", model);
+        facts.set("GPU driver", driver);
+    }
+    facts
+}
+
+pub(crate) fn derive_instruction<'o>(
+    step: &Step,
+    part: &Part,
+    nodes: &[Node],
+    output_of: impl Fn(NodeId) -> &'o Output,
+    host: &HostFacts,
+    store: &Store,
+) -> Result<(Derivation, Action), Failure> {
+    let action = part.action(&output_of).map_err(Failure::new)?;
+    let mut facts = common(step, host);
+    facts.set(
+        "base",
+        step.view.base.map_or("scratch".into(), |base| output_of(base).own.tree.to_string()),
+    );
+    facts.set(
+        "instruction",
+        match action {
+            Action::Configure(_) => "config",
+            Action::MakeFolder { .. } => "WORKDIR",
+            Action::Copy(_) => "COPY",
+            Action::Run(_) => "RUN",
+        },
+    );
+    instruction::add(&mut facts, (part, &action), nodes, &output_of, store)?;
+    Ok((facts, action))
 }
 
 pub(crate) fn derive<'o>(
@@ -48,19 +111,20 @@ pub(crate) fn derive<'o>(
     let names = |ids: &[NodeId]| {
         ids.iter().map(|id| nodes[*id].name.as_str()).collect::<Vec<_>>().join(" ")
     };
-    let mut facts = Derivation::default();
-    facts.set("rules", RULES);
-    facts.set("architecture", host.arch);
-    facts.set("OS release", host.os);
+    let mut facts = common(step, host);
     facts.set("run", &spec.run);
-    facts.set("place", &view.place);
     facts.set("workdir", &view.workdir);
-    facts.set("network", spec.network);
-    if let Some(salt) = &step.salt {
-        facts.set("salt", salt);
+    if view.image().is_none() {
+        facts.set("OS release", host.os);
+    } else {
+        facts.set("workdir: default", view.has_default_workdir);
+        facts.set("user", spec.user.as_ref().map_or("", |user| &user.text));
     }
-    if !spec.cache {
-        facts.set("cache", false);
+    if let Some(root) = view.root {
+        facts.set("root", output_of(root).id());
+    }
+    if let Some(config) = &spec.config {
+        facts.set("config", serde_json::json!(config));
     }
     facts.set("inputs", names(&view.inputs));
     facts.set("inputs: visible", names(&view.mounted));
@@ -147,7 +211,13 @@ mod tests {
             image_config: None,
         };
         let output = Output { own, runtime: Default::default(), linked_tools: Vec::new() };
-        let facts = HostFacts { arch: "x86_64", os: "debian 12", packages: &|| FileId::of(b"") };
+        let facts = HostFacts {
+            arch: "x86_64",
+            os: "debian 12",
+            has_one_id: false,
+            gpus: &Gpus::default(),
+            packages: &|| FileId::of(b""),
+        };
         let step = plan.nodes[plan.targets[0]].step().unwrap();
         let derivation = derive(step, &plan.nodes, |_| &output, &[], &facts);
         assert_eq!(

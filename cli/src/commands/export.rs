@@ -1,0 +1,51 @@
+use mlb_core::{Destination, Exported, Request};
+
+use super::realise::{none_failed, none_missing, run_watched, writes};
+use crate::args::{Args, Export};
+use crate::json::Reply;
+use crate::problem::Problem;
+use crate::project::Project;
+use crate::signals::Interruption;
+use crate::{progress, terminal};
+
+pub(super) fn export(args: &Args, call: &Export, reply: &mut Reply) -> Result<(), Problem> {
+    let destination = Destination::parse(&call.to)
+        .map_err(|why| Problem::in_call(format!("cannot export to that place: {why}")))?;
+    let targets = call.target.iter().cloned().collect();
+    let request = Request { targets, locked: call.locked, ..call.recipe.request() };
+    let mut project = Project::open(args, &call.recipe, &request, writes(&call.building))?;
+    if let Some(path) = destination.path() {
+        project.plan.leave_out(&mlb_store::resolve(path)?);
+    }
+    let export = mlb_core::Export::prepare(&mut project.plan, destination)?;
+    let options = project.options(&call.building)?;
+
+    let interruption = Interruption::watch()?;
+    let report = run_watched(&project, &options, &interruption, reply);
+    let exported = none_failed(&report).and_then(|()| none_missing(&report)).and_then(|()| {
+        let written = export.write(
+            &project.plan,
+            &report,
+            &project.store,
+            &project.host,
+            &interruption.cancel,
+        );
+        written
+            .map_err(|failure| Problem::failed(format!("the export failed: {}", failure.message)))
+    });
+    let Exported { digest, layers, bytes_sent } = match interruption.end() {
+        Some(signal) => return Err(Problem::interrupted(signal)),
+        None => exported?,
+    };
+    progress::exported(&call.to, layers.len(), bytes_sent);
+    let layers: Vec<_> = layers.iter().map(|layer| format!("sha256:{layer}")).collect();
+    let digest = format!("sha256:{digest}");
+    reply.set(
+        "export",
+        serde_json::json!({"digest": digest, "layers": layers, "bytes_sent": bytes_sent}),
+    );
+    if !args.json {
+        terminal::print(digest);
+    }
+    Ok(())
+}

@@ -1,0 +1,293 @@
+//! What a script or a `RUN` sees in an image.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use fs_err as fs;
+use mlb_store::{Checkout, Draft, EPOCH, File, Last, Meta, Node, Tree};
+
+use super::accounts::{Account, Accounts};
+use super::floor::Floor;
+use super::{Failure, Job, Provisions};
+use crate::dockerfile::action::{Action, Run, RunMount};
+use crate::host::ids::Ids;
+use crate::host::system::name_files;
+use crate::sandbox::layout::{self, IN_IMAGE, SYSTEM_PATH};
+use crate::sandbox::{Access, Confinement, Image, Mount, OUTPUT, Request, Source};
+
+/// These refuse a file that has other hard links, as every file in a checkout has.
+const COMPRESSORS: [&str; 7] = ["gzip", "gunzip", "bzip2", "bunzip2", "xz", "unxz", "lzma"];
+const COMPRESSED: [&str; 7] = ["gz", "tgz", "bz2", "tbz2", "xz", "txz", "lzma"];
+
+/// A command, with all that is particular to it.
+struct Process {
+    command: Vec<String>,
+    env: BTreeMap<String, String>,
+    workdir: String,
+    mounts: Vec<Mount>,
+}
+
+impl Job<'_> {
+    pub(super) fn account(&self, image: &Checkout) -> io::Result<Account> {
+        let user = match (self.action, &self.step.spec.user) {
+            (Some(Action::Run(run)), _) => &run.user,
+            (_, Some(user)) => &user.text,
+            _ => &self.materials.config.user,
+        };
+        Accounts::of(image)?.account(user)
+    }
+
+    pub(super) fn request_in_image(
+        &self,
+        image: &Checkout,
+        floor: &Floor,
+        given: &Provisions,
+    ) -> Result<Request, Failure> {
+        let (spec, mut account) = (&self.step.spec, self.account(image)?);
+        let mut process = match self.action {
+            Some(Action::Run(run)) => self.instruction(run, floor, given)?,
+            _ => self.script(image, &account, floor, given)?,
+        };
+        let mut env = self.unkeyed_env(given);
+        env.insert("HOME".into(), account.home.clone());
+        if *self.ids == Ids::One {
+            let config = format!("{IN_IMAGE}/apt.conf");
+            process.mounts.push(Mount::file(&config, "APT::Sandbox::User \"root\";\n"));
+            env.insert("APT_CONFIG".into(), config);
+        }
+        env.extend(process.env);
+
+        let mut mounts =
+            Vec::from(name_files(spec.network).map(|(file, content)| Mount::file(file, content)));
+        // The image's own settings come first.
+        mounts.extend(
+            given
+                .network
+                .mounts
+                .iter()
+                .filter(|mount| image.tree.follow(&mount.target).is_none())
+                .cloned(),
+        );
+        mounts.extend(self.gpu_mounts(Path::new(IN_IMAGE), &mut env));
+        mounts.extend(process.mounts);
+        for mount in mounts.iter_mut().filter(|mount| !mount.target.starts_with("/dev")) {
+            let last =
+                if matches!(mount.source, Source::Symlink(_)) { Last::Keep } else { Last::Follow };
+            mount.target = Path::new("/").join(image.tree.resolve(&mount.target, last)?);
+        }
+        if spec.gpus > 0 {
+            account.user.groups = None;
+        }
+
+        let mut wanted = self.as_seen(&image.tree);
+        if floor.confinement == Confinement::Namespaces {
+            wanted = with_mount_points(&wanted, &mounts)?;
+        }
+        let upper = if self.step.view.is_image() { OUTPUT } else { "root" };
+        let text = [process.command.join(" "), spec.run.clone()].concat();
+        Ok(Request {
+            confinement: floor.confinement,
+            scratch: floor.path.into(),
+            image: Some(Image {
+                root: floor.layers(upper, image, Some(wanted))?,
+                user: account.user,
+                ids: self.ids.clone(),
+                pool: (self.pool)()?,
+                unshared: to_be_compressed(&image.tree, &text, &mounts),
+                litter: self.store.stuck_scratch()?,
+            }),
+            mounts,
+            network: spec.network,
+            workdir: process.workdir.into(),
+            env,
+            command: process.command,
+        })
+    }
+
+    /// With one id, everything belongs to whoever runs the step.
+    fn as_seen(&self, tree: &Arc<Tree>) -> Arc<Tree> {
+        if *self.ids == Ids::One {
+            tree.with_meta(&|meta| (meta.uid, meta.gid) = (0, 0))
+        } else {
+            tree.clone()
+        }
+    }
+
+    fn as_possible(&self, access: Access) -> Access {
+        if *self.ids == Ids::One { Access::roots(access.mode) } else { access }
+    }
+
+    fn script(
+        &self,
+        image: &Checkout,
+        account: &Account,
+        floor: &Floor,
+        given: &Provisions,
+    ) -> io::Result<Process> {
+        let (spec, view, config) = (&self.step.spec, &self.step.view, &self.materials.config);
+        let own =
+            self.as_possible(Access { mode: 0o400, uid: account.user.uid, gid: account.user.gid });
+        let writable = |tree: &Arc<Tree>| {
+            Some(tree.with_meta(&|meta| (meta.uid, meta.gid) = (own.uid, own.gid)))
+        };
+        let script = format!("{IN_IMAGE}/run");
+        let mut mounts =
+            vec![Mount::file(&script, spec.run.as_str()), floor.empty("tmp", 0o1777, layout::TMP)?];
+        for path in &self.step.host_paths {
+            mounts.push(Mount::new(path, Source::Host(fs::canonicalize(path)?)));
+        }
+        mounts.extend(self.tree_mounts(floor, writable)?);
+        mounts.extend(given.secrets.mounts(own));
+        let workdir = match config.working_dir.as_str() {
+            "" => view.workdir.clone(),
+            own if view.has_default_workdir => own.into(),
+            _ => view.workdir.clone(),
+        };
+        if workdir == layout::EMPTY_WORKDIR
+            && view.has_default_workdir
+            && config.working_dir.is_empty()
+        {
+            mounts.push(floor.empty("build", 0o755, &workdir)?);
+        }
+
+        let mut env = BTreeMap::from([("SOURCE_DATE_EPOCH".into(), EPOCH.to_string())]);
+        env.extend(
+            account
+                .name
+                .iter()
+                .flat_map(|name| ["USER", "LOGNAME"].map(|key| (key.into(), name.clone()))),
+        );
+        env.extend(config.variables().map(|(name, value)| (name.into(), value.into())));
+        self.add_own_env(&mut env, config.variable("PATH").unwrap_or(SYSTEM_PATH), "");
+        let has = |program: &&str| image.tree.follow(Path::new(program)).is_some();
+        let command =
+            match ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash"].into_iter().find(has) {
+                Some(bash) => vec![bash.into(), "-euo".into(), "pipefail".into(), script],
+                None => vec!["/bin/sh".into(), "-eu".into(), script],
+            };
+        Ok(Process { command, env, workdir, mounts })
+    }
+
+    fn instruction(
+        &self,
+        run: &Run,
+        floor: &Floor,
+        given: &Provisions,
+    ) -> Result<Process, Failure> {
+        let (mut env, mut mounts) = (run.env.clone(), Vec::new());
+        mounts.extend(run.program.clone().map(|(path, text)| Mount::program(path, text)));
+        for (number, mount) in run.mounts.iter().enumerate() {
+            match mount {
+                RunMount::Tmpfs { target } => {
+                    mounts.push(Mount::new(target, Source::Empty(0o1777)))
+                }
+                RunMount::Cache { target, id, access, is_read_only } => {
+                    let folder = self.store.upstream_path(&self.cache_name(id, *access))?;
+                    let source = Source::Cache(folder, self.as_possible(*access));
+                    mounts.push(Mount {
+                        target: target.into(),
+                        source,
+                        is_read_only: *is_read_only,
+                    });
+                }
+                RunMount::Secret { target, variable, id, access, .. } => {
+                    let Some(value) = given.secrets.mounted(id) else { continue };
+                    env.extend(
+                        variable
+                            .clone()
+                            .map(|name| (name, String::from_utf8_lossy(value).into_owned())),
+                    );
+                    let source = Source::File(value.to_vec(), self.as_possible(*access));
+                    mounts.extend(target.as_ref().map(|target| Mount::new(target, source)));
+                }
+                RunMount::Bind { target, origin, source: path, is_read_only } => {
+                    let (Checkout { tree, path: top }, _) = self.origin(origin)?;
+                    let name = format!("bind{number}");
+                    let source = match tree.follow(Path::new(path)) {
+                        Some((real, Node::Folder(tree))) => {
+                            let wanted = Some(self.as_seen(&tree));
+                            Source::Tree(floor.layers(
+                                &name,
+                                &Checkout { tree, path: top.join(real) },
+                                wanted,
+                            )?)
+                        }
+                        Some((real, Node::File(_))) if *is_read_only => {
+                            Source::Host(top.join(real))
+                        }
+                        Some((real, Node::File(_))) => {
+                            fs::copy(top.join(real), floor.path.join(&name))?;
+                            Source::Writable(floor.path.join(&name))
+                        }
+                        _ => {
+                            return Err(Failure::new(format!(
+                                "{path} is not in {origin}; correct the mount's source"
+                            )));
+                        }
+                    };
+                    mounts.push(Mount {
+                        target: target.into(),
+                        source,
+                        is_read_only: *is_read_only,
+                    });
+                }
+            }
+        }
+        Ok(Process { command: run.command.clone(), env, workdir: run.workdir.clone(), mounts })
+    }
+
+    /// Caches are kept apart for each base image, and by who owns their files.
+    pub(super) fn cache_name(&self, id: &str, access: Access) -> String {
+        let base = self.step.part.as_ref().map(|part| &part.chain.base_name);
+        let identity = serde_json::json!([base, id, access, *self.ids == Ids::One]);
+        format!("cache-{:.32}", mlb_store::FileId::of(identity.to_string().as_bytes()))
+    }
+}
+
+/// They lie in a lower layer, and so stay out of the output.
+fn with_mount_points(tree: &Tree, mounts: &[Mount]) -> Result<Arc<Tree>, Failure> {
+    let (mut draft, made) = (Draft::of(tree), Meta::plain(0o755, EPOCH));
+    let kernels = ["/dev", "/proc", "/sys"].map(Mount::empty);
+    let in_image = mounts.iter().filter(|mount| !mount.target.starts_with("/dev"));
+    for Mount { target, source, .. } in kernels.iter().chain(in_image) {
+        let is_folder = match source {
+            Source::Host(path) | Source::Writable(path) => path.is_dir(),
+            Source::Cache(..) | Source::Tree(_) | Source::Empty(_) => true,
+            Source::File(..) => false,
+            Source::Symlink(to) => {
+                draft.put(target, Node::Symlink(mlb_store::Symlink::plain(to, EPOCH)), &made)?;
+                continue;
+            }
+        };
+        if is_folder && !draft.is_folder(target) {
+            draft.remove(target)?;
+            draft.folder(target, &made)?;
+        } else if !is_folder && !matches!(draft.leaf(target), Some(Node::File(_))) {
+            let blob = mlb_store::Blob { id: mlb_store::FileId::of(b""), size: 0 };
+            draft.put(target, Node::File(File::plain(blob, 0o644, EPOCH)), &made)?;
+        }
+    }
+    Ok(draft.finish())
+}
+
+/// The files that a command may hand to one of the [`COMPRESSORS`].
+fn to_be_compressed(tree: &Tree, command: &str, mounts: &[Mount]) -> Vec<PathBuf> {
+    let words: Vec<_> =
+        command.split(|c: char| c.is_whitespace() || "/;&|()\"'".contains(c)).collect();
+    if !words.iter().any(|word| COMPRESSORS.contains(word)) {
+        return Vec::new();
+    }
+    let is_likely = |path: &PathBuf| {
+        let is_named = path.file_name().is_some_and(|name| words.iter().any(|word| name == *word));
+        let is_compressed =
+            path.extension().is_some_and(|ending| COMPRESSED.iter().any(|known| ending == *known));
+        let is_systems = ["/bin", "/dev", "/proc", "/sys", "/usr/bin", "/usr/lib", "/usr/share"]
+            .iter()
+            .any(|folder| path.starts_with(folder));
+        let is_covered = mounts.iter().any(|mount| path.starts_with(&mount.target));
+        (is_named || is_compressed) && !is_systems && !is_covered && path.to_str().is_some()
+    };
+    tree.files().into_iter().map(|(path, _)| Path::new("/").join(path)).filter(is_likely).collect()
+}

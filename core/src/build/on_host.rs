@@ -1,0 +1,216 @@
+//! What a script sees on the host's root: its trees, the host's share, and its variables.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use fs_err as fs;
+
+use super::floor::Floor;
+use super::{Job, Provisions};
+use crate::host::guard;
+use crate::host::network::NetworkSettings;
+use crate::host::system::is_system;
+use crate::sandbox::layout::{self, EMPTY_WORKDIR, HOME, SCRIPT, SYSTEM_PATH, TMP, TOOLS};
+use crate::sandbox::{Access, Confinement, Mount, Request};
+
+pub(super) struct OwnFolders {
+    pub(super) home: String,
+    tmp: String,
+    build: String,
+    script: String,
+    /// For whatever else mlb brings.
+    extras: String,
+}
+
+impl Job<'_> {
+    /// Without namespaces, steps that run at once need folders of their own. They take turns at
+    /// their place anyway, so that names them.
+    pub(super) fn own_folders(&self) -> OwnFolders {
+        let private = format!(
+            "{}/{:.12}",
+            layout::PRIVATE,
+            mlb_store::FileId::of(self.step.view.place.as_bytes())
+        );
+        let [home, tmp, build, script, extras] = match self.confinement {
+            Confinement::Namespaces => {
+                [HOME, TMP, EMPTY_WORKDIR, SCRIPT, layout::IN_IMAGE].map(Into::into)
+            }
+            Confinement::None => {
+                ["/home", "/tmp", "/build", "/run", ""].map(|name| format!("{private}{name}"))
+            }
+        };
+        OwnFolders { home, tmp, build, script, extras }
+    }
+
+    pub(super) fn request_on_host(&self, floor: &Floor, given: &Provisions) -> io::Result<Request> {
+        let (spec, view, own) = (&self.step.spec, &self.step.view, self.own_folders());
+        let trees = self.tree_mounts(floor, |_| None)?;
+        let (shown, host_paths) = self.shown_of_host(&given.network, &trees)?;
+        let epoch = mlb_store::EPOCH.to_string();
+        let fixed = [
+            ("HOME", &*own.home),
+            ("USER", layout::USER),
+            ("LOGNAME", layout::USER),
+            ("SHELL", "/bin/bash"),
+            ("LANG", "C.UTF-8"),
+            ("TZ", "UTC"),
+            ("SOURCE_DATE_EPOCH", &epoch),
+        ];
+        let mut env = BTreeMap::from(fixed.map(|(name, value)| (name.into(), value.into())));
+        let (mut mounts, mut tools) = (Vec::new(), format!("{TOOLS}:"));
+        if self.confinement == Confinement::Namespaces {
+            mounts.extend((self.system)().mounts(spec.network));
+            mounts.extend(self.hidden_folders(&host_paths));
+            mounts.extend(
+                self.undeclared(&host_paths, &trees).map(|(path, stub)| Mount::program(path, stub)),
+            );
+            mounts.push(floor.empty("var-tmp", 0o755, "/var/tmp")?);
+        } else {
+            env.insert("TMPDIR".into(), own.tmp.clone());
+            mounts.push(Mount::empty(&own.extras));
+            if shown.iter().any(|mount| mount.target.starts_with(TOOLS)) {
+                mounts.push(Mount::empty(TOOLS));
+            } else {
+                tools.clear();
+            }
+            // Nothing can be covered, so the guard stands on PATH.
+            let guards = format!("{}/guard", own.extras);
+            mounts.extend(
+                self.guards_by_name(&host_paths, &trees)
+                    .map(|(name, stub)| Mount::program(Path::new(&guards).join(name), stub)),
+            );
+            tools += &format!("{guards}:");
+        }
+        // Later entries win, so nothing outside the key can override what is in it.
+        env.extend(self.unkeyed_env(given));
+        self.add_own_env(&mut env, SYSTEM_PATH, &tools);
+
+        mounts.extend(shown);
+        for (name, target) in [("tmp", &own.tmp), ("home", &own.home), ("build", &own.build)] {
+            mounts.push(floor.empty(name, 0o755, target)?);
+        }
+        let gpus = self.gpu_mounts(Path::new(&own.extras), &mut env);
+        mounts.extend(
+            gpus.into_iter().filter(|mount| !(is_system(&mount.target) && mount.target.exists())),
+        );
+        mounts.extend(trees);
+        mounts.extend(given.secrets.mounts(Access::roots(0o400)));
+        mounts.push(Mount::file(&own.script, spec.run.as_str()));
+        Ok(Request {
+            confinement: self.confinement,
+            scratch: floor.path.into(),
+            image: None,
+            mounts,
+            network: spec.network,
+            workdir: if view.workdir == EMPTY_WORKDIR { own.build } else { view.workdir.clone() }
+                .into(),
+            env,
+            command: ["/bin/bash", "-euo", "pipefail", &own.script].map(String::from).into(),
+        })
+    }
+
+    fn programs(&self) -> impl Iterator<Item = &crate::host::tools::Program> {
+        self.tools.iter().flat_map(|tool| &tool.programs)
+    }
+
+    /// Tools, `host_paths` and network settings; and the real paths of `host_paths`.
+    fn shown_of_host(
+        &self,
+        network: &NetworkSettings,
+        trees: &[Mount],
+    ) -> io::Result<(Vec<Mount>, Vec<PathBuf>)> {
+        let programs = || self.programs();
+        let has_system_path = !self.step.spec.env.contains_key("PATH");
+        let mut shown: Vec<Mount> =
+            programs().flat_map(|program| program.mounts(has_system_path)).collect();
+        let is_unclaimed =
+            |alias: &Mount| programs().all(|program| !alias.target.ends_with(&program.name));
+        shown.extend(programs().flat_map(|program| program.aliases()).filter(is_unclaimed));
+        shown.extend(network.mounts.iter().cloned());
+        let mut host_paths = Vec::new();
+        for path in &self.step.host_paths {
+            let real = fs::canonicalize(path)?;
+            shown.extend(Mount::host_by_both_names(path, real.clone()));
+            host_paths.push(real);
+        }
+        let mut mounts: Vec<Mount> = Vec::new();
+        for mount in shown {
+            if let Some(tree) = trees.iter().find(|tree| mount.target.starts_with(&tree.target)) {
+                let (path, place) = (mount.target.display(), tree.target.display());
+                return Err(io::Error::other(format!(
+                    "the host's {path} would lie inside the tree at {place}; give that tree another `place`"
+                )));
+            }
+            // Of two tools with one name, the first gets it.
+            if mounts.iter().all(|known| known.target != mount.target) {
+                mounts.push(mount);
+            }
+        }
+        Ok((mounts, host_paths))
+    }
+
+    fn installations(&self) -> impl Iterator<Item = &PathBuf> {
+        self.programs().flat_map(|program| program.installation.folders())
+    }
+
+    fn comes_with_tools(&self, path: &Path, host_paths: &[PathBuf]) -> bool {
+        let is_asked_for = host_paths.iter().any(|asked| path.starts_with(asked));
+        !is_asked_for
+            && (is_system(path) || self.installations().any(|folder| path.starts_with(folder)))
+    }
+
+    /// A checkout or home in `/usr/src`, say, is no part of the system.
+    fn hidden_folders(&self, host_paths: &[PathBuf]) -> impl Iterator<Item = Mount> {
+        let private = [Some(self.project), self.host.home(), Some(self.store.root())];
+        let private = private.into_iter().filter_map(|folder| folder?.canonicalize().ok());
+        private
+            .filter(|folder| {
+                self.comes_with_tools(folder, host_paths)
+                    && !layout::is_reserved(&folder.to_string_lossy())
+            })
+            .map(Mount::empty)
+    }
+
+    /// Each well-known program that the step has not declared, with the stub that takes its place.
+    fn undeclared(
+        &self,
+        host_paths: &[PathBuf],
+        trees: &[Mount],
+    ) -> impl Iterator<Item = (PathBuf, String)> {
+        let mut guarded = (self.system)().guarded.clone();
+        guarded
+            .extend(self.installations().flat_map(|folder| guard::guarded_in(&folder.join("bin"))));
+        guarded.sort_by(|a, b| a.0.cmp(&b.0));
+        guarded.dedup();
+        guarded.retain(|(path, inode)| {
+            self.comes_with_tools(path, host_paths)
+                && !trees.iter().any(|tree| path.starts_with(&tree.target))
+                && !self.programs().any(|program| program.is(*inode))
+        });
+        let stub = guard::stub(self.programs().map(|program| program.name.as_str()));
+        guarded.into_iter().map(move |(path, _)| (path, stub.clone()))
+    }
+
+    /// The same, under each name by which `PATH` would first lead to one.
+    fn guards_by_name(
+        &self,
+        host_paths: &[PathBuf],
+        trees: &[Mount],
+    ) -> impl Iterator<Item = (OsString, String)> {
+        let stubs: BTreeMap<_, _> = self.undeclared(host_paths, trees).collect();
+        let folders = self.step.spec.env.get("PATH").map_or(SYSTEM_PATH, String::as_str).split(':');
+        let mut firsts = BTreeMap::new();
+        for entry in
+            folders.filter_map(|folder| Path::new(folder).read_dir().ok()).flatten().flatten()
+        {
+            if entry.file_name().to_str().is_some_and(guard::is_guarded) {
+                firsts.entry(entry.file_name()).or_insert(entry.path());
+            }
+        }
+        firsts.into_iter().filter_map(move |(name, path)| {
+            Some((name, stubs.get(&path.canonicalize().ok()?)?.clone()))
+        })
+    }
+}

@@ -1,0 +1,134 @@
+//! What an instruction does, with every variable expanded. All of it goes into the instruction's key.
+
+use std::collections::BTreeMap;
+
+use mlb_fetchers::{ImageConfig, Sha256};
+
+use crate::sandbox::Access;
+
+/// A tree that an instruction reads.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Origin {
+    Context,
+    /// A stage, a source or an image.
+    Named(String),
+    Url {
+        url: String,
+        sha256: Option<Sha256>,
+    },
+    Git {
+        url: String,
+        reference: Option<String>,
+        keeps_git: bool,
+    },
+}
+
+impl Origin {
+    pub(crate) fn kind(&self) -> &'static str {
+        match self {
+            Self::Context => "context",
+            Self::Named(_) => "named",
+            Self::Url { .. } => "download",
+            Self::Git { .. } => "repository",
+        }
+    }
+}
+
+impl std::fmt::Display for Origin {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Named(name) => write!(f, "`{name}`"),
+            other => write!(f, "the {}", other.kind()),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) enum Action {
+    /// The files stay as they are, and the image has this config.
+    Configure(Box<ImageConfig>),
+    MakeFolder {
+        path: String,
+        user: String,
+    },
+    Copy(Copy),
+    Run(Run),
+}
+
+#[derive(Debug)]
+pub(crate) struct Copy {
+    pub(crate) items: Vec<Item>,
+    /// Absolute. It ends in a slash if it must be a folder.
+    pub(crate) destination: String,
+    pub(crate) owner: Option<String>,
+    pub(crate) mode: Option<u32>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Item {
+    Files { origin: Origin, pattern: String, unpacks: bool },
+    Text { name: String, content: String },
+}
+
+#[derive(Debug)]
+pub(crate) struct Run {
+    pub(crate) command: Vec<String>,
+    /// The path and text of a program that the command needs.
+    pub(crate) program: Option<(String, String)>,
+    pub(crate) env: BTreeMap<String, String>,
+    pub(crate) user: String,
+    pub(crate) workdir: String,
+    pub(crate) mounts: Vec<RunMount>,
+}
+
+#[derive(Debug)]
+pub(crate) enum RunMount {
+    Bind {
+        target: String,
+        origin: Origin,
+        source: String,
+        is_read_only: bool,
+    },
+    Cache {
+        target: String,
+        id: String,
+        access: Access,
+        is_read_only: bool,
+    },
+    Secret {
+        target: Option<String>,
+        variable: Option<String>,
+        id: String,
+        access: Access,
+        is_required: bool,
+    },
+    Tmpfs {
+        target: String,
+    },
+}
+
+impl Action {
+    /// Each tree that it reads, with a pattern for the part that it reads.
+    pub(crate) fn reads(&self) -> Vec<(&Origin, String)> {
+        match self {
+            Self::Configure(_) | Self::MakeFolder { .. } => Vec::new(),
+            Self::Copy(copy) => (copy.items.iter())
+                .filter_map(|item| match item {
+                    Item::Files { origin, pattern, .. } => Some((origin, pattern.clone())),
+                    Item::Text { .. } => None,
+                })
+                .collect(),
+            Self::Run(run) => (run.mounts.iter())
+                .filter_map(|mount| match mount {
+                    RunMount::Bind { origin, source, .. } => Some((origin, literal(source))),
+                    _ => None,
+                })
+                .collect(),
+        }
+    }
+}
+
+/// The pattern that matches only this path.
+pub(super) fn literal(path: &str) -> String {
+    path.chars().flat_map(|c| "*?[\\".contains(c).then_some('\\').into_iter().chain([c])).collect()
+}

@@ -1,0 +1,158 @@
+//! Dockerfiles, by the rules of Docker's BuildKit. Nothing here touches a file.
+
+pub(crate) mod action;
+pub(crate) mod instruction;
+mod lines;
+mod mount;
+pub(crate) mod select;
+pub(crate) mod state;
+pub(crate) mod words;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use mlb_fetchers::architecture;
+
+use self::instruction::{Instruction, Kind};
+use self::words::Expander;
+use crate::mistake::{Checked, Mistake};
+
+const MAX_INSTRUCTIONS: usize = 1000;
+
+pub(crate) struct Stage {
+    pub(crate) name: Option<String>,
+    /// Its `FROM`, then the rest.
+    pub(crate) instructions: Vec<Arc<Instruction>>,
+}
+
+pub(crate) struct Dockerfile {
+    pub(crate) stages: Vec<Stage>,
+    /// The `ARG`s before the first stage.
+    preamble: Vec<Instruction>,
+    escape: char,
+}
+
+/// What every stage can draw on.
+pub(crate) struct Arguments {
+    given: BTreeMap<String, String>,
+    global: BTreeMap<String, String>,
+    escape: char,
+}
+
+fn misread(why: String) -> Mistake {
+    Mistake::new(why, "correct it, or put a backslash before a character that is meant as it is")
+}
+
+impl Dockerfile {
+    pub(crate) fn parse(text: &str) -> Checked<Self> {
+        let (statements, escape) = lines::statements(text)?;
+        if let Some(excess) = statements.get(MAX_INSTRUCTIONS) {
+            let message = format!("a Dockerfile may have {MAX_INSTRUCTIONS} instructions at most");
+            return Err(Mistake::new(message, "join some of them").at(&excess.span));
+        }
+        let mut file = Self { stages: Vec::new(), preamble: Vec::new(), escape };
+        for statement in statements {
+            let instruction = Instruction::parse(statement, escape)?;
+            match (&instruction.kind, file.stages.last_mut()) {
+                (Kind::From { name, .. }, _) => {
+                    file.stages
+                        .push(Stage { name: name.clone(), instructions: vec![instruction.into()] });
+                }
+                (_, Some(stage)) => stage.instructions.push(instruction.into()),
+                (Kind::Arg(_), None) => file.preamble.push(instruction),
+                (_, None) => {
+                    return Err(instruction
+                        .mistake("only ARG may come before the first FROM", "add a FROM above it"));
+                }
+            }
+        }
+        if file.stages.is_empty() {
+            return Err(
+                Mistake::new("this Dockerfile has no FROM", "begin it with FROM IMAGE").at(&(0..0))
+            );
+        }
+        Ok(file)
+    }
+
+    /// The names of its `ARG`s.
+    pub(crate) fn declared(&self) -> impl Iterator<Item = &str> {
+        let in_stages = self.stages.iter().flat_map(|stage| &stage.instructions).map(Arc::as_ref);
+        let lists = self.preamble.iter().chain(in_stages).filter_map(|instruction| {
+            match &instruction.kind {
+                Kind::Arg(declared) => Some(declared),
+                _ => None,
+            }
+        });
+        lists.flatten().map(|(name, _)| name.as_str())
+    }
+
+    pub(crate) fn arguments(&self, given: BTreeMap<String, String>) -> Checked<Arguments> {
+        let mut global = BTreeMap::new();
+        for machine in ["BUILD", "TARGET"] {
+            let platform = format!("linux/{}", architecture());
+            let facts = [
+                ("PLATFORM", &*platform),
+                ("OS", "linux"),
+                ("ARCH", architecture()),
+                ("VARIANT", ""),
+            ];
+            global
+                .extend(facts.map(|(fact, value)| (format!("{machine}{fact}"), value.to_owned())));
+        }
+        let mut arguments = Arguments { given, global, escape: self.escape };
+        for instruction in &self.preamble {
+            let Kind::Arg(declared) = &instruction.kind else { continue };
+            for (name, default) in declared {
+                let value = match arguments.given.get(name) {
+                    Some(given) => Some(given.clone()),
+                    None => default
+                        .as_deref()
+                        .map(|word| arguments.expand(word, instruction))
+                        .transpose()?,
+                };
+                arguments.global.extend(value.map(|value| (name.clone(), value)));
+            }
+        }
+        Ok(arguments)
+    }
+
+    /// Of two stages with one name, the later.
+    pub(crate) fn stage_named(&self, name: &str, before: usize) -> Option<usize> {
+        let is_named =
+            |stage: &Stage| stage.name.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name));
+        self.stages.iter().take(before).rposition(is_named)
+    }
+}
+
+impl Arguments {
+    fn expand(&self, word: &str, instruction: &Instruction) -> Checked<String> {
+        let value_of = |name: &str| self.global.get(name).cloned();
+        let expanded =
+            Expander { escape: self.escape, reads_quotes: true, value_of: &value_of }.expand(word);
+        expanded.map_err(|why| instruction.locate(misread(why)))
+    }
+
+    /// What a stage starts from.
+    pub(crate) fn base_of(&self, stage: &Stage) -> Checked<String> {
+        let from = &stage.instructions[0];
+        let Kind::From { base, platform, .. } = &from.kind else { return Ok(String::new()) };
+        let platform = self.expand(platform.as_deref().unwrap_or_default(), from)?;
+        let wanted = platform.strip_prefix("linux/").unwrap_or(&platform).split('/').next();
+        if ![Some(""), Some("linux"), Some(architecture()), Some(std::env::consts::ARCH)]
+            .contains(&wanted)
+        {
+            let message = format!(
+                "this stage is for {platform}, and this machine is linux/{}",
+                architecture()
+            );
+            return Err(from.mistake(message, "build it on such a machine"));
+        }
+        let base = Some(self.expand(base, from)?).filter(|base| !base.is_empty());
+        base.ok_or_else(|| {
+            from.mistake(
+                "the name of this base is empty",
+                "give its ARG a value, above the first FROM",
+            )
+        })
+    }
+}

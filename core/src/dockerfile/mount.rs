@@ -1,0 +1,149 @@
+//! `RUN --mount=...`.
+
+use std::collections::BTreeMap;
+
+use super::action::{Origin, RunMount};
+use super::instruction::{boolean, unsupported};
+use super::state::State;
+use super::words::UNKNOWN;
+use crate::mistake::{Checked, Mistake};
+use crate::sandbox::{Access, layout};
+
+struct Options(BTreeMap<String, Option<String>>);
+
+impl Options {
+    fn text(&mut self, name: &str) -> Option<String> {
+        self.0.remove(name).flatten().filter(|value| !value.is_empty())
+    }
+
+    fn switch(&mut self, name: &str) -> Checked<Option<bool>> {
+        let value = self.0.remove(name).filter(|value| value.as_deref() != Some(UNKNOWN));
+        value.map(|value| boolean(name, value.as_deref())).transpose()
+    }
+
+    fn is_read_only(&mut self) -> Checked<Option<bool>> {
+        Ok(self.switch("ro")?.or(self.switch("rw")?.map(|rw| !rw)))
+    }
+
+    fn access(&mut self, mode: u32) -> Checked<Access> {
+        let mut number =
+            |name, radix| self.text(name).map(|text| number(name, &text, radix)).transpose();
+        let (uid, gid) = (number("uid", 10)?.unwrap_or(0), number("gid", 10)?.unwrap_or(0));
+        Ok(Access { mode: number("mode", 8)?.unwrap_or(mode), uid, gid })
+    }
+}
+
+pub(super) fn number(name: &str, text: &str, radix: u32) -> Checked<u32> {
+    let (limit, example) = if radix == 8 { (0o7777, "0755") } else { (u32::MAX - 1, "1000") };
+    let number = if text.contains(UNKNOWN) { Ok(0) } else { u32::from_str_radix(text, radix) };
+    number.ok().filter(|number| *number <= limit).ok_or_else(|| {
+        Mistake::new(
+            format!("{text:?} is no value for `{name}`"),
+            format!("write a number such as {example}"),
+        )
+    })
+}
+
+pub(super) fn origin(from: Option<&str>) -> Checked<Origin> {
+    match from {
+        None | Some("") => Ok(Origin::Context),
+        Some(from) if from.contains('$') => Err(Mistake::new(
+            "Docker expands no variable in `from`",
+            format!("add a stage, as in FROM {from} AS other, and name that"),
+        )),
+        Some(from) => Ok(Origin::Named(from.into())),
+    }
+}
+
+pub(super) fn parse(written: &str, state: &State) -> Checked<RunMount> {
+    let mut options = Options(BTreeMap::new());
+    for option in written.split(',').filter(|option| !option.is_empty()) {
+        let (name, value) =
+            option.split_once('=').map_or((option, None), |(name, value)| (name, Some(value)));
+        let name = match name.to_ascii_lowercase().as_str() {
+            "dst" | "destination" => "target".into(),
+            "src" => "source".into(),
+            "readonly" => "ro".into(),
+            "readwrite" => "rw".into(),
+            other => other.to_owned(),
+        };
+        let value =
+            value.map(|value| if name == "from" { Ok(value.into()) } else { state.expand(value) });
+        options.0.insert(name, value.transpose()?);
+    }
+    let kind = options.text("type").unwrap_or_else(|| "bind".into()).to_ascii_lowercase();
+    let written_target = options.text("target");
+    let target = written_target.as_deref().map(|target| state.absolute(target));
+    if target.as_deref() == Some("/") || target.as_deref().is_some_and(layout::is_kernels) {
+        return Err(Mistake::new("nothing can be mounted there", "name another target"));
+    }
+    let needed = || {
+        target.clone().ok_or_else(|| Mistake::new("this mount has no target", "add target=PATH"))
+    };
+    let mount = match kind.as_str() {
+        "bind" => RunMount::Bind {
+            target: needed()?,
+            origin: origin(options.text("from").as_deref())?,
+            source: options.text("source").unwrap_or_default(),
+            is_read_only: options.is_read_only()?.unwrap_or(true),
+        },
+        "cache" => {
+            // Steps always take turns at a cache, which each of these allows.
+            let known = ["shared", "private", "locked"];
+            if let Some(other) =
+                options.text("sharing").filter(|sharing| !known.contains(&sharing.as_str()))
+            {
+                return Err(Mistake::unknown("kind of sharing", &other, known));
+            }
+            RunMount::Cache {
+                id: options.text("id").map_or_else(needed, Ok)?,
+                target: needed()?,
+                access: options.access(0o755)?,
+                is_read_only: options.is_read_only()?.unwrap_or(false),
+            }
+        }
+        "secret" => {
+            let of_target =
+                target.as_deref().and_then(|target| target.rsplit('/').next()).map(Into::into);
+            let id = options.text("id").or(options.text("source")).or(of_target);
+            let id = id.ok_or_else(|| Mistake::new("this secret has no id", "add id=NAME"))?;
+            let variable = options.text("env");
+            let usual = state.absolute(&format!(
+                "{}/{}",
+                layout::SECRETS,
+                id.rsplit('/').next().unwrap_or(&id)
+            ));
+            RunMount::Secret {
+                target: target.or(variable.is_none().then_some(usual)),
+                is_required: options.switch("required")?.unwrap_or(false),
+                access: options.access(0o400)?,
+                variable,
+                id,
+            }
+        }
+        "tmpfs" => {
+            options.text("size");
+            RunMount::Tmpfs { target: needed()? }
+        }
+        "ssh" => {
+            return Err(unsupported(
+                "mounts of type ssh",
+                "use a `git` source, or a secret that holds a key",
+            ));
+        }
+        other => {
+            return Err(Mistake::unknown(
+                "type of mount",
+                other,
+                ["bind", "cache", "secret", "tmpfs"],
+            ));
+        }
+    };
+    match options.0.keys().next() {
+        Some(name) => Err(unsupported(
+            &format!("`{name}` on a {kind} mount"),
+            "check its spelling, or do without it",
+        )),
+        None => Ok(mount),
+    }
+}

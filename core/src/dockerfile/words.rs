@@ -1,0 +1,228 @@
+//! Quotes and variables in a Dockerfile's words.
+
+use std::iter::Peekable;
+use std::path::Path;
+use std::str::Chars;
+
+use mlb_fetchers::Wildcard;
+
+/// Stands for the value of a variable that only the base image can tell, while a plan is made.
+pub(crate) const UNKNOWN: &str = "\u{10fffd}";
+/// The kernel takes no longer variable or argument.
+const MAX_WORD: usize = 128 << 10;
+const MAX_NESTING: usize = 32;
+/// Patterns are tried on every part of a value.
+const MAX_EDITED: usize = 1024;
+
+/// Cuts at white space outside quotes, and leaves each word as it is written.
+pub(super) fn split(text: &str, escape: char) -> impl Iterator<Item = &str> {
+    let mut rest = text;
+    std::iter::from_fn(move || {
+        rest = rest.trim_start();
+        let (mut quote, mut is_escaped) = (None, false);
+        let end = rest.find(|next: char| {
+            match (std::mem::take(&mut is_escaped), quote) {
+                (true, _) => {}
+                (_, Some(open)) if next == open => quote = None,
+                (_, None | Some('"')) if next == escape => is_escaped = true,
+                (_, None) if matches!(next, '"' | '\'') => quote = Some(next),
+                (_, None) => return next.is_whitespace(),
+                _ => {}
+            }
+            false
+        });
+        let word;
+        (word, rest) = rest.split_at(end.unwrap_or(rest.len()));
+        (!word.is_empty()).then_some(word)
+    })
+}
+
+/// Takes quotes and escapes away, and expands nothing.
+pub(super) fn unquoted(word: &str, escape: char) -> String {
+    let (mut text, mut quote, mut rest) = (String::new(), None, word.chars());
+    while let Some(next) = rest.next() {
+        match quote {
+            Some(open) if next == open => quote = None,
+            None if matches!(next, '"' | '\'') => quote = Some(next),
+            _ if next == escape => text.extend(rest.next()),
+            _ => text.push(next),
+        }
+    }
+    text
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Expander<'a> {
+    pub(crate) escape: char,
+    /// In a heredoc, quotes are text.
+    pub(crate) reads_quotes: bool,
+    pub(crate) value_of: &'a dyn Fn(&str) -> Option<String>,
+}
+
+type Rest<'a> = Peekable<Chars<'a>>;
+
+/// Where a part of a word ends, and whether it is a pattern, whose escapes stay.
+#[derive(Clone, Copy)]
+struct Part {
+    end: Option<char>,
+    is_pattern: bool,
+    depth: usize,
+}
+
+impl Expander<'_> {
+    pub(crate) fn expand(&self, word: &str) -> Result<String, String> {
+        self.part(&mut word.chars().peekable(), Part { end: None, is_pattern: false, depth: 0 })
+    }
+
+    fn part(&self, rest: &mut Rest, part: Part) -> Result<String, String> {
+        let (mut text, mut quote) = (String::new(), None);
+        loop {
+            let Some(next) = rest.next() else {
+                let open = quote.or(part.end);
+                return open.map_or(Ok(text), |open| Err(format!("a closing `{open}` is missing")));
+            };
+            match quote {
+                Some(open) if next == open => quote = None,
+                Some('\'') => text.push(next),
+                None if Some(next) == part.end => return Ok(text),
+                None if self.reads_quotes && matches!(next, '"' | '\'') => quote = Some(next),
+                None if next == self.escape => {
+                    text.extend(part.is_pattern.then_some('\\').into_iter().chain(rest.next()));
+                }
+                Some(_) if next == self.escape => {
+                    text.push(
+                        rest.next_if(|after| ['"', '$', next].contains(after)).unwrap_or(next),
+                    );
+                }
+                _ if next == '$' => {
+                    text += &self.variable(rest, part.depth + 1)?;
+                    if text.len() > MAX_WORD {
+                        return Err(format!("this expands to over {} KiB", MAX_WORD >> 10));
+                    }
+                }
+                _ => text.push(next),
+            }
+        }
+    }
+
+    /// What follows a `$`.
+    fn variable(&self, rest: &mut Rest, depth: usize) -> Result<String, String> {
+        let is_braced = rest.next_if_eq(&'{').is_some();
+        let name = name(rest);
+        let value = (self.value_of)(&name);
+        match (is_braced, name.is_empty()) {
+            (false, true) => return Ok("$".into()),
+            (false, false) => return Ok(value.unwrap_or_default()),
+            (true, true) => return Err("`${` needs a variable's name".into()),
+            (true, false) if depth > MAX_NESTING => {
+                return Err("variables nest too deeply here".into());
+            }
+            (true, false) => {}
+        }
+        let minds_empty = rest.next_if_eq(&':').is_some();
+        let modifier = rest.next().ok_or("a closing `}` is missing")?;
+        let is_twice = "#%/".contains(modifier) && rest.next_if_eq(&modifier).is_some();
+        let mut until =
+            |end, is_pattern| self.part(rest, Part { end: Some(end), is_pattern, depth });
+        let (pattern, word) = match (modifier, minds_empty) {
+            ('}', false) => return Ok(value.unwrap_or_default()),
+            ('-' | '+' | '?', _) => (String::new(), until('}', false)?),
+            ('#' | '%', false) => (until('}', true)?, String::new()),
+            ('/', false) => (until('/', true)?, until('}', false)?),
+            _ => return Err(format!("Docker has no such change to `${{{name}}}`")),
+        };
+        let value = value.filter(|value| !(minds_empty && value.is_empty()));
+        Ok(match (modifier, value) {
+            (_, Some(value)) if value.contains(UNKNOWN) || pattern.contains(UNKNOWN) => {
+                UNKNOWN.into()
+            }
+            ('-' | '?', Some(value)) => value,
+            ('-', None) | ('+', Some(_)) => word,
+            ('?', None) if word.is_empty() => return Err(format!("`{name}` is not set")),
+            ('?', None) => return Err(format!("`{name}`: {word}")),
+            (_, None) => String::new(),
+            (_, Some(value)) => edit(&value, modifier, is_twice, &pattern, &word)?,
+        })
+    }
+}
+
+fn name(rest: &mut Rest) -> String {
+    let mut take = |fits: fn(char) -> bool| -> String {
+        std::iter::from_fn(|| rest.next_if(|next| fits(*next))).collect()
+    };
+    let digits = take(|next| next.is_ascii_digit());
+    let word =
+        if digits.is_empty() { take(|next| next.is_alphanumeric() || next == '_') } else { digits };
+    let special = rest.next_if(|next| word.is_empty() && "@*#?-$!".contains(*next));
+    special.map_or(word, String::from)
+}
+
+/// `#` cuts a start, `%` an end, and `/` replaces. Written twice, they cut the most or replace all.
+fn edit(
+    value: &str,
+    modifier: char,
+    is_twice: bool,
+    pattern: &str,
+    with: &str,
+) -> Result<String, String> {
+    if value.len().max(pattern.len()) > MAX_EDITED {
+        return Err(format!("patterns work on values of up to {MAX_EDITED} bytes"));
+    }
+    // Here a slash is like any other character, and there are no classes.
+    let flat = |text: &str| text.replace('/', "\0");
+    let wildcard = Wildcard::new(&flat(pattern).replace("\\[", "[").replace('[', "\\["))?;
+    let fits = |text: &str| wildcard.matches(Path::new(&flat(text)));
+    let cuts: Vec<_> = (0..=value.len()).filter(|at| value.is_char_boundary(*at)).collect();
+    let pick = |mut cuts: Vec<&usize>, last: bool| {
+        if last { cuts.pop() } else { cuts.first().copied() }.copied()
+    };
+    Ok(match modifier {
+        '#' => pick(cuts.iter().filter(|at| fits(&value[..**at])).collect(), is_twice)
+            .map_or(value, |at| &value[at..])
+            .into(),
+        '%' => pick(cuts.iter().filter(|at| fits(&value[**at..])).collect(), !is_twice)
+            .map_or(value, |at| &value[..at])
+            .into(),
+        _ => {
+            let (mut edited, mut done) = (String::new(), 0);
+            for &start in &cuts {
+                let is_due = start >= done && (is_twice || done == 0);
+                let mut ends = cuts.iter().rev().filter(|end| is_due && **end > start);
+                if let Some(&end) = ends.find(|end| fits(&value[start..**end])) {
+                    edited.extend([&value[done..start], with]);
+                    done = end;
+                }
+            }
+            edited + &value[done..]
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn words_expand_by_dockers_rules() {
+        let value_of = |name: &str| match name {
+            "v" => Some("3.11.2".into()),
+            "p" => Some("/a/b/ç".into()),
+            "empty" => Some(String::new()),
+            _ => None,
+        };
+        let expander = Expander { escape: '\\', reads_quotes: true, value_of: &value_of };
+        for (word, expected) in [
+            (r#"$v '$v' "$v\"\n" \$v $ $none."#, r#"3.11.2 $v 3.11.2"\n $v $ ."#),
+            ("${empty:-a}${empty-b}${none-c}${v:+d}${empty:+e}${empty+f}", "acdf"),
+            ("${none:-${v}x}", "3.11.2x"),
+            ("${v%.*} ${v%%.*} ${v#*.} ${p##*/}", "3.11 3 11.2 ç"),
+            (r"${v/./} ${v//./_} ${p//\//-} ${v/1*/x}", "311.2 3_11_2 -a-b-ç 3.x"),
+        ] {
+            assert_eq!(expander.expand(word).as_deref(), Ok(expected), "{word}");
+        }
+        let deep = "${a:-".repeat(10_000);
+        for bad in ["${v", "'a", "${}", "${v:1}", "${none:?needed}", &deep] {
+            assert!(expander.expand(bad).is_err(), "{bad:.20}");
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Exporting a target with all that it needs to run.
+
+use mlb_fetchers::{Destination, Exported, Fetcher, Layer, Stack};
+use mlb_store::{Cancel, Store};
+
+use crate::mistake::{Checked, Mistake};
+use crate::plan::NodeId;
+use crate::sandbox::layout;
+use crate::{Failure, Host, Plan, Report};
+
+pub struct Export {
+    destination: Destination,
+    target: NodeId,
+    layers: Vec<NodeId>,
+}
+
+impl Export {
+    /// Makes a run of the plan bring in the content of every layer.
+    pub fn prepare(plan: &mut Plan, destination: Destination) -> Checked<Self> {
+        let [target] = plan.targets[..] else {
+            let titles: Vec<_> = plan.targets.iter().map(|id| plan.nodes[*id].title()).collect();
+            return Err(Mistake::new(
+                "an export takes one target",
+                format!("name one of: {}", titles.join(", ")),
+            ));
+        };
+        let is_image = matches!(destination, Destination::Image(_));
+        if is_image && plan.image_under(target).is_none() {
+            plan.warnings.push(format!(
+                "`{}` has no `root`, so its image has no system under it, not even a shell or a C library",
+                plan.nodes[target].name
+            ));
+        }
+        let layers = plan.layers(target, is_image);
+        plan.also_wanted.clone_from(&layers);
+        Ok(Self { destination, target, layers })
+    }
+
+    pub fn write(
+        &self,
+        plan: &Plan,
+        report: &Report,
+        store: &Store,
+        host: &Host,
+        cancel: &Cancel,
+    ) -> Result<Exported, Failure> {
+        let is_bare_tarball =
+            self.layers.len() == 1 && matches!(self.destination, Destination::Tarball(_));
+        let layer = |id: &NodeId| {
+            let (node, step) = (&plan.nodes[*id], &report.steps[*id]);
+            let absent =
+                || Failure::new(format!("the content of `{}` is not in the store", step.title));
+            Ok(Layer {
+                made_by: node.summary().unwrap_or(&node.definition).into(),
+                place: if is_bare_tarball { layout::ROOT.into() } else { node.place.clone() },
+                checkout: step.checkout.clone().ok_or_else(absent)?,
+            })
+        };
+        let layers: Vec<Layer> = self.layers.iter().map(layer).collect::<Result<_, Failure>>()?;
+        let mut owners = [self.target].into_iter().chain(plan.image_under(self.target));
+        let mut config = owners.find_map(|id| report.steps[id].config.clone()).unwrap_or_default();
+
+        // As in a step, the programs of the target come first.
+        let mut path: Vec<String> = Vec::new();
+        for Layer { place, checkout, .. } in
+            layers.iter().rev().filter(|layer| layer.place != layout::ROOT)
+        {
+            let bin = format!("{place}/bin");
+            path.extend(
+                (checkout.tree.child("bin".as_ref()).is_some() && !path.contains(&bin))
+                    .then_some(bin),
+            );
+        }
+        if !path.is_empty() {
+            path.push(config.variable("PATH").unwrap_or(layout::SYSTEM_PATH).into());
+            config.set_variable("PATH", &path.join(":"));
+        }
+        let fetcher = Fetcher::new(store, &host.env, &plan.project, false, cancel);
+        fetcher.export(&Stack { layers, config }, &self.destination).map_err(|error| match error {
+            mlb_fetchers::Error::Store(error) => error.into(),
+            other => Failure::new(other.to_string()),
+        })
+    }
+}

@@ -1,0 +1,97 @@
+//! The Container Device Interface: specs in which a vendor's tools list what a container needs.
+//! Their hooks are not run.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use mlb_store::{FileId, hash_file};
+use yaml_rust2::{Yaml, YamlLoader};
+
+use super::{Edits, Gpu};
+use crate::host::Host;
+use crate::recipe::RecipeFile;
+
+/// A later folder's spec replaces an earlier one's of the same kind.
+const FOLDERS: &str = "/etc/cdi:/var/run/cdi";
+
+fn list(yaml: &Yaml) -> &[Yaml] {
+    yaml.as_vec().map_or(&[], Vec::as_slice)
+}
+
+fn edits(own: &Yaml, shared: &Yaml) -> Edits {
+    let entries = |key: &'static str| {
+        [own, shared].into_iter().flat_map(move |of| list(&of["containerEdits"][key]))
+    };
+    let paths = |key, target: &'static str| {
+        let pair = |entry: &Yaml| {
+            let target = entry[target].as_str()?;
+            Some((target.into(), entry["hostPath"].as_str().unwrap_or(target).into()))
+        };
+        entries(key).filter_map(pair).collect()
+    };
+    let variables = entries("env").filter_map(|entry| entry.as_str()?.split_once('='));
+    Edits {
+        devices: paths("deviceNodes", "path"),
+        files: paths("mounts", "containerPath"),
+        env: variables.map(|(name, value)| (name.into(), value.into())).collect(),
+    }
+}
+
+/// The GPUs of the specs, if there are any. A spec names no model, so that comes from the `known` ones.
+pub(super) fn described(host: &Host, known: &[Gpu]) -> Result<Option<Vec<Gpu>>, String> {
+    let mut specs = BTreeMap::new();
+    for folder in host.variable("MLB_CDI_DIRS").unwrap_or(FOLDERS).split(':') {
+        let entries = Path::new(folder).read_dir().into_iter().flatten().flatten();
+        let mut files: Vec<PathBuf> = entries.map(|entry| entry.path()).collect();
+        files.retain(|file| {
+            file.extension().is_some_and(|ending| ending == "json" || ending == "yaml")
+        });
+        files.sort();
+        for file in files {
+            let text = RecipeFile::read(&file).map_err(|mistake| mistake.message)?.text;
+            let documents = YamlLoader::load_from_str(&text)
+                .map_err(|error| format!("{} cannot be read: {error}", file.display()))?;
+            let kind_of = |spec: Yaml| {
+                Some((
+                    spec["kind"].as_str().filter(|kind| kind.ends_with("/gpu"))?.to_owned(),
+                    spec,
+                ))
+            };
+            specs.extend(documents.into_iter().filter_map(kind_of));
+        }
+    }
+    let mut gpus: Vec<Gpu> = Vec::new();
+    for (kind, spec) in &specs {
+        for device in
+            list(&spec["devices"]).iter().filter(|device| device["name"].as_str() != Some("all"))
+        {
+            let edits = edits(device, spec);
+            // A spec has each GPU under several names, and may outlast it.
+            let is_there = edits.devices.first().is_some_and(|(_, path)| path.exists());
+            if !is_there || gpus.iter().any(|gpu| gpu.edits.devices == edits.devices) {
+                continue;
+            }
+            let has_device = |gpu: &&Gpu| {
+                edits.devices.iter().any(|(target, _)| *target == gpu.edits.devices[0].0)
+            };
+            gpus.push(match known.iter().find(has_device) {
+                Some(gpu) => Gpu { edits, ..gpu.clone() },
+                None => {
+                    let contents = edits.files.iter().filter_map(|(_, path)| hash_file(path).ok());
+                    let driver = FileId::of(
+                        contents.map(|id| id.to_string()).collect::<String>().as_bytes(),
+                    );
+                    Gpu {
+                        vendor: None,
+                        index: gpus.len(),
+                        uuid: None,
+                        model: kind.clone(),
+                        driver: driver.to_string(),
+                        edits,
+                    }
+                }
+            });
+        }
+    }
+    Ok((!gpus.is_empty()).then_some(gpus))
+}

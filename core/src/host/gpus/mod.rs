@@ -1,0 +1,176 @@
+//! The host's GPUs: what goes into keys, and the devices and driver files that a step needs.
+
+mod cdi;
+mod vendors;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::Host;
+use crate::sandbox::{Confinement, Mount, Source};
+
+/// A step's share of them is a set of bits.
+const MAX_GPUS: usize = 64;
+
+/// Each path in the step, with the host's.
+type Paths = Vec<(PathBuf, PathBuf)>;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+struct Edits {
+    devices: Paths,
+    files: Paths,
+    env: Vec<(String, String)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Vendor {
+    Nvidia,
+    Amd,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Gpu {
+    vendor: Option<Vendor>,
+    /// Its position among the vendor's, and its lasting name if it has one.
+    index: usize,
+    uuid: Option<String>,
+    model: String,
+    driver: String,
+    /// Its own device comes first.
+    edits: Edits,
+}
+
+/// All of one model, so that any of them fits a key.
+#[derive(Debug, Default)]
+pub(crate) struct Gpus(Vec<Gpu>);
+
+impl Vendor {
+    /// Slurm and users choose GPUs with this.
+    fn variable(self) -> &'static str {
+        match self {
+            Self::Nvidia => "CUDA_VISIBLE_DEVICES",
+            Self::Amd => "ROCR_VISIBLE_DEVICES",
+        }
+    }
+}
+
+impl Gpu {
+    fn is_allowed(&self, host: &Host) -> bool {
+        let chosen = self.vendor.and_then(|vendor| host.env.0.get(vendor.variable()));
+        let is_this = |name: &str| {
+            name.parse() == Ok(self.index)
+                || (name.starts_with("GPU-")
+                    && self.uuid.as_ref().is_some_and(|uuid| uuid.starts_with(name)))
+        };
+        chosen.is_none_or(|list| list.split(',').map(str::trim).any(is_this))
+    }
+}
+
+impl Gpus {
+    pub(crate) fn examine(host: &Host) -> Result<Self, String> {
+        let known = [vendors::nvidia(host), vendors::amd(Path::new("/"))].concat();
+        let mut gpus = cdi::described(host, &known)?.unwrap_or(known);
+        gpus.retain(|gpu| gpu.is_allowed(host));
+        let model = gpus.first().map(|first| first.model.clone());
+        gpus.retain(|gpu| Some(&gpu.model) == model.as_ref());
+        gpus.truncate(MAX_GPUS);
+        Ok(Self(gpus))
+    }
+
+    pub(crate) fn count(&self) -> u32 {
+        self.0.len() as u32
+    }
+
+    pub(crate) fn model_and_driver(&self) -> (&str, &str) {
+        self.0.first().map_or(("", ""), |gpu| (&gpu.model, &gpu.driver))
+    }
+
+    pub(crate) fn warning(&self) -> Option<String> {
+        let unknown = self.0.first().filter(|gpu| gpu.vendor.is_none())?;
+        Some(format!(
+            "no driver names the model of the GPUs, so keys hold only their kind, {}",
+            unknown.model
+        ))
+    }
+
+    /// For the GPUs whose bits are set. The driver's libraries and programs go under `home`, where
+    /// any distribution finds them.
+    pub(crate) fn mounts(
+        &self,
+        chosen: u64,
+        home: &Path,
+        confinement: Confinement,
+        env: &mut BTreeMap<String, String>,
+    ) -> Vec<Mount> {
+        let gpus: Vec<_> = self
+            .0
+            .iter()
+            .enumerate()
+            .filter(|(bit, _)| chosen >> bit & 1 == 1)
+            .map(|(_, gpu)| gpu)
+            .collect();
+        let mut sources: BTreeMap<PathBuf, Source> = BTreeMap::new();
+        for edits in gpus.iter().map(|gpu| &gpu.edits) {
+            env.extend(edits.env.clone());
+            for (target, path) in edits.devices.iter().chain(&edits.files) {
+                let Ok(real) = path.canonicalize() else { continue };
+                let name = real.file_name().unwrap_or_default();
+                let target = if name.to_string_lossy().contains(".so") {
+                    let links = other_names(path, &real)
+                        .map(|link| (home.join("lib").join(link), Source::Symlink(name.into())));
+                    sources.extend(links);
+                    home.join("lib").join(name)
+                } else if target.parent().is_some_and(|folder| folder.ends_with("bin")) {
+                    home.join("bin").join(target.file_name().unwrap_or(name))
+                } else {
+                    target.clone()
+                };
+                sources.insert(target, Source::Host(real));
+            }
+        }
+        for (variable, folder) in
+            [("LD_LIBRARY_PATH", home.join("lib")), ("PATH", home.join("bin"))]
+        {
+            if sources.keys().any(|target| target.starts_with(&folder)) {
+                let before = env
+                    .get(variable)
+                    .filter(|list| !list.is_empty())
+                    .map(|list| format!("{list}:"));
+                env.insert(
+                    variable.into(),
+                    format!("{}{}", before.unwrap_or_default(), folder.display()),
+                );
+            }
+        }
+        // Without namespaces, the other GPUs are in sight.
+        if let (Some(vendor), Confinement::None) =
+            (gpus.first().and_then(|gpu| gpu.vendor), confinement)
+        {
+            let names: Vec<_> =
+                gpus.iter().map(|gpu| gpu.uuid.clone().unwrap_or(gpu.index.to_string())).collect();
+            env.insert(vendor.variable().into(), names.join(","));
+        }
+        sources.into_iter().map(|(target, source)| Mount::new(target, source)).collect()
+    }
+}
+
+/// Programs ask for a library by the symlinks beside it, such as `libcuda.so.1`.
+fn other_names(path: &Path, real: &Path) -> impl Iterator<Item = std::ffi::OsString> {
+    let stem = real
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .split('.')
+        .next()
+        .unwrap_or_default()
+        .to_owned();
+    let beside =
+        path.parent().and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
+    let is_link = move |entry: &std::fs::DirEntry| {
+        let name = entry.file_name();
+        name.as_encoded_bytes().starts_with(stem.as_bytes())
+            && Some(&*name) != real.file_name()
+            && entry.path().canonicalize().is_ok_and(|target| target == real)
+    };
+    beside.filter(is_link).map(|entry| entry.file_name())
+}

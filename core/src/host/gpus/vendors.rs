@@ -1,0 +1,133 @@
+//! What NVIDIA's and AMD's drivers say of their GPUs.
+
+use std::fs::read_to_string;
+use std::path::{Path, PathBuf};
+
+use super::{Edits, Gpu, Paths, Vendor};
+use crate::host::{Host, ask};
+
+const NVIDIA_DEVICES: [&str; 3] = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"];
+const NVIDIA_LIBRARIES: [&str; 5] =
+    ["libcuda.", "libcudadebugger.", "libnvcuvid.", "libnvoptix.", "libnvidia-"];
+const LIBCUDA: &str = "libcuda.so.1";
+
+fn in_place(paths: impl IntoIterator<Item = PathBuf>) -> Paths {
+    paths.into_iter().map(|path| (path.clone(), path)).collect()
+}
+
+pub(super) fn nvidia(host: &Host) -> Vec<Gpu> {
+    let Some(program) = host.on_path("nvidia-smi").next() else { return Vec::new() };
+    let Ok((true, report)) = ask(host.command(&program).arg("--query"), false) else {
+        return Vec::new();
+    };
+    let values = |name: &'static str| {
+        let fields = report.lines().filter_map(|line| line.split_once(" : "));
+        fields.filter(move |(key, _)| key.trim() == name).map(|(_, value)| value.trim().to_owned())
+    };
+    let mut files = in_place(nvidia_libraries(host));
+    files.push(("/usr/bin/nvidia-smi".into(), program));
+    let described = values("Product Name").zip(values("GPU UUID")).zip(values("Minor Number"));
+    let gpu = |(index, ((model, uuid), minor))| {
+        let devices =
+            [format!("/dev/nvidia{minor}")].into_iter().chain(NVIDIA_DEVICES.map(Into::into));
+        let edits = Edits {
+            devices: in_place(devices.map(Into::into)),
+            files: files.clone(),
+            env: Vec::new(),
+        };
+        let driver = values("Driver Version").next().unwrap_or_default();
+        Gpu { vendor: Some(Vendor::Nvidia), index, uuid: Some(uuid), model, driver, edits }
+    };
+    described.enumerate().map(gpu).collect()
+}
+
+/// Those in the first folder where the loader would find `libcuda`.
+fn nvidia_libraries(host: &Host) -> Vec<PathBuf> {
+    let cache = ask(host.command("/sbin/ldconfig").arg("-p"), false)
+        .map(|(_, list)| list)
+        .unwrap_or_default();
+    let cached = cache
+        .lines()
+        .filter_map(|line| line.split_once(" => "))
+        .filter(|(name, _)| name.contains(LIBCUDA) && name.contains("64"));
+    let named = host.variable("LD_LIBRARY_PATH").unwrap_or_default().split(':').map(Path::new);
+    // A CUDA toolkit has stubs of these.
+    let folder = (named.filter(|folder| folder.is_absolute() && !folder.ends_with("stubs")))
+        .chain(cached.filter_map(|(_, path)| Path::new(path).parent()))
+        .find(|folder| folder.join(LIBCUDA).exists());
+    let entries = folder.and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
+    let is_drivers = |name: &str| {
+        name.contains(".so") && NVIDIA_LIBRARIES.iter().any(|start| name.starts_with(start))
+    };
+    entries
+        .filter(|entry| entry.file_name().to_str().is_some_and(is_drivers))
+        .map(|entry| entry.path())
+        .collect()
+}
+
+/// AMD's driver is all in the kernel; ROCm itself comes with the step's root or inputs.
+pub(super) fn amd(root: &Path) -> Vec<Gpu> {
+    let read = |path: &str| read_to_string(root.join(path)).ok().map(|text| text.trim().to_owned());
+    let driver = read("sys/module/amdgpu/version")
+        .or_else(|| read("proc/sys/kernel/osrelease"))
+        .unwrap_or_default();
+    let nodes = (0..).map_while(|node| {
+        let folder = format!("sys/class/kfd/kfd/topology/nodes/{node}");
+        root.join(&folder)
+            .exists()
+            .then(|| read(&format!("{folder}/properties")).unwrap_or_default())
+    });
+    let described = nodes.filter_map(|properties| {
+        let number = |name: &str| -> Option<u32> {
+            properties
+                .lines()
+                .find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
+        };
+        // Processors are nodes too.
+        let target = number("gfx_target_version").filter(|target| *target > 0)?;
+        let model = format!(
+            "gfx{}{:x}{:x} {:#x}",
+            target / 10_000,
+            target / 100 % 100,
+            target % 100,
+            number("device_id")?
+        );
+        let device = format!("dev/dri/renderD{}", number("drm_render_minor")?);
+        root.join(&device).exists().then(|| (model, Path::new("/").join(device)))
+    });
+    let gpu = |(index, (model, device))| {
+        let edits = Edits { devices: in_place([device, "/dev/kfd".into()]), ..Edits::default() };
+        Gpu { vendor: Some(Vendor::Amd), index, uuid: None, model, driver: driver.clone(), edits }
+    };
+    described.enumerate().map(gpu).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn amd_gpus_are_read_from_the_kernels_topology() {
+        let root = tempfile::tempdir().unwrap();
+        let nodes = "sys/class/kfd/kfd/topology/nodes";
+        for (path, text) in [
+            (
+                format!("{nodes}/0/properties"),
+                "cpu_cores_count 8\ngfx_target_version 0\ndevice_id 0\n",
+            ),
+            (
+                format!("{nodes}/1/properties"),
+                "gfx_target_version 90010\ndevice_id 29711\ndrm_render_minor 129\n",
+            ),
+            ("sys/module/amdgpu/version".into(), "6.8.5\n"),
+            ("dev/dri/renderD129".into(), ""),
+        ] {
+            let path = root.path().join(path);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, text).unwrap();
+        }
+        let [gpu] = &amd(root.path())[..] else { panic!("there is one GPU") };
+        assert_eq!((&*gpu.model, &*gpu.driver), ("gfx90a 0x740f", "6.8.5"));
+        assert_eq!(gpu.edits.devices, in_place(["/dev/dri/renderD129".into(), "/dev/kfd".into()]));
+    }
+}

@@ -1,0 +1,383 @@
+//! Making the nodes that the targets need, for each entry of a matrix.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::PathBuf;
+
+use mlb_fetchers::Declared;
+use mlb_store::{FileId, StepLabel};
+
+use super::locking::{self, Locking};
+use super::scope::{Probes, Scope};
+use super::source::{self, Content, Pinned};
+use super::view::View;
+use super::{Axis, Node, NodeId, Request, Step, Work};
+use crate::derive::looks_secret;
+use crate::host::{Host, machine};
+use crate::mistake::{Checked, Mistake};
+use crate::recipe::sharing::Sharing;
+use crate::recipe::source::{Origin, SourceSpec};
+use crate::recipe::step::StepSpec;
+use crate::recipe::template::{self, Variable};
+use crate::recipe::value::Text;
+use crate::recipe::{Recipe, Spec, order};
+use crate::sandbox::layout;
+
+const MAX_MATRIX: usize = 4096;
+
+/// The given params of each entry of the matrix.
+fn combinations<'a>(
+    params: &'a [(String, String)],
+    matrix: &'a [Axis],
+) -> Checked<Vec<BTreeMap<&'a str, &'a str>>> {
+    let mut entries = vec![
+        params
+            .iter()
+            .map(|(name, value)| (name.as_str(), value.as_str()))
+            .collect::<BTreeMap<_, _>>(),
+    ];
+    for (name, values) in matrix {
+        if entries.iter().any(|entry| entry.contains_key(name.as_str())) {
+            return Err(Mistake::new(
+                format!("`{name}` is given twice"),
+                format!("give all its values in one --matrix {name}=A,B"),
+            ));
+        }
+        if entries.len() * values.len() > MAX_MATRIX {
+            return Err(Mistake::new(
+                format!("the matrix has more than {MAX_MATRIX} entries"),
+                "split it over several calls",
+            ));
+        }
+        let with = |entry: &BTreeMap<_, _>, value| {
+            entry.clone().into_iter().chain([(name.as_str(), value)]).collect()
+        };
+        entries = entries
+            .iter()
+            .flat_map(|entry| values.iter().map(move |value| with(entry, value.as_str())))
+            .collect();
+    }
+    Ok(entries)
+}
+
+/// What a definition uses.
+#[derive(Clone)]
+pub(super) struct Values {
+    pub(super) params: BTreeMap<String, String>,
+    is_fixed: bool,
+}
+
+/// A node, without what follows from its dependencies.
+pub(super) struct Draft {
+    pub(super) name: String,
+    definition: String,
+    /// Under which its history is filed.
+    label: String,
+    values: Values,
+    work: Work,
+}
+
+impl Draft {
+    pub(super) fn part_of(step: &Text, part: &str, values: &Values, work: Work) -> Self {
+        let name = format!("{}:{part}", step.text);
+        // One of a Dockerfile's pins must not displace the others.
+        let values = Values { is_fixed: false, ..values.clone() };
+        Self { label: name.clone(), name, definition: step.text.clone(), values, work }
+    }
+}
+
+pub(super) struct Planner<'a> {
+    pub(super) recipe: &'a Recipe,
+    pub(super) host: &'a Host,
+    probes: &'a Probes<'a>,
+    pub(super) locking: Locking,
+    pub(super) nodes: Vec<Node>,
+    pub(super) targets: Vec<NodeId>,
+    /// Entries of a matrix share a node that uses none of the params in which they differ.
+    ids: HashMap<(String, BTreeMap<String, String>), NodeId>,
+    pub(super) sharing: Sharing,
+    pub(super) warnings: BTreeSet<String>,
+    /// Only sources are planned.
+    pub(super) is_pinning: bool,
+    // Of the entry that is being planned.
+    project: String,
+    axes: Vec<String>,
+    /// Where a Dockerfile stands for the recipe, params are its `ARG`s.
+    pub(super) call_args: BTreeMap<String, String>,
+    unfolding: Vec<String>,
+}
+
+impl<'a> Planner<'a> {
+    pub(super) fn new(
+        recipe: &'a Recipe,
+        request: &Request,
+        host: &'a Host,
+        probes: &'a Probes,
+    ) -> Checked<Self> {
+        let (nodes, targets, ids, sharing, warnings, project, axes, call_args, unfolding) =
+            Default::default();
+        let (locking, is_pinning) = (Locking::new(recipe, request)?, request.all_sources);
+        Ok(Self {
+            recipe,
+            host,
+            probes,
+            locking,
+            nodes,
+            targets,
+            ids,
+            sharing,
+            warnings,
+            is_pinning,
+            project,
+            axes,
+            call_args,
+            unfolding,
+        })
+    }
+
+    fn scope<'s>(&mut self, given: BTreeMap<&'s str, &'s str>) -> Checked<Scope<'s>>
+    where
+        'a: 's,
+    {
+        if !self.recipe.is_dockerfile {
+            return Scope::new(self.probes, given);
+        }
+        self.call_args =
+            given.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+        Scope::new(self.probes, BTreeMap::new())
+    }
+
+    /// Each pinned source, for every combination of the `choices` that it depends on.
+    pub(super) fn add_all_sources(&mut self, request: &Request) -> Checked<()> {
+        let recipe = self.recipe;
+        let mut scope = self.scope(combinations(&request.params, &[])?.remove(0))?;
+        // The settings may need a param that only the loop below supplies.
+        self.sharing.add(
+            scope
+                .read(|reader| recipe.settings(reader))
+                .map(|(settings, _)| settings.sharing)
+                .unwrap_or_default(),
+        );
+        for (position, definition) in self.recipe.definitions.iter().enumerate() {
+            if !definition.is_locked_source()? && !definition.is_dockerfile() {
+                continue;
+            }
+            let (mut axes, is_closed) = locking::axes(self.recipe, position)?;
+            axes.retain(|(name, _)| request.params.iter().all(|(given, _)| given != name));
+            self.add_matrix(&request.params, &axes, &[position])?;
+            if is_closed && request.params.is_empty() && !recipe.is_dockerfile {
+                self.locking.note_complete(&definition.name.text);
+            }
+        }
+        Ok(())
+    }
+
+    /// Without `named` targets, it takes the recipe's default.
+    pub(super) fn add_matrix(
+        &mut self,
+        params: &[(String, String)],
+        matrix: &[Axis],
+        named: &[usize],
+    ) -> Checked<()> {
+        let recipe = self.recipe;
+        for given in combinations(params, matrix)? {
+            let mut scope = self.scope(given)?;
+            let (settings, _) = scope.read(|reader| recipe.settings(reader))?;
+            let roots = match settings.default {
+                _ if !named.is_empty() => Ok(named.to_vec()),
+                Some(names) => names
+                    .iter()
+                    .map(|name| {
+                        recipe.position(&name.text).map_err(|mistake| mistake.at(&name.span))
+                    })
+                    .collect(),
+                None => recipe.unused_steps(),
+            }?;
+            if roots.is_empty() {
+                return Err(Mistake::new(
+                    "the recipe has no default target",
+                    "name a target, or add a [step.NAME] with a `run`",
+                ));
+            }
+            self.project = settings.name;
+            self.axes = matrix.iter().map(|(name, _)| name.clone()).collect();
+            let ids = self.add_definitions(&mut scope, &roots)?;
+            let names = roots.iter().map(|root| recipe.definitions[*root].name.text.as_str());
+            names.filter_map(|name| ids.get(name)).for_each(|id| self.add_target(*id));
+            self.sharing.add(settings.sharing);
+        }
+        Ok(())
+    }
+
+    pub(super) fn add_target(&mut self, id: NodeId) {
+        if !self.targets.contains(&id) {
+            self.targets.push(id);
+        }
+    }
+
+    /// Plans the definitions and all that they name, and gives the node of each.
+    pub(super) fn add_definitions(
+        &mut self,
+        scope: &mut Scope,
+        roots: &[usize],
+    ) -> Checked<HashMap<&'a str, NodeId>> {
+        let recipe = self.recipe;
+        let mut needed = order::dependencies_first(recipe, roots, |definition| {
+            scope.read(|reader| definition.read(reader))
+        })?;
+        // A Dockerfile has pins of its own, whatever it stands on.
+        if self.is_pinning && roots.iter().any(|root| recipe.definitions[*root].is_step) {
+            needed.retain(|(position, ..)| roots.contains(position));
+        }
+        let mut ids: HashMap<&str, NodeId> = HashMap::new();
+        for (position, spec, used) in needed {
+            let name = &recipe.definitions[position].name;
+            let values = Values { params: scope.values(&used), is_fixed: used.is_empty() };
+            let work = match spec {
+                Spec::Source(spec) => self.source(*spec, &ids)?,
+                Spec::Step(mut spec) => match spec.dockerfile.take() {
+                    None => self.step(name, *spec, &used, &ids)?,
+                    Some(_) if self.unfolding.contains(&name.text) => {
+                        let message =
+                            format!("the Dockerfile of `{}` names what depends on it", name.text);
+                        return Err(name.mistake(message, "remove one of these links"));
+                    }
+                    Some(own) => {
+                        self.unfolding.push(name.text.clone());
+                        ids.extend(
+                            self.unfold(scope, name, *spec, &own, &values)?
+                                .map(|id| (&*name.text, id)),
+                        );
+                        self.unfolding.pop();
+                        continue;
+                    }
+                },
+            };
+            let [own, definition, label] = [(); 3].map(|()| name.text.clone());
+            ids.insert(
+                &name.text,
+                self.add_node(scope, Draft { name: own, definition, label, values, work }),
+            );
+        }
+        Ok(ids)
+    }
+
+    pub(super) fn add_node(&mut self, scope: &Scope, draft: Draft) -> NodeId {
+        let Draft { name, definition, label, values: Values { mut params, mut is_fixed }, work } =
+            draft;
+        for dependency in work.dependencies().map(|id| &self.nodes[id]) {
+            params.extend(dependency.params.clone());
+            is_fixed &= dependency.is_fixed;
+        }
+        // Two downloads of a Dockerfile may differ only in what their names do not show.
+        let identity = match &work {
+            Work::Pinned(source) => format!("{name} {:?}", source.declared.spec()),
+            _ => name.clone(),
+        };
+        let id = *self.ids.entry((identity, params.clone())).or_insert(self.nodes.len());
+        if id < self.nodes.len() {
+            return id;
+        }
+        let show = |(name, value): (&String, &String)| {
+            let is_hidden = self.recipe.is_dockerfile && looks_secret(name);
+            (name.clone(), if is_hidden { "***".into() } else { scope.shown(name, value) })
+        };
+        let shown: BTreeMap<_, _> = params.iter().map(show).collect();
+        let variant = self
+            .axes
+            .iter()
+            .filter_map(|name| Some(format!("{name}={}", shown.get(name)?)))
+            .collect();
+        let values: String =
+            shown.iter().map(|(name, value)| format!("{name}={value}\0")).collect();
+        let label = StepLabel {
+            project: self.project.clone(),
+            step: label,
+            variant: FileId::of(values.as_bytes()),
+        };
+        let place = match &work {
+            Work::Step(step) => step.view.place.clone(),
+            Work::Pinned(source) if matches!(source.declared, Declared::Image(_)) => {
+                layout::ROOT.into()
+            }
+            _ => layout::default_place(&definition),
+        };
+        self.nodes.push(Node {
+            name,
+            definition,
+            place,
+            variant,
+            params,
+            shown_params: shown,
+            is_fixed,
+            label,
+            work,
+        });
+        id
+    }
+
+    fn source(&self, spec: SourceSpec, ids: &HashMap<&str, NodeId>) -> Checked<Work> {
+        let (recipe, host) = (self.recipe, self.host);
+        let (container, inside) = recipe
+            .container_of(&spec)
+            .map(|(name, inside)| (ids[name.text.as_str()], inside.into()))
+            .unzip();
+        let SourceSpec { name, origin, lock } = spec;
+        let declared = match origin {
+            Origin::Path(spec) => {
+                return Ok(Work::Path(Box::new(source::path(&name, *spec, recipe, host)?)));
+            }
+            Origin::Declared(declared) => declared,
+            Origin::Packages(spec) => source::packages(&name, spec, inside, recipe, host)?,
+        };
+        let content = match container {
+            Some(container) => Content::InSource(container),
+            None => Content::Loaded(Box::new(source::load(&name, &declared, recipe)?)),
+        };
+        Ok(Work::Pinned(Box::new(Pinned { declared, content, is_locked: lock, span: name.span })))
+    }
+
+    fn step(
+        &mut self,
+        name: &Text,
+        spec: StepSpec,
+        used: &BTreeSet<Variable>,
+        ids: &HashMap<&str, NodeId>,
+    ) -> Checked<Work> {
+        let view = View::new(name, &spec, &self.nodes, |name| ids[name.text.as_str()])?;
+        let mut host_paths = Vec::new();
+        for written in &spec.host_paths {
+            let path: PathBuf =
+                self.host.locate(&written.text, &self.recipe.folder).components().collect();
+            if path.iter().any(|part| part == "..") || layout::would_be_covered_by(&path) {
+                let message = format!("{:?} cannot be shown to a step", written.text);
+                return Err(
+                    written.mistake(message, "name the one folder that it needs, without `..`")
+                );
+            }
+            if let Err(error) = path.metadata() {
+                return Err(written.mistake(
+                    format!("cannot read the host's {}: {error}", path.display()),
+                    "install it, or correct the path",
+                ));
+            }
+            host_paths.push(path);
+        }
+        let is_keyed_by_cpu = used.contains(&Variable::Cpu);
+        let native = spec
+            .env
+            .values()
+            .chain([&spec.run])
+            .find_map(|text| machine::native_flag(text.as_bytes()));
+        if let (Some(flag), false) = (native, is_keyed_by_cpu) {
+            self.warnings.insert(machine::native_warning(&name.text, flag));
+        }
+        if spec.run.contains(template::OPEN) {
+            self.warnings.insert(format!(
+                "`{}` has ${{{{ }}}} in its script, where it is not expanded; pass the value through `env`",
+                name.text
+            ));
+        }
+        let salt = self.locking.salt(&name.text).filter(|_| spec.network);
+        Ok(Work::Step(Box::new(Step { spec, view, host_paths, is_keyed_by_cpu, salt, part: None })))
+    }
+}

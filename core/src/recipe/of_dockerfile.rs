@@ -1,0 +1,63 @@
+//! A Dockerfile that is named in place of a recipe stands for a recipe with one step.
+
+use std::path::{Path, PathBuf};
+
+use super::{Recipe, RecipeFile};
+use crate::mistake::{Checked, Mistake};
+
+/// The step's name.
+const STEP: &str = "image";
+
+/// The step's keys, as a call gives them.
+#[derive(Debug, Default)]
+pub struct DockerfileCall {
+    pub context: Option<PathBuf>,
+    pub stage: Option<String>,
+    pub bases: Vec<(String, String)>,
+    /// Each id, with a variable's name or a file's absolute path.
+    pub secrets: Vec<(String, String)>,
+}
+
+impl RecipeFile {
+    /// By its name, or else by its first instruction.
+    pub fn is_dockerfile(&self) -> bool {
+        let name = self.path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        let first = self.text.lines().map(str::trim).find(|line| line.starts_with(|c| c != '#'));
+        let words: Vec<_> = first.unwrap_or_default().split_whitespace().take(2).collect();
+        let begins_like_one = matches!(words[..], [first, second]
+            if ["FROM", "ARG"].contains(&&*first.to_uppercase()) && !second.starts_with('='));
+        !name.ends_with(".toml")
+            && (name.contains("dockerfile") || name.contains("containerfile") || begins_like_one)
+    }
+}
+
+impl Recipe {
+    /// Params then set its `ARG`s.
+    pub fn of_dockerfile(file: &RecipeFile, call: &DockerfileCall) -> Checked<Self> {
+        // No text from the call is an expression.
+        let plain = |text: &str| toml::Value::from(text.replace("${{", "${{ '${{' }}"));
+        let path = |path: &Path| {
+            let absolute = std::path::absolute(path).unwrap_or_default();
+            let refuse =
+                || Mistake::new(format!("the path {} is not UTF-8", path.display()), "rename it");
+            absolute.to_str().map(plain).ok_or_else(refuse)
+        };
+        let table = |pairs: &[(String, String)]| -> toml::Value {
+            toml::Table::from_iter(pairs.iter().map(|(name, value)| (name.clone(), plain(value))))
+                .into()
+        };
+        let name = file.path.file_name().unwrap_or_default().to_string_lossy();
+        let mut step = toml::Table::from_iter([
+            ("dockerfile".into(), plain(&format!("./{name}"))),
+            ("bases".into(), table(&call.bases)),
+            ("secrets".into(), table(&call.secrets)),
+        ]);
+        step.extend(
+            call.context.as_deref().map(path).transpose()?.map(|path| ("context".into(), path)),
+        );
+        step.extend(call.stage.as_deref().map(|stage| ("stage".into(), plain(stage))));
+        let text = format!("step.{STEP} = {}", toml::Value::from(step));
+        let recipe = Self::parse(&RecipeFile { path: file.path.clone(), text });
+        Ok(Self { is_dockerfile: true, ..recipe.map_err(Mistake::nowhere_in_recipe)? })
+    }
+}

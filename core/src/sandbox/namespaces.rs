@@ -1,0 +1,115 @@
+//! Running a request in namespaces. The helper's child is the first process of the step's PID
+//! namespace, so the kernel ends all others when it exits.
+
+use std::io;
+
+use fs_err as fs;
+use rustix::process::{getegid, geteuid};
+use rustix::thread::{CapabilitySet, UnshareFlags};
+
+use super::{AWAITING_IDS, Image, Request, helper, layout, mounts, owners, sys};
+use crate::host::ids::Ids;
+
+/// What root may do in an image: as in a container, it cannot mount, and so cannot undo a mount.
+const CAPABILITIES: [CapabilitySet; 13] = [
+    CapabilitySet::AUDIT_WRITE,
+    CapabilitySet::CHOWN,
+    CapabilitySet::DAC_OVERRIDE,
+    CapabilitySet::FOWNER,
+    CapabilitySet::FSETID,
+    CapabilitySet::KILL,
+    CapabilitySet::NET_BIND_SERVICE,
+    CapabilitySet::NET_RAW,
+    CapabilitySet::SETFCAP,
+    CapabilitySet::SETGID,
+    CapabilitySet::SETPCAP,
+    CapabilitySet::SETUID,
+    CapabilitySet::SYS_CHROOT,
+];
+
+pub(super) fn run(request: &Request) -> io::Result<i32> {
+    let mut namespaces = UnshareFlags::NEWNS | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
+    namespaces.set(UnshareFlags::NEWNET, !request.network);
+    match &request.image {
+        Some(image) => in_image(request, image, namespaces),
+        None => on_host(request, namespaces | UnshareFlags::NEWPID),
+    }
+}
+
+fn on_host(request: &Request, namespaces: UnshareFlags) -> io::Result<i32> {
+    // Root mounts with its own rights, since in a user namespace it could not enter other users' folders.
+    if sys::unshare(namespaces).is_err() {
+        become_only_user(0, 0, namespaces)?;
+    }
+    helper::run_command(request, || {
+        enter(request)?;
+        // This namespace does not own the mounts, so nothing in it can undo them.
+        become_only_user(layout::USER_ID, layout::USER_ID, UnshareFlags::empty())?;
+        Ok(rustix::thread::set_no_new_privs(true)?)
+    })
+}
+
+/// The helper stays outside the step's mounts, as root of all its ids, to tidy up after it.
+fn in_image(request: &Request, image: &Image, namespaces: UnshareFlags) -> io::Result<i32> {
+    if image.ids == Ids::One {
+        become_only_user(0, 0, UnshareFlags::empty())?;
+    } else {
+        sys::unshare(UnshareFlags::NEWUSER).map_err(denied)?;
+        // Only a process outside can map more than one id.
+        helper::tell(AWAITING_IDS)?;
+        if helper::read_line()?.is_empty() {
+            return Ok(helper::STOPPED);
+        }
+    }
+    owners::around(request, image, || {
+        mounts::dress_trees(request, image)?;
+        sys::unshare(UnshareFlags::NEWPID)?;
+        helper::run_command(request, || {
+            sys::unshare(namespaces)?;
+            enter(request)?;
+            fs::create_dir_all(&request.workdir)?;
+            // Opening a file for writing copies it up.
+            for path in &image.unshared {
+                fs::OpenOptions::new().write(true).open(path)?;
+            }
+            let kept: CapabilitySet = CAPABILITIES.into_iter().collect();
+            for capability in (0..64).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
+                // It fails for those that this kernel does not have.
+                if !kept.contains(capability)
+                    && rustix::thread::capability_is_in_bounding_set(capability).is_ok()
+                {
+                    rustix::thread::remove_capability_from_bounding_set(capability)?;
+                }
+            }
+            match (&image.ids, image.user.uid) {
+                (Ids::One, 0) => Ok(()),
+                (Ids::One, uid) => become_only_user(uid, image.user.gid, UnshareFlags::empty()),
+                _ => owners::become_user(&image.user),
+            }
+        })
+    })
+}
+
+fn enter(request: &Request) -> io::Result<()> {
+    mounts::enter_root(request)?;
+    rustix::system::sethostname(layout::HOST_NAME.as_bytes())?;
+    if !request.network {
+        sys::raise_loopback()?;
+    }
+    Ok(())
+}
+
+/// Enters a new user namespace in which the current user has the given ids, and there are no others.
+fn become_only_user(uid: u32, gid: u32, with: UnshareFlags) -> io::Result<()> {
+    let (outer_uid, outer_gid) = (geteuid().as_raw(), getegid().as_raw());
+    let entered = sys::unshare(UnshareFlags::NEWUSER | with).and_then(|()| {
+        fs::write("/proc/self/setgroups", "deny")?;
+        fs::write("/proc/self/uid_map", format!("{uid} {outer_uid} 1"))?;
+        fs::write("/proc/self/gid_map", format!("{gid} {outer_gid} 1"))
+    });
+    entered.map_err(denied)
+}
+
+fn denied(error: io::Error) -> io::Error {
+    io::Error::other(format!("this system denies user namespaces ({error})"))
+}

@@ -1,0 +1,157 @@
+//! Without namespaces, a step's places are real paths of the host. Steps take turns at them, in
+//! whatever process and store, and mlb removes from them only what a step has put there.
+
+use std::collections::BTreeMap;
+use std::fs::TryLockError;
+use std::io::{self, Read, Seek, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use fs_err as fs;
+use mlb_store::{FileId, remove_all};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::layout;
+
+const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+
+struct Claim {
+    /// While something is placed, it holds that thing's identity, so that a crash leaves a trace.
+    lock: fs::File,
+    /// It is an empty folder that somebody has prepared.
+    was_there: bool,
+}
+
+/// When this is dropped, the places are cleared.
+pub(super) struct Claims {
+    places: BTreeMap<PathBuf, Claim>,
+    _around: Vec<fs::File>,
+}
+
+impl Claims {
+    /// Takes all the places at once or none, so no two steps wait for each other. Gives `None` if
+    /// mlb stops the step meanwhile. Targets around others come first.
+    pub(super) fn await_turn<'a>(
+        targets: impl Iterator<Item = &'a Path>,
+    ) -> io::Result<Option<Self>> {
+        let mut outermost: Vec<&Path> = Vec::new();
+        for target in targets {
+            if !outermost.iter().any(|outer| target.starts_with(outer)) {
+                outermost.push(target);
+            }
+        }
+        outermost.sort();
+        let around: Vec<_> = outermost.iter().flat_map(|place| place.ancestors().skip(1)).collect();
+        loop {
+            if let Some(around) = lock_all(&around, std::fs::File::try_lock_shared)?
+                && let Some(locks) = lock_all(&outermost, std::fs::File::try_lock)?
+            {
+                let mut claims = Self { places: BTreeMap::new(), _around: around };
+                for (place, lock) in outermost.into_iter().zip(locks) {
+                    claims.places.insert(place.to_owned(), Claim::vacant(place, lock)?);
+                }
+                return Ok(Some(claims));
+            }
+            if poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], Some(&TICK)) == Ok(1) {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// Records that a step's file or folder is at a target.
+    pub(super) fn note(&self, target: &Path) -> io::Result<()> {
+        self.places.get(target).map_or(Ok(()), |claim| claim.mark(&identity(target)?))
+    }
+
+    pub(super) fn was_there(&self, place: &Path) -> bool {
+        self.places.get(place).is_some_and(|claim| claim.was_there)
+    }
+}
+
+impl Drop for Claims {
+    fn drop(&mut self) {
+        for (place, claim) in &self.places {
+            let _ = clear(place, claim.was_there).and_then(|()| claim.mark(""));
+        }
+    }
+}
+
+impl Claim {
+    /// Clears what a crashed step left, and refuses a place that holds anything else.
+    fn vacant(place: &Path, mut lock: fs::File) -> io::Result<Self> {
+        let mut mark = String::new();
+        lock.read_to_string(&mut mark)?;
+        if let Some((was_there, left)) = mark.split_once(' ')
+            && identity(place).is_ok_and(|found| found == left)
+        {
+            clear(place, was_there == "true")?;
+        }
+        let was_there = place.symlink_metadata().is_ok();
+        let is_empty = !place.is_symlink()
+            && place.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+        if was_there && !is_empty {
+            return Err(io::Error::other(format!(
+                "without namespaces it needs {} for itself, and that holds other files; move them away, or change the `place`",
+                place.display()
+            )));
+        }
+        let parent = place.parent().unwrap_or(place);
+        let needed = if was_there { place } else { parent };
+        fs::create_dir_all(parent)
+            .and_then(|()| Ok(rustix::fs::access(needed, rustix::fs::Access::WRITE_OK)?))
+            .map_err(|error| unwritable(needed, &error))?;
+        Ok(Self { lock, was_there })
+    }
+
+    fn mark(&self, identity: &str) -> io::Result<()> {
+        let mut lock = &self.lock;
+        lock.set_len(0)?;
+        lock.rewind()?;
+        write!(lock, "{} {identity}", self.was_there)
+    }
+}
+
+fn unwritable(folder: &Path, error: &io::Error) -> io::Error {
+    let folder = folder.display();
+    io::Error::other(format!(
+        "without namespaces it needs to write to {folder} ({}). Make that folder for this user, as with \
+         `sudo install -d -o $USER {folder}`, or mount a volume there; or else {}",
+        error.kind(),
+        layout::HOW_TO_ALLOW_NAMESPACES
+    ))
+}
+
+fn lock_all(
+    places: &[&Path],
+    try_lock: fn(&std::fs::File) -> Result<(), TryLockError>,
+) -> io::Result<Option<Vec<fs::File>>> {
+    let mut locks = Vec::new();
+    for place in places {
+        let path = Path::new(layout::LOCKS)
+            .join(FileId::of(place.as_os_str().as_encoded_bytes()).to_string());
+        let open = |()| {
+            fs::OpenOptions::new().read(true).write(true).create(true).truncate(false).open(&path)
+        };
+        let lock = fs::create_dir_all(layout::LOCKS).and_then(open);
+        let lock = lock.map_err(|error| unwritable(Path::new(layout::PLACES), &error))?;
+        match try_lock(lock.file()) {
+            Ok(()) => locks.push(lock),
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            Err(TryLockError::Error(error)) => return Err(error),
+        }
+    }
+    Ok(Some(locks))
+}
+
+/// An inode's number alone is soon given out again.
+fn identity(path: &Path) -> io::Result<String> {
+    let found = fs::symlink_metadata(path)?;
+    Ok(format!("{} {:?}", found.ino(), found.created().ok()))
+}
+
+fn clear(place: &Path, keeps_folder: bool) -> io::Result<()> {
+    if !keeps_folder || place.is_symlink() {
+        return remove_all(place);
+    }
+    fs::read_dir(place)?.try_for_each(|entry| remove_all(&entry?.path()))
+}

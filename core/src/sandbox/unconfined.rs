@@ -1,0 +1,265 @@
+//! Running a request without namespaces. What would be mounted is put at its target for the time of
+//! the step: on the host, or in a private copy of the image, which the step enters by `chroot`.
+
+use std::io;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use fs_err as fs;
+use fs_err::os::unix::fs::symlink;
+use mlb_store::{Dressing, remove_all};
+use rustix::fs::{CWD, FileType};
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal, WaitOptions};
+
+use super::places::Claims;
+use super::{Access, Image, Layers, Mount, OUTPUT, Request, Source, helper, layout, owners};
+use crate::host::ids::Ids;
+
+pub(super) fn run(request: &Request) -> io::Result<i32> {
+    match &request.image {
+        Some(image) => owners::around(request, image, || in_image(request, image)),
+        None => on_host(request),
+    }
+}
+
+fn on_host(request: &Request) -> io::Result<i32> {
+    let is_there_anyway = |Mount { target, source, .. }: &Mount| {
+        matches!(source, Source::Host(_) | Source::Symlink(_))
+            && !target.starts_with(layout::PLACES)
+            && target.exists()
+    };
+    let mut mounts = request.mounts_in_order();
+    mounts.retain(|mount| !is_there_anyway(mount));
+    let Some(claims) = Claims::await_turn(mounts.iter().map(|mount| mount.target.as_path()))?
+    else {
+        return Ok(helper::STOPPED);
+    };
+    for Mount { target, source, .. } in &mounts {
+        match source {
+            Source::Host(real) => put(&Source::Symlink(real.clone()), target)?,
+            source => put(source, target)?,
+        }
+        claims.note(target)?;
+    }
+    let status = run_to_the_last_process(request, || Ok(()))?;
+    let output = request.scratch.join(OUTPUT);
+    for mount in mounts
+        .iter()
+        .filter(|mount| status == 0 && folder_behind(&mount.source).as_ref() == Some(&output))
+    {
+        if !fs::symlink_metadata(&mount.target).is_ok_and(|found| found.is_dir()) {
+            return Err(io::Error::other("its script left no folder at $out"));
+        }
+        // A folder that was there before must stay, and may lie on another filesystem.
+        if claims.was_there(&mount.target) || fs::rename(&mount.target, &output).is_err() {
+            copy_all(&mount.target, &output, true)?;
+        }
+    }
+    Ok(status)
+}
+
+fn in_image(request: &Request, image: &Image) -> io::Result<i32> {
+    let root = &image.root.upper;
+    put(&Source::Tree(image.root.clone()), root)?;
+    let mut visitors = Visitors { root, attic: &request.scratch, undo: Vec::new() };
+    let devices = layout::DEVICES.iter().map(|name| Path::new("/dev").join(name));
+    let mut mounts = vec![Mount::empty("/dev"), Mount::new("/dev/shm", Source::Empty(0o1777))];
+    mounts.extend(devices.filter(|device| device.exists()).map(Mount::host));
+    let status = (mounts
+        .iter()
+        .chain(request.mounts_in_order())
+        .try_for_each(|mount| visitors.admit(mount)))
+    .and_then(|()| {
+        run_to_the_last_process(request, || {
+            rustix::process::chroot(root)?;
+            rustix::process::chdir("/")?;
+            fs::create_dir_all(&request.workdir)?;
+            let is_root_already = image.ids == Ids::One && image.user.uid == 0;
+            if is_root_already { Ok(()) } else { owners::become_user(&image.user) }
+        })
+    });
+    visitors.dismiss().and(status)
+}
+
+/// The folder that gets what a step writes to a mount.
+fn folder_behind(source: &Source) -> Option<PathBuf> {
+    match source {
+        Source::Writable(folder) | Source::Tree(Layers { upper: folder, .. }) => {
+            Some(folder.clone())
+        }
+        Source::Cache(cache, _) => Some(owners::files_of_cache(cache)),
+        _ => None,
+    }
+}
+
+/// Makes `target`, which is absent or an empty folder, look like the source.
+fn put(source: &Source, target: &Path) -> io::Result<()> {
+    fs::create_dir_all(target.parent().unwrap_or(target))?;
+    match source {
+        Source::Host(path) => copy_all(path, target, false),
+        Source::Writable(_) | Source::Cache(..) => fs::create_dir_all(target),
+        Source::Empty(mode) => {
+            fs::create_dir_all(target).and_then(|()| owners::give(target, Access::roots(*mode)))
+        }
+        Source::Tree(Layers { checkout, dressing, .. }) => {
+            fs::create_dir_all(target)?;
+            dressing.iter().try_for_each(|file| Dressing::load(file)?.fill(target, checkout, None))
+        }
+        Source::File(content, access) => {
+            // Closed to others before it holds what may be a secret.
+            fs::File::create(target)?.set_permissions(PermissionsExt::from_mode(0o600))?;
+            fs::write(target, content).and_then(|()| owners::give(target, *access))
+        }
+        Source::Symlink(to) => symlink(to, target),
+    }
+}
+
+/// Keeps modes and times. What `is_own` is first made readable, as a step may have closed it.
+fn copy_all(from: &Path, to: &Path, is_own: bool) -> io::Result<()> {
+    let found = fs::symlink_metadata(from)?;
+    let kind = found.file_type();
+    let needed = if kind.is_dir() { 0o500 } else { 0o400 };
+    if is_own && found.mode() & needed != needed {
+        fs::set_permissions(from, PermissionsExt::from_mode(found.mode() | needed))?;
+    }
+    if kind.is_dir() {
+        fs::create_dir_all(to)?;
+        for entry in fs::read_dir(from)? {
+            let name = entry?.file_name();
+            copy_all(&from.join(&name), &to.join(&name), is_own)?;
+        }
+    } else if kind.is_file() {
+        fs::copy(from, to)?;
+    } else if kind.is_symlink() {
+        symlink(fs::read_link(from)?, to)?;
+    } else if kind.is_fifo() || (kind.is_char_device() && !is_own) {
+        rustix::fs::mknodat(
+            CWD,
+            to,
+            FileType::from_raw_mode(found.mode()),
+            0o600.into(),
+            found.rdev(),
+        )
+        .map_err(|errno| {
+            io::Error::other(format!(
+                "cannot make {} ({errno}); without namespaces, an image needs CAP_MKNOD",
+                from.display()
+            ))
+        })?;
+    } else {
+        return Ok(());
+    }
+    if !kind.is_symlink() {
+        fs::set_permissions(to, PermissionsExt::from_mode(found.mode() & 0o777))?;
+    }
+    mlb_store::set_mtime(to, found.mtime())
+}
+
+enum Undo {
+    RemoveIfEmpty,
+    /// What is there goes to this place, or away.
+    Clear(Option<PathBuf>),
+    /// What the image has there waits in this place.
+    Restore(PathBuf),
+}
+
+/// What is in a copy of an image only for the time of a step.
+struct Visitors<'a> {
+    root: &'a Path,
+    attic: &'a Path,
+    undo: Vec<(PathBuf, Undo)>,
+}
+
+impl Visitors<'_> {
+    fn inside(&self, path: &Path) -> PathBuf {
+        self.root.join(path.strip_prefix("/").unwrap_or(path))
+    }
+
+    fn admit(&mut self, Mount { target, source, .. }: &Mount) -> io::Result<()> {
+        let target = self.inside(target);
+        let missing =
+            target.ancestors().skip(1).take_while(|folder| folder.symlink_metadata().is_err());
+        for folder in missing.collect::<Vec<_>>().into_iter().rev() {
+            check_way(folder)?;
+            fs::create_dir(folder)?;
+            self.undo.push((folder.to_owned(), Undo::RemoveIfEmpty));
+        }
+        check_way(&target)?;
+        if target.symlink_metadata().is_ok() {
+            let aside = self.attic.join(format!("covered{}", self.undo.len()));
+            fs::rename(&target, &aside)?;
+            self.undo.push((target.clone(), Undo::Restore(aside)));
+        }
+        let behind = folder_behind(source);
+        self.undo.push((target.clone(), Undo::Clear(behind.clone())));
+        behind.map_or(Ok(()), |folder| fs::rename(folder, &target))?;
+        if matches!(source, Source::Writable(_) | Source::Cache(..)) {
+            Ok(())
+        } else {
+            put(source, &target)
+        }
+    }
+
+    fn dismiss(self) -> io::Result<()> {
+        self.undo.into_iter().rev().try_for_each(|(path, undo)| {
+            check_way(&path)?;
+            match undo {
+                Undo::RemoveIfEmpty => _ = fs::remove_dir(path),
+                Undo::Clear(Some(behind)) if !path.is_symlink() => fs::rename(path, behind)?,
+                Undo::Clear(_) => remove_all(&path)?,
+                Undo::Restore(aside) => fs::rename(aside, path)?,
+            }
+            Ok(())
+        })
+    }
+}
+
+/// A symlink in an image, followed from outside it, would lead to the host's files.
+fn check_way(path: &Path) -> io::Result<()> {
+    let parent = path.parent().unwrap_or(path);
+    if !parent.canonicalize().is_ok_and(|real| real == parent) {
+        let name = path.file_name().unwrap_or_default().display();
+        return Err(io::Error::other(format!(
+            "the folder around its mount {name} was removed or replaced"
+        )));
+    }
+    Ok(())
+}
+
+/// Without a PID namespace, the helper adopts what the command leaves running, and kills it.
+fn run_to_the_last_process(
+    request: &Request,
+    enter: impl FnOnce() -> io::Result<()>,
+) -> io::Result<i32> {
+    let own = rustix::process::getpid();
+    rustix::process::set_child_subreaper(Some(own))?;
+    let status = helper::run_command(request, enter);
+    loop {
+        match rustix::process::wait(WaitOptions::NOHANG) {
+            Err(Errno::CHILD) => return status,
+            Ok(Some(_)) => continue,
+            _ => {}
+        }
+        let processes = fs::read_dir("/proc")?.flatten();
+        let ids =
+            processes.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
+        let children = ids.filter(|id| parent_of(*id) == Some(own));
+        // One that has become another user cannot be killed.
+        if children
+            .filter(|child| rustix::process::kill_process(*child, Signal::KILL).is_ok())
+            .count()
+            == 0
+        {
+            return status;
+        }
+        let _ = rustix::process::wait(WaitOptions::empty());
+    }
+}
+
+fn parent_of(process: Pid) -> Option<Pid> {
+    let stat = std::fs::read(format!("/proc/{}/stat", process.as_raw_nonzero())).ok()?;
+    // The name before these fields may hold any byte.
+    let fields = String::from_utf8_lossy(stat.rsplit(|byte| *byte == b')').next()?);
+    Pid::from_raw(fields.split_whitespace().nth(1)?.parse().ok()?)
+}

@@ -1,0 +1,114 @@
+//! The context of a Dockerfile: a folder of the user's, less what `.dockerignore` names.
+
+mod wildcard;
+
+use std::io;
+use std::path::Path;
+
+use mlb_store::Selection;
+
+pub use self::wildcard::{PathPattern, Wildcard, clean_parts};
+use crate::path::LOCK_IN_THE_MAKING;
+
+/// Each pattern, and whether it begins with `!`.
+#[derive(Debug, Default)]
+pub struct Dockerignore(Vec<(Wildcard, bool)>);
+
+impl Dockerignore {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let lines = text.trim_start_matches('\u{feff}').lines();
+        let patterns = lines.filter(|line| !line.starts_with('#')).map(str::trim).map(|line| {
+            let exception = line.strip_prefix('!').map(str::trim);
+            (clean_parts(exception.unwrap_or(line)).join("/"), exception.is_some())
+        });
+        let patterns = patterns.filter(|(pattern, _)| !pattern.is_empty());
+        let compiled =
+            patterns.map(|(pattern, is_exception)| Ok((Wildcard::new(&pattern)?, is_exception)));
+        compiled.collect::<Result<_, _>>().map(Self)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn ignores(&self, path: &Path) -> bool {
+        let last = self.0.iter().rev().find(|(pattern, _)| pattern.covers(path));
+        !path.as_os_str().is_empty() && last.is_some_and(|(_, is_exception)| !is_exception)
+    }
+
+    /// Whether anything in a folder may be left: an exception can reach into one that is ignored.
+    pub fn spares_some_of(&self, folder: &Path) -> bool {
+        let inside = format!("{}/", folder.display());
+        let may_reach = |(pattern, is_exception): &(Wildcard, bool)| {
+            let start = pattern.literal_start();
+            *is_exception
+                && (start.starts_with(&inside)
+                    || (!pattern.is_literal() && inside.starts_with(&start)))
+        };
+        !self.ignores(folder) || self.0.iter().any(may_reach)
+    }
+}
+
+#[derive(Debug)]
+pub struct ContextRules {
+    ignore: Dockerignore,
+    /// Only what these lead to is taken, so that data beside a Dockerfile is never read.
+    wanted: Option<Vec<PathPattern>>,
+}
+
+impl ContextRules {
+    /// `wanted` are the sources of all that reads the context, where they are known.
+    pub fn new(folder: &Path, ignore: Dockerignore, wanted: Option<Vec<PathPattern>>) -> Self {
+        let names_in = |inside: &Path| {
+            let entries = folder.join(inside).read_dir().into_iter().flatten().flatten();
+            entries.map(|entry| entry.file_name().into()).collect()
+        };
+        // A symlink may lead anywhere in the context.
+        let passes_link = |pattern: &PathPattern| {
+            let paths = pattern.expand(names_in);
+            paths
+                .iter()
+                .flat_map(|path| path.ancestors())
+                .any(|path| folder.join(path).is_symlink())
+        };
+        Self { wanted: wanted.filter(|wanted| !wanted.iter().any(passes_link)), ignore }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Context<'a> {
+    pub(crate) rules: &'a ContextRules,
+    pub(crate) leave_out: &'a [&'a Path],
+}
+
+impl Context<'_> {
+    fn is_wanted(&self, path: &Path) -> bool {
+        let leads_here = |pattern: &PathPattern| {
+            pattern.0.iter().zip(path).all(|(level, name)| level.matches(Path::new(name)))
+        };
+        let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+        !self.leave_out.contains(&path)
+            && !name.starts_with(LOCK_IN_THE_MAKING.as_bytes())
+            && self.rules.wanted.as_ref().is_none_or(|wanted| wanted.iter().any(leads_here))
+    }
+}
+
+impl Selection for Context<'_> {
+    fn enter(&self, folder: &Path) -> io::Result<Option<Self>> {
+        Ok((self.is_wanted(folder) && self.rules.ignore.spares_some_of(folder)).then_some(*self))
+    }
+
+    fn takes(&self, path: &Path, is_folder: bool) -> bool {
+        // An empty folder on the way to `-o a/b` was made by mlb.
+        let is_mlbs = is_folder && self.leave_out.iter().any(|left| left.starts_with(path));
+        !is_mlbs && self.is_wanted(path) && !self.rules.ignore.ignores(path)
+    }
+
+    fn follows_links(&self) -> bool {
+        false
+    }
+
+    fn is_exact(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,182 @@
+//! Where an export goes. Each file appears whole or not at all.
+
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use fs_err as fs;
+use mlb_store::{EPOCH, in_parallel};
+use serde_json::{Value, json};
+
+use super::{Blob, Image};
+use crate::error::Result;
+use crate::image::address::DEFAULT_TAG;
+use crate::image::manifest::{INDEX, MANIFEST, TAG_ANNOTATION};
+use crate::image::registry::Registry;
+use crate::image::{blob_path, read_document};
+use crate::{Error, Fetcher, ImageAddress, Reference};
+
+const LAYOUT_MARKER: &str = "oci-layout";
+const LAYOUT_VERSION: &str = r#"{"imageLayoutVersion":"1.0.0"}"#;
+const UPLOADS: usize = 4;
+
+#[derive(Clone, Debug)]
+pub enum Destination {
+    Tarball(PathBuf),
+    Image(ImageAddress),
+}
+
+impl Destination {
+    /// Also checks all that can be known before anything is built.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let is_image =
+            ["oci:", "docker-archive:", "docker://"].iter().any(|form| text.starts_with(form));
+        let destination = match is_image {
+            true => Self::Image(ImageAddress::parse(text)?),
+            false if text.ends_with(".tar.zst") => Self::Tarball(text.into()),
+            false => {
+                return Err(
+                    "write FILE.tar.zst, oci:DIR, docker-archive:FILE or docker://NAME".into()
+                );
+            }
+        };
+        match &destination {
+            Self::Image(ImageAddress::Registry(Reference { digest: Some(_), .. })) => {
+                Err("an image is pushed to a tag, so leave out the digest".into())
+            }
+            Self::Image(ImageAddress::Layout { folder, .. }) => {
+                let is_empty =
+                    || folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+                match !folder.exists() || folder.join(LAYOUT_MARKER).exists() || is_empty() {
+                    true => Ok(destination),
+                    false => {
+                        Err("it is there and is no OCI layout; name a new or empty folder".into())
+                    }
+                }
+            }
+            _ if destination.path().is_some_and(|file| file.exists() && !file.is_file()) => {
+                Err("it is there and is not a file".into())
+            }
+            _ => Ok(destination),
+        }
+    }
+
+    pub fn path(&self) -> Option<&Path> {
+        match self {
+            Self::Tarball(path)
+            | Self::Image(
+                ImageAddress::Layout { folder: path, .. }
+                | ImageAddress::Archive { file: path, .. },
+            ) => Some(path),
+            Self::Image(ImageAddress::Registry(_)) => None,
+        }
+    }
+}
+
+pub(super) fn replace<T>(
+    path: &Path,
+    write: impl FnOnce(&mut dyn Write) -> Result<T>,
+) -> Result<T> {
+    let path = mlb_store::resolve(path)?;
+    let folder = path.parent().unwrap_or(&path);
+    fs::create_dir_all(folder)?;
+    let mut builder = tempfile::Builder::new();
+    let file = builder
+        .prefix(".mlb-export")
+        .permissions(PermissionsExt::from_mode(0o666))
+        .tempfile_in(folder)?;
+    let mut out = BufWriter::with_capacity(256 << 10, file.as_file());
+    let answer = write(&mut out)?;
+    out.into_inner().map_err(io::Error::from)?.sync_all()?;
+    file.persist(&path).map_err(|failed| failed.error)?;
+    Ok(answer)
+}
+
+/// The index has the image under `tag`, and the `others` that have another.
+fn index(image: &Image, tag: &str, mut others: Vec<Value>) -> Value {
+    let mut entry = image.manifest.descriptor(MANIFEST);
+    entry["annotations"] = json!({TAG_ANNOTATION: tag});
+    others.retain(|other| other["annotations"][TAG_ANNOTATION] != tag);
+    others.push(entry);
+    json!({"schemaVersion": 2, "mediaType": INDEX, "manifests": others})
+}
+
+pub(super) fn write_layout(image: &Image, folder: &Path, tag: Option<&str>) -> Result<()> {
+    let write = |name: &str, text: &str| {
+        replace(&folder.join(name), |out| Ok(out.write_all(text.as_bytes())?))
+    };
+    write(LAYOUT_MARKER, LAYOUT_VERSION)?;
+    for blob in image.blobs() {
+        let path = folder.join(blob_path(&blob.digest));
+        if !crate::Sha256::of_file(&path).is_ok_and(|found| found == blob.digest) {
+            replace(&path, |out| Ok(io::copy(&mut fs::File::open(&blob.path)?, out)?))?;
+        }
+    }
+    // Parallel exports keep each other's tags, where the filesystem can lock a folder.
+    let turn = fs::File::open(folder)?;
+    let _ = turn.lock();
+    let path = folder.join("index.json");
+    let mut others = Vec::new();
+    if path.exists() {
+        let old: Value =
+            serde_json::from_slice(&read_document(fs::File::open(&path)?)?).map_err(|error| {
+                Error::new(
+                    format!("{} cannot be read: {error}", path.display()),
+                    "name another folder",
+                )
+            })?;
+        others = old["manifests"].as_array().cloned().unwrap_or_default();
+    }
+    write("index.json", &index(image, tag.unwrap_or(DEFAULT_TAG), others).to_string())
+}
+
+/// Like what `docker save` writes today, it is an OCI layout too.
+pub(super) fn write_archive(image: &Image, file: &Path, name: Option<&Reference>) -> Result<()> {
+    let path_of = |blob: &Blob| blob_path(&blob.digest);
+    let manifest = json!([{
+        "Config": path_of(&image.config),
+        "RepoTags": name.iter().map(ToString::to_string).collect::<Vec<_>>(),
+        "Layers": image.layers.iter().map(path_of).collect::<Vec<_>>(),
+    }]);
+    let mut index = index(image, name.map_or(DEFAULT_TAG, |name| &name.tag), Vec::new());
+    if let Some(name) = name {
+        index["manifests"][0]["annotations"]["io.containerd.image.name"] = name.to_string().into();
+    }
+    replace(file, |out| {
+        let mut builder = tar::Builder::new(out);
+        let mut append = |name: &str, size: u64, content: &mut dyn io::Read| {
+            let mut header = tar::Header::new_gnu();
+            header.set_mode(0o644);
+            header.set_uid(0);
+            header.set_gid(0);
+            header.set_mtime(EPOCH as u64);
+            header.set_size(size);
+            builder.append_data(&mut header, name, content)
+        };
+        let mut written = std::collections::BTreeSet::new();
+        for blob in image.blobs().filter(|blob| written.insert(&blob.digest)) {
+            append(&path_of(blob), blob.size, &mut fs::File::open(&blob.path)?)?;
+        }
+        let texts = [
+            ("index.json", index.to_string()),
+            ("manifest.json", manifest.to_string()),
+            (LAYOUT_MARKER, LAYOUT_VERSION.into()),
+        ];
+        for (name, text) in texts {
+            append(name, text.len() as u64, &mut text.as_bytes())?;
+        }
+        Ok(builder.finish()?)
+    })
+}
+
+/// Gives how many bytes it sent.
+pub(super) fn push(image: &Image, fetcher: &Fetcher, reference: &Reference) -> Result<u64> {
+    let registry = Registry::new(fetcher, reference, "pull,push")?;
+    let send =
+        |blob: &Blob| Ok(if registry.put_blob(&blob.digest, &blob.path)? { blob.size } else { 0 });
+    // The first request finds out how to reach the registry, and logs in.
+    let config = send(&image.config)?;
+    let layers = in_parallel(UPLOADS, &image.layers, |(), layer| -> Result<u64> { send(layer) })?;
+    registry.put_manifest(&fs::read(&image.manifest.path)?)?;
+    Ok(config + layers.iter().sum::<u64>() + image.manifest.size)
+}

@@ -1,0 +1,281 @@
+//! Owners, special modes and xattrs on disk.
+//!
+//! A checkout belongs to the user, so it cannot show them. Before a step runs, a process that may
+//! set them *dresses* the entries that need it in a folder of their own. Afterwards it *undresses*
+//! what the step wrote: it notes all of that in a table, and gives the files back to the user.
+//!
+//! Nothing here starts a thread, since that process has yet to fork.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsStr;
+use std::fs::Metadata;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use fs_err as fs;
+use rustix::fs::{CWD, Mode, XattrFlags};
+
+use super::checkout;
+use crate::format::codec::{Field, Record, fields};
+use crate::format::tree::{EPOCH, File, Meta, Node};
+use crate::{FileId, Tree, fsutil};
+
+/// Entries to make with all their metadata.
+pub struct Dressing(Arc<Tree>);
+
+impl Dressing {
+    /// All of a tree, for a private copy.
+    pub fn whole(wanted: &Arc<Tree>) -> Self {
+        Self(wanted.clone())
+    }
+
+    /// All of a tree, with no more than its checkout shows.
+    pub fn as_checked_out(tree: &Tree) -> Self {
+        Self(tree.with_meta(&|meta| *meta = Meta::plain(meta.file_mode(), meta.mtime)))
+    }
+
+    /// What must lie over the checkout of `stored` for it to look like `wanted`. That has the same
+    /// contents, and perhaps other owners and further empty entries.
+    pub fn over(stored: &Tree, wanted: &Tree) -> Self {
+        Self(not_shown(Some(stored), wanted))
+    }
+
+    pub fn save(&self, file: &Path) -> io::Result<()> {
+        fs::write(file, self.0.encode())
+    }
+
+    pub fn load(file: &Path) -> io::Result<Self> {
+        Ok(Self(Record::decode(&fs::read(file)?).map_err(io::Error::other)?))
+    }
+
+    /// Fills the existing `folder`. A `pool` keeps each file that was copied, so that the next
+    /// step only links it; they must then never be written to.
+    pub fn fill(&self, folder: &Path, checkout: &Path, pool: Option<&Path>) -> io::Result<()> {
+        Tailor { top: folder, checkout, pool, linked: HashMap::new() }
+            .folder(&self.0, Path::new(""))
+    }
+
+    /// Gives a folder the metadata of the tree's top.
+    pub fn dress_top(&self, folder: &Path) -> io::Result<()> {
+        dress(folder, self.0.meta(), false)
+    }
+}
+
+fn not_shown(stored: Option<&Tree>, wanted: &Tree) -> Arc<Tree> {
+    let entries = wanted.entries().iter().filter_map(|(name, node)| {
+        let stored = stored.and_then(|stored| stored.entries().get(name));
+        let is_there = stored
+            .is_some_and(|stored| std::mem::discriminant(stored) == std::mem::discriminant(node));
+        let is_shown = is_there && node.is_shown_by_checkout();
+        let node = match node {
+            Node::Folder(folder) => {
+                let inner = not_shown(stored.and_then(Node::as_folder).map(Arc::as_ref), folder);
+                (!is_shown || !inner.entries().is_empty()).then_some(Node::Folder(inner))
+            }
+            leaf => (!is_shown && !leaf.is_device()).then(|| leaf.clone()),
+        };
+        Some((name.clone(), node?))
+    });
+    Tree::new(wanted.meta().clone(), entries.collect())
+}
+
+struct Tailor<'a> {
+    top: &'a Path,
+    checkout: &'a Path,
+    pool: Option<&'a Path>,
+    /// The first name of each file that has several.
+    linked: HashMap<&'a File, PathBuf>,
+}
+
+impl<'a> Tailor<'a> {
+    fn folder(&mut self, tree: &'a Tree, relative: &Path) -> io::Result<()> {
+        for (name, node) in tree.entries() {
+            let relative = relative.join(name);
+            let path = self.top.join(&relative);
+            match node {
+                Node::Folder(folder) => {
+                    fs::create_dir(&path)?;
+                    self.folder(folder, &relative)?;
+                }
+                Node::File(file) => self.file(file, &relative, &path)?,
+                Node::Symlink(link) => {
+                    fs::os::unix::fs::symlink(link.target(), &path)?;
+                    dress(&path, &link.meta, true)?;
+                }
+                Node::Fifo(meta) => {
+                    rustix::fs::mkfifoat(CWD, &path, Mode::empty()).map_err(fsutil::at(&path))?;
+                    dress(&path, meta, false)?;
+                }
+                Node::CharDevice(_) | Node::BlockDevice(_) => {}
+            }
+        }
+        dress(&self.top.join(relative), tree.meta(), false)
+    }
+
+    fn file(&mut self, file: &'a File, relative: &Path, path: &Path) -> io::Result<()> {
+        if let Some(first) = self.linked.get(file) {
+            return fs::hard_link(first, path);
+        }
+        if file.link_label.is_some() {
+            self.linked.insert(file, path.to_owned());
+        }
+        let pooled = self.pool.filter(|_| file.blob.size > 0).map(|pool| {
+            let mut name = relative.as_os_str().as_bytes().to_vec();
+            file.write(&mut name);
+            pool.join(FileId::of(&name).to_string())
+        });
+        if pooled.as_ref().is_some_and(|pooled| std::fs::hard_link(pooled, path).is_ok()) {
+            return Ok(());
+        }
+        match file.blob.size {
+            0 => drop(fs::File::create(path)?),
+            // This is a reflink where the filesystem has them.
+            _ => drop(fs::copy(self.checkout.join(relative), path)?),
+        }
+        dress(path, &file.meta, false)?;
+        // Another step may have been first.
+        pooled.into_iter().for_each(|pooled| _ = std::fs::hard_link(path, pooled));
+        Ok(())
+    }
+}
+
+/// The caller is root, or else the owner is; so a new entry has the owner 0 already.
+fn dress(path: &Path, meta: &Meta, is_symlink: bool) -> io::Result<()> {
+    let Meta { uid, gid, .. } = *meta;
+    if (uid, gid) != (0, 0) {
+        std::os::unix::fs::lchown(path, Some(uid), Some(gid)).map_err(|error| {
+            let name = path.file_name().unwrap_or_default().display();
+            io::Error::other(format!(
+                "cannot give {name} its owner {uid}:{gid} ({error}); an ordinary user needs that \
+                 many ids in /etc/subuid and /etc/subgid"
+            ))
+        })?;
+    }
+    if !is_symlink {
+        // Changing the owner clears setuid bits and capabilities, so they come after it.
+        fsutil::set_mode(path, meta.mode & 0o7777)?;
+        for (name, value) in meta.xattrs.iter().filter(|(name, _)| Meta::keeps_xattr(name)) {
+            rustix::fs::lsetxattr(path, OsStr::from_bytes(name), value, XattrFlags::empty())
+                .map_err(fsutil::at(path))?;
+        }
+    }
+    fsutil::set_mtime(path, meta.mtime)
+}
+
+#[derive(Clone)]
+pub(super) struct Worn {
+    pub(super) meta: Meta,
+    pub(super) link_label: Option<Box<[u8]>>,
+}
+fields!(Worn { meta, link_label });
+
+/// The metadata that each path under a folder had before it was undressed.
+#[derive(Default)]
+pub struct Wardrobe {
+    by_path: BTreeMap<Box<[u8]>, Worn>,
+}
+fields!(Wardrobe { by_path });
+
+impl Record for Wardrobe {
+    const TAG: &'static str = "mlb wardrobe 1\n";
+}
+
+impl Wardrobe {
+    /// Makes all under `folder` root's, readable and removable.
+    pub fn undress(folder: &Path) -> io::Result<Self> {
+        let mut wardrobe = Self::default();
+        let mut linked: HashMap<u64, Worn> = HashMap::new();
+        walk(folder, &mut |relative, path, found| {
+            let key: Box<[u8]> = relative.as_os_str().as_bytes().into();
+            let has_links = found.is_file() && found.nlink() > 1;
+            let worn = match linked.get(&found.ino()).filter(|_| has_links) {
+                Some(first) => first.clone(),
+                None => Worn {
+                    meta: take_off(path, found)?,
+                    link_label: has_links.then(|| key.clone()),
+                },
+            };
+            linked.extend(has_links.then(|| (found.ino(), worn.clone())));
+            wardrobe.by_path.insert(key, worn);
+            Ok(())
+        })?;
+        Ok(wardrobe)
+    }
+
+    /// Dresses a cache again. Its files get a time before that of any tree, since a changed input
+    /// can look old, and `make`, `ninja` and `cargo` must not take what the cache has for newer.
+    pub fn dress_cache(&self, folder: &Path) -> io::Result<()> {
+        let far_ahead = fsutil::far_ahead();
+        walk(folder, &mut |relative, path, found| {
+            let mtime = if found.mtime() > far_ahead { found.mtime() } else { EPOCH - 3600 };
+            match self.of(relative) {
+                Some(worn) => dress(path, &Meta { mtime, ..worn.meta.clone() }, found.is_symlink()),
+                None => fsutil::set_mtime(path, mtime),
+            }
+        })
+    }
+
+    pub(super) fn of(&self, relative: &Path) -> Option<&Worn> {
+        self.by_path.get(relative.as_os_str().as_bytes())
+    }
+
+    pub fn save(&self, file: &Path) -> io::Result<()> {
+        fs::write(file, self.encode())
+    }
+
+    pub fn load(file: &Path) -> io::Result<Self> {
+        Self::decode(&fs::read(file)?).map_err(io::Error::other)
+    }
+}
+
+type Visitor<'a> = dyn FnMut(&Path, &Path, &Metadata) -> io::Result<()> + 'a;
+
+/// Shows each entry by its relative and its whole path, in an order that is the same everywhere.
+fn walk(top: &Path, visit: &mut Visitor) -> io::Result<()> {
+    let mut pending = vec![(PathBuf::new(), fs::symlink_metadata(top)?)];
+    while let Some((relative, found)) = pending.pop() {
+        let path = top.join(&relative);
+        visit(&relative, &path, &found)?;
+        if found.is_dir() {
+            let (_, mut listed) = checkout::list(&path)?;
+            listed.sort_unstable_by(|a, b| b.0.cmp(&a.0));
+            pending.extend(listed.into_iter().map(|(name, found)| (relative.join(name), found)));
+        }
+    }
+    Ok(())
+}
+
+fn take_off(path: &Path, found: &Metadata) -> io::Result<Meta> {
+    let (mode, uid, gid) = (found.mode() & 0o7777, found.uid(), found.gid());
+    let meta = Meta { mode, uid, gid, mtime: found.mtime(), xattrs: xattrs(path)? };
+    if (uid, gid) != (0, 0) {
+        fs::os::unix::fs::lchown(path, Some(0), Some(0))?;
+    }
+    let harmless = (mode & 0o777) | if found.is_dir() { 0o700 } else { 0o400 };
+    if mode != harmless && !found.is_symlink() {
+        fsutil::set_mode(path, harmless)?;
+    }
+    Ok(meta)
+}
+
+fn xattrs(path: &Path) -> io::Result<BTreeMap<Box<[u8]>, Box<[u8]>>> {
+    let read = |call: &dyn Fn(&mut [u8]) -> rustix::io::Result<usize>| -> io::Result<Vec<u8>> {
+        let mut bytes = match call(&mut []) {
+            Ok(0) | Err(rustix::io::Errno::NOTSUP) => return Ok(Vec::new()),
+            len => vec![0; len.map_err(fsutil::at(path))?],
+        };
+        let len = call(&mut bytes).map_err(fsutil::at(path))?;
+        bytes.truncate(len);
+        Ok(bytes)
+    };
+    let names = read(&|buffer| rustix::fs::llistxattr(path, buffer))?;
+    let kept = names.split(|byte| *byte == 0).filter(|name| Meta::keeps_xattr(name));
+    kept.map(|name| {
+        let value = read(&|buffer| rustix::fs::lgetxattr(path, OsStr::from_bytes(name), buffer))?;
+        Ok((name.into(), value.into()))
+    })
+    .collect()
+}
