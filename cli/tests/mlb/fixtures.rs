@@ -1,27 +1,41 @@
 //! The example projects, with the caller's own tools and package indexes.
 
+use crate::machines::Machine;
 use crate::servers::{Minio, Web};
 use crate::support::{World, callers_tool, has};
 
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures");
+
 fn with_fixture(name: &str) -> World {
-    let mut world = World::new("");
-    world.sh(&format!("cp -R '{}/../fixtures/{name}/.' .", env!("CARGO_MANIFEST_DIR")));
-    let is_for_packages =
-        |name: &str| !["MLB_", "AWS_", "GOOGLE_"].iter().any(|prefix| name.starts_with(prefix));
-    world.env.extend(std::env::vars().filter(|(name, _)| is_for_packages(name)));
+    into(World::new(""), name)
+}
+
+fn into(mut world: World, fixture: &str) -> World {
+    for (name, (_, _, content)) in
+        crate::support::describe(format!("{FIXTURES}/{fixture}").as_ref())
+    {
+        if !name.ends_with('/') {
+            world.write(&name, content);
+        }
+    }
+    world.take_callers_settings();
     world
+}
+
+fn has_venv(world: &World) -> bool {
+    let tried = world.command("python3").args(["-c", "import ensurepip"]).status();
+    let has_venv = tried.is_ok_and(|status| status.success());
+    if !has_venv {
+        crate::support::skip("python3 with venv is not installed");
+    }
+    has_venv
 }
 
 #[test]
 fn a_wheel_is_built_once_and_reused_on_a_second_machine() {
     let mut world = with_fixture("quickstart");
-    if !world
-        .command("python3")
-        .args(["-c", "import ensurepip"])
-        .status()
-        .is_ok_and(|status| status.success())
-    {
-        return crate::support::skip("python3 with venv is not installed");
+    if !has_venv(&world) {
+        return;
     }
     let comment = |world: &World| world.sh("echo '# a comment' >> tests/test_fastnorm.py");
 
@@ -66,4 +80,90 @@ fn a_conda_env_is_rebuilt_from_the_remote_after_every_upstream_has_gone() {
     // Nothing at all can be reached from this network namespace.
     let report = world.sh(&format!("cat $(unshare -rn $MLB realise --locked {call})/report.txt"));
     assert_eq!(report, "nightly 0.1 summed 2,000 numbers to 1,999,000\n");
+}
+
+#[test]
+fn the_quickstart_runs_with_namespaces_denied_and_serves_a_sandboxed_machine() {
+    let Some(world) = Machine::Container.world("") else { return };
+    let mut world = into(world, "quickstart");
+    if !has_venv(&world) {
+        return;
+    }
+    let built = world.realise("--remote ../remote --push").says("steps run unconfined");
+    assert!(
+        built
+            .has("venv=built env=built wheel=built test=built")
+            .file("test", "report.txt")
+            .ends_with("OK")
+    );
+
+    world.use_store("second").launcher = None;
+    world.sh("echo '# a comment' >> tests/test_fastnorm.py");
+    world.realise("--remote ../remote").has("venv=remote env=remote wheel=remote test=built");
+}
+
+#[test]
+fn dockerfiles_give_what_they_give_under_buildah_and_buildkit() {
+    if !Machine::Root.is_possible()
+        || !has(&["buildah", "busybox", "python3", "skopeo", "umoci", "xz"])
+    {
+        return;
+    }
+    let mut world = World::new("");
+    let verdicts = world
+        .set("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
+        .sh(&format!("'{FIXTURES}/dockerfiles/compare.py' --mlb $MLB"));
+    assert!(verdicts.matches("same as buildah").count() >= 25, "{verdicts}");
+}
+
+#[test]
+fn an_ordinary_user_builds_a_debian_image_that_runc_runs() {
+    let Some(world) = Machine::UserWithSubuids.world("") else { return };
+    if !has(&["mmdebstrap", "umoci", "../sbin/runc"]) || callers_tool("micromamba").is_none() {
+        return;
+    }
+    // Root's own world, for what only root can do.
+    let mut host = World::new("");
+    host.take_callers_settings();
+    let base = world.path("../base");
+    host.sh(&format!(
+        "mmdebstrap --quiet --variant=apt bookworm base.tar
+         umoci init --layout {0}; umoci new --image {0}:12; umoci raw add-layer --image {0}:12 base.tar
+         chmod -R a+rX {0}; install $(command -v micromamba) -D -t {1}",
+        base.display(),
+        world.path("../bin").display()
+    ));
+    let mut world = into(world, "debian-image");
+    let (home, path) =
+        (world.path("../home"), format!("{}:/usr/bin:/bin", world.path("../bin").display()));
+    world.env.retain(|name, _| !name.starts_with("XDG_") && name != "MAMBA_ROOT_PREFIX");
+    world.set("HOME", home).set("PATH", path);
+    let call = "-p base=oci:../base --remote ../remote";
+    assert_eq!(world.realise(&format!("{call} --push")).step("image")["status"], "built");
+
+    std::fs::remove_dir_all(base).unwrap();
+    world.use_store("empty");
+    let pulled = world.mlb(&format!("export --json {call} --no-build --to oci:../out:1")).exits(0);
+    assert_eq!(pulled.step("image")["status"], "remote");
+    // runc's default spec forbids what sudo is for.
+    let printed = host.sh(&format!(
+        r#"umoci unpack --image {}:1 bundle
+           sed -i 's/"terminal": true/"terminal": false/; s/"noNewPrivileges": true/"noNewPrivileges": false/
+                   s/"CAP_KILL",/"CAP_KILL", "CAP_SETUID", "CAP_SETGID",/' bundle/config.json
+           /usr/sbin/runc --root runc run --bundle bundle mlb-test-$$"#,
+        world.path("../out").display()
+    ));
+    assert_eq!(printed, "researcher root 3 /home/researcher/env\n");
+
+    // With one id, ordinary packages install, and the others say why not.
+    world.write(
+        "one.Dockerfile",
+        "FROM oci:../out\nUSER root\nRUN apt-get install -y make\nRUN apt-get install -y at\n",
+    );
+    let failed = world
+        .set("MLB_SUBUIDS", "0")
+        .mlb("realise --json -f one.Dockerfile")
+        .exits(1)
+        .says("only one user id");
+    failed.has("image:2=built image:3=built image:4=failed image=skipped");
 }

@@ -1,13 +1,21 @@
 //! Tests of the `mlb` binary as users run it. They share one executable, which compiles once.
 
 mod backends;
+mod conformance;
 mod credentials;
+mod dockerfiles;
+mod export;
 mod faults;
 mod fixtures;
 mod gc;
 mod git;
+mod gpus;
+mod image_sources;
+mod image_steps;
 mod keys;
 mod lock;
+mod machines;
+mod oci;
 mod packages;
 mod processes;
 mod recipes;
@@ -20,4 +28,5 @@ mod support;
 mod tools;
 mod trees;
 mod trust;
+mod unconfined;
 mod urls;

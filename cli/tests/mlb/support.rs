@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-const NOBODY: u32 = 65534;
+pub(crate) const NOBODY: u32 = 65534;
 pub(crate) const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 pub(crate) fn is_root() -> bool {
@@ -56,7 +56,9 @@ pub(crate) fn as_each_user(recipe: &str, test: impl Fn(&mut World)) {
 pub(crate) struct World {
     folder: tempfile::TempDir,
     binary: PathBuf,
-    user: Option<u32>,
+    pub(crate) user: Option<u32>,
+    /// A script that the tests' own user starts, and that runs mlb as on another kind of machine.
+    pub(crate) launcher: Option<PathBuf>,
     pub(crate) env: BTreeMap<String, String>,
 }
 
@@ -65,10 +67,15 @@ impl World {
         Self::of_user(recipe, None)
     }
 
-    fn of_user(recipe: &str, user: Option<u32>) -> Self {
+    pub(crate) fn of_user(recipe: &str, user: Option<u32>) -> Self {
         let folder = tempfile::Builder::new().prefix("mlb-test").tempdir().unwrap();
-        let mut world =
-            Self { folder, binary: env!("CARGO_BIN_EXE_mlb").into(), user, env: BTreeMap::new() };
+        let mut world = Self {
+            folder,
+            binary: env!("CARGO_BIN_EXE_mlb").into(),
+            user,
+            launcher: None,
+            env: BTreeMap::new(),
+        };
         std::os::unix::fs::chown(world.folder.path(), user, user).unwrap();
         let home = world.path("../home");
         world.set("PATH", SYSTEM_PATH).set("HOME", home).use_store("store");
@@ -87,6 +94,13 @@ impl World {
     pub(crate) fn set(&mut self, name: &str, value: impl AsRef<Path>) -> &mut Self {
         self.env.insert(name.into(), value.as_ref().to_str().unwrap().into());
         self
+    }
+
+    /// For the caller's own tools, package indexes and certificates.
+    pub(crate) fn take_callers_settings(&mut self) {
+        let is_for_packages =
+            |name: &str| !["MLB_", "AWS_", "GOOGLE_"].iter().any(|prefix| name.starts_with(prefix));
+        self.env.extend(std::env::vars().filter(|(name, _)| is_for_packages(name)));
     }
 
     /// Puts one of the caller's programs on this world's `PATH`, and says if there was one.
@@ -133,10 +147,14 @@ impl World {
     }
 
     pub(crate) fn command(&self, program: impl AsRef<Path>) -> Command {
+        self.command_as(self.user, program)
+    }
+
+    fn command_as(&self, user: Option<u32>, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
         command.env_clear().envs(&self.env).env("MLB", &self.binary).current_dir(self.path(""));
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        if let Some(user) = self.user {
+        if let Some(user) = user {
             command.uid(user).gid(user);
         }
         command
@@ -158,7 +176,11 @@ impl World {
 
     /// The arguments are split at spaces.
     pub(crate) fn start(&self, arguments: &str) -> Child {
-        self.command(&self.binary).args(arguments.split_whitespace()).spawn().unwrap()
+        let mut command = match &self.launcher {
+            Some(launcher) => self.command_as(None, launcher),
+            None => self.command(&self.binary),
+        };
+        command.args(arguments.split_whitespace()).spawn().unwrap()
     }
 
     pub(crate) fn mlb(&self, arguments: &str) -> Run {
@@ -335,6 +357,10 @@ impl Gate {
         Self(listener)
     }
 
+    pub(crate) fn port(&self) -> u16 {
+        self.0.local_addr().unwrap().port()
+    }
+
     pub(crate) fn next(&self) -> Waiter {
         Waiter(eventually(|| self.0.accept().ok()).0)
     }
@@ -343,6 +369,10 @@ impl Gate {
 impl Waiter {
     /// The step goes on with this in `$answer`.
     pub(crate) fn answer(mut self, text: &str) {
+        self.tell(text);
+    }
+
+    pub(crate) fn tell(&mut self, text: &str) {
         writeln!(self.0, "{text}").unwrap();
     }
 

@@ -40,6 +40,10 @@ pub(super) fn tail(path: &Path) -> io::Result<String> {
     let mut bytes = Vec::new();
     file.take(TAIL_BYTES).read_to_end(&mut bytes)?;
     let text = String::from_utf8_lossy(&bytes);
-    let lines: Vec<_> = text.lines().collect();
+    // A progress bar overwrites its line.
+    let lines: Vec<_> = text
+        .lines()
+        .map(|line| line.rsplit('\r').find(|part| !part.is_empty()).unwrap_or(line))
+        .collect();
     Ok(lines[lines.len().saturating_sub(TAIL_LINES)..].join("\n"))
 }

@@ -194,12 +194,16 @@ impl Job<'_> {
     fn hint(&self, tail: &str) -> Option<String> {
         const OF_OTHER_IDS: [&str; 6] =
             ["sudo:", "chown", "ownership", "setgroups", "setuid", "Invalid argument"];
+        // apt warns of its own log's owner, whatever it fails of.
+        let lacks_ids = |line: &str| {
+            !line.starts_with("W: ") && OF_OTHER_IDS.iter().any(|word| line.contains(word))
+        };
         if !self.step.runs_in_image() {
             let program = guard::not_found_in(tail)?;
             Some(format!(
                 "a step sees the host's {program} only if it declares it: tools = [\"{program}\"]"
             ))
-        } else if *self.ids == Ids::One && OF_OTHER_IDS.iter().any(|word| tail.contains(word)) {
+        } else if *self.ids == Ids::One && tail.lines().any(lacks_ids) {
             Some(
                 "here a step has only one user id, so it can neither give a file to another user nor use sudo. Install \
                  newuidmap (the package uidmap) and run `sudo usermod --add-subuids 100000-165535 --add-subgids 100000-165535 $USER`"

@@ -61,8 +61,10 @@ impl Dockerfile {
                 (_, Some(stage)) => stage.instructions.push(instruction.into()),
                 (Kind::Arg(_), None) => file.preamble.push(instruction),
                 (_, None) => {
-                    return Err(instruction
-                        .mistake("only ARG may come before the first FROM", "add a FROM above it"));
+                    return Err(instruction.mistake(
+                        "only ARG may come before the first FROM",
+                        "add a FROM above it",
+                    ));
                 }
             }
         }

@@ -19,7 +19,7 @@ const UNNAMED: &str = "__unnamed__";
 pub(crate) struct State<'a> {
     arguments: &'a Arguments,
     config: ImageConfig,
-    /// Of `ENV` and `ARG`, where the later one wins.
+    /// Of `ENV` and `ARG`, where the later one wins. Each stage begins with its base's `ENV`.
     variables: BTreeMap<String, String>,
     is_base_known: bool,
     has_own_cmd: bool,
@@ -33,9 +33,7 @@ impl<'a> State<'a> {
         if is_base_known && config.variable("PATH").is_none() {
             config.set_variable("PATH", SYSTEM_PATH);
         }
-        let variables =
-            config.variables().map(|(name, value)| (name.into(), value.into())).collect();
-        Self { arguments, config, variables, is_base_known, has_own_cmd: false }
+        Self { arguments, config, variables: BTreeMap::new(), is_base_known, has_own_cmd: false }
     }
 
     pub(crate) fn configure(&self) -> Action {
@@ -58,6 +56,9 @@ impl<'a> State<'a> {
             }
             Kind::From { .. } => {
                 self.has_own_cmd = false;
+                self.variables.extend(
+                    self.config.variables().map(|(name, value)| (name.into(), value.into())),
+                );
                 return Ok(None);
             }
             Kind::Arg(declared) => return self.declare(declared).map(|()| None),

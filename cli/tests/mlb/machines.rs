@@ -1,0 +1,107 @@
+//! The kinds of machine that mlb meets, made from this one without changing it.
+
+use crate::support::{NOBODY, World, has, is_root, skip};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Machine {
+    Root,
+    UserWithSubuids,
+    UserWithOneId,
+    /// Namespaces are denied, and root has what Docker gives it. `/mlb` and `/opt` are the world's own.
+    Container,
+    /// The same for an ordinary user, for whom `/mlb` has been made.
+    ContainerAsUser,
+}
+
+const DOCKERS_CAPABILITIES: &str =
+    "CHOWN DAC_OVERRIDE FOWNER FSETID KILL MKNOD SETFCAP SETGID SETPCAP SETUID SYS_CHROOT";
+
+/// A seccomp filter that answers `unshare` with EPERM, as a container's default profile does.
+fn filter() -> Vec<u8> {
+    let program = [
+        (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        (libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, libc::SYS_unshare as u32),
+        (libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+        (libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let encode = |(code, skip_if_false, value): (u32, u8, u32)| {
+        [&(code as u16).to_ne_bytes()[..], &[0, skip_if_false], &value.to_ne_bytes()].concat()
+    };
+    program.into_iter().flat_map(encode).collect()
+}
+
+impl Machine {
+    /// If it is not, the test is skipped.
+    pub(crate) fn is_possible(self) -> bool {
+        let needs_root = matches!(self, Self::Root | Self::UserWithSubuids | Self::Container);
+        if needs_root && !is_root() {
+            skip(&format!("only root can stand in for {self:?}"));
+            return false;
+        }
+        match self {
+            Self::UserWithSubuids => has(&["newuidmap"]),
+            Self::Container | Self::ContainerAsUser => has(&["bwrap"]),
+            _ => true,
+        }
+    }
+
+    pub(crate) fn world(self, recipe: &str) -> Option<World> {
+        if !self.is_possible() {
+            return None;
+        }
+        let is_ordinary = is_root() && !matches!(self, Self::Root | Self::Container);
+        let mut world = World::of_user(recipe, is_ordinary.then_some(NOBODY));
+        let around = world.path("../").display().to_string();
+        let as_user = match world.user {
+            Some(id) => format!("setpriv --reuid {id} --regid {id} --clear-groups"),
+            None => String::new(),
+        };
+        let script = match self {
+            Self::Root => return Some(world),
+            Self::UserWithOneId => {
+                world.set("MLB_SUBUIDS", "0");
+                return Some(world);
+            }
+            Self::UserWithSubuids => {
+                world.write("../subids", format!("{NOBODY}:200000:65536\n"));
+                let bind = format!("mount --bind {around}subids");
+                format!(
+                    r#"exec unshare -m sh -ec '{bind} /etc/subuid; {bind} /etc/subgid; exec {as_user} "$MLB" "$@"' - "$@""#
+                )
+            }
+            Self::Container | Self::ContainerAsUser => {
+                world.write("../filter", filter());
+                world.sh("mkdir -p ../own/mlb ../own/opt ../own/run");
+                let capabilities =
+                    DOCKERS_CAPABILITIES.split(' ').filter(|_| self == Self::Container);
+                let capabilities: String =
+                    capabilities.map(|name| format!(" --cap-add CAP_{name}")).collect();
+                format!(
+                    r#"for top in /* /opt/*; do
+                         case $top in /mlb | /opt | /run | '/opt/*') ;; *) binds="$binds --dev-bind $top $top" ;; esac
+                       done
+                       for own in mlb opt run; do binds="--bind {around}own/$own /$own $binds"; done
+                       exec {as_user} bwrap $binds --die-with-parent --cap-drop ALL {capabilities} \
+                         --seccomp 9 "$MLB" "$@" 9< {around}filter"#
+                )
+            }
+        };
+        world.write_script("../launcher", &script);
+        world.launcher = Some(world.path("../launcher"));
+        Some(world)
+    }
+}
+
+pub(crate) fn on_each(
+    machines: &[Machine],
+    recipe: &str,
+    mut test: impl FnMut(&mut World, Machine),
+) {
+    for machine in machines {
+        if let Some(mut world) = machine.world(recipe) {
+            // It shows only if the test fails.
+            println!("on {machine:?}");
+            test(&mut world, *machine);
+        }
+    }
+}
