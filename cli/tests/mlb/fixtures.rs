@@ -158,7 +158,7 @@ fn an_ordinary_user_builds_a_debian_image_that_runc_runs() {
     // With one id, ordinary packages install, and the others say why not.
     world.write(
         "one.Dockerfile",
-        "FROM oci:../out\nUSER root\nRUN apt-get install -y make\nRUN apt-get install -y at\n",
+        "FROM oci:../out\nUSER root\nRUN apt-get install -y make\nRUN apt-get install -y --no-install-recommends at\n",
     );
     let failed = world
         .set("MLB_SUBUIDS", "0")

@@ -14,17 +14,23 @@ pub(super) struct Log {
     file: fs::File,
     /// Build systems print their compiler flags, which the recipe may not show.
     pub(super) native_flag: Option<&'static str>,
+    /// dpkg goes on after such an error, so it need not be at the log's end.
+    pub(super) failed_to_chown: bool,
 }
 
 impl Log {
     pub(super) fn new(file: fs::File) -> Self {
-        Self { file, native_flag: None }
+        Self { file, native_flag: None, failed_to_chown: false }
     }
 }
 
 impl Write for Log {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.native_flag = self.native_flag.or_else(|| machine::native_flag(bytes));
+        let complaints =
+            ["setting ownership", "changing ownership", "change ownership", "set ownership"];
+        self.failed_to_chown |=
+            complaints.iter().any(|text| memchr::memmem::find(bytes, text.as_bytes()).is_some());
         self.file.write(bytes)
     }
 

@@ -168,7 +168,8 @@ impl Job<'_> {
         let log_path = file.path().to_owned();
         let mut log = Masked::new(Log::new(file), private());
         let built = self.attempts(image, &given, &mut log);
-        if let (Some(flag), false) = (log.finish()?.native_flag, self.step.is_keyed_by_cpu) {
+        let Log { native_flag, failed_to_chown, .. } = log.finish()?;
+        if let (Some(flag), false) = (native_flag, self.step.is_keyed_by_cpu) {
             (self.warn)(machine::native_warning(self.name, flag));
         }
         if built.is_ok() {
@@ -178,7 +179,7 @@ impl Job<'_> {
             let tail = log::tail(&log_path)?;
             let mut message = Masked::new(Vec::new(), private());
             write!(message, "{}", failure.message)?;
-            if let Some(hint) = self.hint(&tail) {
+            if let Some(hint) = self.hint(&tail, failed_to_chown) {
                 write!(message, "; {hint}")?;
             }
             Err(Failure {
@@ -191,9 +192,9 @@ impl Job<'_> {
     }
 
     /// What the end of a failed step's log suggests.
-    fn hint(&self, tail: &str) -> Option<String> {
-        const OF_OTHER_IDS: [&str; 6] =
-            ["sudo:", "chown", "ownership", "setgroups", "setuid", "Invalid argument"];
+    fn hint(&self, tail: &str, failed_to_chown: bool) -> Option<String> {
+        const OF_OTHER_IDS: [&str; 5] =
+            ["sudo:", "chown", "setgroups", "setuid", "Invalid argument"];
         // apt warns of its own log's owner, whatever it fails of.
         let lacks_ids = |line: &str| {
             !line.starts_with("W: ") && OF_OTHER_IDS.iter().any(|word| line.contains(word))
@@ -203,7 +204,7 @@ impl Job<'_> {
             Some(format!(
                 "a step sees the host's {program} only if it declares it: tools = [\"{program}\"]"
             ))
-        } else if *self.ids == Ids::One && tail.lines().any(lacks_ids) {
+        } else if *self.ids == Ids::One && (failed_to_chown || tail.lines().any(lacks_ids)) {
             Some(
                 "here a step has only one user id, so it can neither give a file to another user nor use sudo. Install \
                  newuidmap (the package uidmap) and run `sudo usermod --add-subuids 100000-165535 --add-subgids 100000-165535 $USER`"
