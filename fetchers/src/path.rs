@@ -35,7 +35,7 @@ pub struct PathSource {
 
 #[derive(Debug)]
 pub enum Rules {
-    Path(PathRules),
+    Path(Box<PathRules>),
     /// For a Dockerfile's context.
     Docker(ContextRules),
 }
@@ -117,7 +117,7 @@ impl<'a> Walk<'a> {
             included: self.rules.include.is_empty(),
         };
         let above =
-            self.root.ancestors().skip(1).filter(|folder| folder.starts_with(&self.project));
+            self.root.ancestors().skip(1).filter(|folder| folder.starts_with(self.project));
         for folder in above.collect::<Vec<_>>().into_iter().rev().chain([self.root]) {
             top.read_ignore_file(folder)?;
         }

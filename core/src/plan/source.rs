@@ -65,7 +65,7 @@ pub(super) fn path(
         name: name.text.clone(),
         path: found,
         project,
-        rules: Rules::Path(PathRules { include, exclude, gitignore }),
+        rules: Rules::Path(Box::new(PathRules { include, exclude, gitignore })),
         leave_out,
     })
 }

@@ -53,6 +53,8 @@ impl Field for Name {
     }
 }
 
+pub(crate) type Xattrs = BTreeMap<Box<[u8]>, Box<[u8]>>;
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Meta {
     pub mode: u32,
@@ -60,7 +62,7 @@ pub struct Meta {
     pub gid: u32,
     /// Whole seconds since 1970.
     pub mtime: i64,
-    pub xattrs: BTreeMap<Box<[u8]>, Box<[u8]>>,
+    pub xattrs: Xattrs,
 }
 fields!(Meta { mode, uid, gid, mtime, xattrs });
 

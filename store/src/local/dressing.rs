@@ -20,7 +20,7 @@ use rustix::fs::{CWD, Mode, XattrFlags};
 
 use super::checkout;
 use crate::format::codec::{Field, Record, fields};
-use crate::format::tree::{EPOCH, File, Meta, Node};
+use crate::format::tree::{EPOCH, File, Meta, Node, Xattrs};
 use crate::{FileId, Tree, fsutil};
 
 /// Entries to make with all their metadata.
@@ -261,7 +261,7 @@ fn take_off(path: &Path, found: &Metadata) -> io::Result<Meta> {
     Ok(meta)
 }
 
-fn xattrs(path: &Path) -> io::Result<BTreeMap<Box<[u8]>, Box<[u8]>>> {
+fn xattrs(path: &Path) -> io::Result<Xattrs> {
     let read = |call: &dyn Fn(&mut [u8]) -> rustix::io::Result<usize>| -> io::Result<Vec<u8>> {
         let mut bytes = match call(&mut []) {
             Ok(0) | Err(rustix::io::Errno::NOTSUP) => return Ok(Vec::new()),
