@@ -68,6 +68,8 @@ pub(crate) enum Cache {
     Push(Targets),
     /// Download the targets and all that they depend on, as far as a remote has it
     Pull(Targets),
+    /// Serve the caches of ccache and Bazel on loopback, to builds outside mlb
+    Serve(Serve),
     /// Count what the store holds, or with --remote what that holds
     Stats,
     /// Check every byte in the store, or with --remote on that
@@ -90,6 +92,25 @@ pub(crate) enum Cache {
 pub(crate) enum KeyCommand {
     /// Write a secret key to a new file, and print its public key
     Generate { file: PathBuf },
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Serve {
+    /// The port on 127.0.0.1 [default: a free one]
+    #[arg(long, value_name = "N", default_value = "0", hide_default_value = true)]
+    pub(crate) port: u16,
+
+    /// Builds share entries under one name, so give each toolchain its own
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    pub(crate) scope: String,
+
+    /// Keep each of the two caches under this size [default: 20G in the store, and no limit on a remote]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub(crate) max_size: Option<u64>,
+
+    /// Upload new entries
+    #[arg(long)]
+    pub(crate) push: bool,
 }
 
 #[derive(Debug, clap::Args)]
@@ -241,6 +262,10 @@ pub(crate) struct Realise {
     /// Copy the output to a folder that is new, empty, or was written by mlb
     #[arg(short, long, value_name = "DIR", conflicts_with = "no_download")]
     pub(crate) output: Option<PathBuf>,
+
+    /// Take the steps that an earlier --json lists as given, without their tools, probes or sources
+    #[arg(long, value_name = "FILE")]
+    pub(crate) from: Vec<PathBuf>,
 
     /// Say what would be built, and build, download and upload nothing
     #[arg(long)]

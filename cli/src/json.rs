@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use mlb_core::{ImageConfig, Report, Status, StepReport};
-use mlb_store::{Remote, Store, Traffic};
+use mlb_core::{Handover, ImageConfig, Report, Status, StepReport};
+use mlb_store::{CacheUse, Remote, Store, Traffic};
 use serde::Serialize;
 
 use crate::terminal;
@@ -45,6 +45,10 @@ struct Step {
     #[serde(skip_serializing_if = "Option::is_none")]
     config: Option<serde_json::Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    handover: Option<Handover>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    caches: Vec<serde_json::Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     reason: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     differs: Option<bool>,
@@ -80,6 +84,11 @@ impl Tier {
     }
 }
 
+pub(crate) fn caches(used: &[(&str, CacheUse)]) -> Vec<serde_json::Value> {
+    let describe = |(name, CacheUse { hits, misses, written }): &(_, _)| serde_json::json!({"name": name, "hits": hits, "misses": misses, "written": written});
+    used.iter().map(describe).collect()
+}
+
 pub(crate) fn status_name(status: Status) -> &'static str {
     match status {
         Status::Built => "built",
@@ -108,6 +117,8 @@ impl From<&StepReport> for Step {
                 .as_ref()
                 .map(ImageConfig::to_json)
                 .filter(|json| *json != serde_json::json!({})),
+            handover: step.handover.clone(),
+            caches: caches(&step.caches),
             reason: step.reason.clone(),
             differs: step.differs,
             error: step.failure.as_ref().map(|failure| failure.message.clone()),
@@ -137,8 +148,8 @@ impl Reply {
 
     pub(crate) fn print(self, error: Option<&str>) {
         let reply = Self { version: 1, ok: error.is_none(), error: error.map(Into::into), ..self };
-        terminal::print(
-            serde_json::to_string(&reply).expect("strings and numbers always serialise"),
-        );
+        let json = serde_json::to_string(&reply).expect("strings and numbers always serialise");
+        // It is the same JSON, and no command to a CI runner.
+        terminal::print(json.replace("##", "#\\u0023"));
     }
 }

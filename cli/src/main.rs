@@ -1,6 +1,7 @@
 //! The `mlb` command: arguments, configuration, and rendering of what `mlb-core` reports.
 
 mod args;
+mod ci;
 mod commands;
 mod json;
 mod problem;
@@ -34,6 +35,10 @@ fn main() -> ExitCode {
     let problem = commands::run(&args, &mut reply).err();
     if let Some(problem) = &problem {
         terminal::say(&problem.rendered);
+        // A step's failure has an annotation of its own.
+        if problem.is_mistake() {
+            ci::annotate(&problem.message);
+        }
     }
     if args.json {
         reply.print(problem.as_ref().map(|problem| problem.message.as_str()));

@@ -29,6 +29,16 @@ impl Problem {
         Self::new(MISTAKE, message.into())
     }
 
+    pub(crate) fn nowhere_to_push() -> Self {
+        Self::in_call(
+            "there is no remote to push to; name a folder or a bucket with --remote or MLB_REMOTES",
+        )
+    }
+
+    pub(crate) fn is_mistake(&self) -> bool {
+        self.status == MISTAKE
+    }
+
     /// The status is the one that a shell gives to a command that the signal ended.
     pub(crate) fn interrupted(signal: i32) -> Self {
         Self::new(128 + signal as u8, "interrupted; the steps that had finished are kept".into())

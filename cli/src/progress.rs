@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use mlb_core::{Event, Report, Status, StepReport};
-use mlb_store::Collected;
+use mlb_store::{CacheUse, Collected};
 
+use crate::ci;
 use crate::json::{Tier, status_name};
 use crate::terminal::{self, say};
 
@@ -62,7 +63,14 @@ fn is_fetched(step: &StepReport) -> bool {
     step.is_pinned && step.status == Status::Built
 }
 
+pub(crate) fn caches(used: &[(&str, CacheUse)]) {
+    for (name, CacheUse { hits, misses, written }) in used {
+        line(name, &format!("{hits} hit, {misses} missed, {written} written"), None);
+    }
+}
+
 fn settled(step: &StepReport) {
+    ci::show_log(step);
     let detail = match (step.status, step.differs) {
         (Status::Built, Some(true)) => {
             Some(format!("{}; the output differs from the last one", terminal::duration(step.time)))
@@ -76,6 +84,7 @@ fn settled(step: &StepReport) {
     };
     let verb = if is_fetched(step) { "fetched" } else { status_name(step.status) };
     line(verb, &step.title, detail.as_deref());
+    caches(&step.caches);
     if let Some(failure) =
         step.failure.as_ref().filter(|failure| !failure.cancelled && !failure.tail.is_empty())
     {

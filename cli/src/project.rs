@@ -48,9 +48,7 @@ impl Project {
 
         let remotes = settings.remotes(&plan.sharing, &folder, writes)?;
         if writes == Writes::Asked && !remotes.iter().any(Remote::is_writable) {
-            return Err(Problem::in_call(
-                "there is no remote to push to; name a folder or a bucket with --remote or MLB_REMOTES",
-            ));
+            return Err(Problem::nowhere_to_push());
         }
         let store = settings.store(&plan.sharing)?;
         let key_file = settings.key_file().map(|file| mlb_store::resolve(&file)).transpose()?;

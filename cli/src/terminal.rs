@@ -7,8 +7,12 @@ use std::path::Path;
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use crate::ci;
+
 /// Progress and messages go to stderr.
 pub(crate) fn say(line: impl Display) {
+    // Messages quote what steps have printed and named.
+    let line = if *ci::IS_ACTIVE { ci::harmless(&line.to_string()) } else { line.to_string() };
     let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 

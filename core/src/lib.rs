@@ -4,6 +4,7 @@
 //! [`Host`] and renders the [`Event`]s. It serves the `mlb` binary and is not a stable interface.
 
 mod build;
+mod caches;
 mod derive;
 mod dockerfile;
 mod export;
@@ -15,10 +16,12 @@ mod recipe;
 mod sandbox;
 
 pub use build::Failure;
+pub use caches::Service;
 pub use export::Export;
 pub use host::Host;
 pub use mistake::Mistake;
 pub use mlb_fetchers::{Destination, Exported, ImageConfig};
+pub use plan::given::{Given, Handover};
 pub use plan::{Plan, Request};
 pub use realise::{Event, Mode, Options, Report, Status, StepReport, realise};
 pub use recipe::sharing::{Config, RemoteEntry, Sharing};

@@ -15,6 +15,12 @@ pub struct Globs {
     matcher: Gitignore,
 }
 
+impl Default for Globs {
+    fn default() -> Self {
+        Self { patterns: Vec::new(), matcher: Gitignore::empty() }
+    }
+}
+
 impl Globs {
     pub fn new(patterns: Vec<String>) -> Result<Self, BadGlob> {
         let mut builder = GitignoreBuilder::new(".");

@@ -116,8 +116,7 @@ impl<'a> Walk<'a> {
             ignored: false,
             included: self.rules.include.is_empty(),
         };
-        let above =
-            self.root.ancestors().skip(1).filter(|folder| folder.starts_with(self.project));
+        let above = self.root.ancestors().skip(1).filter(|folder| folder.starts_with(self.project));
         for folder in above.collect::<Vec<_>>().into_iter().rev().chain([self.root]) {
             top.read_ignore_file(folder)?;
         }

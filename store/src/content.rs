@@ -80,14 +80,13 @@ pub(crate) fn read_exact_at(file: &File, buffer: &mut [u8], offset: u64) -> Resu
 }
 
 /// Hashes the first `size` bytes of a file, and shows each block to `sink` with its offset.
-fn scan(path: &Path, size: u64, sink: impl Fn(&[u8], u64) -> Result<()> + Sync) -> Result<Blob> {
-    let file = File::open(path)?;
+fn scan(file: &File, size: u64, sink: impl Fn(&[u8], u64) -> Result<()> + Sync) -> Result<Blob> {
     let hash_segment = |(start, len): (u64, u64)| {
         let mut hasher = SegmentHasher::new(start, size);
         let mut buffer = vec![0; len.min(BLOCK) as usize];
         for offset in (start..start + len).step_by(BLOCK as usize) {
             let block = &mut buffer[..BLOCK.min(start + len - offset) as usize];
-            read_exact_at(&file, block, offset)?;
+            read_exact_at(file, block, offset)?;
             hasher.update(block);
             sink(block, offset)?;
         }
@@ -100,7 +99,11 @@ fn scan(path: &Path, size: u64, sink: impl Fn(&[u8], u64) -> Result<()> + Sync) 
 }
 
 pub(crate) fn hash_blob(path: &Path, size: u64) -> Result<Blob> {
-    scan(path, size, |_, _| Ok(()))
+    hash_open(&File::open(path)?, size)
+}
+
+pub(crate) fn hash_open(file: &File, size: u64) -> Result<Blob> {
+    scan(file, size, |_, _| Ok(()))
 }
 
 pub fn hash_file(path: &Path) -> Result<FileId> {
@@ -110,7 +113,7 @@ pub fn hash_file(path: &Path) -> Result<FileId> {
 /// Copies a file, and fails unless the bytes that were written are `expected`.
 pub(crate) fn copy_verified(from: &Path, to: &Path, expected: Blob) -> Result<()> {
     let copy = File::create(to)?;
-    let copied = scan(from, expected.size, |block, offset| {
+    let copied = scan(&File::open(from)?, expected.size, |block, offset| {
         copy.write_all_at(block, offset)?;
         fsutil::start_writeback(&copy, offset, block.len());
         Ok(())

@@ -116,7 +116,7 @@ pub fn resolve(path: &Path) -> io::Result<PathBuf> {
     Ok(absolute.ancestors().find_map(real).unwrap_or_else(|| absolute.clone()))
 }
 
-pub(crate) fn random() -> io::Result<[u8; 32]> {
+pub fn random() -> io::Result<[u8; 32]> {
     let mut bytes = [0; 32];
     // Up to 256 bytes always come at once.
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;

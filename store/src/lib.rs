@@ -6,6 +6,7 @@
 pub mod cloud;
 mod content;
 mod draft;
+mod entry_cache;
 mod error;
 mod format;
 mod fsutil;
@@ -19,13 +20,14 @@ mod workers;
 
 pub use content::hash_file;
 pub use draft::{Draft, Found, Last};
+pub use entry_cache::{CacheSettings, CacheUse, EntryCache};
 pub use error::{Error, Result};
 pub use format::history::{History, StepLabel};
 pub use format::id::{FileId, Key, OutputId, TreeId};
 pub use format::result::{BuildResult, Derivation, Isolation, Output, PlacedTree};
 pub use format::sealed::Sealed;
 pub use format::tree::{Blob, Device, EPOCH, FAR_FUTURE, File, Meta, Node, Symlink, Tree};
-pub use fsutil::{far_ahead, remove_all, resolve, set_mtime};
+pub use fsutil::{far_ahead, random, remove_all, resolve, set_mtime};
 pub use local::Store;
 pub use local::capture::{Capture, Metadata};
 pub use local::checkout::{Checkout, Presence};

@@ -7,6 +7,7 @@ use mlb_store::Cancel;
 
 use super::realise::none_failed;
 use crate::args::{Args, RecipeArgs};
+use crate::ci;
 use crate::json::Reply;
 use crate::problem::Problem;
 use crate::project::Project;
@@ -50,7 +51,12 @@ pub(super) fn log(
         if logs.len() > 1 {
             terminal::print(format!("==> {title}"));
         }
-        match io::copy(&mut fs::File::open(log)?, &mut io::stdout()) {
+        let (mut log, out) = (fs::File::open(log)?, &mut io::stdout());
+        match if *ci::IS_ACTIVE {
+            ci::copy_log(log, "", out)
+        } else {
+            io::copy(&mut log, out).map(drop)
+        } {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => return Err(error.into()),
             _ => {}
         }

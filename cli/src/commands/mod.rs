@@ -3,6 +3,7 @@ mod inspect;
 mod key;
 mod log;
 mod realise;
+mod serve;
 mod tidy;
 
 use crate::args::{Args, Cache, Command, KeyCommand};
@@ -18,6 +19,7 @@ pub(crate) fn run(args: &Args, reply: &mut Reply) -> Result<(), Problem> {
         }
         Command::Cache(Cache::Push(targets)) => realise::push(args, targets, reply),
         Command::Cache(Cache::Pull(targets)) => realise::pull(args, targets, reply),
+        Command::Cache(Cache::Serve(serve)) => serve::serve(args, serve, reply),
         Command::Cache(Cache::Stats) => inspect::stats(args, reply),
         Command::Cache(Cache::Verify { repair }) => inspect::verify(args, *repair, reply),
         Command::Cache(Cache::Gc(gc)) => tidy::gc(args, gc, reply),

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use mlb_core::{Mode, Options, Report, Request, Status, StepReport};
+use mlb_core::{Given, Mode, Options, Report, Request, Status, StepReport};
 use mlb_store::{OutputFolder, Remote};
 
 use crate::args::{Args, Building, LockPolicy, Realise, RecipeArgs, Targets};
@@ -11,12 +11,16 @@ use crate::problem::Problem;
 use crate::project::Project;
 use crate::settings::Writes;
 use crate::signals::Interruption;
-use crate::{progress, terminal};
+use crate::{ci, progress, terminal};
 
 pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<(), Problem> {
     let writes = if call.dry_run { Writes::None } else { writes(&call.building) };
     let update = Some(call.update.clone()).filter(|names| !names.is_empty());
-    let request = Request { update, locked: call.policy.locked, ..call.targets.request() };
+    let mut given = Given::default();
+    for file in &call.from {
+        given.add(Given::read(file)?);
+    }
+    let request = Request { update, given, locked: call.policy.locked, ..call.targets.request() };
     let mut project = Project::open(args, &call.targets.recipe, &request, writes)?;
     if call.policy.offline {
         project.go_offline();
@@ -146,6 +150,7 @@ pub(super) fn run_watched(
     let tiers = Tier::all(&report, &project.store, &project.remotes);
     progress::summarise(&report, &tiers, started.elapsed());
     reply.set("tiers", serde_json::json!(tiers));
+    ci::write_summary(&report, &traffic);
     reply.set_report(&report);
     reply.set_traffic(traffic);
     report

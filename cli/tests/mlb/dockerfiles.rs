@@ -49,9 +49,9 @@ fn only_the_instructions_that_an_edit_reaches_run_again() {
 
 #[test]
 fn an_arg_reaches_the_config_and_the_next_run() {
-    let Some(world) =
-        with_dockerfile("FROM oci:../base\nARG n\nARG API_TOKEN\nENV v=$n\nRUN echo $v > /v\n")
-    else {
+    let Some(world) = with_dockerfile(
+        "FROM oci:../base\nARG n\nARG API_TOKEN AUTH=\"Bearer $API_TOKEN\"\nENV v=$n\nRUN echo $v > /v; echo $AUTH\n",
+    ) else {
         return;
     };
     for value in ["1", "2"] {
@@ -191,6 +191,12 @@ run = 'echo $FLAVOUR $(ls -A . /prepared) $(cat a.whl length) > /seen'
     world.write("code/other", "");
     assert!(world.realise("").steps().iter().all(|step| step["status"] == "local"));
 
+    world.write("docker/app.Dockerfile.dockerignore", "*.py\n.*\n");
+    assert_eq!(
+        world.realise("").file("after", "seen"),
+        "plain /prepared .: a.log a.whl group length wheel 12"
+    );
+
     world.edit("docker/app.Dockerfile", "--from=wheel", "--from=after");
     world.mlb("realise").exits(2).says("names what depends on it");
 }
@@ -230,21 +236,26 @@ fn bases_and_downloads_are_pinned_until_they_are_updated() {
 }
 
 #[test]
-fn a_cache_mount_keeps_its_owners_and_never_looks_newer_than_a_source() {
+fn a_cache_mount_travels_with_its_owners_and_a_changed_source_looks_new() {
     let text = "FROM oci:../base\nCOPY source /\nUSER app\nRUN --mount=type=cache,target=/c,uid=1000 \\\n\
-                if [ /c/object -nt /source ]; then echo stale; else cat /source > /c/object; fi; \\\n\
-                echo run >> /c/runs; cat /c/object /c/runs > ~/result\n";
+                if [ /c/object -nt /source ] || grep -qs $(stat -c %Y /source) /c/time; then echo stale; else cat /source > /c/object; fi; \\\n\
+                stat -c %Y /source > /c/time; echo run >> /c/runs; cat /c/object /c/runs > ~/result\n";
     on_each(&[Root, UserWithSubuids], "", |world, _| {
         if !busybox(world) {
             return;
         }
         world.write("Dockerfile", text);
         for (source, expected) in [("aaa\n", "aaa\nrun"), ("bbb\n", "bbb\nrun\nrun")] {
-            world.write("source", source);
-            assert_eq!(world.realise("-f Dockerfile").file("image", "home/app/result"), expected);
+            world.use_store(source.trim()).write("source", source);
+            assert_eq!(
+                world
+                    .realise("-f Dockerfile --remote ../remote --push")
+                    .file("image", "home/app/result"),
+                expected
+            );
         }
-        world.mlb("cache gc --max-size 0").exits(0);
-        assert_eq!(world.sh("ls ../store/upstream"), "");
+        world.mlb("cache gc --max-size 0 --sources").exits(0);
+        assert_eq!(world.sh("ls ../bbb/trees"), "");
     });
 }
 

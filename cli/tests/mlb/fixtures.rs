@@ -158,12 +158,12 @@ fn an_ordinary_user_builds_a_debian_image_that_runc_runs() {
     // With one id, ordinary packages install, and the others say why not.
     world.write(
         "one.Dockerfile",
-        "FROM oci:../out\nUSER root\nRUN apt-get install -y make\nRUN apt-get install -y --no-install-recommends at\n",
+        "FROM oci:../out\nUSER root\nRUN apt-get install -y libcap2-bin && setcap cap_net_raw+ep /bin/true\nRUN getcap /bin/true | grep net_raw\nRUN apt-get install -y --no-install-recommends at\n",
     );
     let failed = world
         .set("MLB_SUBUIDS", "0")
         .mlb("realise --json -f one.Dockerfile")
         .exits(1)
         .says("only one user id");
-    failed.has("image:2=built image:3=built image:4=failed image=skipped");
+    failed.has("image:2=built image:3=built image:4=built image:5=failed image=skipped");
 }

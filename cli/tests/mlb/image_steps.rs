@@ -55,6 +55,25 @@ drwxrwxrwt 0/0 tmp/
 }
 
 #[test]
+fn neither_the_callers_group_nor_the_stores_reaches_an_image() {
+    let steps = "[step.a]\nextends = 'base'\nrun = 'echo x >> /etc/passwd; mkdir /new; cp -a /etc/group /new'\n";
+    let Some(mut world) = Root.world(&with_base(steps)).filter(busybox) else { return };
+    let usual = world.realise("").step("a")["output"].clone();
+    world.sh("chgrp -R 2000 ../store; find ../store -type d -exec chmod g+s {} +");
+    assert_eq!(world.realise("--rebuild").step("a")["output"], usual);
+    for mode in ["namespaces", "none"] {
+        let printed = world.use_store(mode).sh(&format!(
+            "setpriv --regid 1234 --clear-groups $MLB realise --json --sandbox {mode}"
+        ));
+        assert_eq!(
+            printed.parse::<serde_json::Value>().unwrap()["steps"][0]["output"],
+            usual,
+            "{mode}"
+        );
+    }
+}
+
+#[test]
 fn a_root_gives_a_plain_output_and_keeps_no_change() {
     let recipe = with_base(
         r#"[source.code]

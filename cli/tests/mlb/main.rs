@@ -1,12 +1,15 @@
 //! Tests of the `mlb` binary as users run it. They share one executable, which compiles once.
 
 mod backends;
+mod ci;
+mod compile_caches;
 mod conformance;
 mod credentials;
 mod dockerfiles;
 mod export;
 mod faults;
 mod fixtures;
+mod folder_caches;
 mod gc;
 mod git;
 mod gpus;

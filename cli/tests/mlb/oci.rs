@@ -78,6 +78,7 @@ pub(crate) fn busybox(world: &World) -> bool {
           f etc/passwd 644 0:0 root:x:0:0::/root:/bin/sh\napp:x:1000:100::/home/app:/bin/sh\n
           f etc/group 644 0:0 root:x:0:\nstaff:x:50:app\nusers:x:100:\n
           f etc/shadow 640 0:42 hidden\n
+          x bin/capable 755 0:0 program
           c dev/null 666 0:0
           d home/app 750 1000:100
           d root 700 0:0

@@ -60,6 +60,17 @@ fn a_place_that_holds_the_users_files_is_never_touched() {
     assert_eq!(world.sh("cat ../own/opt/env/file; rm ../own/opt/env/file"), "mine\n");
     assert_eq!(world.realise("").names("a"), "new");
     assert_eq!(world.sh("ls -A ../own/opt/env"), "");
+
+    // Nor after a crash, when nobody can tell whose they are.
+    world.edit(
+        "mlb.toml",
+        "touch $out/new",
+        "touch $out/new; kill -9 $(cut -d\\  -f4 /proc/$PPID/stat); sleep 1000",
+    );
+    world.mlb("realise").exits(1);
+    world.sh("echo mine > ../own/opt/env/file");
+    world.mlb("realise").exits(1).says("what a killed step left");
+    assert_eq!(world.read("../own/opt/env/file"), "mine\n");
 }
 
 #[test]

@@ -49,7 +49,12 @@ impl Accounts {
     fn gid(&self, group: &str) -> io::Result<u32> {
         let named =
             || entries(&self.group).find(|(name, ..)| *name == group).map(|(_, gid, _)| gid);
-        group.parse().ok().or_else(named).ok_or_else(|| unknown("group", group))
+        group
+            .parse()
+            .ok()
+            .or_else(named)
+            .or((group == "root").then_some(0))
+            .ok_or_else(|| unknown("group", group))
     }
 
     /// For `USER`, `USER:GROUP` or nothing, by name or number.

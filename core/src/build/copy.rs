@@ -130,7 +130,9 @@ impl Job<'_> {
             )));
         };
         let (path, mut ignore) = (input.checkout.path.join(real), Dockerignore::default());
-        if let Some((real, Node::File(_))) = tree.follow(Path::new(DOCKERIGNORE)) {
+        if let Some(text) = &reading.own_ignore {
+            ignore = Dockerignore::parse(text).map_err(Failure::new)?;
+        } else if let Some((real, Node::File(_))) = tree.follow(Path::new(DOCKERIGNORE)) {
             let file = RecipeFile::read(&path.join(real))
                 .map_err(|mistake| Failure::new(mistake.message))?;
             ignore = Dockerignore::parse(&file.text).map_err(Failure::new)?;

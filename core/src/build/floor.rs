@@ -38,14 +38,20 @@ impl Floor<'_> {
     ) -> io::Result<Layers> {
         let dressing = match (self.confinement, wanted) {
             (Confinement::Namespaces, wanted) => {
-                wanted.map(|wanted| Dressing::over(&checkout.tree, &wanted))
+                wanted.map(|wanted| Dressing::over(&checkout.path, &wanted)).transpose()?
             }
             (Confinement::None, Some(wanted)) => Some(Dressing::whole(&wanted)),
             (Confinement::None, None) => Some(Dressing::as_checked_out(&checkout.tree)),
         };
-        let file = self.path.join(name).with_extension("dressing");
+        let spare = self.path.join(name.replace('/', "-"));
+        let file = spare.with_extension("dressing");
         let dressing = dressing.map(|dressing| dressing.save(&file).map(|()| file)).transpose()?;
-        Ok(Layers { checkout: checkout.path.clone(), dressing, upper: self.folder(name, 0o755)? })
+        Ok(Layers {
+            checkout: checkout.path.clone(),
+            dressing,
+            upper: self.folder(name, 0o755)?,
+            spare,
+        })
     }
 }
 

@@ -12,7 +12,6 @@ use super::accounts::{Account, Accounts};
 use super::floor::Floor;
 use super::{Failure, Job, Provisions};
 use crate::dockerfile::action::{Action, Run, RunMount};
-use crate::host::ids::Ids;
 use crate::host::system::name_files;
 use crate::sandbox::layout::{self, IN_IMAGE, SYSTEM_PATH};
 use crate::sandbox::{Access, Confinement, Image, Mount, OUTPUT, Request, Source};
@@ -44,6 +43,7 @@ impl Job<'_> {
         image: &Checkout,
         floor: &Floor,
         given: &Provisions,
+        caches: &[Mount],
     ) -> Result<Request, Failure> {
         let (spec, mut account) = (&self.step.spec, self.account(image)?);
         let mut process = match self.action {
@@ -52,7 +52,7 @@ impl Job<'_> {
         };
         let mut env = self.unkeyed_env(given);
         env.insert("HOME".into(), account.home.clone());
-        if *self.ids == Ids::One {
+        if self.has_one_id() {
             let config = format!("{IN_IMAGE}/apt.conf");
             process.mounts.push(Mount::file(&config, "APT::Sandbox::User \"root\";\n"));
             env.insert("APT_CONFIG".into(), config);
@@ -72,12 +72,13 @@ impl Job<'_> {
         );
         mounts.extend(self.gpu_mounts(Path::new(IN_IMAGE), &mut env));
         mounts.extend(process.mounts);
+        mounts.extend_from_slice(caches);
         for mount in mounts.iter_mut().filter(|mount| !mount.target.starts_with("/dev")) {
             let last =
                 if matches!(mount.source, Source::Symlink(_)) { Last::Keep } else { Last::Follow };
             mount.target = Path::new("/").join(image.tree.resolve(&mount.target, last)?);
         }
-        if spec.gpus > 0 {
+        if spec.gpus > 0 && self.gpus.need_callers_groups() {
             account.user.groups = None;
         }
 
@@ -103,20 +104,21 @@ impl Job<'_> {
             workdir: process.workdir.into(),
             env,
             command: process.command,
+            ..Request::default()
         })
     }
 
     /// With one id, everything belongs to whoever runs the step.
     fn as_seen(&self, tree: &Arc<Tree>) -> Arc<Tree> {
-        if *self.ids == Ids::One {
+        if self.has_one_id() {
             tree.with_meta(&|meta| (meta.uid, meta.gid) = (0, 0))
         } else {
             tree.clone()
         }
     }
 
-    fn as_possible(&self, access: Access) -> Access {
-        if *self.ids == Ids::One { Access::roots(access.mode) } else { access }
+    pub(super) fn as_possible(&self, access: Access) -> Access {
+        if self.has_one_id() { Access::roots(access.mode) } else { access }
     }
 
     fn script(
@@ -183,15 +185,7 @@ impl Job<'_> {
                 RunMount::Tmpfs { target } => {
                     mounts.push(Mount::new(target, Source::Empty(0o1777)))
                 }
-                RunMount::Cache { target, id, access, is_read_only } => {
-                    let folder = self.store.upstream_path(&self.cache_name(id, *access))?;
-                    let source = Source::Cache(folder, self.as_possible(*access));
-                    mounts.push(Mount {
-                        target: target.into(),
-                        source,
-                        is_read_only: *is_read_only,
-                    });
-                }
+                RunMount::Cache { .. } => {}
                 RunMount::Secret { target, variable, id, access, .. } => {
                     let Some(value) = given.secrets.mounted(id) else { continue };
                     env.extend(
@@ -214,7 +208,10 @@ impl Job<'_> {
                                 wanted,
                             )?)
                         }
-                        Some((real, Node::File(_))) if *is_read_only => {
+                        // Beside a cache it must look new, as a copy does.
+                        Some((real, Node::File(_)))
+                            if *is_read_only && given.folder_caches.is_empty() =>
+                        {
                             Source::Host(top.join(real))
                         }
                         Some((real, Node::File(_))) => {
@@ -237,13 +234,6 @@ impl Job<'_> {
         }
         Ok(Process { command: run.command.clone(), env, workdir: run.workdir.clone(), mounts })
     }
-
-    /// Caches are kept apart for each base image, and by who owns their files.
-    pub(super) fn cache_name(&self, id: &str, access: Access) -> String {
-        let base = self.step.part.as_ref().map(|part| &part.chain.base_name);
-        let identity = serde_json::json!([base, id, access, *self.ids == Ids::One]);
-        format!("cache-{:.32}", mlb_store::FileId::of(identity.to_string().as_bytes()))
-    }
 }
 
 /// They lie in a lower layer, and so stay out of the output.
@@ -254,7 +244,7 @@ fn with_mount_points(tree: &Tree, mounts: &[Mount]) -> Result<Arc<Tree>, Failure
     for Mount { target, source, .. } in kernels.iter().chain(in_image) {
         let is_folder = match source {
             Source::Host(path) | Source::Writable(path) => path.is_dir(),
-            Source::Cache(..) | Source::Tree(_) | Source::Empty(_) => true,
+            Source::Shared(_) | Source::Tree(_) | Source::Empty(_) => true,
             Source::File(..) => false,
             Source::Symlink(to) => {
                 draft.put(target, Node::Symlink(mlb_store::Symlink::plain(to, EPOCH)), &made)?;

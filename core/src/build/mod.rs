@@ -3,23 +3,31 @@
 mod accounts;
 mod copy;
 mod floor;
+mod folder_caches;
 mod in_image;
 mod log;
 mod on_host;
 mod secrets;
+mod tool_caches;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io::Write;
+use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 
 use mlb_fetchers::ImageConfig;
 use mlb_store::{
-    Cancel, Capture, Checkout, Import, Key, Metadata, PlacedTree, Store, TreeId, Wardrobe,
+    CacheSettings, CacheUse, Cancel, Capture, Checkout, Derivation, Import, Key, Metadata,
+    PlacedTree, Remote, Store, TreeId, Wardrobe,
 };
 
 use self::floor::Floor;
+use self::folder_caches::FolderCache;
 use self::log::Log;
 use self::secrets::{Masked, Secrets};
+use self::tool_caches::Endpoint;
+use crate::caches::http::Server;
+use crate::caches::{self, AllSettings};
 use crate::dockerfile::action::{Action, RunMount};
 use crate::host::gpus::Gpus;
 use crate::host::ids::Ids;
@@ -28,7 +36,10 @@ use crate::host::system::System;
 use crate::host::tools::Tool;
 use crate::host::{Host, guard, machine};
 use crate::plan::{NodeId, Step};
-use crate::sandbox::{Confinement, Ending, Launcher, Mount, OUTPUT, WARDROBE, layout};
+use crate::sandbox::{Confinement, Ending, Launcher, Mount, OUTPUT, Request, layout, wardrobe_of};
+
+const ONE_ID: &str = "here a step has only one user id, so it can neither give a file to another user nor use sudo. Install \
+    newuidmap (the package uidmap) and run `sudo usermod --add-subuids 100000-165535 --add-subgids 100000-165535 $USER`";
 
 /// Why a source or step has no result.
 #[derive(Clone, Debug)]
@@ -92,12 +103,35 @@ pub(crate) struct Materials {
 struct Provisions {
     secrets: Secrets,
     network: NetworkSettings,
+    /// What its caches are kept apart by.
+    toolchain: Key,
+    folder_caches: Vec<FolderCache>,
+    endpoint: Endpoint,
+    listener: Option<TcpListener>,
+    cache_env: BTreeMap<String, String>,
+    cache_mounts: Vec<Mount>,
 }
+
+/// Where folder caches are between steps.
+pub(crate) trait Snapshots {
+    fn find(&self, cache: &Derivation) -> Result<Option<Checkout>, Failure>;
+    fn keep(
+        &self,
+        cache: &Derivation,
+        snapshot: &Checkout,
+        confinement: Confinement,
+        settings: &CacheSettings,
+    ) -> Result<(), Failure>;
+}
+
+/// By the name of each compile cache.
+pub(crate) type CacheUses = Vec<(&'static str, CacheUse)>;
 
 pub(crate) struct Job<'a> {
     pub(crate) name: &'a str,
     pub(crate) step: &'a Step,
     pub(crate) key: Key,
+    pub(crate) derivation: &'a Derivation,
     pub(crate) action: Option<&'a Action>,
     pub(crate) materials: &'a Materials,
     pub(crate) tools: &'a [&'a Tool],
@@ -108,12 +142,17 @@ pub(crate) struct Job<'a> {
     pub(crate) confinement: Confinement,
     pub(crate) ids: &'a Ids,
     pub(crate) pool: &'a dyn Fn() -> Result<PathBuf, Failure>,
+    pub(crate) cache_settings: &'a AllSettings,
+    pub(crate) snapshots: &'a dyn Snapshots,
+    pub(crate) report_caches: &'a dyn Fn(CacheUses),
+    pub(crate) remotes: &'a [Remote],
+    pub(crate) project_name: &'a str,
     pub(crate) project: &'a Path,
     pub(crate) system: &'a dyn Fn() -> &'a System,
     pub(crate) host: &'a Host,
     pub(crate) store: &'a Store,
     pub(crate) cancel: &'a Cancel,
-    pub(crate) warn: &'a dyn Fn(String),
+    pub(crate) warn: &'a (dyn Fn(String) + Sync),
 }
 
 impl Job<'_> {
@@ -130,6 +169,10 @@ impl Job<'_> {
             _ if self.step.view.is_image() => self.run(Some(&base_or_scratch()?)),
             _ => self.run(root.as_ref()),
         }
+    }
+
+    fn has_one_id(&self) -> bool {
+        *self.ids == Ids::One
     }
 
     fn run_mounts(&self) -> &[RunMount] {
@@ -153,26 +196,53 @@ impl Job<'_> {
             (true, None) => NetworkSettings::on_host(self.host, &self.own_folders().home),
         };
         secrets.add_passwords(&network.passwords);
-        Ok(Provisions { secrets, network })
+        let toolchain = self.toolchain(image);
+        let is_served = |name: &String| caches::Tool::named(name).is_some();
+        let (endpoint, listener) =
+            if spec.caches.iter().any(is_served) { self.endpoint()? } else { Default::default() };
+        let (cache_env, cache_mounts) = self.point_tools(&endpoint, image, !secrets.is_empty())?;
+        let folder_caches = self.folder_caches(image, toolchain)?;
+        Ok(Provisions {
+            secrets,
+            network,
+            toolchain,
+            folder_caches,
+            endpoint,
+            listener,
+            cache_env,
+            cache_mounts,
+        })
     }
 
     /// In `image`, or else on the host's root.
     fn run(&self, image: Option<&Checkout>) -> Result<Checkout, Failure> {
         let given = self.provisions(image)?;
-        let Provisions { secrets, network } = &given;
+        let Provisions { secrets, network, endpoint, .. } = &given;
         let private = || {
-            secrets.to_mask().chain(network.proxies.iter().map(|text| text.clone().into_bytes()))
+            let addresses = network.proxies.iter().chain([&endpoint.prefix]);
+            let tokens = self.step.part.iter().flat_map(|part| part.chain.arguments.tokens());
+            secrets.to_mask().chain(addresses.chain(tokens).map(|text| text.clone().into_bytes()))
         };
 
         let file = self.store.create_log(self.key)?;
         let log_path = file.path().to_owned();
         let mut log = Masked::new(Log::new(file), private());
-        let built = self.attempts(image, &given, &mut log);
+        let built = self.attempts_with_caches(image, &given, &mut log);
         let Log { native_flag, failed_to_chown, .. } = log.finish()?;
         if let (Some(flag), false) = (native_flag, self.step.is_keyed_by_cpu) {
             (self.warn)(machine::native_warning(self.name, flag));
         }
-        if built.is_ok() {
+        if let Ok(output) = &built {
+            let users = |image: &Checkout| image.tree.at(Path::new("etc/passwd"));
+            if self.has_one_id()
+                && self.step.view.is_image()
+                && image.is_some_and(|image| users(image) != users(output))
+            {
+                (self.warn)(format!(
+                    "`{}` changes the image's users, whose files stay root's: {ONE_ID}",
+                    self.name
+                ));
+            }
             self.store.keep_log(self.key, &log_path)?;
         }
         built.or_else(|failure| {
@@ -204,12 +274,8 @@ impl Job<'_> {
             Some(format!(
                 "a step sees the host's {program} only if it declares it: tools = [\"{program}\"]"
             ))
-        } else if *self.ids == Ids::One && (failed_to_chown || tail.lines().any(lacks_ids)) {
-            Some(
-                "here a step has only one user id, so it can neither give a file to another user nor use sudo. Install \
-                 newuidmap (the package uidmap) and run `sudo usermod --add-subuids 100000-165535 --add-subgids 100000-165535 $USER`"
-                    .into(),
-            )
+        } else if self.has_one_id() && (failed_to_chown || tail.lines().any(lacks_ids)) {
+            Some(ONE_ID.into())
         } else {
             let may_lack_proc = ["/proc", "/dev/fd", "/dev/std", "shared libraries"]
                 .iter()
@@ -223,33 +289,69 @@ impl Job<'_> {
         }
     }
 
-    fn attempts(
+    /// With its compile caches being served.
+    fn attempts_with_caches(
         &self,
         image: Option<&Checkout>,
         given: &Provisions,
         log: &mut dyn Write,
     ) -> Result<Checkout, Failure> {
-        let spec = &self.step.spec;
-        let caches = self.run_mounts().iter().filter_map(|mount| match mount {
-            RunMount::Cache { id, access, .. } => Some(self.cache_name(id, *access)),
-            _ => None,
+        let veto = |file: &Path| given.secrets.veto(file, Path::new(""));
+        let server = Server::new(
+            given.endpoint.prefix.clone(),
+            self.entry_caches(given.toolchain)?,
+            &veto,
+            self.warn,
+        );
+        let listener = given.listener.as_ref().map(TcpListener::try_clone).transpose()?;
+        let (built, used) = server.during(|serve| {
+            listener.into_iter().for_each(serve);
+            self.attempts(
+                image,
+                given,
+                &Launcher { host: self.host, cancel: self.cancel, serve },
+                log,
+            )
         });
-        // In one order everywhere, so that no two steps wait for each other.
-        let turns = caches
-            .collect::<BTreeSet<_>>()
-            .into_iter()
-            .map(|name| self.store.lock_upstream(&name, self.cancel));
-        let _turns = turns.collect::<Result<Vec<_>, _>>()?;
-        let launcher = Launcher { host: self.host, cancel: self.cancel };
+        for (tool, _) in used.iter().filter(|(_, used)| {
+            built.is_ok() && self.action.is_none() && used.hits + used.misses + used.written == 0
+        }) {
+            (self.warn)(format!(
+                "`{}` asked its {} cache for nothing; check that its script uses that tool",
+                self.name,
+                tool.name()
+            ));
+        }
+        (self.report_caches)(used.into_iter().map(|(tool, used)| (tool.name(), used)).collect());
+        built
+    }
+
+    fn attempts(
+        &self,
+        image: Option<&Checkout>,
+        given: &Provisions,
+        launcher: &Launcher,
+        log: &mut dyn Write,
+    ) -> Result<Checkout, Failure> {
+        let spec = &self.step.spec;
         let mut retries = 0;
         loop {
             let scratch = self.store.scratch()?;
             let floor = Floor { path: scratch.path(), confinement: self.confinement };
+            let lent = self.lend(&given.folder_caches, image, &floor)?;
+            let caches = [&*lent.mounts, &given.cache_mounts].concat();
             let request = match image {
-                Some(image) => self.request_in_image(image, &floor, given)?,
-                None => self.request_on_host(&floor, given)?,
+                Some(image) => self.request_in_image(image, &floor, given, &caches)?,
+                None => self.request_on_host(&floor, given, &caches)?,
             };
-            let message = match launcher.run(&request, spec.timeout, log)? {
+            let served_port = given.endpoint.port_inside;
+            let request =
+                Request { kept: lent.kept(), times: lent.times.clone(), served_port, ..request };
+            let ending = launcher.run(&request, spec.timeout, log)?;
+            if ending != Ending::NeverStarted {
+                self.take_back(&lent, &floor, &given.secrets);
+            }
+            let message = match ending {
                 Ending::Exited(0) => return self.capture(scratch.path(), image, &given.secrets),
                 Ending::Exited(137) => {
                     "its script was killed (exit status 137), perhaps for lack of memory".into()
@@ -258,7 +360,9 @@ impl Job<'_> {
                 Ending::TimedOut(after) => {
                     format!("it timed out after {after:?}; raise its `timeout`")
                 }
-                Ending::Cancelled => return Err(mlb_store::Error::Cancelled.into()),
+                Ending::Cancelled | Ending::NeverStarted => {
+                    return Err(mlb_store::Error::Cancelled.into());
+                }
             };
             if retries == spec.retries {
                 return Err(Failure::new(message));
@@ -273,10 +377,14 @@ impl Job<'_> {
     fn unkeyed_env(&self, given: &Provisions) -> BTreeMap<String, String> {
         let passed = self.step.spec.pass_env.iter();
         let mut env = given.network.env.clone();
+        if self.confinement == Confinement::None && self.share.gpus == 0 {
+            env.extend(Gpus::hiding());
+        }
         env.extend(
             passed.filter_map(|passed| Some((passed.name.clone(), passed.value_on(self.host)?))),
         );
         env.extend(given.secrets.env.clone());
+        env.extend(given.cache_env.clone());
         env.insert("MLB_CPUS".into(), self.share.cpus.to_string());
         env.insert("MLB_MEMORY".into(), self.share.memory.to_string());
         env
@@ -306,7 +414,7 @@ impl Job<'_> {
         secrets: &Secrets,
     ) -> Result<Checkout, Failure> {
         let (folder, image) = (&scratch.join(OUTPUT), image.filter(|_| self.step.view.is_image()));
-        let wardrobe = image.map(|_| Wardrobe::load(&scratch.join(WARDROBE))).transpose()?;
+        let wardrobe = image.map(|_| Wardrobe::load(&wardrobe_of(folder))).transpose()?;
         let metadata = match (wardrobe.as_ref().zip(image), self.ids) {
             (None, _) => Metadata::Plain,
             (Some((wardrobe, image)), Ids::One) => {
@@ -317,15 +425,13 @@ impl Job<'_> {
         };
         let globs = &self.step.spec.exclude;
         let exclude = |path: &Path, is_folder| globs.matches(path, is_folder);
-        let veto = |path: &Path| {
-            let found = secrets.found_in(&folder.join(path), path)?;
-            Ok(found.map(|name| format!("it holds the secret {name}; remove or `exclude` it")))
-        };
+        let veto = |path: &Path| secrets.veto(&folder.join(path), path);
         Ok(self.store.capture(&Capture {
             folder,
             base: image.or(self.materials.base.as_ref()).map(|base| &base.tree),
             is_overlay: self.confinement == Confinement::Namespaces,
             metadata,
+            keeps_times: false,
             exclude: (!globs.is_empty()).then_some(&exclude),
             veto: (!secrets.is_empty()).then_some(&veto),
             similar: &self.similar,

@@ -44,7 +44,12 @@ impl Job<'_> {
         OwnFolders { home, tmp, build, script, extras }
     }
 
-    pub(super) fn request_on_host(&self, floor: &Floor, given: &Provisions) -> io::Result<Request> {
+    pub(super) fn request_on_host(
+        &self,
+        floor: &Floor,
+        given: &Provisions,
+        caches: &[Mount],
+    ) -> io::Result<Request> {
         let (spec, view, own) = (&self.step.spec, &self.step.view, self.own_folders());
         let trees = self.tree_mounts(floor, |_| None)?;
         let (shown, host_paths) = self.shown_of_host(&given.network, &trees)?;
@@ -96,6 +101,7 @@ impl Job<'_> {
             gpus.into_iter().filter(|mount| !(is_system(&mount.target) && mount.target.exists())),
         );
         mounts.extend(trees);
+        mounts.extend_from_slice(caches);
         mounts.extend(given.secrets.mounts(Access::roots(0o400)));
         mounts.push(Mount::file(&own.script, spec.run.as_str()));
         Ok(Request {
@@ -108,6 +114,7 @@ impl Job<'_> {
                 .into(),
             env,
             command: ["/bin/bash", "-euo", "pipefail", &own.script].map(String::from).into(),
+            ..Request::default()
         })
     }
 

@@ -130,8 +130,14 @@ impl Secrets {
         self.values.is_empty()
     }
 
+    /// A reason not to store a file.
+    pub(super) fn veto(&self, path: &Path, relative: &Path) -> io::Result<Option<String>> {
+        let found = if self.is_empty() { None } else { self.found_in(path, relative)? };
+        Ok(found.map(|name| format!("it holds the secret {name}; remove or `exclude` it")))
+    }
+
     /// The name of a secret that is in a file's `relative` path or content, or in a symlink's target.
-    pub(super) fn found_in(&self, path: &Path, relative: &Path) -> io::Result<Option<&str>> {
+    fn found_in(&self, path: &Path, relative: &Path) -> io::Result<Option<&str>> {
         let search = |bytes: &[u8]| {
             let mut distinctive =
                 self.values.iter().filter(|(_, value)| value.len() >= DISTINCTIVE);

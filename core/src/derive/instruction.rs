@@ -8,20 +8,18 @@ use mlb_store::{Derivation, FileId, Node as Entry, Output, Store, TreeId, redact
 
 use crate::Failure;
 use crate::dockerfile::action::{Action, Item, RunMount};
+use crate::dockerfile::looks_secret;
 use crate::dockerfile::select::select;
 use crate::plan::instruction::{DOCKERIGNORE, Part, Reading};
 use crate::plan::{Node, NodeId, Work};
 use crate::sandbox::Access;
 
-/// People pass tokens as `ARG`s, though they should not.
-pub(crate) fn looks_secret(name: &str) -> bool {
-    let name = name.to_uppercase();
-    ["TOKEN", "SECRET", "PASSW", "CREDENTIAL", "_KEY"].iter().any(|word| name.contains(word))
-}
-
 /// It tells values apart without showing what may be a secret.
-fn discreet(name: &str, value: &str) -> String {
-    let shown = if looks_secret(name) { "***".into() } else { redact(value) };
+fn discreet(part: &Part, name: &str, value: &str) -> String {
+    let masked = || {
+        part.chain.arguments.tokens().fold(redact(value), |text, token| text.replace(token, "***"))
+    };
+    let shown = if looks_secret(name) { "***".into() } else { masked() };
     if shown == value { shown } else { format!("{shown} {}", FileId::of(value.as_bytes())) }
 }
 
@@ -40,13 +38,17 @@ pub(super) fn add<'o>(
             Work::Path(_) => selection(store, tree, reading, &pattern)?.to_string(),
             _ => format!("{tree} {}", reading.context_at.as_deref().unwrap_or("-")),
         };
+        if let Some(ignore) = &reading.own_ignore {
+            facts.set(DOCKERIGNORE, FileId::of(ignore.as_bytes()));
+        }
         facts.set(format!("files {pattern}: {position}"), format!("{} {digest}", origin.kind()));
     }
     match action {
         Action::Configure(config) => {
             for (member, json) in config.members() {
-                facts.set(format!("config {member}"), json);
+                facts.set(format!("config {member}"), discreet(part, "", &json));
             }
+            facts.set("gives config", part.is_last);
         }
         Action::MakeFolder { path, user } => {
             facts.set("workdir", path);
@@ -61,21 +63,20 @@ pub(super) fn add<'o>(
                     Item::Files { unpacks, .. } => {
                         facts.set(format!("unpack: {position}"), unpacks)
                     }
-                    Item::Text { name, content } => {
-                        facts.set(format!("heredoc {name}: {position}"), discreet("", content))
-                    }
+                    Item::Text { name, content } => facts
+                        .set(format!("heredoc {name}: {position}"), discreet(part, "", content)),
                 }
             }
         }
         Action::Run(run) => {
             facts.set(
                 "run",
-                discreet("", &serde_json::json!([run.command, run.program]).to_string()),
+                discreet(part, "", &serde_json::json!([run.command, run.program]).to_string()),
             );
             facts.set("user", &run.user);
             facts.set("workdir", &run.workdir);
             for (name, value) in &run.env {
-                facts.set(format!("env {name}"), discreet(name, value));
+                facts.set(format!("env {name}"), discreet(part, name, value));
             }
             for (position, mount) in run.mounts.iter().enumerate() {
                 facts.set(format!("mounts: {position}"), describe(mount));

@@ -6,7 +6,6 @@ use std::collections::BTreeSet;
 
 use mlb_store::{Derivation, FileId, Output, Store};
 
-pub(crate) use self::instruction::looks_secret;
 use crate::Failure;
 use crate::dockerfile::action::Action;
 use crate::host::gpus::Gpus;

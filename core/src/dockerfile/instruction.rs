@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::lines::{Heredoc, Statement, heredoc_marker};
+use super::lines::{Heredoc, Statement, heredoc_marker, json_list};
 use super::words;
 use crate::mistake::{Checked, Mistake, Span};
 
@@ -92,8 +92,11 @@ impl Instruction {
     pub(super) fn parse(statement: Statement, escape: char) -> Checked<Self> {
         const MAX_SUMMARY: usize = 60;
         let first_line = statement.heredocs.first().and_then(|heredoc| heredoc.raw.lines().next());
+        let from = statement.flags.iter().filter(|(name, _)| name == "from");
+        let from: String =
+            from.filter_map(|(_, stage)| Some(format!("--from={}", stage.as_ref()?))).collect();
         let text = format!(
-            "{} {} {}",
+            "{} {from} {} {}",
             statement.keyword,
             statement.arguments,
             first_line.unwrap_or_default()
@@ -192,10 +195,7 @@ impl Parser {
             _ => Kind::Maintainer,
         };
         match self.statement.flags.first() {
-            Some((name, _)) => Err(unsupported(
-                &format!("{keyword} --{name}"),
-                "check its spelling, or do without it",
-            )),
+            Some((name, _)) => Err(unsupported(&format!("{keyword} --{name}"), "do without it")),
             None => Ok(kind),
         }
     }
@@ -394,8 +394,7 @@ fn assignment(word: &str) -> (String, Option<String>) {
 
 /// What is not a JSON list of strings is for the shell.
 fn command_line(arguments: &str) -> CommandLine {
-    serde_json::from_str(arguments)
-        .map_or_else(|_| CommandLine::Shell(arguments.into()), CommandLine::Exec)
+    json_list(arguments).map_or_else(|| CommandLine::Shell(arguments.into()), CommandLine::Exec)
 }
 
 /// Of a duration as Go writes it.

@@ -66,7 +66,7 @@ pub(super) fn statements(text: &str) -> Checked<(Vec<Statement>, char)> {
         }
         let mut statement = split(joined.trim(), first, escape);
         if matches!(statement.keyword.as_str(), "RUN" | "COPY" | "ADD")
-            && !is_json(&statement.arguments)
+            && json_list(&statement.arguments).is_none()
         {
             read_heredocs(&mut statement, &mut rest)?;
         }
@@ -75,8 +75,16 @@ pub(super) fn statements(text: &str) -> Checked<(Vec<Statement>, char)> {
     Ok((statements, escape))
 }
 
-fn is_json(arguments: &str) -> bool {
-    serde_json::from_str::<Vec<String>>(arguments).is_ok()
+/// The exec form, which a comment may follow.
+pub(super) fn json_list(arguments: &str) -> Option<Vec<String>> {
+    let mut values = serde_json::Deserializer::from_str(arguments).into_iter();
+    let list = values.next()?.ok()?;
+    arguments[values.byte_offset()..]
+        .trim_start()
+        .chars()
+        .next()
+        .is_none_or(|next| next == '#')
+        .then_some(list)
 }
 
 /// They stand in the very first lines, as `# name=value`.

@@ -18,6 +18,7 @@ use self::words::Expander;
 use crate::mistake::{Checked, Mistake};
 
 const MAX_INSTRUCTIONS: usize = 1000;
+const MAX_STAGES: usize = 200;
 
 pub(crate) struct Stage {
     pub(crate) name: Option<String>,
@@ -39,6 +40,12 @@ pub(crate) struct Arguments {
     escape: char,
 }
 
+/// People pass tokens as `ARG`s, though they should not.
+pub(crate) fn looks_secret(name: &str) -> bool {
+    let name = name.to_uppercase();
+    ["TOKEN", "SECRET", "PASSW", "CREDENTIAL", "_KEY"].iter().any(|word| name.contains(word))
+}
+
 fn misread(why: String) -> Mistake {
     Mistake::new(why, "correct it, or put a backslash before a character that is meant as it is")
 }
@@ -55,6 +62,12 @@ impl Dockerfile {
             let instruction = Instruction::parse(statement, escape)?;
             match (&instruction.kind, file.stages.last_mut()) {
                 (Kind::From { name, .. }, _) => {
+                    if file.stages.len() == MAX_STAGES {
+                        return Err(instruction.mistake(
+                            format!("a Dockerfile may have {MAX_STAGES} stages at most"),
+                            "join some of them",
+                        ));
+                    }
                     file.stages
                         .push(Stage { name: name.clone(), instructions: vec![instruction.into()] });
                 }
@@ -127,6 +140,14 @@ impl Dockerfile {
 }
 
 impl Arguments {
+    /// The given values that must reach no record or log. A very short one is a switch.
+    pub(crate) fn tokens(&self) -> impl Iterator<Item = &String> {
+        self.given
+            .iter()
+            .filter(|(name, value)| looks_secret(name) && value.len() > 5)
+            .map(|(_, value)| value)
+    }
+
     fn expand(&self, word: &str, instruction: &Instruction) -> Checked<String> {
         let value_of = |name: &str| self.global.get(name).cloned();
         let expanded =

@@ -140,10 +140,7 @@ pub(super) fn parse(written: &str, state: &State) -> Checked<RunMount> {
         }
     };
     match options.0.keys().next() {
-        Some(name) => Err(unsupported(
-            &format!("`{name}` on a {kind} mount"),
-            "check its spelling, or do without it",
-        )),
+        Some(name) => Err(unsupported(&format!("`{name}` on a {kind} mount"), "do without it")),
         None => Ok(mount),
     }
 }

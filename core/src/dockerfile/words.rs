@@ -13,6 +13,7 @@ const MAX_WORD: usize = 128 << 10;
 const MAX_NESTING: usize = 32;
 /// Patterns are tried on every part of a value.
 const MAX_EDITED: usize = 1024;
+const MAX_PATTERN: usize = 100;
 
 /// Cuts at white space outside quotes, and leaves each word as it is written.
 pub(super) fn split(text: &str, escape: char) -> impl Iterator<Item = &str> {
@@ -165,8 +166,10 @@ fn edit(
     pattern: &str,
     with: &str,
 ) -> Result<String, String> {
-    if value.len().max(pattern.len()) > MAX_EDITED {
-        return Err(format!("patterns work on values of up to {MAX_EDITED} bytes"));
+    if value.len() > MAX_EDITED || pattern.len() > MAX_PATTERN {
+        return Err(format!(
+            "a pattern may have {MAX_PATTERN} bytes, and the value that it changes {MAX_EDITED}"
+        ));
     }
     // Here a slash is like any other character, and there are no classes.
     let flat = |text: &str| text.replace('/', "\0");
@@ -187,10 +190,10 @@ fn edit(
             let (mut edited, mut done) = (String::new(), 0);
             for &start in &cuts {
                 let is_due = start >= done && (is_twice || done == 0);
-                let mut ends = cuts.iter().rev().filter(|end| is_due && **end > start);
-                if let Some(&end) = ends.find(|end| fits(&value[start..**end])) {
+                let len = is_due.then(|| wildcard.longest_start(&flat(&value[start..]), |_| true));
+                if let Some(len @ 1..) = len.flatten() {
                     edited.extend([&value[done..start], with]);
-                    done = end;
+                    done = start + len;
                 }
             }
             edited + &value[done..]

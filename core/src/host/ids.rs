@@ -23,7 +23,7 @@ pub(crate) struct Range {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Ids {
     One,
-    /// The caller is root, and each of its ids stands for itself.
+    /// The caller is root, and has all ids.
     Own([Vec<Range>; 2]),
     /// The caller stands for root, and its subordinate ids for the rest.
     Subordinate([Vec<Range>; 2]),
@@ -44,6 +44,8 @@ impl Ids {
         if is_root_with(CapabilitySet::SETUID | CapabilitySet::SETGID | CapabilitySet::CHOWN) {
             let own =
                 ["/proc/self/uid_map", "/proc/self/gid_map"].map(|path| own_ranges(&read(path)));
+            let [uids, gids] = own;
+            let own = [uids, with_root_as(getegid().as_raw(), gids)];
             return if own.iter().all(|ranges| is_enough(ranges)) {
                 Self::Own(own)
             } else {
@@ -102,6 +104,28 @@ fn own_ranges(map: &str) -> Vec<Range> {
         _ => None,
     };
     map.lines().filter_map(range).collect()
+}
+
+/// The store's files have the caller's group, so that changes places with group 0.
+fn with_root_as(own: u32, ranges: Vec<Range>) -> Vec<Range> {
+    if own == 0 {
+        return ranges;
+    }
+    let mut swapped = vec![
+        Range { inside: 0, outside: own, count: 1 },
+        Range { inside: own, outside: 0, count: 1 },
+    ];
+    for Range { inside, count, .. } in ranges {
+        let end = inside.saturating_add(count);
+        let parts = [inside.max(1)..end.min(own), inside.max(own.saturating_add(1))..end];
+        let parts = parts.into_iter().filter(|part| !part.is_empty());
+        swapped.extend(parts.map(|part| Range {
+            inside: part.start,
+            outside: part.start,
+            count: part.end - part.start,
+        }));
+    }
+    swapped
 }
 
 fn subordinate_ranges(file: &str, names: &[String], own: u32) -> Vec<Range> {

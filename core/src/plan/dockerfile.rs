@@ -49,8 +49,8 @@ struct ContextFolder {
 
 enum BuildContext {
     Folder(ContextFolder),
-    /// A source or step, and a folder in it.
-    Tree(String, String),
+    /// A source or step, a folder in it, and the text of the Dockerfile's own `.dockerignore`.
+    Tree(String, String, Option<String>),
 }
 
 struct Unfolder<'a, 'p, 's> {
@@ -64,6 +64,7 @@ struct Unfolder<'a, 'p, 's> {
     arguments: &'a Arc<Arguments>,
     context: BuildContext,
     stages: HashMap<usize, Unfolded<'a>>,
+    unused_bases: Vec<&'a Text>,
 }
 
 impl Planner<'_> {
@@ -125,10 +126,20 @@ impl Planner<'_> {
             arguments,
             context,
             stages,
+            unused_bases: own.bases.iter().map(|(base, _)| base).collect(),
         };
         let tip = unfolder.stage(last, true).map_err(in_file)?.tip;
+        let Unfolder { context, unused_bases, .. } = unfolder;
+        let unused = |base: &Text| {
+            format!(
+                "nothing that `{}` builds is named {}, so its stand-in is not used",
+                name.text, base.text
+            )
+        };
+        let warnings: Vec<_> = unused_bases.into_iter().map(unused).collect();
+        self.warnings.extend(warnings);
         if let BuildContext::Folder(ContextFolder { path, ignore, node: Some(node), wanted }) =
-            unfolder.context
+            context
             && let Work::Path(source) = &mut self.nodes[node].work
         {
             source.rules = Rules::Docker(ContextRules::new(&path, ignore, wanted));
@@ -142,10 +153,12 @@ impl Planner<'_> {
         own: &DockerfileSpec,
         dockerfile: &Path,
     ) -> Checked<BuildContext> {
+        let own_ignore = dockerfile.with_added_extension(&DOCKERIGNORE[1..]);
         if let Some((tree, inside)) =
             own.context_tree().filter(|(tree, _)| self.recipe.is_other(&tree.text, name))
         {
-            return Ok(BuildContext::Tree(tree.text, inside.into()));
+            let ignore = own_ignore.is_file().then(|| RecipeFile::read(&own_ignore)).transpose()?;
+            return Ok(BuildContext::Tree(tree.text, inside.into(), ignore.map(|file| file.text)));
         }
         let written = own.context.as_ref().unwrap_or(&own.file);
         let path = match &own.context {
@@ -158,7 +171,7 @@ impl Planner<'_> {
                 "name a folder, or a source",
             )
         })?;
-        let files = [dockerfile.with_added_extension(&DOCKERIGNORE[1..]), path.join(DOCKERIGNORE)];
+        let files = [own_ignore, path.join(DOCKERIGNORE)];
         let mut ignore = Dockerignore::default();
         if let Some(file) = files.iter().find(|file| file.is_file()) {
             ignore = Dockerignore::parse(&RecipeFile::read(file)?.text)
@@ -202,6 +215,7 @@ impl<'a> Unfolder<'a, '_, '_> {
                 chain: chain.clone(),
                 len: first + ordinal + 1,
                 closes: false,
+                is_last: is_closed,
                 origins,
                 is_run,
             };
@@ -209,7 +223,8 @@ impl<'a> Unfolder<'a, '_, '_> {
         }
         if (is_last && !is_closed) || tip.is_none() {
             let (len, origins) = (chain.instructions.len(), BTreeMap::new());
-            let part = Part { chain: chain.clone(), len, closes: true, origins, is_run: false };
+            let part =
+                Part { chain: chain.clone(), len, closes: true, is_last, origins, is_run: false };
             let name = (!is_last).then(|| stage.instructions[0].line.to_string());
             tip = self.add_part(part, tip, name, position.to_string());
         }
@@ -248,6 +263,7 @@ impl<'a> Unfolder<'a, '_, '_> {
             base.text == name
                 || (reference.is_some() && Reference::parse(&base.text).ok() == reference)
         };
+        self.unused_bases.retain(|base| !is_meant(base));
         let stand_in = self
             .own
             .bases
@@ -316,16 +332,21 @@ impl<'a> Unfolder<'a, '_, '_> {
                 Some(self.add_pinned(&name, Declared::Git(source))?)
             }
         };
-        Ok(node.map(|node| Reading { node, context_at: None }))
+        Ok(node.map(|node| Reading { node, context_at: None, own_ignore: None }))
     }
 
     fn read_context(&mut self, written: &str) -> Checked<Option<Reading>> {
         let folder = match &mut self.context {
             _ if self.planner.is_pinning => return Ok(None),
             BuildContext::Folder(folder) => folder,
-            BuildContext::Tree(name, inside) => {
-                let (name, context_at) = (name.clone(), Some(inside.clone()));
-                return Ok(self.definition(&name)?.map(|node| Reading { node, context_at }));
+            BuildContext::Tree(name, inside, ignore) => {
+                let (name, context_at, own_ignore) =
+                    (name.clone(), Some(inside.clone()), ignore.clone());
+                return Ok(self.definition(&name)?.map(|node| Reading {
+                    node,
+                    context_at,
+                    own_ignore,
+                }));
             }
         };
         let pattern = PathPattern::new(written).ok().filter(|_| !written.contains(UNKNOWN));
@@ -370,7 +391,7 @@ impl<'a> Unfolder<'a, '_, '_> {
                 Draft::part_of(self.name, "context", self.values, Work::Path(Box::new(source)));
             folder.node = Some(self.planner.add_node(self.scope, draft));
         }
-        Ok(folder.node.map(|node| Reading { node, context_at: None }))
+        Ok(folder.node.map(|node| Reading { node, context_at: None, own_ignore: None }))
     }
 
     fn add_pinned(&mut self, name: &str, declared: Declared) -> Checked<NodeId> {

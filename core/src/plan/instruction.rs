@@ -29,6 +29,8 @@ pub(crate) struct Reading {
     pub(crate) node: NodeId,
     /// For a context that is a source or step: its folder there, whose `.dockerignore` has yet to be applied.
     pub(crate) context_at: Option<String>,
+    /// In place of that, the text of the one beside the Dockerfile.
+    pub(crate) own_ignore: Option<String>,
 }
 
 pub(crate) struct Part {
@@ -37,6 +39,8 @@ pub(crate) struct Part {
     pub(crate) len: usize,
     /// It gives the stage its config. Only then does a `RUN` not depend on a `LABEL` above it.
     pub(crate) closes: bool,
+    /// Its output is the image, and so has the config.
+    pub(crate) is_last: bool,
     pub(crate) origins: BTreeMap<Origin, Reading>,
     pub(crate) is_run: bool,
 }

@@ -1,6 +1,7 @@
 //! From a recipe and a call to the graph of what the targets need.
 
 mod dockerfile;
+pub(crate) mod given;
 pub(crate) mod instruction;
 mod layers;
 pub(crate) mod locking;
@@ -15,12 +16,14 @@ use std::path::{Path, PathBuf};
 use mlb_fetchers::PathSource;
 use mlb_store::StepLabel;
 
+use self::given::Given;
 use self::instruction::Part;
 use self::locking::Locking;
 use self::planner::Planner;
 use self::scope::Probes;
 use self::source::Pinned;
 use self::view::View;
+use crate::caches::AllSettings;
 use crate::host::Host;
 use crate::host::gpus::Gpus;
 use crate::host::tools::Toolbox;
@@ -47,6 +50,8 @@ pub struct Request {
     pub update: Option<Vec<String>>,
     /// Refuse to add a pin.
     pub locked: bool,
+    /// Steps to take as another job built them.
+    pub given: Given,
 }
 
 pub(crate) struct Step {
@@ -170,6 +175,7 @@ pub struct Plan {
     pub(crate) also_wanted: Vec<NodeId>,
     pub(crate) toolbox: Toolbox,
     pub(crate) gpus: Gpus,
+    pub(crate) caches: AllSettings,
     pub(crate) locking: Locking,
     pub(crate) project: PathBuf,
     pub sharing: Sharing,
@@ -193,25 +199,38 @@ impl Plan {
                 request.targets.iter().map(|name| recipe.position(name)).collect::<Checked<_>>()?;
             planner.add_matrix(&request.params, &request.matrix, &named)?;
         }
-        let Planner { nodes, targets, locking, sharing, mut warnings, .. } = planner;
+        let Planner { nodes, targets, locking, sharing, caches, mut warnings, .. } = planner;
         locking.check(&nodes)?;
-        let declared = nodes.iter().filter_map(Node::step).flat_map(|step| &step.spec.tools);
+        // A given step's tools are those that its tree links to, which only its users on the host need.
+        let real =
+            || nodes.iter().filter_map(Node::step).filter(|step| step.spec.promise.is_none());
+        let seen =
+            real().filter(|step| step.view.image().is_none()).flat_map(|step| step.view.visible());
+        let declared =
+            real().chain(seen.filter_map(|id| nodes[id].step())).flat_map(|step| &step.spec.tools);
         let toolbox = Toolbox::examine(declared, host, &recipe.folder)?;
         warnings.extend(toolbox.warnings());
         let gpus = gpus_for(&nodes, host)?;
         warnings.extend(gpus.warning());
+        let host_folders: Vec<_> = caches
+            .values()
+            .filter_map(|cache| mlb_store::resolve(cache.path.as_ref()?).ok())
+            .collect();
         let (project, warnings) = (recipe.folder.clone(), warnings.into_iter().collect());
-        Ok(Self {
+        let mut plan = Self {
             nodes,
             targets,
             also_wanted: Vec::new(),
             toolbox,
             gpus,
+            caches,
             locking,
             project,
             sharing,
             warnings,
-        })
+        };
+        host_folders.iter().for_each(|folder| plan.leave_out(folder));
+        Ok(plan)
     }
 
     /// Keeps a canonical path that mlb writes to out of every `path` source.

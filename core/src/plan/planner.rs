@@ -6,12 +6,14 @@ use std::path::PathBuf;
 use mlb_fetchers::Declared;
 use mlb_store::{FileId, StepLabel};
 
+use super::given::Given;
 use super::locking::{self, Locking};
 use super::scope::{Probes, Scope};
 use super::source::{self, Content, Pinned};
 use super::view::View;
 use super::{Axis, Node, NodeId, Request, Step, Work};
-use crate::derive::looks_secret;
+use crate::caches::AllSettings;
+use crate::dockerfile::looks_secret;
 use crate::host::{Host, machine};
 use crate::mistake::{Checked, Mistake};
 use crate::recipe::sharing::Sharing;
@@ -95,6 +97,8 @@ pub(super) struct Planner<'a> {
     /// Entries of a matrix share a node that uses none of the params in which they differ.
     ids: HashMap<(String, BTreeMap<String, String>), NodeId>,
     pub(super) sharing: Sharing,
+    pub(super) caches: AllSettings,
+    given: &'a Given,
     pub(super) warnings: BTreeSet<String>,
     /// Only sources are planned.
     pub(super) is_pinning: bool,
@@ -109,11 +113,11 @@ pub(super) struct Planner<'a> {
 impl<'a> Planner<'a> {
     pub(super) fn new(
         recipe: &'a Recipe,
-        request: &Request,
+        request: &'a Request,
         host: &'a Host,
         probes: &'a Probes,
     ) -> Checked<Self> {
-        let (nodes, targets, ids, sharing, warnings, project, axes, call_args, unfolding) =
+        let (nodes, targets, ids, sharing, caches, warnings, project, axes, call_args, unfolding) =
             Default::default();
         let (locking, is_pinning) = (Locking::new(recipe, request)?, request.all_sources);
         Ok(Self {
@@ -125,6 +129,8 @@ impl<'a> Planner<'a> {
             targets,
             ids,
             sharing,
+            caches,
+            given: &request.given,
             warnings,
             is_pinning,
             project,
@@ -199,6 +205,12 @@ impl<'a> Planner<'a> {
                 ));
             }
             self.project = settings.name;
+            for (name, mut cache) in settings.caches {
+                cache.path = cache
+                    .path
+                    .map(|path| self.host.locate(&path.to_string_lossy(), &recipe.folder));
+                self.caches.insert(name, cache);
+            }
             self.axes = matrix.iter().map(|(name, _)| name.clone()).collect();
             let ids = self.add_definitions(&mut scope, &roots)?;
             let names = roots.iter().map(|root| recipe.definitions[*root].name.text.as_str());
@@ -222,16 +234,26 @@ impl<'a> Planner<'a> {
     ) -> Checked<HashMap<&'a str, NodeId>> {
         let recipe = self.recipe;
         let mut needed = order::dependencies_first(recipe, roots, |definition| {
-            scope.read(|reader| definition.read(reader))
+            let name = &definition.name;
+            match self.given.find(name, scope.given())?.filter(|_| definition.is_step) {
+                Some(given) => Ok((
+                    Spec::Step(Box::new(given.spec(name, self.given)?)),
+                    (BTreeSet::new(), given.params.clone()),
+                )),
+                None => scope.read(|reader| definition.read(reader)).map(|(spec, used)| {
+                    let params = scope.values(&used);
+                    (spec, (used, params))
+                }),
+            }
         })?;
         // A Dockerfile has pins of its own, whatever it stands on.
         if self.is_pinning && roots.iter().any(|root| recipe.definitions[*root].is_step) {
             needed.retain(|(position, ..)| roots.contains(position));
         }
         let mut ids: HashMap<&str, NodeId> = HashMap::new();
-        for (position, spec, used) in needed {
+        for (position, spec, (used, params)) in needed {
             let name = &recipe.definitions[position].name;
-            let values = Values { params: scope.values(&used), is_fixed: used.is_empty() };
+            let values = Values { is_fixed: used.is_empty() && params.is_empty(), params };
             let work = match spec {
                 Spec::Source(spec) => self.source(*spec, &ids)?,
                 Spec::Step(mut spec) => match spec.dockerfile.take() {
@@ -265,7 +287,16 @@ impl<'a> Planner<'a> {
         let Draft { name, definition, label, values: Values { mut params, mut is_fixed }, work } =
             draft;
         for dependency in work.dependencies().map(|id| &self.nodes[id]) {
-            params.extend(dependency.params.clone());
+            for (param, value) in &dependency.params {
+                if params.insert(param.clone(), value.clone()).is_some_and(|own| {
+                    mlb_store::redact(&own) != mlb_store::redact(value) && value != "***"
+                }) {
+                    self.warnings.insert(format!(
+                        "--from has `{}` for another `{param}` than `{name}` uses; set it with -p",
+                        dependency.name
+                    ));
+                }
+            }
             is_fixed &= dependency.is_fixed;
         }
         // Two downloads of a Dockerfile may differ only in what their names do not show.

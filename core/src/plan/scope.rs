@@ -128,6 +128,11 @@ impl<'a> Scope<'a> {
         Ok((value, used))
     }
 
+    /// The params that the call sets.
+    pub(super) fn given(&self) -> &BTreeMap<&'a str, &'a str> {
+        &self.given
+    }
+
     /// The params among `used`, with their values.
     pub(super) fn values(&self, used: &BTreeSet<Variable>) -> BTreeMap<String, String> {
         let params =

@@ -2,13 +2,23 @@
 
 use std::path::PathBuf;
 
+use mlb_store::Isolation;
 use rustix::thread::CapabilitySet;
 
 use super::context::Context;
 use crate::Failure;
 use crate::host::ids::{Ids, is_root_with};
 use crate::sandbox::layout::HOW_TO_ALLOW_NAMESPACES;
-use crate::sandbox::{Confinement, Launcher, Request};
+use crate::sandbox::{Confinement, Ending, Launcher, Request};
+
+impl From<Confinement> for Isolation {
+    fn from(confinement: Confinement) -> Self {
+        match confinement {
+            Confinement::Namespaces => Self::Namespaces,
+            Confinement::None => Self::Unconfined,
+        }
+    }
+}
 
 impl Context<'_> {
     pub(super) fn ids(&self) -> &Ids {
@@ -25,8 +35,9 @@ impl Context<'_> {
         }
         let scratch = self.store.scratch()?;
         let trial = Request { scratch: scratch.path().into(), ..Request::default() };
-        let launcher = Launcher { host: self.host, cancel: self.cancel };
+        let launcher = Launcher { host: self.host, cancel: self.cancel, serve: &drop };
         match (launcher.run(&trial, None, &mut std::io::sink()), self.options.confinement) {
+            (Ok(Ending::NeverStarted), _) => Err(mlb_store::Error::Cancelled.into()),
             (Ok(_), _) => Ok(Confinement::Namespaces),
             (Err(denial), Some(_)) => Err(Failure::new(format!(
                 "{denial}, and the sandbox is required; {HOW_TO_ALLOW_NAMESPACES}"
@@ -43,9 +54,9 @@ impl Context<'_> {
     /// Why no script can run in an image here, if none can.
     pub(super) fn refusal_of_images(&self) -> Option<Failure> {
         let is_unconfined = matches!(self.confinement(), Ok(Confinement::None));
-        (is_unconfined && !is_root_with(CapabilitySet::SYS_CHROOT)).then(|| {
+        (is_unconfined && !is_root_with(CapabilitySet::SYS_CHROOT | CapabilitySet::MKNOD)).then(|| {
             Failure::new(format!(
-                "it runs in an image, which without namespaces takes root with CAP_SYS_CHROOT. Run mlb as the \
+                "it runs in an image, which without namespaces takes root with CAP_SYS_CHROOT and CAP_MKNOD. Run mlb as the \
                  container's root, or take the result from a remote; or else {HOW_TO_ALLOW_NAMESPACES}"
             ))
         })

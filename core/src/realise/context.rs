@@ -1,7 +1,7 @@
 //! What the threads of a run share.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, UNIX_EPOCH};
 
 use mlb_fetchers::Fetcher;
@@ -14,6 +14,7 @@ use super::converge::Adoptions;
 use super::pins::Pins;
 use super::state::{Binding, Resolved};
 use super::{Event, Options};
+use crate::build::CacheUses;
 use crate::derive::HostFacts;
 use crate::host::ids::Ids;
 use crate::host::system::System;
@@ -54,6 +55,8 @@ pub(super) struct Context<'a> {
     /// What the remotes have answered, so that no key is asked for twice.
     pub(super) asked: Mutex<HashMap<Key, Option<Sealed<BuildResult>>>>,
     troubles: Mutex<Troubles>,
+    pub(super) cache_uses: Mutex<HashMap<NodeId, CacheUses>>,
+    pub(super) unpushed_snapshots: Mutex<Vec<Arc<Sealed<BuildResult>>>>,
     // A run with nothing to do needs none of these.
     pub(super) ids: OnceLock<Ids>,
     pub(super) confinement: OnceLock<Result<Confinement, Failure>>,
@@ -75,6 +78,7 @@ impl<'a> Context<'a> {
     ) -> Self {
         let (pins, asked, troubles, ids, confinement, pool, system, packages, histories) =
             Default::default();
+        let (cache_uses, unpushed_snapshots) = Default::default();
         let fetcher = Fetcher::new(store, &host.env, &plan.project, options.offline, cancel);
         Self {
             plan,
@@ -88,6 +92,8 @@ impl<'a> Context<'a> {
             pins,
             asked,
             troubles,
+            cache_uses,
+            unpushed_snapshots,
             ids,
             confinement,
             pool,
@@ -118,6 +124,16 @@ impl<'a> Context<'a> {
         has_one_id: bool,
     ) -> Result<Resolved<'a>, Failure> {
         let Plan { nodes, toolbox, gpus, .. } = self.plan;
+        if let Some(promise) = &step.spec.promise {
+            let (derivation, action, tools) = Default::default();
+            return Ok(Resolved {
+                key: promise.key,
+                derivation,
+                action,
+                tools,
+                can_be_built: true,
+            });
+        }
         let tools = derive::tools_of(step, toolbox, &output_of);
         let packages = || *self.packages.get_or_init(|| packages::of_system(self.host));
         let host = HostFacts {

@@ -7,6 +7,7 @@ mod pins;
 mod report;
 mod scheduler;
 mod slots;
+mod snapshots;
 mod sources;
 mod state;
 mod steps;

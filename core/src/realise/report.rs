@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use mlb_fetchers::ImageConfig;
-use mlb_store::{Checkout, Key, OutputId, StepLabel, Traffic};
+use mlb_store::{CacheUse, Checkout, Key, OutputId, StepLabel, Traffic};
 
-use crate::Failure;
+use crate::{Failure, Handover};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
@@ -40,7 +40,12 @@ pub struct StepReport {
     pub key: Option<Key>,
     pub output: Option<OutputId>,
     pub config: Option<ImageConfig>,
+    pub handover: Option<Handover>,
     pub time: Duration,
+    /// For a hit: how long it took to build, and the size of its output.
+    pub saved: Option<(Duration, u64)>,
+    /// What it asked of each compile cache, if it ran.
+    pub caches: Vec<(&'static str, CacheUse)>,
     /// Where its tree is in the store, if it is there.
     pub path: Option<PathBuf>,
     /// The same, if this run checked it. It does so for targets.

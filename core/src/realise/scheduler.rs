@@ -6,8 +6,8 @@
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -22,6 +22,7 @@ use super::tiers::Upload;
 use super::{Event, Mode, Report, Status};
 use crate::Failure;
 use crate::build::{Input, Materials};
+use crate::plan::given::Promise;
 use crate::plan::view::place_as_input;
 use crate::plan::{Node, NodeId, Step, Work};
 
@@ -143,7 +144,9 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
     fn must_rebuild(&self, id: NodeId) -> bool {
         // A Dockerfile is a target with all its instructions.
         let is_it = |target: &NodeId| self.nodes[*target].definition == self.nodes[id].definition;
-        self.context.options.rebuild && self.context.plan.targets.iter().any(is_it)
+        self.context.options.rebuild
+            && self.promise(id).is_none()
+            && self.context.plan.targets.iter().any(is_it)
     }
 
     fn resolve(&mut self, id: NodeId) {
@@ -251,7 +254,16 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         }
     }
 
+    fn promise(&self, id: NodeId) -> Option<&'a Promise> {
+        self.nodes[id].step()?.spec.promise.as_ref()
+    }
+
     fn hit(&mut self, id: NodeId, binding: Binding) {
+        if self.promise(id).is_some_and(|promise| promise.output != binding.output.id().to_string())
+        {
+            let title = self.nodes[id].title();
+            self.context.warn(format!("`{title}` has the key that --from lists, but another job's output: that was pushed first"));
+        }
         if self.must_rebuild(id) {
             self.states[id].binding = Some(binding);
             self.states[id].reason = Some("a rebuild was asked for".into());
@@ -262,6 +274,16 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
     }
 
     fn miss(&mut self, id: NodeId) {
+        if self.promise(id).is_some() && self.context.options.mode == Mode::Build {
+            let remedy =
+                "give the job that built it --push, and this one the same remote and trusted keys";
+            return self.fail(
+                id,
+                Failure::new(format!(
+                    "--from lists it, and neither the store nor a remote has it; {remedy}"
+                )),
+            );
+        }
         let state = &mut self.states[id];
         if let Some(resolved) = state.resolved.as_ref().filter(|resolved| !resolved.can_be_built) {
             (state.out_of_reach, state.phase) = (Some(resolved.key), Phase::Unresolved);
@@ -533,6 +555,11 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
 
     fn start_push(&mut self) {
         let context = self.context;
+        let snapshots = std::mem::take(
+            &mut *context.unpushed_snapshots.lock().unwrap_or_else(PoisonError::into_inner),
+        );
+        // A push belongs to a node only for its messages.
+        self.uploads.extend(snapshots.into_iter().map(|snapshot| (0, Upload::Snapshot(snapshot))));
         if !context.options.mode.leaves_traces()
             || !context.remotes.iter().any(|remote| remote.is_writable())
         {

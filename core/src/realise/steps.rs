@@ -1,10 +1,10 @@
 //! Running a step and recording its result.
 
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 use std::time::Instant;
 
 use mlb_fetchers::ImageConfig;
-use mlb_store::{Isolation, Key, Output, PlacedTree, Presence};
+use mlb_store::{Key, Output, PlacedTree, Presence};
 
 use super::Status;
 use super::context::{Attempt, Context, Made, Outcome};
@@ -49,6 +49,14 @@ impl Context<'_> {
             name: &self.plan.nodes[id].name,
             step,
             key: resolved.key,
+            derivation: &resolved.derivation,
+            cache_settings: &self.plan.caches,
+            snapshots: self,
+            report_caches: &|used| {
+                _ = self.cache_uses.lock().unwrap_or_else(PoisonError::into_inner).insert(id, used)
+            },
+            remotes: self.remotes,
+            project_name: &self.plan.nodes[id].label.project,
             action: resolved.action.as_ref(),
             similar: self.earlier_trees(id).into_iter().chain(inputs).collect(),
             materials: &materials,
@@ -81,10 +89,7 @@ impl Context<'_> {
         let made = Made {
             derivation: resolved.derivation.clone(),
             output: output.clone(),
-            isolation: match confinement {
-                Confinement::Namespaces => Isolation::Namespaces,
-                Confinement::None => Isolation::Unconfined,
-            },
+            isolation: confinement.into(),
             time: started.elapsed(),
             is_first_hand: true,
         };
@@ -106,8 +111,12 @@ fn output_config(
 ) -> Result<Option<ImageConfig>, Failure> {
     let inherited = materials.base_config.clone();
     match (&resolved.action, &step.spec.config) {
-        (Some(Action::Configure(config)), _) => Ok(Some((**config).clone())),
-        // Its key holds too little to vouch for a config.
+        (Some(Action::Configure(config)), _)
+            if step.part.as_ref().is_some_and(|part| part.is_last) =>
+        {
+            Ok(Some((**config).clone()))
+        }
+        // Later instructions work it out for themselves.
         (Some(_), _) => Ok(Some(ImageConfig::default())),
         (None, Some(own)) => {
             own.apply(inherited.unwrap_or(materials.config.clone())).map(Some).map_err(Failure::new)

@@ -1,5 +1,8 @@
 //! From the states of a run's nodes to its report.
 
+use std::sync::PoisonError;
+use std::time::Duration;
+
 use mlb_fetchers::ImageConfig;
 use mlb_store::{Output, Use};
 
@@ -27,7 +30,20 @@ impl Context<'_> {
             status,
             key,
             output: output.map(Output::id),
+            handover: output.and_then(|output| self.plan.handover(node, &output.linked_tools)),
             time: state.time,
+            saved: (state.bound().and_then(|bound| bound.result.as_ref()))
+                .filter(|_| status != Status::Built)
+                .map(|result| {
+                    (Duration::from_millis(result.record.build_millis), result.record.size)
+                }),
+            caches: self
+                .cache_uses
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .get(&id)
+                .cloned()
+                .unwrap_or_default(),
             path: output
                 .filter(|_| !state.is_elsewhere || state.checkout().is_some())
                 .and_then(|output| store.unchecked_path(output.own.tree)),

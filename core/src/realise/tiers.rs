@@ -21,11 +21,16 @@ pub(super) enum Upload {
     /// A pinned source that this store has never needed.
     FromAnotherRemote(Key),
     LogOfFailure(Key),
+    /// Of a folder cache.
+    Snapshot(Arc<Sealed<BuildResult>>),
 }
 
 impl Context<'_> {
     /// Trouble with a remote is a miss and a warning. Any other is the step's failure.
-    fn or_miss<T>(&self, answer: Result<Option<T>, Error>) -> Result<Option<T>, Failure> {
+    pub(super) fn or_miss<T>(
+        &self,
+        answer: Result<Option<T>, Error>,
+    ) -> Result<Option<T>, Failure> {
         match answer {
             Err(error @ (Error::Unreachable { .. } | Error::Damaged { .. })) => {
                 self.note_pull_trouble(error.to_string());
@@ -179,6 +184,16 @@ impl Context<'_> {
                 Upload::FromAnotherRemote(key) => self.remote_result(*key).and_then(|found| {
                     found.map_or(Ok(()), |result| self.push_result(id, remote, &result, &[]))
                 }),
+                Upload::Snapshot(result) => {
+                    let pushed = remote.push(
+                        self.store,
+                        result,
+                        &result.record.label,
+                        &[],
+                        &Cancel::default(),
+                    );
+                    pushed.map(drop).map_err(Failure::from)
+                }
                 Upload::LogOfFailure(key) => {
                     remote.push_log_of_failure(self.store, *key).map_err(Failure::from)
                 }

@@ -24,11 +24,8 @@ pub(crate) struct ConfigSpec {
 impl ConfigSpec {
     pub(super) fn read(value: &Value, reader: &mut Reader) -> Checked<Self> {
         let table = value.table()?;
-        table.check_keys(
-            "config key",
-            &["env", "user", "workdir", "entrypoint", "cmd", "labels"],
-            &[],
-        )?;
+        table
+            .check_keys("config key", &["env", "user", "workdir", "entrypoint", "cmd", "labels"])?;
         let mut words = |key| {
             let list = table.get(key).map(|list| reader.texts(Some(list))).transpose()?;
             Ok(list.map(|list| list.into_iter().map(|word| word.text).collect()))

@@ -18,6 +18,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use mlb_fetchers::Declared;
+use mlb_store::CacheSettings;
 
 pub use self::of_dockerfile::DockerfileCall;
 use self::param::Param;
@@ -27,6 +28,7 @@ use self::source::SourceSpec;
 use self::step::StepSpec;
 use self::template::{Template, Variable};
 use self::value::{Table, Text, Value};
+use crate::caches::{self, AllSettings};
 use crate::mistake::{Checked, Mistake};
 
 const MAX_SIZE: u64 = 8 << 20;
@@ -42,6 +44,7 @@ const KEYS: &[&str] = &[
     "remote",
     "trusted_keys",
     "require_sandbox",
+    "cache",
 ];
 
 /// The text of a recipe, or of the user's configuration. The spans of [`Mistake`]s point into it.
@@ -160,6 +163,7 @@ pub(crate) struct Settings {
     pub(crate) name: String,
     pub(crate) default: Option<Vec<Text>>,
     pub(crate) sharing: Sharing,
+    pub(crate) caches: AllSettings,
 }
 
 impl Recipe {
@@ -173,7 +177,7 @@ impl Recipe {
             )
             .at(&version.span));
         }
-        top.check_keys("key", KEYS, &["cache"])?;
+        top.check_keys("key", KEYS)?;
         let section = |name| {
             top.get(name)
                 .map(Value::table)
@@ -294,7 +298,31 @@ impl Recipe {
                 .map_or_else(|| "default".into(), |name| name.text),
             default: self.top.get("default").map(|names| reader.texts(Some(names))).transpose()?,
             sharing: Sharing::read(&self.top, reader)?,
+            caches: self.cache_settings(reader)?,
         })
+    }
+
+    fn cache_settings(&self, reader: &mut Reader) -> Checked<AllSettings> {
+        let mut all = AllSettings::new();
+        for (name, value) in
+            self.top.get("cache").map(Value::table).transpose()?.map_or(&[][..], Table::entries)
+        {
+            let table = value.table()?;
+            table.check_keys("cache key", &["max_size", "push", "path"])?;
+            let max_size =
+                reader.parsed(table.get("max_size"), "a size", "\"20G\"", units::size)?;
+            let is_private = reader.flag(table.get("push"))? == Some(false);
+            // An empty one lets a param turn it off.
+            let path = reader
+                .text(table.get("path"))?
+                .filter(|path| !path.text.is_empty())
+                .map(|path| path.text.into());
+            all.insert(
+                name.text.clone(),
+                caches::Settings { limits: CacheSettings { max_size, is_private }, path },
+            );
+        }
+        Ok(all)
     }
 
     /// Reads every part without values, which finds mistakes even in steps that no target needs.

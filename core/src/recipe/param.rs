@@ -32,7 +32,7 @@ impl Param {
                 help: None,
             });
         };
-        table.check_keys("param key", &["default", "choices", "help"], &[])?;
+        table.check_keys("param key", &["default", "choices", "help"])?;
         Ok(Self {
             name: name.clone(),
             default: table.get("default").cloned(),

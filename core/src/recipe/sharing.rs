@@ -29,7 +29,7 @@ impl Sharing {
         let mut sharing = Self { require_sandbox, ..Self::default() };
         for entry in top.get("remote").map(Value::list).transpose()?.unwrap_or_default() {
             let table = entry.table()?;
-            table.check_keys("remote key", &["url", "push"], &[])?;
+            table.check_keys("remote key", &["url", "push"])?;
             let url = table.get("url").ok_or_else(|| {
                 Mistake::new(
                     "this remote has no `url`",
@@ -83,7 +83,6 @@ impl Config {
         top.check_keys(
             "setting",
             &["remote", "trusted_keys", "require_sandbox", "max_size", "instance_credentials"],
-            &[],
         )?;
         let mut refuse = |template: &Template| {
             Err(Mistake::new("expressions work only in recipes", "write the value itself")

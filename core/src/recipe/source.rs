@@ -63,12 +63,12 @@ impl SourceSpec {
     pub(super) fn read(name: &Text, table: &Table, reader: &mut Reader) -> Checked<Self> {
         let Some((keys, value)) = KINDS.iter().find_map(|keys| Some((keys, table.get(keys[0])?)))
         else {
-            table.check_keys("source key", &KINDS.concat(), &[])?;
+            table.check_keys("source key", &KINDS.concat())?;
             let message = format!("the source `{}` does not say where it comes from", name.text);
             return Err(name
                 .mistake(message, "add one of `path`, `url`, `git`, `image`, `pypi` and `conda`"));
         };
-        table.check_keys(&format!("key of a {} source", keys[0]), keys, &[])?;
+        table.check_keys(&format!("key of a {} source", keys[0]), keys)?;
         let origin = match keys[0] {
             "path" => Origin::Path(Box::new(PathSpec {
                 path: reader.text(Some(value))?.unwrap_or_else(|| name.clone()),

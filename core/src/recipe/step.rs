@@ -1,6 +1,6 @@
 //! `[step.NAME]`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
 use std::time::Duration;
 
@@ -12,11 +12,14 @@ use super::reader::Reader;
 use super::units;
 use super::value::{Kind, Table, Text, Value};
 use crate::mistake::{Checked, Span};
+use crate::plan::given::Promise;
 use crate::sandbox::layout;
 
 /// Of every step.
-pub(super) const SHARED_KEYS: &[&str] =
-    &["network", "pass_env", "secrets", "timeout", "retries", "cpus", "memory", "gpus", "cache"];
+pub(super) const SHARED_KEYS: &[&str] = &[
+    "network", "pass_env", "secrets", "timeout", "retries", "cpus", "memory", "gpus", "cache",
+    "caches",
+];
 const SCRIPT_KEYS: &[&str] = &[
     "run",
     "inputs",
@@ -41,7 +44,7 @@ pub(super) fn check_keys(table: &Table) -> Checked<()> {
         Some(_) => ("key of a dockerfile step", DOCKERFILE_KEYS),
         None => ("step key", SCRIPT_KEYS),
     };
-    table.check_keys(what, &[own, SHARED_KEYS, &["dockerfile"]].concat(), &["caches"])
+    table.check_keys(what, &[own, SHARED_KEYS, &["dockerfile"]].concat())
 }
 
 /// A variable that reaches the step but not its key.
@@ -74,7 +77,7 @@ pub(crate) struct Workdir {
     pub(crate) span: Span,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct StepSpec {
     pub(crate) run: String,
     /// It has a `run`, and does not only change its base's config.
@@ -84,6 +87,9 @@ pub(crate) struct StepSpec {
     pub(crate) user: Option<Text>,
     pub(crate) config: Option<ConfigSpec>,
     pub(crate) gpus: u32,
+    pub(crate) caches: BTreeSet<String>,
+    /// Another job has built it.
+    pub(crate) promise: Option<Promise>,
     /// With the trees that `workdir` and `runtime` name, and without repeats.
     pub(crate) inputs: Vec<Text>,
     pub(crate) extends: Option<Text>,
@@ -133,6 +139,10 @@ impl StepSpec {
             gpus: reader
                 .parsed(table.get("gpus"), "a number of GPUs", "1", |text| text.parse().ok())?
                 .unwrap_or(0),
+            caches: (reader.texts(table.get("caches"))?.into_iter())
+                .map(|name| super::check_name(&name).map(|()| name.text))
+                .collect::<Checked<_>>()?,
+            promise: None,
             inputs: Vec::new(),
             extends: reader.text(table.get("extends"))?,
             place: reader.text(table.get("place"))?.map(place).transpose()?,

@@ -139,18 +139,11 @@ impl Table {
         self.0.iter().find(|(name, _)| name.text == key).map(|(_, value)| value)
     }
 
-    /// `reserved` keys have a meaning that this version does not implement.
-    pub(crate) fn check_keys(&self, what: &str, known: &[&str], reserved: &[&str]) -> Checked<()> {
-        match self.0.iter().find(|(key, _)| !known.contains(&key.text.as_str())) {
-            None => Ok(()),
-            Some((key, _)) if reserved.contains(&key.text.as_str()) => Err(key.mistake(
-                format!("this version of mlb does not support `{}`", key.text),
-                "remove it, or upgrade mlb",
-            )),
-            Some((key, _)) => {
-                Err(Mistake::unknown(what, &key.text, known.iter().copied()).at(&key.span))
-            }
-        }
+    pub(crate) fn check_keys(&self, what: &str, known: &[&str]) -> Checked<()> {
+        let unknown = self.0.iter().find(|(key, _)| !known.contains(&key.text.as_str()));
+        unknown.map_or(Ok(()), |(key, _)| {
+            Err(Mistake::unknown(what, &key.text, known.iter().copied()).at(&key.span))
+        })
     }
 
     pub(crate) fn only(&self, keys: &[&str]) -> Self {

@@ -1,14 +1,22 @@
 //! The helper process, and its child, which starts the command.
 
-use std::io::{self, BufRead, Read, Write};
+use std::io::{self, BufRead, IoSlice, Read, Write};
+use std::mem::MaybeUninit;
+use std::net::TcpListener;
 use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
 use std::process::{self, Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use rustix::io::Errno;
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::process::{DumpableBehavior, Pid, Signal, WaitOptions};
 
-use super::{Confinement, Request, STARTED, namespaces, sys, unconfined};
+use super::{Confinement, LISTENING, Request, STARTED, namespaces, sys, unconfined};
 
+/// `make` takes this to remove a half-written file, which would look up to date in its cache.
+const GRACE: Duration = Duration::from_secs(3);
 const SETUP_FAILED: i32 = 125;
 pub(super) const STOPPED: i32 = 137;
 
@@ -41,6 +49,21 @@ pub(super) fn tell(signal: u8) -> io::Result<()> {
     io::stdout().write_all(&[signal]).and_then(|()| io::stdout().flush())
 }
 
+/// A listener stays in the network namespace where it was made, whoever holds it.
+pub(super) fn hand_over(listener: &TcpListener) -> io::Result<()> {
+    let (mut space, listeners) =
+        ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [listener.as_fd()]);
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&listeners));
+    rustix::net::sendmsg(
+        io::stdin(),
+        &[IoSlice::new(&[LISTENING])],
+        &mut control,
+        SendFlags::empty(),
+    )?;
+    tell(LISTENING)
+}
+
 /// Runs the command under a child process that has first done `enter`.
 pub(super) fn run_command(
     request: &Request,
@@ -56,26 +79,45 @@ fn supervise(request: &Request) -> io::Result<i32> {
     // Without a controlling terminal, a step can neither prompt nor type into the caller's shell.
     rustix::process::setsid()?;
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    // Unconfined, its death would end nothing else, so it waits for the lifeline.
+    if request.confinement == Confinement::Namespaces {
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    }
     let Some((program, arguments)) = request.command.split_first() else { return Ok(0) };
     if !request.workdir.is_dir() {
         let workdir = request.workdir.display();
         return Err(io::Error::other(format!("its workdir {workdir} is not a folder")));
     }
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     tell(STARTED)?;
     let command = Command::new(program)
         .args(arguments)
         .envs(&request.env)
         .current_dir(&request.workdir)
+        .process_group(0)
         .stdin(Stdio::null())
         .stderr(io::stdout().as_fd().try_clone_to_owned()?)
         .spawn()
         .map_err(|error| io::Error::other(format!("cannot start {program}: {error}")))?;
-    std::thread::spawn(|| {
+    static IS_STOPPING: AtomicBool = AtomicBool::new(false);
+    let (command, has_caches) = (Pid::from_child(&command), request.has_caches());
+    std::thread::spawn(move || {
         let _ = io::stdin().read(&mut [0]);
+        if has_caches {
+            IS_STOPPING.store(true, Ordering::SeqCst);
+            let _ = rustix::process::kill_process_group(command, Signal::TERM);
+            std::thread::sleep(GRACE);
+        }
+        IS_STOPPING.store(true, Ordering::SeqCst);
+        let _ = rustix::process::kill_process_group(command, Signal::KILL);
         process::exit(STOPPED);
     });
-    wait_for(Pid::from_child(&command))
+    let status = wait_for(command);
+    if !IS_STOPPING.load(Ordering::SeqCst) {
+        return status;
+    }
+    while rustix::process::wait(WaitOptions::empty()).is_ok() {}
+    Ok(STOPPED)
 }
 
 /// Also reaps the orphans that the kernel hands to this process.

@@ -1,6 +1,10 @@
 //! mlb's side of the sandbox: start the helper, relay its output, and stop it when it must end.
 
-use std::io::{self, Read, Write};
+use std::io::{self, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::net::TcpListener;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -8,8 +12,9 @@ use std::time::{Duration, Instant};
 use mlb_store::Cancel;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 
-use super::{AWAITING_IDS, Request, SANDBOX_ARGUMENT, STARTED};
+use super::{AWAITING_IDS, LISTENING, Request, SANDBOX_ARGUMENT, STARTED};
 use crate::Host;
 
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
@@ -20,11 +25,15 @@ pub(crate) enum Ending {
     Exited(i32),
     TimedOut(Duration),
     Cancelled,
+    /// The same, before the command began.
+    NeverStarted,
 }
 
 pub(crate) struct Launcher<'a> {
     pub(crate) host: &'a Host,
     pub(crate) cancel: &'a Cancel,
+    /// Gets the listener for a request's `served_port`.
+    pub(crate) serve: &'a dyn Fn(TcpListener),
 }
 
 impl Launcher<'_> {
@@ -38,26 +47,26 @@ impl Launcher<'_> {
     ) -> io::Result<Ending> {
         let mut message = serde_json::to_vec(request)?;
         message.push(b'\n');
-        let (lifeline_end, mut lifeline) = io::pipe()?;
+        let (lifeline_end, mut lifeline) = UnixStream::pair()?;
         let (mut printed, printed_end) = io::pipe()?;
         // In a group of its own, so that Ctrl-C reaches only mlb, which knows what to keep.
-        let helper = Command::new(&self.host.executable)
+        let mut helper = Command::new(&self.host.executable)
             .arg0("mlb")
             .arg(SANDBOX_ARGUMENT)
             .env_clear()
             .process_group(0)
-            .stdin(lifeline_end)
+            .stdin(OwnedFd::from(lifeline_end))
             .stdout(printed_end)
             .stderr(Stdio::piped())
             .spawn()?;
 
         let mut stopped = None;
+        // Setting up, and waiting for a place, do not count against the timeout.
+        let mut started: Option<Instant> = None;
         // The closure owns the lifeline, so the sandbox also ends on an early return.
         let relayed = (|| {
             lifeline.write_all(&message)?;
             let mut lifeline = Some(lifeline);
-            // Setting up, and waiting for a place, do not count against the timeout.
-            let mut started: Option<Instant> = None;
             let mut buffer = vec![0; 64 << 10];
             loop {
                 let overdue =
@@ -66,6 +75,8 @@ impl Launcher<'_> {
                     stopped = Some(overdue.map_or(Ending::Cancelled, Ending::TimedOut));
                 }
                 match poll(&mut [PollFd::new(&printed, PollFlags::IN)], Some(&TICK)) {
+                    // What holds the pipe now is out of the helper's reach.
+                    Ok(0) if helper.try_wait()?.is_some() => return Ok(()),
                     Ok(0) | Err(Errno::INTR) => continue,
                     ready => ready?,
                 };
@@ -75,6 +86,7 @@ impl Launcher<'_> {
                     ([], ..) => return io::Result::Ok(()),
                     (bytes, Some(_), ..) => output.write_all(bytes)?,
                     ([STARTED], ..) => started = Some(Instant::now()),
+                    ([LISTENING], _, _, Some(lifeline)) => (self.serve)(receive(lifeline)?),
                     ([AWAITING_IDS], _, Some(image), Some(lifeline)) => {
                         image.ids.grant(helper.id(), self.host)?;
                         lifeline.write_all(b"\n")?;
@@ -84,6 +96,9 @@ impl Launcher<'_> {
             }
         })();
         let ended = helper.wait_with_output()?;
+        if stopped.is_some() && started.is_none() {
+            return Ok(Ending::NeverStarted);
+        }
         if !ended.stderr.is_empty() {
             return Err(io::Error::other(String::from_utf8_lossy(&ended.stderr).trim()));
         }
@@ -96,4 +111,22 @@ impl Launcher<'_> {
             }
         })
     }
+}
+
+fn receive(lifeline: &UnixStream) -> io::Result<TcpListener> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    rustix::net::recvmsg(
+        lifeline,
+        &mut [IoSliceMut::new(&mut [0])],
+        &mut control,
+        RecvFlags::CMSG_CLOEXEC,
+    )?;
+    let listener = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    listener
+        .map(TcpListener::from)
+        .ok_or_else(|| io::Error::other("too many files are open; raise `ulimit -n`"))
 }

@@ -20,6 +20,8 @@ pub(crate) const IN_IMAGE: &str = "/dev/.mlb";
 pub(super) const LOCKS: &str = "/mlb/.locks";
 pub(crate) const PRIVATE: &str = "/mlb/.steps";
 pub(super) const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
+/// Below the range that the kernel picks from, and known for nothing else.
+pub(crate) const CACHE_PORT: u16 = 29_417;
 pub(crate) const HOST_NAME: &str = "mlb";
 pub(crate) const USER: &str = "mlb";
 /// Not root, whoever runs mlb: `tar` would try to set owners, and some build tools refuse root.
@@ -30,6 +32,10 @@ pub(crate) const HOW_TO_ALLOW_NAMESPACES: &str = "allow user namespaces: on Ubun
 
 pub(crate) fn default_place(name: &str) -> String {
     format!("{PLACES}/{name}")
+}
+
+pub(crate) fn cache_folder(name: &str) -> String {
+    format!("{PLACES}/.cache/{name}")
 }
 
 pub(crate) fn is_kernels(path: &str) -> bool {

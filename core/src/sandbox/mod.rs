@@ -2,7 +2,7 @@
 //! denied, on private copies.
 //!
 //! mlb starts itself again as a helper and sends it a [`Request`] on stdin, so no secret is in an
-//! argument or on disk. That pipe then stays open as a lifeline: when it closes, because mlb wants
+//! argument or on disk. That socket then stays open as a lifeline: when it closes, because mlb wants
 //! the step stopped or has died, the command's parent exits, and all that it started is killed.
 
 mod helper;
@@ -27,12 +27,17 @@ use crate::host::ids::Ids;
 /// The first argument that makes the binary act as the helper.
 pub const SANDBOX_ARGUMENT: &str = "__sandbox";
 
-/// In a request's scratch folder: what the step wrote, and in an image, the metadata that this had.
+/// The folder in a request's scratch space that holds what the step wrote.
 pub(crate) const OUTPUT: &str = "out";
-pub(crate) const WARDROBE: &str = "out.wardrobe";
+
+/// After a step in an image, this file has the metadata that a folder of its scratch space had.
+pub(crate) fn wardrobe_of(folder: &Path) -> PathBuf {
+    folder.with_extension("wardrobe")
+}
 
 /// What the helper writes to stdout before anything of the command's.
 const AWAITING_IDS: u8 = b'?';
+const LISTENING: u8 = b'>';
 const STARTED: u8 = b'!';
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,7 +55,13 @@ pub(crate) struct Request {
     pub(crate) image: Option<Image>,
     /// In any order; of two at one target, the later wins.
     pub(crate) mounts: Vec<Mount>,
+    /// Folders in `scratch` that hold caches, and that stay however the command ends.
+    pub(crate) kept: Vec<PathBuf>,
+    /// Files that get these times before the command starts.
+    pub(crate) times: BTreeMap<PathBuf, i64>,
     pub(crate) network: bool,
+    /// On the step's own loopback, mlb serves this port.
+    pub(crate) served_port: Option<u16>,
     pub(crate) workdir: PathBuf,
     pub(crate) env: BTreeMap<String, String>,
     /// Without one, the sandbox is only set up.
@@ -85,8 +96,10 @@ pub(crate) struct Layers {
     pub(crate) checkout: PathBuf,
     /// The file of a `Dressing`. Unconfined, that is the whole tree.
     pub(crate) dressing: Option<PathBuf>,
-    /// An empty folder that gets the changes. The helper makes others beside it.
+    /// An empty folder that gets the changes.
     pub(crate) upper: PathBuf,
+    /// The helper makes further folders by adding endings to this.
+    pub(crate) spare: PathBuf,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -111,8 +124,8 @@ pub(crate) enum Source {
     Host(PathBuf),
     /// A folder or file in scratch space. In an image, it becomes the user's.
     Writable(PathBuf),
-    /// A folder in which the helper keeps a cache between steps.
-    Cache(PathBuf, Access),
+    /// A folder of the host's that the step may change.
+    Shared(PathBuf),
     Tree(Layers),
     /// An empty folder in memory, with this mode.
     Empty(u32),
@@ -127,6 +140,22 @@ impl Access {
 }
 
 impl Request {
+    fn has_caches(&self) -> bool {
+        !self.kept.is_empty()
+            || self.mounts.iter().any(|mount| matches!(mount.source, Source::Shared(_)))
+    }
+
+    /// It comes after the mounts, some of which may cover such a file.
+    fn set_times(&self) -> std::io::Result<()> {
+        use std::io::ErrorKind::{NotADirectory, NotFound, ReadOnlyFilesystem};
+        self.times.iter().try_for_each(|(path, time)| match mlb_store::set_mtime(path, *time) {
+            Err(error) if matches!(error.kind(), NotFound | NotADirectory | ReadOnlyFilesystem) => {
+                Ok(())
+            }
+            outcome => outcome,
+        })
+    }
+
     /// Those around others come first.
     fn mounts_in_order(&self) -> Vec<&Mount> {
         let mut mounts: Vec<_> = self.mounts.iter().collect();

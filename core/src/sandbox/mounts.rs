@@ -38,9 +38,9 @@ pub(super) fn dress_trees(request: &Request, image: &Image) -> io::Result<()> {
         Source::Tree(layers) => Some(layers),
         _ => None,
     });
-    for Layers { checkout, dressing, upper } in mounted.chain([&image.root]) {
+    for Layers { checkout, dressing, upper, spare } in mounted.chain([&image.root]) {
         let Some(dressing) = dressing.as_deref().map(Dressing::load).transpose()? else { continue };
-        let layer = upper.with_extension(DRESSED);
+        let layer = spare.with_extension(DRESSED);
         fs::create_dir(&layer)?;
         dressing.fill(&layer, checkout, Some(&image.pool))?;
         dressing.dress_top(upper)?;
@@ -56,6 +56,7 @@ pub(super) fn enter_root(request: &Request) -> io::Result<()> {
     for (number, mount) in mounts.iter().enumerate() {
         apply(mount, number).map_err(context(mount.target.display()))?;
     }
+    request.set_times()?;
     for mount in mounts.iter().filter(|mount| mount.is_read_only) {
         sys::make_read_only(&mount.target, Depth::OneMount)?;
     }
@@ -131,8 +132,7 @@ fn apply(Mount { target, source, .. }: &Mount, number: usize) -> io::Result<()> 
     };
     match source {
         Source::Host(path) => bind_read_only(&on_host(path), target),
-        Source::Writable(path) => bind(path),
-        Source::Cache(cache, _) => bind(&owners::files_of_cache(cache)),
+        Source::Writable(path) | Source::Shared(path) => bind(path),
         Source::Tree(layers) => {
             make_mount_point(target, true)?;
             overlay(layers, |path| on_host(path), target, SAFE)
@@ -158,7 +158,7 @@ fn overlay(
     target: &Path,
     flags: MountFlags,
 ) -> io::Result<()> {
-    let work = layers.upper.with_extension("work");
+    let work = layers.spare.with_extension("work");
     fs::create_dir(locate(&work))?;
     // By descriptor, so that no character in the store's path can be read as an option.
     let mut open = Vec::new();
@@ -170,7 +170,7 @@ fn overlay(
     };
     let (mut lower, upper, work) = (name(&layers.checkout)?, name(&layers.upper)?, name(&work)?);
     if layers.dressing.is_some() {
-        lower = format!("{}:{lower}", name(&layers.upper.with_extension(DRESSED))?);
+        lower = format!("{}:{lower}", name(&layers.spare.with_extension(DRESSED))?);
     }
     // `volatile` spares a sync of the whole filesystem: the store syncs what it keeps.
     let options = CString::new(format!(

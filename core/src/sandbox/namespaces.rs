@@ -2,6 +2,7 @@
 //! namespace, so the kernel ends all others when it exits.
 
 use std::io;
+use std::net::{Ipv4Addr, TcpListener};
 
 use fs_err as fs;
 use rustix::process::{getegid, geteuid};
@@ -67,7 +68,7 @@ fn in_image(request: &Request, image: &Image, namespaces: UnshareFlags) -> io::R
         helper::run_command(request, || {
             sys::unshare(namespaces)?;
             enter(request)?;
-            fs::create_dir_all(&request.workdir)?;
+            owners::make_workdir(&request.workdir, image)?;
             // Opening a file for writing copies it up.
             for path in &image.unshared {
                 fs::OpenOptions::new().write(true).open(path)?;
@@ -95,6 +96,9 @@ fn enter(request: &Request) -> io::Result<()> {
     rustix::system::sethostname(layout::HOST_NAME.as_bytes())?;
     if !request.network {
         sys::raise_loopback()?;
+    }
+    if let Some(port) = request.served_port {
+        helper::hand_over(&TcpListener::bind((Ipv4Addr::LOCALHOST, port))?)?;
     }
     Ok(())
 }

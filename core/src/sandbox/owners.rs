@@ -3,18 +3,14 @@
 
 use std::io;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use fs_err as fs;
 use mlb_store::{Wardrobe, remove_all};
 use rustix::process::{Gid, Uid};
 
-use super::{Access, Image, OUTPUT, Request, Source, User, WARDROBE};
+use super::{Access, Image, OUTPUT, Request, Source, User, wardrobe_of};
 use crate::host::ids::Ids;
-
-pub(super) fn files_of_cache(cache: &Path) -> PathBuf {
-    cache.join("files")
-}
 
 pub(super) fn give(path: &Path, Access { mode, uid, gid }: Access) -> io::Result<()> {
     if (uid, gid) != (0, 0) {
@@ -29,45 +25,37 @@ pub(super) fn around(
     run: impl FnOnce() -> io::Result<i32>,
 ) -> io::Result<i32> {
     image.litter.iter().for_each(|folder| _ = remove_all(folder));
-    let mut caches = Vec::new();
     let prepared = request.mounts.iter().try_for_each(|mount| match &mount.source {
         Source::Writable(path) if image.ids != Ids::One => {
             fs::os::unix::fs::chown(path, Some(image.user.uid), Some(image.user.gid))
         }
-        Source::Cache(cache, access) if !caches.contains(&cache) => {
-            caches.push(cache);
-            open_cache(cache, *access)
-        }
         _ => Ok(()),
     });
-    let status = prepared.and_then(|()| run());
-
-    let undress = |folder: PathBuf, wardrobe: PathBuf| Wardrobe::undress(&folder)?.save(&wardrobe);
-    for cache in caches {
-        if undress(files_of_cache(cache), cache.join(WARDROBE)).is_err() {
-            remove_all(cache)?;
-        }
-    }
-    let status = status.and_then(|status| match status {
-        0 => undress(request.scratch.join(OUTPUT), request.scratch.join(WARDROBE)).map(|()| 0),
-        failed => Ok(failed),
+    let mut staying = Vec::new();
+    let mut keep = |folder: &Path| {
+        Wardrobe::undress(folder)?.save(&wardrobe_of(folder))?;
+        staying.extend([folder.to_owned(), wardrobe_of(folder)]);
+        Ok(())
+    };
+    let status = prepared.and_then(|()| run()).and_then(|status| {
+        // mlb finds that such a cache is gone, and says so.
+        request.kept.iter().for_each(|cache| _ = keep(cache));
+        if status == 0 { keep(&request.scratch.join(OUTPUT)).map(|()| 0) } else { Ok(status) }
     });
     for entry in fs::read_dir(&request.scratch)? {
-        let entry = entry?;
-        let is_result = [OUTPUT, WARDROBE].iter().any(|name| entry.file_name() == *name);
-        if !(is_result && matches!(status, Ok(0))) {
-            remove_all(&entry.path())?;
-        }
+        Some(entry?.path())
+            .filter(|path| !staying.contains(path))
+            .map_or(Ok(()), |path| remove_all(&path))?;
     }
     status
 }
 
-fn open_cache(cache: &Path, access: Access) -> io::Result<()> {
-    let files = files_of_cache(cache);
-    fs::create_dir_all(&files)?;
-    give(cache, Access::roots(0o700))?;
-    give(&files, access)?;
-    Wardrobe::load(&cache.join(WARDROBE)).unwrap_or_default().dress_cache(&files)
+pub(super) fn make_workdir(workdir: &Path, image: &Image) -> io::Result<()> {
+    if workdir.exists() {
+        return Ok(());
+    }
+    let (uid, gid) = if image.ids == Ids::One { (0, 0) } else { (image.user.uid, image.user.gid) };
+    fs::create_dir_all(workdir).and_then(|()| give(workdir, Access { mode: 0o755, uid, gid }))
 }
 
 pub(super) fn become_user(user: &User) -> io::Result<()> {

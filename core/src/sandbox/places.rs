@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::fs::TryLockError;
 use std::io::{self, Read, Seek, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
@@ -18,6 +18,7 @@ const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 struct Claim {
     /// While something is placed, it holds that thing's identity, so that a crash leaves a trace.
     lock: fs::File,
+    folder: Option<std::fs::File>,
     /// It is an empty folder that somebody has prepared.
     was_there: bool,
 }
@@ -59,8 +60,10 @@ impl Claims {
     }
 
     /// Records that a step's file or folder is at a target.
-    pub(super) fn note(&self, target: &Path) -> io::Result<()> {
-        self.places.get(target).map_or(Ok(()), |claim| claim.mark(&identity(target)?))
+    pub(super) fn note(&mut self, target: &Path) -> io::Result<()> {
+        let Some(claim) = self.places.get_mut(target) else { return Ok(()) };
+        claim.folder = claim.folder.take().or_else(|| keep_copies_out(target));
+        claim.mark(&identity(target)?)
     }
 
     pub(super) fn was_there(&self, place: &Path) -> bool {
@@ -77,38 +80,62 @@ impl Drop for Claims {
 }
 
 impl Claim {
-    /// Clears what a crashed step left, and refuses a place that holds anything else.
+    /// Refuses a place that holds anything, unless a crashed step left that where users keep nothing.
     fn vacant(place: &Path, mut lock: fs::File) -> io::Result<Self> {
         let mut mark = String::new();
         lock.read_to_string(&mut mark)?;
-        if let Some((was_there, left)) = mark.split_once(' ')
-            && identity(place).is_ok_and(|found| found == left)
+        let is_left_over = identity(place).is_ok_and(|found| found == mark);
+        if is_left_over && (place.starts_with(layout::PLACES) || place.starts_with(layout::SECRETS))
         {
-            clear(place, was_there == "true")?;
+            remove_all(place)?;
         }
-        let was_there = place.symlink_metadata().is_ok();
+        let (was_there, folder) = (place.symlink_metadata().is_ok(), keep_copies_out(place));
         let is_empty = !place.is_symlink()
             && place.read_dir().is_ok_and(|mut entries| entries.next().is_none());
         if was_there && !is_empty {
+            let holds = match (place.join(".mlb-output").exists(), is_left_over) {
+                (true, _) => "a copy that -o wrote; empty it first",
+                (_, true) => "what a killed step left; look through it, and empty it",
+                _ => "other files; move them away, or change the `place`",
+            };
+            let place = place.display();
             return Err(io::Error::other(format!(
-                "without namespaces it needs {} for itself, and that holds other files; move them away, or change the `place`",
-                place.display()
+                "without namespaces it needs {place} for itself, and that holds {holds}"
             )));
         }
         let parent = place.parent().unwrap_or(place);
         let needed = if was_there { place } else { parent };
-        fs::create_dir_all(parent)
+        make_shared(parent)
             .and_then(|()| Ok(rustix::fs::access(needed, rustix::fs::Access::WRITE_OK)?))
             .map_err(|error| unwritable(needed, &error))?;
-        Ok(Self { lock, was_there })
+        Ok(Self { lock, folder, was_there })
     }
 
     fn mark(&self, identity: &str) -> io::Result<()> {
         let mut lock = &self.lock;
         lock.set_len(0)?;
         lock.rewind()?;
-        write!(lock, "{} {identity}", self.was_there)
+        lock.write_all(identity.as_bytes())
     }
+}
+
+/// `-o` waits for this lock before it writes to a folder.
+fn keep_copies_out(place: &Path) -> Option<std::fs::File> {
+    let folder = (place.is_dir() && !place.is_symlink())
+        .then(|| std::fs::File::open(place).ok())
+        .flatten()?;
+    folder.lock().ok().map(|()| folder)
+}
+
+/// Whoever may use `/mlb` may use mlb's own folders in it, whoever came first.
+fn make_shared(folder: &Path) -> io::Result<()> {
+    fs::create_dir_all(folder)?;
+    if folder.parent() == Some(Path::new(layout::PLACES))
+        && folder.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+    {
+        let _ = fs::set_permissions(folder, PermissionsExt::from_mode(0o777));
+    }
+    Ok(())
 }
 
 fn unwritable(folder: &Path, error: &io::Error) -> io::Error {
@@ -132,8 +159,9 @@ fn lock_all(
         let open = |()| {
             fs::OpenOptions::new().read(true).write(true).create(true).truncate(false).open(&path)
         };
-        let lock = fs::create_dir_all(layout::LOCKS).and_then(open);
+        let lock = make_shared(layout::LOCKS.as_ref()).and_then(open);
         let lock = lock.map_err(|error| unwritable(Path::new(layout::PLACES), &error))?;
+        let _ = lock.set_permissions(PermissionsExt::from_mode(0o666));
         match try_lock(lock.file()) {
             Ok(()) => locks.push(lock),
             Err(TryLockError::WouldBlock) => return Ok(None),

@@ -10,7 +10,7 @@ use fs_err::os::unix::fs::symlink;
 use mlb_store::{Dressing, remove_all};
 use rustix::fs::{CWD, FileType};
 use rustix::io::Errno;
-use rustix::process::{Pid, Signal, WaitOptions};
+use rustix::process::{Gid, Pid, Signal, WaitOptions};
 
 use super::places::Claims;
 use super::{Access, Image, Layers, Mount, OUTPUT, Request, Source, helper, layout, owners};
@@ -18,7 +18,11 @@ use crate::host::ids::Ids;
 
 pub(super) fn run(request: &Request) -> io::Result<i32> {
     match &request.image {
-        Some(image) => owners::around(request, image, || in_image(request, image)),
+        Some(image) => {
+            // What is made from here on must have the owner 0:0.
+            let _ = rustix::thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT);
+            owners::around(request, image, || in_image(request, image))
+        }
         None => on_host(request),
     }
 }
@@ -31,29 +35,40 @@ fn on_host(request: &Request) -> io::Result<i32> {
     };
     let mut mounts = request.mounts_in_order();
     mounts.retain(|mount| !is_there_anyway(mount));
-    let Some(claims) = Claims::await_turn(mounts.iter().map(|mount| mount.target.as_path()))?
+    let Some(mut claims) = Claims::await_turn(mounts.iter().map(|mount| mount.target.as_path()))?
     else {
         return Ok(helper::STOPPED);
     };
     for Mount { target, source, .. } in &mounts {
+        // A crash while it is being filled must leave a trace.
+        if matches!(source, Source::Tree(_) | Source::Writable(_) | Source::Empty(_)) {
+            fs::create_dir_all(target)?;
+            claims.note(target)?;
+        }
         match source {
-            Source::Host(real) => put(&Source::Symlink(real.clone()), target)?,
+            Source::Host(real) | Source::Shared(real) => {
+                put(&Source::Symlink(real.clone()), target)?
+            }
             source => put(source, target)?,
         }
         claims.note(target)?;
     }
-    let status = run_to_the_last_process(request, || Ok(()))?;
+    let status = run_to_the_last_process(request, || request.set_times())?;
     let output = request.scratch.join(OUTPUT);
-    for mount in mounts
-        .iter()
-        .filter(|mount| status == 0 && folder_behind(&mount.source).as_ref() == Some(&output))
-    {
-        if !fs::symlink_metadata(&mount.target).is_ok_and(|found| found.is_dir()) {
+    for Mount { target, source, .. } in mounts {
+        let Some(folder) = folder_behind(source) else { continue };
+        let is_output = folder == output && status == 0;
+        let is_there = fs::symlink_metadata(target).is_ok_and(|found| found.is_dir());
+        if is_output && !is_there {
             return Err(io::Error::other("its script left no folder at $out"));
         }
+        let is_wanted = is_output || request.kept.iter().any(|kept| folder.starts_with(kept));
         // A folder that was there before must stay, and may lie on another filesystem.
-        if claims.was_there(&mount.target) || fs::rename(&mount.target, &output).is_err() {
-            copy_all(&mount.target, &output, true)?;
+        if is_wanted
+            && is_there
+            && (claims.was_there(target) || fs::rename(target, &folder).is_err())
+        {
+            copy_all(target, &folder, true)?;
         }
     }
     Ok(status)
@@ -61,10 +76,21 @@ fn on_host(request: &Request) -> io::Result<i32> {
 
 fn in_image(request: &Request, image: &Image) -> io::Result<i32> {
     let root = &image.root.upper;
+    // mlb made it, perhaps with another group.
+    fs::os::unix::fs::chown(root, Some(0), Some(0))?;
     put(&Source::Tree(image.root.clone()), root)?;
     let mut visitors = Visitors { root, attic: &request.scratch, undo: Vec::new() };
     let devices = layout::DEVICES.iter().map(|name| Path::new("/dev").join(name));
     let mut mounts = vec![Mount::empty("/dev"), Mount::new("/dev/shm", Source::Empty(0o1777))];
+    mounts.extend(["/proc", "/sys"].map(|folder| Mount::new(folder, Source::Empty(0o555))));
+    // They lead nowhere, so a script that uses them fails, and does not write to an ordinary file.
+    let streams = ["stdin", "stdout", "stderr"].into_iter().zip(0..);
+    mounts.extend(streams.map(|(name, number)| {
+        Mount::new(
+            format!("/dev/{name}"),
+            Source::Symlink(format!("/proc/self/fd/{number}").into()),
+        )
+    }));
     mounts.extend(devices.filter(|device| device.exists()).map(Mount::host));
     let status = (mounts
         .iter()
@@ -74,7 +100,11 @@ fn in_image(request: &Request, image: &Image) -> io::Result<i32> {
         run_to_the_last_process(request, || {
             rustix::process::chroot(root)?;
             rustix::process::chdir("/")?;
-            fs::create_dir_all(&request.workdir)?;
+            fs::File::open("/dev/null").map_err(|error| {
+                    io::Error::other(format!("{error}; without namespaces, an image needs a store on a filesystem that allows devices"))
+                })?;
+                owners::make_workdir(&request.workdir, image)?;
+            request.set_times()?;
             let is_root_already = image.ids == Ids::One && image.user.uid == 0;
             if is_root_already { Ok(()) } else { owners::become_user(&image.user) }
         })
@@ -88,7 +118,6 @@ fn folder_behind(source: &Source) -> Option<PathBuf> {
         Source::Writable(folder) | Source::Tree(Layers { upper: folder, .. }) => {
             Some(folder.clone())
         }
-        Source::Cache(cache, _) => Some(owners::files_of_cache(cache)),
         _ => None,
     }
 }
@@ -98,7 +127,10 @@ fn put(source: &Source, target: &Path) -> io::Result<()> {
     fs::create_dir_all(target.parent().unwrap_or(target))?;
     match source {
         Source::Host(path) => copy_all(path, target, false),
-        Source::Writable(_) | Source::Cache(..) => fs::create_dir_all(target),
+        Source::Writable(_) => fs::create_dir_all(target),
+        Source::Shared(_) => Err(io::Error::other(
+            "without namespaces, an image cannot see a cache's `path`; remove that",
+        )),
         Source::Empty(mode) => {
             fs::create_dir_all(target).and_then(|()| owners::give(target, Access::roots(*mode)))
         }
@@ -194,11 +226,7 @@ impl Visitors<'_> {
         let behind = folder_behind(source);
         self.undo.push((target.clone(), Undo::Clear(behind.clone())));
         behind.map_or(Ok(()), |folder| fs::rename(folder, &target))?;
-        if matches!(source, Source::Writable(_) | Source::Cache(..)) {
-            Ok(())
-        } else {
-            put(source, &target)
-        }
+        if matches!(source, Source::Writable(_)) { Ok(()) } else { put(source, &target) }
     }
 
     fn dismiss(self) -> io::Result<()> {

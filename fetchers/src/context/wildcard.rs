@@ -61,21 +61,27 @@ impl Wildcard {
     }
 
     pub fn matches(&self, path: &Path) -> bool {
-        self.matches_a_start(path, |next| next.is_none())
+        self.longest_start(&path.to_string_lossy(), |next| next.is_none()).is_some()
     }
 
     /// Whether it matches the path or a folder around it.
     pub(super) fn covers(&self, path: &Path) -> bool {
-        self.matches_a_start(path, |next| next.is_none_or(|next| next == '/'))
+        self.longest_start(&path.to_string_lossy(), |next| next.is_none_or(|next| next == '/'))
+            .is_some()
     }
 
-    /// It follows all ways to match at once, so no pattern takes long.
-    fn matches_a_start(&self, path: &Path, may_end_before: fn(Option<char>) -> bool) -> bool {
-        let text: Vec<char> = path.to_string_lossy().chars().collect();
+    /// The length of the longest start of a text that it matches. It follows all ways to match at
+    /// once, so no pattern takes long.
+    pub fn longest_start(
+        &self,
+        text: &str,
+        may_end_before: fn(Option<char>) -> bool,
+    ) -> Option<usize> {
+        let text: Vec<char> = text.chars().collect();
         let mut reached: Vec<bool> = (0..=text.len()).map(|at| at == 0).collect();
         let mut next = reached.clone();
         for token in &self.0 {
-            let Some(first) = reached.iter().position(|reached| *reached) else { return false };
+            let first = reached.iter().position(|reached| *reached)?;
             for at in 0..=text.len() {
                 let before = at.checked_sub(1).map(|before| (before, text[before]));
                 next[at] = match (token, before) {
@@ -95,7 +101,9 @@ impl Wildcard {
             }
             std::mem::swap(&mut reached, &mut next);
         }
-        (0..=text.len()).any(|at| reached[at] && may_end_before(text.get(at).copied()))
+        let end =
+            (0..=text.len()).rfind(|at| reached[*at] && may_end_before(text.get(*at).copied()))?;
+        Some(text[..end].iter().map(|c| c.len_utf8()).sum())
     }
 }
 

@@ -41,8 +41,15 @@ impl Destination {
             }
         };
         match &destination {
-            Self::Image(ImageAddress::Registry(Reference { digest: Some(_), .. })) => {
-                Err("an image is pushed to a tag, so leave out the digest".into())
+            Self::Image(
+                ImageAddress::Registry(name) | ImageAddress::Archive { name: Some(name), .. },
+            ) if name.digest.is_some() => {
+                Err("an exported image gets a tag, so leave out the digest".into())
+            }
+            Self::Image(ImageAddress::Layout { tag: Some(tag), .. })
+                if !tag.chars().all(|c| c.is_ascii_alphanumeric() || "-._:@+/".contains(c)) =>
+            {
+                Err("a tag has only letters, digits and `-._:@+/`".into())
             }
             Self::Image(ImageAddress::Layout { folder, .. }) => {
                 let is_empty =

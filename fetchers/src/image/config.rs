@@ -35,6 +35,14 @@ fn is_set(value: &Value) -> bool {
 impl ImageConfig {
     /// Members that only describe a container are dropped.
     pub(crate) fn from_json(mut object: Map<String, Value>) -> serde_json::Result<Self> {
+        for (name, members) in
+            object.iter_mut().filter_map(|(name, value)| Some((name, value.as_object_mut()?)))
+        {
+            let nulls = members.values_mut().filter(|value| value.is_null());
+            nulls.for_each(|value| {
+                *value = if name == "Labels" { "".into() } else { Map::new().into() }
+            });
+        }
         object.retain(|_, value| is_set(value));
         serde_json::from_value(object.into())
     }

@@ -54,6 +54,10 @@ impl Layering<'_> {
             match name.strip_prefix(WHITEOUT.as_bytes()).filter(|_| self.has_whiteouts) {
                 _ if entry.header().entry_type() == EntryType::XGlobalHeader => Ok(()),
                 Some(_) if name == OPAQUE.as_bytes() => hide_inside(folder, &own, import),
+                // What AUFS kept for itself.
+                _ if self.has_whiteouts && path.as_os_str().as_bytes().starts_with(b".wh..wh.") => {
+                    Ok(())
+                }
                 Some(b"" | b"." | b"..") => Err(archive::invalid("a whiteout has no name").into()),
                 Some(hidden) => hide(&folder.join(OsStr::from_bytes(hidden)), &own, import),
                 None => {
@@ -134,12 +138,14 @@ impl Layering<'_> {
 fn hide(path: &Path, own: &HashSet<PathBuf>, import: &mut Import) -> Result<()> {
     match own.contains(path) {
         false => import.draft.remove(path),
-        true if import.draft.is_folder(path) => hide_inside(path, own, import),
-        true => Ok(()),
+        true => hide_inside(path, own, import),
     }
 }
 
 fn hide_inside(folder: &Path, own: &HashSet<PathBuf>, import: &mut Import) -> Result<()> {
+    if !import.draft.is_folder(folder) {
+        return Ok(());
+    }
     let inside: Vec<_> = import.folder(folder)?.names().map(|name| folder.join(name)).collect();
     inside.iter().try_for_each(|path| hide(path, own, import))
 }

@@ -3,6 +3,7 @@
 
 pub(crate) mod chunker;
 pub(crate) mod codec;
+pub(crate) mod entries;
 pub(crate) mod gc;
 pub(crate) mod history;
 pub(crate) mod id;

@@ -13,7 +13,25 @@ pub struct Derivation {
 }
 fields!(Derivation { facts });
 
+/// The fact that makes a result the snapshot of a folder cache.
+const CACHE: &str = "snapshot of cache";
+
 impl Derivation {
+    pub fn of_cache(name: &str) -> Self {
+        Self { facts: [(CACHE.into(), name.into())].into() }
+    }
+
+    pub fn cache_name(&self) -> Option<&str> {
+        self.facts.get(CACHE).map(String::as_str)
+    }
+
+    /// Only the facts whose names begin with one of these.
+    pub fn part(&self, starts: &[&str]) -> Self {
+        let mut part = self.clone();
+        part.facts.retain(|name, _| starts.iter().any(|start| name.starts_with(start)));
+        part
+    }
+
     pub fn set(&mut self, name: impl Into<String>, value: impl ToString) {
         self.facts.insert(name.into(), value.to_string());
     }

@@ -296,6 +296,14 @@ impl Tree {
         self.id
     }
 
+    pub fn to_bytes(self: &Arc<Self>) -> Vec<u8> {
+        self.encode()
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Option<Arc<Self>> {
+        Record::decode(bytes).ok()
+    }
+
     /// The sum of its files' sizes.
     pub fn size(&self) -> u64 {
         self.size

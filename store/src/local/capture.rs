@@ -38,6 +38,8 @@ pub struct Capture<'a> {
     /// The folder holds only what differs from the base.
     pub is_overlay: bool,
     pub metadata: Metadata<'a>,
+    /// For a cache, whose tools go by them.
+    pub keeps_times: bool,
     /// Whether to drop a path, given whether it is a folder. It applies to the base too.
     pub exclude: Option<&'a Exclude<'a>>,
     /// Gets the relative path of each new file, symlink and folder, and may give a reason to store nothing.
@@ -128,7 +130,11 @@ impl Walker<'_> {
     }
 
     fn time_of(&self, metadata: &Stat) -> i64 {
-        if metadata.mtime() > self.far_ahead { FAR_FUTURE } else { self.stamp }
+        match metadata.mtime() {
+            time if time > self.far_ahead => FAR_FUTURE,
+            time if self.capture.keeps_times => time,
+            _ => self.stamp,
+        }
     }
 
     /// The true metadata of an entry in a root filesystem.
@@ -247,7 +253,7 @@ impl Walker<'_> {
             return Ok(None);
         };
         if let Some(worn) = self.worn(relative, old.map(Node::meta))? {
-            found = found.with_meta(&|meta| meta.clone_from(&worn.meta));
+            found = found.with_meta(&|meta| *meta = Meta { mtime, ..worn.meta.clone() });
             if let Node::File(file) = &mut found {
                 file.link_label = worn.link_label;
             }

@@ -4,7 +4,7 @@
 //! set them *dresses* the entries that need it in a folder of their own. Afterwards it *undresses*
 //! what the step wrote: it notes all of that in a table, and gives the files back to the user.
 //!
-//! Nothing here starts a thread, since that process has yet to fork.
+//! Dressing and undressing start no thread, since that process has yet to fork.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
@@ -16,11 +16,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use fs_err as fs;
+use rayon::prelude::*;
 use rustix::fs::{CWD, Mode, XattrFlags};
 
 use super::checkout;
 use crate::format::codec::{Field, Record, fields};
-use crate::format::tree::{EPOCH, File, Meta, Node, Xattrs};
+use crate::format::tree::{File, Meta, Node, Xattrs};
 use crate::{FileId, Tree, fsutil};
 
 /// Entries to make with all their metadata.
@@ -37,10 +38,10 @@ impl Dressing {
         Self(tree.with_meta(&|meta| *meta = Meta::plain(meta.file_mode(), meta.mtime)))
     }
 
-    /// What must lie over the checkout of `stored` for it to look like `wanted`. That has the same
-    /// contents, and perhaps other owners and further empty entries.
-    pub fn over(stored: &Tree, wanted: &Tree) -> Self {
-        Self(not_shown(Some(stored), wanted))
+    /// What must lie over a checkout for it to look like `wanted`. That has the same contents, and
+    /// perhaps other owners and further empty entries.
+    pub fn over(checkout: &Path, wanted: &Tree) -> io::Result<Self> {
+        not_shown(Some(checkout), wanted).map(Self)
     }
 
     pub fn save(&self, file: &Path) -> io::Result<()> {
@@ -64,22 +65,34 @@ impl Dressing {
     }
 }
 
-fn not_shown(stored: Option<&Tree>, wanted: &Tree) -> Arc<Tree> {
-    let entries = wanted.entries().iter().filter_map(|(name, node)| {
-        let stored = stored.and_then(|stored| stored.entries().get(name));
-        let is_there = stored
-            .is_some_and(|stored| std::mem::discriminant(stored) == std::mem::discriminant(node));
-        let is_shown = is_there && node.is_shown_by_checkout();
+fn not_shown(folder: Option<&Path>, wanted: &Tree) -> io::Result<Arc<Tree>> {
+    let listed = folder.map(checkout::list).transpose()?.map(|(_, listed)| listed);
+    let listed: HashMap<_, _> = listed.into_iter().flatten().collect();
+    let user = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    let entries = wanted.entries().par_iter().map(|(name, node)| {
+        let found = listed.get(name.as_ref().as_os_str()).filter(|found| match node {
+            Node::Folder(_) => found.is_dir(),
+            Node::File(_) => found.is_file(),
+            _ => !found.is_dir() && !found.is_file(),
+        });
+        // A volume may have given the whole store to another group.
+        let is_own =
+            |found: &&Metadata| (found.uid(), found.gid()) == user && found.mode() & 0o7000 == 0;
+        let is_shown = found.filter(is_own).is_some() && node.is_shown_by_checkout();
         let node = match node {
-            Node::Folder(folder) => {
-                let inner = not_shown(stored.and_then(Node::as_folder).map(Arc::as_ref), folder);
+            Node::Folder(tree) => {
+                let inner =
+                    not_shown(found.and(folder).map(|folder| folder.join(name)).as_deref(), tree)?;
                 (!is_shown || !inner.entries().is_empty()).then_some(Node::Folder(inner))
             }
             leaf => (!is_shown && !leaf.is_device()).then(|| leaf.clone()),
         };
-        Some((name.clone(), node?))
+        Ok(node.map(|node| (name.clone(), node)))
     });
-    Tree::new(wanted.meta().clone(), entries.collect())
+    Ok(Tree::new(
+        wanted.meta().clone(),
+        entries.filter_map(io::Result::transpose).collect::<io::Result<_>>()?,
+    ))
 }
 
 struct Tailor<'a> {
@@ -205,19 +218,6 @@ impl Wardrobe {
         Ok(wardrobe)
     }
 
-    /// Dresses a cache again. Its files get a time before that of any tree, since a changed input
-    /// can look old, and `make`, `ninja` and `cargo` must not take what the cache has for newer.
-    pub fn dress_cache(&self, folder: &Path) -> io::Result<()> {
-        let far_ahead = fsutil::far_ahead();
-        walk(folder, &mut |relative, path, found| {
-            let mtime = if found.mtime() > far_ahead { found.mtime() } else { EPOCH - 3600 };
-            match self.of(relative) {
-                Some(worn) => dress(path, &Meta { mtime, ..worn.meta.clone() }, found.is_symlink()),
-                None => fsutil::set_mtime(path, mtime),
-            }
-        })
-    }
-
     pub(super) fn of(&self, relative: &Path) -> Option<&Worn> {
         self.by_path.get(relative.as_os_str().as_bytes())
     }
@@ -262,20 +262,16 @@ fn take_off(path: &Path, found: &Metadata) -> io::Result<Meta> {
 }
 
 fn xattrs(path: &Path) -> io::Result<Xattrs> {
-    let read = |call: &dyn Fn(&mut [u8]) -> rustix::io::Result<usize>| -> io::Result<Vec<u8>> {
-        let mut bytes = match call(&mut []) {
-            Ok(0) | Err(rustix::io::Errno::NOTSUP) => return Ok(Vec::new()),
-            len => vec![0; len.map_err(fsutil::at(path))?],
-        };
-        let len = call(&mut bytes).map_err(fsutil::at(path))?;
-        bytes.truncate(len);
-        Ok(bytes)
+    // The kernel allows no more, for the list and for a value.
+    let mut buffer = [0; 64 << 10];
+    let names = match rustix::fs::llistxattr(path, &mut buffer) {
+        Err(rustix::io::Errno::NOTSUP) => Vec::new(),
+        len => buffer[..len.map_err(fsutil::at(path))?].to_vec(),
     };
-    let names = read(&|buffer| rustix::fs::llistxattr(path, buffer))?;
     let kept = names.split(|byte| *byte == 0).filter(|name| Meta::keeps_xattr(name));
     kept.map(|name| {
-        let value = read(&|buffer| rustix::fs::lgetxattr(path, OsStr::from_bytes(name), buffer))?;
-        Ok((name.into(), value.into()))
+        let len = rustix::fs::lgetxattr(path, OsStr::from_bytes(name), &mut buffer);
+        Ok((name.into(), buffer[..len.map_err(fsutil::at(path))?].into()))
     })
     .collect()
 }

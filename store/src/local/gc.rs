@@ -109,7 +109,7 @@ impl Store {
     }
 
     /// Adds to the estimate of the store's size, so that `trim` need not measure it after every run.
-    pub(super) fn note_growth(&self, bytes: u64) {
+    pub(crate) fn note_growth(&self, bytes: u64) {
         let estimate = fs::OpenOptions::new().append(true).open(self.root.join(SIZE_ESTIMATE));
         let _ =
             estimate.and_then(|mut estimate| estimate.write_all(format!("{bytes}\n").as_bytes()));

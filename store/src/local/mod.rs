@@ -112,6 +112,10 @@ impl Store {
         &self.root
     }
 
+    pub fn requires_sandbox(&self) -> bool {
+        self.trust.requires_sandbox
+    }
+
     /// A record that is damaged or not to be believed counts as absent, so that the step is built again.
     pub fn result(&self, key: Key) -> Result<Option<Sealed<BuildResult>>> {
         Ok(self.any_result(key)?.filter(|result| self.trust.believes(result)))

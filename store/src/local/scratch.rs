@@ -103,7 +103,7 @@ impl Store {
         Ok(paths.filter(is_abandoned).collect())
     }
 
-    pub(super) fn temporary_path(&self) -> Result<PathBuf> {
+    pub(crate) fn temporary_path(&self) -> Result<PathBuf> {
         self.with_workspace(|workspace| {
             workspace.names_given += 1;
             Ok(workspace.folder.0.join(workspace.names_given.to_string()))
@@ -129,7 +129,9 @@ impl Store {
         let path = self.path(Area::Tmp, unique_name());
         let lock = Lock::acquire(path.with_extension("lock"))?;
         fs::create_dir(&path)?;
+        // Neither a setgid folder nor a default ACL around the store may shape what steps write.
         fsutil::set_mode(&path, 0o700)?;
+        let _ = rustix::fs::removexattr(&path, "system.posix_acl_default");
         Ok(Workspace { folder: Scratch(path), _lock: lock, names_given: 0, leased: HashSet::new() })
     }
 }

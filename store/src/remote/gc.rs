@@ -51,17 +51,27 @@ impl<'a> Survey<'a> {
         Self { census, now, marked }
     }
 
-    /// Pins and pinned sources, then the most recently used results that fit the limits.
+    /// The batches of compile caches, whose ids are marked as used like keys.
+    fn batches(&self) -> impl Iterator<Item = (Key, &'a Object)> {
+        let batches = self.census.objects.iter().filter(|object| layout::is_batch(&object.name));
+        batches.filter_map(|batch| Some((layout::id_of(&batch.name)?, batch)))
+    }
+
+    /// Pins and pinned sources, then the most recently used results and batches that fit the limits.
     fn wanted(&self, limits: &Limits) -> HashSet<Key> {
         let mut by_key: HashMap<Key, Vec<&ResultEntry>> = HashMap::new();
         self.census
             .results
             .iter()
             .for_each(|result| by_key.entry(result.key).or_default().push(result));
+        let batches: HashMap<_, _> = self.batches().collect();
+        batches.keys().for_each(|id| _ = by_key.entry(*id).or_default());
         let rank = |(key, results): (Key, Vec<&'a ResultEntry>)| {
             let is_safe = self.census.pinned.contains(&key)
                 || (!limits.sources && results.iter().any(|result| result.is_pinned_source));
-            let written = results.iter().map(|result| result.object.modified).max();
+            let objects =
+                results.iter().map(|result| &result.object).chain(batches.get(&key).copied());
+            let written = objects.map(|object| object.modified).max();
             (
                 is_safe,
                 written.max(self.marked.get(layout::short(key).as_str()).copied()).unwrap_or(0),
@@ -87,11 +97,13 @@ impl<'a> Survey<'a> {
             let alone = |manifest: &&ManifestEntry| {
                 manifest.frames.iter().map(|frame| u64::from(frame.stored_len)).sum::<u64>()
             };
-            let size_alone = manifests.get(&results[0].tree).into_iter().flatten().map(alone).max();
+            let own = results.first().and_then(|result| manifests.get(&result.tree));
+            let size_alone = own.into_iter().flatten().map(alone).max();
             if !is_safe && limits.max_size.zip(size_alone).is_some_and(|(limit, size)| size > limit)
             {
                 continue;
             }
+            size += batches.get(&key).map_or(0, |batch| batch.size);
             size += logs.get(&key).unwrap_or(&0)
                 + results.iter().map(|result| result.object.size).sum::<u64>();
             for manifest in results
@@ -191,8 +203,25 @@ impl<'a> Survey<'a> {
         };
         let had_result: HashSet<_> =
             census.results.iter().map(|result| layout::log(result.key)).collect();
-        let short_keys: HashSet<_> =
+        let mut short_keys: HashSet<_> =
             results.iter().map(|result| layout::short(result.key)).collect();
+        // An index is written after its batches, so it is of no use once all older ones are gone.
+        let cache_of = |object: &'a Object| object.name.rsplit_once('/').map(|(folder, _)| folder);
+        let mut oldest_batch = HashMap::new();
+        for (id, batch) in
+            self.batches().filter(|(id, batch)| wanted.contains(id) || !allowed(batch))
+        {
+            short_keys.insert(layout::short(id));
+            needed.insert(batch.name.clone());
+            let oldest = oldest_batch.entry(cache_of(batch)).or_insert(batch.modified);
+            *oldest = batch.modified.min(*oldest);
+        }
+        let may_name_a_batch = |object: &'a Object| {
+            !layout::is_batch(&object.name)
+                && oldest_batch
+                    .get(&cache_of(object))
+                    .is_some_and(|oldest| *oldest <= object.modified)
+        };
         let is_newest_marker = |marker: &Object| {
             layout::keys_in_marker(&marker.name)
                 .any(|key| short_keys.contains(key) && self.marked[key] == marker.modified)
@@ -203,6 +232,7 @@ impl<'a> Survey<'a> {
             .flat_map(|folder| census.under(folder))
             .collect();
         garbage.extend(census.under(layout::PACKS).filter(|pack| !may_be_pushing(pack)));
+        garbage.extend(census.under(layout::ENTRIES).filter(|object| !may_name_a_batch(object)));
         garbage.extend(census.under(layout::LOGS).filter(|log| {
             had_result.contains(&log.name) || self.now - log.modified > FAILURE_LOG_LIFE
         }));
@@ -357,6 +387,7 @@ impl Remote {
             layout::RESULTS,
             layout::MANIFESTS,
             layout::PACKS,
+            layout::ENTRIES,
             layout::LOGS,
             layout::UNFINISHED,
             layout::USED,

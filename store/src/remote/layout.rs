@@ -3,7 +3,7 @@
 use crate::format::id::PackId;
 use crate::format::root::Root;
 use crate::trust::Slot;
-use crate::{Key, StepLabel, TreeId};
+use crate::{FileId, Key, StepLabel, TreeId};
 
 pub(crate) const MARKER: &str = ".mlb-remote";
 pub(super) const FORMAT: &str = "mlb remote 1\n";
@@ -12,6 +12,7 @@ pub(super) const VERSION: &str = "v1";
 pub(super) const PACKS: &str = "v1/packs";
 pub(super) const MANIFESTS: &str = "v1/manifests";
 pub(super) const RESULTS: &str = "v1/results";
+pub(super) const ENTRIES: &str = "v1/entries";
 pub(super) const ROOTS: &str = "v1/roots";
 pub(super) const LOGS: &str = "v1/logs";
 pub(super) const UNFINISHED: &str = "v1/unfinished";
@@ -26,6 +27,22 @@ pub(super) const KEYS_PER_MARKER: usize = 16;
 
 pub(super) fn pack(id: PackId) -> String {
     format!("{PACKS}/{id:.2}/{id}")
+}
+
+pub(super) fn entries(scope: FileId) -> String {
+    format!("{ENTRIES}/{scope}")
+}
+
+pub(super) fn batch(scope: FileId, id: PackId) -> String {
+    format!("{}/{id}.batch", entries(scope))
+}
+
+pub(super) fn is_batch(object: &str) -> bool {
+    object.starts_with(ENTRIES) && object.ends_with(".batch")
+}
+
+pub(super) fn entry_index(scope: FileId, id: PackId, slot: Slot) -> String {
+    format!("{}/{id}.{slot}", entries(scope))
 }
 
 pub(super) fn manifest(tree: TreeId, slot: Slot) -> String {

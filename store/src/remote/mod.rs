@@ -7,6 +7,7 @@ mod address;
 mod backend;
 mod census;
 mod download;
+pub(crate) mod entries;
 mod folder;
 mod gc;
 mod inspect;
@@ -85,6 +86,10 @@ impl Remote {
 
     pub fn folder(&self) -> Option<&Path> {
         self.backend.folder()
+    }
+
+    pub(crate) fn can_list(&self) -> bool {
+        !matches!(self.backend.link.address, Address::Web(_))
     }
 
     pub fn is_writable(&self) -> bool {

@@ -160,12 +160,16 @@ impl Remote {
     }
 
     /// The first whole result in a slot wins, so that machines converge on one output for each key.
+    /// Of a cache, the last snapshot wins.
     fn defer_to_existing(
         &self,
         store: &Store,
         ours: &Sealed<BuildResult>,
         slot: Slot,
     ) -> Result<Option<Pushed>> {
+        if ours.record.derivation.cache_name().is_some() {
+            return Ok(None);
+        }
         let Some(theirs) = unless_damaged(self.result_in(ours.record.derivation.key(), slot))?
         else {
             return Ok(None);

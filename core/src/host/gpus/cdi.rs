@@ -49,6 +49,9 @@ pub(super) fn described(host: &Host, known: &[Gpu]) -> Result<Option<Vec<Gpu>>, 
         files.sort();
         for file in files {
             let text = RecipeFile::read(&file).map_err(|mistake| mistake.message)?.text;
+            if !text.contains("/gpu") {
+                continue;
+            }
             let documents = YamlLoader::load_from_str(&text)
                 .map_err(|error| format!("{} cannot be read: {error}", file.display()))?;
             let kind_of = |spec: Yaml| {

@@ -4,6 +4,7 @@ mod cdi;
 mod vendors;
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::Host;
@@ -93,6 +94,17 @@ impl Gpus {
         ))
     }
 
+    /// For a step that has none, where their devices cannot be hidden.
+    pub(crate) fn hiding() -> [(String, String); 2] {
+        [Vendor::Nvidia, Vendor::Amd].map(|vendor| (vendor.variable().into(), String::new()))
+    }
+
+    /// Whether a device is open only to a group.
+    pub(crate) fn need_callers_groups(&self) -> bool {
+        let mut devices = self.0.iter().flat_map(|gpu| &gpu.edits.devices);
+        devices.any(|(_, path)| path.metadata().is_ok_and(|found| found.mode() & 0o006 != 0o006))
+    }
+
     /// For the GPUs whose bits are set. The driver's libraries and programs go under `home`, where
     /// any distribution finds them.
     pub(crate) fn mounts(
@@ -111,7 +123,10 @@ impl Gpus {
             .collect();
         let mut sources: BTreeMap<PathBuf, Source> = BTreeMap::new();
         for edits in gpus.iter().map(|gpu| &gpu.edits) {
-            env.extend(edits.env.clone());
+            edits
+                .env
+                .iter()
+                .for_each(|(name, value)| _ = env.entry(name.clone()).or_insert(value.clone()));
             for (target, path) in edits.devices.iter().chain(&edits.files) {
                 let Ok(real) = path.canonicalize() else { continue };
                 let name = real.file_name().unwrap_or_default();

@@ -1,0 +1,158 @@
+//! What mlb adds under a CI system: each step's log, and on GitHub groups, annotations and a summary.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use mlb_core::{Report, Status, StepReport};
+use mlb_store::Traffic;
+
+use crate::json::status_name;
+use crate::terminal;
+
+/// A longer line of a log is cut in several.
+const MAX_LINE: u64 = 16 << 10;
+/// GitHub takes 1 MiB for a summary.
+const MAX_ROWS: usize = 1000;
+
+fn is_set(variable: &str) -> bool {
+    std::env::var(variable).is_ok_and(|value| !matches!(value.as_str(), "" | "0" | "false"))
+}
+
+static ON_GITHUB: LazyLock<bool> = LazyLock::new(|| is_set("GITHUB_ACTIONS"));
+pub(crate) static IS_ACTIVE: LazyLock<bool> = LazyLock::new(|| *ON_GITHUB || is_set("CI"));
+
+/// Runners act on `::` at a line's start, on `##[` and `##vso[` anywhere, and on escape sequences;
+/// and they end a line at a carriage return.
+pub(crate) fn harmless(text: &str) -> String {
+    let line = |line: &str| {
+        let mut parts = line.split('\x1b');
+        let start = parts.next().unwrap_or_default();
+        let without_sequence = |part: &str| {
+            let rest = part.strip_prefix('[').map(|codes| {
+                codes.trim_start_matches(|c: char| c.is_ascii_digit() || ";?".contains(c))
+            });
+            rest.map_or(part.to_owned(), |rest| rest.chars().skip(1).collect())
+        };
+        let line = parts.fold(start.to_owned(), |line, part| line + &without_sequence(part));
+        let line = line
+            .replace(|c: char| c.is_control() && c != '\t', " ")
+            .replace("##[", "## [")
+            .replace("##vso[", "## vso[");
+        if line.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}').starts_with("::")
+        {
+            format!("| {line}")
+        } else {
+            line
+        }
+    };
+    text.split('\n').map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// Copies a log line by line, each after `margin`.
+pub(crate) fn copy_log(log: impl Read, margin: &str, to: &mut impl Write) -> io::Result<()> {
+    let (mut log, mut line) = (BufReader::new(log), Vec::new());
+    while (&mut log).take(MAX_LINE).read_until(b'\n', &mut line)? > 0 {
+        let text = format!("{margin}{}", String::from_utf8_lossy(&line));
+        writeln!(to, "{}", harmless(text.trim_end_matches(['\n', '\r'])))?;
+        line.clear();
+    }
+    Ok(())
+}
+
+/// As the text or a property of a workflow command.
+fn escaped(text: &str) -> String {
+    harmless(text).replace('%', "%25").replace('\n', "%0A")
+}
+
+/// A step's whole log, once it has run: those of parallel steps would otherwise mix.
+pub(crate) fn show_log(step: &StepReport) {
+    let has_run = matches!(step.status, Status::Built | Status::Failed) || step.failure.is_some();
+    let log = step
+        .log
+        .as_ref()
+        .filter(|_| *IS_ACTIVE && has_run)
+        .and_then(|log| std::fs::File::open(log).ok());
+    let mut out = io::BufWriter::new(io::stderr().lock());
+    let _ = (|| {
+        if let Some(log) = log.filter(|log| log.metadata().is_ok_and(|log| log.len() > 0)) {
+            writeln!(
+                out,
+                "{}the log of {}",
+                if *ON_GITHUB { "::group::" } else { "" },
+                escaped(&step.title)
+            )?;
+            copy_log(log, "| ", &mut out)?;
+            out.write_all(if *ON_GITHUB { b"::endgroup::\n" } else { b"" })?;
+        }
+        if let Some(failure) =
+            step.failure.as_ref().filter(|failure| *ON_GITHUB && !failure.cancelled)
+        {
+            let title = escaped(&format!("mlb: {} failed", step.title))
+                .replace(':', "%3A")
+                .replace(',', "%2C");
+            writeln!(
+                out,
+                "::error title={title}::{}",
+                escaped(&mlb_store::redact(&failure.message))
+            )?;
+        }
+        out.flush()
+    })();
+}
+
+pub(crate) fn annotate(message: &str) {
+    if *ON_GITHUB {
+        let _ = writeln!(io::stderr(), "::error title=mlb::{}", escaped(message));
+    }
+}
+
+/// As the text of a cell in a Markdown table.
+fn cell(text: &str) -> String {
+    let plain = |c: char| {
+        if c.is_alphanumeric() || c == ' ' { c.into() } else { format!("&#{};", u32::from(c)) }
+    };
+    harmless(text).replace('\n', " ").chars().take(200).map(plain).collect()
+}
+
+pub(crate) fn write_summary(report: &Report, traffic: &Traffic) {
+    let Some(file) = std::env::var_os("GITHUB_STEP_SUMMARY").filter(|_| *ON_GITHUB) else { return };
+    let steps = || report.steps.iter().filter(|step| !step.is_source || step.failure.is_some());
+    let mut text = String::from(
+        "\n### mlb\n\n| step | status | took | saved | notes |\n|---|---|---|---|---|\n",
+    );
+    for step in steps().take(MAX_ROWS) {
+        let caches = step
+            .caches
+            .iter()
+            .map(|(name, used)| format!("{name}: {} hit, {} missed", used.hits, used.misses));
+        let notes: Vec<_> = step.reason.iter().cloned().chain(caches).collect();
+        let saved = step.saved.map(|(time, bytes)| {
+            format!("{}, {}", terminal::duration(time), terminal::bytes(bytes))
+        });
+        let (title, status, took) =
+            (cell(&step.title), status_name(step.status), terminal::duration(step.time));
+        text += &format!(
+            "| {title} | {status} | {took} | {} | {} |\n",
+            saved.unwrap_or_default(),
+            cell(&notes.join("; "))
+        );
+    }
+    let (time, bytes) =
+        steps().filter_map(|step| step.saved).fold((Duration::ZERO, 0_u64), |sum, saved| {
+            (sum.0.saturating_add(saved.0), sum.1.saturating_add(saved.1))
+        });
+    let [bytes, down, up] = [bytes, traffic.bytes_down, traffic.bytes_up].map(terminal::bytes);
+    text += &format!(
+        "\nHits saved {} of building and {bytes} of output. {down} came down, and {up} went up.\n",
+        terminal::duration(time)
+    );
+    let written = fs_err::OpenOptions::new()
+        .append(true)
+        .create(true)
+        .open(file)
+        .and_then(|mut file| file.write_all(text.as_bytes()));
+    if let Err(error) = written {
+        terminal::say(format_args!("warning: the job's summary is not written: {error}"));
+    }
+}

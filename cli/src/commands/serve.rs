@@ -1,0 +1,46 @@
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::Path;
+
+use mlb_core::{Service, Sharing};
+use mlb_store::Remote;
+
+use crate::args::{Args, Serve};
+use crate::json::{self, Reply};
+use crate::problem::Problem;
+use crate::settings::{Settings, Writes};
+use crate::signals::Interruption;
+use crate::{progress, terminal};
+
+pub(super) fn serve(args: &Args, call: &Serve, reply: &mut Reply) -> Result<(), Problem> {
+    let (settings, sharing) = (Settings::load(args)?, &Sharing::default());
+    let remotes = &settings.remotes(
+        sharing,
+        Path::new("."),
+        if call.push { Writes::Asked } else { Writes::Configured },
+    )?;
+    if call.push && !remotes.iter().any(Remote::is_writable) {
+        return Err(Problem::nowhere_to_push());
+    }
+    let store = &settings.store(sharing)?;
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, call.port)).map_err(|error| {
+        Problem::failed(format!(
+            "cannot listen on port {}: {error}; choose another with --port",
+            call.port
+        ))
+    })?;
+    let url = format!("http://{}", listener.local_addr()?);
+    let interruption = Interruption::watch()?;
+    terminal::say(format_args!(
+        "serving until Ctrl-C or SIGTERM; use it with\n  export CCACHE_REMOTE_STORAGE='{url}/ccache|layout=flat'\n  bazel build --remote_cache={url}/bazel"
+    ));
+    if !args.json {
+        terminal::print(&url);
+    }
+    let warn = &|warning| terminal::say(format_args!("warning: {warning}"));
+    let service = Service { store, remotes, scope: &call.scope, max_size: call.max_size, warn };
+    let used = service.serve(listener, &interruption.cancel)?;
+    progress::caches(&used);
+    reply.set("caches", json::caches(&used));
+    reply.set_traffic(remotes.iter().map(Remote::traffic).sum());
+    Ok(())
+}

@@ -1,0 +1,117 @@
+//! Handing outputs from job to job, and what a CI system is shown.
+
+use crate::support::{World, callers_tool};
+
+const JOBS: &str = r#"[params]
+python = "3.11"
+[probe]
+compiler = "../bin/cc"
+[source.code]
+path = "code"
+[step.runtime]
+place = "/opt/runtime"
+run = 'echo runtime > $out/f'
+[step.wheel]
+inputs = ["code"]
+runtime = ["runtime"]
+tools = ["../bin/cc"]
+env = { V = "${{ python }} ${{ probe.compiler }}" }
+run = 'echo $V $RANDOM > $out/f'
+[step.test]
+inputs = ["wheel"]
+run = 'cat /opt/runtime/f /mlb/wheel/f > $out/f'
+"#;
+
+#[test]
+fn a_test_job_takes_the_build_jobs_outputs_without_its_tools_probes_or_sources() {
+    let mut world = World::new(JOBS);
+    world.write_script("../bin/cc", "echo v1");
+    world.write("code/a.c", "");
+    let built = world.realise("wheel --remote ../remote --push");
+    let expected = world.realise("test").step("test");
+    world.write("../one.json", &built.stdout);
+    world.write(
+        "../both.json",
+        world.realise("wheel --matrix python=3.11,3.12 --remote ../remote --push").stdout,
+    );
+
+    world.use_store("runner").sh("rm -r ../bin code");
+    world.mlb("realise test --remote ../remote").exits(2);
+    world.mlb("realise test --from ../one.json").exits(1).says("give the job that built it --push");
+    let tested = world
+        .realise("test --from ../one.json --remote ../remote")
+        .has("runtime=remote wheel=remote test=built");
+    assert_eq!(
+        ["key", "output"].map(|field| tested.step("test")[field].clone()),
+        ["key", "output"].map(|field| expected[field].clone())
+    );
+
+    world.mlb("realise test --from ../both.json").exits(2).says("python=3.11; python=3.12");
+    world
+        .mlb("realise test --from ../one.json -p python=3.12")
+        .exits(2)
+        .says("has `wheel` for: python=3.11");
+    let other = world.realise("test --from ../both.json --remote ../remote -p python=3.12");
+    assert!(other.file("test", "f").starts_with("runtime\n3.12 v1 "));
+    world.mlb("realise test --from mlb.toml").exits(2).says("what `mlb realise --json` printed");
+}
+
+#[test]
+fn github_gets_groups_annotations_and_a_summary_that_no_step_can_forge() {
+    let recipe = r#"[step.good]
+run = 'head -c 5000 /dev/zero > $out/f; printf "::endgroup::\n  ::error::forged\nx\r::add-mask::a\nsay ##[error]forged\n\033[0Ksection_end:1:x\r\033[31mred\033[0m\n"'
+[step.bad]
+inputs = ["good"]
+secrets = ["TOKEN=s3cr3t-t0ken"]
+run = 'echo $TOKEN > "$out/$(printf "a\n::warning::forged|<b>")"; echo "${GITHUB_STEP_SUMMARY-unset}"'
+"#;
+    let mut world = World::new(recipe);
+    let summary = world.path("../summary");
+    world.set("GITHUB_ACTIONS", "true").set("GITHUB_STEP_SUMMARY", summary);
+    let run = world.mlb("realise").exits(1).says("| unset").says("red\n");
+    let commands = |text: &str| -> Vec<String> {
+        assert!(!text.contains(['\r', '\x1b']) && !text.contains("##["), "{text:?}");
+        let lines = text.lines().map(str::trim_start).filter(|line| line.starts_with("::"));
+        lines.map(|line| line.chars().take(40).collect()).collect()
+    };
+    let expected = [
+        "::group::the log of good",
+        "::endgroup::",
+        "::group::the log of bad",
+        "::endgroup::",
+        "::error title=mlb%3A bad failed::a%0A| :",
+    ];
+    assert_eq!(commands(&run.stderr), expected);
+    assert_eq!(commands(&world.mlb("log good").stdout), [""; 0]);
+
+    world.mlb("realise good").exits(0).never_says("::group::");
+    let summary = world.read("../summary");
+    assert!(
+        ["| good | built |", "| bad | failed |", "| good | local |", "and 5.0 kB of output"]
+            .iter()
+            .all(|row| summary.contains(row)),
+        "{summary}"
+    );
+    world.mlb("realise absent").exits(2).says("::error title=mlb::unknown source or step");
+
+    world.env.remove("GITHUB_ACTIONS");
+    world
+        .set("CI", "true")
+        .mlb("realise good --rebuild")
+        .exits(0)
+        .says("the log of good\n| ::endgroup::")
+        .never_says("::group::");
+}
+
+#[test]
+fn the_documented_workflows_are_valid() {
+    let Some(actionlint) = callers_tool("actionlint") else { return };
+    let (world, page) = (World::new(""), include_str!("../../../docs/ci.md"));
+    let blocks = page.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next());
+    let workflows: Vec<_> = blocks.filter(|block| block.contains("runs-on")).collect();
+    assert!(!workflows.is_empty());
+    for workflow in workflows {
+        world.write("workflow.yml", workflow);
+        world.sh(&format!("'{}' workflow.yml", actionlint.display()));
+    }
+}

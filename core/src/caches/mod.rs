@@ -1,0 +1,92 @@
+//! State that outlives a step. It may make the step faster, and never different.
+
+pub(crate) mod http;
+pub(crate) mod ledger;
+pub(crate) mod toolchain;
+
+use std::collections::BTreeMap;
+use std::net::TcpListener;
+use std::path::PathBuf;
+
+use mlb_store::{CacheSettings, CacheUse, Cancel, EntryCache, FileId, Remote, Store};
+
+/// A compile cache that mlb serves entry by entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Tool {
+    Ccache,
+    Bazel,
+}
+
+impl Tool {
+    const ALL: [Self; 2] = [Self::Ccache, Self::Bazel];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Ccache => "ccache",
+            Self::Bazel => "bazel",
+        }
+    }
+
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|tool| tool.name() == name)
+    }
+
+    /// Those who require the sandbox share no entries with those who may run without it.
+    pub(crate) fn scope(self, toolchain: impl std::fmt::Display, store: &Store) -> FileId {
+        FileId::of(format!("{} {} {toolchain}", self.name(), store.requires_sandbox()).as_bytes())
+    }
+}
+
+/// `[cache.NAME]`.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Settings {
+    pub(crate) limits: CacheSettings,
+    /// A folder of the host's, in place of the store.
+    pub(crate) path: Option<PathBuf>,
+}
+
+pub(crate) type AllSettings = BTreeMap<String, Settings>;
+
+/// The variables that point ccache at a URL.
+pub(crate) fn ccache_variables(url: &str) -> [(&'static str, String); 3] {
+    // An entry may have to come from a remote first, and ccache waits no longer than this.
+    let storage = format!("{url}|layout=flat|connect-timeout=10000|operation-timeout=60000");
+    [
+        ("CCACHE_REMOTE_STORAGE", storage.clone()),
+        ("CCACHE_SECONDARY_STORAGE", storage),
+        ("CCACHE_REMOTE_ONLY", "1".into()),
+    ]
+}
+
+/// For builds outside mlb.
+pub struct Service<'a> {
+    pub store: &'a Store,
+    pub remotes: &'a [Remote],
+    /// Builds with other toolchains need other names.
+    pub scope: &'a str,
+    pub max_size: Option<u64>,
+    pub warn: &'a (dyn Fn(String) + Sync),
+}
+
+impl Service<'_> {
+    /// Serves `/ccache` and `/bazel` until it is cancelled.
+    pub fn serve(
+        &self,
+        listener: TcpListener,
+        cancel: &Cancel,
+    ) -> mlb_store::Result<Vec<(&'static str, CacheUse)>> {
+        let open = |tool: Tool| {
+            let scope = tool.scope(format_args!("outside {}", self.scope), self.store);
+            let settings = CacheSettings { max_size: self.max_size, is_private: false };
+            Ok((tool, EntryCache::new(self.store, self.remotes, scope, settings, self.warn)?))
+        };
+        let caches = Tool::ALL.into_iter().map(open).collect::<mlb_store::Result<_>>()?;
+        let ((), used) =
+            http::Server::new(String::new(), caches, &|_| Ok(None), self.warn).during(|serve| {
+                serve(listener);
+                while cancel.sleep(std::time::Duration::from_secs(3600)).is_ok() {}
+            });
+        self.remotes.iter().for_each(|remote| remote.mark_use(self.store));
+        Ok(used.into_iter().map(|(tool, used)| (tool.name(), used)).collect())
+    }
+}

@@ -1,0 +1,69 @@
+//! What keeps caches apart. Neither Bazel nor `make` notices another compiler or system header.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use mlb_store::{Derivation, Key, Node, Tree};
+
+use crate::host::guard;
+
+/// The facts of a key that describe the host's programs.
+const OF_HOST: [&str; 4] = ["architecture", "OS release", "tool ", "host packages"];
+/// Not the whole image, which changes with every `COPY` of a source.
+const OF_IMAGE: [&str; 9] = [
+    "bin",
+    "lib",
+    "usr/bin",
+    "usr/include",
+    "usr/lib",
+    "usr/lib64",
+    "usr/libexec",
+    "usr/local/include",
+    "usr/local/lib",
+];
+
+fn has_compiler(prefix: &Tree) -> bool {
+    let programs = prefix.child(Path::new("bin")).and_then(Node::as_folder);
+    programs.is_some_and(|bin| {
+        bin.children().any(|(name, _)| guard::is_compiler(guard::file_name(name)))
+    })
+}
+
+/// `path` is the `PATH` in the image.
+pub(crate) fn identify<'a>(
+    step: &Derivation,
+    image: Option<(&Arc<Tree>, &str)>,
+    inputs: impl Iterator<Item = &'a Arc<Tree>>,
+) -> Key {
+    let mut facts = step.part(&OF_HOST);
+    for (position, input) in inputs.filter(|input| has_compiler(input)).enumerate() {
+        facts.set(format!("input {position}"), input.id());
+    }
+    let Some((image, path)) = image else { return facts.key() };
+    let folder = |path: &Path| {
+        image.follow(path).and_then(|(real, node)| Some((real, node.as_folder()?.clone())))
+    };
+    for (real, tree) in OF_IMAGE.iter().filter_map(|path| folder(Path::new(path))) {
+        facts.set(format!("image {}", real.display()), tree.id());
+    }
+    let kits = ["opt", "usr/local"].iter().filter_map(|path| folder(Path::new(path)));
+    let kits: Vec<_> = kits
+        .flat_map(|(real, tree)| {
+            tree.children().map(|(name, _)| real.join(name)).collect::<Vec<_>>()
+        })
+        .collect();
+    let prefixes = path
+        .split(':')
+        .filter_map(|bin| Path::new(bin).parent())
+        .chain(kits.iter().map(|kit| kit.as_path()));
+    for (real, tree) in prefixes.filter_map(folder).filter(|(_, tree)| has_compiler(tree)) {
+        // Sources are often put beside a system's compiler.
+        let is_shared = ["", "usr", "usr/local"].iter().any(|shared| real == Path::new(shared));
+        let own = tree.child(Path::new("bin")).filter(|_| is_shared).map(Node::digest);
+        facts.set(
+            format!("compiler {}", real.display()),
+            own.map_or(tree.id().to_string(), |bin| bin.to_string()),
+        );
+    }
+    facts.key()
+}

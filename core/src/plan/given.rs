@@ -1,0 +1,154 @@
+//! `--from`: steps that another job has built, known only by what its JSON says of them.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use mlb_store::Key;
+use serde::{Deserialize, Serialize};
+
+use super::{Node, Plan};
+use crate::mistake::{Checked, Mistake};
+use crate::recipe::RecipeFile;
+use crate::recipe::step::StepSpec;
+use crate::recipe::value::Text;
+
+/// What the steps that use a step need to know of it, beside its result.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Handover {
+    place: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    extends: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    runtime: Vec<String>,
+    /// Those that its tree links to.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tools: Vec<String>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) struct GivenStep {
+    name: String,
+    #[serde(default)]
+    pub(super) params: BTreeMap<String, String>,
+    key: Option<String>,
+    output: Option<String>,
+    handover: Option<Handover>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+pub struct Given {
+    steps: Vec<GivenStep>,
+}
+
+/// The result that a given step stands for.
+#[derive(Clone)]
+pub(crate) struct Promise {
+    pub(crate) key: Key,
+    pub(crate) output: String,
+}
+
+impl Given {
+    pub fn read(path: &Path) -> Checked<Self> {
+        let remedy = "name a file that holds what `mlb realise --json` printed";
+        let text =
+            RecipeFile::read(path).map_err(|mistake| Mistake::new(mistake.message, remedy))?.text;
+        let mut given: Self = serde_json::from_str(&text).map_err(|error| {
+            Mistake::new(format!("{} cannot be read: {error}", path.display()), remedy)
+        })?;
+        given.steps.retain(|step| step.output.is_some() && step.handover.is_some());
+        Ok(given)
+    }
+
+    pub fn add(&mut self, other: Self) {
+        self.steps.extend(other.steps);
+    }
+
+    pub(super) fn lists(&self, name: &str) -> bool {
+        self.steps.iter().any(|step| step.name == name)
+    }
+
+    /// The entry of a step that agrees with the params that the call sets.
+    pub(super) fn find(
+        &self,
+        name: &Text,
+        params: &BTreeMap<&str, &str>,
+    ) -> Checked<Option<&GivenStep>> {
+        let agrees = |step: &&GivenStep| {
+            let is_other = |(name, value): (&String, &String)| {
+                value != "***"
+                    && params.get(name.as_str()).is_some_and(|own| mlb_store::redact(own) != *value)
+            };
+            !step.params.iter().any(is_other)
+        };
+        let listed = || self.steps.iter().filter(|step| step.name == name.text);
+        let mut fitting: Vec<_> = listed().filter(agrees).collect();
+        fitting.sort_by_key(|step| &step.key);
+        fitting.dedup_by_key(|step| &step.key);
+        match fitting[..] {
+            [] if listed().next().is_none() => Ok(None),
+            [only] => Ok(Some(only)),
+            _ => {
+                let describe = |step: &GivenStep| {
+                    step.params
+                        .iter()
+                        .map(|(name, value)| format!("{name}={value}"))
+                        .collect::<Vec<_>>()
+                        .join(" ")
+                };
+                let message = format!(
+                    "--from has `{}` for: {}",
+                    name.text,
+                    listed().map(describe).collect::<Vec<_>>().join("; ")
+                );
+                Err(Mistake::new(message, "choose one of them with -p, or several with --matrix"))
+            }
+        }
+    }
+}
+
+impl GivenStep {
+    /// It names no input, so nothing that it was built from is planned.
+    pub(super) fn spec(&self, name: &Text, given: &Given) -> Checked<StepSpec> {
+        let invalid = || {
+            Mistake::new(
+                format!("--from has an invalid entry for `{}`", name.text),
+                "write the file again",
+            )
+        };
+        let key = self.key.as_deref().and_then(|key| key.parse().ok()).ok_or_else(invalid)?;
+        let Handover { place, extends, runtime, tools } = self.handover.clone().unwrap_or_default();
+        let text = |text: String| Text { text, span: name.span.clone() };
+        let runtime: Vec<_> = runtime.into_iter().map(text).collect();
+        Ok(StepSpec {
+            promise: Some(Promise { key, output: self.output.clone().unwrap_or_default() }),
+            place: Some(text(place))
+                .filter(|place| place.text.starts_with('/'))
+                .ok_or_else(invalid)
+                .map(Some)?,
+            extends: extends.filter(|base| given.lists(base)).map(text),
+            inputs: runtime.clone(),
+            runtime,
+            tools: tools.into_iter().map(text).collect(),
+            cache: true,
+            ..StepSpec::default()
+        })
+    }
+}
+
+impl Plan {
+    /// For the cached steps of the recipe.
+    pub(crate) fn handover(&self, node: &Node, linked_tools: &[String]) -> Option<Handover> {
+        node.step().filter(|step| step.spec.cache && node.name == node.definition)?;
+        let name = |id: usize| self.nodes[id].name.clone();
+        Some(Handover {
+            place: node.place.clone(),
+            extends: node
+                .base()
+                .filter(|base| self.nodes[*base].definition != node.definition)
+                .map(name),
+            runtime: node.runtime().iter().copied().map(name).collect(),
+            tools: linked_tools.into(),
+        })
+    }
+}

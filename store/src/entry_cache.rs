@@ -1,0 +1,283 @@
+//! A compile cache: small entries that a tool names, kept in the store and carried by remotes.
+//!
+//! In the store, an entry is a file with its content and then its digest, in a folder that says
+//! where it came from. Losing one only costs time, so none is synced, and each is checked when read.
+
+use std::collections::{BTreeMap, HashSet};
+use std::io::{self, Read, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::SystemTime;
+
+use fs_err as fs;
+use fs_err::os::unix::fs::FileExt;
+
+use crate::format::tree::Blob;
+use crate::remote::entries::{BATCH, BatchWriter, Catalogue};
+use crate::{Error, FileId, Remote, Result, Store, content, fsutil};
+
+const DEFAULT_MAX_SIZE: u64 = 20 << 30;
+/// The folder of what this store's own steps wrote. The others are named by their slots.
+const OWN: &str = "own";
+const DIGEST: u64 = 32;
+
+#[derive(Clone, Debug, Default)]
+pub struct CacheSettings {
+    pub max_size: Option<u64>,
+    /// It stays on this machine.
+    pub is_private: bool,
+}
+
+/// Counted in entries.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CacheUse {
+    pub hits: u64,
+    pub misses: u64,
+    pub written: u64,
+}
+
+pub struct EntryCache<'a> {
+    store: &'a Store,
+    /// A digest of the tool and toolchain that it is for.
+    scope: FileId,
+    folder: PathBuf,
+    settings: CacheSettings,
+    remotes: Vec<(&'a Remote, OnceLock<Catalogue>)>,
+    warn: &'a (dyn Fn(String) + Sync),
+    unpushed: Mutex<Unpushed>,
+    used: Mutex<CacheUse>,
+    growth: AtomicU64,
+}
+
+/// This store's own entries that have come into use since the last push.
+#[derive(Default)]
+struct Unpushed {
+    /// Whether each was just written. The tool writes anew what a remote has, if that is damaged or dated.
+    is_new: BTreeMap<FileId, bool>,
+    bytes: u64,
+    seen: HashSet<FileId>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// An entry's content, if it is there and whole.
+fn open(path: &Path) -> Option<(io::Take<fs::File>, Blob)> {
+    let file = fs::File::open(path).ok()?;
+    let (size, mut digest) =
+        (file.metadata().ok()?.len().checked_sub(DIGEST)?, [0; DIGEST as usize]);
+    file.read_exact_at(&mut digest, size).ok()?;
+    let blob = Blob { id: FileId(digest), size };
+    (content::hash_open(&file, size).ok()? == blob).then(|| (file.take(size), blob))
+}
+
+impl<'a> EntryCache<'a> {
+    pub fn new(
+        store: &'a Store,
+        remotes: &'a [Remote],
+        scope: FileId,
+        settings: CacheSettings,
+        warn: &'a (dyn Fn(String) + Sync),
+    ) -> Result<Self> {
+        let folder = store.upstream_path(&format!("entries-{scope:.32}"))?;
+        let remotes = remotes
+            .iter()
+            .filter(|remote| remote.can_list())
+            .map(|remote| (remote, OnceLock::new()))
+            .collect();
+        let (unpushed, used, growth) = Default::default();
+        Ok(Self { store, scope, folder, settings, remotes, warn, unpushed, used, growth })
+    }
+
+    fn path(&self, origin: impl std::fmt::Display, name: FileId) -> PathBuf {
+        self.folder.join(format!("{origin}/{name:.2}/{name}"))
+    }
+
+    fn origins(&self) -> impl Iterator<Item = String> {
+        let believed = self.store.trust.result_slots().into_iter();
+        [OWN.into()].into_iter().chain(believed.map(|slot| slot.to_string()))
+    }
+
+    /// Trouble with a remote is a miss and a warning.
+    fn or_warn<T>(&self, outcome: Result<T>) -> Option<T> {
+        outcome.inspect_err(|error| (self.warn)(error.to_string())).ok()
+    }
+
+    fn catalogues(&self) -> impl Iterator<Item = (&Remote, &Catalogue)> {
+        self.remotes.iter().map(|(remote, catalogue)| {
+            let read =
+                || self.or_warn(remote.catalogue(self.store, self.scope)).unwrap_or_default();
+            (*remote, catalogue.get_or_init(read))
+        })
+    }
+
+    /// From the store, or else the first remote that has it.
+    pub fn get(&self, name: &str) -> Option<io::Take<fs::File>> {
+        let name = FileId::of(name.as_bytes());
+        let found =
+            self.local(name).or_else(|| self.download(name).and_then(|()| self.local(name)));
+        let mut used = lock(&self.used);
+        *(if found.is_some() { &mut used.hits } else { &mut used.misses }) += 1;
+        found
+    }
+
+    /// Whether the store has it, which is not counted.
+    pub fn has(&self, name: &str) -> bool {
+        self.local(FileId::of(name.as_bytes())).is_some()
+    }
+
+    fn local(&self, name: FileId) -> Option<io::Take<fs::File>> {
+        self.origins().find_map(|origin| {
+            let (content, blob) = open(&self.path(&origin, name))?;
+            let _ = content.get_ref().file().set_modified(SystemTime::now());
+            if origin == OWN {
+                self.note_unpushed(name, blob.size, false);
+            }
+            Some(content)
+        })
+    }
+
+    fn note_unpushed(&self, name: FileId, size: u64, is_new: bool) {
+        let mut unpushed = lock(&self.unpushed);
+        if unpushed.seen.insert(name) || is_new {
+            unpushed.is_new.insert(name, is_new);
+            unpushed.bytes += size;
+        }
+    }
+
+    fn download(&self, name: FileId) -> Option<()> {
+        self.catalogues().find_map(|(remote, catalogue)| {
+            let (entry, slot) = catalogue.get(name)?;
+            let fill = |file: &mut fs::File| remote.read_entry(self.scope, catalogue, entry, file);
+            self.or_warn(self.write(&self.path(slot, name), fill)).map(drop)
+        })
+    }
+
+    fn write(&self, path: &Path, fill: impl FnOnce(&mut fs::File) -> Result<()>) -> Result<u64> {
+        let temporary = self.store.temporary_path()?;
+        let written = (|| {
+            let mut file =
+                fs::File::options().read(true).write(true).create_new(true).open(&temporary)?;
+            fill(&mut file)?;
+            let size = file.stream_position()?;
+            file.write_all(&content::hash_open(&file, size)?.id.0)?;
+            fsutil::with_parent(path, || fs::rename(&temporary, path))?;
+            self.growth.fetch_add(size, Ordering::Relaxed);
+            Ok(size)
+        })();
+        written.inspect_err(|_: &Error| _ = fs::remove_file(&temporary))
+    }
+
+    /// Reads exactly `size` bytes. `veto` gets their file, and may give a reason not to keep them.
+    pub fn put(
+        &self,
+        name: &str,
+        size: u64,
+        content: &mut dyn Read,
+        veto: &dyn Fn(&Path) -> io::Result<Option<String>>,
+    ) -> Result<()> {
+        let name = FileId::of(name.as_bytes());
+        self.write(&self.path(OWN, name), |file| {
+            if io::copy(&mut content.take(size), file)? < size {
+                return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
+            }
+            veto(file.path())?
+                .map_or(Ok(()), |why| Err(Error::Unstorable { path: "a cache entry".into(), why }))
+        })?;
+        self.note_unpushed(name, size, true);
+        lock(&self.used).written += 1;
+        Ok(())
+    }
+
+    pub fn remove(&self, name: &str) {
+        let name = FileId::of(name.as_bytes());
+        self.origins().for_each(|origin| _ = fs::remove_file(self.path(origin, name)));
+    }
+
+    pub fn has_full_batch(&self) -> bool {
+        lock(&self.unpushed).bytes >= BATCH as u64
+    }
+
+    /// Sends each writable remote the own entries in use that it lacks.
+    pub fn push(&self) {
+        let names = {
+            let mut unpushed = lock(&self.unpushed);
+            unpushed.bytes = 0;
+            std::mem::take(&mut unpushed.is_new)
+        };
+        if names.is_empty()
+            || self.settings.is_private
+            || !self.remotes.iter().any(|(remote, _)| remote.is_writable())
+        {
+            return;
+        }
+        for (remote, catalogue) in self.catalogues().filter(|(remote, _)| remote.is_writable()) {
+            self.or_warn(BatchWriter::new(remote, self.scope).and_then(|mut batches| {
+                for (&name, &is_new) in &names {
+                    if (is_new || catalogue.get(name).is_none())
+                        && let Some((mut content, blob)) = open(&self.path(OWN, name))
+                    {
+                        batches.add(name, blob, &mut content)?;
+                    }
+                }
+                batches.finish(self.store)
+            }));
+        }
+    }
+
+    /// Pushes what is left, and keeps the cache to its size.
+    pub fn close(&self) -> CacheUse {
+        self.push();
+        let used = *lock(&self.used);
+        let writable = self.remotes.iter().filter(|(remote, _)| remote.is_writable());
+        for (remote, _) in writable.filter(|_| used.written > 0 && !self.settings.is_private) {
+            // A bucket's policy may forbid deleting, and the collector then does this work.
+            let _ = remote.tidy_entries(self.store, self.scope, self.settings.max_size);
+        }
+        self.trim();
+        used
+    }
+
+    /// Keeps the store's share of it to its size, least recently used first.
+    pub fn trim(&self) {
+        self.or_warn(self.try_to_trim());
+    }
+
+    /// A note of the size spares most runs a look at every entry.
+    fn try_to_trim(&self) -> Result<()> {
+        let growth = self.growth.swap(0, Ordering::Relaxed);
+        if growth == 0 {
+            return Ok(());
+        }
+        self.store.note_growth(growth);
+        let (note, limit) =
+            (self.folder.join("size"), self.settings.max_size.unwrap_or(DEFAULT_MAX_SIZE));
+        let _turn =
+            self.store.lock_upstream(&format!("trim-{}", self.scope), &Default::default())?;
+        let noted: Option<u64> = fs::read_to_string(&note).ok().and_then(|text| text.parse().ok());
+        let mut size = noted.map_or(u64::MAX, |size| size.saturating_add(growth));
+        if size > limit {
+            let inside = |folder: PathBuf| {
+                folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path())
+            };
+            let files = inside(self.folder.clone()).flat_map(inside).flat_map(inside);
+            let measure = |path: PathBuf| {
+                path.metadata().and_then(|found| Ok((found.modified()?, found.len(), path))).ok()
+            };
+            let mut files: Vec<_> = files.filter_map(measure).collect();
+            files.sort();
+            size = files.iter().map(|(_, len, _)| len).sum();
+            let goal = if size > limit { limit / 5 * 4 } else { size };
+            for (_, len, path) in files {
+                if size <= goal {
+                    break;
+                }
+                fsutil::remove_all(&path)?;
+                size -= len;
+            }
+        }
+        Ok(fsutil::with_parent(&note, || fs::write(&note, size.to_string()))?)
+    }
+}

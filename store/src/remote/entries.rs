@@ -1,0 +1,224 @@
+//! The entries of a compile cache on a remote: batches, and indexes that say what lies where in them.
+//!
+//! Every object has a name of its own, so the entries of concurrent writers add up. A reader takes
+//! the indexes, and then only the entries that it is asked for.
+
+use std::collections::HashMap;
+use std::io::{Read, Write};
+
+use super::backend::Object;
+use super::{LOOKUPS, Remote, layout, unless_damaged};
+use crate::format::codec::{Malformed, Record};
+use crate::format::entries::{Entry, EntryIndex, Piece};
+use crate::format::id::PackId;
+use crate::format::tree::Blob;
+use crate::trust::Slot;
+use crate::{FileId, Key, Result, Sealed, Store, fsutil, workers};
+
+const FRAME: u64 = 4 << 20;
+pub(crate) const BATCH: usize = 32 << 20;
+/// Beyond this many indexes in a slot, a writer joins the smaller half, so a reader needs few requests.
+const MAX_INDEXES: usize = 32;
+
+/// What a remote has of one cache, as far as the store believes it.
+#[derive(Default)]
+pub(crate) struct Catalogue {
+    entries: HashMap<FileId, (Entry, Slot)>,
+    batch_sizes: HashMap<PackId, u64>,
+}
+
+impl Catalogue {
+    pub(crate) fn get(&self, name: FileId) -> Option<&(Entry, Slot)> {
+        self.entries.get(&name)
+    }
+
+    fn of_batches(objects: &[Object]) -> Self {
+        let batches = objects.iter().filter(|object| layout::is_batch(&object.name));
+        let batch_sizes =
+            batches.filter_map(|batch| Some((layout::id_of(&batch.name)?, batch.size)));
+        Self { batch_sizes: batch_sizes.collect(), ..Self::default() }
+    }
+
+    /// Passes over the entries whose batches are gone.
+    fn add(&mut self, entries: Vec<Entry>, slot: Slot) {
+        for entry in entries {
+            let is_whole =
+                entry.pieces.iter().all(|piece| self.batch_sizes.contains_key(&piece.batch));
+            if is_whole
+                && self.get(entry.name).is_none_or(|(known, _)| known.written <= entry.written)
+            {
+                self.entries.insert(entry.name, (entry, slot));
+            }
+        }
+    }
+}
+
+/// Fills batches, and announces their entries when it is finished.
+pub(crate) struct BatchWriter<'a> {
+    remote: &'a Remote,
+    scope: FileId,
+    id: PackId,
+    bytes: Vec<u8>,
+    entries: Vec<Entry>,
+}
+
+impl<'a> BatchWriter<'a> {
+    pub(crate) fn new(remote: &'a Remote, scope: FileId) -> Result<Self> {
+        Ok(Self {
+            remote,
+            scope,
+            id: PackId(fsutil::random()?),
+            bytes: Vec::new(),
+            entries: Vec::new(),
+        })
+    }
+
+    pub(crate) fn add(&mut self, name: FileId, content: Blob, from: &mut impl Read) -> Result<()> {
+        let (mut pieces, mut raw) = (Vec::new(), Vec::new());
+        while from.take(FRAME).read_to_end(&mut raw)? > 0 {
+            if self.bytes.len() >= BATCH {
+                self.send()?;
+            }
+            let frame = zstd::bulk::compress(&raw, 2)?;
+            pieces.push(Piece {
+                batch: self.id,
+                offset: self.bytes.len() as u32,
+                len: frame.len() as u32,
+            });
+            self.bytes.extend(frame);
+            raw.clear();
+        }
+        self.entries.push(Entry { name, content, written: fsutil::now_nanos(), pieces });
+        Ok(())
+    }
+
+    fn send(&mut self) -> Result<()> {
+        let id = std::mem::replace(&mut self.id, PackId(fsutil::random()?));
+        self.remote.backend.put(&layout::batch(self.scope, id), std::mem::take(&mut self.bytes))
+    }
+
+    pub(crate) fn finish(mut self, store: &Store) -> Result<()> {
+        if self.entries.is_empty() {
+            return Ok(());
+        }
+        self.send()?;
+        let index = EntryIndex { scope: self.scope, entries: self.entries };
+        let slots = store.trust.own_slot().and_any();
+        slots.into_iter().try_for_each(|slot| self.remote.put_index(store, index.clone(), slot))
+    }
+}
+
+impl Remote {
+    /// What anybody may write is never signed: a joined index holds strangers' entries.
+    fn put_index(&self, store: &Store, index: EntryIndex, slot: Slot) -> Result<()> {
+        let name = layout::entry_index(index.scope, PackId(fsutil::random()?), slot);
+        let sealed =
+            if slot == Slot::Any { Sealed::unsigned(index) } else { store.trust.seal(index) };
+        self.backend.put(&name, sealed.encode())
+    }
+
+    /// Gives `None` for an index that has gone, or is damaged.
+    fn read_indexes(
+        &self,
+        scope: FileId,
+        indexes: &[(&Object, Slot)],
+    ) -> Result<Vec<Option<Vec<Entry>>>> {
+        workers::in_parallel(LOOKUPS, indexes, |(): &mut (), (object, slot)| {
+            let index = unless_damaged(self.read_in::<EntryIndex>(&object.name, *slot))?;
+            Ok(index.filter(|index| index.scope == scope).map(|index| index.entries))
+        })
+    }
+
+    pub(crate) fn catalogue(&self, store: &Store, scope: FileId) -> Result<Catalogue> {
+        let (slots, mut may_look_again) = (store.trust.result_slots(), true);
+        loop {
+            let objects = self.backend.list(&layout::entries(scope))?;
+            let (mut catalogue, indexes) =
+                (Catalogue::of_batches(&objects), in_slots(&objects, &slots));
+            let read = self.read_indexes(scope, &indexes)?;
+            // A writer may have just joined it with others.
+            if read.contains(&None) && std::mem::take(&mut may_look_again) {
+                continue;
+            }
+            for (entries, (_, slot)) in read.into_iter().zip(indexes) {
+                catalogue.add(entries.unwrap_or_default(), slot);
+            }
+            return Ok(catalogue);
+        }
+    }
+
+    /// Fails, perhaps after it has written some, unless the bytes are those that the index names.
+    pub(crate) fn read_entry(
+        &self,
+        scope: FileId,
+        catalogue: &Catalogue,
+        entry: &Entry,
+        to: &mut impl Write,
+    ) -> Result<()> {
+        let mut hasher = blake3::Hasher::new();
+        let damaged = || {
+            self.backend
+                .damaged(&layout::entries(scope), Malformed("holds an entry that fails its digest"))
+        };
+        for Piece { batch, offset, len } in &entry.pieces {
+            let range = u64::from(*offset)..u64::from(*offset) + u64::from(*len);
+            let size = catalogue.batch_sizes[batch];
+            if range.end > size
+                || u64::from(*len) > 2 * FRAME
+                || hasher.count() > entry.content.size
+            {
+                return Err(damaged());
+            }
+            let frame = self.backend.get_range(&layout::batch(scope, *batch), range, size)?;
+            let raw = zstd::bulk::decompress(&frame, FRAME as usize).map_err(|_| damaged())?;
+            to.write_all(&raw)?;
+            hasher.update(&raw);
+            self.note_use(Key(batch.0));
+        }
+        let found = Blob { id: FileId(hasher.finalize().into()), size: hasher.count() };
+        if found == entry.content { Ok(()) } else { Err(damaged()) }
+    }
+
+    /// Drops the oldest batches beyond `max_size`, and joins indexes where there are many.
+    pub(crate) fn tidy_entries(
+        &self,
+        store: &Store,
+        scope: FileId,
+        max_size: Option<u64>,
+    ) -> Result<()> {
+        let mut objects = self.backend.list(&layout::entries(scope))?;
+        objects.sort_by_key(|object| std::cmp::Reverse(object.modified));
+        let mut size = 0;
+        let is_excess = |object: &mut Object| {
+            size += object.size;
+            layout::is_batch(&object.name) && max_size.is_some_and(|limit| size > limit)
+        };
+        let excess: Vec<_> = objects.extract_if(.., is_excess).map(|object| object.name).collect();
+        self.backend.delete(&excess)?;
+
+        for slot in store.trust.own_slot().and_any() {
+            let mut indexes = in_slots(&objects, &[slot]);
+            if indexes.len() <= MAX_INDEXES {
+                continue;
+            }
+            indexes.sort_by_key(|(index, _)| index.size);
+            indexes.truncate(indexes.len() - MAX_INDEXES / 2);
+            let mut joined = Catalogue::of_batches(&objects);
+            self.read_indexes(scope, &indexes)?
+                .into_iter()
+                .flatten()
+                .for_each(|entries| joined.add(entries, slot));
+            let entries = joined.entries.into_values().map(|(entry, _)| entry).collect();
+            self.put_index(store, EntryIndex { scope, entries }, slot)?;
+            self.backend
+                .delete(&indexes.iter().map(|(index, _)| index.name.clone()).collect::<Vec<_>>())?;
+        }
+        Ok(())
+    }
+}
+
+fn in_slots<'a>(objects: &'a [Object], slots: &[Slot]) -> Vec<(&'a Object, Slot)> {
+    let with_slot =
+        objects.iter().filter_map(|object| Some((object, layout::slot_of(&object.name)?)));
+    with_slot.filter(|(_, slot)| slots.contains(slot)).collect()
+}
