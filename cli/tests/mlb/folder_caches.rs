@@ -11,13 +11,14 @@ path = "code"
 workdir = "code"
 caches = ["objects"]
 env = { FLAG = "${{ flag }}" }
-pass_env = ["GOAL", "THEN"]
+pass_env = ["GOAL", "HALF", "THEN"]
 run = 'make -s ${GOAL-} | xargs > $out/ran; eval "${THEN-}"; cp /mlb/.cache/objects/all $out'
 "#;
 const MAKEFILE: &str = "O = /mlb/.cache/objects
 $O/all: $(patsubst %.in,$O/%.o,$(wildcard *.in))
 \t@cat $(sort $^) > $@
 $O/%.o: %.in
+\t@$(if $(HALF),echo half > $@; $(THEN))
 \t@echo $* && echo $$(cat $<) $(FLAG) > $@
 ";
 
@@ -49,8 +50,10 @@ fn a_make_folder_stays_incremental_on_fresh_runners_and_is_never_stale() {
         world.write("code/a.in", "aaa\n");
         assert_eq!(build(world, ""), "a: aaa plain, BBB plain");
         assert_eq!(build(world, "-p flag=other"), "a b: aaa other, BBB other");
+        world.edit("code/Makefile", "$(FLAG)", "$(FLAG)!");
+        assert_eq!(build(world, "-p flag=other"), "a b: aaa other!, BBB other!");
         world.sh("rm code/b.in");
-        assert_eq!(build(world, "-p flag=other"), "a: aaa other");
+        assert_eq!(build(world, "-p flag=other"), "a: aaa other!");
     });
 }
 
@@ -75,13 +78,9 @@ fn a_run_that_stopped_halfway_keeps_its_work_and_forgets_no_change() {
     world.use_store("second").set("GOAL", "").set("THEN", "");
     assert_eq!(build(&world, ""), "b: AAA plain, BBB plain");
 
-    // `make` gets the time to remove what it has half written.
+    // After an error and after a timeout, `make` removes what it has half written.
     world.sh("echo ccc > code/c.in");
-    world.edit(
-        "code/Makefile",
-        "> $@\n$O/%.o: %.in\n",
-        "> $@\n$O/%.o: %.in\n\t@echo half > $@; $(THEN)\n",
-    );
+    world.set("HALF", "1").set("THEN", "exit 1").mlb("realise --remote ../remote --push").exits(1);
     world
         .set("THEN", "sleep 1000")
         .mlb("realise --remote ../remote --push -p limit=2s")
@@ -131,6 +130,23 @@ fn settings_cap_a_cache_keep_it_here_or_put_it_in_a_folder() {
     world.write("mlb.toml", format!("[cache.pip]\npath = '~/pip'\n{step}"));
     add(&mut world, "six");
     assert_eq!(world.read("../home/pip/f"), "six\n");
+}
+
+#[test]
+fn a_package_cache_never_serves_an_input_that_was_rebuilt_under_its_name() {
+    let mut world = World::new(
+        "[source.wheels]\npath = '../wheels'\n[step.a]\ninputs = ['wheels']\ntools = ['uv', 'python3']\ncaches = ['uv']\n\
+         run = 'ls $UV_CACHE_DIR | wc -l > $out/cached; uv pip install --no-index -f /mlb/wheels --target $out app'\n",
+    );
+    if !world.lend("uv") {
+        return;
+    }
+    crate::packages::wheel(&world, "../wheels", "app", "1.0", "");
+    world.realise("");
+    world.write("../wheels/README", "");
+    assert_ne!(world.realise("").file("a", "cached"), "0");
+    world.sh("touch added.py; zip -q ../wheels/app-1.0-*.whl added.py");
+    assert_eq!(world.realise("").file("a", "cached"), "0");
 }
 
 #[test]

@@ -26,11 +26,9 @@ const FILES: &str = "files";
 const LEDGER: &str = ".mlb-inputs";
 /// Before the time of any input, and still one that zip takes.
 const LONG_AGO: i64 = EPOCH - 3600;
-/// The last parts of names whose tools go by content.
+/// The last parts of names whose tools do not go by times.
 const BY_CONTENT: [&str; 9] =
     ["pip", "uv", "conda", "pkgs", "apt", "lists", "ccache", ".ccache", "bazel"];
-/// With one of these, a folder remembers the flags that it was set up with.
-const CONFIGURED: [&str; 4] = ["CMakeCache.txt", "config.status", "build.ninja", "Makefile"];
 /// The facts that a tool does not notice a change of.
 const COMMAND: [&str; 4] = ["run", "env ", "workdir", "user"];
 
@@ -62,7 +60,7 @@ impl Lent<'_> {
 }
 
 impl FolderCache {
-    fn goes_by_times(&self) -> bool {
+    pub(super) fn goes_by_times(&self) -> bool {
         !BY_CONTENT
             .contains(&self.name.trim_end_matches('/').rsplit('/').next().unwrap_or_default())
     }
@@ -134,6 +132,10 @@ impl Job<'_> {
                     format!("{base} {}", std::env::consts::ARCH)
                 }),
             );
+            // A Dockerfile's instructions share a mount, whatever their commands.
+            if cache.goes_by_times() && self.action.is_none() {
+                cache.derivation.set("command", self.derivation.part(&COMMAND).key());
+            }
             cache.derivation.set("project", self.project_name);
             cache
                 .derivation
@@ -181,33 +183,28 @@ impl Job<'_> {
     /// Brings the ledger in a file up to date. `newest` is the latest time in the cache.
     fn consult(
         &self,
-        ledger: &Path,
+        cache: &FolderCache,
+        file: &Path,
         inputs: &Tree,
         newest: i64,
-        is_configured: bool,
-    ) -> Result<(Verdict, Ledger, Vec<u8>), Failure> {
-        // A Dockerfile's instructions share a cache, whatever their commands.
-        let command = self
-            .derivation
-            .part(if self.action.is_some() { &[] } else { &COMMAND })
-            .key()
-            .to_string();
-        let written = fs::read(ledger).unwrap_or_default();
-        let (old_command, old) = written.split_at_checked(command.len()).unwrap_or_default();
-        let is_same_command = old_command == command.as_bytes();
+    ) -> Result<(Verdict, Ledger), Failure> {
+        let before = Tree::from_bytes(&fs::read(file).unwrap_or_default()).map(Ledger);
+        if !cache.goes_by_times() {
+            let empty = Ledger(Draft::default().finish());
+            return Ok(match before.and_then(|before| before.add_packages(inputs)) {
+                Some(ledger) => (Verdict::Keep, ledger),
+                None => (Verdict::Empty, empty.add_packages(inputs).unwrap_or(empty)),
+            });
+        }
         // Times are whole seconds, and a change must come after all that the cache has.
         if (0..=2).contains(&(newest - now())) {
             self.cancel.sleep(Duration::from_secs(1 + (newest - now()).max(0) as u64))?;
         }
-        let before =
-            Tree::from_bytes(old).map(Ledger).filter(|_| is_same_command || !is_configured);
-        let (verdict, ledger) = match before.and_then(|before| before.advance(inputs, now())) {
-            Some((ledger, true)) if is_same_command && newest < now() => (Verdict::Keep, ledger),
+        Ok(match before.and_then(|before| before.advance(inputs, now())) {
+            Some((ledger, true)) if newest < now() => (Verdict::Keep, ledger),
             Some((ledger, _)) => (Verdict::Age, ledger),
             None => (Verdict::Empty, Ledger::begin(inputs)),
-        };
-        let bytes = [command.into_bytes(), ledger.0.to_bytes()].concat();
-        Ok((verdict, ledger, bytes))
+        })
     }
 
     pub(super) fn lend<'c>(
@@ -217,16 +214,14 @@ impl Job<'_> {
         floor: &Floor,
     ) -> Result<Lent<'c>, Failure> {
         let mut lent = Lent::default();
-        let inputs = caches
-            .iter()
-            .any(FolderCache::goes_by_times)
-            .then(|| self.all_inputs(image))
-            .transpose()?;
+        if caches.is_empty() {
+            return Ok(lent);
+        }
+        let inputs = &self.all_inputs(image)?;
         let mut in_order: Vec<_> = caches.iter().enumerate().collect();
         // So that no two steps wait for each other's folders.
         in_order.sort_by_key(|(_, cache)| &cache.settings.path);
         for (number, cache) in in_order {
-            let inputs = inputs.as_deref().filter(|_| cache.goes_by_times());
             let (source, ledger) = match &cache.settings.path {
                 Some(path) => self.lend_host_folder(cache, path, inputs, &mut lent)?,
                 None => {
@@ -252,44 +247,31 @@ impl Job<'_> {
         &self,
         cache: &'c FolderCache,
         name: &str,
-        inputs: Option<&Tree>,
+        inputs: &Tree,
         floor: &Floor,
         lent: &mut Lent<'c>,
     ) -> Result<(Source, Option<Ledger>), Failure> {
         let folder = floor.folder(name, 0o755)?;
         let found = self.snapshots.find(&cache.derivation)?;
-        let mut snapshot = found
+        let old = found
             .filter(|found| found.tree.child(FILES.as_ref()).and_then(Node::as_folder).is_some());
-        let mut ledger = None;
-        if let Some(inputs) = inputs {
-            let newest = snapshot
-                .iter()
-                .flat_map(|old| old.tree.files())
-                .map(|(_, file)| file.meta.mtime)
-                .filter(|time| *time < FAR_FUTURE)
-                .max();
-            let is_configured = snapshot
-                .iter()
-                .flat_map(|old| old.tree.files())
-                .any(|(path, _)| CONFIGURED.iter().any(|name| path.ends_with(name)));
-            let file = snapshot.as_ref().map(|old| old.path.join(LEDGER)).unwrap_or_default();
-            let (verdict, new, bytes) =
-                self.consult(&file, inputs, newest.unwrap_or(0), is_configured)?;
-            fs::write(folder.join(LEDGER), bytes)?;
-            ledger = Some(new);
-            snapshot = match (verdict, snapshot) {
-                (Verdict::Age, Some(old)) => {
-                    let mut import = Import::new(self.store, self.cancel)?;
-                    import.borrow(&old);
-                    let age = |meta: &mut Meta| {
-                        meta.mtime = if meta.mtime < FAR_FUTURE { LONG_AGO } else { FAR_FUTURE }
-                    };
-                    import.draft = Draft::of(&old.tree.with_meta(&age));
-                    Some(import.finish(&[])?)
-                }
-                (verdict, old) => old.filter(|_| verdict == Verdict::Keep),
-            };
-        }
+        let times = old.iter().flat_map(|old| old.tree.files()).map(|(_, file)| file.meta.mtime);
+        let newest = times.filter(|time| *time < FAR_FUTURE).max().unwrap_or(0);
+        let file = old.as_ref().map(|old| old.path.join(LEDGER)).unwrap_or_default();
+        let (verdict, ledger) = self.consult(cache, &file, inputs, newest)?;
+        fs::write(folder.join(LEDGER), ledger.0.to_bytes())?;
+        let snapshot = match (verdict, old) {
+            (Verdict::Age, Some(old)) => {
+                let mut import = Import::new(self.store, self.cancel)?;
+                import.borrow(&old);
+                let age = |meta: &mut Meta| {
+                    meta.mtime = if meta.mtime < FAR_FUTURE { LONG_AGO } else { FAR_FUTURE }
+                };
+                import.draft = Draft::of(&old.tree.with_meta(&age));
+                Some(import.finish(&[])?)
+            }
+            (verdict, old) => old.filter(|_| verdict == Verdict::Keep),
+        };
         let snapshot = snapshot.map_or_else(|| self.empty_snapshot(cache), Ok)?;
         let tree = snapshot
             .tree
@@ -304,7 +286,7 @@ impl Job<'_> {
             wanted,
         )?;
         lent.snapshots.push((cache, folder, snapshot));
-        Ok((Source::Tree(layers), ledger))
+        Ok((Source::Tree(layers), Some(ledger)))
     }
 
     fn empty_snapshot(&self, cache: &FolderCache) -> Result<Checkout, Failure> {
@@ -318,16 +300,18 @@ impl Job<'_> {
         &self,
         cache: &FolderCache,
         path: &Path,
-        inputs: Option<&Tree>,
+        inputs: &Tree,
         lent: &mut Lent,
     ) -> Result<(Source, Option<Ledger>), Failure> {
         // These tell toolchains apart by themselves, and may share the folder with builds outside mlb.
-        let is_shared = inputs.is_none() && Tool::named(&cache.name) != Some(Tool::Bazel);
+        let is_shared = !cache.goes_by_times() && Tool::named(&cache.name) != Some(Tool::Bazel);
         let own = path.join(format!("mlb-{:.12}", cache.derivation.key()));
         let folder = if is_shared { path.to_owned() } else { own.join(FILES) };
         fs::create_dir_all(&folder)?;
         let source = Source::Shared(fs::canonicalize(&folder)?);
-        let Some(inputs) = inputs else { return Ok((source, None)) };
+        if !cache.goes_by_times() {
+            return Ok((source, None));
+        }
 
         let turn = fs::File::open(&own)?;
         while matches!(turn.file().try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
@@ -346,11 +330,8 @@ impl Job<'_> {
                 );
             }
         }
-        let is_configured =
-            files.iter().any(|(path, _)| CONFIGURED.iter().any(|name| path.ends_with(name)));
         let newest = files.iter().map(|(_, time)| *time).max().unwrap_or(0);
-        let (verdict, ledger, bytes) =
-            self.consult(&own.join(LEDGER), inputs, newest, is_configured)?;
+        let (verdict, ledger) = self.consult(cache, &own.join(LEDGER), inputs, newest)?;
         match verdict {
             Verdict::Keep => {}
             Verdict::Age => {
@@ -360,7 +341,7 @@ impl Job<'_> {
                 mlb_store::remove_all(&folder).and_then(|()| fs::create_dir(&folder))?
             }
         }
-        fs::write(own.join(LEDGER), bytes)?;
+        fs::write(own.join(LEDGER), ledger.0.to_bytes())?;
         Ok((source, Some(ledger)))
     }
 

@@ -103,8 +103,6 @@ pub(crate) struct Materials {
 struct Provisions {
     secrets: Secrets,
     network: NetworkSettings,
-    /// What its caches are kept apart by.
-    toolchain: Key,
     folder_caches: Vec<FolderCache>,
     endpoint: Endpoint,
     listener: Option<TcpListener>,
@@ -196,16 +194,19 @@ impl Job<'_> {
             (true, None) => NetworkSettings::on_host(self.host, &self.own_folders().home),
         };
         secrets.add_passwords(&network.passwords);
-        let toolchain = self.toolchain(image);
         let is_served = |name: &String| caches::Tool::named(name).is_some();
         let (endpoint, listener) =
             if spec.caches.iter().any(is_served) { self.endpoint()? } else { Default::default() };
-        let (cache_env, cache_mounts) = self.point_tools(&endpoint, image, !secrets.is_empty())?;
-        let folder_caches = self.folder_caches(image, toolchain)?;
+        let (mut cache_env, cache_mounts) =
+            self.point_tools(&endpoint, image, !secrets.is_empty())?;
+        let folder_caches = self.folder_caches(image, self.toolchain(image, guard::is_compiler))?;
+        if folder_caches.iter().any(FolderCache::goes_by_times) {
+            // What a failed rule has half written would look up to date in the next run.
+            cache_env.insert("GNUMAKEFLAGS".into(), "--eval=.DELETE_ON_ERROR:".into());
+        }
         Ok(Provisions {
             secrets,
             network,
-            toolchain,
             folder_caches,
             endpoint,
             listener,
@@ -297,12 +298,8 @@ impl Job<'_> {
         log: &mut dyn Write,
     ) -> Result<Checkout, Failure> {
         let veto = |file: &Path| given.secrets.veto(file, Path::new(""));
-        let server = Server::new(
-            given.endpoint.prefix.clone(),
-            self.entry_caches(given.toolchain)?,
-            &veto,
-            self.warn,
-        );
+        let server =
+            Server::new(given.endpoint.prefix.clone(), self.entry_caches(image)?, &veto, self.warn);
         let listener = given.listener.as_ref().map(TcpListener::try_clone).transpose()?;
         let (built, used) = server.during(|serve| {
             listener.into_iter().for_each(serve);

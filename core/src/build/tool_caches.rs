@@ -10,6 +10,7 @@ use mlb_store::{Checkout, EntryCache, FileId, Key, Node};
 use super::{Failure, Job};
 use crate::caches::{Tool, ccache_variables, toolchain};
 use crate::dockerfile::action::Action;
+use crate::host::guard;
 use crate::sandbox::layout::{CACHE_PORT, IN_IMAGE, SYSTEM_PATH, cache_folder};
 use crate::sandbox::{Access, Confinement, Mount, Source};
 
@@ -25,7 +26,7 @@ pub(super) struct Endpoint {
 }
 
 impl Job<'_> {
-    pub(super) fn toolchain(&self, image: Option<&Checkout>) -> Key {
+    pub(super) fn toolchain(&self, image: Option<&Checkout>, is_tool: fn(&str) -> bool) -> Key {
         let path = match self.action {
             Some(Action::Run(run)) => run.env.get("PATH").map(String::as_str),
             _ => self.materials.config.variable("PATH"),
@@ -39,18 +40,21 @@ impl Job<'_> {
                 .map(|input| &input.checkout),
         );
         let image = image.map(|image| (&image.tree, path.unwrap_or(SYSTEM_PATH)));
-        toolchain::identify(self.derivation, image, trees.map(|checkout| &checkout.tree))
+        toolchain::identify(self.derivation, image, trees.map(|checkout| &checkout.tree), is_tool)
     }
 
     pub(super) fn entry_caches(
         &self,
-        toolchain: Key,
+        image: Option<&Checkout>,
     ) -> Result<Vec<(Tool, EntryCache<'_>)>, Failure> {
         let mut caches = Vec::new();
         for name in &self.step.spec.caches {
             let settings = self.cache_settings(name);
             if let (Some(tool), None) = (Tool::named(name), settings.path) {
-                let scope = tool.scope(toolchain, self.store);
+                // Bazel's actions also run whatever Python they find.
+                let is_tool =
+                    if tool == Tool::Bazel { guard::is_guarded } else { guard::is_compiler };
+                let scope = tool.scope(self.toolchain(image, is_tool), self.store);
                 caches.push((
                     tool,
                     EntryCache::new(self.store, self.remotes, scope, settings.limits, self.warn)?,

@@ -10,7 +10,7 @@ use crate::host::guard;
 /// The facts of a key that describe the host's programs.
 const OF_HOST: [&str; 4] = ["architecture", "OS release", "tool ", "host packages"];
 /// Not the whole image, which changes with every `COPY` of a source.
-const OF_IMAGE: [&str; 9] = [
+const OF_IMAGE: [&str; 10] = [
     "bin",
     "lib",
     "usr/bin",
@@ -18,23 +18,22 @@ const OF_IMAGE: [&str; 9] = [
     "usr/lib",
     "usr/lib64",
     "usr/libexec",
+    "usr/local/bin",
     "usr/local/include",
     "usr/local/lib",
 ];
 
-fn has_compiler(prefix: &Tree) -> bool {
-    let programs = prefix.child(Path::new("bin")).and_then(Node::as_folder);
-    programs.is_some_and(|bin| {
-        bin.children().any(|(name, _)| guard::is_compiler(guard::file_name(name)))
-    })
-}
-
-/// `path` is the `PATH` in the image.
+/// `path` is the `PATH` in the image. A prefix counts if a program in its `bin` `is_tool`.
 pub(crate) fn identify<'a>(
     step: &Derivation,
     image: Option<(&Arc<Tree>, &str)>,
     inputs: impl Iterator<Item = &'a Arc<Tree>>,
+    is_tool: fn(&str) -> bool,
 ) -> Key {
+    let has_compiler = |prefix: &Tree| {
+        let programs = prefix.child(Path::new("bin")).and_then(Node::as_folder);
+        programs.is_some_and(|bin| bin.children().any(|(name, _)| is_tool(guard::file_name(name))))
+    };
     let mut facts = step.part(&OF_HOST);
     for (position, input) in inputs.filter(|input| has_compiler(input)).enumerate() {
         facts.set(format!("input {position}"), input.id());
