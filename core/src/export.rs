@@ -18,7 +18,8 @@ impl Export {
     /// Makes a run of the plan bring in the content of every layer.
     pub fn prepare(plan: &mut Plan, destination: Destination) -> Checked<Self> {
         let [target] = plan.targets[..] else {
-            let titles: Vec<_> = plan.targets.iter().map(|id| plan.nodes[*id].title()).collect();
+            let titles: Vec<_> =
+                plan.targets.iter().map(|id| plan.nodes[*id].name.as_str()).collect();
             return Err(Mistake::new(
                 "an export takes one target",
                 format!("name one of: {}", titles.join(", ")),

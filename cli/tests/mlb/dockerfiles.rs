@@ -148,8 +148,7 @@ fn a_dockerfile_as_windows_saves_it_has_the_same_keys() {
 
 #[test]
 fn a_step_takes_its_bases_context_and_secrets_from_the_recipe() {
-    let recipe = r#"default = ["after"]
-[params]
+    let recipe = r#"[params]
 flavour = "plain"
 [defaults]
 env = { ONLY_FOR_SCRIPTS = "1" }
@@ -187,6 +186,7 @@ run = 'echo $FLAVOUR $(ls -A . /prepared) $(cat a.whl length) > /seen'
         built.file("after", "seen"),
         "plain /prepared .: a.whl group length main.py wheel 12"
     );
+    assert_eq!(world.mlb("realise").exits(0).stdout.lines().count(), 1);
     assert_eq!(world.mlb("log app").stdout, "***\n");
     world.write("code/other", "");
     assert!(world.realise("").steps().iter().all(|step| step["status"] == "local"));

@@ -188,6 +188,7 @@ impl<'a> Planner<'a> {
         for given in combinations(params, matrix)? {
             let mut scope = self.scope(given)?;
             let (settings, _) = scope.read(|reader| recipe.settings(reader))?;
+            let takes_unused = named.is_empty() && settings.default.is_none();
             let roots = match settings.default {
                 _ if !named.is_empty() => Ok(named.to_vec()),
                 Some(names) => names
@@ -216,6 +217,15 @@ impl<'a> Planner<'a> {
             let names = roots.iter().map(|root| recipe.definitions[*root].name.text.as_str());
             names.filter_map(|name| ids.get(name)).for_each(|id| self.add_target(*id));
             self.sharing.add(settings.sharing);
+            if takes_unused {
+                // What a Dockerfile uses is known only now.
+                let parts = self
+                    .nodes
+                    .iter()
+                    .filter(|node| node.step().is_some_and(|step| step.part.is_some()));
+                let used: BTreeSet<_> = parts.flat_map(Node::dependencies).collect();
+                self.targets.retain(|target| !used.contains(target));
+            }
         }
         Ok(())
     }
