@@ -5,6 +5,9 @@ use std::time::Duration;
 use clap::{Parser, Subcommand};
 use mlb_core::{Confinement, DockerfileCall, Request};
 
+use crate::examples;
+use crate::terminal::Verbosity;
+
 const FOR_DOCKERFILES: &str = "With a Dockerfile as -f";
 
 /// A builder and content-addressed cache for ML builds.
@@ -12,7 +15,7 @@ const FOR_DOCKERFILES: &str = "With a Dockerfile as -f";
 /// Each step of mlb.toml is hashed with its inputs and runs in a sandbox. Its output is kept in a
 /// local store, and a remote carries it to other machines.
 #[derive(Debug, Parser)]
-#[command(name = "mlb", version)]
+#[command(name = "mlb", version, after_help = examples::MLB)]
 pub(crate) struct Args {
     #[command(subcommand)]
     pub(crate) command: Command,
@@ -28,14 +31,35 @@ pub(crate) struct Args {
     /// Print one JSON object on stdout, on failure too
     #[arg(long, global = true, help_heading = "Common options")]
     pub(crate) json: bool,
+
+    /// Show only warnings and failures
+    #[arg(short, long, global = true, conflicts_with = "verbose", help_heading = "Common options")]
+    quiet: bool,
+
+    /// Show all that steps print as they run, and every file that differs
+    #[arg(short, long, global = true, help_heading = "Common options")]
+    verbose: bool,
 }
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
     /// Get the targets from the store or a remote, or else build them
-    #[command(visible_aliases = ["realize", "build"])]
+    #[command(visible_aliases = ["realize", "build"], after_help = examples::REALISE)]
     Realise(Realise),
+    /// Say why each step would run, or why it did
+    #[command(after_help = examples::EXPLAIN)]
+    Explain(Targets),
+    /// Show the steps, their inputs, and which are cached
+    #[command(after_help = examples::GRAPH)]
+    Graph(Graph),
+    /// Run a command with a target at its place, and with your folder, home, variables, network and GPUs
+    #[command(after_help = examples::RUN)]
+    Run(Run),
+    /// Open a shell in a step's sandbox, or in what its last failure left
+    #[command(after_help = examples::SHELL)]
+    Shell(Shell),
     /// Pin every source in mlb.lock, for each combination of the params' choices
+    #[command(after_help = examples::LOCK)]
     Lock {
         /// Resolve these sources again, and have these network steps run afresh everywhere [default: all]
         #[arg(long, value_name = "NAME", num_args = 0..)]
@@ -46,20 +70,88 @@ pub(crate) enum Command {
         recipe: RecipeArgs,
     },
     /// Write a target, with its root and what it needs at run time, as a tarball or an image
+    #[command(after_help = examples::EXPORT)]
     Export(Export),
     /// Move, count, check and remove cached results
-    #[command(subcommand)]
+    #[command(subcommand, after_help = examples::CACHE)]
     Cache(Cache),
     /// Make keys for signing results
-    #[command(subcommand)]
+    #[command(subcommand, after_help = examples::KEY)]
     Key(KeyCommand),
     /// Print what a step wrote to stdout and stderr
+    #[command(after_help = examples::LOG)]
     Log {
         /// The step
         target: String,
         #[command(flatten)]
         recipe: RecipeArgs,
     },
+    /// Try out the sandbox, the store and each remote, and say how to mend what fails
+    #[command(after_help = examples::DOCTOR)]
+    Doctor(RecipeArgs),
+    /// Print the script that completes mlb's commands and flags in a shell
+    #[command(after_help = examples::COMPLETIONS)]
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages to a folder
+    #[command(after_help = examples::MAN)]
+    Man {
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub(crate) enum GraphFormat {
+    Tree,
+    Dot,
+    Mermaid,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Graph {
+    #[command(flatten)]
+    pub(crate) targets: Targets,
+
+    /// A tree as text, or the language of Graphviz or Mermaid
+    #[arg(long, default_value = "tree")]
+    pub(crate) format: GraphFormat,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Run {
+    /// A step or source [default: the recipe's, if it has only one]
+    pub(crate) target: Option<String>,
+
+    /// A program and its arguments
+    #[arg(last = true, required = true)]
+    pub(crate) command: Vec<String>,
+
+    #[command(flatten)]
+    pub(crate) building: Building,
+
+    #[command(flatten)]
+    pub(crate) recipe: RecipeArgs,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Shell {
+    /// A step, or NAME:LINE for a RUN of a Dockerfile [default, with --failed: the one that failed last]
+    #[arg(required_unless_present = "failed")]
+    pub(crate) step: Option<String>,
+
+    /// Enter what its last failure left, with the inputs that it had then
+    #[arg(long)]
+    pub(crate) failed: bool,
+
+    /// Run this in place of a shell
+    #[arg(last = true)]
+    pub(crate) command: Vec<String>,
+
+    #[command(flatten)]
+    pub(crate) building: Building,
+
+    #[command(flatten)]
+    pub(crate) recipe: RecipeArgs,
 }
 
 #[derive(Debug, Subcommand)]
@@ -275,7 +367,11 @@ pub(crate) struct Realise {
     #[arg(long)]
     pub(crate) no_download: bool,
 
-    /// Run the targets again, and report whether their outputs differ
+    /// Write a page with the graph, a timeline, the hits of each tier and the reasons for misses
+    #[arg(long, value_name = "FILE.html")]
+    pub(crate) report: Option<PathBuf>,
+
+    /// Run the targets again, and list the files in which their outputs differ
     #[arg(long, conflicts_with = "no_build")]
     pub(crate) rebuild: bool,
 
@@ -285,6 +381,16 @@ pub(crate) struct Realise {
 
     #[command(flatten)]
     pub(crate) policy: LockPolicy,
+}
+
+impl Args {
+    pub(crate) fn verbosity(&self) -> Verbosity {
+        match (self.quiet, self.verbose) {
+            (true, _) => Verbosity::Quiet,
+            (_, true) => Verbosity::Verbose,
+            _ => Verbosity::Normal,
+        }
+    }
 }
 
 impl Sandbox {

@@ -8,7 +8,8 @@ use mlb_core::{Report, Status, StepReport};
 use mlb_store::Traffic;
 
 use crate::json::status_name;
-use crate::terminal;
+use crate::terminal::Verbosity;
+use crate::{style, terminal};
 
 /// A longer line of a log is cut in several.
 const MAX_LINE: u64 = 16 << 10;
@@ -26,19 +27,7 @@ pub(crate) static IS_ACTIVE: LazyLock<bool> = LazyLock::new(|| *ON_GITHUB || is_
 /// and they end a line at a carriage return.
 pub(crate) fn harmless(text: &str) -> String {
     let line = |line: &str| {
-        let mut parts = line.split('\x1b');
-        let start = parts.next().unwrap_or_default();
-        let without_sequence = |part: &str| {
-            let rest = part.strip_prefix('[').map(|codes| {
-                codes.trim_start_matches(|c: char| c.is_ascii_digit() || ";?".contains(c))
-            });
-            rest.map_or(part.to_owned(), |rest| rest.chars().skip(1).collect())
-        };
-        let line = parts.fold(start.to_owned(), |line, part| line + &without_sequence(part));
-        let line = line
-            .replace(|c: char| c.is_control() && c != '\t', " ")
-            .replace("##[", "## [")
-            .replace("##vso[", "## vso[");
+        let line = style::plain(line).replace("##[", "## [").replace("##vso[", "## vso[");
         if line.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}').starts_with("::")
         {
             format!("| {line}")
@@ -71,7 +60,7 @@ pub(crate) fn show_log(step: &StepReport) {
     let log = step
         .log
         .as_ref()
-        .filter(|_| *IS_ACTIVE && has_run)
+        .filter(|_| *IS_ACTIVE && has_run && terminal::verbosity() == Verbosity::Normal)
         .and_then(|log| std::fs::File::open(log).ok());
     let mut out = io::BufWriter::new(io::stderr().lock());
     let _ = (|| {
@@ -153,6 +142,6 @@ pub(crate) fn write_summary(report: &Report, traffic: &Traffic) {
         .open(file)
         .and_then(|mut file| file.write_all(text.as_bytes()));
     if let Err(error) = written {
-        terminal::say(format_args!("warning: the job's summary is not written: {error}"));
+        terminal::warn(format_args!("the job's summary is not written: {error}"));
     }
 }

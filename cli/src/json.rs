@@ -7,7 +7,7 @@ use mlb_core::{Handover, ImageConfig, Report, Status, StepReport};
 use mlb_store::{CacheUse, Remote, Store, Traffic};
 use serde::Serialize;
 
-use crate::terminal;
+use crate::{explanation, terminal};
 
 #[derive(Default, Serialize)]
 pub(crate) struct Reply {
@@ -33,6 +33,8 @@ struct Transfer {
 #[derive(Serialize)]
 struct Step {
     name: String,
+    title: String,
+    needs: Vec<String>,
     params: BTreeMap<String, String>,
     key: Option<String>,
     output: Option<String>,
@@ -52,6 +54,14 @@ struct Step {
     reason: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     differs: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    differing_files: Option<serde_json::Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    built_at: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    seconds_saved: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    explanation: Option<serde_json::Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<String>,
 }
@@ -100,11 +110,13 @@ pub(crate) fn status_name(status: Status) -> &'static str {
     }
 }
 
-impl From<&StepReport> for Step {
-    fn from(step: &StepReport) -> Self {
+impl Step {
+    fn of(step: &StepReport, report: &Report) -> Self {
         let text = |path: &Path| path.to_string_lossy().into_owned();
         Self {
             name: step.name.clone(),
+            title: step.title.clone(),
+            needs: step.dependencies.iter().map(|id| report.steps[*id].title.clone()).collect(),
             params: step.params.clone(),
             key: step.key.map(|key| key.to_string()),
             output: step.output.map(|output| output.to_string()),
@@ -121,6 +133,11 @@ impl From<&StepReport> for Step {
             caches: caches(&step.caches),
             reason: step.reason.clone(),
             differs: step.differs,
+            differing_files: (step.differs == Some(true))
+                .then(|| explanation::files_json(&step.differing_files)),
+            built_at: step.built_at,
+            seconds_saved: step.saved.map(|(time, _)| time.as_millis() as f64 / 1000.0),
+            explanation: step.explanation.as_ref().map(explanation::to_json),
             error: step.failure.as_ref().map(|failure| failure.message.clone()),
         }
     }
@@ -134,8 +151,13 @@ impl Reply {
             .iter()
             .enumerate()
             .filter(|(id, step)| !step.is_source || report.targets.contains(id));
-        self.steps = listed.map(|(_, step)| step.into()).collect();
-        self.sources = report.steps.iter().filter(|step| step.is_source).map(Step::from).collect();
+        self.steps = listed.map(|(_, step)| Step::of(step, report)).collect();
+        self.sources = report
+            .steps
+            .iter()
+            .filter(|step| step.is_source)
+            .map(|step| Step::of(step, report))
+            .collect();
     }
 
     pub(crate) fn set_traffic(&mut self, Traffic { bytes_down, bytes_up, requests, .. }: Traffic) {

@@ -1,14 +1,20 @@
 //! The `mlb` command: arguments, configuration, and rendering of what `mlb-core` reports.
 
 mod args;
+mod attach;
 mod ci;
 mod commands;
+mod examples;
+mod explanation;
 mod json;
+mod live;
 mod problem;
 mod progress;
 mod project;
+mod report;
 mod settings;
 mod signals;
+mod style;
 mod terminal;
 
 use std::process::ExitCode;
@@ -31,9 +37,10 @@ fn main() -> ExitCode {
         error.exit()
     });
 
+    terminal::set_verbosity(args.verbosity());
     let mut reply = Reply::default();
     let problem = commands::run(&args, &mut reply).err();
-    if let Some(problem) = &problem {
+    if let Some(problem) = problem.as_ref().filter(|problem| !problem.rendered.is_empty()) {
         terminal::say(&problem.rendered);
         // A step's failure has an annotation of its own.
         if problem.is_mistake() {

@@ -4,6 +4,8 @@ use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use mlb_core::{Mistake, RecipeFile};
 use mlb_store::{Error, redact};
 
+use crate::style::{Ink, STDERR};
+
 const FAILED: u8 = 1;
 const MISTAKE: u8 = 2;
 
@@ -18,7 +20,11 @@ pub(crate) struct Problem {
 impl Problem {
     fn new(status: u8, message: String) -> Self {
         let message = redact(&message);
-        Self { status, rendered: format!("error: {message}"), message }
+        Self {
+            status,
+            rendered: format!("{} {message}", STDERR.paint(Ink::Bad, "error:")),
+            message,
+        }
     }
 
     pub(crate) fn failed(message: impl Into<String>) -> Self {
@@ -27,6 +33,11 @@ impl Problem {
 
     pub(crate) fn in_call(message: impl Into<String>) -> Self {
         Self::new(MISTAKE, message.into())
+    }
+
+    /// The user's own command has said what it had to.
+    pub(crate) fn of_command(status: i32) -> Self {
+        Self { status: status as u8, message: String::new(), rendered: String::new() }
     }
 
     pub(crate) fn nowhere_to_push() -> Self {
@@ -66,7 +77,8 @@ impl Problem {
         Self {
             status: MISTAKE,
             message: format!("{path}:{line}: {message}; {remedy}"),
-            rendered: Renderer::plain().render(&[report]),
+            rendered: if STDERR.has_colour { Renderer::styled() } else { Renderer::plain() }
+                .render(&[report]),
         }
     }
 }

@@ -2,37 +2,88 @@
 
 use std::time::Duration;
 
-use mlb_core::{Event, Report, Status, StepReport};
-use mlb_store::{CacheUse, Collected};
+use mlb_core::{Event, Options, Report, Status, StepReport, printable};
+use mlb_store::{CacheUse, Cancel, Collected};
 
-use crate::ci;
 use crate::json::{Tier, status_name};
-use crate::terminal::{self, say};
+use crate::live::Board;
+use crate::project::Project;
+use crate::style::{self, Ink, STDERR};
+use crate::terminal::{self, Verbosity, note, say};
+use crate::{ci, explanation};
 
-fn line(verb: &str, title: &str, detail: Option<&str>) {
-    say(format_args!(
-        "{verb:>10} {title}{}",
-        detail.map(|detail| format!(" ({detail})")).unwrap_or_default()
-    ));
+fn formatted(ink: Ink, verb: &str, title: &str, detail: Option<&str>) -> String {
+    let detail = detail.map(|detail| format!(" ({})", printable(detail))).unwrap_or_default();
+    format!("{} {}{detail}", STDERR.paint(ink, format_args!("{verb:>10}")), printable(title))
 }
 
-pub(crate) fn show(event: Event) {
-    match event {
-        Event::Started { title, reason } => line("building", title, reason),
-        Event::Waiting { title } => line("waiting", title, Some("the same key is being built")),
-        Event::Fetching { title } => line("fetching", title, None),
-        Event::Settled(step) => settled(step),
-        Event::Downloaded { title, remote } => {
-            line("downloaded", title, Some(&format!("from {remote}")))
+fn line(verb: &str, title: &str, detail: Option<&str>) {
+    note(formatted(Ink::Busy, verb, title, detail));
+}
+
+#[derive(Default)]
+pub(crate) struct Progress {
+    board: Board,
+    hides_hits: bool,
+}
+
+impl Progress {
+    pub(crate) fn of_work_only() -> Self {
+        Self { hides_hits: true, ..Self::default() }
+    }
+
+    /// Realises the project's plan.
+    pub(crate) fn watch(&self, project: &Project, options: &Options, cancel: &Cancel) -> Report {
+        let work = || project.realise(options, cancel, &|event| self.show(event));
+        match terminal::verbosity() {
+            verbosity if verbosity != Verbosity::Quiet && style::is_screen(std::io::stderr()) => {
+                self.board.shown_during(&options.meters, verbosity == Verbosity::Normal, work)
+            }
+            _ => work(),
         }
-        Event::Pushed { title, remote } => line("pushed", title, Some(&format!("to {remote}"))),
-        Event::Warning(warning) => say(format_args!("warning: {warning}")),
+    }
+
+    fn show(&self, event: Event) {
+        match event {
+            Event::Started { title, reason } => {
+                self.board.start("running", title);
+                line("building", title, reason);
+            }
+            Event::Printed { title, bytes } => printed(title, self.board.printed(title, bytes)),
+            Event::Idle { title } => printed(title, self.board.end(title)),
+            Event::Waiting { title } => line("waiting", title, Some("the same key is being built")),
+            Event::Fetching { title } => {
+                self.board.start("fetching", title);
+                line("fetching", title, None);
+            }
+            Event::Settled(step) if self.hides_hits && step.built_at.is_some() => {}
+            Event::Settled(step) => settled(step),
+            Event::Downloaded { title, remote } => {
+                line("downloaded", title, Some(&format!("from {remote}")))
+            }
+            Event::Pushed { title, remote } => line("pushed", title, Some(&format!("to {remote}"))),
+            Event::Warning(_) => show_warnings(event),
+        }
+    }
+}
+
+fn printed(title: &str, lines: impl IntoIterator<Item = String>) {
+    if terminal::verbosity() == Verbosity::Verbose {
+        // A Dockerfile's instruction follows its name.
+        let margin = STDERR.paint(
+            Ink::Faint,
+            format_args!("{:>10} |", printable(title.split(' ').next().unwrap_or(title))),
+        );
+        let lines: Vec<_> = lines.into_iter().map(|line| format!("{margin} {line}")).collect();
+        if !lines.is_empty() {
+            say(lines.join("\n"));
+        }
     }
 }
 
 pub(crate) fn show_warnings(event: Event) {
-    if matches!(event, Event::Warning(_)) {
-        show(event);
+    if let Event::Warning(warning) = event {
+        terminal::warn(warning);
     }
 }
 
@@ -48,7 +99,7 @@ pub(crate) fn trimmed(outcome: mlb_store::Result<Option<Collected>>) {
             ),
             None,
         ),
-        Err(error) => say(format_args!("warning: the store was not trimmed: {error}")),
+        Err(error) => terminal::warn(format_args!("the store was not trimmed: {error}")),
     }
 }
 
@@ -80,25 +131,40 @@ fn settled(step: &StepReport) {
         }
         (Status::Built | Status::Failed, _) => Some(terminal::duration(step.time)),
         (Status::Missing, _) => step.reason.clone(),
+        (Status::Local | Status::Remote, _) => (step.built_at.filter(|_| step.uses_network))
+            .map(|built_at| format!("it used the network {}", terminal::age(built_at))),
         _ => None,
     };
     let verb = if is_fetched(step) { "fetched" } else { status_name(step.status) };
-    line(verb, &step.title, detail.as_deref());
-    caches(&step.caches);
-    if let Some(failure) =
-        step.failure.as_ref().filter(|failure| !failure.cancelled && !failure.tail.is_empty())
-    {
-        // In one write, so that no other step's line lands inside it.
-        let mut text: String =
-            failure.tail.lines().map(|line| format!("{:>10} {line}\n", "|")).collect();
-        text.extend(
-            step.log.iter().map(|log| format!("{:>10} the whole log is {}", "=", log.display())),
-        );
-        say(text);
+    // In one write, so that no other step's line lands inside it.
+    let mut lines = vec![formatted(step.status.into(), verb, &step.title, detail.as_deref())];
+    let mut add = |sign: &str, text: String| lines.push(format!("{sign:>10} {text}"));
+    explanation::files(&step.differing_files).into_iter().for_each(|line| add("", line));
+    let failure = step.failure.as_ref().filter(|failure| !failure.cancelled);
+    if let Some(failure) = failure {
+        failure.tail.lines().for_each(|line| add("|", style::plain(line)));
+        let log = step.log.iter().filter(|_| !failure.tail.is_empty());
+        log.for_each(|log| add("=", format!("the whole log is {}", log.display())));
+        if failure.has_remains {
+            add(
+                "=",
+                format!(
+                    "`mlb shell --failed {}` enters what it left, given the same -f and -p",
+                    step.name
+                ),
+            );
+        }
     }
+    if failure.is_some() || step.differs == Some(true) {
+        say(lines.join("\n"))
+    } else {
+        note(lines.join("\n"))
+    }
+    caches(&step.caches);
 }
 
-pub(crate) fn summarise(report: &Report, tiers: &[Tier], time: Duration) {
+/// What became of the steps, how long that took, and how long the hits had taken to build.
+pub(crate) fn summary(report: &Report, time: Duration) -> String {
     let statuses = [
         Status::Built,
         Status::Local,
@@ -124,7 +190,17 @@ pub(crate) fn summarise(report: &Report, tiers: &[Tier], time: Duration) {
     parts.extend((fetched > 0).then(|| format!("{fetched} fetched")));
 
     parts.push(terminal::duration(time));
-    line("summary", &parts.join(", "), None);
+    let steps = report.steps.iter().filter(|step| !step.is_source);
+    let saved = steps
+        .filter_map(|step| step.saved)
+        .fold(Duration::ZERO, |sum, (time, _)| sum.saturating_add(time));
+    let saved =
+        (!saved.is_zero()).then(|| format!("; the cache saved {}", terminal::duration(saved)));
+    parts.join(", ") + &saved.unwrap_or_default()
+}
+
+pub(crate) fn summarise(report: &Report, tiers: &[Tier], time: Duration) {
+    line("summary", &summary(report, time), None);
     let counts = |tier: &Tier| format!("{} hit, {} missed", tier.hits, tier.misses);
     if let [store, remotes @ ..] = tiers
         && remotes.iter().any(|remote| remote.requests + remote.errors > 0)

@@ -29,23 +29,8 @@ impl Project {
         writes: Writes,
     ) -> Result<Self, Problem> {
         let settings = Settings::load(args)?;
-        let file = RecipeFile::read(&find_recipe(recipe.file.as_deref())?)?;
-        // This name still leads to the running binary after an upgrade has replaced its file.
-        let host = Host { env: settings.variables.clone(), executable: "/proc/self/exe".into() };
-        let parsed = match (file.is_dockerfile(), recipe.dockerfile_call()) {
-            (true, call) => Recipe::of_dockerfile(&file, &call.unwrap_or_default()),
-            (false, None) => Recipe::parse(&file),
-            (false, Some(_)) => {
-                return Err(Problem::in_call(
-                    "--context, --stage, --base and --secret go with a Dockerfile as -f; in a recipe they are keys of the step",
-                ));
-            }
-        };
-        let planned = parsed.and_then(|recipe| {
-            Ok((Plan::new(&recipe, request, &host)?, recipe.folder().to_owned()))
-        });
-        let (mut plan, folder) = planned.map_err(|mistake| Problem::in_recipe(mistake, &file))?;
-
+        let host = settings.host();
+        let (mut plan, folder) = plan(recipe, request, &host)?;
         let remotes = settings.remotes(&plan.sharing, &folder, writes)?;
         if writes == Writes::Asked && !remotes.iter().any(Remote::is_writable) {
             return Err(Problem::nowhere_to_push());
@@ -79,6 +64,8 @@ impl Project {
             jobs: building.jobs,
             keep_going: false,
             confinement: sandbox.confinement(),
+            // Nobody will look, and a runner that lives on would fill up.
+            keep_remains: !*crate::ci::IS_ACTIVE,
             ..Options::new(mode)
         })
     }
@@ -91,7 +78,7 @@ impl Project {
         &self,
         options: &Options,
         cancel: &Cancel,
-        on_event: fn(Event),
+        on_event: &(dyn Fn(Event) + Sync),
     ) -> Report {
         mlb_core::realise(
             &self.plan,
@@ -100,12 +87,33 @@ impl Project {
             &self.host,
             options,
             cancel,
-            &on_event,
+            on_event,
         )
     }
 }
 
-fn find_recipe(named: Option<&Path>) -> Result<PathBuf, Problem> {
+/// With the recipe's folder.
+pub(crate) fn plan(
+    recipe: &RecipeArgs,
+    request: &Request,
+    host: &Host,
+) -> Result<(Plan, PathBuf), Problem> {
+    let file = RecipeFile::read(&find_recipe(recipe.file.as_deref())?)?;
+    let parsed = match (file.is_dockerfile(), recipe.dockerfile_call()) {
+        (true, call) => Recipe::of_dockerfile(&file, &call.unwrap_or_default()),
+        (false, None) => Recipe::parse(&file),
+        (false, Some(_)) => {
+            return Err(Problem::in_call(
+                "--context, --stage, --base and --secret go with a Dockerfile as -f; in a recipe they are keys of the step",
+            ));
+        }
+    };
+    let planned = parsed
+        .and_then(|recipe| Ok((Plan::new(&recipe, request, host)?, recipe.folder().to_owned())));
+    planned.map_err(|mistake| Problem::in_recipe(mistake, &file))
+}
+
+pub(crate) fn find_recipe(named: Option<&Path>) -> Result<PathBuf, Problem> {
     match named {
         Some(folder) if folder.is_dir() => Ok(folder.join(RECIPE)),
         Some(file) => Ok(file.to_owned()),
@@ -116,7 +124,7 @@ fn find_recipe(named: Option<&Path>) -> Result<PathBuf, Problem> {
                 here.ancestors().map(|folder| folder.join(RECIPE)).find(|file| file.exists());
             found.ok_or_else(|| {
                 Problem::in_call(format!(
-                    "there is no {RECIPE} in {} or above it; write one, or name a recipe or a Dockerfile with -f",
+                    "there is no {RECIPE} in {} or above it; run `mlb init`, or name a recipe or a Dockerfile with -f",
                     here.display()
                 ))
             })

@@ -3,7 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use mlb_core::{Config, RecipeFile, RemoteEntry, Sharing};
+use mlb_core::{Config, Host, RecipeFile, RemoteEntry, Sharing};
 use mlb_store::cloud::Variables;
 use mlb_store::{Permission, PublicKey, Remote, SecretKey, Store, Trust};
 
@@ -76,6 +76,11 @@ impl<'a> Settings<'a> {
         Ok(Self { args, variables, config, config_folder })
     }
 
+    pub(crate) fn host(&self) -> Host {
+        // This name still leads to the running binary after an upgrade has replaced its file.
+        Host { env: self.variables.clone(), executable: "/proc/self/exe".into() }
+    }
+
     pub(crate) fn max_size(&self) -> Result<Option<u64>, Problem> {
         let parse = |text: &str| {
             crate::args::size(text).map_err(|why| Problem::in_call(format!("MLB_MAX_SIZE: {why}")))
@@ -116,8 +121,8 @@ impl<'a> Settings<'a> {
             }
         };
         if path_variable(SIGNING_KEY).is_some() && trusted_keys.is_empty() {
-            crate::terminal::say(
-                "warning: no trusted keys are set, so this job takes unsigned results and publishes no signed one in their place; set MLB_TRUSTED_KEYS",
+            crate::terminal::warn(
+                "no trusted keys are set, so this job takes unsigned results and publishes no signed one in their place; set MLB_TRUSTED_KEYS",
             );
         }
         let signing_key = path_variable(SIGNING_KEY).map(read).transpose()?;

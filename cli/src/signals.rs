@@ -1,6 +1,7 @@
 //! The first Ctrl-C stops the run in good order, and a second ends the process at once.
 
 use std::io;
+use std::sync::mpsc::Sender;
 use std::sync::{Arc, OnceLock};
 
 use mlb_store::Cancel;
@@ -12,6 +13,8 @@ use crate::terminal;
 pub(crate) struct Interruption {
     pub(crate) cancel: Cancel,
     signal: Arc<OnceLock<i32>>,
+    /// Once it is set, it gets every signal.
+    heir: Arc<OnceLock<Sender<i32>>>,
 }
 
 impl Interruption {
@@ -21,10 +24,14 @@ impl Interruption {
             .into_iter()
             .filter(|signal| *signal != SIGHUP || !is_ignored(SIGHUP));
         let mut signals = Signals::new(wanted)?;
-        let this = Self { cancel: Cancel::default(), signal: Arc::default() };
-        let (cancel, first) = (this.cancel.clone(), this.signal.clone());
+        let this = Self { cancel: Cancel::default(), signal: Arc::default(), heir: Arc::default() };
+        let (cancel, first, heir) = (this.cancel.clone(), this.signal.clone(), this.heir.clone());
         std::thread::spawn(move || {
             for signal in signals.forever() {
+                if let Some(heir) = heir.get() {
+                    let _ = heir.send(signal);
+                    continue;
+                }
                 match first.set(signal) {
                     // Sandboxes end with this process, and the store is safe at every moment.
                     Err(SIGINT) => std::process::exit(128 + signal),
@@ -40,9 +47,17 @@ impl Interruption {
         Ok(this)
     }
 
+    pub(crate) fn signal(&self) -> Option<i32> {
+        self.signal.get().copied()
+    }
+
+    pub(crate) fn pass_on(self, heir: Sender<i32>) {
+        self.heir.get_or_init(|| heir);
+    }
+
     /// Gives the signal that stopped the run, if one did. From here on, Ctrl-C ends the process.
     pub(crate) fn end(self) -> Option<i32> {
-        self.signal.set(SIGINT).err().and(self.signal.get().copied())
+        self.signal.set(SIGINT).err().and(self.signal())
     }
 }
 

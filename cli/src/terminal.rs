@@ -4,16 +4,66 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use crate::ci;
+use crate::style::{Ink, STDERR};
 
-/// Progress and messages go to stderr.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Verbosity {
+    Quiet,
+    #[default]
+    Normal,
+    Verbose,
+}
+
+static VERBOSITY: OnceLock<Verbosity> = OnceLock::new();
+/// The lines that stand below all messages, and are drawn again after each.
+static LIVE: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+pub(crate) fn set_verbosity(verbosity: Verbosity) {
+    VERBOSITY.get_or_init(|| verbosity);
+}
+
+pub(crate) fn verbosity() -> Verbosity {
+    VERBOSITY.get().copied().unwrap_or_default()
+}
+
+/// Warnings and errors go to stderr.
 pub(crate) fn say(line: impl Display) {
     // Messages quote what steps have printed and named.
     let line = if *ci::IS_ACTIVE { ci::harmless(&line.to_string()) } else { line.to_string() };
-    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+    write_above_live(&format!("{line}\n"), None);
+}
+
+/// So does progress, except under `-q`.
+pub(crate) fn note(line: impl Display) {
+    if verbosity() != Verbosity::Quiet {
+        say(line);
+    }
+}
+
+pub(crate) fn warn(warning: impl Display) {
+    say(format_args!("{} {warning}", STDERR.paint(Ink::Warning, "warning:")));
+}
+
+pub(crate) fn draw(live: Vec<String>) {
+    write_above_live("", Some(live));
+}
+
+fn write_above_live(message: &str, new: Option<Vec<String>>) {
+    let mut live = LIVE.lock().unwrap_or_else(PoisonError::into_inner);
+    let erase =
+        if live.is_empty() { String::new() } else { format!("\r\x1b[{}A\x1b[J", live.len()) };
+    new.into_iter().for_each(|new| *live = new);
+    // With wrapping off, each takes one row, however wide its characters are.
+    let rows = if live.is_empty() {
+        String::new()
+    } else {
+        format!("\x1b[?7l{}\x1b[?7h\n", live.join("\n"))
+    };
+    let _ = io::stderr().write_all(format!("{erase}{message}{rows}").as_bytes());
 }
 
 /// Stdout is for data.
@@ -56,6 +106,15 @@ pub(crate) fn duration(time: Duration) -> String {
         seconds @ 60..3600 => format!("{}m {:02}s", seconds / 60, seconds % 60),
         seconds => format!("{}h {:02}m", seconds / 3600, seconds / 60 % 60),
     }
+}
+
+/// How long ago a time in seconds since 1970 was.
+pub(crate) fn age(time: i64) -> String {
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let seconds = now.saturating_sub(time.try_into().unwrap_or(0));
+    let units = [(86_400, "day"), (3600, "hour"), (60, "minute")];
+    let unit = units.into_iter().find(|(size, _)| seconds >= *size);
+    unit.map_or("just now".into(), |(size, unit)| format!("{} ago", counted(seconds / size, unit)))
 }
 
 /// As in `1 tree` and `2 trees`.

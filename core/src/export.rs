@@ -3,7 +3,7 @@
 use mlb_fetchers::{Destination, Exported, Fetcher, Layer, Stack};
 use mlb_store::{Cancel, Store};
 
-use crate::mistake::{Checked, Mistake};
+use crate::mistake::Checked;
 use crate::plan::NodeId;
 use crate::sandbox::layout;
 use crate::{Failure, Host, Plan, Report};
@@ -17,14 +17,7 @@ pub struct Export {
 impl Export {
     /// Makes a run of the plan bring in the content of every layer.
     pub fn prepare(plan: &mut Plan, destination: Destination) -> Checked<Self> {
-        let [target] = plan.targets[..] else {
-            let titles: Vec<_> =
-                plan.targets.iter().map(|id| plan.nodes[*id].name.as_str()).collect();
-            return Err(Mistake::new(
-                "an export takes one target",
-                format!("name one of: {}", titles.join(", ")),
-            ));
-        };
+        let target = plan.sole_target()?;
         let is_image = matches!(destination, Destination::Image(_));
         if is_image && plan.image_under(target).is_none() {
             plan.warnings.push(format!(

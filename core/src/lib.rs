@@ -7,6 +7,8 @@ mod build;
 mod caches;
 mod derive;
 mod dockerfile;
+mod doctor;
+mod explain;
 mod export;
 mod host;
 mod mistake;
@@ -17,14 +19,18 @@ mod sandbox;
 
 pub use build::Failure;
 pub use caches::Service;
+pub use doctor::{Check, Health, check_sandbox};
+pub use explain::{Change, Explanation, Files, printable};
 pub use export::Export;
 pub use host::Host;
 pub use mistake::Mistake;
 pub use mlb_fetchers::{Destination, Exported, ImageConfig};
 pub use plan::given::{Given, Handover};
 pub use plan::{Plan, Request};
-pub use realise::{Event, Mode, Options, Report, Status, StepReport, realise};
+pub use realise::{
+    Activity, Call, Event, Mode, Options, Report, Span, Status, StepReport, Visit, realise,
+};
 pub use recipe::sharing::{Config, RemoteEntry, Sharing};
 pub use recipe::units::{duration as parse_duration, size as parse_size};
 pub use recipe::{DockerfileCall, Recipe, RecipeFile};
-pub use sandbox::{Confinement, SANDBOX_ARGUMENT, sandbox_main};
+pub use sandbox::{Attendance, Confinement, SANDBOX_ARGUMENT, sandbox_main};

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use mlb_store::cloud::{self, Variables};
-use mlb_store::{Cancel, Store, Traffic};
+use mlb_store::{Cancel, Meters, Store, Traffic};
 
 use crate::Error;
 use crate::error::Result;
@@ -18,6 +18,7 @@ pub struct Fetcher<'a> {
     pub(crate) variables: &'a Variables,
     pub(crate) project: &'a Path,
     pub(crate) cancel: &'a Cancel,
+    pub meters: Meters,
     offline: bool,
     client: OnceLock<reqwest::Client>,
     pub(crate) requests: AtomicU64,
@@ -32,8 +33,8 @@ impl<'a> Fetcher<'a> {
         offline: bool,
         cancel: &'a Cancel,
     ) -> Self {
-        let (client, requests, bytes) = Default::default();
-        Self { store, variables, project, cancel, offline, client, requests, bytes }
+        let (meters, client, requests, bytes) = Default::default();
+        Self { store, variables, project, cancel, meters, offline, client, requests, bytes }
     }
 
     /// Of mlb's own downloads. What git, pip and conda move is not counted.

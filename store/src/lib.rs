@@ -5,12 +5,14 @@
 
 pub mod cloud;
 mod content;
+mod diff;
 mod draft;
 mod entry_cache;
 mod error;
 mod format;
 mod fsutil;
 mod local;
+mod meter;
 mod redact;
 mod remote;
 #[cfg(test)]
@@ -19,12 +21,15 @@ mod trust;
 mod workers;
 
 pub use content::hash_file;
+pub use diff::Difference;
 pub use draft::{Draft, Found, Last};
 pub use entry_cache::{CacheSettings, CacheUse, EntryCache};
 pub use error::{Error, Result};
 pub use format::history::{History, StepLabel};
 pub use format::id::{FileId, Key, OutputId, TreeId};
-pub use format::result::{BuildResult, Derivation, Isolation, Output, PlacedTree};
+pub use format::result::{
+    BuildResult, Derivation, Isolation, Output, PlacedTree, Provenance, Supply,
+};
 pub use format::sealed::Sealed;
 pub use format::tree::{Blob, Device, EPOCH, FAR_FUTURE, File, Meta, Node, Symlink, Tree};
 pub use fsutil::{far_ahead, random, remove_all, resolve, set_mtime};
@@ -38,8 +43,10 @@ pub use local::import::Import;
 pub use local::index::{StepUsage, Use};
 pub use local::inspect::{Stats, Verdict};
 pub use local::lock::Lock;
+pub use local::remains::Remains;
 pub use local::scratch::Scratch;
 pub use local::snapshot::Selection;
+pub use meter::{Direction, Meter, Meters, Reading};
 pub use redact::redact;
 pub use remote::{Permission, Pushed, Remote, Traffic};
 pub use trust::{PublicKey, SecretKey, Trust};

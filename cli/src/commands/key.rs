@@ -6,7 +6,7 @@ use mlb_store::SecretKey;
 use crate::args::Args;
 use crate::json::Reply;
 use crate::problem::Problem;
-use crate::terminal::{print, say};
+use crate::terminal::{note, print};
 
 pub(super) fn generate(args: &Args, file: &Path, reply: &mut Reply) -> Result<(), Problem> {
     let key = SecretKey::generate(file).map_err(|error| match error.kind() {
@@ -16,7 +16,7 @@ pub(super) fn generate(args: &Args, file: &Path, reply: &mut Reply) -> Result<()
         )),
         _ => error.into(),
     })?;
-    say(format_args!(
+    note(format_args!(
         "wrote the secret key to {}; give it to trusted jobs as MLB_SIGNING_KEY, and the public key to all as MLB_TRUSTED_KEYS",
         file.display()
     ));

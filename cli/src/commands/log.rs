@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use fs_err as fs;
 use mlb_core::{Mode, Options, Request, StepReport};
-use mlb_store::Cancel;
+use mlb_store::{Cancel, History, Key, Remote};
 
 use super::realise::none_failed;
 use crate::args::{Args, RecipeArgs};
@@ -12,7 +12,7 @@ use crate::json::Reply;
 use crate::problem::Problem;
 use crate::project::Project;
 use crate::settings::Writes;
-use crate::terminal::{self, say};
+use crate::terminal;
 
 pub(super) fn log(
     args: &Args,
@@ -23,7 +23,7 @@ pub(super) fn log(
     let definition = target.split(':').next().unwrap_or(target);
     let request = Request { targets: vec![definition.into()], ..recipe.request() };
     let project = Project::open(args, recipe, &request, Writes::None)?;
-    let mut report = project.realise(&Options::new(Mode::Inspect), &Cancel::default(), |_| {});
+    let mut report = project.realise(&Options::new(Mode::Inspect), &Cancel::default(), &|_| {});
     none_failed(&report)?;
     if report.steps[report.targets[0]].is_source {
         return Err(Problem::in_call(format!("`{target}` is a source, and only steps have logs")));
@@ -38,7 +38,13 @@ pub(super) fn log(
         step.log = find(&project, step);
         logs.extend(step.log.clone().map(|log| (step.title.clone(), log)));
     }
-    if logs.is_empty() {
+    // A log that says nothing is not pushed.
+    let has_run = |step: &StepReport| step.definition == definition && step.output.is_some();
+    if logs.is_empty() && report.steps.iter().any(has_run) {
+        terminal::note(format_args!(
+            "note: `{target}` printed nothing, or its log is no longer kept"
+        ));
+    } else if logs.is_empty() {
         return Err(Problem::failed(format!(
             "there is no log of `{target}` here or on a remote; `mlb realise --rebuild {definition}` writes one"
         )));
@@ -64,25 +70,31 @@ pub(super) fn log(
     Ok(())
 }
 
-/// The log for the step's present key, from any tier; or else that of its last run here.
+fn log_of(project: &Project, key: Key) -> Option<PathBuf> {
+    let (store, path) = (&project.store, project.store.log_path(key));
+    let pull = |remote: &Remote| {
+        remote.pull_log(store, key).inspect_err(|error| terminal::warn(error)).unwrap_or(false)
+    };
+    (path.exists() || project.remotes.iter().any(pull)).then_some(path)
+}
+
+/// The log for the step's present key, or else that of its last run; from any tier.
 fn find(project: &Project, step: &StepReport) -> Option<PathBuf> {
     let store = &project.store;
-    if let (None, Some(key)) = (&step.log, step.key) {
-        for remote in &project.remotes {
-            match remote.pull_log(store, key) {
-                Ok(true) => return Some(store.log_path(key)),
-                Ok(false) => {}
-                Err(error) => say(format_args!("warning: {error}")),
-            }
-        }
+    let has_result = step.output.is_some();
+    let present = step.key.and_then(|key| log_of(project, key));
+    if present.is_some() || has_result {
+        return present;
     }
-    step.log.clone().or_else(|| {
-        let last = store.histories(std::slice::from_ref(&step.label))[0].last_key(&step.label)?;
-        let log = Some(store.log_path(last)).filter(|log| log.exists())?;
-        say(format_args!(
-            "note: `{}` has changed since it last ran; this is the log of that run",
-            step.title
-        ));
-        Some(log)
-    })
+    let last = |history: History| history.failed_key(&step.label).or(history.last_key(&step.label));
+    let own = store.histories(std::slice::from_ref(&step.label));
+    let theirs =
+        project.remotes.iter().filter_map(|remote| remote.history(store, &step.label).ok());
+    let log =
+        own.into_iter().chain(theirs).filter_map(last).find_map(|key| log_of(project, key))?;
+    terminal::note(format_args!(
+        "note: `{}` has changed since it last ran; this is the log of that run",
+        step.title
+    ));
+    Some(log)
 }

@@ -1,10 +1,15 @@
+mod doctor;
+mod explain;
 mod export;
+mod graph;
 mod inspect;
 mod key;
 mod log;
+mod manual;
 mod realise;
 mod serve;
 mod tidy;
+mod visit;
 
 use crate::args::{Args, Cache, Command, KeyCommand};
 use crate::json::Reply;
@@ -27,6 +32,16 @@ pub(crate) fn run(args: &Args, reply: &mut Reply) -> Result<(), Problem> {
         Command::Cache(Cache::Unpin(pin)) => tidy::unpin(args, pin, reply),
         Command::Cache(Cache::Evict(targets)) => tidy::evict(args, targets, reply),
         Command::Key(KeyCommand::Generate { file }) => key::generate(args, file, reply),
+        Command::Explain(targets) => explain::explain(args, targets, reply),
+        Command::Graph(graph) => graph::graph(args, graph, reply),
+        Command::Run(run) => visit::run(args, run),
+        Command::Shell(shell) => visit::shell(args, shell),
+        Command::Doctor(recipe) => doctor::doctor(args, recipe, reply),
+        Command::Completions { shell } => {
+            manual::completions(args, *shell, reply);
+            Ok(())
+        }
+        Command::Man { folder } => manual::man(folder),
         Command::Log { target, recipe } => log::log(args, target, recipe, reply),
     }
 }

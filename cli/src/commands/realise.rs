@@ -3,15 +3,16 @@
 use std::time::Instant;
 
 use mlb_core::{Given, Mode, Options, Report, Request, Status, StepReport};
-use mlb_store::{OutputFolder, Remote};
+use mlb_store::{Cancel, OutputFolder, Remote};
 
 use crate::args::{Args, Building, LockPolicy, Realise, RecipeArgs, Targets};
 use crate::json::{Reply, Tier};
 use crate::problem::Problem;
+use crate::progress::Progress;
 use crate::project::Project;
 use crate::settings::Writes;
 use crate::signals::Interruption;
-use crate::{ci, progress, terminal};
+use crate::{ci, progress, report, terminal};
 
 pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<(), Problem> {
     let writes = if call.dry_run { Writes::None } else { writes(&call.building) };
@@ -32,6 +33,14 @@ pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<
         copy = Some(OutputFolder::claim(folder, &project.store, keep)?);
         project.plan.leave_out(&mlb_store::resolve(folder)?);
     }
+    if let Some(page) = &call.report {
+        // Before the build, which may take hours.
+        let opened = fs_err::OpenOptions::new().append(true).create(true).open(page);
+        opened.map_err(|error| {
+            Problem::in_call(format!("cannot write the report: {error}; name another file"))
+        })?;
+        project.plan.leave_out(&mlb_store::resolve(page)?);
+    }
     let usual = project.options(&call.building)?;
     let options = Options {
         mode: if call.dry_run { Mode::DryRun } else { usual.mode },
@@ -39,12 +48,31 @@ pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<
         download: !call.no_download,
         rebuild: call.rebuild,
         offline: call.policy.offline,
+        explain: call.report.is_some(),
         ..usual
     };
+    let started = Instant::now();
     let (report, verdict) = run(&project, &options, reply)?;
+    let page = call.report.as_ref().map(|path| {
+        let tiers = Tier::all(&report, &project.store, &project.remotes);
+        (path, report::page(&report, &tiers, started.elapsed()))
+    });
+    let delivered = deliver(args, call, &report, verdict, copy);
+    // It may lie in the folder that -o has just replaced.
+    let written = page.map_or(Ok(()), |(path, html)| fs_err::write(path, html));
+    delivered.and(written.map_err(Problem::from))
+}
+
+fn deliver(
+    args: &Args,
+    call: &Realise,
+    report: &Report,
+    verdict: Result<(), Problem>,
+    copy: Option<OutputFolder>,
+) -> Result<(), Problem> {
     if call.dry_run {
         return verdict
-            .and_then(|()| if call.building.no_build { none_missing(&report) } else { Ok(()) });
+            .and_then(|()| if call.building.no_build { none_missing(report) } else { Ok(()) });
     }
 
     let targets: Vec<&StepReport> = report.targets.iter().map(|id| &report.steps[*id]).collect();
@@ -54,7 +82,7 @@ pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<
             .flat_map(|target| &target.checkout)
             .for_each(|checkout| terminal::print_path(&checkout.path));
     }
-    verdict.and_then(|()| none_missing(&report))?;
+    verdict.and_then(|()| none_missing(report))?;
     if let Some(copy) = copy {
         let name = |target| if targets.len() == 1 { String::new() } else { subfolder(target) };
         let trees: Vec<_> = targets
@@ -112,6 +140,24 @@ pub(super) fn pull(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<
     }
 }
 
+/// A dry run that says nothing of its progress.
+pub(super) fn look(
+    args: &Args,
+    targets: &Targets,
+    adjust: impl FnOnce(Options) -> Options,
+    reply: &mut Reply,
+) -> Result<Report, Problem> {
+    let project = open(args, targets, Writes::None)?;
+    let report = project.realise(
+        &adjust(Options::new(Mode::DryRun)),
+        &Cancel::default(),
+        &progress::show_warnings,
+    );
+    reply.set_report(&report);
+    reply.set_traffic(project.remotes.iter().map(Remote::traffic).sum());
+    none_failed(&report).map(|()| report)
+}
+
 pub(super) fn writes(building: &Building) -> Writes {
     if building.push { Writes::Asked } else { Writes::Configured }
 }
@@ -140,7 +186,7 @@ pub(super) fn run_watched(
     reply: &mut Reply,
 ) -> Report {
     let started = Instant::now();
-    let report = project.realise(options, &interruption.cancel, progress::show);
+    let report = Progress::default().watch(project, options, &interruption.cancel);
     let traffic = project.remotes.iter().map(Remote::traffic).chain([report.upstream]).sum();
     if let (Some(limit), true) =
         (project.max_size, options.mode != Mode::DryRun && !interruption.cancel.is_cancelled())

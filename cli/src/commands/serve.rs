@@ -36,7 +36,7 @@ pub(super) fn serve(args: &Args, call: &Serve, reply: &mut Reply) -> Result<(), 
     if !args.json {
         terminal::print(&url);
     }
-    let warn = &|warning| terminal::say(format_args!("warning: {warning}"));
+    let warn = &terminal::warn;
     let service = Service { store, remotes, scope: &call.scope, max_size: call.max_size, warn };
     let used = service.serve(listener, &interruption.cancel)?;
     progress::caches(&used);

@@ -10,7 +10,7 @@ use crate::json::Reply;
 use crate::problem::Problem;
 use crate::project::Project;
 use crate::settings::{Settings, Writes};
-use crate::terminal::{self, bytes, counted, print, say};
+use crate::terminal::{self, bytes, counted, note, print, warn};
 
 pub(super) fn gc(args: &Args, call: &Gc, reply: &mut Reply) -> Result<(), Problem> {
     let settings = Settings::load(args)?;
@@ -59,8 +59,8 @@ pub(super) fn gc(args: &Args, call: &Gc, reply: &mut Reply) -> Result<(), Proble
         if limits.max_size.is_some_and(|limit| {
             collected.bytes_left.saturating_sub(collected.bytes_condemned) > limit.max(1 << 20)
         }) {
-            say(format_args!(
-                "warning: {place} stays above the limit, with pins, pinned sources (see --sources), what is in use, or packs that only their signer can rewrite"
+            warn(format_args!(
+                "{place} stays above the limit, with pins, pinned sources (see --sources), what is in use, or packs that only their signer can rewrite"
             ));
         }
     }
@@ -80,7 +80,7 @@ impl Subject {
         let report = project.realise(
             &Options { ignore_store: !args.remotes.is_empty(), ..Options::new(Mode::Inspect) },
             &Cancel::default(),
-            crate::progress::show_warnings,
+            &crate::progress::show_warnings,
         );
         reply.set_report(&report);
         none_failed(&report)?;
@@ -139,9 +139,9 @@ impl Subject {
         for tier in tiers {
             let place = tier.map_or_else(|| "the store".into(), Remote::name);
             if act(tier)? {
-                say(format_args!("{done} `{what}` in {place}"));
+                note(format_args!("{done} `{what}` in {place}"));
             } else {
-                say(format_args!("warning: {place} has no `{what}`, so nothing was {done}"));
+                warn(format_args!("{place} has no `{what}`, so nothing was {done}"));
             }
         }
         Ok(())

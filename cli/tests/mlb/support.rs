@@ -176,11 +176,23 @@ impl World {
 
     /// The arguments are split at spaces.
     pub(crate) fn start(&self, arguments: &str) -> Child {
+        self.call(arguments).spawn().unwrap()
+    }
+
+    /// The same, with a shell's script after `--`.
+    pub(crate) fn with_script(&self, arguments: &str, script: &str) -> Command {
+        let mut command = self.call(arguments);
+        command.args(["--", "sh", "-ec", script]);
+        command
+    }
+
+    fn call(&self, arguments: &str) -> Command {
         let mut command = match &self.launcher {
             Some(launcher) => self.command_as(None, launcher),
             None => self.command(&self.binary),
         };
-        command.args(arguments.split_whitespace()).spawn().unwrap()
+        command.args(arguments.split_whitespace());
+        command
     }
 
     pub(crate) fn mlb(&self, arguments: &str) -> Run {
@@ -229,6 +241,12 @@ impl Run {
     #[track_caller]
     pub(crate) fn says(self, text: &str) -> Self {
         assert!(self.stderr.contains(text), "no {text:?} in:\n{}", self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub(crate) fn prints(self, text: &str) -> Self {
+        assert!(self.stdout.contains(text), "no {text:?} in:\n{}", self.stdout);
         self
     }
 

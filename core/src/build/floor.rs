@@ -19,6 +19,10 @@ pub(super) struct Floor<'a> {
 impl Floor<'_> {
     pub(super) fn folder(&self, name: &str, mode: u32) -> io::Result<PathBuf> {
         let path = self.path.join(name);
+        // Among a failed step's remains, it is there.
+        if path.is_dir() {
+            return Ok(path);
+        }
         fs::create_dir(&path)?;
         // The caller's umask must not reach the step.
         fs::set_permissions(&path, PermissionsExt::from_mode(mode))?;
@@ -76,7 +80,8 @@ impl Job<'_> {
             None => mounts.push(floor.empty(OUTPUT, 0o755, &view.place)?),
         }
         for input in &self.materials.inputs {
-            mounts.push(mount(&format!("input{}", input.id), &input.place, &input.checkout)?);
+            let name = format!("input-{:.16}", mlb_store::FileId::of(input.place.as_bytes()));
+            mounts.push(mount(&name, &input.place, &input.checkout)?);
         }
         let aliases = view.aliases.iter();
         mounts

@@ -60,6 +60,11 @@ impl Lent<'_> {
 }
 
 impl FolderCache {
+    /// A snapshot then stands in for its `path`.
+    pub(super) fn keep_off_the_host(&mut self) {
+        self.settings.path = None;
+    }
+
     pub(super) fn goes_by_times(&self) -> bool {
         !BY_CONTENT
             .contains(&self.name.trim_end_matches('/').rsplit('/').next().unwrap_or_default())

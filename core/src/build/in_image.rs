@@ -163,12 +163,10 @@ impl Job<'_> {
         );
         env.extend(config.variables().map(|(name, value)| (name.into(), value.into())));
         self.add_own_env(&mut env, config.variable("PATH").unwrap_or(SYSTEM_PATH), "");
-        let has = |program: &&str| image.tree.follow(Path::new(program)).is_some();
-        let command =
-            match ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash"].into_iter().find(has) {
-                Some(bash) => vec![bash.into(), "-euo".into(), "pipefail".into(), script],
-                None => vec!["/bin/sh".into(), "-eu".into(), script],
-            };
+        let command = match bash_in(image) {
+            Some(bash) => vec![bash.into(), "-euo".into(), "pipefail".into(), script],
+            None => vec!["/bin/sh".into(), "-eu".into(), script],
+        };
         Ok(Process { command, env, workdir, mounts })
     }
 
@@ -236,8 +234,13 @@ impl Job<'_> {
     }
 }
 
+pub(super) fn bash_in(image: &Checkout) -> Option<&'static str> {
+    let has = |program: &&str| image.tree.follow(Path::new(program)).is_some();
+    ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash"].into_iter().find(has)
+}
+
 /// They lie in a lower layer, and so stay out of the output.
-fn with_mount_points(tree: &Tree, mounts: &[Mount]) -> Result<Arc<Tree>, Failure> {
+pub(super) fn with_mount_points(tree: &Tree, mounts: &[Mount]) -> Result<Arc<Tree>, Failure> {
     let (mut draft, made) = (Draft::of(tree), Meta::plain(0o755, EPOCH));
     let kernels = ["/dev", "/proc", "/sys"].map(Mount::empty);
     let in_image = mounts.iter().filter(|mount| !mount.target.starts_with("/dev"));

@@ -10,28 +10,29 @@ use crate::host::machine;
 const TAIL_LINES: usize = 25;
 const TAIL_BYTES: u64 = 16 << 10;
 
-pub(super) struct Log {
+pub(super) struct Log<'a> {
     file: fs::File,
+    show: &'a dyn Fn(&[u8]),
     /// Build systems print their compiler flags, which the recipe may not show.
     pub(super) native_flag: Option<&'static str>,
     /// dpkg goes on after such an error, so it need not be at the log's end.
     pub(super) failed_to_chown: bool,
 }
 
-impl Log {
-    pub(super) fn new(file: fs::File) -> Self {
-        Self { file, native_flag: None, failed_to_chown: false }
+impl<'a> Log<'a> {
+    pub(super) fn new(file: fs::File, show: &'a dyn Fn(&[u8])) -> Self {
+        Self { file, show, native_flag: None, failed_to_chown: false }
     }
 }
 
-impl Write for Log {
+impl Write for Log<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.native_flag = self.native_flag.or_else(|| machine::native_flag(bytes));
         let complaints =
             ["setting ownership", "changing ownership", "change ownership", "set ownership"];
         self.failed_to_chown |=
             complaints.iter().any(|text| memchr::memmem::find(bytes, text.as_bytes()).is_some());
-        self.file.write(bytes)
+        self.file.write(bytes).inspect(|len| (self.show)(&bytes[..*len]))
     }
 
     fn flush(&mut self) -> io::Result<()> {

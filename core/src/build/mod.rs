@@ -4,26 +4,31 @@ mod accounts;
 mod copy;
 mod floor;
 mod folder_caches;
+mod guest;
 mod in_image;
 mod log;
+mod materials;
 mod on_host;
+mod remains;
 mod secrets;
 mod tool_caches;
+pub(crate) mod trial;
 
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 
-use mlb_fetchers::ImageConfig;
 use mlb_store::{
-    CacheSettings, CacheUse, Cancel, Capture, Checkout, Derivation, Import, Key, Metadata,
-    PlacedTree, Remote, Store, TreeId, Wardrobe,
+    CacheSettings, CacheUse, Cancel, Capture, Checkout, Derivation, Import, Key, Metadata, Remote,
+    StepLabel, Store, TreeId, Wardrobe,
 };
 
 use self::floor::Floor;
-use self::folder_caches::FolderCache;
+use self::folder_caches::{FolderCache, Lent};
+pub(crate) use self::guest::Guest;
 use self::log::Log;
+pub(crate) use self::materials::Materials;
 use self::secrets::{Masked, Secrets};
 use self::tool_caches::Endpoint;
 use crate::caches::http::Server;
@@ -35,8 +40,10 @@ use crate::host::network::NetworkSettings;
 use crate::host::system::System;
 use crate::host::tools::Tool;
 use crate::host::{Host, guard, machine};
-use crate::plan::{NodeId, Step};
-use crate::sandbox::{Confinement, Ending, Launcher, Mount, OUTPUT, Request, layout, wardrobe_of};
+use crate::plan::Step;
+use crate::sandbox::{
+    Attendance, Confinement, Ending, Launcher, Mount, OUTPUT, Request, layout, wardrobe_of,
+};
 
 const ONE_ID: &str = "here a step has only one user id, so it can neither give a file to another user nor use sudo. Install \
     newuidmap (the package uidmap) and run `sudo usermod --add-subuids 100000-165535 --add-subgids 100000-165535 $USER`";
@@ -49,11 +56,19 @@ pub struct Failure {
     pub tail: String,
     pub log: Option<PathBuf>,
     pub cancelled: bool,
+    /// What the step wrote is kept.
+    pub has_remains: bool,
 }
 
 impl Failure {
     pub(crate) fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), tail: String::new(), log: None, cancelled: false }
+        Self {
+            message: message.into(),
+            tail: String::new(),
+            log: None,
+            cancelled: false,
+            has_remains: false,
+        }
     }
 }
 
@@ -78,25 +93,6 @@ pub(crate) struct Share {
     pub(crate) memory: u64,
     /// A bit for each of the machine's.
     pub(crate) gpus: u64,
-}
-
-pub(crate) struct Input {
-    pub(crate) id: NodeId,
-    pub(crate) place: String,
-    pub(crate) is_image: bool,
-    pub(crate) checkout: Checkout,
-}
-
-/// What a step needs of the rest of the graph.
-pub(crate) struct Materials {
-    pub(crate) base: Option<Checkout>,
-    pub(crate) root: Option<Checkout>,
-    /// Those that are visible.
-    pub(crate) inputs: Vec<Input>,
-    pub(crate) runtime: BTreeMap<String, PlacedTree>,
-    pub(crate) base_config: Option<ImageConfig>,
-    /// Of the image that it runs in.
-    pub(crate) config: ImageConfig,
 }
 
 /// What a step gets from its caller, outside its key.
@@ -143,6 +139,10 @@ pub(crate) struct Job<'a> {
     pub(crate) cache_settings: &'a AllSettings,
     pub(crate) snapshots: &'a dyn Snapshots,
     pub(crate) report_caches: &'a dyn Fn(CacheUses),
+    /// Gets all that goes to the log.
+    pub(crate) show: &'a dyn Fn(&[u8]),
+    /// Without one, nothing is kept of a failure.
+    pub(crate) label_of_remains: Option<StepLabel>,
     pub(crate) remotes: &'a [Remote],
     pub(crate) project_name: &'a str,
     pub(crate) project: &'a Path,
@@ -155,17 +155,27 @@ pub(crate) struct Job<'a> {
 
 impl Job<'_> {
     pub(crate) fn build(&self) -> Result<Checkout, Failure> {
-        let Materials { base, root, .. } = self.materials;
-        let base_or_scratch =
-            || base.clone().map_or_else(|| Import::new(self.store, self.cancel)?.finish(&[]), Ok);
         match self.action {
-            Some(Action::Copy(copy)) => self.copy(&base_or_scratch()?, copy),
+            Some(Action::Copy(copy)) => self.copy(&self.base_or_scratch()?, copy),
             Some(Action::MakeFolder { path, user }) => {
-                self.make_folder(&base_or_scratch()?, path, user)
+                self.make_folder(&self.base_or_scratch()?, path, user)
             }
-            _ if !self.step.runs_a_command() => Ok(base_or_scratch()?),
-            _ if self.step.view.is_image() => self.run(Some(&base_or_scratch()?)),
-            _ => self.run(root.as_ref()),
+            _ if !self.step.runs_a_command() => self.base_or_scratch(),
+            _ => self.run(self.image()?.as_ref()),
+        }
+    }
+
+    fn base_or_scratch(&self) -> Result<Checkout, Failure> {
+        let scratch = || Import::new(self.store, self.cancel)?.finish(&[]);
+        Ok(self.materials.base.clone().map_or_else(scratch, Ok)?)
+    }
+
+    /// That its command runs in.
+    fn image(&self) -> Result<Option<Checkout>, Failure> {
+        if self.step.view.is_image() {
+            self.base_or_scratch().map(Some)
+        } else {
+            Ok(self.materials.root.clone())
         }
     }
 
@@ -227,8 +237,13 @@ impl Job<'_> {
 
         let file = self.store.create_log(self.key)?;
         let log_path = file.path().to_owned();
-        let mut log = Masked::new(Log::new(file), private());
-        let built = self.attempts_with_caches(image, &given, &mut log);
+        let mut log = Masked::new(Log::new(file, self.show), private());
+        if let Some(label) = &self.label_of_remains {
+            self.store.take_remains(label)?;
+        }
+        let built = self.with_caches(image, &given, None, |launcher| {
+            self.attempts(image, &given, launcher, &mut log)
+        });
         let Log { native_flag, failed_to_chown, .. } = log.finish()?;
         if let (Some(flag), false) = (native_flag, self.step.is_keyed_by_cpu) {
             (self.warn)(machine::native_warning(self.name, flag));
@@ -290,28 +305,28 @@ impl Job<'_> {
         }
     }
 
-    /// With its compile caches being served.
-    fn attempts_with_caches(
+    /// With its compile caches being served. A guest only reads them.
+    fn with_caches<T>(
         &self,
         image: Option<&Checkout>,
         given: &Provisions,
-        log: &mut dyn Write,
-    ) -> Result<Checkout, Failure> {
+        attendance: Option<&Attendance>,
+        work: impl FnOnce(&Launcher) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
         let veto = |file: &Path| given.secrets.veto(file, Path::new(""));
-        let server =
+        let mut server =
             Server::new(given.endpoint.prefix.clone(), self.entry_caches(image)?, &veto, self.warn);
+        server.is_read_only = attendance.is_some();
         let listener = given.listener.as_ref().map(TcpListener::try_clone).transpose()?;
         let (built, used) = server.during(|serve| {
             listener.into_iter().for_each(serve);
-            self.attempts(
-                image,
-                given,
-                &Launcher { host: self.host, cancel: self.cancel, serve },
-                log,
-            )
+            work(&Launcher { host: self.host, cancel: self.cancel, serve, attendance })
         });
         for (tool, _) in used.iter().filter(|(_, used)| {
-            built.is_ok() && self.action.is_none() && used.hits + used.misses + used.written == 0
+            built.is_ok()
+                && attendance.is_none()
+                && self.action.is_none()
+                && used.hits + used.misses + used.written == 0
         }) {
             (self.warn)(format!(
                 "`{}` asked its {} cache for nothing; check that its script uses that tool",
@@ -321,6 +336,27 @@ impl Job<'_> {
         }
         (self.report_caches)(used.into_iter().map(|(tool, used)| (tool.name(), used)).collect());
         built
+    }
+
+    fn request(
+        &self,
+        image: Option<&Checkout>,
+        floor: &Floor,
+        given: &Provisions,
+        lent: &Lent,
+    ) -> Result<Request, Failure> {
+        let caches = [&*lent.mounts, &given.cache_mounts].concat();
+        let request = match image {
+            Some(image) => self.request_in_image(image, floor, given, &caches)?,
+            None => self.request_on_host(floor, given, &caches)?,
+        };
+        Ok(Request {
+            kept: lent.kept(),
+            times: lent.times.clone(),
+            served_port: given.endpoint.port_inside,
+            keeps_remains: self.label_of_remains.is_some(),
+            ..request
+        })
     }
 
     fn attempts(
@@ -336,14 +372,7 @@ impl Job<'_> {
             let scratch = self.store.scratch()?;
             let floor = Floor { path: scratch.path(), confinement: self.confinement };
             let lent = self.lend(&given.folder_caches, image, &floor)?;
-            let caches = [&*lent.mounts, &given.cache_mounts].concat();
-            let request = match image {
-                Some(image) => self.request_in_image(image, &floor, given, &caches)?,
-                None => self.request_on_host(&floor, given, &caches)?,
-            };
-            let served_port = given.endpoint.port_inside;
-            let request =
-                Request { kept: lent.kept(), times: lent.times.clone(), served_port, ..request };
+            let request = self.request(image, &floor, given, &lent)?;
             let ending = launcher.run(&request, spec.timeout, log)?;
             if ending != Ending::NeverStarted {
                 self.take_back(&lent, &floor, &given.secrets);
@@ -362,7 +391,8 @@ impl Job<'_> {
                 }
             };
             if retries == spec.retries {
-                return Err(Failure::new(message));
+                let has_remains = self.keep_remains(scratch, &request, &given.secrets);
+                return Err(Failure { has_remains, ..Failure::new(message) });
             }
             retries += 1;
             writeln!(log, "mlb: {message}; retry {retries} of {}", spec.retries)?;
@@ -391,13 +421,19 @@ impl Job<'_> {
     fn add_own_env(&self, env: &mut BTreeMap<String, String>, system: &str, tools: &str) {
         let (spec, view) = (&self.step.spec, &self.step.view);
         env.extend(spec.env.clone());
-        let inputs =
-            self.materials.inputs.iter().filter(|input| !input.is_image).map(|input| &input.place);
-        let places = (!view.is_image()).then_some(&view.place).into_iter().chain(inputs);
-        let bins: String = places.map(|place| format!("{place}/bin:")).collect();
+        let bins = self.bin_folders();
         let rest = spec.env.get("PATH").map_or(system, String::as_str);
         env.insert("PATH".into(), format!("{bins}{tools}{rest}"));
         env.insert("out".into(), view.place.clone());
+    }
+
+    /// Of `$out`, then of each input; each with a colon after it.
+    fn bin_folders(&self) -> String {
+        let view = &self.step.view;
+        let inputs =
+            self.materials.inputs.iter().filter(|input| !input.is_image).map(|input| &input.place);
+        let places = (!view.is_image()).then_some(&view.place).into_iter().chain(inputs);
+        places.map(|place| format!("{place}/bin:")).collect()
     }
 
     fn gpu_mounts(&self, folder: &Path, env: &mut BTreeMap<String, String>) -> Vec<Mount> {

@@ -25,6 +25,8 @@ pub(crate) struct Server<'a> {
     prefix: String,
     caches: Vec<(Tool, EntryCache<'a>)>,
     veto: &'a Veto<'a>,
+    /// What is written to it is thrown away.
+    pub(crate) is_read_only: bool,
     warn: &'a (dyn Fn(String) + Sync),
     connections: Mutex<Vec<Weak<TcpStream>>>,
     stopped: Cancel,
@@ -50,6 +52,7 @@ impl<'a> Server<'a> {
             prefix,
             caches,
             veto,
+            is_read_only: false,
             warn,
             connections: Mutex::default(),
             stopped: Cancel::default(),
@@ -138,7 +141,9 @@ impl<'a> Server<'a> {
                     Ok(if cache.has(name) { "200 OK" } else { "404 Not Found" })
                 }
                 (Some((cache, name)), "DELETE", None | Some(0)) => {
-                    cache.remove(name);
+                    if !self.is_read_only {
+                        cache.remove(name);
+                    }
                     Ok("200 OK")
                 }
                 (Some(_), "PUT", Some(len)) if len > MAX_ENTRY => Err("413 Content Too Large"),
@@ -147,7 +152,11 @@ impl<'a> Server<'a> {
                         stream.write_all(b"HTTP/1.1 100 Continue\r\n\r\n")?;
                     }
                     let mut body = (&mut requests).take(len.unwrap_or(0));
-                    let kept = cache.put(name, body.limit(), &mut body, self.veto);
+                    let kept = if self.is_read_only {
+                        Ok(())
+                    } else {
+                        cache.put(name, body.limit(), &mut body, self.veto)
+                    };
                     io::copy(&mut body, &mut io::sink())?;
                     // A cache may forget, and the build goes on.
                     kept.err()

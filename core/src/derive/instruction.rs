@@ -23,6 +23,10 @@ fn discreet(part: &Part, name: &str, value: &str) -> String {
     if shown == value { shown } else { format!("{shown} {}", FileId::of(value.as_bytes())) }
 }
 
+pub(super) fn files_fact(pattern: &str, position: usize) -> String {
+    format!("files {pattern}: {position}")
+}
+
 pub(super) fn add<'o>(
     facts: &mut Derivation,
     (part, action): (&Part, &Action),
@@ -41,7 +45,7 @@ pub(super) fn add<'o>(
         if let Some(ignore) = &reading.own_ignore {
             facts.set(DOCKERIGNORE, FileId::of(ignore.as_bytes()));
         }
-        facts.set(format!("files {pattern}: {position}"), format!("{} {digest}", origin.kind()));
+        facts.set(files_fact(&pattern, position), format!("{} {digest}", origin.kind()));
     }
     match action {
         Action::Configure(config) => {

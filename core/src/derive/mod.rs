@@ -18,7 +18,9 @@ use crate::plan::{Node, NodeId, Step};
 /// or how its output is taken.
 const RULES: u32 = 1;
 /// Facts about one thing are named `thing: detail`.
-const DETAIL: &str = ": ";
+pub(crate) const DETAIL: &str = ": ";
+pub(crate) const USER_IDS: &str = "user ids";
+pub(crate) const ONE_ID: &str = "one";
 
 pub(crate) struct HostFacts<'a> {
     pub(crate) arch: &'a str,
@@ -61,7 +63,7 @@ fn common(step: &Step, host: &HostFacts) -> Derivation {
         facts.set("cache", false);
     }
     if step.runs_in_image() {
-        facts.set("user ids", if host.has_one_id { "one" } else { "many" });
+        facts.set(USER_IDS, if host.has_one_id { ONE_ID } else { "many" });
     }
     if step.spec.gpus > 0 {
         let (model, driver) = host.gpus.model_and_driver();
@@ -132,7 +134,7 @@ pub(crate) fn derive<'o>(
         facts.set("base", output_of(base).id());
     }
     for &id in &view.inputs {
-        facts.set(format!("input {}", nodes[id].name), output_of(id).id());
+        facts.set(input_fact(&nodes[id]), output_of(id).id());
     }
     for (alias, place) in &view.aliases {
         facts.set(format!("inputs: {alias}"), place);
@@ -174,17 +176,29 @@ fn add_tools(facts: &mut Derivation, tools: &[&Tool]) {
     }
 }
 
-/// Says in a few words how a derivation differs from the step's last one.
-pub(crate) fn reason(now: &Derivation, before: &Derivation) -> Option<String> {
-    const MAX_NAMED: usize = 4;
-    let things: BTreeSet<_> =
-        now.differences(before).into_iter().filter_map(|fact| fact.split(DETAIL).next()).collect();
-    let named = things.iter().take(MAX_NAMED).copied().collect::<Vec<_>>().join(", ");
-    match things.len() {
-        0 => None,
-        1..=MAX_NAMED => Some(format!("{named} changed")),
-        all => Some(format!("{named} and {} more changed", all - MAX_NAMED)),
+/// The facts that each hold an input, with that input.
+pub(crate) fn input_facts(
+    step: &Step,
+    action: Option<&Action>,
+    nodes: &[Node],
+) -> Vec<(String, NodeId)> {
+    let view = &step.view;
+    let mut facts = Vec::from_iter(view.base.map(|base| ("base".into(), base)));
+    facts.extend(view.root.map(|root| ("root".into(), root)));
+    match step.part.as_ref().zip(action) {
+        Some((part, action)) => {
+            for (position, (origin, pattern)) in action.reads().into_iter().enumerate() {
+                facts
+                    .push((instruction::files_fact(&pattern, position), part.origins[origin].node));
+            }
+        }
+        None => facts.extend(view.inputs.iter().map(|id| (input_fact(&nodes[*id]), *id))),
     }
+    facts
+}
+
+fn input_fact(input: &Node) -> String {
+    format!("input {}", input.name)
 }
 
 #[cfg(test)]

@@ -85,6 +85,8 @@ pub(crate) struct Instruction {
     /// Its start, to show.
     pub(crate) summary: String,
     pub(crate) line: usize,
+    /// All of it after the keyword.
+    text: String,
     span: Span,
 }
 
@@ -105,9 +107,17 @@ impl Instruction {
         let mut summary: String =
             text.chars().filter(|c| !c.is_control()).take(MAX_SUMMARY).collect();
         summary.extend((summary.len() < text.len()).then_some('…'));
+        let flags = statement.flags.iter().filter_map(|(_, value)| value.as_deref());
+        let heredocs = statement.heredocs.iter().map(|heredoc| heredoc.raw.as_str());
+        let text =
+            flags.chain([&*statement.arguments]).chain(heredocs).collect::<Vec<_>>().join("\n");
         let (line, span) = (statement.line, statement.span.clone());
         let kind = Parser { statement, escape }.kind().map_err(|mistake| mistake.at(&span))?;
-        Ok(Self { kind, summary, line, span })
+        Ok(Self { kind, summary, line, text, span })
+    }
+
+    pub(crate) fn names(&self, variable: &str) -> bool {
+        self.text.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == variable)
     }
 
     pub(crate) fn mistake(&self, message: impl Into<String>, remedy: impl Into<String>) -> Mistake {

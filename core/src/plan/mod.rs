@@ -173,6 +173,8 @@ pub struct Plan {
     pub(crate) targets: Vec<NodeId>,
     /// Their content is needed like that of the targets.
     pub(crate) also_wanted: Vec<NodeId>,
+    /// A run leaves these alone.
+    pub(crate) passed_over: Vec<NodeId>,
     pub(crate) toolbox: Toolbox,
     pub(crate) gpus: Gpus,
     pub(crate) caches: AllSettings,
@@ -221,6 +223,7 @@ impl Plan {
             nodes,
             targets,
             also_wanted: Vec::new(),
+            passed_over: Vec::new(),
             toolbox,
             gpus,
             caches,
@@ -231,6 +234,17 @@ impl Plan {
         };
         host_folders.iter().for_each(|folder| plan.leave_out(folder));
         Ok(plan)
+    }
+
+    pub(crate) fn sole_target(&self) -> Checked<NodeId> {
+        let names: Vec<_> = self.targets.iter().map(|id| self.nodes[*id].name.as_str()).collect();
+        match self.targets[..] {
+            [target] => Ok(target),
+            _ => Err(Mistake::new(
+                "this command takes one target",
+                format!("name one of: {}", names.join(", ")),
+            )),
+        }
     }
 
     /// Keeps a canonical path that mlb writes to out of every `path` source.
@@ -260,6 +274,11 @@ impl Plan {
             is_reached[id] = self.nodes[id].dependencies().any(|dependency| is_reached[dependency]);
         }
         (node + 1..self.nodes.len()).filter(|id| is_reached[*id]).collect()
+    }
+
+    /// It tells apart two checkouts of one project, and two projects without a name.
+    pub(crate) fn local_label(&self, node: NodeId) -> StepLabel {
+        StepLabel { project: self.project.display().to_string(), ..self.nodes[node].label.clone() }
     }
 
     /// The recipe's folder, and those of its `path` sources.

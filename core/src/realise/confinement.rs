@@ -7,9 +7,10 @@ use rustix::thread::CapabilitySet;
 
 use super::context::Context;
 use crate::Failure;
+use crate::build::trial::Trial;
 use crate::host::ids::{Ids, is_root_with};
+use crate::sandbox::Confinement;
 use crate::sandbox::layout::HOW_TO_ALLOW_NAMESPACES;
-use crate::sandbox::{Confinement, Ending, Launcher, Request};
 
 impl From<Confinement> for Isolation {
     fn from(confinement: Confinement) -> Self {
@@ -33,18 +34,16 @@ impl Context<'_> {
         if self.options.confinement == Some(Confinement::None) {
             return Ok(Confinement::None);
         }
-        let scratch = self.store.scratch()?;
-        let trial = Request { scratch: scratch.path().into(), ..Request::default() };
-        let launcher = Launcher { host: self.host, cancel: self.cancel, serve: &drop };
-        match (launcher.run(&trial, None, &mut std::io::sink()), self.options.confinement) {
-            (Ok(Ending::NeverStarted), _) => Err(mlb_store::Error::Cancelled.into()),
-            (Ok(_), _) => Ok(Confinement::Namespaces),
-            (Err(denial), Some(_)) => Err(Failure::new(format!(
+        let trial = Trial { store: self.store, host: self.host, cancel: self.cancel };
+        match (trial.namespaces(), self.options.confinement) {
+            (Ok(()), _) => Ok(Confinement::Namespaces),
+            (Err(failure), _) if failure.cancelled => Err(failure),
+            (Err(Failure { message: denial, .. }), Some(_)) => Err(Failure::new(format!(
                 "{denial}, and the sandbox is required; {HOW_TO_ALLOW_NAMESPACES}"
             ))),
-            (Err(denial), None) => {
+            (Err(Failure { message: denial, .. }), None) => {
                 self.warn(format!(
-                    "{denial}, so steps run unconfined: they see the host's files and network. --sandbox none silences this"
+                    "{denial}, so steps run unconfined: they see the host's files and network. `mlb doctor` says how to allow them, and --sandbox none silences this"
                 ));
                 Ok(Confinement::None)
             }

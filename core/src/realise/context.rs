@@ -6,8 +6,8 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use mlb_fetchers::Fetcher;
 use mlb_store::{
-    BuildResult, Cancel, Checkout, Derivation, FileId, History, Isolation, Key, Output, Remote,
-    Scratch, Sealed, Store, TreeId,
+    BuildResult, Cancel, Checkout, Derivation, FileId, History, Isolation, Key, Output, Provenance,
+    Remote, Scratch, Sealed, Store, TreeId,
 };
 
 use super::converge::Adoptions;
@@ -42,6 +42,12 @@ pub(super) struct Troubles {
     pub(super) push: BTreeSet<String>,
 }
 
+#[derive(Clone, Default)]
+pub(super) struct Notes {
+    pub(super) reason: Option<String>,
+    pub(super) caches: CacheUses,
+}
+
 pub(super) struct Context<'a> {
     pub(super) plan: &'a Plan,
     pub(super) store: &'a Store,
@@ -55,7 +61,7 @@ pub(super) struct Context<'a> {
     /// What the remotes have answered, so that no key is asked for twice.
     pub(super) asked: Mutex<HashMap<Key, Option<Sealed<BuildResult>>>>,
     troubles: Mutex<Troubles>,
-    pub(super) cache_uses: Mutex<HashMap<NodeId, CacheUses>>,
+    notes: Mutex<HashMap<NodeId, Notes>>,
     pub(super) unpushed_snapshots: Mutex<Vec<Arc<Sealed<BuildResult>>>>,
     // A run with nothing to do needs none of these.
     pub(super) ids: OnceLock<Ids>,
@@ -78,8 +84,9 @@ impl<'a> Context<'a> {
     ) -> Self {
         let (pins, asked, troubles, ids, confinement, pool, system, packages, histories) =
             Default::default();
-        let (cache_uses, unpushed_snapshots) = Default::default();
-        let fetcher = Fetcher::new(store, &host.env, &plan.project, options.offline, cancel);
+        let (notes, unpushed_snapshots) = Default::default();
+        let mut fetcher = Fetcher::new(store, &host.env, &plan.project, options.offline, cancel);
+        fetcher.meters = options.meters.clone();
         Self {
             plan,
             store,
@@ -92,7 +99,7 @@ impl<'a> Context<'a> {
             pins,
             asked,
             troubles,
-            cache_uses,
+            notes,
             unpushed_snapshots,
             ids,
             confinement,
@@ -154,7 +161,7 @@ impl<'a> Context<'a> {
         Ok(Resolved { key: derivation.key(), derivation, action, tools, can_be_built })
     }
 
-    fn history(&self, id: NodeId) -> &History {
+    pub(super) fn history(&self, id: NodeId) -> &History {
         let labels = || self.plan.nodes.iter().map(|node| node.label.clone()).collect::<Vec<_>>();
         &self.histories.get_or_init(|| self.store.histories(&labels()))[id]
     }
@@ -163,11 +170,9 @@ impl<'a> Context<'a> {
         self.history(id).similar_trees(&self.plan.nodes[id].label)
     }
 
-    /// How the step differs from when this store last saw it.
-    pub(super) fn reason(&self, id: NodeId, resolved: &Resolved) -> Option<String> {
-        let before =
-            self.store.result(self.history(id).last_key(&self.plan.nodes[id].label)?).ok()??;
-        derive::reason(&resolved.derivation, &before.record.derivation)
+    /// What the thread that built a step has to tell.
+    pub(super) fn notes(&self) -> MutexGuard<'_, HashMap<NodeId, Notes>> {
+        self.notes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Records an output whose content is in the store.
@@ -177,7 +182,7 @@ impl<'a> Context<'a> {
         made: Made,
         checkout: &Checkout,
     ) -> Result<Sealed<BuildResult>, Failure> {
-        let Made { derivation, output, isolation, time, is_first_hand } = made;
+        let Made { derivation, output, isolation, time, is_first_hand, provenance } = made;
         let seal = if is_first_hand { Sealed::built_here } else { Sealed::unsigned };
         let result = seal(BuildResult {
             derivation,
@@ -187,6 +192,7 @@ impl<'a> Context<'a> {
             label: self.plan.nodes[id].label.clone(),
             built_at: UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64,
             build_millis: time.as_millis() as u64,
+            provenance,
         });
         self.store.put_result(&result)?;
         Ok(result)
@@ -200,4 +206,5 @@ pub(super) struct Made {
     pub(super) time: Duration,
     /// It was built or fetched from upstream here, and is not just known from the lock.
     pub(super) is_first_hand: bool,
+    pub(super) provenance: Provenance,
 }

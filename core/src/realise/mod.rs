@@ -4,6 +4,7 @@ mod confinement;
 mod context;
 mod converge;
 mod pins;
+mod reasons;
 mod report;
 mod scheduler;
 mod slots;
@@ -13,14 +14,16 @@ mod state;
 mod steps;
 mod summary;
 mod tiers;
+mod visit;
 
 use std::num::NonZero;
 
-use mlb_store::{Cancel, Remote, Store};
+use mlb_store::{Cancel, Meters, Remote, Store};
 
 use self::context::Context;
-pub use self::report::{Event, Report, Status, StepReport};
+pub use self::report::{Activity, Event, Report, Span, Status, StepReport};
 use self::scheduler::Scheduler;
+pub use self::visit::{Call, Visit};
 use crate::{Confinement, Host, Plan};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,6 +75,12 @@ pub struct Options {
     pub ignore_store: bool,
     /// By default, namespaces wherever they are allowed.
     pub confinement: Option<Confinement>,
+    /// Give each step an explanation.
+    pub explain: bool,
+    /// Keep what a step that fails has written.
+    pub keep_remains: bool,
+    /// Gets each transfer.
+    pub meters: Meters,
 }
 
 impl Options {
@@ -85,6 +94,9 @@ impl Options {
             offline: false,
             ignore_store: false,
             confinement: None,
+            explain: false,
+            keep_remains: false,
+            meters: Meters::default(),
         }
     }
 }

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use mlb_fetchers::ImageConfig;
-use mlb_store::{CacheUse, Checkout, Key, OutputId, StepLabel, Traffic};
+use mlb_store::{CacheUse, Checkout, Key, Output, OutputId, StepLabel, Traffic};
 
-use crate::{Failure, Handover};
+use crate::{Explanation, Failure, Files, Handover};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
@@ -20,6 +20,27 @@ pub enum Status {
     Skipped,
     /// It would have to be built.
     Missing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// Of a `path` source.
+    Snapshot,
+    LookUp,
+    /// Content from the store or a remote.
+    Fetch,
+    /// A source from upstream.
+    Acquire,
+    Build,
+    Push,
+}
+
+/// Its times count from the start of the run.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    pub activity: Activity,
+    pub start: Duration,
+    pub end: Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -36,12 +57,19 @@ pub struct StepReport {
     pub is_source: bool,
     /// A source from upstream.
     pub is_pinned: bool,
+    pub uses_network: bool,
+    /// Positions in the report's `steps`.
+    pub dependencies: Vec<usize>,
     pub status: Status,
     pub key: Option<Key>,
     pub output: Option<OutputId>,
+    pub(crate) whole_output: Option<Output>,
     pub config: Option<ImageConfig>,
     pub handover: Option<Handover>,
     pub time: Duration,
+    pub spans: Vec<Span>,
+    /// For a hit: when it was built, in seconds since 1970.
+    pub built_at: Option<i64>,
     /// For a hit: how long it took to build, and the size of its output.
     pub saved: Option<(Duration, u64)>,
     /// What it asked of each compile cache, if it ran.
@@ -53,8 +81,10 @@ pub struct StepReport {
     pub log: Option<PathBuf>,
     /// Why it was or would be built, where that is known.
     pub reason: Option<String>,
-    /// After a rebuild: whether the output is another than before.
+    pub explanation: Option<Explanation>,
+    /// After a rebuild: whether the output is another than before, and in which files.
     pub differs: Option<bool>,
+    pub differing_files: Files,
     pub failure: Option<Failure>,
 }
 
@@ -79,6 +109,15 @@ pub enum Event<'a> {
     Started {
         title: &'a str,
         reason: Option<&'a str>,
+    },
+    /// What a step has just printed, without its secrets.
+    Printed {
+        title: &'a str,
+        bytes: &'a [u8],
+    },
+    /// A thread has ended its work on a step or source, whatever comes of that.
+    Idle {
+        title: &'a str,
     },
     /// A source is being fetched from upstream.
     Fetching {

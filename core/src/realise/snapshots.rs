@@ -4,14 +4,18 @@
 use std::sync::{Arc, PoisonError};
 
 use mlb_store::{
-    BuildResult, CacheSettings, Checkout, Derivation, FileId, Output, PlacedTree, Presence, Sealed,
-    StepLabel,
+    BuildResult, CacheSettings, Checkout, Derivation, Direction, FileId, Output, PlacedTree,
+    Presence, Sealed, StepLabel,
 };
 
 use super::context::Context;
 use crate::Failure;
 use crate::build::Snapshots;
 use crate::sandbox::Confinement;
+
+fn name_of(cache: &Derivation) -> String {
+    format!("cache {}", cache.cache_name().unwrap_or_default())
+}
 
 impl Snapshots for Context<'_> {
     /// This store's own comes first, since it fits what was built here last.
@@ -27,6 +31,7 @@ impl Snapshots for Context<'_> {
                     self.store,
                     result.record.output.own.tree,
                     &[],
+                    &self.options.meters.add(Direction::Down, &name_of(cache)),
                     self.cancel,
                 ))?
             {
@@ -52,11 +57,12 @@ impl Snapshots for Context<'_> {
             isolation: confinement.into(),
             label: StepLabel {
                 project,
-                step: format!("cache {}", cache.cache_name().unwrap_or_default()),
+                step: name_of(cache),
                 variant: FileId::of(cache.key().to_string().as_bytes()),
             },
             built_at: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64,
             build_millis: 0,
+            provenance: Default::default(),
         });
         self.store.put_result(&result)?;
         let mut unpushed = self.unpushed_snapshots.lock().unwrap_or_else(PoisonError::into_inner);

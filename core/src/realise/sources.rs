@@ -105,7 +105,14 @@ impl Context<'_> {
             let isolation =
                 if self.is_locked(id) { Isolation::Fetched } else { Isolation::FetchedUnlocked };
             let (derivation, output) = (pinning.derivation.clone(), binding.output.clone());
-            let made = Made { derivation, output, isolation, is_first_hand, time };
+            let made = Made {
+                derivation,
+                output,
+                isolation,
+                is_first_hand,
+                time,
+                provenance: Default::default(),
+            };
             result = Some(Arc::new(self.record(id, made, checkout)?));
         }
         Ok(Outcome::Bound(Binding { result, ..binding }))

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mlb_fetchers::Pin;
-use mlb_store::{BuildResult, Checkout, Derivation, Key, Output, Sealed};
+use mlb_store::{BuildResult, Checkout, Derivation, Key, Output, Sealed, Supply, TreeId};
 
-use super::Status;
+use super::{Span, Status};
 use crate::Failure;
 use crate::build::Share;
 use crate::dockerfile::action::Action;
@@ -87,8 +87,12 @@ pub(super) struct State<'a> {
     /// How it ended, if it has.
     pub(super) ending: Option<Status>,
     pub(super) time: Duration,
+    pub(super) spans: Vec<Span>,
+    /// Where the scheduler knows it without a comparison.
     pub(super) reason: Option<String>,
     pub(super) differs: Option<bool>,
+    /// The tree that a rebuild has replaced.
+    pub(super) replaced: Option<TreeId>,
     pub(super) failure: Option<Failure>,
 }
 
@@ -115,6 +119,11 @@ impl State<'_> {
     pub(super) fn key(&self) -> Option<Key> {
         let of_pin = || Some(self.binding.as_ref()?.pin.as_ref()?.key);
         self.resolved.as_ref().map(|resolved| resolved.key).or_else(of_pin)
+    }
+
+    pub(super) fn supply(&self) -> Option<Supply> {
+        let binding = self.binding.as_ref().filter(|_| self.has_output())?;
+        Some(Supply { tree: binding.output.own.tree, key: self.key() })
     }
 
     pub(super) fn status(&self) -> Status {

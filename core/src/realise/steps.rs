@@ -1,14 +1,14 @@
 //! Running a step and recording its result.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
 
 use mlb_fetchers::ImageConfig;
-use mlb_store::{Key, Output, PlacedTree, Presence};
+use mlb_store::{Key, Output, PlacedTree, Presence, Provenance};
 
-use super::Status;
 use super::context::{Attempt, Context, Made, Outcome};
 use super::state::{Binding, Resolved};
+use super::{Event, Status};
 use crate::Failure;
 use crate::build::{Job, Materials, Share};
 use crate::dockerfile::action::Action;
@@ -27,39 +27,32 @@ impl Context<'_> {
         Ok(Some(Binding { checkout: Some(checkout), ..Binding::of_result(result, Status::Local) }))
     }
 
-    pub(super) fn build(
+    pub(super) fn with_job<T>(
         &self,
         id: NodeId,
         step: &Step,
         resolved: &Resolved,
-        materials: Materials,
-        share: Share,
-    ) -> Attempt {
-        if step.spec.network && self.options.offline {
-            return Err(Failure::new(
-                "it has to run, and needs the network; run without --offline",
-            ));
-        }
-        let config = output_config(step, resolved, &materials)?;
-        let confinement =
-            if step.runs_a_command() { self.confinement()? } else { Confinement::Namespaces };
+        materials: &Materials,
+        (share, confinement): (Share, Confinement),
+        work: impl FnOnce(Job) -> T,
+    ) -> T {
+        let (node, title) = (&self.plan.nodes[id], self.plan.nodes[id].title());
         let inputs = materials.inputs.iter().map(|input| input.checkout.tree.id());
-        let started = Instant::now();
-        let job = Job {
-            name: &self.plan.nodes[id].name,
+        work(Job {
+            name: &node.name,
             step,
             key: resolved.key,
             derivation: &resolved.derivation,
             cache_settings: &self.plan.caches,
             snapshots: self,
-            report_caches: &|used| {
-                _ = self.cache_uses.lock().unwrap_or_else(PoisonError::into_inner).insert(id, used)
-            },
+            report_caches: &|used| self.notes().entry(id).or_default().caches = used,
+            show: &|bytes| (self.on_event)(Event::Printed { title: &title, bytes }),
+            label_of_remains: self.options.keep_remains.then(|| self.plan.local_label(id)),
             remotes: self.remotes,
-            project_name: &self.plan.nodes[id].label.project,
+            project_name: &node.label.project,
             action: resolved.action.as_ref(),
             similar: self.earlier_trees(id).into_iter().chain(inputs).collect(),
-            materials: &materials,
+            materials,
             tools: &resolved.tools,
             share,
             gpus: &self.plan.gpus,
@@ -72,8 +65,29 @@ impl Context<'_> {
             store: self.store,
             cancel: self.cancel,
             warn: &|warning| self.warn(warning),
-        };
-        let checkout = job.build()?;
+        })
+    }
+
+    pub(super) fn build(
+        &self,
+        id: NodeId,
+        step: &Step,
+        resolved: &Resolved,
+        materials: Materials,
+        share: Share,
+        provenance: Provenance,
+    ) -> Attempt {
+        if step.spec.network && self.options.offline {
+            return Err(Failure::new(
+                "it has to run, and needs the network; run without --offline",
+            ));
+        }
+        let config = output_config(step, resolved, &materials)?;
+        let confinement =
+            if step.runs_a_command() { self.confinement()? } else { Confinement::Namespaces };
+        let started = Instant::now();
+        let checkout =
+            self.with_job(id, step, resolved, &materials, (share, confinement), |job| job.build())?;
 
         let linked = resolved.tools.iter().filter(|tool| tool.is_linked_from(&checkout.tree));
         let output = Output {
@@ -92,6 +106,7 @@ impl Context<'_> {
             isolation: confinement.into(),
             time: started.elapsed(),
             is_first_hand: true,
+            provenance,
         };
         let result = Some(Arc::new(self.record(id, made, &checkout)?)).filter(|_| step.spec.cache);
         Ok(Outcome::Bound(Binding {

@@ -1,6 +1,5 @@
 //! From the states of a run's nodes to its report.
 
-use std::sync::PoisonError;
 use std::time::Duration;
 
 use mlb_fetchers::ImageConfig;
@@ -17,7 +16,25 @@ impl Context<'_> {
         let key = state.key();
         let output = state.bound().map(|binding| &binding.output);
         let status = state.status();
+        let notes = self.notes().get(&id).cloned().unwrap_or_default();
+        let hit = state
+            .bound()
+            .and_then(|bound| bound.result.as_ref())
+            .filter(|_| status != Status::Built);
+        let mut dependencies: Vec<_> = node.dependencies().collect();
+        dependencies.sort_unstable();
+        dependencies.dedup();
+        let differing = state.replaced.zip(output).filter(|_| state.differs == Some(true));
         StepReport {
+            dependencies,
+            uses_network: node.step().is_some_and(|step| step.spec.network),
+            whole_output: output.cloned(),
+            spans: state.spans.clone(),
+            built_at: hit.map(|result| result.record.built_at),
+            explanation: None,
+            differing_files: differing
+                .map(|(before, now)| self.differing_files(before, now.own.tree, key))
+                .unwrap_or_default(),
             name: node.name.clone(),
             definition: node.definition.clone(),
             config: output.and_then(|output| ImageConfig::of(&output.own)),
@@ -32,18 +49,10 @@ impl Context<'_> {
             output: output.map(Output::id),
             handover: output.and_then(|output| self.plan.handover(node, &output.linked_tools)),
             time: state.time,
-            saved: (state.bound().and_then(|bound| bound.result.as_ref()))
-                .filter(|_| status != Status::Built)
-                .map(|result| {
-                    (Duration::from_millis(result.record.build_millis), result.record.size)
-                }),
-            caches: self
-                .cache_uses
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .get(&id)
-                .cloned()
-                .unwrap_or_default(),
+            saved: hit.map(|result| {
+                (Duration::from_millis(result.record.build_millis), result.record.size)
+            }),
+            caches: notes.caches,
             path: output
                 .filter(|_| !state.is_elsewhere || state.checkout().is_some())
                 .and_then(|output| store.unchecked_path(output.own.tree)),
@@ -54,9 +63,7 @@ impl Context<'_> {
                 .and_then(|failure| failure.log.clone())
                 .or(key.map(|key| store.log_path(key)))
                 .filter(|log| log.exists()),
-            reason: state
-                .reason
-                .clone()
+            reason: (state.reason.clone().or(notes.reason))
                 .filter(|_| !matches!(status, Status::Local | Status::Remote)),
             differs: state.differs,
             failure: state.failure.clone(),
@@ -65,8 +72,11 @@ impl Context<'_> {
 
     /// Also records the run in the store's index and, for `mlb lock`, in the lock.
     pub(super) fn conclude(&self, states: &[State]) -> Report {
-        let steps: Vec<_> =
+        let mut steps: Vec<_> =
             states.iter().enumerate().map(|(id, state)| self.step_report(id, state)).collect();
+        if self.options.explain {
+            self.explain_all(states, &mut steps);
+        }
         self.note_denials();
         if self.options.mode.leaves_traces() {
             if !self.cancel.is_cancelled() {
@@ -79,7 +89,9 @@ impl Context<'_> {
             let uses = used.map(|(step, state)| {
                 let tree =
                     step.path.as_ref().and(state.bound()).map(|binding| binding.output.own.tree);
-                Use { label: step.label.clone(), key: step.key, tree }
+                let (key, failed) =
+                    if step.failure.is_some() { (None, step.key) } else { (step.key, None) };
+                Use { label: step.label.clone(), key, failed, tree }
             });
             if let Err(error) = self.store.record_uses(uses.collect()) {
                 self.warn(format!("this run is missing from the store's index: {error}"));

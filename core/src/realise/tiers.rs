@@ -3,7 +3,7 @@
 use std::sync::{Arc, PoisonError};
 
 use mlb_store::{
-    BuildResult, Cancel, Checkout, Error, Key, Presence, Pushed, Remote, Sealed, TreeId,
+    BuildResult, Cancel, Checkout, Direction, Error, Key, Presence, Pushed, Remote, Sealed, TreeId,
 };
 
 use super::context::{Attempt, Context, Outcome};
@@ -162,10 +162,11 @@ impl Context<'_> {
         tree: TreeId,
         base: Option<TreeId>,
     ) -> Result<Option<Checkout>, Failure> {
+        let meter = self.options.meters.add(Direction::Down, &self.plan.nodes[id].title());
         for remote in self.remotes {
             let similar = [self.earlier_trees(id).as_slice(), base.as_slice()].concat();
             if let Some(checkout) =
-                self.or_miss(remote.pull(self.store, tree, &similar, self.cancel))?
+                self.or_miss(remote.pull(self.store, tree, &similar, &meter, self.cancel))?
             {
                 (self.on_event)(Event::Downloaded {
                     title: &self.plan.nodes[id].title(),
@@ -190,6 +191,7 @@ impl Context<'_> {
                         result,
                         &result.record.label,
                         &[],
+                        &self.options.meters.add(Direction::Up, &result.record.label.step),
                         &Cancel::default(),
                     );
                     pushed.map(drop).map_err(Failure::from)
@@ -222,9 +224,13 @@ impl Context<'_> {
         // An interrupted build still pushes what it had finished; an interrupted push stops.
         let cancel =
             if self.options.mode == Mode::Push { self.cancel.clone() } else { Cancel::default() };
-        let mut pushed = remote.push(self.store, result, &node.label, similar, &cancel)?;
+        let push = || {
+            let meter = self.options.meters.add(Direction::Up, &title);
+            remote.push(self.store, result, &node.label, similar, &meter, &cancel)
+        };
+        let mut pushed = push()?;
         if pushed == Pushed::NoContent && self.pull(id, tree, None)?.is_some() {
-            pushed = remote.push(self.store, result, &node.label, similar, &cancel)?;
+            pushed = push()?;
         }
         let name = remote.name();
         match pushed {

@@ -1,7 +1,6 @@
 //! The helper process, and its child, which starts the command.
 
-use std::io::{self, BufRead, IoSlice, Read, Write};
-use std::mem::MaybeUninit;
+use std::io::{self, BufRead, Read, Write};
 use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
@@ -10,10 +9,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rustix::io::Errno;
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::process::{DumpableBehavior, Pid, Signal, WaitOptions};
 
-use super::{Confinement, LISTENING, Request, STARTED, namespaces, sys, unconfined};
+use super::{
+    AWAITING_STREAMS, Confinement, LISTENING, Request, STARTED, Visitor, namespaces, passing, sys,
+    unconfined,
+};
 
 /// `make` takes this to remove a half-written file, which would look up to date in its cache.
 const GRACE: Duration = Duration::from_secs(3);
@@ -23,9 +24,11 @@ pub(super) const STOPPED: i32 = 137;
 /// Exits with the command's status. Anything on stderr says why the command could not run.
 pub fn sandbox_main() -> ! {
     sys::close_inherited_files();
-    rustix::process::umask(0o022.into());
     exit_with(read_line().and_then(|message| {
         let request: Request = serde_json::from_str(&message)?;
+        if request.visitor != Some(Visitor::OnHost) {
+            rustix::process::umask(0o022.into());
+        }
         match request.confinement {
             Confinement::Namespaces => namespaces::run(&request),
             Confinement::None => unconfined::run(&request),
@@ -51,16 +54,7 @@ pub(super) fn tell(signal: u8) -> io::Result<()> {
 
 /// A listener stays in the network namespace where it was made, whoever holds it.
 pub(super) fn hand_over(listener: &TcpListener) -> io::Result<()> {
-    let (mut space, listeners) =
-        ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [listener.as_fd()]);
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&listeners));
-    rustix::net::sendmsg(
-        io::stdin(),
-        &[IoSlice::new(&[LISTENING])],
-        &mut control,
-        SendFlags::empty(),
-    )?;
+    passing::send(io::stdin(), &[listener.as_fd()])?;
     tell(LISTENING)
 }
 
@@ -89,20 +83,27 @@ fn supervise(request: &Request) -> io::Result<i32> {
         return Err(io::Error::other(format!("its workdir {workdir} is not a folder")));
     }
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    let mut command = Command::new(program);
+    command.args(arguments).envs(&request.env).current_dir(&request.workdir);
+    if request.visitor.is_some() {
+        tell(AWAITING_STREAMS)?;
+        let [stdin, stdout, stderr] = passing::receive(io::stdin())?;
+        sys::lead_session(command.stdin(stdin).stdout(stdout).stderr(stderr));
+    } else {
+        let stderr = io::stdout().as_fd().try_clone_to_owned()?;
+        command.process_group(0).stdin(Stdio::null()).stderr(stderr);
+    }
     tell(STARTED)?;
-    let command = Command::new(program)
-        .args(arguments)
-        .envs(&request.env)
-        .current_dir(&request.workdir)
-        .process_group(0)
-        .stdin(Stdio::null())
-        .stderr(io::stdout().as_fd().try_clone_to_owned()?)
+    let command = command
         .spawn()
         .map_err(|error| io::Error::other(format!("cannot start {program}: {error}")))?;
     static IS_STOPPING: AtomicBool = AtomicBool::new(false);
     let (command, has_caches) = (Pid::from_child(&command), request.has_caches());
     std::thread::spawn(move || {
-        let _ = io::stdin().read(&mut [0]);
+        let signals = io::stdin().lock().bytes().map_while(Result::ok);
+        for signal in signals.filter_map(|number| Signal::from_named_raw(number.into())) {
+            let _ = rustix::process::kill_process_group(command, signal);
+        }
         if has_caches {
             IS_STOPPING.store(true, Ordering::SeqCst);
             let _ = rustix::process::kill_process_group(command, Signal::TERM);

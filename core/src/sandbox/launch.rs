@@ -1,20 +1,21 @@
 //! mlb's side of the sandbox: start the helper, relay its output, and stop it when it must end.
 
-use std::io::{self, IoSliceMut, Read, Write};
-use std::mem::MaybeUninit;
+use std::io::{self, Read, Write};
 use std::net::TcpListener;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, Stdio};
+use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use mlb_store::Cancel;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 
-use super::{AWAITING_IDS, LISTENING, Request, SANDBOX_ARGUMENT, STARTED};
+use super::{
+    AWAITING_IDS, AWAITING_STREAMS, LISTENING, Request, SANDBOX_ARGUMENT, STARTED, passing,
+};
 use crate::Host;
 
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
@@ -29,14 +30,28 @@ pub(crate) enum Ending {
     NeverStarted,
 }
 
+/// The user's end of a command that a person attends.
+pub struct Attendance {
+    /// Its stdin, stdout and stderr.
+    pub streams: [OwnedFd; 3],
+    /// Each is passed on to it.
+    pub signals: Receiver<i32>,
+}
+
 pub(crate) struct Launcher<'a> {
     pub(crate) host: &'a Host,
     pub(crate) cancel: &'a Cancel,
     /// Gets the listener for a request's `served_port`.
     pub(crate) serve: &'a dyn Fn(TcpListener),
+    /// For a request with a visitor.
+    pub(crate) attendance: Option<&'a Attendance>,
 }
 
-impl Launcher<'_> {
+impl<'a> Launcher<'a> {
+    pub(crate) fn new(host: &'a Host, cancel: &'a Cancel) -> Self {
+        Self { host, cancel, serve: &drop, attendance: None }
+    }
+
     /// Returns once every process of the sandbox is gone. An error means that the command never ran,
     /// or that `output` failed.
     pub(crate) fn run(
@@ -74,6 +89,12 @@ impl Launcher<'_> {
                 if (self.cancel.is_cancelled() || overdue.is_some()) && lifeline.take().is_some() {
                     stopped = Some(overdue.map_or(Ending::Cancelled, Ending::TimedOut));
                 }
+                for signal in self.attendance.iter().flat_map(|user| user.signals.try_iter()) {
+                    match (&mut lifeline, started) {
+                        (Some(lifeline), Some(_)) => _ = lifeline.write_all(&[signal as u8]),
+                        _ => (lifeline, stopped) = (None, Some(Ending::Cancelled)),
+                    }
+                }
                 match poll(&mut [PollFd::new(&printed, PollFlags::IN)], Some(&TICK)) {
                     // What holds the pipe now is out of the helper's reach.
                     Ok(0) if helper.try_wait()?.is_some() => return Ok(()),
@@ -86,7 +107,14 @@ impl Launcher<'_> {
                     ([], ..) => return io::Result::Ok(()),
                     (bytes, Some(_), ..) => output.write_all(bytes)?,
                     ([STARTED], ..) => started = Some(Instant::now()),
-                    ([LISTENING], _, _, Some(lifeline)) => (self.serve)(receive(lifeline)?),
+                    ([LISTENING], _, _, Some(lifeline)) => {
+                        let [listener] = passing::receive(lifeline)?;
+                        (self.serve)(listener.into());
+                    }
+                    ([AWAITING_STREAMS], _, _, Some(lifeline)) => {
+                        let streams = self.attendance.iter().flat_map(|user| &user.streams);
+                        passing::send(lifeline, &streams.map(AsFd::as_fd).collect::<Vec<_>>())?;
+                    }
                     ([AWAITING_IDS], _, Some(image), Some(lifeline)) => {
                         image.ids.grant(helper.id(), self.host)?;
                         lifeline.write_all(b"\n")?;
@@ -111,22 +139,4 @@ impl Launcher<'_> {
             }
         })
     }
-}
-
-fn receive(lifeline: &UnixStream) -> io::Result<TcpListener> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    rustix::net::recvmsg(
-        lifeline,
-        &mut [IoSliceMut::new(&mut [0])],
-        &mut control,
-        RecvFlags::CMSG_CLOEXEC,
-    )?;
-    let listener = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-        _ => None,
-    });
-    listener
-        .map(TcpListener::from)
-        .ok_or_else(|| io::Error::other("too many files are open; raise `ulimit -n`"))
 }

@@ -8,9 +8,11 @@
 mod helper;
 mod launch;
 pub(crate) mod layout;
+mod mirror;
 mod mounts;
 mod namespaces;
 mod owners;
+mod passing;
 mod places;
 mod sys;
 mod unconfined;
@@ -21,6 +23,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use self::helper::sandbox_main;
+pub use self::launch::Attendance;
 pub(crate) use self::launch::{Ending, Launcher};
 use crate::host::ids::Ids;
 
@@ -37,6 +40,7 @@ pub(crate) fn wardrobe_of(folder: &Path) -> PathBuf {
 
 /// What the helper writes to stdout before anything of the command's.
 const AWAITING_IDS: u8 = b'?';
+const AWAITING_STREAMS: u8 = b'<';
 const LISTENING: u8 = b'>';
 const STARTED: u8 = b'!';
 
@@ -66,6 +70,19 @@ pub(crate) struct Request {
     pub(crate) env: BTreeMap<String, String>,
     /// Without one, the sandbox is only set up.
     pub(crate) command: Vec<String>,
+    /// If the command fails, all that it wrote stays in `scratch`.
+    pub(crate) keeps_remains: bool,
+    pub(crate) visitor: Option<Visitor>,
+}
+
+/// A command that gets the user's streams, and each byte on the lifeline as a signal.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Visitor {
+    InStep,
+    /// `scratch` holds what a failed command wrote.
+    AmongRemains,
+    /// It sees the host as it is, and the trees.
+    OnHost,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -139,7 +156,32 @@ impl Access {
     }
 }
 
+impl Source {
+    /// Where that which a step writes to it goes.
+    fn behind(&self) -> Option<&PathBuf> {
+        match self {
+            Self::Writable(path) | Self::Tree(Layers { upper: path, .. }) => Some(path),
+            _ => None,
+        }
+    }
+}
+
 impl Request {
+    /// Those in `scratch` that get the command's writes, but for caches.
+    pub(crate) fn written_folders(&self) -> Vec<PathBuf> {
+        let mounted = self.mounts.iter().filter_map(|mount| mount.source.behind());
+        let all = mounted.chain(self.image.as_ref().map(|image| &image.root.upper));
+        all.filter(|path| path.parent() == Some(&self.scratch) && path.is_dir()).cloned().collect()
+    }
+
+    fn has_remains(&self) -> bool {
+        self.visitor == Some(Visitor::AmongRemains)
+    }
+
+    fn leaves_remains(&self, status: i32) -> bool {
+        self.has_remains() || (status != 0 && self.keeps_remains && self.visitor.is_none())
+    }
+
     fn has_caches(&self) -> bool {
         !self.kept.is_empty()
             || self.mounts.iter().any(|mount| matches!(mount.source, Source::Shared(_)))

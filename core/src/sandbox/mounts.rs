@@ -12,14 +12,14 @@ use mlb_store::Dressing;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 
 use super::sys::{self, Depth};
-use super::{Image, Layers, Mount, Request, Source, layout, owners};
+use super::{Image, Layers, Mount, Request, Source, layout, owners, wardrobe_of};
 
 const HOST: &str = "/dev/.host";
 /// Where files are written before they are mounted over others.
 const FILES: &str = "/dev/.files";
 /// The ending of the layer between a checkout and its upper folder.
 const DRESSED: &str = "dressed";
-const SAFE: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+pub(super) const SAFE: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
 fn on_host(path: impl AsRef<Path>) -> PathBuf {
     let path = path.as_ref();
@@ -43,7 +43,9 @@ pub(super) fn dress_trees(request: &Request, image: &Image) -> io::Result<()> {
         let layer = spare.with_extension(DRESSED);
         fs::create_dir(&layer)?;
         dressing.fill(&layer, checkout, Some(&image.pool))?;
-        dressing.dress_top(upper)?;
+        if !request.has_remains() || !wardrobe_of(upper).exists() {
+            dressing.dress_top(upper)?;
+        }
     }
     Ok(())
 }
@@ -85,7 +87,7 @@ fn pivot(request: &Request) -> io::Result<()> {
     Ok(rustix::process::chdir("/")?)
 }
 
-fn tmpfs(target: &Path, options: &std::ffi::CStr) -> io::Result<()> {
+pub(super) fn tmpfs(target: &Path, options: &std::ffi::CStr) -> io::Result<()> {
     Ok(mount::mount("tmpfs", target, "tmpfs", SAFE, options)?)
 }
 
@@ -128,7 +130,8 @@ fn kernel_folders(network: bool) -> io::Result<()> {
 fn apply(Mount { target, source, .. }: &Mount, number: usize) -> io::Result<()> {
     let bind = |path: &Path| {
         make_mount_point(target, on_host(path).is_dir())?;
-        Ok(mount::mount_bind(on_host(path), target)?)
+        // A user namespace may not leave out what is mounted inside a folder.
+        Ok(mount::mount_bind_recursive(on_host(path), target)?)
     };
     match source {
         Source::Host(path) => bind_read_only(&on_host(path), target),
@@ -152,7 +155,7 @@ fn apply(Mount { target, source, .. }: &Mount, number: usize) -> io::Result<()> 
     }
 }
 
-fn overlay(
+pub(super) fn overlay(
     layers: &Layers,
     locate: fn(&Path) -> PathBuf,
     target: &Path,

@@ -8,7 +8,9 @@ use fs_err as fs;
 use rustix::process::{getegid, geteuid};
 use rustix::thread::{CapabilitySet, UnshareFlags};
 
-use super::{AWAITING_IDS, Image, Request, helper, layout, mounts, owners, sys};
+use super::{
+    AWAITING_IDS, Image, Request, Visitor, helper, layout, mirror, mounts, owners, sys, unconfined,
+};
 use crate::host::ids::Ids;
 
 /// What root may do in an image: as in a container, it cannot mount, and so cannot undo a mount.
@@ -33,6 +35,7 @@ pub(super) fn run(request: &Request) -> io::Result<i32> {
     namespaces.set(UnshareFlags::NEWNET, !request.network);
     match &request.image {
         Some(image) => in_image(request, image, namespaces),
+        None if request.visitor == Some(Visitor::OnHost) => beside_host(request),
         None => on_host(request, namespaces | UnshareFlags::NEWPID),
     }
 }
@@ -47,6 +50,19 @@ fn on_host(request: &Request, namespaces: UnshareFlags) -> io::Result<i32> {
         // This namespace does not own the mounts, so nothing in it can undo them.
         become_only_user(layout::USER_ID, layout::USER_ID, UnshareFlags::empty())?;
         Ok(rustix::thread::set_no_new_privs(true)?)
+    })
+}
+
+/// The command is its caller, and shares all but the mounts.
+fn beside_host(request: &Request) -> io::Result<i32> {
+    let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+    let is_mapped = sys::unshare(UnshareFlags::NEWNS).is_err();
+    if is_mapped {
+        become_only_user(0, 0, UnshareFlags::NEWNS)?;
+    }
+    unconfined::run_to_the_last_process(request, || {
+        mirror::enter_root(request)?;
+        if is_mapped { become_only_user(uid, gid, UnshareFlags::empty()) } else { Ok(()) }
     })
 }
 

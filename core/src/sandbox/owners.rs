@@ -31,16 +31,26 @@ pub(super) fn around(
         }
         _ => Ok(()),
     });
+    let prepared = prepared.and_then(|()| {
+        let mut undressed =
+            request.written_folders().into_iter().filter(|folder| wardrobe_of(folder).exists());
+        undressed.try_for_each(|folder| Wardrobe::load(&wardrobe_of(&folder))?.redress(&folder))
+    });
     let mut staying = Vec::new();
     let mut keep = |folder: &Path| {
         Wardrobe::undress(folder)?.save(&wardrobe_of(folder))?;
         staying.extend([folder.to_owned(), wardrobe_of(folder)]);
-        Ok(())
+        io::Result::Ok(())
     };
     let status = prepared.and_then(|()| run()).and_then(|status| {
         // mlb finds that such a cache is gone, and says so.
         request.kept.iter().for_each(|cache| _ = keep(cache));
-        if status == 0 { keep(&request.scratch.join(OUTPUT)).map(|()| 0) } else { Ok(status) }
+        if request.leaves_remains(status) {
+            request.written_folders().iter().for_each(|folder| _ = keep(folder));
+        } else if status == 0 && request.visitor.is_none() {
+            keep(&request.scratch.join(OUTPUT))?;
+        }
+        Ok(status)
     });
     for entry in fs::read_dir(&request.scratch)? {
         Some(entry?.path())

@@ -5,7 +5,9 @@ use std::ffi::CString;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::Command;
 
 use rustix::net::{AddressFamily, SocketType};
 use rustix::process::Pid;
@@ -24,6 +26,18 @@ pub(super) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
 pub(super) fn fork() -> io::Result<Option<Pid>> {
     // SAFETY: with one thread, no lock can be held by a thread that the child would lack.
     checked(unsafe { libc::fork() }).map(Pid::from_raw)
+}
+
+/// The command gets a session of its own, and controls its stdin if that is a terminal of no other.
+pub(super) fn lead_session(command: &mut Command) {
+    let lead = || {
+        rustix::process::setsid()?;
+        let stdin = rustix::stdio::stdin();
+        let _ = rustix::process::ioctl_tiocsctty(stdin);
+        Ok(())
+    };
+    // SAFETY: the closure only makes two system calls.
+    unsafe { command.pre_exec(lead) };
 }
 
 /// Whatever mlb's caller left open must not reach a step.

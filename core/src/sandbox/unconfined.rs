@@ -45,30 +45,40 @@ fn on_host(request: &Request) -> io::Result<i32> {
             fs::create_dir_all(target)?;
             claims.note(target)?;
         }
-        match source {
-            Source::Host(real) | Source::Shared(real) => {
+        // Among remains, the folder around it may have what stood here last time.
+        if request.has_remains() && target.symlink_metadata().is_ok_and(|found| !found.is_dir()) {
+            remove_all(target)?;
+        }
+        match (source, source.behind()) {
+            (_, Some(folder)) if is_filled(source) => {
+                copy_all(folder, target, true)?;
+                remove_all(folder).and_then(|()| fs::create_dir(folder))?;
+            }
+            (Source::Host(real) | Source::Shared(real), _) => {
                 put(&Source::Symlink(real.clone()), target)?
             }
-            source => put(source, target)?,
+            _ => put(source, target)?,
         }
         claims.note(target)?;
     }
     let status = run_to_the_last_process(request, || request.set_times())?;
     let output = request.scratch.join(OUTPUT);
     for Mount { target, source, .. } in mounts {
-        let Some(folder) = folder_behind(source) else { continue };
-        let is_output = folder == output && status == 0;
+        let Some(folder) = source.behind() else { continue };
+        let is_output = *folder == output && status == 0 && request.visitor.is_none();
         let is_there = fs::symlink_metadata(target).is_ok_and(|found| found.is_dir());
         if is_output && !is_there {
             return Err(io::Error::other("its script left no folder at $out"));
         }
-        let is_wanted = is_output || request.kept.iter().any(|kept| folder.starts_with(kept));
+        let is_wanted = is_output
+            || request.leaves_remains(status)
+            || request.kept.iter().any(|kept| folder.starts_with(kept));
         // A folder that was there before must stay, and may lie on another filesystem.
         if is_wanted
             && is_there
-            && (claims.was_there(target) || fs::rename(target, &folder).is_err())
+            && (claims.was_there(target) || fs::rename(target, folder).is_err())
         {
-            copy_all(target, &folder, true)?;
+            copy_all(target, folder, true)?;
         }
     }
     Ok(status)
@@ -78,7 +88,10 @@ fn in_image(request: &Request, image: &Image) -> io::Result<i32> {
     let root = &image.root.upper;
     // mlb made it, perhaps with another group.
     fs::os::unix::fs::chown(root, Some(0), Some(0))?;
-    put(&Source::Tree(image.root.clone()), root)?;
+    let whole = Source::Tree(image.root.clone());
+    if !is_filled(&whole) {
+        put(&whole, root)?;
+    }
     let mut visitors = Visitors { root, attic: &request.scratch, undo: Vec::new() };
     let devices = layout::DEVICES.iter().map(|name| Path::new("/dev").join(name));
     let mut mounts = vec![Mount::empty("/dev"), Mount::new("/dev/shm", Source::Empty(0o1777))];
@@ -112,14 +125,11 @@ fn in_image(request: &Request, image: &Image) -> io::Result<i32> {
     visitors.dismiss().and(status)
 }
 
-/// The folder that gets what a step writes to a mount.
-fn folder_behind(source: &Source) -> Option<PathBuf> {
-    match source {
-        Source::Writable(folder) | Source::Tree(Layers { upper: folder, .. }) => {
-            Some(folder.clone())
-        }
-        _ => None,
-    }
+/// Whether it is a folder with what a failed step wrote. A cache's is always new, and so empty.
+fn is_filled(source: &Source) -> bool {
+    source
+        .behind()
+        .is_some_and(|folder| folder.read_dir().is_ok_and(|mut entries| entries.next().is_some()))
 }
 
 /// Makes `target`, which is absent or an empty folder, look like the source.
@@ -129,7 +139,7 @@ fn put(source: &Source, target: &Path) -> io::Result<()> {
         Source::Host(path) => copy_all(path, target, false),
         Source::Writable(_) => fs::create_dir_all(target),
         Source::Shared(_) => Err(io::Error::other(
-            "without namespaces, an image cannot see a cache's `path`; remove that",
+            "without namespaces, an image sees no folder of the host's, as a cache's `path` and `mlb run` need",
         )),
         Source::Empty(mode) => {
             fs::create_dir_all(target).and_then(|()| owners::give(target, Access::roots(*mode)))
@@ -223,10 +233,14 @@ impl Visitors<'_> {
             fs::rename(&target, &aside)?;
             self.undo.push((target.clone(), Undo::Restore(aside)));
         }
-        let behind = folder_behind(source);
+        let (behind, is_filled) = (source.behind().cloned(), is_filled(source));
         self.undo.push((target.clone(), Undo::Clear(behind.clone())));
         behind.map_or(Ok(()), |folder| fs::rename(folder, &target))?;
-        if matches!(source, Source::Writable(_)) { Ok(()) } else { put(source, &target) }
+        if is_filled || matches!(source, Source::Writable(_)) {
+            Ok(())
+        } else {
+            put(source, &target)
+        }
     }
 
     fn dismiss(self) -> io::Result<()> {
@@ -256,7 +270,7 @@ fn check_way(path: &Path) -> io::Result<()> {
 }
 
 /// Without a PID namespace, the helper adopts what the command leaves running, and kills it.
-fn run_to_the_last_process(
+pub(super) fn run_to_the_last_process(
     request: &Request,
     enter: impl FnOnce() -> io::Result<()>,
 ) -> io::Result<i32> {

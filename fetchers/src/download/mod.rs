@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 
 use fs_err as fs;
 use futures_util::StreamExt;
-use mlb_store::{Lock, Scratch, redact};
+use mlb_store::{Direction, Lock, Scratch, redact};
 
 use self::transport::Resume;
 pub(crate) use self::transport::{MAX_REDIRECTS, Trouble, file_name};
@@ -143,9 +143,13 @@ impl Fetcher<'_> {
             partial.clear()?;
         }
         partial.version = response.version.take().map(|version| (mirror, version));
+        let name = file_name(address).ok().flatten().unwrap_or_default();
+        let meter = self.meters.add(Direction::Down, &name);
+        meter.begin(response.len.map(|len| len.saturating_sub(partial.len)));
         while let Some(bytes) = self.wait(response.body.next())?.transpose()? {
             partial.file.write_all(&bytes)?;
             partial.hasher.update(&bytes);
+            meter.advance(bytes.len() as u64);
             partial.len += bytes.len() as u64;
             self.bytes.fetch_add(bytes.len() as u64, Ordering::Relaxed);
             if partial.len.max(response.len.unwrap_or(0)) > MAX_SIZE {

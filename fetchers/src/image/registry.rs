@@ -237,9 +237,12 @@ impl<'a> Registry<'a> {
             Payload::Blob(path) => {
                 let (mut file, sent) = (fs_err::File::open(path)?, sent.clone());
                 let len = file.metadata()?.len();
+                let meter = self.fetcher.meters.add(mlb_store::Direction::Up, "a layer");
+                meter.begin(Some(len));
                 let blocks = std::iter::from_fn(move || {
                     let mut block = Vec::new();
                     let read = (&mut file).take(256 << 10).read_to_end(&mut block);
+                    meter.advance(block.len() as u64);
                     sent.fetch_add(block.len() as u64, Ordering::Relaxed);
                     read.map(|len| (len > 0).then_some(block)).transpose()
                 });

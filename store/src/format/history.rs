@@ -26,10 +26,13 @@ impl StepLabel {
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Entry {
     variant: FileId,
-    key: Key,
+    /// Of its last result.
+    key: Option<Key>,
+    /// Of a later attempt that failed.
+    failed: Option<Key>,
     tree: Option<TreeId>,
 }
-fields!(Entry { variant, key, tree });
+fields!(Entry { variant, key, failed, tree });
 
 /// The latest key and tree of each variant of one step, newest first.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -43,17 +46,39 @@ impl Record for History {
 }
 
 impl History {
-    /// Without a tree (the step failed, or was not downloaded), the variant keeps its last one.
+    /// Without a tree (it was not downloaded), the variant keeps its last one.
     pub(crate) fn record(&mut self, label: &StepLabel, key: Key, tree: Option<TreeId>) {
-        let tree = tree.or_else(|| self.entry(label)?.tree);
-        let variant = label.variant;
-        self.entries.retain(|entry| entry.variant != variant);
-        self.entries.insert(0, Entry { variant, key, tree });
-        self.entries.truncate(MAX_VARIANTS);
+        let entry = self.renew(label);
+        (entry.key, entry.failed, entry.tree) = (Some(key), None, tree.or(entry.tree));
     }
 
+    pub(crate) fn record_failure(&mut self, label: &StepLabel, key: Key) {
+        self.renew(label).failed = Some(key);
+    }
+
+    fn renew(&mut self, label: &StepLabel) -> &mut Entry {
+        let variant = label.variant;
+        let blank = Entry { variant, key: None, failed: None, tree: None };
+        let entry = self.entry(label).cloned().unwrap_or(blank);
+        self.entries.retain(|entry| entry.variant != variant);
+        self.entries.insert(0, entry);
+        self.entries.truncate(MAX_VARIANTS);
+        &mut self.entries[0]
+    }
+
+    /// Of this variant's last result.
     pub fn last_key(&self, label: &StepLabel) -> Option<Key> {
-        Some(self.entry(label)?.key)
+        self.entry(label)?.key
+    }
+
+    /// Of the last result of any variant.
+    pub fn newest_key(&self) -> Option<Key> {
+        self.entries.iter().find_map(|entry| entry.key)
+    }
+
+    /// Of this variant's last run, if that failed.
+    pub fn failed_key(&self, label: &StepLabel) -> Option<Key> {
+        self.entry(label)?.failed
     }
 
     /// The trees most likely to resemble the step's next one: this variant's last, and the newest.

@@ -36,6 +36,10 @@ impl Derivation {
         self.facts.insert(name.into(), value.to_string());
     }
 
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.facts.get(name).map(String::as_str)
+    }
+
     pub fn key(&self) -> Key {
         Key(digest("mlb derivation 1", self))
     }
@@ -110,8 +114,46 @@ pub struct BuildResult {
     /// Seconds since 1970.
     pub built_at: i64,
     pub build_millis: u64,
+    pub provenance: Provenance,
 }
-fields!(BuildResult { derivation, output, size, isolation, label, built_at, build_millis });
+fields!(BuildResult {
+    derivation,
+    output,
+    size,
+    isolation,
+    label,
+    built_at,
+    build_millis,
+    provenance
+});
+
+/// What explains a result, and never decides a hit.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Provenance {
+    /// Without credentials.
+    pub params: BTreeMap<String, String>,
+    /// By the name of the fact that each gave.
+    pub inputs: BTreeMap<String, Supply>,
+    /// The step's result before this one.
+    pub predecessor: Option<Key>,
+    /// Why it was built, in a few words.
+    pub reason: Option<String>,
+}
+fields!(Provenance { params, inputs, predecessor, reason });
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Supply {
+    pub tree: TreeId,
+    /// A `path` source has none.
+    pub key: Option<Key>,
+}
+fields!(Supply { tree, key });
+
+impl Provenance {
+    pub(crate) fn local_sources(&self) -> impl Iterator<Item = TreeId> {
+        self.inputs.values().filter(|input| input.key.is_none()).map(|input| input.tree)
+    }
+}
 
 impl Record for BuildResult {
     const TAG: &'static str = "mlb result 1\n";

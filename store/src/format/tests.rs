@@ -65,6 +65,13 @@ fn result() -> BuildResult {
         label: StepLabel { project: "p".into(), step: "s".into(), variant: FileId::of(b"") },
         built_at: 1_800_000_000,
         build_millis: 1234,
+        provenance: crate::Provenance {
+            params: [("python".into(), "3.12".into())].into(),
+            inputs: [("input code".into(), crate::Supply { tree: TreeId([3; 32]), key: None })]
+                .into(),
+            predecessor: Some(crate::Key([4; 32])),
+            reason: Some("run changed".into()),
+        },
     }
 }
 
@@ -104,6 +111,7 @@ fn digests_and_encodings_are_pinned() {
     let key = result.derivation.key();
     let mut history = History::default();
     history.record(&result.label, key, Some(result.output.own.tree));
+    history.record_failure(&result.label, crate::Key([4; 32]));
     let of = |bytes: Vec<u8>| FileId::of(&bytes).to_string();
     let found = [
         ("tree", root_filesystem().id().to_string()),

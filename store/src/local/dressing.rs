@@ -218,6 +218,20 @@ impl Wardrobe {
         Ok(wardrobe)
     }
 
+    /// Undoes `undress`, for the paths that are still there.
+    pub fn redress(&self, folder: &Path) -> io::Result<()> {
+        let mut listed = Vec::new();
+        walk(folder, &mut |relative, path, found| {
+            listed
+                .extend(self.of(relative).map(|worn| (path.to_owned(), worn, found.is_symlink())));
+            Ok(())
+        })?;
+        listed
+            .iter()
+            .rev()
+            .try_for_each(|(path, worn, is_symlink)| dress(path, &worn.meta, *is_symlink))
+    }
+
     pub(super) fn of(&self, relative: &Path) -> Option<&Worn> {
         self.by_path.get(relative.as_os_str().as_bytes())
     }

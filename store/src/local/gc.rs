@@ -48,6 +48,8 @@ struct Item {
     /// Their results and logs.
     keys: Vec<Key>,
     upstream: Option<String>,
+    /// What a failed step left.
+    remains: Option<PathBuf>,
     /// Of all but the tree's files.
     own_size: u64,
     last_used: i64,
@@ -61,7 +63,7 @@ fn modified(metadata: &std::fs::Metadata) -> i64 {
 }
 
 /// The size of all that is at a path, and when any of it last changed.
-fn measure(path: &Path) -> Result<(u64, i64)> {
+pub(super) fn measure(path: &Path) -> Result<(u64, i64)> {
     let Some(metadata) = if_found(fs::symlink_metadata(path))? else { return Ok((0, 0)) };
     let mut total = (if metadata.is_file() { metadata.len() } else { 0 }, modified(&metadata));
     let listed = match metadata.is_dir().then(|| checkout::list(path)) {
@@ -153,7 +155,8 @@ impl Store {
                 });
         }
         items.sort_by_key(|item| {
-            (item.is_pinned_source && !limits.sources, !item.is_oversized, item.last_used)
+            let goes_first = item.is_oversized || item.remains.is_some();
+            (item.is_pinned_source && !limits.sources, !goes_first, item.last_used)
         });
         let max_size = limits.max_size.filter(|_| size > threshold);
         let (pinned, leased, now) = (self.pinned()?, self.leased()?, fsutil::now_nanos());
@@ -273,6 +276,12 @@ impl Store {
             let (own_size, last_used) = measure(&self.path(Area::Upstream, &name))?;
             items.push(Item { upstream: Some(name), own_size, last_used, ..Item::default() });
         }
+        for path in self.names_in(Area::Failed)?.iter().map(|name| self.path(Area::Failed, name)) {
+            // Its files may be dated years ahead.
+            let last_used = if_found(fs::metadata(&path))?.as_ref().map_or(0, modified);
+            let own_size = measure(&path)?.0;
+            items.push(Item { remains: Some(path), own_size, last_used, ..Item::default() });
+        }
         Ok(items)
     }
 
@@ -299,6 +308,7 @@ impl Store {
             fsutil::remove_all(&self.path(Area::Listings, tree))?;
             fsutil::remove_all(&self.checkout_path(tree))?;
         }
+        item.remains.iter().try_for_each(|path| self.take_folder(path).map(drop))?;
         item.upstream
             .iter()
             .try_for_each(|name| fsutil::remove_all(&self.path(Area::Upstream, name)))?;

@@ -27,12 +27,14 @@ const PATIENCE: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug)]
 pub struct Use {
     pub label: StepLabel,
-    /// A `path` source has none.
+    /// Of its result. A `path` source has none.
     pub key: Option<Key>,
+    /// Of an attempt that gave no result.
+    pub failed: Option<Key>,
     /// Its tree, if that is in the store.
     pub tree: Option<TreeId>,
 }
-fields!(Use { label, key, tree });
+fields!(Use { label, key, failed, tree });
 
 struct Journal {
     time: i64,
@@ -232,10 +234,10 @@ impl<'a> Index<'a> {
     }
 
     fn add_to_history(&self, used: &Use) -> Result<()> {
-        let Some(key) = used.key else { return Ok(()) };
         let old = self.history(&used.label)?;
         let mut new = old.clone();
-        new.record(&used.label, key, used.tree);
+        used.key.into_iter().for_each(|key| new.record(&used.label, key, used.tree));
+        used.failed.into_iter().for_each(|key| new.record_failure(&used.label, key));
         if new != old {
             self.db.insert(format!("{HISTORY}{}", used.label.history_name()), new.encode())?;
         }
@@ -298,7 +300,12 @@ impl<'a> Index<'a> {
                 self.put(key, &Entry::new(&result, written))?;
                 found.push((
                     written,
-                    Use { label: result.label, key: Some(key), tree: Some(result.output.own.tree) },
+                    Use {
+                        label: result.label,
+                        key: Some(key),
+                        failed: None,
+                        tree: Some(result.output.own.tree),
+                    },
                 ));
             }
         }

@@ -11,6 +11,7 @@ pub(crate) mod index;
 pub(crate) mod inspect;
 pub(crate) mod lock;
 mod pyc;
+pub(crate) mod remains;
 pub(crate) mod scratch;
 mod skeleton;
 pub(crate) mod snapshot;
@@ -46,6 +47,7 @@ enum Area {
     Checkouts,
     Objects,
     Logs,
+    Failed,
     Roots,
     Reported,
     Sources,
@@ -67,6 +69,7 @@ impl Area {
             Self::Roots => "roots",
             Self::Reported => "reported",
             Self::Logs => "logs",
+            Self::Failed => "failed",
             Self::Sources => "sources",
             Self::Upstream => "upstream",
             Self::Damaged => "damaged",
@@ -110,6 +113,17 @@ impl Store {
 
     pub fn root(&self) -> &Path {
         &self.root
+    }
+
+    /// Writes, syncs, links and locks as builds do. Gives the bytes that are free.
+    pub fn try_out(&self) -> Result<u64> {
+        let scratch = self.scratch()?;
+        let file = scratch.path().join("file");
+        self.write_file(&file, FORMAT.as_bytes(), Durability::Synced)?;
+        fs::hard_link(&file, file.with_extension("link"))?;
+        self.usage()?;
+        let space = rustix::fs::statvfs(&self.root).map_err(fsutil::at(&self.root))?;
+        Ok(space.f_bavail * space.f_frsize)
     }
 
     pub fn requires_sandbox(&self) -> bool {

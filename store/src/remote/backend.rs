@@ -18,7 +18,7 @@ use super::layout::{FORMAT, MARKER};
 use super::link::{Access, Link};
 use super::{MISSING, folder};
 use crate::format::codec::Malformed;
-use crate::{Error, Result};
+use crate::{Error, Meter, Result};
 
 /// The limit on results, hints, roots and logs.
 pub(super) const MAX_RECORD: u64 = 16 << 20;
@@ -90,14 +90,15 @@ impl Backend {
         }
     }
 
-    async fn body(&self, response: GetResult) -> object_store::Result<Bytes> {
+    async fn body(&self, response: GetResult, meter: &Meter) -> object_store::Result<Bytes> {
         if matches!(response.payload, GetResultPayload::File(..)) {
-            return response.bytes().await;
+            return response.bytes().await.inspect(|bytes| meter.advance(bytes.len() as u64));
         }
         let len = (response.range.end - response.range.start) as usize;
         let (mut bytes, mut parts) = (Vec::with_capacity(len), response.into_stream());
         while let Some(part) = parts.try_next().await?.filter(|_| bytes.len() <= len) {
             self.link.patience.note_bytes(part.len());
+            meter.advance(part.len() as u64);
             bytes.extend_from_slice(&part);
         }
         Ok(bytes.into())
@@ -114,7 +115,7 @@ impl Backend {
             if response.meta.size > limit {
                 return Ok(Err(Malformed("is larger than any valid one")));
             }
-            self.body(response).await.map(Ok)
+            self.body(response, &Meter::default()).await.map(Ok)
         })?;
         let bytes = found.transpose().map_err(|why| self.damaged(object, why))?;
         self.link
@@ -124,6 +125,16 @@ impl Backend {
 
     /// Reads part of an object that should have `size` bytes.
     pub(super) fn get_range(&self, object: &str, range: Range<u64>, size: u64) -> Result<Bytes> {
+        self.get_range_metered(object, range, size, &Meter::default())
+    }
+
+    pub(super) fn get_range_metered(
+        &self,
+        object: &str,
+        range: Range<u64>,
+        size: u64,
+        meter: &Meter,
+    ) -> Result<Bytes> {
         let found = self.link.send(
             Access::Read,
             self.allowance(Access::Read, range.end - range.start),
@@ -146,7 +157,7 @@ impl Backend {
                 if response.meta.size != size {
                     return Ok(None);
                 }
-                Ok(Some((response.range.start, self.body(response).await?)))
+                Ok(Some((response.range.start, self.body(response, meter).await?)))
             },
         )?;
         let wrong_size = || self.damaged(object, Malformed("has the wrong size"));
@@ -215,7 +226,7 @@ impl Backend {
         self.write(object, payload.into(), PutMode::Create)
     }
 
-    fn write(&self, object: &str, payload: PutPayload, mode: PutMode) -> Result<bool> {
+    pub(super) fn write(&self, object: &str, payload: PutPayload, mode: PutMode) -> Result<bool> {
         let len = payload.content_length() as u64;
         let in_folder = || self.folder().map(|root| (root.to_owned(), object.to_owned()));
         let written =

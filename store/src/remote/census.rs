@@ -19,6 +19,8 @@ pub(super) struct ResultEntry {
     pub(super) key: Key,
     pub(super) tree: TreeId,
     pub(super) is_pinned_source: bool,
+    /// The `path` sources that it was built from.
+    pub(super) sources: Vec<TreeId>,
 }
 
 pub(super) struct ManifestEntry {
@@ -79,6 +81,7 @@ impl Remote {
                     key,
                     tree: sealed.record.output.own.tree,
                     is_pinned_source: sealed.record.isolation == Isolation::Fetched,
+                    sources: sealed.record.provenance.local_sources().collect(),
                 }))
             },
         )?;

@@ -16,7 +16,9 @@ use crate::format::manifest::{self, Extent, Manifest};
 use crate::format::pack::{Frame, FrameReader};
 use crate::format::tree::Blob;
 use crate::local::Gaps;
-use crate::{Cancel, Checkout, Error, FileId, Result, Store, TreeId, content, fsutil, workers};
+use crate::{
+    Cancel, Checkout, Error, FileId, Meter, Result, Store, TreeId, content, fsutil, workers,
+};
 
 /// Neighbouring frames are read in one request of up to this size.
 const MAX_REQUEST: u64 = 16 << 20;
@@ -60,11 +62,12 @@ impl Remote {
         store: &Store,
         tree: TreeId,
         similar: &[TreeId],
+        meter: &Meter,
         cancel: &Cancel,
     ) -> Result<Option<Checkout>> {
         let pull = |manifest: &Manifest| {
             let similar = [similar, &manifest.similar].concat();
-            let download = Download { remote: self, store, manifest, cancel };
+            let download = Download { remote: self, store, manifest, meter, cancel };
             store.assemble(&manifest.tree, &similar, |gaps| download.fill(gaps, &similar))
         };
         first_of(&store.trust.pull_slots(), |slot| {
@@ -85,6 +88,7 @@ pub(super) struct Download<'a> {
     pub(super) remote: &'a Remote,
     pub(super) store: &'a Store,
     pub(super) manifest: &'a Manifest,
+    meter: &'a Meter,
     pub(super) cancel: &'a Cancel,
 }
 
@@ -153,9 +157,11 @@ impl Download<'_> {
             gaps.present.iter().map(|(blob, path)| (gaps.root.join(path), extents[blob])).collect();
         let local = self.local_frames(&pieces, &wanted, spare, &kept)?;
 
-        let mut jobs = self.requests(
-            pieces.keys().copied().filter(|frame| !local.frames.contains_key(frame)).collect(),
-        );
+        let missing: Vec<_> =
+            pieces.keys().copied().filter(|frame| !local.frames.contains_key(frame)).collect();
+        let sizes = missing.iter().map(|frame| u64::from(self.manifest.frames[*frame].stored_len));
+        self.meter.begin(Some(sizes.sum()));
+        let mut jobs = self.requests(missing);
         jobs.extend(local.frames.iter().map(|(frame, parts)| Job::Reuse(*frame, parts)));
         let threads = (workers::cores() + WAITING_THREADS).min(MAX_THREADS);
         workers::in_parallel(threads, &jobs, |buffers: &mut Buffers, job| {
@@ -226,10 +232,11 @@ impl Download<'_> {
         let frame = |position: usize| -> &Frame { &self.manifest.frames[position] };
         let (first, last) = (frame(positions[0]), frame(positions[positions.len() - 1]));
         let range = first.range().start..last.range().end;
-        let bytes = self.remote.backend.get_range(
+        let bytes = self.remote.backend.get_range_metered(
             &layout::pack(first.pack.id),
             range,
             first.pack.size(),
+            self.meter,
         )?;
         for &position in positions {
             let Frame { pack, offset, stored_len, raw_len } = *frame(position);

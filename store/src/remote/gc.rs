@@ -151,6 +151,9 @@ impl<'a> Survey<'a> {
             .iter()
             .flat_map(|result| [result.object.name.clone(), layout::log(result.key)])
             .collect();
+        needed.extend(
+            results.iter().flat_map(|result| &result.sources).copied().map(layout::listing),
+        );
         let mut trees: HashSet<_> = results.iter().map(|result| result.tree).collect();
 
         // A push is under way until its manifest is written, or it has been silent for an hour.
@@ -227,10 +230,11 @@ impl<'a> Survey<'a> {
                 .any(|key| short_keys.contains(key) && self.marked[key] == marker.modified)
         };
 
-        let mut garbage: Vec<&Object> = [layout::RESULTS, layout::MANIFESTS, layout::UNFINISHED]
-            .into_iter()
-            .flat_map(|folder| census.under(folder))
-            .collect();
+        let mut garbage: Vec<&Object> =
+            [layout::RESULTS, layout::MANIFESTS, layout::UNFINISHED, layout::LISTINGS]
+                .into_iter()
+                .flat_map(|folder| census.under(folder))
+                .collect();
         garbage.extend(census.under(layout::PACKS).filter(|pack| !may_be_pushing(pack)));
         garbage.extend(census.under(layout::ENTRIES).filter(|object| !may_name_a_batch(object)));
         garbage.extend(census.under(layout::LOGS).filter(|log| {

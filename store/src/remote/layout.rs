@@ -15,6 +15,7 @@ pub(super) const RESULTS: &str = "v1/results";
 pub(super) const ENTRIES: &str = "v1/entries";
 pub(super) const ROOTS: &str = "v1/roots";
 pub(super) const LOGS: &str = "v1/logs";
+pub(super) const LISTINGS: &str = "v1/listings";
 pub(super) const UNFINISHED: &str = "v1/unfinished";
 pub(super) const USED: &str = "v1/used";
 pub(super) const CONDEMNED: &str = "v1/gc/condemned";
@@ -72,6 +73,11 @@ pub(super) fn root(name: &str, slot: Slot) -> String {
 
 pub(super) fn log(key: Key) -> String {
     format!("{LOGS}/{key:.2}/{key}.zst")
+}
+
+/// Its digest vouches for it, so it needs no signer.
+pub(super) fn listing(tree: TreeId) -> String {
+    format!("{LISTINGS}/{tree:.2}/{tree}.{}", Slot::Any)
 }
 
 pub(super) fn short(key: Key) -> String {

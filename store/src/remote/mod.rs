@@ -10,6 +10,7 @@ mod download;
 pub(crate) mod entries;
 mod folder;
 mod gc;
+mod hints;
 mod inspect;
 mod known;
 mod layout;
@@ -63,6 +64,7 @@ pub struct Remote {
     /// As last read by a push.
     condemned: Mutex<Option<HashSet<PackId>>>,
     used: Mutex<BTreeSet<Key>>,
+    hints: Mutex<hints::Hints>,
 }
 
 impl Remote {
@@ -77,7 +79,8 @@ impl Remote {
         let permission =
             if matches!(address, Address::Web(_)) { Permission::Nothing } else { permission };
         let backend = Backend::new(Link::new(address, variables), permission == Permission::Push);
-        Ok(Self { backend, permission, condemned: Mutex::default(), used: Mutex::default() })
+        let (condemned, used, hints) = Default::default();
+        Ok(Self { backend, permission, condemned, used, hints })
     }
 
     pub fn name(&self) -> String {
@@ -105,12 +108,34 @@ impl Remote {
         self.backend.link.read_denial()
     }
 
-    /// A result that the store believes.
-    pub fn result(&self, store: &Store, key: Key) -> Result<Option<Sealed<BuildResult>>> {
-        let found = first_of(&store.trust.result_slots(), |slot| {
+    /// Says if anything was ever pushed to it.
+    pub fn try_reading(&self) -> Result<bool> {
+        let is_marked = self.backend.is_marked()?;
+        self.read_denial().map_or(Ok(is_marked), Err)
+    }
+
+    /// Writes a use marker that names no result, unless nothing may be written.
+    pub fn try_writing(&self) -> Option<Result<()>> {
+        (self.permission != Permission::Nothing).then(|| {
+            let marker = layout::use_marker(&[Key([0; 32])]);
+            self.backend.write(&marker, Vec::new().into(), Default::default())?;
+            // Most jobs may not delete, and then the garbage collector does.
+            let _ = self.backend.delete(&[marker]);
+            Ok(())
+        })
+    }
+
+    /// A result that the store believes. Reading it is neither a hit nor a use.
+    pub fn past_result(&self, store: &Store, key: Key) -> Result<Option<Sealed<BuildResult>>> {
+        first_of(&store.trust.result_slots(), |slot| {
             let result = self.result_in(key, slot)?;
             Ok(result.filter(|result| store.trust.is_confined_enough(&result.record)))
-        })?;
+        })
+    }
+
+    /// A result that the store believes.
+    pub fn result(&self, store: &Store, key: Key) -> Result<Option<Sealed<BuildResult>>> {
+        let found = self.past_result(store, key)?;
         self.backend.link.count(|traffic| {
             *(if found.is_some() { &mut traffic.hits } else { &mut traffic.misses }) += 1
         });

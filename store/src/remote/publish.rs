@@ -1,4 +1,4 @@
-//! Publishing results, with their logs and the hints that the next push starts from.
+//! Publishing results, with their logs.
 
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::sync::PoisonError;
@@ -12,7 +12,7 @@ use crate::format::gc::CondemnedPacks;
 use crate::format::pack::Pack;
 use crate::trust::Slot;
 use crate::{
-    BuildResult, Cancel, Error, History, Key, Presence, Result, Sealed, StepLabel, Store, TreeId,
+    BuildResult, Cancel, Error, Key, Meter, Presence, Result, Sealed, StepLabel, Store, TreeId,
     fsutil,
 };
 
@@ -40,6 +40,7 @@ impl Remote {
         result: &Sealed<BuildResult>,
         label: &StepLabel,
         similar: &[TreeId],
+        meter: &Meter,
         cancel: &Cancel,
     ) -> Result<Pushed> {
         // Only what was built here is signed. Any other result travels as it came.
@@ -64,14 +65,10 @@ impl Remote {
             }
         }
 
-        let slots = store.trust.push_slots();
-        let mut history = unless_damaged(first_of(&slots, |slot| {
-            self.read_in::<History>(&layout::history(label, slot), slot)
-        }))?
-        .unwrap_or_default();
+        let mut history = self.history(store, label)?;
         let similar = [history.similar_trees(label).as_slice(), similar].concat();
         for attempt in 1.. {
-            let Some(packs) = self.send_tree(store, tree, &similar, cancel)? else {
+            let Some(packs) = self.send_tree(store, tree, &similar, meter, cancel)? else {
                 return Ok(Pushed::NoContent);
             };
             if let Some(lost) = self.write_result(store, result)? {
@@ -96,10 +93,8 @@ impl Remote {
         }
         self.push_log(store, key)?;
         history.record(label, key, Some(tree));
-        let hint = store.trust.seal(history).encode();
-        for slot in store.trust.own_slot().and_any() {
-            self.backend.put(&layout::history(label, slot), hint.clone())?;
-        }
+        self.put_history(store, label, history)?;
+        self.put_listings(store, &result.record)?;
         Ok(Pushed::Sent)
     }
 
@@ -118,6 +113,7 @@ impl Remote {
         store: &Store,
         tree: TreeId,
         similar: &[TreeId],
+        meter: &Meter,
         cancel: &Cancel,
     ) -> Result<Option<Vec<Pack>>> {
         let existing =
@@ -136,6 +132,7 @@ impl Remote {
                     store,
                     &checkout,
                     &[packs.map(|_| tree).as_slice(), similar].concat(),
+                    meter,
                     cancel,
                 )
                 .map(Some),

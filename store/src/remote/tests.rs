@@ -43,7 +43,16 @@ impl Bed {
             ),
         );
         let remote = self.remote();
-        remote.push(store, &result, &result.record.label, &[], &Cancel::default()).unwrap();
+        remote
+            .push(
+                store,
+                &result,
+                &result.record.label,
+                &[],
+                &Default::default(),
+                &Cancel::default(),
+            )
+            .unwrap();
         (result.record.output.own.tree, remote.traffic())
     }
 
@@ -56,7 +65,9 @@ impl Bed {
         files: &Files,
     ) -> Result<Traffic> {
         let remote = self.remote();
-        let checkout = remote.pull(store, tree, similar, &Cancel::default())?.expect("a manifest");
+        let checkout = remote
+            .pull(store, tree, similar, &Default::default(), &Cancel::default())?
+            .expect("a manifest");
         for (name, bytes) in files {
             assert!(fs::read(checkout.path.join(name)).unwrap() == *bytes, "{name} differs");
         }
@@ -91,6 +102,7 @@ fn build(store: &Store, files: &Files, script: &str) -> Sealed<BuildResult> {
         label: StepLabel { project: "p".into(), step: "step".into(), variant: FileId::of(b"") },
         built_at: 0,
         build_millis: 0,
+        provenance: Default::default(),
     });
     store.put_result(&result).unwrap();
     result
@@ -222,6 +234,7 @@ fn the_first_result_wins_and_the_losers_are_told() {
                     &result,
                     &result.record.label,
                     &[],
+                    &Default::default(),
                     &Cancel::default(),
                 );
                 match pushed.unwrap() {

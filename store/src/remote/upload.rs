@@ -21,7 +21,7 @@ use crate::format::manifest::{self, Extent, MAX_INLINE, Manifest};
 use crate::format::pack::{self, FRAME_SIZE, Frame, PACK_SIZE, Pack};
 use crate::format::tree::Blob;
 use crate::local::checkout::Scrutiny;
-use crate::{Cancel, Checkout, Error, FileId, Result, Store, Tree, TreeId, workers};
+use crate::{Cancel, Checkout, Error, FileId, Meter, Result, Store, Tree, TreeId, workers};
 
 /// Bytes for each core that are cut and then compressed in one turn: few enough to stay in the page
 /// cache, and for uploads to start early.
@@ -44,6 +44,7 @@ impl Remote {
         store: &Store,
         checkout: &Checkout,
         similar: &[TreeId],
+        meter: &Meter,
         cancel: &Cancel,
     ) -> Result<Vec<Pack>> {
         let tree = &checkout.tree;
@@ -65,7 +66,7 @@ impl Remote {
                 if tree.size() > PACK_SIZE as u64 { progress.resume()? } else { Vec::new() };
             let mut known = Known::learn(self, store, &files.1, similar, unfinished)?;
             let sent = Packer::run(self, &progress, |packer| {
-                send_all(&files.0, &files.1, &mut known, packer, cancel)
+                send_all(&files.0, &files.1, &mut known, packer, meter, cancel)
             });
             let (extents, new_frames) = sent.inspect_err(|_| progress.save())?;
             // Files are read once to cut and once to compress, and could be edited in between.
@@ -112,11 +113,12 @@ fn send_all(
     blobs: &[Blob],
     known: &mut Known,
     packer: &Packer,
+    meter: &Meter,
     cancel: &Cancel,
 ) -> Result<Option<Vec<Vec<Extent>>>> {
     let open = PlannedFrame { number: known.frames.len(), ..PlannedFrame::default() };
     let mut sender =
-        Sender { paths, blobs, chunks: mem::take(&mut known.chunks), open, packer, cancel };
+        Sender { paths, blobs, chunks: mem::take(&mut known.chunks), open, packer, meter, cancel };
     let Some(mut extents) = sender.send_files(mem::take(&mut known.files))? else {
         return Ok(None);
     };
@@ -203,6 +205,8 @@ struct Sender<'a> {
     chunks: HashMap<Chunk, Extent>,
     open: PlannedFrame,
     packer: &'a Packer,
+    /// It counts the files' own bytes, since their compressed size is not known ahead.
+    meter: &'a Meter,
     cancel: &'a Cancel,
 }
 
@@ -224,6 +228,7 @@ impl Sender<'_> {
                 Vec::new()
             }));
         }
+        self.meter.begin(Some(spans.iter().map(|span| span.len).sum()));
         let mut hashes = Vec::new();
         for (span, sent) in spans.iter().zip(self.send(&spans, true)?) {
             sent.extents.into_iter().for_each(|extent| append(&mut extents[span.file], extent));
@@ -334,6 +339,9 @@ impl Sender<'_> {
     /// Finds a chunk on the remote, or else adds it to the open frame.
     fn place(&mut self, chunk: Chunk, at: Span, full: &mut Vec<PlannedFrame>) -> Extent {
         let open = &mut self.open;
+        if self.chunks.contains_key(&chunk) {
+            self.meter.advance(chunk.len.into());
+        }
         *self.chunks.entry(chunk).or_insert_with(|| {
             if open.len + chunk.len > FRAME_SIZE {
                 let next = PlannedFrame { number: open.number + 1, ..PlannedFrame::default() };
@@ -374,6 +382,8 @@ impl Sender<'_> {
         stored.clear();
         stored.reserve(zstd::zstd_safe::compress_bound(raw.len()));
         compressor.compress_to_buffer(raw, stored)?;
-        self.packer.add(frame.number, Bytes::copy_from_slice(stored), frame.chunks.clone())
+        self.packer.add(frame.number, Bytes::copy_from_slice(stored), frame.chunks.clone())?;
+        self.meter.advance(frame.len.into());
+        Ok(())
     }
 }

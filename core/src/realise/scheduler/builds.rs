@@ -1,37 +1,14 @@
 //! Starting the steps that have to run.
 
-use mlb_fetchers::ImageConfig;
-
-use super::{Scheduler, Task};
-use crate::build::{Input, Materials};
-use crate::plan::view::place_as_input;
+use super::Scheduler;
+use crate::build::Materials;
 use crate::plan::{NodeId, Step};
-use crate::realise::Event;
 use crate::realise::context::Outcome;
 use crate::realise::slots::Slots;
 use crate::realise::state::Phase;
+use crate::realise::{Activity, Event};
 
 impl Scheduler<'_, '_> {
-    fn materials(&self, step: &Step) -> Option<Materials> {
-        let view = &step.view;
-        let checkout = |id: NodeId| self.states[id].checkout().cloned();
-        let optional = |id: Option<NodeId>| id.map_or(Some(None), |id| checkout(id).map(Some));
-        let input = |&id: &NodeId| {
-            let (node, checkout) = (&self.nodes[id], checkout(id)?);
-            Some(Input { id, place: place_as_input(node), is_image: node.is_image(), checkout })
-        };
-        let needed = |id: &NodeId| (self.nodes[*id].name.clone(), self.output_of(*id).own.clone());
-        let config_of = |id: NodeId| ImageConfig::of(&self.output_of(id).own);
-        Some(Materials {
-            base: optional(view.base)?,
-            root: optional(view.root)?,
-            inputs: view.mounted.iter().map(input).collect::<Option<_>>()?,
-            runtime: view.runtime.iter().map(needed).collect(),
-            base_config: view.base.and_then(config_of),
-            config: view.image().and_then(config_of).unwrap_or_default(),
-        })
-    }
-
     /// Where no script can run in an image, that is said before any other script has run in vain.
     fn refuse_images(&mut self, about_to_run: NodeId) {
         let Some(refusal) = self.context.refusal_of_images() else { return };
@@ -65,7 +42,12 @@ impl Scheduler<'_, '_> {
         {
             return;
         }
-        let Some(materials) = self.materials(step) else { return };
+        let checkout_of = |id: NodeId| self.states[id].checkout().cloned();
+        let Some(materials) =
+            Materials::gather(&step.view, self.nodes, |id| self.output_of(id), checkout_of)
+        else {
+            return;
+        };
         let lock = match context.store.try_lock_key(resolved.key) {
             Ok(Some(lock)) => lock,
             Ok(None) => {
@@ -81,13 +63,19 @@ impl Scheduler<'_, '_> {
         self.states[id].share = share;
         let may_reuse = step.spec.cache && !self.must_rebuild(id);
         let reason = self.states[id].reason.clone();
-        self.spawn(id, Task::Build, move |context| {
+        let provenance = context.provenance(id, &resolved, |id| self.states[id].supply());
+        self.spawn(id, Activity::Build, move |context| {
             let _lock = lock;
             if may_reuse && let Some(binding) = context.built_meanwhile(resolved.key)? {
                 return Ok(Outcome::Bound(binding));
             }
-            (context.on_event)(Event::Started { title: &node.title(), reason: reason.as_deref() });
-            context.build(id, step, &resolved, materials, share)
+            let provenance = context.with_reason(id, &resolved, provenance, reason);
+            context.notes().entry(id).or_default().reason.clone_from(&provenance.reason);
+            (context.on_event)(Event::Started {
+                title: &node.title(),
+                reason: provenance.reason.as_deref(),
+            });
+            context.build(id, step, &resolved, materials, share, provenance)
         });
     }
 

@@ -20,7 +20,7 @@ use super::converge::{Adoptions, Ancestor};
 use super::slots::Slots;
 use super::state::{Binding, Phase, Resolved, State};
 use super::tiers::Upload;
-use super::{Event, Mode, Report, Status};
+use super::{Activity, Event, Mode, Report, Span, Status};
 use crate::Failure;
 use crate::plan::given::Promise;
 use crate::plan::{Node, NodeId, Step, Work};
@@ -28,19 +28,7 @@ use crate::plan::{Node, NodeId, Step, Work};
 /// How often to try for a key that another process is building.
 const POLL: Duration = Duration::from_millis(50);
 
-#[derive(Clone, Copy, PartialEq)]
-enum Task {
-    Snapshot,
-    LookUp,
-    /// Content from the store or a remote.
-    Fetch,
-    /// A source from upstream.
-    Acquire,
-    Build,
-    Push,
-}
-
-impl Task {
+impl Activity {
     /// How many run at once. Transfers use every core, so more would only take memory; and pushes
     /// go in order, so that a layer finds its base already there.
     fn limit(self) -> usize {
@@ -57,9 +45,8 @@ impl Task {
 
 struct Finished {
     id: NodeId,
-    task: Task,
     attempt: thread::Result<Attempt>,
-    time: Duration,
+    span: Span,
 }
 
 pub(super) struct Scheduler<'scope, 'a> {
@@ -69,9 +56,10 @@ pub(super) struct Scheduler<'scope, 'a> {
     states: Vec<State<'a>>,
     /// Made when the first step has to run.
     slots: Option<Slots>,
-    running: Vec<Task>,
+    running: Vec<Activity>,
     uploads: VecDeque<(NodeId, Upload)>,
     reports: (Sender<Finished>, Receiver<Finished>),
+    began: Instant,
     has_failure: bool,
     is_waiting_for_key: bool,
 }
@@ -82,11 +70,14 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         threads: &'scope thread::Scope<'scope, 'a>,
     ) -> Self {
         let nodes = &context.plan.nodes;
+        let mut states: Vec<_> = nodes.iter().map(|_| State::default()).collect();
+        context.plan.passed_over.iter().for_each(|id| states[*id].phase = Phase::Ended);
         Self {
+            began: Instant::now(),
             context,
             nodes,
             threads,
-            states: nodes.iter().map(|_| State::default()).collect(),
+            states,
             slots: None,
             running: Vec::new(),
             uploads: VecDeque::new(),
@@ -120,23 +111,24 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         self.context.cancel.is_cancelled() || (self.has_failure && !self.context.options.keep_going)
     }
 
-    fn has_room_for(&self, task: Task) -> bool {
+    fn has_room_for(&self, task: Activity) -> bool {
         self.running.iter().filter(|running| **running == task).count() < task.limit()
     }
 
     fn spawn(
         &mut self,
         id: NodeId,
-        task: Task,
+        task: Activity,
         work: impl FnOnce(&'a Context<'a>) -> Attempt + Send + 'scope,
     ) {
         self.running.push(task);
-        self.states[id].busy |= task != Task::Push;
-        let (context, reports) = (self.context, self.reports.0.clone());
+        self.states[id].busy |= task != Activity::Push;
+        let (context, reports, began) = (self.context, self.reports.0.clone(), self.began);
         self.threads.spawn(move || {
-            let started = Instant::now();
+            let start = began.elapsed();
             let attempt = catch_unwind(AssertUnwindSafe(|| work(context)));
-            let _ = reports.send(Finished { id, task, attempt, time: started.elapsed() });
+            let span = Span { activity: task, start, end: began.elapsed() };
+            let _ = reports.send(Finished { id, attempt, span });
         });
     }
 
@@ -164,18 +156,18 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         }
         match &node.work {
             _ if state.phase != Phase::Unresolved || !needed.is_empty() => {}
-            Work::Path(source) if self.has_room_for(Task::Snapshot) => {
-                self.spawn(id, Task::Snapshot, move |context| context.snapshot(id, source));
+            Work::Path(source) if self.has_room_for(Activity::Snapshot) => {
+                self.spawn(id, Activity::Snapshot, move |context| context.snapshot(id, source));
             }
             Work::Path(_) => {}
             Work::Pinned(_) => self.find_pin(id),
             Work::Step(step) => self.derive(id, step),
         }
         if let (Phase::ToLookUp, Some(key)) = (self.states[id].phase, self.states[id].key())
-            && self.has_room_for(Task::LookUp)
+            && self.has_room_for(Activity::LookUp)
         {
             let ancestors = self.ancestors_to_reconsider(id);
-            self.spawn(id, Task::LookUp, move |context| context.look_up(id, key, &ancestors));
+            self.spawn(id, Activity::LookUp, move |context| context.look_up(id, key, &ancestors));
         }
     }
 
@@ -289,15 +281,17 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
             self.unresolve_dependents(id);
             return self.resolve(id);
         }
-        if let (None, Some(resolved)) = (&state.reason, &state.resolved) {
-            state.reason = self.context.reason(id, resolved);
-        }
-        let mode = self.context.options.mode;
+        let (context, mode) = (self.context, self.context.options.mode);
         if mode == Mode::Build || (mode.may_fetch() && self.nodes[id].step().is_none()) {
             state.phase = Phase::ToBuild;
-        } else {
-            self.end(id, Status::Missing);
+            return;
         }
+        if let Some(resolved) = state.resolved.clone() {
+            let known = state.reason.take();
+            let provenance = context.provenance(id, &resolved, |id| self.states[id].supply());
+            self.states[id].reason = context.with_reason(id, &resolved, provenance, known).reason;
+        }
+        self.end(id, Status::Missing);
     }
 
     fn bind(&mut self, id: NodeId, binding: Binding) {
@@ -308,6 +302,7 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         let differs = before.as_ref().map(|before| before.output != binding.output);
         if binding.status == Status::Built && binding.pin.is_none() {
             state.differs = differs;
+            state.replaced = before.as_ref().map(|before| before.output.own.tree);
         }
         if differs == Some(true) {
             self.unresolve_dependents(id);
@@ -433,12 +428,12 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
             let state = &self.states[id];
             let (Some(download), Some(bound)) = (download, state.bound()) else { continue };
             let is_done = bound.checkout.is_some() || (state.is_elsewhere && !download);
-            if state.busy || is_done || !self.has_room_for(Task::Fetch) {
+            if state.busy || is_done || !self.has_room_for(Activity::Fetch) {
                 continue;
             }
             let (node, bound, key) = (&self.nodes[id], bound.clone(), state.key());
             let base = node.base().map(|base| self.output_of(base).own.tree);
-            self.spawn(id, Task::Fetch, move |context| match (&node.work, key) {
+            self.spawn(id, Activity::Fetch, move |context| match (&node.work, key) {
                 (Work::Path(source), _) => {
                     context.check_snapshot(id, source, bound.output.own.tree)
                 }
@@ -458,10 +453,10 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
             |state: &State| state.is_elsewhere && self.context.options.mode == Mode::DryRun;
         let is_ready =
             container.is_none_or(|state| state.checkout().is_some() || is_out_of_reach(state));
-        if state.is_idle_in(Phase::ToBuild) && is_ready && self.has_room_for(Task::Acquire) {
+        if state.is_idle_in(Phase::ToBuild) && is_ready && self.has_room_for(Activity::Acquire) {
             let (container, lost) =
                 (container.and_then(State::checkout).cloned(), state.binding.clone());
-            self.spawn(id, Task::Acquire, move |context| {
+            self.spawn(id, Activity::Acquire, move |context| {
                 context.acquire(id, source, container.as_ref(), lost.as_ref())
             });
         }
@@ -469,26 +464,23 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
 
     fn start_push(&mut self) {
         let context = self.context;
-        let snapshots = std::mem::take(
-            &mut *context.unpushed_snapshots.lock().unwrap_or_else(PoisonError::into_inner),
-        );
-        // A push belongs to a node only for its messages.
-        self.uploads.extend(snapshots.into_iter().map(|snapshot| (0, Upload::Snapshot(snapshot))));
         if !context.options.mode.leaves_traces()
             || !context.remotes.iter().any(|remote| remote.is_writable())
         {
             self.uploads.clear();
-        } else if self.has_room_for(Task::Push)
+        } else if self.has_room_for(Activity::Push)
             && let Some((id, upload)) = self.uploads.pop_front()
         {
-            self.spawn(id, Task::Push, move |context| {
+            self.spawn(id, Activity::Push, move |context| {
                 context.push(id, &upload);
                 Ok(Outcome::Elsewhere)
             });
         }
     }
 
-    fn finish(&mut self, Finished { id, task, attempt, time }: Finished) {
+    fn finish(&mut self, Finished { id, attempt, span }: Finished) {
+        let (task, time) = (span.activity, span.end - span.start);
+        self.states[id].spans.push(span);
         let attempt = attempt.unwrap_or_else(|panic| {
             self.context.cancel.cancel();
             resume_unwind(panic)
@@ -498,17 +490,27 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         }
         let share = self.states[id].share;
         match (task, self.nodes[id].step()) {
-            (Task::Push, _) => return,
-            (Task::Build, Some(step)) => self.slots().give_back(&step.spec, share),
+            (Activity::Push, _) => return,
+            (Activity::Build, Some(step)) => {
+                self.slots().give_back(&step.spec, share);
+                let snapshots = &self.context.unpushed_snapshots;
+                let snapshots =
+                    std::mem::take(&mut *snapshots.lock().unwrap_or_else(PoisonError::into_inner));
+                self.uploads
+                    .extend(snapshots.into_iter().map(|snapshot| (id, Upload::Snapshot(snapshot))));
+            }
             _ => {}
+        }
+        if matches!(task, Activity::Build | Activity::Acquire) {
+            (self.context.on_event)(Event::Idle { title: &self.nodes[id].title() });
         }
         let state = &mut self.states[id];
         state.busy = false;
-        state.time = if task == Task::Build { time } else { state.time + time };
+        state.time = if task == Activity::Build { time } else { state.time + time };
         let is_stale = std::mem::take(&mut state.stale);
         match attempt {
             Err(failure) => {
-                if let (Task::Build, Some(resolved), Some(step)) =
+                if let (Activity::Build, Some(resolved), Some(step)) =
                     (task, &state.resolved, self.nodes[id].step())
                     && step.spec.cache
                 {
@@ -516,10 +518,10 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
                 }
                 self.fail(id, failure);
             }
-            Ok(Outcome::Bound(binding)) if task == Task::LookUp && !is_stale => {
+            Ok(Outcome::Bound(binding)) if task == Activity::LookUp && !is_stale => {
                 self.hit(id, binding)
             }
-            Ok(Outcome::Bound(binding)) if task == Task::Build && is_stale => {
+            Ok(Outcome::Bound(binding)) if task == Activity::Build && is_stale => {
                 // It is right for the key that it was built for, which may well stay its key.
                 self.bind(id, binding);
                 self.states[id].phase = Phase::Unresolved;
@@ -531,9 +533,9 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
                 state.is_elsewhere = true;
                 state.binding.iter_mut().for_each(|binding| binding.status = Status::Remote);
             }
-            Ok(Outcome::NotFound) if task == Task::Acquire => self.end(id, Status::Missing),
+            Ok(Outcome::NotFound) if task == Activity::Acquire => self.end(id, Status::Missing),
             Ok(Outcome::NotFound) => {
-                if task == Task::Fetch {
+                if task == Activity::Fetch {
                     state.reason =
                         Some("its content is neither in the store nor on a remote".into());
                 }

@@ -1,0 +1,112 @@
+//! Joining a command to the user's streams. At a terminal it gets one of its own, so that it has job
+//! control, and cannot type into the user's shell.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::mpsc;
+
+use mlb_core::Attendance;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::pty::{self, OpenptFlags};
+use rustix::termios::{self, OptionalActions, Termios};
+use signal_hook::consts::{SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH};
+use signal_hook::iterator::Signals;
+
+use crate::signals::Interruption;
+
+/// Until it is dropped, the user's terminal passes every key on.
+struct Raw(Termios);
+
+impl Raw {
+    fn begin(usual: Termios) -> io::Result<Self> {
+        let mut raw = usual.clone();
+        raw.make_raw();
+        // Messages from mlb itself still begin at the margin.
+        raw.output_modes = usual.output_modes;
+        termios::tcsetattr(io::stdin(), OptionalActions::Drain, &raw)?;
+        Ok(Self(usual))
+    }
+}
+
+impl Drop for Raw {
+    fn drop(&mut self) {
+        let _ = termios::tcsetattr(io::stdin(), OptionalActions::Drain, &self.0);
+    }
+}
+
+fn copy_size(to: impl AsFd) {
+    let _ = termios::tcgetwinsize(io::stdin()).and_then(|size| termios::tcsetwinsize(to, size));
+}
+
+pub(crate) fn attended<T>(
+    interruption: Interruption,
+    work: impl FnOnce(&Attendance) -> T,
+) -> io::Result<T> {
+    let (sender, signals) = mpsc::channel();
+    interruption.pass_on(sender.clone());
+    let own = [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()]
+        .map(|stream| stream.try_clone_to_owned());
+    let [stdin, stdout, stderr] = own;
+    let mut streams = [stdin?, stdout?, stderr?];
+    let is_in_front =
+        termios::tcgetpgrp(io::stdin()).is_ok_and(|group| group == rustix::process::getpgrp());
+    let controller = (is_in_front && io::stdout().is_terminal())
+        .then(|| new_terminal(&mut streams))
+        .transpose()?;
+
+    let mut others = Signals::new([SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH])?;
+    let resized = controller.as_ref().map(File::try_clone).transpose()?;
+    std::thread::spawn(move || {
+        others.forever().for_each(|signal| match (signal, &resized) {
+            (SIGWINCH, terminal) => terminal.iter().for_each(copy_size),
+            _ => _ = sender.send(signal),
+        })
+    });
+    let attendance = Attendance { streams, signals };
+    let Some(controller) = controller else { return Ok(work(&attendance)) };
+    let _raw = Raw::begin(termios::tcgetattr(io::stdin())?)?;
+    let mut keys = controller.try_clone()?;
+    // It may wait for a key forever, and ends with the process.
+    std::thread::spawn(move || io::copy(&mut io::stdin().lock().take(u64::MAX), &mut keys));
+    let (ended, is_working) = io::pipe()?;
+    std::thread::scope(|threads| {
+        threads.spawn(|| relay(&controller, &ended));
+        let _is_working = is_working;
+        Ok(work(&attendance))
+    })
+}
+
+/// Puts it in place of each stream that is a terminal, and gives its other end.
+fn new_terminal(streams: &mut [OwnedFd; 3]) -> io::Result<File> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let controller = pty::openpt(flags)?;
+    pty::unlockpt(&controller)?;
+    let terminal = pty::ioctl_tiocgptpeer(&controller, flags)?;
+    termios::tcsetattr(&terminal, OptionalActions::Now, &termios::tcgetattr(io::stdin())?)?;
+    copy_size(&terminal);
+    for stream in streams.iter_mut().filter(|stream| stream.is_terminal()) {
+        *stream = terminal.try_clone()?;
+    }
+    Ok(controller.into())
+}
+
+/// Until the command has `ended`, and all that it wrote is shown.
+fn relay(mut controller: &File, ended: &io::PipeReader) -> io::Result<()> {
+    let mut buffer = [0; 16 << 10];
+    loop {
+        let mut waited =
+            [PollFd::new(&controller, PollFlags::IN), PollFd::new(ended, PollFlags::IN)];
+        match poll(&mut waited, None) {
+            Err(Errno::INTR) => continue,
+            ready => ready?,
+        };
+        if !waited[0].revents().contains(PollFlags::IN) {
+            return Ok(());
+        }
+        let len = controller.read(&mut buffer)?;
+        // If the user's terminal is gone, the command must still not wait to write.
+        let _ = io::stdout().write_all(&buffer[..len]).and_then(|()| io::stdout().flush());
+    }
+}

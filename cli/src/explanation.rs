@@ -1,0 +1,125 @@
+//! Explanations as lines of text, and as JSON.
+
+use mlb_core::{Change, Explanation, Files, Status, StepReport, printable};
+use serde_json::{Value, json};
+
+use crate::style::{Ink, Palette};
+use crate::terminal::{self, Verbosity, age};
+
+/// Without `-v`.
+const MAX_LISTED: usize = 12;
+
+fn limit() -> usize {
+    if terminal::verbosity() == Verbosity::Verbose { usize::MAX } else { MAX_LISTED }
+}
+
+/// Whether it would run or has, and what it is compared with.
+pub(crate) fn verdict(step: &StepReport, explanation: &Explanation) -> String {
+    let earlier =
+        explanation.earlier.as_ref().filter(|_| !explanation.changes.is_empty()).map(|earlier| {
+            let place =
+                earlier.remote.as_ref().map_or("here".into(), |remote| format!("on {remote}"));
+            format!("the result {place} from {}", age(earlier.built_at))
+        });
+    let reason = step.reason.as_deref().map(printable);
+    match (step.built_at, earlier, explanation.awaits.as_slice()) {
+        (Some(built_at), earlier, _) => {
+            let place = if step.status == Status::Remote { "on a remote" } else { "in the store" };
+            let network = if step.uses_network { " with what the network gave then" } else { "" };
+            let why = earlier
+                .map(|earlier| format!("; since {earlier}:"))
+                .or(reason.map(|reason| format!(" ({reason})")));
+            format!(
+                "is {place}; it was built {}{network}{}",
+                age(built_at),
+                why.unwrap_or_default()
+            )
+        }
+        (None, Some(earlier), _) => format!("would run; since {earlier}:"),
+        (None, None, []) => format!("would run ({})", reason.unwrap_or("it has no result".into())),
+        (None, None, awaited) if explanation.earlier.is_some() => {
+            format!("runs only if {} gives another output than last time", awaited.join(" or "))
+        }
+        (None, None, awaited) => format!("would run after {}", awaited.join(" and ")),
+    }
+}
+
+pub(crate) fn files(files: &Files) -> Vec<String> {
+    let listed = files.listed.iter().take(limit());
+    let mut lines: Vec<_> = listed
+        .map(|(path, how)| format!("{:8} {}", how.name(), printable(&path.to_string_lossy())))
+        .collect();
+    let more = files.count - lines.len();
+    lines.extend((more > 0).then(|| format!("and {more} more")));
+    lines
+}
+
+/// Each change, with its details indented below it.
+pub(crate) fn changes(all: &[Change], palette: Palette) -> Vec<String> {
+    let mut lines = Vec::new();
+    for change in all {
+        let mut details = files(&change.files);
+        for line in change.lines.iter().take(limit()) {
+            let (ink, sign) = if line.is_new { (Ink::Good, '+') } else { (Ink::Bad, '-') };
+            details.push(
+                palette.paint(
+                    ink,
+                    format_args!("{:>3} {sign} {}", line.number, printable(&line.text)),
+                ),
+            );
+        }
+        details.extend((change.lines.len() > limit()).then(|| "and more".into()));
+        if change.detail.as_ref().is_some_and(|detail| detail.contains('…')) {
+            let values = [("was", &change.before), ("now", &change.after)].into_iter();
+            details.extend(values.filter_map(|(when, value)| {
+                Some(format!("{when} {}", printable(value.as_ref()?)))
+            }));
+        }
+        lines.push(if details.is_empty() {
+            change.headline()
+        } else {
+            format!("{} {}", change.subject, change.verb)
+        });
+        let causes = changes(&change.causes, palette);
+        details.extend((!causes.is_empty()).then(|| "because there:".into()));
+        details.extend(causes.iter().map(|cause| format!("  {cause}")));
+        lines.extend(details.iter().map(|detail| format!("  {detail}")));
+    }
+    lines
+}
+
+pub(crate) fn files_json(files: &Files) -> Value {
+    let listed = files
+        .listed
+        .iter()
+        .map(|(path, how)| json!({"path": path.to_string_lossy(), "change": how.name()}));
+    json!({"count": files.count, "listed": listed.collect::<Value>()})
+}
+
+fn change_json(change: &Change) -> Value {
+    let lines = change
+        .lines
+        .iter()
+        .map(|line| json!({"new": line.is_new, "number": line.number, "text": line.text}));
+    json!({
+        "subject": change.subject,
+        "change": change.verb,
+        "detail": change.detail,
+        "before": change.before,
+        "after": change.after,
+        "lines": lines.collect::<Value>(),
+        "files": files_json(&change.files),
+        "causes": change.causes.iter().map(change_json).collect::<Value>(),
+    })
+}
+
+pub(crate) fn to_json(explanation: &Explanation) -> Value {
+    let earlier = explanation.earlier.as_ref();
+    json!({
+        "compared_with": earlier.map(|earlier| json!({"key": earlier.key.to_string(), "built_at": earlier.built_at, "remote": earlier.remote})),
+        "changes": explanation.changes.iter().map(change_json).collect::<Value>(),
+        "awaits": explanation.awaits,
+        "failed_last_time": explanation.has_failed,
+        "advice": explanation.advice,
+    })
+}

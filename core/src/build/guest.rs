@@ -1,0 +1,145 @@
+//! A command of the user's, on the user's terminal, in place of a step's script.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+
+use mlb_store::{Checkout, Scratch};
+
+use super::floor::Floor;
+use super::{Failure, Job};
+use crate::sandbox::layout::{self, SYSTEM_FOLDERS};
+use crate::sandbox::{Attendance, Ending, Launcher, Mount, Request, Source, Visitor};
+
+/// They name the host's own programs and libraries.
+const NOT_FOR_IMAGES: [&str; 6] =
+    ["PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "SHELL", "TMPDIR", "PWD"];
+
+pub(crate) struct Guest<'a> {
+    /// If it is empty, a shell.
+    pub(crate) command: &'a [String],
+    pub(crate) attendance: &'a Attendance,
+}
+
+fn quoted(word: &str) -> String {
+    format!("'{}'", word.replace('\'', r"'\''"))
+}
+
+fn shell(image: Option<&Checkout>) -> Vec<String> {
+    // A distribution's bashrc would replace the prompt.
+    match image.map_or(Some("/bin/bash"), super::in_image::bash_in) {
+        Some(bash) => vec![bash.into(), "--norc".into()],
+        None => vec!["/bin/sh".into()],
+    }
+}
+
+impl Job<'_> {
+    fn attend(&self, request: &Request, launcher: &Launcher) -> Result<i32, Failure> {
+        match launcher.run(request, None, &mut io::sink())? {
+            Ending::Exited(status) => Ok(status),
+            _ => Err(mlb_store::Error::Cancelled.into()),
+        }
+    }
+
+    /// In the step's sandbox, or among its `remains`. What the guest does to a cache is thrown away.
+    pub(crate) fn admit_guest(
+        &self,
+        remains: Option<&Scratch>,
+        guest: &Guest,
+    ) -> Result<i32, Failure> {
+        let image = self.image()?;
+        let image = image.as_ref();
+        let mut given = self.provisions(image)?;
+        given.folder_caches.iter_mut().for_each(|cache| cache.keep_off_the_host());
+        let fresh = self.store.scratch()?;
+        let floor = Floor { path: remains.unwrap_or(&fresh).path(), confinement: self.confinement };
+        let lent = self.lend(&given.folder_caches, image, &floor)?;
+        let mut request = self.request(image, &floor, &given, &lent)?;
+
+        let script: Vec<_> = request.command.iter().map(|word| quoted(word)).collect();
+        let env = &mut request.env;
+        env.insert("MLB_RUN".into(), script.join(" "));
+        env.insert("PS1".into(), format!("({}) $PWD $ ", self.name));
+        env.extend(self.host.variable("TERM").map(|kind| ("TERM".into(), kind.into())));
+        request.command =
+            if guest.command.is_empty() { shell(image) } else { guest.command.into() };
+        request.visitor =
+            Some(if remains.is_some() { Visitor::AmongRemains } else { Visitor::InStep });
+        let status = self.with_caches(image, &given, Some(guest.attendance), |launcher| {
+            self.attend(&request, launcher)
+        });
+        if remains.is_some() {
+            self.tidy_remains(&request, &given.secrets)?;
+        }
+        status
+    }
+
+    /// The step's inputs at their places, with the caller's `folder`, home, variables and network.
+    pub(crate) fn host_guest(&self, folder: &Path, guest: &Guest) -> Result<i32, Failure> {
+        let scratch = self.store.scratch()?;
+        let floor = Floor { path: scratch.path(), confinement: self.confinement };
+        let mut request = match &self.materials.base {
+            Some(image) => self.guest_in_image(image, &floor, folder)?,
+            None => {
+                let mut env: BTreeMap<_, _> = self.host.env.0.clone().into_iter().collect();
+                let path = self.host.variable("PATH").unwrap_or(layout::SYSTEM_PATH);
+                env.insert("PATH".into(), format!("{}{path}", self.bin_folders()));
+                Request {
+                    confinement: self.confinement,
+                    scratch: floor.path.into(),
+                    mounts: self.tree_mounts(&floor, |_| None)?,
+                    workdir: folder.into(),
+                    env,
+                    visitor: Some(Visitor::OnHost),
+                    ..Request::default()
+                }
+            }
+        };
+        request.command = guest.command.into();
+        let launcher = Launcher {
+            attendance: Some(guest.attendance),
+            ..Launcher::new(self.host, self.cancel)
+        };
+        self.attend(&request, &launcher)
+    }
+
+    fn guest_in_image(
+        &self,
+        image: &Checkout,
+        floor: &Floor,
+        folder: &Path,
+    ) -> Result<Request, Failure> {
+        let hides_image = |own: &Path| {
+            SYSTEM_FOLDERS
+                .iter()
+                .chain(&["/usr/bin", "/usr/lib"])
+                .any(|needed| Path::new(needed).starts_with(own))
+                || layout::is_kernels(&own.to_string_lossy())
+        };
+        let home = self.host.home().filter(|home| home.is_dir() && !hides_image(home));
+        let mut own = Vec::new();
+        for path in home.into_iter().chain(Some(folder).filter(|folder| !hides_image(folder))) {
+            own.push(Mount::new(path, Source::Shared(fs_err::canonicalize(path)?)));
+        }
+        let given = self.provisions(Some(image))?;
+        let mut request = self.request_in_image(image, floor, &given, &own)?;
+        if hides_image(folder) {
+            (self.warn)(format!(
+                "{} would hide the image's own, so the command does not see it",
+                folder.display()
+            ));
+        } else {
+            request.workdir = folder.into();
+        }
+        for of_steps in ["out", "SOURCE_DATE_EPOCH", "MLB_CPUS", "MLB_MEMORY"] {
+            request.env.remove(of_steps);
+        }
+        let is_passed = |name: &str| {
+            !NOT_FOR_IMAGES.contains(&name)
+                && !given.network.env.contains_key(name)
+                && (name != "HOME" || home.is_some())
+        };
+        request.env.extend(self.host.env.0.clone().into_iter().filter(|(name, _)| is_passed(name)));
+        Ok(Request { visitor: Some(Visitor::InStep), ..request })
+    }
+}

@@ -1,0 +1,59 @@
+//! What a step needs of the rest of the graph.
+
+use std::collections::BTreeMap;
+
+use mlb_fetchers::ImageConfig;
+use mlb_store::{Checkout, Output, PlacedTree};
+
+use crate::plan::view::{View, place_as_input};
+use crate::plan::{Node, NodeId};
+
+pub(crate) struct Input {
+    pub(crate) id: NodeId,
+    pub(crate) place: String,
+    pub(crate) is_image: bool,
+    pub(crate) checkout: Checkout,
+}
+
+pub(crate) struct Materials {
+    pub(crate) base: Option<Checkout>,
+    pub(crate) root: Option<Checkout>,
+    /// Those that are visible.
+    pub(crate) inputs: Vec<Input>,
+    pub(crate) runtime: BTreeMap<String, PlacedTree>,
+    /// Of all its dependencies, by their names.
+    pub(crate) outputs: BTreeMap<String, Output>,
+    pub(crate) base_config: Option<ImageConfig>,
+    /// Of the image that it runs in.
+    pub(crate) config: ImageConfig,
+}
+
+impl Materials {
+    /// `None` while the content of one is not here.
+    pub(crate) fn gather<'o>(
+        view: &View,
+        nodes: &[Node],
+        output_of: impl Fn(NodeId) -> &'o Output,
+        checkout_of: impl Fn(NodeId) -> Option<Checkout>,
+    ) -> Option<Self> {
+        let optional = |id: Option<NodeId>| id.map_or(Some(None), |id| checkout_of(id).map(Some));
+        let input = |&id: &NodeId| {
+            let (node, checkout) = (&nodes[id], checkout_of(id)?);
+            Some(Input { id, place: place_as_input(node), is_image: node.is_image(), checkout })
+        };
+        let needed = |id: &NodeId| (nodes[*id].name.clone(), output_of(*id).own.clone());
+        let config_of = |id: NodeId| ImageConfig::of(&output_of(id).own);
+        Some(Self {
+            base: optional(view.base)?,
+            root: optional(view.root)?,
+            inputs: view.mounted.iter().map(input).collect::<Option<_>>()?,
+            runtime: view.runtime.iter().map(needed).collect(),
+            outputs: view
+                .dependencies()
+                .map(|id| (nodes[id].name.clone(), output_of(id).clone()))
+                .collect(),
+            base_config: view.base.and_then(config_of),
+            config: view.image().and_then(config_of).unwrap_or_default(),
+        })
+    }
+}

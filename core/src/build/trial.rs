@@ -1,0 +1,73 @@
+//! Setting up sandboxes with nothing to run, to see whether this machine allows them.
+
+use mlb_store::{Cancel, Checkout, Import, Store};
+
+use super::floor::Floor;
+use super::in_image::with_mount_points;
+use crate::host::ids::Ids;
+use crate::sandbox::{Confinement, Ending, Image, Launcher, Mount, Request, Source, User, layout};
+use crate::{Failure, Host};
+
+pub(crate) struct Trial<'a> {
+    pub(crate) store: &'a Store,
+    pub(crate) host: &'a Host,
+    pub(crate) cancel: &'a Cancel,
+}
+
+impl Trial<'_> {
+    fn set_up(
+        &self,
+        confinement: Confinement,
+        request: impl FnOnce(&Floor) -> Result<Request, Failure>,
+    ) -> Result<(), Failure> {
+        let scratch = self.store.scratch()?;
+        let floor = Floor { path: scratch.path(), confinement };
+        let request = Request { confinement, scratch: floor.path.into(), ..request(&floor)? };
+        match Launcher::new(self.host, self.cancel).run(&request, None, &mut std::io::sink())? {
+            Ending::NeverStarted => Err(mlb_store::Error::Cancelled.into()),
+            _ => Ok(()),
+        }
+    }
+
+    fn empty_tree(&self) -> Result<Checkout, Failure> {
+        Ok(Import::new(self.store, self.cancel)?.finish(&[])?)
+    }
+
+    fn with_an_input(&self, confinement: Confinement) -> Result<(), Failure> {
+        self.set_up(confinement, |floor| {
+            let tree = Source::Tree(floor.layers("input", &self.empty_tree()?, None)?);
+            Ok(Request {
+                mounts: vec![Mount::new(layout::default_place(".trial"), tree)],
+                ..Request::default()
+            })
+        })
+    }
+
+    pub(crate) fn namespaces(&self) -> Result<(), Failure> {
+        self.set_up(Confinement::Namespaces, |_| Ok(Request::default()))
+    }
+
+    pub(crate) fn overlay(&self) -> Result<(), Failure> {
+        self.with_an_input(Confinement::Namespaces)
+    }
+
+    pub(crate) fn unconfined(&self) -> Result<(), Failure> {
+        self.with_an_input(Confinement::None)
+    }
+
+    /// In an image.
+    pub(crate) fn other_user(&self, ids: Ids) -> Result<(), Failure> {
+        self.set_up(Confinement::Namespaces, |floor| {
+            let empty = self.empty_tree()?;
+            let image = Image {
+                root: floor.layers("root", &empty, Some(with_mount_points(&empty.tree, &[])?))?,
+                user: User { uid: layout::USER_ID, gid: layout::USER_ID, groups: Some(Vec::new()) },
+                ids,
+                pool: floor.path.into(),
+                unshared: Vec::new(),
+                litter: Vec::new(),
+            };
+            Ok(Request { image: Some(image), workdir: layout::ROOT.into(), ..Request::default() })
+        })
+    }
+}

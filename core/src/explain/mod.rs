@@ -1,0 +1,106 @@
+//! Why a step runs: how its derivation differs from an earlier one, down to files and lines.
+
+pub(crate) mod arguments;
+mod compare;
+mod text;
+
+use std::path::PathBuf;
+
+use mlb_store::{Difference, Key};
+
+pub(crate) use self::compare::{Archive, Comparison, Depth, Version};
+pub use self::text::printable;
+
+/// More would only make the JSON large.
+const MAX_FILES: usize = 1000;
+
+#[derive(Clone, Debug, Default)]
+pub struct Explanation {
+    /// The result that it is compared with.
+    pub earlier: Option<Earlier>,
+    pub changes: Vec<Change>,
+    /// The titles of the steps that have to run before its key is known.
+    pub awaits: Vec<String>,
+    /// Its last run here, with this very key, failed.
+    pub has_failed: bool,
+    pub advice: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Earlier {
+    pub key: Key,
+    /// Seconds since 1970.
+    pub built_at: i64,
+    /// Without one, it is the store's.
+    pub remote: Option<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Change {
+    /// As in `env CC` or `input code`.
+    pub subject: String,
+    /// `added`, `removed` or `changed`.
+    pub verb: &'static str,
+    /// In a few words.
+    pub detail: Option<String>,
+    /// For a value of one line.
+    pub before: Option<String>,
+    pub after: Option<String>,
+    pub lines: Vec<Line>,
+    pub files: Files,
+    /// What changed in the step or source that gives this input, unless its own explanation says so.
+    pub causes: Vec<Change>,
+}
+
+/// A line that only the earlier or only the present text has.
+#[derive(Clone, Debug)]
+pub struct Line {
+    pub is_new: bool,
+    pub number: usize,
+    pub text: String,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Files {
+    pub count: usize,
+    /// The first of them; those that differ only in time come last.
+    pub listed: Vec<(PathBuf, Difference)>,
+}
+
+impl Files {
+    pub(crate) fn of(mut listed: Vec<(PathBuf, Difference)>) -> Self {
+        let count = listed.len();
+        listed.sort_by_key(|(_, difference)| *difference == Difference::Time);
+        listed.truncate(MAX_FILES);
+        Self { count, listed }
+    }
+
+    fn in_short(&self) -> Option<String> {
+        let first = text::clipped(&self.listed.first()?.0.to_string_lossy(), 0);
+        Some(if self.count == 1 { first } else { format!("{first} and {} more", self.count - 1) })
+    }
+}
+
+impl Change {
+    pub fn headline(&self) -> String {
+        let detail = self.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
+        format!("{} {}{detail}", self.subject, self.verb)
+    }
+}
+
+impl Explanation {
+    /// The first change, and the subjects of a few more.
+    pub(crate) fn in_short(&self) -> Option<String> {
+        const MAX_NAMED: usize = 3;
+        let Some((first, rest)) = self.changes.split_first() else {
+            return self.has_failed.then(|| "it failed last time".into());
+        };
+        let named: Vec<_> = rest.iter().take(MAX_NAMED).map(|change| &*change.subject).collect();
+        let (first, named) = (first.headline(), named.join(", "));
+        Some(match rest.len() {
+            0 => first,
+            1..=MAX_NAMED => format!("{first}; also {named}"),
+            all => format!("{first}; also {named} and {} more", all - MAX_NAMED),
+        })
+    }
+}

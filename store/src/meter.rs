@@ -1,0 +1,70 @@
+//! How far the transfers of a run have come, for whoever wants to show it.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::Instant;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Direction {
+    #[default]
+    Down,
+    Up,
+}
+
+/// One transfer.
+#[derive(Debug, Default)]
+pub struct Meter {
+    pub name: String,
+    pub direction: Direction,
+    began: Mutex<Option<Instant>>,
+    done: AtomicU64,
+    total: AtomicU64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Reading {
+    pub began: Instant,
+    pub done: u64,
+    /// A server need not say.
+    pub total: Option<u64>,
+}
+
+impl Meter {
+    /// Starts from nothing, also after a failed attempt.
+    pub fn begin(&self, total: Option<u64>) {
+        self.done.store(0, Relaxed);
+        self.total.store(total.unwrap_or(0), Relaxed);
+        *self.began.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now());
+    }
+
+    pub fn advance(&self, bytes: u64) {
+        self.done.fetch_add(bytes, Relaxed);
+    }
+
+    /// `None` until it is known that there is something to move.
+    pub fn read(&self) -> Option<Reading> {
+        let began = (*self.began.lock().unwrap_or_else(PoisonError::into_inner))?;
+        let total = Some(self.total.load(Relaxed)).filter(|total| *total > 0);
+        // What is sent again counts twice.
+        Some(Reading { began, done: self.done.load(Relaxed).min(total.unwrap_or(u64::MAX)), total })
+    }
+}
+
+/// The transfers under way. Each ends when its meter is dropped.
+#[derive(Clone, Debug, Default)]
+pub struct Meters(Arc<Mutex<Vec<Weak<Meter>>>>);
+
+impl Meters {
+    pub fn add(&self, direction: Direction, name: &str) -> Arc<Meter> {
+        let meter = Arc::new(Meter { name: name.into(), direction, ..Meter::default() });
+        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        all.retain(|meter| meter.strong_count() > 0);
+        all.push(Arc::downgrade(&meter));
+        meter
+    }
+
+    pub fn under_way(&self) -> Vec<Arc<Meter>> {
+        let all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        all.iter().filter_map(Weak::upgrade).collect()
+    }
+}

@@ -1,0 +1,95 @@
+//! What a remote keeps only to save work and to explain misses: histories, and the listings of sources.
+
+use std::collections::{HashMap, HashSet};
+use std::io::Read;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::backend::MAX_RECORD;
+use super::{Remote, first_of, layout, unless_damaged};
+use crate::format::codec::{Malformed, Record, ensure};
+use crate::{BuildResult, History, Result, StepLabel, Store, Tree, TreeId};
+
+/// A quick step's push reuses the history that was read to explain its miss. A slow one's must not,
+/// or it would drop what other runners have added.
+const FRESH: Duration = Duration::from_secs(5);
+/// Before compression: some 100,000 files.
+const MAX_LISTING: u64 = 8 << 20;
+
+#[derive(Default)]
+pub(super) struct Hints {
+    histories: HashMap<String, (Instant, History)>,
+    sent_listings: HashSet<TreeId>,
+}
+
+fn lock(hints: &Mutex<Hints>) -> MutexGuard<'_, Hints> {
+    hints.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Remote {
+    pub fn history(&self, store: &Store, label: &StepLabel) -> Result<History> {
+        let name = label.history_name();
+        {
+            let histories = &mut lock(&self.hints).histories;
+            histories.retain(|_, (read_at, _)| read_at.elapsed() < FRESH);
+            if let Some((_, history)) = histories.get(&name) {
+                return Ok(history.clone());
+            }
+        }
+        let read_at = Instant::now();
+        let found = first_of(&store.trust.push_slots(), |slot| {
+            self.read_in::<History>(&layout::history(label, slot), slot)
+        });
+        let history = unless_damaged(found)?.unwrap_or_default();
+        lock(&self.hints).histories.entry(name).or_insert((read_at, history.clone()));
+        Ok(history)
+    }
+
+    pub(super) fn put_history(
+        &self,
+        store: &Store,
+        label: &StepLabel,
+        history: History,
+    ) -> Result<()> {
+        let hint = store.trust.seal(history.clone()).encode();
+        for slot in store.trust.own_slot().and_any() {
+            self.backend.put(&layout::history(label, slot), hint.clone())?;
+        }
+        lock(&self.hints)
+            .histories
+            .entry(label.history_name())
+            .and_modify(|known| known.1 = history);
+        Ok(())
+    }
+
+    /// `path` sources are never pushed, so without this no other machine could say which file changed.
+    pub(super) fn put_listings(&self, store: &Store, result: &BuildResult) -> Result<()> {
+        for tree in result.provenance.local_sources() {
+            if lock(&self.hints).sent_listings.insert(tree)
+                && let Some(listing) = store.listing(tree)?.map(|tree| tree.encode())
+                && listing.len() as u64 <= MAX_LISTING
+            {
+                self.backend.put(&layout::listing(tree), zstd::bulk::compress(&listing, 3)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Of a `path` source that a pushed result was built from.
+    pub fn source_listing(&self, id: TreeId) -> Result<Option<Arc<Tree>>> {
+        self.read(&layout::listing(id), MAX_RECORD, |bytes| {
+            let mut listing = Vec::new();
+            zstd::Decoder::new(bytes)
+                .and_then(|decoder| decoder.take(MAX_LISTING).read_to_end(&mut listing))
+                .map_err(|_| Malformed("does not decompress"))?;
+            let tree = Arc::<Tree>::decode(&listing)?;
+            ensure(tree.id() == id, "describes another tree").map(|()| tree)
+        })
+    }
+
+    /// Of a tree that was pushed.
+    pub fn listing(&self, store: &Store, id: TreeId) -> Result<Option<Arc<Tree>>> {
+        let manifest = first_of(&store.trust.pull_slots(), |slot| self.manifest(id, slot))?;
+        Ok(manifest.map(|manifest| manifest.tree))
+    }
+}
