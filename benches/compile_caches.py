@@ -1,22 +1,20 @@
-#!/usr/bin/env python3
 """Rebuilds a C++ project on a fresh runner after a one-file edit, with ccache and with Bazel.
 
 Each tool runs the same script under mlb, and by itself with its own cache in a shared folder.
 Only that folder outlives a build. Times include uploads, and every program is run and checked.
 """
 
-import argparse
 import os
 import re
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import REPOSITORY, WORK, Command, build_mlb, measure, print_head, print_row
+from bench import Bench, Suite
+from harness import REPOSITORY, Failure, measure, run
+from programs import from_conda, lacking
 
 # What lets Bazel build C++ without downloading.
 OFFLINE_WORKSPACE = REPOSITORY / "fixtures" / "reference" / "wheel" / "native"
@@ -149,88 +147,73 @@ def generate(project: Path, files: int) -> None:
     shutil.copytree(OFFLINE_WORKSPACE / "stubs", project / "stubs")
 
 
-def build_with_mlb(binary: Path, tool: Tool, work: Path) -> Build:
+def build_with_mlb(bench: Bench, tool: Tool, work: Path, env: dict[str, str]) -> Build:
     (work / "mlb.toml").write_text(RECIPE.format(tool=tool))
-    store = tempfile.mkdtemp(dir=work)
-    options: Command = ["-f", work, "--store", store, "--remote", work / "remote"]
-    sample = measure([binary, "realise", "--push", "--json", *options])
+    store = Path(tempfile.mkdtemp(dir=work))
+    sample = bench.mlb(work, store, "realise", "--push", "--remote", work / "remote", env=env)
     step = sample.reply()["steps"][0]
     return Build(sample.seconds, Path(step["log"]).read_text(), Path(step["path"], "program"))
 
 
-def build_alone(tool: Tool, work: Path) -> Build:
+def build_alone(tool: Tool, work: Path, env: dict[str, str]) -> Build:
     """Every runner has the same paths, as in CI, since both tools would miss otherwise."""
     home = work / "home"
     if home.exists():
         home.rename(tempfile.mkdtemp(dir=work))
     shutil.copytree(work / "project", home / "project")
     (home / ".bazelrc").write_text(f"build --disk_cache={work / 'remote'}\n")
-    variables = [f"{name}={os.environ[name]}" for name in ("PATH", "JAVA_HOME")]
+    variables = [f"{name}={value}" for name, value in env.items()]
     variables += [f"HOME={home}", f"out={home}", f"CCACHE_REMOTE_STORAGE=file:{work / 'remote'}"]
     shell = ["bash", "-euo", "pipefail", "-c", tool.script]
     sample = measure(["env", "-i", "-C", home / "project", *variables, *shell])
     return Build(sample.seconds, sample.stdout, home / "program")
 
 
-def compare(binary: Path, tool: Tool, files: int, parent: Path) -> None:
-    for with_mlb in (True, False):
-        with tempfile.TemporaryDirectory(dir=parent) as folder:
-            work = Path(folder)
-            generate(work / "project", files)
-            builds = []
-            for weight in (1, 2):
-                write_unit(work / "project", 0, weight)
-                build = build_with_mlb(binary, tool, work) if with_mlb else build_alone(tool, work)
-                if int(subprocess.check_output([build.program])) != files - 1 + weight:
-                    sys.exit(f"{tool.name} built a program that prints the wrong sum")
-                builds.append(build)
-        cold, warm = builds
-        hits, actions = tool.counts(warm.log)
-        print_row(
-            tool.name,
-            "mlb" if with_mlb else tool.own_cache,
-            f"{cold.seconds:.1f} s",
-            f"{warm.seconds:.1f} s",
-            f"{cold.seconds / warm.seconds:.1f}",
-            f"{hits} of {actions} ({hits / actions:.1%})",
-        )
+def cold_and_warm(bench: Bench, tool: Tool, with_mlb: bool, env: dict[str, str]) -> list[str]:
+    files = bench.size(200, 2)
+    with bench.folder() as work:
+        generate(work / "project", files)
+        builds = []
+        for weight in (1, 2):
+            write_unit(work / "project", 0, weight)
+            build = (
+                build_with_mlb(bench, tool, work, env) if with_mlb else build_alone(tool, work, env)
+            )
+            if int(run([build.program])) != files - 1 + weight:
+                raise Failure(f"{tool.name} built a program that prints the wrong sum")
+            builds.append(build)
+    cold, warm = builds
+    hits, actions = tool.counts(warm.log)
+    return [
+        tool.name,
+        "mlb" if with_mlb else tool.own_cache,
+        f"{cold.seconds:.1f} s",
+        f"{warm.seconds:.1f} s",
+        f"{cold.seconds / warm.seconds:.1f}",
+        f"{hits} of {actions} ({hits / actions:.1%})",
+    ]
 
 
-def provide_bazel(work: Path) -> None:
-    """Only Bazel goes on PATH, so that the prefix's other programs stay off it."""
-    prefix = work / "bazel-7.7.1"
-    link = prefix / "lent" / "bazel"
-    if not link.exists():
-        create = ["micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge"]
-        subprocess.run([*create, "--prefix", prefix, "bazel=7.7.1"], check=True, stdout=sys.stderr)
-        link.parent.mkdir()
-        link.symlink_to(prefix / "bin" / "bazel")
-    os.environ["PATH"] = f"{link.parent}:{os.environ['PATH']}"
-    os.environ["JAVA_HOME"] = str(prefix / "lib" / "jvm")
+def provide_bazel(bench: Bench) -> dict[str, str]:
+    lent = from_conda(bench.work, "bazel=7.7.1", "bazel").parent
+    return {"PATH": f"{lent}:{os.environ['PATH']}", "JAVA_HOME": str(lent.parent / "lib" / "jvm")}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mlb", type=Path, metavar="PATH", help="default: build it")
-    parser.add_argument("--files", type=int, default=200, metavar="N")
-    parser.add_argument("--only", choices=[tool.name for tool in TOOLS])
-    parser.add_argument("--work", type=Path, default=WORK)
-    arguments = parser.parse_args()
-    if arguments.files < 1:
-        parser.error("--files must be 1 or more")
-    for program in ("g++", "cmake", "ninja", "ccache", "micromamba"):
-        if not shutil.which(program):
-            sys.exit(f"the benchmark needs {program}; install it")
-
-    binary: Path = arguments.mlb or build_mlb()
-    work: Path = arguments.work.resolve()
-    work.mkdir(parents=True, exist_ok=True)
-    provide_bazel(work)
-    print_head("tool", "cache", "cold", "after the edit", "times faster", "actions from the cache")
+def compare(bench: Bench) -> None:
+    head = ["tool", "cache", "cold", "after the edit", "times faster", "actions from the cache"]
     for tool in TOOLS:
-        if arguments.only in (None, tool.name):
-            compare(binary, tool, arguments.files, work)
+        if not bench.wants(tool.name):
+            continue
+        bench.record.notes.pop(tool.name, None)
+        if remedy := lacking(*(program for program in tool.programs if program != "bazel")):
+            bench.record.notes[tool.name] = f"{tool.name} is **missing**: {remedy}"
+            continue
+        env = provide_bazel(bench) if tool.name == "bazel" else {"PATH": os.environ["PATH"]}
+        ways = [True] if bench.peers == "none" else [True, False]
+        lines = [cold_and_warm(bench, tool, with_mlb, env) for with_mlb in ways]
+        bench.record.tables[tool.name] = [head, *lines]
 
 
-if __name__ == "__main__":
-    main()
+SUITE = Suite(
+    "A one-file edit on a fresh runner", compare, [tool.name for tool in TOOLS], 3, provide_bazel
+)

@@ -1,16 +1,14 @@
-#!/usr/bin/env python3
 """Counts what mlb asks of a remote: requests, and the bytes that a late version costs.
 
 The counts are the same on every kind of remote, so a folder stands for all.
 """
 
-import argparse
 import random
-import shutil
-import tempfile
 from pathlib import Path
 
-from harness import WORK, Command, build_mlb, measure, megabytes, print_head, print_row
+from bench import Bench, Suite, remove
+from payloads import write_noise_files
+from report import megabytes
 
 RECIPE = """
 [params]
@@ -30,51 +28,41 @@ LINK = """
 inputs = ["s{1}"]
 run = 'echo building; date +%N > $out/f'
 """
-STEPS = 50
-OTHER_RESULTS = 100_000
 
 
 class Bed:
-    def __init__(self, binary: Path, work: Path) -> None:
-        self.binary = binary
-        self.work = work
-        links = "".join(LINK.format(step, step - 1) for step in range(1, STEPS))
-        (work / "mlb.toml").write_text(RECIPE + links)
+    def __init__(self, bench: Bench) -> None:
+        self.bench = bench
+        self.work = bench.scratch
+        self.steps = bench.size(50, 3)
+        links = "".join(LINK.format(step, step - 1) for step in range(1, self.steps))
+        (self.work / "mlb.toml").write_text(RECIPE + links)
 
     def mlb(self, store: str, remote: str, *arguments: str) -> dict[str, int]:
-        places: Command = ["--store", self.work / store, "--remote", self.work / remote]
-        reply = measure([self.binary, *arguments, "-f", self.work, "--json", *places]).reply()
+        call = [*arguments, "--remote", str(self.work / remote)]
+        reply = self.bench.mlb(self.work, self.work / store, *call).reply()
         transfer: dict[str, int] = reply["transfer"]
         return transfer
 
     def drop(self, *folders: str) -> None:
-        for folder in folders:
-            shutil.rmtree(self.work / folder)
+        remove(*(self.work / folder for folder in folders))
 
 
-def write_files(folder: Path, names: list[int], size: int, noise: random.Random) -> None:
-    """The bytes do not compress, which takes the most requests for each gigabyte."""
-    for name in names:
-        path = folder / str(name % 100) / str(name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(noise.randbytes(size))
-
-
-def crowd(remote: Path, noise: random.Random) -> None:
+def crowd(remote: Path, count: int, noise: random.Random) -> None:
     """Other results, as objects under their names: only `gc`, `verify` and `stats` open them."""
-    for _ in range(OTHER_RESULTS):
+    for _ in range(count):
         name = noise.randbytes(32).hex()
         path = remote / "v1" / "results" / name[:2] / f"{name}.any"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
 
 
-def count_requests(bed: Bed, remote: str, payload: Path) -> dict[str, int]:
-    tree, chain = ["tree", "-p", f"payload={payload}"], f"s{STEPS - 1}"
+def count_requests(bed: Bed, remote: str, payload: Path, size: str) -> dict[str, int]:
+    tree, chain = ["tree", "-p", f"payload={payload}"], f"s{bed.steps - 1}"
     runs = {
-        "cold push of 1 GB in 20,000 files": ("builder", ["realise", *tree, "--push"]),
+        f"cold push of {size}": ("builder", ["realise", *tree, "--push"]),
         "cold pull of it": ("puller", ["realise", *tree, "--no-build"]),
-        f"cold push of {STEPS} small results": ("builder", ["realise", chain, "--push"]),
+        f"cold push of {bed.steps} small results": ("builder", ["realise", chain, "--push"]),
         "cold pull of them": ("puller", ["cache", "pull", chain]),
         "warm run of them in an empty store": ("runner", ["realise", chain, "--no-download"]),
         "warm run in their own store, with `--push`": ("builder", ["realise", chain, "--push"]),
@@ -86,40 +74,40 @@ def count_requests(bed: Bed, remote: str, payload: Path) -> dict[str, int]:
     return counts
 
 
-def versions(bed: Bed, noise: random.Random) -> None:
-    files, size, payload = 1000, 100_000, bed.work / "versions"
-    write_files(payload, list(range(files)), size, noise)
-    print_head("version", "a cold pull reads", "a fresh push writes", "ratio", "pushed so far")
+def requests(bed: Bed, noise: random.Random) -> list[list[str]]:
+    files, others = bed.bench.size(20_000, 20), bed.bench.size(100_000, 100)
+    payload, size = bed.work / "payload", f"{files * 50_000 / 1e9:g} GB in {files:,} files"
+    write_noise_files(payload, range(files), 50_000, noise)
+    crowd(bed.work / "crowded", others, noise)
+    empty, crowded = (count_requests(bed, remote, payload, size) for remote in ("empty", "crowded"))
+    head = ["work", "requests", f"beside {others:,} other results"]
+    return [head, *([name, str(count), str(crowded[name])] for name, count in empty.items())]
+
+
+def versions(bed: Bed, noise: random.Random) -> list[list[str]]:
+    files, size, payload = bed.bench.size(1000, 50), 100_000, bed.work / "versions"
+    shown = (2, 3) if bed.bench.smoke else (10, 25, 50, 100)
+    write_noise_files(payload, range(files), size, noise)
+    table = [["version", "a cold pull reads", "a fresh push writes", "ratio", "pushed so far"]]
     pushed = 0
-    for version in range(1, 101):
-        write_files(payload, noise.sample(range(files), files // 50), size, noise)
+    for version in range(1, shown[-1] + 1):
+        write_noise_files(payload, noise.sample(range(files), files // 50), size, noise)
         call = ["realise", "tree", "-p", f"payload={payload}", "-p", f"version={version}"]
         pushed += bed.mlb("builder", "nightly", *call, "--push")["bytes_up"]
-        if version in (10, 25, 50, 100):
+        if version in shown:
             read = bed.mlb("puller", "nightly", *call, "--no-build")["bytes_down"]
             fresh = bed.mlb("builder", "fresh", *call, "--push")["bytes_up"]
             sizes = megabytes(read), megabytes(fresh)
-            print_row(version, *sizes, f"{read / fresh:.2f}", megabytes(pushed))
+            table.append([str(version), *sizes, f"{read / fresh:.2f}", megabytes(pushed)])
             bed.drop("puller", "fresh")
+    return table
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", type=Path, default=WORK)
-    work: Path = parser.parse_args().work.resolve()
-    work.mkdir(parents=True, exist_ok=True)
-    noise = random.Random(1)
-    with tempfile.TemporaryDirectory(dir=work) as folder:
-        bed = Bed(build_mlb(), Path(folder))
-        payload = bed.work / "payload"
-        write_files(payload, list(range(20_000)), 50_000, noise)
-        crowd(bed.work / "crowded", noise)
-        empty, crowded = (count_requests(bed, remote, payload) for remote in ("empty", "crowded"))
-        print_head("work", "requests", f"beside {OTHER_RESULTS:,} other results")
-        for name, count in empty.items():
-            print_row(name, count, crowded[name])
-        versions(bed, noise)
+def tabulate(bench: Bench) -> None:
+    bed, noise = Bed(bench), random.Random(1)
+    for row, table in ("requests", requests), ("versions", versions):
+        if bench.wants(row):
+            bench.record.tables[row] = table(bed, noise)
 
 
-if __name__ == "__main__":
-    main()
+SUITE = Suite("What a remote is asked", tabulate, ["requests", "versions"], 6)

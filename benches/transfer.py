@@ -1,131 +1,126 @@
-#!/usr/bin/env python3
-"""Moves two versions of an unpacked wheel through mlb and through tar with zstd, in turns.
+"""Takes a tree into a store, and moves it and its next version through a folder."""
 
-Every timing ends with `sync`, and every tree that mlb pulls is compared with the original.
-"""
-
-import argparse
-import shutil
-import statistics
-import subprocess
-import sys
-import tempfile
-import zipfile
-from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
-from harness import WORK, Command, Sample, build_mlb, measure, megabytes, print_head, print_row
+import payloads
+from bench import Bench, Suite, in_turn, remove
+from checks import expect_same_tree, output_of
+from harness import measure, run
+from movers import Casync, Mlb, Mover, Nix, Restic, TarPigz, TarZstd
+from programs import lacking
+from results import MLB
 
-# The step reads the payload through `host_paths`, so a store that pulls it has no local copy.
-RECIPE = """
-[params]
-payload = {}
-
-[source.files]
-path = "${{ payload }}"
-
-[step.tree]
-host_paths = ["${{ payload }}"]
-env = { PAYLOAD = "${{ payload }}" }
-run = 'cp -R "$PAYLOAD"/. "$out"'
-"""
-
-
-def unpacked_wheel(requirement: str, payloads: Path) -> Path:
-    folder = payloads / requirement.replace("==", "-")
-    if not folder.exists():
-        with tempfile.TemporaryDirectory(dir=payloads) as download:
-            pip = [
-                sys.executable,
-                "-m",
-                "pip",
-                "download",
-                "-q",
-                "--no-deps",
-                "--only-binary=:all:",
-            ]
-            subprocess.run([*pip, "-d", download, requirement], check=True)
-            with zipfile.ZipFile(next(Path(download).glob("*.whl"))) as wheel:
-                wheel.extractall(Path(download, "tree"))
-            Path(download, "tree").rename(folder)
-    return folder
+CP = "cp -a"
+INTAKE = {
+    "snapshot": "take a `path` source into the store",
+    "capture": "take a step's output into the store, from its script's end",
+    "step": "that whole step, with its script's `cp -R`",
+}
+MOVES = {
+    "push": "first push",
+    "pull": "pull into an empty store",
+    "push-next": "push the next version, from a new store",
+    "pull-next": "pull the next version, with the old one here",
+}
 
 
-class Round:
-    def __init__(self, binary: Path, work: Path) -> None:
-        self.binary = binary
-        self.work = work
-        (work / "mlb.toml").write_text(RECIPE)
-
-    def mlb(self, store: str, payload: Path, *arguments: str) -> Sample:
-        options: Command = ["-f", self.work, "--store", self.work / store, "--json"]
-        sample = measure([self.binary, *arguments, *options, "-p", f"payload={payload}"])
-        transfer = sample.reply()["transfer"]
-        sample.moved_bytes = transfer["bytes_up"] + transfer["bytes_down"]
-        return sample
-
-    def ingest(self, payload: Path) -> tuple[Sample, Sample]:
-        ours = self.mlb("ingested", payload, "realise", "files")
-        return ours, measure(["cp", "-a", payload, self.work / "copied"])
-
-    def push(self, payload: Path) -> tuple[Sample, Sample]:
-        """Each version is built in a new store, which knows the remote only by asking it."""
-        store = f"builder-{payload.name}"
-        self.mlb(store, payload, "realise", "tree")
-        ours = self.mlb(store, payload, "cache", "push", "--remote", str(self.work / "remote"))
-        archive = self.work / f"{payload.name}.tar.zst"
-        peer = measure(["tar", "-I", "zstd -T0", "-cf", archive, "-C", payload, "."])
-        peer.moved_bytes = archive.stat().st_size
-        return ours, peer
-
-    def pull(self, payload: Path) -> tuple[Sample, Sample]:
-        remote = str(self.work / "remote")
-        ours = self.mlb("puller", payload, "realise", "--no-build", "--remote", remote)
-        step = ours.reply()["steps"][0]
-        subprocess.run(["diff", "-rq", "--no-dereference", payload, step["path"]], check=True)
-        archive = self.work / f"{payload.name}.tar.zst"
-        folder = self.work / f"untarred-{payload.name}"
-        folder.mkdir()
-        peer = measure(["tar", "-I", "zstd -T0", "-xf", archive, "-C", folder])
-        peer.moved_bytes = archive.stat().st_size
-        return ours, peer
+def version(bench: Bench, name: str, number: int) -> Path:
+    home = bench.work / "payloads"
+    return payloads.tiny(home, number) if bench.smoke else payloads.real(home, name, number)
 
 
-def print_table(results: dict[str, list[tuple[Sample, Sample]]]) -> None:
-    print_head("work", "mlb", "peer", "ratio", "mlb moved", "peer moved", "mlb's peak memory")
-    for work, pairs in results.items():
-        ours, peer = (statistics.median(pair[side].seconds for pair in pairs) for side in (0, 1))
-        moved = [megabytes(max(pair[side].moved_bytes for pair in pairs)) for side in (0, 1)]
-        peak = megabytes(max(pair[0].peak_bytes for pair in pairs))
-        times = [f"{ours:.2f} s", f"{peer:.2f} s", f"{ours / peer:.2f}"]
-        print_row(work, *times, *moved, peak)
+def warm(payload: Path) -> None:
+    """Else the first contender would read from the disk, and the others from memory."""
+    run(["sh", "-c", 'find "$0" -type f -exec cat {} + >/dev/null', payload])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--old", default="torch==2.5.0", metavar="REQUIREMENT")
-    parser.add_argument("--new", default="torch==2.5.1", metavar="REQUIREMENT")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--work", type=Path, default=WORK)
-    arguments = parser.parse_args()
-    if not shutil.which("zstd"):
-        sys.exit("the peer needs zstd; install it")
-
-    binary = build_mlb()
-    work: Path = arguments.work.resolve()
-    work.mkdir(parents=True, exist_ok=True)
-    old, new = (unpacked_wheel(name, work) for name in (arguments.old, arguments.new))
-    results: dict[str, list[tuple[Sample, Sample]]] = defaultdict(list)
-    for _ in range(arguments.rounds):
-        with tempfile.TemporaryDirectory(dir=work) as folder:
-            turn = Round(binary, Path(folder))
-            results["take a source into the store (peer: `cp -a`)"].append(turn.ingest(old))
-            results["first push"].append(turn.push(old))
-            results["pull into an empty store"].append(turn.pull(old))
-            results["push the next version, from a new store"].append(turn.push(new))
-            results["pull the next version, with the old one here"].append(turn.pull(new))
-    print_table(results)
+def needs(bench: Bench, mover: Mover, row: str) -> bool:
+    """Whether the row was picked, or one that rests on it."""
+    later = {"push": ["pull"], "push-next": ["pull-next"]}.get(row, [])
+    if mover.incremental:
+        later += {"push": list(MOVES), "pull": ["pull-next"]}.get(row, [])
+    return any(map(bench.wants, [row, *later]))
 
 
-if __name__ == "__main__":
-    main()
+def take_in(bench: Bench, mlb: Mlb, payload: Path) -> None:
+    if bench.wants("snapshot"):
+        sample = mlb.snapshot(payload)
+        expect_same_tree(payload, output_of(sample))
+        bench.add("snapshot", MLB, sample)
+        mlb.drop_snapshot()
+    if bench.wants("capture") or bench.wants("step"):
+        whole, capture = mlb.build(payload)
+        bench.add("capture", MLB, capture)
+        bench.add("step", MLB, whole)
+
+
+def copy(bench: Bench, payload: Path) -> None:
+    if bench.admits(CP, list(INTAKE), ""):
+        with bench.folder() as folder:
+            sample = measure(["cp", "-a", payload, folder / "copy"])
+        for row in INTAKE:
+            bench.add(row, CP, sample)
+
+
+def move(bench: Bench, movers: Sequence[Mover], old: Path, new: Path) -> None:
+    for row in MOVES:
+        payload = new if row.endswith("next") else old
+        for mover in movers:
+            if not needs(bench, mover, row):
+                continue
+            if row.startswith("push"):
+                warm(payload)
+                sample = mover.push(payload)
+            else:
+                sample, tree = mover.pull(payload)
+                expect_same_tree(payload, tree)
+                if not mover.incremental:
+                    remove(tree)
+            bench.add(row, mover.name, sample)
+
+
+def compare(bench: Bench, name: str, others: Sequence[type[Mover]]) -> None:
+    old, new = version(bench, name, 0), version(bench, name, 1)
+    for rows, peer in (INTAKE, CP), (MOVES, TarZstd.name):
+        for row, title in rows.items():
+            bench.declare(row, title, peer)
+    with_tar = bench.admits(TarZstd.name, list(MOVES), lacking(*TarZstd.programs))
+    for turn in range(bench.turns):
+        with bench.folder() as folder:
+            mlb = Mlb(bench, folder / "mlb")
+            warm(old)
+            for contender in in_turn([MLB, CP], turn):
+                if contender == MLB:
+                    take_in(bench, mlb, old)
+                else:
+                    copy(bench, old)
+            movers = [mlb, TarZstd(bench, folder / "tar")] if with_tar else [mlb]
+            move(bench, in_turn(movers, turn), old, new)
+    for kind in others:
+        intake = ["snapshot", "capture"] if kind is Nix else []
+        if bench.admits(kind.name, [*intake, *MOVES], lacking(*kind.programs)):
+            with bench.folder() as folder:
+                mover = kind(bench, folder)
+                if isinstance(mover, Nix) and any(map(bench.wants, intake)):
+                    warm(old)
+                    sample = mover.add(old)
+                    for row in intake:
+                        bench.add(row, mover.name, sample)
+                move(bench, [mover], old, new)
+
+
+def suite(name: str, title: str, gigabytes: int, *others: type[Mover]) -> Suite:
+    return Suite(
+        title,
+        lambda bench: compare(bench, name, others),
+        [*INTAKE, *MOVES],
+        gigabytes,
+        lambda bench: [version(bench, name, number) for number in (0, 1)],
+    )
+
+
+TORCH = suite("torch", "torch 2.5.0, then 2.5.1, unpacked", 9, Nix, Restic, Casync, TarPigz)
+TENSORFLOW = suite("tensorflow", "tensorflow-cpu 2.18.0, then 2.18.1, unpacked", 5)
+WHEELS = suite("wheels", "The two torch wheels, zipped", 7)
+CONDA = suite("conda", "A conda env, then one with newer numpy, scipy and scikit-learn", 5)
