@@ -60,6 +60,12 @@ pub(crate) enum Command {
         #[command(flatten)]
         recipe: RecipeArgs,
     },
+    /// Write an mlb.toml from pyproject.toml, setup.py, requirements.txt, environment.yml or a Dockerfile
+    Init {
+        /// The project's folder
+        #[arg(value_name = "DIR", default_value = ".")]
+        folder: PathBuf,
+    },
 }
 
 #[derive(Debug, Subcommand)]

@@ -34,7 +34,9 @@ pub use image::layer::{Layering, is_tar};
 pub use image::manifest::architecture;
 pub use image::{ImageAddress, ImageConfig, ImageSource, Reference};
 pub use lock::{Entry, Lock, LockFile};
-pub use packages::{Ecosystem, List, PackageSource, PythonVersion};
+pub use packages::{
+    Ecosystem, Environment, List, PackageSource, PythonVersion, RequirementLine, package_name,
+};
 pub use path::{PathRules, PathSource, Rules};
 pub use pin::{Identity, Pin, Spec};
 pub use sha256::Sha256;

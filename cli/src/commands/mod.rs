@@ -1,4 +1,5 @@
 mod export;
+mod init;
 mod inspect;
 mod key;
 mod log;
@@ -28,5 +29,6 @@ pub(crate) fn run(args: &Args, reply: &mut Reply) -> Result<(), Problem> {
         Command::Cache(Cache::Evict(targets)) => tidy::evict(args, targets, reply),
         Command::Key(KeyCommand::Generate { file }) => key::generate(args, file, reply),
         Command::Log { target, recipe } => log::log(args, target, recipe, reply),
+        Command::Init { folder } => init::init(folder, reply),
     }
 }

@@ -4,7 +4,7 @@ use crate::machines::Machine;
 use crate::servers::{Minio, Web};
 use crate::support::{World, callers_tool, has};
 
-const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures");
+pub(crate) const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures");
 
 fn with_fixture(name: &str) -> World {
     into(World::new(""), name)
@@ -22,7 +22,7 @@ fn into(mut world: World, fixture: &str) -> World {
     world
 }
 
-fn has_venv(world: &World) -> bool {
+pub(crate) fn has_venv(world: &World) -> bool {
     let tried = world.command("python3").args(["-c", "import ensurepip"]).status();
     let has_venv = tried.is_ok_and(|status| status.success());
     if !has_venv {

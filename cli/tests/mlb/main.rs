@@ -15,6 +15,7 @@ mod git;
 mod gpus;
 mod image_sources;
 mod image_steps;
+mod init;
 mod keys;
 mod lock;
 mod machines;

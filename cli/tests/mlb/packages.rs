@@ -196,7 +196,7 @@ fn a_pylock_needs_no_resolver() {
 }
 
 /// Writes a channel of packages given as `name-version[:dependency]`.
-fn channel(world: &World, packages: &[&str]) {
+pub(crate) fn channel(world: &World, packages: &[&str]) {
     let mut records = serde_json::Map::new();
     for package in packages {
         let (stem, depends) = package
@@ -221,7 +221,7 @@ fn channel(world: &World, packages: &[&str]) {
     );
 }
 
-fn serve_channels(world: &mut World) -> Web {
+pub(crate) fn serve_channels(world: &mut World) -> Web {
     // A solver that missed the alias gets no further than this.
     world.set("https_proxy", format!("http://127.0.0.1:{}", free_port()));
     let web = Web::of_folder(world.path("../channels"));

@@ -9,11 +9,11 @@ use crate::{Error, Sha256};
 const MAX_YAML: usize = 1 << 20;
 
 #[derive(Debug, Default)]
-pub(super) struct Environment {
-    pub(super) specs: Vec<String>,
+pub struct Environment {
+    pub specs: Vec<String>,
     /// Empty for those of the user's settings.
-    pub(super) channels: Vec<String>,
-    pub(super) pip: Vec<String>,
+    pub channels: Vec<String>,
+    pub pip: Vec<String>,
 }
 
 fn without_comments<'a>(lines: impl Iterator<Item = &'a str>) -> impl Iterator<Item = &'a str> {
@@ -27,7 +27,7 @@ impl Environment {
         Self { specs: without_comments(lines).map(str::to_owned).collect(), ..Self::default() }
     }
 
-    pub(super) fn from_yaml(text: &str) -> Result<Self> {
+    pub fn from_yaml(text: &str) -> Result<Self> {
         let invalid = |why: &str| {
             Error::new(
                 format!("it is not an environment.yml that mlb can read: {why}"),

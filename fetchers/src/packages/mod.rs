@@ -15,7 +15,8 @@ use std::path::{Path, PathBuf};
 
 use mlb_store::{Checkout, FileId, TreeId, redact};
 
-use self::environment::Environment;
+pub use self::environment::Environment;
+pub use self::requirements::RequirementLine;
 use self::requirements::Requirements;
 use self::shelf::{Located, Shelf};
 pub use self::target::PythonVersion;
@@ -72,6 +73,11 @@ pub(crate) fn of(identity: &Identity) -> &[Package] {
 pub(crate) fn is_file_name(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-+!".contains(c))
+}
+
+/// The project that a requirement or a conda spec begins with, in a form that can be compared.
+pub fn package_name(line: &str) -> String {
+    normal_name(line.split(|c| !is_in_name(c)).next().unwrap_or_default())
 }
 
 fn is_in_name(character: char) -> bool {

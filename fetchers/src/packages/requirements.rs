@@ -69,6 +69,34 @@ fn option(line: &str) -> (&str, &str) {
     (name, value.trim().trim_matches(['"', '\'']))
 }
 
+/// What a line of a requirements file is to a `pypi` source.
+#[derive(Debug)]
+pub enum RequirementLine {
+    /// The file that `-r` names.
+    Include(String),
+    /// The file that `-c` names.
+    Constraints(String),
+    Taken(String),
+    /// Only pip itself can install it. It comes without any `-e`.
+    Refused(String),
+}
+
+impl RequirementLine {
+    pub fn all_in(text: &str) -> Vec<Self> {
+        let classify = |line: String| match option(&line) {
+            ("--requirement" | "--constraint", url) if url.contains("://") => Self::Refused(line),
+            ("--requirement", file) => Self::Include(file.into()),
+            ("--constraint", file) => Self::Constraints(file.into()),
+            ("--editable", code) => Self::Refused(code.into()),
+            _ if line.starts_with('-') || as_wheel(&line, Path::new("/")).is_some() => {
+                Self::Taken(line)
+            }
+            _ => Self::Refused(line),
+        };
+        logical_lines(text).into_iter().map(classify).collect()
+    }
+}
+
 impl Requirements {
     pub(super) fn parse(
         text: &str,

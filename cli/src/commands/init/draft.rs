@@ -1,0 +1,51 @@
+//! The text of a recipe. What comes from the user's files enters it only as a quoted value.
+
+const WIDTH: usize = 100;
+
+#[derive(Default)]
+pub(super) struct Draft {
+    pub(super) text: String,
+}
+
+/// A TOML string in which nothing is an expression.
+fn quoted(text: &str) -> String {
+    toml::Value::from(text.replace("${{", "${{ '${{' }}")).to_string()
+}
+
+impl Draft {
+    pub(super) fn line(&mut self, line: &str) -> &mut Self {
+        self.text.extend([line, "\n"]);
+        self
+    }
+
+    pub(super) fn comment(&mut self, comment: &'static str) -> &mut Self {
+        self.text.extend(comment.lines().map(|line| format!("# {}\n", line.trim_start())));
+        self
+    }
+
+    pub(super) fn section(&mut self, kind: &str, name: &str, comment: &'static str) -> &mut Self {
+        self.line("").comment(comment).line(&format!("[{kind}.{name}]"))
+    }
+
+    pub(super) fn value(&mut self, key: &str, text: &str) -> &mut Self {
+        self.line(&format!("{key} = {}", quoted(text)))
+    }
+
+    /// An empty list is left out.
+    pub(super) fn list(&mut self, key: &str, items: &[impl AsRef<str>]) -> &mut Self {
+        let items: Vec<_> = items.iter().map(|item| quoted(item.as_ref())).collect();
+        let on_one_line = format!("{key} = [{}]", items.join(", "));
+        match on_one_line.len() {
+            _ if items.is_empty() => self,
+            ..=WIDTH => self.line(&on_one_line),
+            _ => self.line(&format!("{key} = [\n    {},\n]", items.join(",\n    "))),
+        }
+    }
+
+    pub(super) fn run(&mut self, script: &str) -> &mut Self {
+        match script.contains(['\n', '\'']) {
+            true => self.line(&format!("run = '''\n{script}\n'''")),
+            false => self.line(&format!("run = '{script}'")),
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! `mlb init`: reads a project's files, and writes a recipe that builds it.
+
+mod compilers;
+mod conda;
+mod draft;
+mod needs;
+mod package;
+mod python;
+mod recipe;
+mod setuptools;
+mod steps;
+mod survey;
+
+use std::io::Write;
+use std::path::Path;
+
+use mlb_core::{Recipe, RecipeFile};
+
+use self::survey::Survey;
+use crate::json::Reply;
+use crate::problem::Problem;
+use crate::terminal::say;
+
+pub(super) fn init(folder: &Path, reply: &mut Reply) -> Result<(), Problem> {
+    let path = folder.join("mlb.toml");
+    let path = path.strip_prefix(".").unwrap_or(&path);
+    if path.symlink_metadata().is_ok() {
+        return Err(Problem::in_call(format!(
+            "{} exists, and mlb init never overwrites it; edit it, or move it away to start again",
+            path.display()
+        )));
+    }
+    let cannot_write =
+        |error| Problem::in_call(format!("{error}; name a folder that you can write to"));
+    fs_err::create_dir_all(folder).map_err(cannot_write)?;
+
+    let mut survey = Survey::new(folder);
+    let recipe::Written { text, targets } = recipe::write(&mut survey)?;
+    let file = RecipeFile { path: path.to_owned(), text };
+    Recipe::parse(&file).map_err(|mistake| Problem::in_recipe(mistake, &file))?;
+    let mut created = fs_err::File::create_new(path).map_err(cannot_write)?;
+    created.write_all(file.text.as_bytes()).inspect_err(|_| {
+        // Half a recipe would be in the way of the next attempt.
+        let _ = fs_err::remove_file(path);
+    })?;
+
+    match survey.found.is_empty() {
+        true => say("found no Python project, environment.yml or Dockerfile, so this is a starter"),
+        false => say(format_args!("found {}", survey.found.join(", "))),
+    }
+    for note in &survey.notes {
+        say(format_args!("note: {note}"));
+    }
+    say(format_args!("wrote {}; next:", path.display()));
+    if folder != Path::new(".") {
+        say(format_args!("  cd {}", shell_word(folder)));
+    }
+    for (arguments, effect) in targets {
+        say(format_args!("  {:<27} # {effect}", format!("mlb realise {arguments}")));
+    }
+    reply.set("recipe", std::path::absolute(path)?.to_string_lossy());
+    reply.set("found", survey.found);
+    reply.set("notes", survey.notes);
+    Ok(())
+}
+
+fn shell_word(folder: &Path) -> String {
+    let text = folder.to_string_lossy();
+    let text = if text.starts_with('-') { format!("./{text}") } else { text.into_owned() };
+    match text.chars().all(|c| c.is_alphanumeric() || "/._-+".contains(c)) {
+        true => text,
+        false => format!("'{}'", text.replace('\'', r"'\''")),
+    }
+}

@@ -1,0 +1,70 @@
+//! What a project's Python files ask for, taken together.
+
+use super::conda::Conda;
+use super::needs::Needs;
+use super::package::{Package, Wheel};
+use super::survey::Survey;
+use crate::problem::Problem;
+
+const REQUIREMENTS: &str = "requirements.txt";
+
+pub(super) struct PythonProject {
+    /// Without it, the environment is a venv.
+    pub(super) conda: Option<Conda>,
+    /// That of the conda environment, if pip is to install anything there.
+    pub(super) python: Option<String>,
+    pub(super) needs: Needs,
+    /// With what building it needs.
+    pub(super) wheel: Option<(Wheel, Needs)>,
+    /// `needs` has all that the wheel depends on.
+    pub(super) knows_dependencies: bool,
+}
+
+impl PythonProject {
+    pub(super) fn find(
+        survey: &mut Survey,
+        package: Option<Package>,
+    ) -> Result<Option<Self>, Problem> {
+        let mut conda = Conda::find(survey)?;
+        let listed = match &conda {
+            Some(conda) => conda.environment.pip.clone(),
+            None => Vec::from_iter(survey.find(&[REQUIREMENTS]).map(|file| format!("-r {file}"))),
+        };
+        if survey.found.is_empty() {
+            return Ok(None);
+        }
+        let mut needs = Needs::of_lines(survey, &listed)?;
+        let is_for_pip = |line: &&str| conda.as_ref().is_none_or(|conda| !conda.provides(line));
+        let (dependencies, wheel) = package
+            .map_or((Some(Vec::new()), None), |package| (package.dependencies, package.wheel));
+        let knows_dependencies = dependencies.is_some();
+        let further = dependencies.iter().flatten().map(String::as_str).filter(is_for_pip);
+        let further: Vec<_> = further.filter(|_| !needs.has_hashes).map(String::from).collect();
+        needs.add(Needs::of_lines(survey, &further)?);
+        if !knows_dependencies && wheel.is_none() && listed.is_empty() {
+            survey.note("the dependencies in pyproject.toml are not a plain list, so `env` lacks them; export them to requirements.txt, remove mlb.toml and run mlb init again");
+        }
+        let with_needs = |wheel: Wheel| -> Result<_, Problem> {
+            let imports = wheel.imports.iter().copied().filter(is_for_pip);
+            let imports = imports.filter(|name| !needs.names(name)).map(String::from);
+            let requires: Vec<_> = wheel.requires.iter().cloned().chain(imports).collect();
+            Ok((wheel, Needs::of_lines(survey, &requires)?))
+        };
+        let wheel = wheel.map(with_needs).transpose()?;
+
+        let mut python = None;
+        if let Some(conda) = &mut conda {
+            let mut lines = listed.iter().chain(&further);
+            if survey.has(REQUIREMENTS) && !lines.any(|line| line.contains(REQUIREMENTS)) {
+                survey.note(format_args!(
+                    "{REQUIREMENTS} is left out, as {} does not name it",
+                    conda.file
+                ));
+            }
+            if wheel.is_some() || !needs.pinned.is_empty() || !needs.unpinned.is_empty() {
+                python = Some(conda.fix_python(survey));
+            }
+        }
+        Ok(Some(Self { conda, python, needs, wheel, knows_dependencies }))
+    }
+}

@@ -1,0 +1,76 @@
+//! The outline of a recipe: its parts, and what a bare `mlb realise` builds.
+
+use super::draft::Draft;
+use super::package::Package;
+use super::python::PythonProject;
+use super::survey::Survey;
+use crate::problem::Problem;
+
+const INTRODUCTION: &str = "\
+    A source is a folder of files from outside. A step runs a script in a sandbox, with no network,
+    and fills the folder $out; it sees its inputs as /mlb/NAME. Like a Docker layer, it is cached
+    until something that it sees has changed.";
+const STARTER: &str = r#"
+[params]
+who = "world"  # try `mlb realise -p who=you`
+
+# To give the step your files, uncomment this source and its `workdir`.
+# [source.code]
+# path = "."
+
+[step.hello]
+# workdir = "code"
+# tools = ["gcc", "python3"]  # the compilers and Pythons of this machine that the script uses
+env = { WHO = "${{ who }}" }
+run = 'echo "Hello, $WHO" > "$out/hello.txt"'"#;
+
+pub(super) struct Written {
+    pub(super) text: String,
+    /// Arguments for `mlb realise`, and what they give.
+    pub(super) targets: Vec<(&'static str, &'static str)>,
+}
+
+pub(super) fn write(survey: &mut Survey) -> Result<Written, Problem> {
+    let package = Package::find(survey)?;
+    let name = package.as_ref().and_then(|package| package.name.clone());
+    let python = PythonProject::find(survey, package)?;
+    let dockerfile = survey.find(&["Dockerfile", "Containerfile", "dockerfile"]);
+    let has_wheel = python.as_ref().is_some_and(|python| python.wheel.is_some());
+
+    let mut draft = Draft::default();
+    draft.comment(INTRODUCTION);
+    if let Some(name) = name.or_else(|| survey.folder_name()) {
+        draft.value("name", &name);
+    }
+    // A package's Dockerfile tends to be a helper, and an application's is the product.
+    let mut targets = match (&python, dockerfile) {
+        (None, None) => {
+            draft.line(STARTER);
+            vec![("", "runs its one step, and prints where the output is")]
+        }
+        (Some(_), None) => vec![("", "builds the environment, and prints where it is")],
+        (None, Some(_)) => vec![("", "builds the image")],
+        (Some(_), Some(_)) if has_wheel => {
+            draft.line(r#"default = ["env"]  # what a bare `mlb realise` builds"#);
+            vec![
+                ("", "builds the environment, and prints where it is"),
+                ("image", "builds the image"),
+            ]
+        }
+        (Some(_), Some(_)) => {
+            draft.line(r#"default = ["image"]  # what a bare `mlb realise` builds"#);
+            vec![("", "builds the image"), ("env", "builds the environment, without the image")]
+        }
+    };
+    targets.extend(has_wheel.then_some(("wheel -o wheels", "copies the wheel out")));
+    if let Some(python) = python {
+        python.write(&mut draft, survey);
+    }
+    if let Some(file) = dockerfile {
+        let comment =
+            "Each instruction is cached on its own, and no Docker is needed. For `docker load`:
+                       mlb export image --to docker-archive:image.tar:NAME:TAG";
+        draft.section("step", "image", comment).value("dockerfile", file);
+    }
+    Ok(Written { text: draft.text, targets })
+}

@@ -1,0 +1,116 @@
+//! A look at a project's folder, with what there is to tell the user about it.
+
+use std::fmt::Display;
+use std::io::Read;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use crate::problem::Problem;
+
+const MAX_SIZE: u64 = 8 << 20;
+
+pub(super) struct Survey {
+    pub(super) folder: PathBuf,
+    /// The files that the recipe is made from.
+    pub(super) found: Vec<&'static str>,
+    pub(super) notes: Vec<String>,
+}
+
+pub(super) struct TextFile {
+    pub(super) text: String,
+    /// If not, no source can name it.
+    pub(super) is_utf8: bool,
+    pub(super) has_bom: bool,
+}
+
+impl Survey {
+    pub(super) fn new(folder: &Path) -> Self {
+        Self { folder: folder.to_owned(), found: Vec::new(), notes: Vec::new() }
+    }
+
+    pub(super) fn has(&self, file: impl AsRef<Path>) -> bool {
+        self.folder.join(file).is_file()
+    }
+
+    /// The first of these that is there, which then counts as found.
+    pub(super) fn find(&mut self, files: &[&'static str]) -> Option<&'static str> {
+        let file = files.iter().copied().find(|file| self.has(file));
+        self.found.extend(file);
+        file
+    }
+
+    pub(super) fn note(&mut self, note: impl Display) {
+        let note = mlb_store::redact(&note.to_string());
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
+    }
+
+    pub(super) fn mistake_in(&self, file: impl AsRef<Path>, why: impl Display) -> Problem {
+        let path = self.folder.join(file);
+        let path = path.strip_prefix(".").unwrap_or(&path).display();
+        Problem::in_call(format!("cannot use {path}: {why}; correct that, and run mlb init again"))
+    }
+
+    pub(super) fn read(&self, file: impl AsRef<Path>) -> Result<TextFile, Problem> {
+        if !self.has(&file) {
+            return Err(self.mistake_in(file, "there is no such file"));
+        }
+        let mut bytes = Vec::new();
+        let opened = std::fs::File::open(self.folder.join(&file));
+        match opened.and_then(|opened| opened.take(MAX_SIZE + 1).read_to_end(&mut bytes)) {
+            Err(error) => Err(self.mistake_in(file, error)),
+            Ok(size) if size as u64 > MAX_SIZE => Err(self.mistake_in(file, "it is over 8 MiB")),
+            Ok(_) => Ok(decode(&bytes)),
+        }
+    }
+
+    /// Empty if there is no such file.
+    pub(super) fn text_of(&self, file: &str) -> Result<String, Problem> {
+        Ok(if self.has(file) { self.read(file)?.text } else { String::new() })
+    }
+
+    pub(super) fn folder_name(&self) -> Option<String> {
+        Some(self.folder.canonicalize().ok()?.file_name()?.to_string_lossy().into_owned())
+    }
+
+    /// The names of the venvs and conda environments at the top of the project.
+    pub(super) fn environments(&self) -> Vec<String> {
+        let entries = std::fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        let mut names: Vec<_> = entries
+            .filter(|entry| is_environment(&entry.path()))
+            .filter_map(|entry| entry.file_name().into_string().ok())
+            .collect();
+        names.sort();
+        names
+    }
+}
+
+pub(super) fn is_environment(folder: &Path) -> bool {
+    ["pyvenv.cfg", "conda-meta"].iter().any(|mark| folder.join(mark).exists())
+}
+
+pub(super) fn is_on_path(program: &str) -> bool {
+    let is_program =
+        |file: std::fs::Metadata| file.is_file() && file.permissions().mode() & 0o111 != 0;
+    std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+        .any(|folder| folder.join(program).metadata().is_ok_and(is_program))
+}
+
+/// PowerShell's `>` writes UTF-16, and pip reads that.
+fn decode(bytes: &[u8]) -> TextFile {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16_lossy(&units)
+    };
+    let text = match bytes {
+        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    };
+    TextFile {
+        is_utf8: text.as_bytes() == bytes,
+        has_bom: text.starts_with('\u{feff}'),
+        text: text.trim_start_matches('\u{feff}').replace("\r\n", "\n"),
+    }
+}
