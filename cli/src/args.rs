@@ -66,6 +66,8 @@ pub(crate) enum Command {
         #[arg(value_name = "DIR", default_value = ".")]
         folder: PathBuf,
     },
+    /// Print the JSON Schema of mlb.toml, for editors and linters
+    Schema,
 }
 
 #[derive(Debug, Subcommand)]

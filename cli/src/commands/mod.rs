@@ -4,6 +4,7 @@ mod inspect;
 mod key;
 mod log;
 mod realise;
+mod schema;
 mod serve;
 mod tidy;
 
@@ -30,5 +31,6 @@ pub(crate) fn run(args: &Args, reply: &mut Reply) -> Result<(), Problem> {
         Command::Key(KeyCommand::Generate { file }) => key::generate(args, file, reply),
         Command::Log { target, recipe } => log::log(args, target, recipe, reply),
         Command::Init { folder } => init::init(folder, reply),
+        Command::Schema => schema::schema(args, reply),
     }
 }

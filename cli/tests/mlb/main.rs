@@ -25,6 +25,7 @@ mod processes;
 mod recipes;
 mod remotes;
 mod sandbox;
+mod schema;
 mod servers;
 mod sources;
 mod store;

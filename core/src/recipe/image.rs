@@ -10,6 +10,8 @@ use super::value::{Table, Text, Value};
 use crate::dockerfile::words::Expander;
 use crate::mistake::{Checked, Mistake};
 
+pub(super) const CONFIG_KEYS: &[&str] = &["env", "user", "workdir", "entrypoint", "cmd", "labels"];
+
 /// What a step's `config` changes.
 #[derive(Clone, serde::Serialize)]
 pub(crate) struct ConfigSpec {
@@ -24,8 +26,7 @@ pub(crate) struct ConfigSpec {
 impl ConfigSpec {
     pub(super) fn read(value: &Value, reader: &mut Reader) -> Checked<Self> {
         let table = value.table()?;
-        table
-            .check_keys("config key", &["env", "user", "workdir", "entrypoint", "cmd", "labels"])?;
+        table.check_keys("config key", CONFIG_KEYS)?;
         let mut words = |key| {
             let list = table.get(key).map(|list| reader.texts(Some(list))).transpose()?;
             Ok(list.map(|list| list.into_iter().map(|word| word.text).collect()))

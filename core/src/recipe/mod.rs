@@ -6,6 +6,8 @@ mod of_dockerfile;
 pub(crate) mod order;
 pub(crate) mod param;
 pub(crate) mod reader;
+#[cfg(test)]
+mod schema_tests;
 pub(crate) mod sharing;
 pub(crate) mod source;
 pub(crate) mod step;
@@ -46,6 +48,7 @@ const KEYS: &[&str] = &[
     "require_sandbox",
     "cache",
 ];
+const CACHE_KEYS: &[&str] = &["max_size", "push", "path"];
 
 /// The text of a recipe, or of the user's configuration. The spans of [`Mistake`]s point into it.
 #[derive(Debug)]
@@ -308,7 +311,7 @@ impl Recipe {
             self.top.get("cache").map(Value::table).transpose()?.map_or(&[][..], Table::entries)
         {
             let table = value.table()?;
-            table.check_keys("cache key", &["max_size", "push", "path"])?;
+            table.check_keys("cache key", CACHE_KEYS)?;
             let max_size =
                 reader.parsed(table.get("max_size"), "a size", "\"20G\"", units::size)?;
             let is_private = reader.flag(table.get("push"))? == Some(false);

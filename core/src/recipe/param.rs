@@ -7,6 +7,8 @@ use super::template::{Scalar, Template, Variable};
 use super::value::{Kind, Text, Value};
 use crate::mistake::{Checked, Mistake};
 
+pub(super) const KEYS: &[&str] = &["default", "choices", "help"];
+
 #[derive(Debug)]
 pub(crate) struct Param {
     pub(crate) name: Text,
@@ -32,7 +34,7 @@ impl Param {
                 help: None,
             });
         };
-        table.check_keys("param key", &["default", "choices", "help"])?;
+        table.check_keys("param key", KEYS)?;
         Ok(Self {
             name: name.clone(),
             default: table.get("default").cloned(),

@@ -9,6 +9,8 @@ use super::units;
 use super::value::{Table, Value};
 use crate::mistake::{Checked, Mistake};
 
+pub(super) const REMOTE_KEYS: &[&str] = &["url", "push"];
+
 #[derive(Clone, Debug)]
 pub struct RemoteEntry {
     pub url: String,
@@ -29,7 +31,7 @@ impl Sharing {
         let mut sharing = Self { require_sandbox, ..Self::default() };
         for entry in top.get("remote").map(Value::list).transpose()?.unwrap_or_default() {
             let table = entry.table()?;
-            table.check_keys("remote key", &["url", "push"])?;
+            table.check_keys("remote key", REMOTE_KEYS)?;
             let url = table.get("url").ok_or_else(|| {
                 Mistake::new(
                     "this remote has no `url`",

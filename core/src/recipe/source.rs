@@ -9,7 +9,7 @@ use super::value::{Kind, Table, Text, Value};
 use crate::mistake::Checked;
 
 /// Each kind of source, with the keys that it takes.
-const KINDS: [&[&str]; 6] = [
+pub(super) const KINDS: [&[&str]; 6] = [
     &["path", "include", "exclude", "gitignore"],
     &["url", "sha256", "filename", "executable", "unpack", "strip", "lock"],
     &["git", "ref", "submodules", "lfs", "keep_git", "depth", "lock"],

@@ -20,7 +20,7 @@ pub(super) const SHARED_KEYS: &[&str] = &[
     "network", "pass_env", "secrets", "timeout", "retries", "cpus", "memory", "gpus", "cache",
     "caches",
 ];
-const SCRIPT_KEYS: &[&str] = &[
+pub(super) const SCRIPT_KEYS: &[&str] = &[
     "run",
     "inputs",
     "extends",
@@ -36,7 +36,7 @@ const SCRIPT_KEYS: &[&str] = &[
     "host_paths",
     "host_packages",
 ];
-const DOCKERFILE_KEYS: &[&str] = &["context", "args", "stage", "bases", "inputs"];
+pub(super) const DOCKERFILE_KEYS: &[&str] = &["context", "args", "stage", "bases", "inputs"];
 const SET_BY_MLB: [&str; 3] = ["out", "MLB_CPUS", "MLB_MEMORY"];
 
 pub(super) fn check_keys(table: &Table) -> Checked<()> {

@@ -1,0 +1,39 @@
+//! Keeps `docs/mlb.schema.json` in step with the parser.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use super::{CACHE_KEYS, KEYS, image, param, sharing, source, step};
+
+#[test]
+fn the_schema_describes_exactly_the_keys_that_the_parser_takes() {
+    let schema: Value =
+        serde_json::from_str(include_str!("../../../docs/mlb.schema.json")).unwrap();
+    let check = |table: &Value, keys: &[&str]| {
+        let properties = table["properties"].as_object().unwrap();
+        let named: BTreeSet<_> = properties.keys().map(String::as_str).collect();
+        assert_eq!(named, keys.iter().copied().collect());
+        assert_eq!(table["additionalProperties"], false, "{keys:?}");
+        for (key, property) in properties {
+            let target = property["$ref"].as_str().and_then(|path| schema.pointer(&path[1..]));
+            let description = target.unwrap_or(property)["description"].as_str();
+            assert!(description.is_some_and(|text| text.lines().count() == 1), "{key}");
+        }
+    };
+    let tables = &schema["definitions"];
+    check(&schema, KEYS);
+    check(&tables["param"], param::KEYS);
+    check(&tables["remote"], sharing::REMOTE_KEYS);
+    check(&tables["cache"], CACHE_KEYS);
+    check(&tables["config"], image::CONFIG_KEYS);
+    check(&tables["script_step"], &[step::SCRIPT_KEYS, step::SHARED_KEYS].concat());
+    check(
+        &tables["dockerfile_step"],
+        &[step::DOCKERFILE_KEYS, step::SHARED_KEYS, &["dockerfile"]].concat(),
+    );
+    for keys in source::KINDS {
+        check(&tables[format!("{}_source", keys[0])], keys);
+    }
+    assert_eq!(tables["source"]["anyOf"].as_array().unwrap().len(), source::KINDS.len());
+}
