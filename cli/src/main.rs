@@ -4,7 +4,6 @@ mod args;
 mod attach;
 mod ci;
 mod commands;
-mod examples;
 mod explanation;
 mod json;
 mod live;

@@ -2,11 +2,13 @@ mod doctor;
 mod explain;
 mod export;
 mod graph;
+mod init;
 mod inspect;
 mod key;
 mod log;
 mod manual;
 mod realise;
+mod schema;
 mod serve;
 mod tidy;
 mod visit;
@@ -43,5 +45,7 @@ pub(crate) fn run(args: &Args, reply: &mut Reply) -> Result<(), Problem> {
         }
         Command::Man { folder } => manual::man(folder),
         Command::Log { target, recipe } => log::log(args, target, recipe, reply),
+        Command::Init { folder } => init::init(folder, reply),
+        Command::Schema => schema::schema(args, reply),
     }
 }

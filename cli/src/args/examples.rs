@@ -65,3 +65,10 @@ pub(crate) const COMPLETIONS: &str = "Examples:
 
 pub(crate) const MAN: &str = "Examples:
   mlb man ~/.local/share/man/man1          # then `man mlb-realise` works";
+
+pub(crate) const INIT: &str = "Examples:
+  mlb init                                 # then `mlb realise` builds this project
+  mlb init ../other";
+
+pub(crate) const SCHEMA: &str = "Examples:
+  mlb schema > mlb.schema.json";

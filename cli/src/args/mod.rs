@@ -1,11 +1,16 @@
+mod cache;
+mod examples;
+mod values;
+
 use std::num::NonZero;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use clap::{Parser, Subcommand};
 use mlb_core::{Confinement, DockerfileCall, Request};
 
-use crate::examples;
+pub(crate) use self::cache::{Cache, Gc, Pin, Serve};
+pub(crate) use self::values::size;
+use self::values::{assignment, axis, secret, stand_in};
 use crate::terminal::Verbosity;
 
 const FOR_DOCKERFILES: &str = "With a Dockerfile as -f";
@@ -43,6 +48,13 @@ pub(crate) struct Args {
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
+    /// Write an mlb.toml from pyproject.toml, setup.py, requirements.txt, environment.yml or a Dockerfile
+    #[command(after_help = examples::INIT)]
+    Init {
+        /// The project's folder
+        #[arg(value_name = "DIR", default_value = ".")]
+        folder: PathBuf,
+    },
     /// Get the targets from the store or a remote, or else build them
     #[command(visible_aliases = ["realize", "build"], after_help = examples::REALISE)]
     Realise(Realise),
@@ -92,6 +104,9 @@ pub(crate) enum Command {
     /// Print the script that completes mlb's commands and flags in a shell
     #[command(after_help = examples::COMPLETIONS)]
     Completions { shell: clap_complete::Shell },
+    /// Print the JSON Schema of mlb.toml, for editors and linters
+    #[command(after_help = examples::SCHEMA)]
+    Schema,
     /// Write the man pages to a folder
     #[command(after_help = examples::MAN)]
     Man {
@@ -155,87 +170,9 @@ pub(crate) struct Shell {
 }
 
 #[derive(Debug, Subcommand)]
-pub(crate) enum Cache {
-    /// Upload the targets and all that they depend on, as far as the store has it
-    Push(Targets),
-    /// Download the targets and all that they depend on, as far as a remote has it
-    Pull(Targets),
-    /// Serve the caches of ccache and Bazel on loopback, to builds outside mlb
-    Serve(Serve),
-    /// Count what the store holds, or with --remote what that holds
-    Stats,
-    /// Check every byte in the store, or with --remote on that
-    Verify {
-        /// Mend or remove what is damaged
-        #[arg(long)]
-        repair: bool,
-    },
-    /// Remove the least recently used results from the store, or with --remote from that
-    Gc(Gc),
-    /// Keep the targets and all that they depend on from gc, in the store or with --remote on that
-    Pin(Pin),
-    /// Undo `pin`
-    Unpin(Pin),
-    /// Remove the targets' results from the store, or with --remote from that
-    Evict(Targets),
-}
-
-#[derive(Debug, Subcommand)]
 pub(crate) enum KeyCommand {
     /// Write a secret key to a new file, and print its public key
     Generate { file: PathBuf },
-}
-
-#[derive(Debug, clap::Args)]
-pub(crate) struct Serve {
-    /// The port on 127.0.0.1 [default: a free one]
-    #[arg(long, value_name = "N", default_value = "0", hide_default_value = true)]
-    pub(crate) port: u16,
-
-    /// Builds share entries under one name, so give each toolchain its own
-    #[arg(long, value_name = "NAME", default_value = "default")]
-    pub(crate) scope: String,
-
-    /// Keep each of the two caches under this size [default: 20G in the store, and no limit on a remote]
-    #[arg(long, value_name = "SIZE", value_parser = size)]
-    pub(crate) max_size: Option<u64>,
-
-    /// Upload new entries
-    #[arg(long)]
-    pub(crate) push: bool,
-}
-
-#[derive(Debug, clap::Args)]
-pub(crate) struct Gc {
-    /// Keep no more than this, such as 50G [default, for the store: $MLB_MAX_SIZE]
-    #[arg(long, value_name = "SIZE", value_parser = size)]
-    pub(crate) max_size: Option<u64>,
-
-    /// Remove what has not been used for this long, such as 30d
-    #[arg(long, value_name = "TIME", value_parser = duration)]
-    pub(crate) max_age: Option<Duration>,
-
-    /// On a remote, how long an object stays condemned before it is deleted
-    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "24h")]
-    pub(crate) grace: Duration,
-
-    /// Treat pinned sources like other results, though upstream may no longer have them
-    #[arg(long)]
-    pub(crate) sources: bool,
-
-    /// Say what would be removed, and remove nothing
-    #[arg(long)]
-    pub(crate) dry_run: bool,
-}
-
-#[derive(Debug, clap::Args)]
-pub(crate) struct Pin {
-    #[command(flatten)]
-    pub(crate) targets: Targets,
-
-    /// The pin's name, such as a release's [default: each target's own, which the next pin replaces]
-    #[arg(long)]
-    pub(crate) name: Option<String>,
 }
 
 #[derive(Debug, clap::Args)]
@@ -432,58 +369,3 @@ impl Targets {
     }
 }
 
-pub(crate) fn size(text: &str) -> Result<u64, &'static str> {
-    mlb_core::parse_size(text.trim()).ok_or("write a size like 500M or 50G")
-}
-
-fn duration(text: &str) -> Result<Duration, &'static str> {
-    mlb_core::parse_duration(text.trim()).ok_or("write a time like 90m, 24h or 30d")
-}
-
-fn assignment(text: &str) -> Result<(String, String), &'static str> {
-    let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
-    Ok((name.trim().into(), value.into()))
-}
-
-/// A path in a call starts at the caller's folder.
-fn absolute(path: &str) -> String {
-    let is_whole = path.starts_with("~/");
-    let absolute = std::path::absolute(path).ok().filter(|_| !is_whole);
-    absolute.map_or(path.into(), |path| path.to_string_lossy().into_owned())
-}
-
-fn stand_in(text: &str) -> Result<(String, String), &'static str> {
-    let (name, image) = assignment(text).map_err(|_| "write it as NAME=IMAGE")?;
-    Ok(match image.split_once(':') {
-        Some((form @ ("oci" | "docker-archive"), path)) => {
-            (name, format!("{form}:{}", absolute(path)))
-        }
-        _ => (name, image),
-    })
-}
-
-/// As `docker build` takes it. Gives the id, and a variable's name or a file's path.
-fn secret(text: &str) -> Result<(String, String), &'static str> {
-    const FORM: &str = "write it as id=ID,src=FILE or id=ID,env=VARIABLE";
-    let (mut id, mut source, mut is_variable) = (None, None, false);
-    for option in text.split(',') {
-        match option.split_once('=').ok_or(FORM)? {
-            ("id", value) => id = Some(value),
-            ("type", kind @ ("env" | "file")) => is_variable = kind == "env",
-            ("env", name) => (source, is_variable) = (Some(name), true),
-            ("src" | "source", path) => source = Some(path),
-            _ => return Err(FORM),
-        }
-    }
-    let id = id.ok_or(FORM)?;
-    is_variable |= source.is_none() && std::env::var_os(id).is_some();
-    let source = source.unwrap_or(id);
-    Ok((id.into(), if is_variable { source.into() } else { absolute(source) }))
-}
-
-fn axis(text: &str) -> Result<(String, Vec<String>), &'static str> {
-    const FORM: &str = "write it as NAME=A,B, with no empty value";
-    let (name, values) = assignment(text).map_err(|_| FORM)?;
-    let values: Vec<String> = values.split(',').map(|value| value.trim().into()).collect();
-    if values.iter().any(String::is_empty) { Err(FORM) } else { Ok((name, values)) }
-}
