@@ -1,5 +1,7 @@
 //! One line on stderr for each thing that happens, and a summary.
 
+use std::collections::BTreeSet;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use mlb_core::{Event, Options, Report, Status, StepReport, printable};
@@ -82,7 +84,11 @@ fn printed(title: &str, lines: impl IntoIterator<Item = String>) {
 }
 
 pub(crate) fn show_warnings(event: Event) {
-    if let Event::Warning(warning) = event {
+    // A command may go over its plan twice.
+    static SHOWN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if let Event::Warning(warning) = event
+        && SHOWN.lock().is_ok_and(|mut shown| shown.insert(warning.into()))
+    {
         terminal::warn(warning);
     }
 }

@@ -84,4 +84,3 @@ pub(crate) struct Pin {
     #[arg(long)]
     pub(crate) name: Option<String>,
 }
-

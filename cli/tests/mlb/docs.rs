@@ -128,7 +128,7 @@ fn every_call_in_the_docs_and_the_help_is_valid() {
     for call in calls {
         let words = call
             .split_whitespace()
-            .take_while(|word| !["#", "--", ">", "|", "&&", "\\"].contains(word));
+            .take_while(|word| !["#", "--", ">", "|", "&", "&&", "\\"].contains(word));
         // A word that it does not know is refused before the help is reached.
         world.mlb(&format!("{} --help", words.collect::<Vec<_>>().join(" "))).exits(0);
     }

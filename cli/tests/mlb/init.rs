@@ -172,7 +172,24 @@ fn what_a_package_needs_is_read_without_running_it() {
         "pyproject.toml",
         &with_bom_and_crlf("[project]\nname = 'app'\ndependencies = ['a']\n"),
     )]);
-    assert!(recipe.contains(r#"pypi = ["a"]"#) && !recipe.contains("step.wheel"), "{recipe}");
+    assert!(
+        recipe.contains(r#"pypi = "pyproject.toml""#) && !recipe.contains("step.wheel"),
+        "{recipe}"
+    );
+}
+
+#[test]
+fn a_dependency_that_is_added_to_pyproject_reaches_the_env() {
+    let mut world = World::new("");
+    world.take_callers_settings();
+    world.sh("rm mlb.toml");
+    world.write("pyproject.toml", "[project]\nname = 'app'\ndependencies = ['six']\n");
+    if has_venv(&world) {
+        init(&world);
+        world.realise("");
+        world.edit("pyproject.toml", "'six'", "'six', 'idna'");
+        world.mlb("run env -- python -m idna.idnadata").exits(0).says("input");
+    }
 }
 
 #[test]

@@ -117,9 +117,10 @@ fn a_shell_has_job_control_and_gives_the_terminal_back() {
     let Some(mut terminal) = Terminal::start(&world, command) else { return };
     terminal
         .shows("(a) /build $ ")
-        .types("stty size; eval \"$MLB_RUN\"; sleep 100\n")
+        .types("stty size; eval \"$MLB_RUN\"; sh -c 'echo asleep-$?; exec sleep 1000'\n")
         .shows("20 100")
-        .shows("ran-2");
+        .shows("ran-2")
+        .shows("asleep-0");
     terminal.types("\x03").shows("(a) /build $ ").types("exit 5\n");
     let shown = terminal.ends(5);
     assert!(!shown.contains("job control") && !shown.contains("stopping"), "{shown}");

@@ -29,7 +29,7 @@ fn run_has_the_target_at_its_place_and_all_else_of_the_callers() {
         let script = "show; echo $MINE $(id -u); cat; touch here ~/there /mlb/env/lost; echo oops >&2; exit 7";
         let mut child = world.with_script("run env", script).stdin(Stdio::piped()).spawn().unwrap();
         child.stdin.take().unwrap().write_all(b"typed\n").unwrap();
-        let ran = Run::of(child).exits(7).says("oops").never_says("error");
+        let ran = Run::of(child).exits(7).says("oops").never_says("error:");
         assert_eq!(ran.stdout, format!("rows\na b {}typed\n", world.sh("id -u")));
         world.sh("test -O here -a -O ~/there");
         visit(world, "run env", "test ! -e /mlb/env/lost").exits(0).never_says("local");

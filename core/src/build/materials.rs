@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use mlb_fetchers::ImageConfig;
 use mlb_store::{Checkout, Output, PlacedTree};
 
-use crate::plan::view::{View, place_as_input};
-use crate::plan::{Node, NodeId};
+use crate::plan::view::place_as_input;
+use crate::plan::{Node, NodeId, Step};
 
 pub(crate) struct Input {
     pub(crate) id: NodeId,
@@ -21,7 +21,7 @@ pub(crate) struct Materials {
     /// Those that are visible.
     pub(crate) inputs: Vec<Input>,
     pub(crate) runtime: BTreeMap<String, PlacedTree>,
-    /// Of all its dependencies, by their names.
+    /// Of all that its key needs, by their names.
     pub(crate) outputs: BTreeMap<String, Output>,
     pub(crate) base_config: Option<ImageConfig>,
     /// Of the image that it runs in.
@@ -31,11 +31,12 @@ pub(crate) struct Materials {
 impl Materials {
     /// `None` while the content of one is not here.
     pub(crate) fn gather<'o>(
-        view: &View,
+        step: &Step,
         nodes: &[Node],
         output_of: impl Fn(NodeId) -> &'o Output,
         checkout_of: impl Fn(NodeId) -> Option<Checkout>,
     ) -> Option<Self> {
+        let view = &step.view;
         let optional = |id: Option<NodeId>| id.map_or(Some(None), |id| checkout_of(id).map(Some));
         let input = |&id: &NodeId| {
             let (node, checkout) = (&nodes[id], checkout_of(id)?);
@@ -48,8 +49,8 @@ impl Materials {
             root: optional(view.root)?,
             inputs: view.mounted.iter().map(input).collect::<Option<_>>()?,
             runtime: view.runtime.iter().map(needed).collect(),
-            outputs: view
-                .dependencies()
+            outputs: step
+                .keyed_by()
                 .map(|id| (nodes[id].name.clone(), output_of(id).clone()))
                 .collect(),
             base_config: view.base.and_then(config_of),

@@ -73,6 +73,11 @@ impl Step {
         self.part.as_ref().map_or(self.spec.has_script, |part| part.is_run)
     }
 
+    /// The nodes whose outputs it takes to work out its key.
+    pub(crate) fn keyed_by(&self) -> impl Iterator<Item = NodeId> {
+        self.view.dependencies().chain(self.part.as_ref().and_then(|part| part.chain.base))
+    }
+
     pub(crate) fn runs_in_image(&self) -> bool {
         self.runs_a_command() && (self.view.is_image() || self.view.root.is_some())
     }

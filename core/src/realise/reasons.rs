@@ -154,7 +154,7 @@ impl Context<'_> {
             let unknown: Vec<_> =
                 node.dependencies().filter(|id| !states[*id].has_output()).collect();
             let resolved = state.resolved.clone().or_else(|| {
-                node.dependencies().all(|id| outputs.contains_key(&id)).then_some(())?;
+                step.keyed_by().all(|id| outputs.contains_key(&id)).then_some(())?;
                 let has_one_id =
                     past.as_ref()?.0.derivation.get(derive::USER_IDS) == Some(derive::ONE_ID);
                 self.resolve_step(step, |id| &outputs[&id], has_one_id).ok().map(Arc::new)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mlb_fetchers::{Error, Identity, ImageConfig, PathSource, Pin, Spec, Upstream};
+use mlb_fetchers::{Declared, Error, Identity, ImageConfig, PathSource, Pin, Spec, Upstream};
 use mlb_store::{Checkout, Derivation, FileId, Isolation, Output, PlacedTree, Presence, TreeId};
 
 use super::context::{Attempt, Context, Made, Outcome};
@@ -12,7 +12,7 @@ use super::state::{Binding, Pinning};
 use super::{Event, Mode, Status};
 use crate::Failure;
 use crate::plan::source::{Content, Pinned};
-use crate::plan::{NodeId, Work, locking};
+use crate::plan::{Node, NodeId, Work, locking};
 
 impl Context<'_> {
     fn source_output(&self, id: NodeId, tree: TreeId, config: Option<&ImageConfig>) -> Output {
@@ -147,10 +147,17 @@ impl Context<'_> {
             }
             (Content::InSource(_), None) => return Ok(Outcome::NotFound),
         };
-        upstream
-            .warning()
-            .into_iter()
-            .for_each(|warning| self.warn(format!("`{}`: {warning}", node.name)));
+        let completes_it = |other: &Node| match (&other.work, &source.declared) {
+            (Work::Pinned(other), Declared::Packages(own)) => {
+                matches!(&other.declared, Declared::Packages(other) if other.takes_pip_list_of(own))
+            }
+            _ => false,
+        };
+        if let Some(warning) =
+            upstream.warning().filter(|_| !self.plan.nodes.iter().any(completes_it))
+        {
+            self.warn(format!("`{}`: {warning}", node.name));
+        }
         let spec = upstream.spec();
         // A `path` source changes with every edit, and is at hand anyway.
         let read_from = container

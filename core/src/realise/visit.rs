@@ -128,9 +128,9 @@ struct Trees {
 }
 
 impl Trees {
-    fn materials(&self, plan: &Plan, view: &View) -> Result<Materials, Failure> {
+    fn materials(&self, plan: &Plan, step: &Step) -> Result<Materials, Failure> {
         let checkout_of = |id| self.checkouts.get(&id).cloned();
-        let gathered = Materials::gather(view, &plan.nodes, |id| &self.outputs[&id], checkout_of);
+        let gathered = Materials::gather(step, &plan.nodes, |id| &self.outputs[&id], checkout_of);
         gathered.ok_or_else(|| {
             Failure::new("a tree that it needs is no longer in the store; run the step again")
         })
@@ -169,7 +169,7 @@ impl Context<'_> {
             salt: None,
             part: None,
         };
-        let mut materials = trees.materials(plan, &step.view)?;
+        let mut materials = trees.materials(plan, &step)?;
         if let Some(own) = mlb_fetchers::ImageConfig::of(&trees.outputs[&id].own) {
             materials.config = own;
         }
@@ -190,7 +190,7 @@ impl Context<'_> {
         remains: Option<&Scratch>,
         guest: &Guest,
     ) -> Result<i32, Failure> {
-        let materials = trees.materials(self.plan, &step.view)?;
+        let materials = trees.materials(self.plan, step)?;
         let resolved = self.resolve_step(step, |id| &trees.outputs[&id], false)?;
         let share: Share = Slots::new(None, self.plan.gpus.count()).take(&step.spec);
         self.with_job(id, step, &resolved, &materials, (share, confinement), |job| {
@@ -209,7 +209,7 @@ impl Context<'_> {
         let (nodes, label) = (&self.plan.nodes, self.plan.local_label(id));
         let gone = || Failure::new("what it left is gone, or another shell is in it");
         let (remains, _) = self.store.remains(&label).ok_or_else(gone)?;
-        for input in nodes[id].dependencies() {
+        for input in step.keyed_by() {
             let changed =
                 || Failure::new("its inputs are named otherwise than when it failed; run it again");
             let output = remains.inputs.get(&nodes[input].name).ok_or_else(changed)?;

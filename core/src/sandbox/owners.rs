@@ -47,7 +47,7 @@ pub(super) fn around(
         request.kept.iter().for_each(|cache| _ = keep(cache));
         if request.leaves_remains(status) {
             request.written_folders().iter().for_each(|folder| _ = keep(folder));
-        } else if status == 0 && request.visitor.is_none() {
+        } else if status == 0 && request.visitor.is_none() && !request.command.is_empty() {
             keep(&request.scratch.join(OUTPUT))?;
         }
         Ok(status)

@@ -5,6 +5,7 @@ mod environment;
 mod marker;
 mod pip;
 mod pylock;
+mod pyproject;
 mod requirements;
 pub(crate) mod shelf;
 mod target;
@@ -158,6 +159,12 @@ impl PackageSource {
         }
     }
 
+    /// Whether it is the `pypi` source for the `pip:` list in another source's file.
+    pub fn takes_pip_list_of(&self, other: &Self) -> bool {
+        matches!((&self.ecosystem, &self.list, &other.list),
+            (Ecosystem::Pypi { .. }, List::File { path, .. }, List::File { path: theirs, .. }) if path == theirs)
+    }
+
     pub(crate) fn load(&self, folder: &Path, untrusted: bool) -> Result<Request> {
         let files = Files { fence: untrusted.then(|| folder.to_owned()) };
         let file = match &self.list {
@@ -183,6 +190,9 @@ impl PackageSource {
                     })
                 };
                 match &file {
+                    Some((path, text)) if pyproject::is_one(path) => {
+                        wheels(&pyproject::dependencies(text)?)?
+                    }
                     Some((path, text)) if has_extension(path, &["toml"]) => {
                         Wanted::Exactly(pylock::wheels(text, folder, &target)?)
                     }

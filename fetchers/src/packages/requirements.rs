@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Files, target};
+use super::{Files, pyproject, target};
 use crate::error::Result;
 use crate::pin::Package;
 use crate::{Error, Sha256};
@@ -168,8 +168,13 @@ impl Requirements {
                 {
                     let path = folder.join(file);
                     self.files_included += 1;
+                    let text = files.read(&path)?;
                     self.add(
-                        &files.read(&path)?,
+                        &if pyproject::is_one(&path) {
+                            pyproject::dependencies(&text)?
+                        } else {
+                            text
+                        },
                         path.parent().unwrap_or(folder),
                         files,
                         as_constraints || name == "--constraint",

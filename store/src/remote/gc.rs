@@ -393,6 +393,7 @@ impl Remote {
             layout::PACKS,
             layout::ENTRIES,
             layout::LOGS,
+            layout::LISTINGS,
             layout::UNFINISHED,
             layout::USED,
         ] {

@@ -19,7 +19,7 @@ use mlb_core::{Recipe, RecipeFile};
 use self::survey::Survey;
 use crate::json::Reply;
 use crate::problem::Problem;
-use crate::terminal::say;
+use crate::terminal::note;
 
 pub(super) fn init(folder: &Path, reply: &mut Reply) -> Result<(), Problem> {
     let path = folder.join("mlb.toml");
@@ -45,18 +45,20 @@ pub(super) fn init(folder: &Path, reply: &mut Reply) -> Result<(), Problem> {
     })?;
 
     match survey.found.is_empty() {
-        true => say("found no Python project, environment.yml or Dockerfile, so this is a starter"),
-        false => say(format_args!("found {}", survey.found.join(", "))),
+        true => {
+            note("found no Python project, environment.yml or Dockerfile, so this is a starter")
+        }
+        false => note(format_args!("found {}", survey.found.join(", "))),
     }
-    for note in &survey.notes {
-        say(format_args!("note: {note}"));
+    for remark in &survey.notes {
+        note(format_args!("note: {remark}"));
     }
-    say(format_args!("wrote {}; next:", path.display()));
+    note(format_args!("wrote {}; next:", path.display()));
     if folder != Path::new(".") {
-        say(format_args!("  cd {}", shell_word(folder)));
+        note(format_args!("  cd {}", shell_word(folder)));
     }
     for (arguments, effect) in targets {
-        say(format_args!("  {:<27} # {effect}", format!("mlb realise {arguments}")));
+        note(format_args!("  {:<27} # {effect}", format!("mlb realise {arguments}")));
     }
     reply.set("recipe", std::path::absolute(path)?.to_string_lossy());
     reply.set("found", survey.found);

@@ -32,6 +32,8 @@ pub(super) struct Package {
     pub(super) name: Option<String>,
     /// Lines of a requirements file, or `None` if only the wheel will tell.
     pub(super) dependencies: Option<Vec<String>>,
+    /// They stand in `pyproject.toml`, where a source can read them.
+    pub(super) lists_dependencies: bool,
     /// An application only lists dependencies, and has none.
     pub(super) wheel: Option<Wheel>,
 }
@@ -74,6 +76,10 @@ impl Pyproject {
         Some(items.iter().filter_map(Value::as_str).map(|text| text.trim().to_owned()).collect())
     }
 
+    fn lists_dependencies(&self) -> bool {
+        self.has("project") && !self.is_dynamic("dependencies")
+    }
+
     fn is_dynamic(&self, field: &str) -> bool {
         self.texts("project.dynamic").unwrap_or_default().iter().any(|name| name == field)
     }
@@ -94,6 +100,7 @@ impl Package {
         let name = name.and_then(Value::as_str);
         Ok(Some(Self {
             name: name.map(Into::into),
+            lists_dependencies: pyproject.lists_dependencies(),
             dependencies: dependencies(&pyproject, &setup),
             wheel: makes_wheel(survey, &pyproject, name).then(|| wheel(survey, &pyproject, &setup)),
         }))
@@ -116,7 +123,7 @@ fn makes_wheel(survey: &Survey, pyproject: &Pyproject, name: Option<&str>) -> bo
 }
 
 fn dependencies(pyproject: &Pyproject, setup: &Setup) -> Option<Vec<String>> {
-    if pyproject.has("project") && !pyproject.is_dynamic("dependencies") {
+    if pyproject.lists_dependencies() {
         return Some(pyproject.texts("project.dependencies").unwrap_or_default());
     }
     let files = pyproject

@@ -35,12 +35,17 @@ impl PythonProject {
         }
         let mut needs = Needs::of_lines(survey, &listed)?;
         let is_for_pip = |line: &&str| conda.as_ref().is_none_or(|conda| !conda.provides(line));
+        let is_in_pyproject = package.as_ref().is_some_and(|package| package.lists_dependencies);
         let (dependencies, wheel) = package
             .map_or((Some(Vec::new()), None), |package| (package.dependencies, package.wheel));
         let knows_dependencies = dependencies.is_some();
         let further = dependencies.iter().flatten().map(String::as_str).filter(is_for_pip);
         let further: Vec<_> = further.filter(|_| !needs.has_hashes).map(String::from).collect();
-        needs.add(Needs::of_lines(survey, &further)?);
+        let mut own = Needs::of_lines(survey, &further)?;
+        if is_in_pyproject && conda.is_none() && own.unpinned.is_empty() && !own.pinned.is_empty() {
+            own.pinned = vec!["-r pyproject.toml".into()];
+        }
+        needs.add(own);
         if !knows_dependencies && wheel.is_none() && listed.is_empty() {
             survey.note("the dependencies in pyproject.toml are not a plain list, so `env` lacks them; export them to requirements.txt, remove mlb.toml and run mlb init again");
         }

@@ -44,7 +44,7 @@ impl Scheduler<'_, '_> {
         }
         let checkout_of = |id: NodeId| self.states[id].checkout().cloned();
         let Some(materials) =
-            Materials::gather(&step.view, self.nodes, |id| self.output_of(id), checkout_of)
+            Materials::gather(step, self.nodes, |id| self.output_of(id), checkout_of)
         else {
             return;
         };
