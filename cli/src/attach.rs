@@ -1,20 +1,20 @@
-//! Joining a command to the user's streams. At a terminal it gets one of its own, so that it has job
-//! control, and cannot type into the user's shell.
+//! Joining a command to the user's streams. A shell in a PID namespace needs a terminal of its own for
+//! job control; any other command simply stays in the user's job.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::mpsc;
 
-use mlb_core::Attendance;
+use mlb_core::{Attendance, Signal};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, OptionalActions, Termios};
-use signal_hook::consts::{SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH};
-use signal_hook::iterator::Signals;
+use signal_hook::consts::{SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH};
 
 use crate::signals::Interruption;
+use crate::terminal;
 
 /// Until it is dropped, the user's terminal passes every key on.
 struct Raw(Termios);
@@ -41,30 +41,30 @@ fn copy_size(to: impl AsFd) {
 }
 
 pub(crate) fn attended<T>(
-    interruption: Interruption,
+    interruption: &Interruption,
+    wants_terminal: bool,
     work: impl FnOnce(&Attendance) -> T,
 ) -> io::Result<T> {
-    let (sender, signals) = mpsc::channel();
-    interruption.pass_on(sender.clone());
     let own = [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()]
         .map(|stream| stream.try_clone_to_owned());
     let [stdin, stdout, stderr] = own;
     let mut streams = [stdin?, stdout?, stderr?];
-    let is_in_front =
-        termios::tcgetpgrp(io::stdin()).is_ok_and(|group| group == rustix::process::getpgrp());
-    let controller = (is_in_front && io::stdout().is_terminal())
-        .then(|| new_terminal(&mut streams))
-        .transpose()?;
+    let is_interactive =
+        wants_terminal && terminal::is_in_front(io::stdin()) && io::stdout().is_terminal();
+    let controller = is_interactive.then(|| new_terminal(&mut streams)).transpose()?;
 
-    let mut others = Signals::new([SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH])?;
+    let (sender, signals) = mpsc::channel();
     let resized = controller.as_ref().map(File::try_clone).transpose()?;
-    std::thread::spawn(move || {
-        others.forever().for_each(|signal| match (signal, &resized) {
-            (SIGWINCH, terminal) => terminal.iter().for_each(copy_size),
-            _ => _ = sender.send(signal),
-        })
-    });
-    let attendance = Attendance { streams, signals };
+    let pass_on = move |number| {
+        let is_typed = [SIGINT, SIGQUIT].contains(&number)
+            && File::open("/dev/tty").is_ok_and(terminal::is_in_front);
+        match number {
+            SIGWINCH => resized.iter().for_each(copy_size),
+            _ => _ = sender.send(Signal { number, is_for_job: is_typed && !is_interactive }),
+        }
+    };
+    interruption.pass_on(&[SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH], pass_on)?;
+    let attendance = Attendance { streams, has_terminal: is_interactive, signals };
     let Some(controller) = controller else { return Ok(work(&attendance)) };
     let _raw = Raw::begin(termios::tcgetattr(io::stdin())?)?;
     let mut keys = controller.try_clone()?;

@@ -1,7 +1,8 @@
 //! What is running, with its last lines, and what is on its way: redrawn below the messages.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 use mlb_store::{Direction, Meter, Meters, Reading};
@@ -83,10 +84,18 @@ impl Board {
         work: impl FnOnce() -> T,
     ) -> T {
         let (is_working, done) = mpsc::channel::<()>();
+        let was_stopped = Arc::new(AtomicBool::new(false));
+        let _ = signal_hook::flag::register(signal_hook::consts::SIGCONT, was_stopped.clone());
         std::thread::scope(|threads| {
             threads.spawn(move || {
                 while done.recv_timeout(FRAME) == Err(mpsc::RecvTimeoutError::Timeout) {
-                    terminal::draw(self.frame(meters, with_lines));
+                    let is_in_front = terminal::is_in_front(std::io::stderr());
+                    if was_stopped.swap(false, Ordering::Relaxed) || !is_in_front {
+                        terminal::abandon_live();
+                    }
+                    if is_in_front {
+                        terminal::draw(self.frame(meters, with_lines));
+                    }
                 }
                 terminal::draw(Vec::new());
             });

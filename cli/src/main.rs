@@ -53,5 +53,8 @@ fn main() -> ExitCode {
         terminal::say(format_args!("error: cannot write to stdout: {error}"));
         return ExitCode::FAILURE;
     }
+    if problem.as_ref().is_some_and(|problem| problem.dies_of_ctrl_c) {
+        let _ = signal_hook::low_level::emulate_default_handler(signal_hook::consts::SIGINT);
+    }
     ExitCode::from(problem.map_or(0, |problem| problem.status))
 }

@@ -15,6 +15,8 @@ pub(crate) struct Problem {
     /// On one line, for the JSON.
     pub(crate) message: String,
     pub(crate) rendered: String,
+    /// A shell stops a loop only if the program died of Ctrl-C.
+    pub(crate) dies_of_ctrl_c: bool,
 }
 
 impl Problem {
@@ -24,6 +26,7 @@ impl Problem {
             status,
             rendered: format!("{} {message}", STDERR.paint(Ink::Bad, "error:")),
             message,
+            dies_of_ctrl_c: false,
         }
     }
 
@@ -36,8 +39,14 @@ impl Problem {
     }
 
     /// The user's own command has said what it had to.
-    pub(crate) fn of_command(status: i32) -> Self {
-        Self { status: status as u8, message: String::new(), rendered: String::new() }
+    pub(crate) fn of_command(status: i32, signal: Option<i32>) -> Self {
+        let dies_of_ctrl_c = signal.is_some_and(|signal| status == 128 + signal);
+        Self {
+            status: status as u8,
+            message: String::new(),
+            rendered: String::new(),
+            dies_of_ctrl_c,
+        }
     }
 
     pub(crate) fn nowhere_to_push() -> Self {
@@ -76,6 +85,7 @@ impl Problem {
             .element(Level::HELP.message(&remedy));
         Self {
             status: MISTAKE,
+            dies_of_ctrl_c: false,
             message: format!("{path}:{line}: {message}; {remedy}"),
             rendered: if STDERR.has_colour { Renderer::styled() } else { Renderer::plain() }
                 .render(&[report]),

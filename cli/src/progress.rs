@@ -53,7 +53,7 @@ impl Progress {
             }
             Event::Printed { title, bytes } => printed(title, self.board.printed(title, bytes)),
             Event::Idle { title } => printed(title, self.board.end(title)),
-            Event::Waiting { title } => line("waiting", title, Some("the same key is being built")),
+
             Event::Fetching { title } => {
                 self.board.start("fetching", title);
                 line("fetching", title, None);
@@ -64,7 +64,7 @@ impl Progress {
                 line("downloaded", title, Some(&format!("from {remote}")))
             }
             Event::Pushed { title, remote } => line("pushed", title, Some(&format!("to {remote}"))),
-            Event::Warning(_) => show_warnings(event),
+            Event::Waiting { .. } | Event::Warning(_) => show_warnings(event),
         }
     }
 }
@@ -83,7 +83,11 @@ fn printed(title: &str, lines: impl IntoIterator<Item = String>) {
     }
 }
 
+/// And why nothing moves.
 pub(crate) fn show_warnings(event: Event) {
+    if let Event::Waiting { title, reason } = event {
+        line("waiting", title, Some(reason));
+    }
     // A command may go over its plan twice.
     static SHOWN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if let Event::Warning(warning) = event
@@ -152,13 +156,7 @@ fn settled(step: &StepReport) {
         let log = step.log.iter().filter(|_| !failure.tail.is_empty());
         log.for_each(|log| add("=", format!("the whole log is {}", log.display())));
         if failure.has_remains {
-            add(
-                "=",
-                format!(
-                    "`mlb shell --failed {}` enters what it left, given the same -f and -p",
-                    step.name
-                ),
-            );
+            add("=", format!("`mlb shell --failed {}` enters what it left", step.name));
         }
     }
     if failure.is_some() || step.differs == Some(true) {

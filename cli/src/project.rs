@@ -92,6 +92,11 @@ impl Project {
     }
 }
 
+/// `image:12` is a part of the step `image`.
+pub(crate) fn definition_of(name: &str) -> String {
+    name.split(':').next().unwrap_or(name).into()
+}
+
 /// With the recipe's folder.
 pub(crate) fn plan(
     recipe: &RecipeArgs,

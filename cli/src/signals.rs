@@ -1,20 +1,22 @@
 //! The first Ctrl-C stops the run in good order, and a second ends the process at once.
 
 use std::io;
-use std::sync::mpsc::Sender;
 use std::sync::{Arc, OnceLock};
 
 use mlb_store::Cancel;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
+use signal_hook::iterator::{Handle, Signals};
 
 use crate::terminal;
+
+type Heir = Box<dyn Fn(i32) + Send + Sync>;
 
 pub(crate) struct Interruption {
     pub(crate) cancel: Cancel,
     signal: Arc<OnceLock<i32>>,
     /// Once it is set, it gets every signal.
-    heir: Arc<OnceLock<Sender<i32>>>,
+    heir: Arc<OnceLock<Heir>>,
+    watched: Handle,
 }
 
 impl Interruption {
@@ -24,12 +26,20 @@ impl Interruption {
             .into_iter()
             .filter(|signal| *signal != SIGHUP || !is_ignored(SIGHUP));
         let mut signals = Signals::new(wanted)?;
-        let this = Self { cancel: Cancel::default(), signal: Arc::default(), heir: Arc::default() };
+        let this = Self {
+            cancel: Cancel::default(),
+            signal: Arc::default(),
+            heir: Arc::default(),
+            watched: signals.handle(),
+        };
         let (cancel, first, heir) = (this.cancel.clone(), this.signal.clone(), this.heir.clone());
         std::thread::spawn(move || {
             for signal in signals.forever() {
                 if let Some(heir) = heir.get() {
-                    let _ = heir.send(signal);
+                    if signal == SIGINT {
+                        first.get_or_init(|| signal);
+                    }
+                    heir(signal);
                     continue;
                 }
                 match first.set(signal) {
@@ -51,8 +61,14 @@ impl Interruption {
         self.signal.get().copied()
     }
 
-    pub(crate) fn pass_on(self, heir: Sender<i32>) {
-        self.heir.get_or_init(|| heir);
+    /// The usual signals and these `further` ones no longer stop anything.
+    pub(crate) fn pass_on(
+        &self,
+        further: &[i32],
+        heir: impl Fn(i32) + Send + Sync + 'static,
+    ) -> io::Result<()> {
+        self.heir.get_or_init(|| Box::new(heir));
+        further.iter().try_for_each(|signal| self.watched.add_signal(*signal))
     }
 
     /// Gives the signal that stopped the run, if one did. From here on, Ctrl-C ends the process.

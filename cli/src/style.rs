@@ -67,6 +67,13 @@ pub(crate) fn plain(line: &str) -> String {
     let mut parts = line.split('\x1b');
     let start = parts.next().unwrap_or_default();
     let without_sequence = |part: &str| {
+        // A window's title ends in a bell, or at the next escape.
+        if part.starts_with(']') {
+            return part.split_once('\x07').map_or("", |(_, rest)| rest).to_owned();
+        }
+        if let Some(rest) = part.strip_prefix('\\') {
+            return rest.to_owned();
+        }
         let rest = part.strip_prefix('[').map(|codes| {
             codes.trim_start_matches(|c: char| c.is_ascii_digit() || ";?".contains(c))
         });

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Mutex, OnceLock, PoisonError};
@@ -46,6 +47,16 @@ pub(crate) fn note(line: impl Display) {
 
 pub(crate) fn warn(warning: impl Display) {
     say(format_args!("{} {warning}", STDERR.paint(Ink::Warning, "warning:")));
+}
+
+/// Whether the keys that are typed at a terminal go to this job.
+pub(crate) fn is_in_front(terminal: impl AsFd) -> bool {
+    rustix::termios::tcgetpgrp(terminal).is_ok_and(|group| group == rustix::process::getpgrp())
+}
+
+/// After a pause, other text may stand below the live lines, so they are not erased.
+pub(crate) fn abandon_live() {
+    LIVE.lock().unwrap_or_else(PoisonError::into_inner).clear();
 }
 
 pub(crate) fn draw(live: Vec<String>) {

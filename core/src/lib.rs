@@ -33,4 +33,4 @@ pub use realise::{
 pub use recipe::sharing::{Config, RemoteEntry, Sharing};
 pub use recipe::units::{duration as parse_duration, size as parse_size};
 pub use recipe::{DockerfileCall, Recipe, RecipeFile};
-pub use sandbox::{Attendance, Confinement, SANDBOX_ARGUMENT, sandbox_main};
+pub use sandbox::{Attendance, Confinement, SANDBOX_ARGUMENT, Signal, sandbox_main};

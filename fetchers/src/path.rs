@@ -72,6 +72,24 @@ impl PathSource {
         }
     }
 
+    /// Whether a file at this canonical path belongs to it.
+    pub fn takes(&self, file: &Path) -> bool {
+        fn selects(top: impl Selection, file: &Path) -> Option<bool> {
+            let folders: Vec<_> = file.ancestors().skip(1).collect();
+            let mut below_top = folders.into_iter().rev().skip(1);
+            Some(
+                below_top
+                    .try_fold(top, |rules, folder| rules.enter(folder).ok()?)?
+                    .takes(file, false),
+            )
+        }
+        let is_taken = file.strip_prefix(self.root().0).ok().and_then(|file| match &self.rules {
+            Rules::Path(rules) => selects(Walk::new(self, rules).top().ok()?, file),
+            Rules::Docker(rules) => selects(Context { rules, leave_out: &self.left_out() }, file),
+        });
+        is_taken == Some(true)
+    }
+
     /// The folder to read, and the only file to take from it if the source is one.
     fn root(&self) -> (&Path, Option<&Path>) {
         match (self.path.parent(), self.path.file_name()) {

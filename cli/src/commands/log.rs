@@ -10,7 +10,7 @@ use crate::args::{Args, RecipeArgs};
 use crate::ci;
 use crate::json::Reply;
 use crate::problem::Problem;
-use crate::project::Project;
+use crate::project::{Project, definition_of};
 use crate::settings::Writes;
 use crate::terminal;
 
@@ -20,8 +20,8 @@ pub(super) fn log(
     recipe: &RecipeArgs,
     reply: &mut Reply,
 ) -> Result<(), Problem> {
-    let definition = target.split(':').next().unwrap_or(target);
-    let request = Request { targets: vec![definition.into()], ..recipe.request() };
+    let definition = definition_of(target);
+    let request = Request { targets: vec![definition.clone()], ..recipe.request() };
     let project = Project::open(args, recipe, &request, Writes::None)?;
     let mut report = project.realise(&Options::new(Mode::Inspect), &Cancel::default(), &|_| {});
     none_failed(&report)?;

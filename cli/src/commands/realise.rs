@@ -9,7 +9,7 @@ use crate::args::{Args, Building, LockPolicy, Realise, RecipeArgs, Targets};
 use crate::json::{Reply, Tier};
 use crate::problem::Problem;
 use crate::progress::Progress;
-use crate::project::Project;
+use crate::project::{Project, definition_of};
 use crate::settings::Writes;
 use crate::signals::Interruption;
 use crate::{ci, progress, report, terminal};
@@ -39,7 +39,14 @@ pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<
         opened.map_err(|error| {
             Problem::in_call(format!("cannot write the report: {error}; name another file"))
         })?;
-        project.plan.leave_out(&mlb_store::resolve(page)?);
+        let path = mlb_store::resolve(page)?;
+        if let Some(source) = project.plan.source_with(&path) {
+            terminal::warn(format_args!(
+                "{} would change the source `{source}` for runs without --report; ignore or `exclude` it",
+                page.display()
+            ));
+        }
+        project.plan.leave_out(&path);
     }
     let usual = project.options(&call.building)?;
     let options = Options {
@@ -147,7 +154,13 @@ pub(super) fn look(
     adjust: impl FnOnce(Options) -> Options,
     reply: &mut Reply,
 ) -> Result<Report, Problem> {
-    let project = open(args, targets, Writes::None)?;
+    let names = targets.names.iter().map(|name| definition_of(name)).collect();
+    let project = Project::open(
+        args,
+        &targets.recipe,
+        &Request { targets: names, ..targets.request() },
+        Writes::None,
+    )?;
     let report = project.realise(
         &adjust(Options::new(Mode::DryRun)),
         &Cancel::default(),

@@ -1,18 +1,20 @@
 //! `run` and `shell`.
 
-use mlb_core::{Call, Options, Request, StepReport, Visit};
+use mlb_core::{Call, Options, Request, Sharing, StepReport, Visit};
+use mlb_store::Remains;
 
 use super::realise::{none_failed, none_missing, writes};
 use crate::args::{Args, Building, RecipeArgs, Run, Shell};
 use crate::problem::Problem;
 use crate::progress::{self, Progress};
-use crate::project::Project;
+use crate::project::{Project, definition_of, find_recipe};
+use crate::settings::Settings;
 use crate::signals::Interruption;
 use crate::{attach, terminal};
 
 fn open(
     args: &Args,
-    name: Option<&str>,
+    request: Request,
     recipe: &RecipeArgs,
     building: &Building,
 ) -> Result<Project, Problem> {
@@ -21,13 +23,16 @@ fn open(
             "stdout belongs to the command, so there is no JSON; drop --json",
         ));
     }
-    let targets =
-        name.and_then(|name| name.split(':').next()).into_iter().map(String::from).collect();
-    Project::open(args, recipe, &Request { targets, ..recipe.request() }, writes(building))
+    Project::open(args, recipe, &request, writes(building))
+}
+
+fn request_for(name: Option<&str>, recipe: &RecipeArgs) -> Request {
+    Request { targets: name.map(definition_of).into_iter().collect(), ..recipe.request() }
 }
 
 pub(super) fn run(args: &Args, call: &Run) -> Result<(), Problem> {
-    let mut project = open(args, call.target.as_deref(), &call.recipe, &call.building)?;
+    let request = request_for(call.target.as_deref(), &call.recipe);
+    let mut project = open(args, request, &call.recipe, &call.building)?;
     let visit = Visit::of_target(&mut project.plan, &project.host, std::env::current_dir()?)?;
     let options = project.options(&call.building)?;
     let (steps, interruption) = prepare(&project, &options)?;
@@ -35,23 +40,22 @@ pub(super) fn run(args: &Args, call: &Run) -> Result<(), Problem> {
 }
 
 pub(super) fn shell(args: &Args, call: &Shell) -> Result<(), Problem> {
-    let name = call.step.as_deref();
-    let mut project = open(args, name, &call.recipe, &call.building)?;
+    let (name, request) = match &call.step {
+        Some(name) if !call.failed => (name.clone(), request_for(Some(name), &call.recipe)),
+        name => last_failure(args, name.as_deref(), &call.recipe)?,
+    };
+    let mut project = open(args, request, &call.recipe, &call.building)?;
     let options = project.options(&call.building)?;
-    let (visit, (steps, interruption), place) = match name.filter(|_| !call.failed) {
-        Some(name) => {
-            let visit = Visit::of_step(&mut project.plan, name)?;
-            (visit, prepare(&project, &options)?, "the sandbox of")
-        }
-        None => {
-            let visit = Visit::of_failure(&project.plan, &project.store, name).ok_or_else(|| {
-                let which = name.map_or("a default target".into(), |name| format!("`{name}`"));
-                Problem::failed(format!(
-                    "nothing is kept of a failure of {which} with these params; name the step and its -p, or run it again outside CI"
-                ))
-            })?;
-            (visit, (Vec::new(), Interruption::watch()?), "what is left of")
-        }
+    let (visit, (steps, interruption), place) = if call.failed {
+        let visit = Visit::of_failure(&mut project.plan, &project.host, &project.store, &name);
+        (
+            visit.ok_or_else(|| nothing_kept(Some(&name)))?,
+            (Vec::new(), Interruption::watch()?),
+            "what is left of",
+        )
+    } else {
+        let visit = Visit::of_step(&mut project.plan, &project.host, &name)?;
+        (visit, prepare(&project, &options)?, "the sandbox of")
     };
     if call.command.is_empty() {
         terminal::note(format_args!(
@@ -60,6 +64,36 @@ pub(super) fn shell(args: &Args, call: &Shell) -> Result<(), Problem> {
         ));
     }
     enter(&project, &visit, &steps, &options, interruption, &call.command)
+}
+
+fn nothing_kept(name: Option<&str>) -> Problem {
+    let which = name.map_or("this project".into(), |name| format!("`{name}`"));
+    Problem::failed(format!(
+        "nothing is kept of a failure of {which}; give the same -f and -p, or run it again where CI is not set"
+    ))
+}
+
+/// Its name, and a request with the params that it had, but for those that the call sets.
+fn last_failure(
+    args: &Args,
+    name: Option<&str>,
+    recipe: &RecipeArgs,
+) -> Result<(String, Request), Problem> {
+    let file = std::path::absolute(find_recipe(recipe.file.as_deref())?)?;
+    let folder = mlb_store::resolve(file.parent().unwrap_or(&file))?.display().to_string();
+    let store = Settings::load(args)?.store(&Sharing::default())?;
+    let is_meant = |remains: &Remains| {
+        remains.label.project == folder
+            && name.is_none_or(|name| definition_of(name) == remains.definition)
+    };
+    let mut all = store.all_remains()?.into_iter().map(|(remains, _)| remains);
+    let Remains { definition, params, .. } =
+        all.find(is_meant).ok_or_else(|| nothing_kept(name))?;
+    let params = params.into_iter().chain(recipe.params.clone()).collect();
+    Ok((
+        name.unwrap_or(&definition).into(),
+        Request { params, ..request_for(Some(&definition), recipe) },
+    ))
 }
 
 /// With everything at hand, it says nothing.
@@ -85,12 +119,12 @@ fn enter(
     command: &[String],
 ) -> Result<(), Problem> {
     let Project { plan, store, remotes, host, .. } = project;
-    let status = attach::attended(interruption, |attendance| {
+    let status = attach::attended(&interruption, visit.has_own_processes(plan), |attendance| {
         let call = Call { command, attendance, on_event: &progress::show_warnings };
         visit.enter((plan, steps), (store, remotes), host, options, &call)
     })?;
     match status.map_err(|failure| Problem::failed(failure.message))? {
         0 => Ok(()),
-        status => Err(Problem::of_command(status)),
+        status => Err(Problem::of_command(status, interruption.signal())),
     }
 }

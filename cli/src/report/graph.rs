@@ -66,7 +66,7 @@ pub(super) fn graph(report: &Report, critical: &[usize]) -> String {
         for &input in &step.dependencies {
             let (from_x, from_y) = corner(input);
             let class =
-                if critical.windows(2).any(|pair| pair == [input, id]) { "critical" } else { "" };
+                if critical.contains(&input) && critical.contains(&id) { "critical" } else { "" };
             let curve = if rows[id] - rows[input] > 1 && from_x == x {
                 let (top, bottom) = (from_y + BOX.1 / 2.0, y + BOX.1 / 2.0);
                 let bend = x - (15.0 * (rows[id] - rows[input]) as f64).min(MARGIN);

@@ -3,15 +3,16 @@
 use std::fmt::Write;
 use std::time::Duration;
 
-use mlb_core::{Activity, Report, Span, StepReport};
+use mlb_core::{Activity, Report, Span, Status, StepReport};
 
 use super::escaped;
 use crate::terminal::duration;
 
 const KINDS: [&str; 4] = ["building", "fetching", "checking", "pushing"];
 
-fn kind(span: &Span) -> &'static str {
+fn kind(step: &StepReport, span: &Span) -> &'static str {
     match span.activity {
+        Activity::Fetch if step.status == Status::Local => KINDS[2],
         Activity::Build => KINDS[0],
         Activity::Fetch | Activity::Acquire => KINDS[1],
         Activity::Snapshot | Activity::LookUp => KINDS[2],
@@ -24,21 +25,20 @@ fn awaited(step: &StepReport) -> impl Iterator<Item = &Span> {
     step.spans.iter().filter(|span| span.activity != Activity::Push)
 }
 
-/// From the step that ended last, back through the input that each waited for longest.
+/// Work starts when other work ends, be that an input's or one that held a job slot. So the path leads
+/// from the last span back through the one that ended just before each.
 pub(super) fn critical_path(report: &Report) -> Vec<usize> {
-    let ended_by = |id: usize, limit: Duration| {
-        let ends = awaited(&report.steps[id]).map(|span| span.end);
-        Some((ends.filter(|end| *end <= limit).max()?, id))
-    };
-    let last = (0..report.steps.len()).filter_map(|id| ended_by(id, Duration::MAX)).max();
-    let before = |(end, id): &(Duration, usize)| {
-        let step = &report.steps[*id];
-        let start = awaited(step)
-            .find(|span| span.activity == Activity::Build)
-            .map_or(*end, |span| span.start);
-        step.dependencies.iter().filter_map(|input| ended_by(*input, start)).max()
-    };
-    let mut path: Vec<_> = std::iter::successors(last, before).map(|(_, id)| id).collect();
+    let steps = report.steps.iter().enumerate();
+    let mut spans: Vec<_> =
+        steps.flat_map(|(id, step)| awaited(step).map(move |span| (id, span))).collect();
+    spans.sort_by_key(|(_, span)| std::cmp::Reverse(span.end));
+    let (mut path, mut start) = (Vec::new(), Duration::MAX);
+    for (id, span) in spans {
+        if span.end <= start {
+            start = span.start;
+            path.extend((span.activity != Activity::LookUp && !path.contains(&id)).then_some(id));
+        }
+    }
     path.reverse();
     path
 }
@@ -49,16 +49,14 @@ pub(super) fn timeline(report: &Report, critical: &[usize]) -> String {
         return "<p>There was nothing to do.</p>".into();
     };
     let share = |time: Duration| time.as_secs_f64() / total.as_secs_f64().max(1e-6) * 100.0;
-    let names: Vec<_> = critical.iter().map(|id| escaped(&report.steps[*id].name)).collect();
-    let on_path = critical
+    let names: Vec<_> = critical
         .iter()
-        .flat_map(|id| awaited(&report.steps[*id]))
-        .map(|span| span.end - span.start);
+        .map(|id| escaped(report.steps[*id].title.split(' ').next().unwrap_or_default()))
+        .collect();
     let legend: String =
         KINDS.iter().map(|kind| format!(r#"<span class="badge {kind}">{kind}</span> "#)).collect();
     let mut html = format!(
-        "<p>The critical path, in bold, took {}: {}.</p><p>{legend}</p><div class=\"timeline\">\n",
-        duration(on_path.sum()),
+        "<p>The critical path, in bold: {}.</p><p>{legend}</p><div class=\"timeline\">\n",
         names.join(" → ")
     );
     let mut rows: Vec<_> =
@@ -72,7 +70,7 @@ pub(super) fn timeline(report: &Report, critical: &[usize]) -> String {
             r##"<a class="{class}" href="#step{id}" title="{title}">{title}</a><div class="track {class}">"##
         );
         for span in &step.spans {
-            let (kind, time) = (kind(span), span.end - span.start);
+            let (kind, time) = (kind(step, span), span.end - span.start);
             let (left, width, time) = (share(span.start), share(time), duration(time));
             let _ = write!(
                 html,

@@ -185,3 +185,41 @@ fn a_dockerfile_shows_its_lines_its_files_and_an_arg_that_stands_too_early() {
     );
     world.mlb("explain -f Dockerfile").exits(0).never_says("hint");
 }
+
+#[test]
+fn a_line_that_is_added_to_a_dockerfile_confuses_no_other() {
+    let mut world = World::new("");
+    if !busybox(&world) {
+        return;
+    }
+    world.write("Dockerfile", "FROM oci:../base\nRUN touch /a\nWORKDIR /w\nRUN touch b\n");
+    world.set("MLB_REMOTES", world.path("../remote")).realise("-f Dockerfile --push");
+    world.write(
+        "Dockerfile",
+        "FROM oci:../base\nRUN touch /a\nRUN touch /new\nWORKDIR /w\nRUN touch c\n",
+    );
+    for store in ["store", "fresh"] {
+        (world.use_store(store).mlb("explain -f Dockerfile image:5"))
+            .prints("image:3 RUN touch /new would run (no earlier build is known)\nimage:4 WORKDIR /w runs only if image:3")
+            .prints("  run changed\n      1 - touch b\n      1 + touch c\nimage runs only if");
+    }
+}
+
+#[test]
+fn a_fresh_runner_sees_why_a_pin_changed_and_no_secret_param() {
+    let recipe = "[params]\nurl = {}\nhf_token = {}\n[source.data]\nurl = 'file://${{ url }}'\n\
+                  [step.a]\ninputs = ['data']\nenv = { AUTH = 'Bearer ${{ hf_token }}' }\nrun = ''";
+    let mut world = World::new(recipe);
+    let url = format!("-p url={}", world.path("data").display());
+    world.write("data", "old");
+    world
+        .set("MLB_REMOTES", world.path("../remote"))
+        .realise(&format!("--push {url} -p hf_token=hunter1"));
+    world.write("data", "new");
+    world.mlb(&format!("lock --update data {url} -p hf_token=x")).exits(0);
+    (world.use_store("fresh").mlb(&format!("explain {url} -p hf_token=hunter2")))
+        .prints(
+            "  env AUTH changed\n  input data changed\n    because there:\n      sha256 changed",
+        )
+        .never_says("hunter");
+}

@@ -125,3 +125,14 @@ fn a_shell_has_job_control_and_gives_the_terminal_back() {
     let shown = terminal.ends(5);
     assert!(!shown.contains("job control") && !shown.contains("stopping"), "{shown}");
 }
+
+#[test]
+fn run_is_part_of_the_callers_job() {
+    let world = World::new("[step.a]\nrun = 'true'");
+    world.write_script("job", "echo asleep > /dev/tty; cat $1; exec sleep 1000");
+    let command =
+        "bash -c 'for pass in 1 2; do $MLB run a -- ./job <(echo passed on); echo went on; done'";
+    let Some(mut terminal) = Terminal::start(&world, &format!("exec {command}")) else { return };
+    terminal.shows("asleep").shows("passed on").types("\x03");
+    assert!(!terminal.ends(130).contains("went on"));
+}

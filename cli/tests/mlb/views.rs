@@ -72,7 +72,7 @@ fn the_report_of_a_failed_run_has_its_reasons_tiers_and_critical_path() {
     Run::of(run).exits(1);
     let page = world.read("run.html");
     for part in [
-        ": code → base → slow → all.",
+        "code → base → slow[kind=",
         "input code changed\n  changed  f",
         "<td>L2<td>",
         "| &lt;/pre&gt;&lt;script&gt;",
@@ -84,5 +84,9 @@ fn the_report_of_a_failed_run_has_its_reasons_tiers_and_critical_path() {
         !["<script", "<i>", "src=", "http:", "https:"].iter().any(|part| page.contains(part)),
         "{page}"
     );
+    world
+        .mlb("realise base --report code/run.html")
+        .exits(0)
+        .says("would change the source `code`");
     world.mlb("realise --report no/such/folder.html").exits(2).never_says("building");
 }

@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::machines::Machine::{Container, ContainerAsUser, Root, UserWithOneId, UserWithSubuids};
 use crate::machines::on_each;
 use crate::oci::busybox;
-use crate::support::{Run, World};
+use crate::support::{Run, World, await_line};
 
 fn visit(world: &World, arguments: &str, script: &str) -> Run {
     Run::of(world.with_script(arguments, script).spawn().unwrap())
@@ -33,7 +33,7 @@ fn run_has_the_target_at_its_place_and_all_else_of_the_callers() {
         assert_eq!(ran.stdout, format!("rows\na b {}typed\n", world.sh("id -u")));
         world.sh("test -O here -a -O ~/there");
         visit(world, "run env", "test ! -e /mlb/env/lost").exits(0).never_says("local");
-        world.mlb("run env -- no-such-program").exits(1).says("cannot start no-such-program");
+        world.mlb("run env -- no-such-program").exits(127).says("cannot start no-such-program");
         world.mlb("cache verify").exits(0);
     });
 }
@@ -138,6 +138,49 @@ fn a_failed_run_of_a_dockerfile_keeps_its_owners() {
         }
         world.mlb("cache gc --max-size 1").exits(0);
         assert_eq!(world.sh("find ../store/failed ../store/tmp -mindepth 1"), "");
+    });
+}
+
+#[test]
+fn an_open_shell_hides_no_later_failure_and_its_death_loses_nothing() {
+    let world = World::new(
+        "default = ['fine']\n[params]\nn = {}\n[step.fine]\nrun = ''\n[step.a]\nenv = { N = '${{ n }}' }\nrun = 'echo first $N > f; mkdir -m 0 shut; false'",
+    );
+    world.mlb("realise a -p n=1").exits(1);
+    let mut open =
+        world.with_script("shell --failed", "cat f >&2; exec sleep 1000").spawn().unwrap();
+    await_line(&mut open, "first 1");
+    visit(&world, "shell --failed", "true").exits(1).says("another shell");
+    open.kill().unwrap();
+    Run::of(open);
+    let mut open = world
+        .with_script("shell --failed", "cat f >&2; read -r line")
+        .stdin(Stdio::piped())
+        .spawn()
+        .unwrap();
+    await_line(&mut open, "first 1");
+    world.edit("mlb.toml", "first", "second");
+    world.mlb("realise a -p n=1").exits(1);
+    Run::of(open);
+    visit(&world, "shell --failed", "cat f").exits(0).prints("second 1");
+}
+
+#[test]
+fn without_namespaces_a_place_that_run_holds_is_waited_for_or_refused() {
+    on_each(&[ContainerAsUser], ENV, |world, _| {
+        visit(world, "run env", "$MLB run env -- true")
+            .exits(1)
+            .says("the `mlb run` around it has that");
+        let mut holder = world
+            .with_script("run env", "echo held >&2; cat")
+            .stdin(Stdio::piped())
+            .spawn()
+            .unwrap();
+        await_line(&mut holder, "held");
+        let mut next = world.start("run env -- show");
+        await_line(&mut next, "waiting env (another step");
+        Run::of(holder).exits(0);
+        Run::of(next).exits(0).prints("rows");
     });
 }
 

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
-use mlb_store::{Checkout, Scratch};
+use mlb_store::Checkout;
 
 use super::floor::Floor;
 use super::{Failure, Job};
 use crate::sandbox::layout::{self, SYSTEM_FOLDERS};
-use crate::sandbox::{Attendance, Ending, Launcher, Mount, Request, Source, Visitor};
+use crate::sandbox::{
+    Attendance, Confinement, Ending, HELD_PLACES, Launcher, Mount, Request, Source, Visitor,
+};
 
 /// They name the host's own programs and libraries.
 const NOT_FOR_IMAGES: [&str; 6] =
@@ -44,7 +46,7 @@ impl Job<'_> {
     /// In the step's sandbox, or among its `remains`. What the guest does to a cache is thrown away.
     pub(crate) fn admit_guest(
         &self,
-        remains: Option<&Scratch>,
+        remains: Option<&Path>,
         guest: &Guest,
     ) -> Result<i32, Failure> {
         let image = self.image()?;
@@ -52,7 +54,7 @@ impl Job<'_> {
         let mut given = self.provisions(image)?;
         given.folder_caches.iter_mut().for_each(|cache| cache.keep_off_the_host());
         let fresh = self.store.scratch()?;
-        let floor = Floor { path: remains.unwrap_or(&fresh).path(), confinement: self.confinement };
+        let floor = Floor { path: remains.unwrap_or(fresh.path()), confinement: self.confinement };
         let lent = self.lend(&given.folder_caches, image, &floor)?;
         let mut request = self.request(image, &floor, &given, &lent)?;
 
@@ -63,13 +65,14 @@ impl Job<'_> {
         env.extend(self.host.variable("TERM").map(|kind| ("TERM".into(), kind.into())));
         request.command =
             if guest.command.is_empty() { shell(image) } else { guest.command.into() };
+        request.joins_caller = !guest.attendance.has_terminal;
         request.visitor =
             Some(if remains.is_some() { Visitor::AmongRemains } else { Visitor::InStep });
         let status = self.with_caches(image, &given, Some(guest.attendance), |launcher| {
             self.attend(&request, launcher)
         });
         if remains.is_some() {
-            self.tidy_remains(&request, &given.secrets)?;
+            super::remains::remove_secrets(request.written_folders(), &given.secrets)?;
         }
         status
     }
@@ -84,6 +87,11 @@ impl Job<'_> {
                 let mut env: BTreeMap<_, _> = self.host.env.0.clone().into_iter().collect();
                 let path = self.host.variable("PATH").unwrap_or(layout::SYSTEM_PATH);
                 env.insert("PATH".into(), format!("{}{path}", self.bin_folders()));
+                if self.confinement == Confinement::None {
+                    let places = self.materials.inputs.iter().map(|input| &*input.place);
+                    let held: Vec<_> = places.chain(self.host.variable(HELD_PLACES)).collect();
+                    env.insert(HELD_PLACES.into(), held.join(":"));
+                }
                 Request {
                     confinement: self.confinement,
                     scratch: floor.path.into(),
@@ -96,8 +104,10 @@ impl Job<'_> {
             }
         };
         request.command = guest.command.into();
+        request.joins_caller = !guest.attendance.has_terminal;
         let launcher = Launcher {
             attendance: Some(guest.attendance),
+            on_wait: self.on_wait,
             ..Launcher::new(self.host, self.cancel)
         };
         self.attend(&request, &launcher)
@@ -140,6 +150,6 @@ impl Job<'_> {
                 && (name != "HOME" || home.is_some())
         };
         request.env.extend(self.host.env.0.clone().into_iter().filter(|(name, _)| is_passed(name)));
-        Ok(Request { visitor: Some(Visitor::InStep), ..request })
+        Ok(Request { visitor: Some(Visitor::InImage), ..request })
     }
 }

@@ -21,7 +21,7 @@ pub(crate) struct Materials {
     /// Those that are visible.
     pub(crate) inputs: Vec<Input>,
     pub(crate) runtime: BTreeMap<String, PlacedTree>,
-    /// Of all that its key needs, by their names.
+    /// Of all that its key needs, by their labels.
     pub(crate) outputs: BTreeMap<String, Output>,
     pub(crate) base_config: Option<ImageConfig>,
     /// Of the image that it runs in.
@@ -51,7 +51,7 @@ impl Materials {
             runtime: view.runtime.iter().map(needed).collect(),
             outputs: step
                 .keyed_by()
-                .map(|id| (nodes[id].name.clone(), output_of(id).clone()))
+                .map(|id| (nodes[id].label.step.clone(), output_of(id).clone()))
                 .collect(),
             base_config: view.base.and_then(config_of),
             config: view.image().and_then(config_of).unwrap_or_default(),

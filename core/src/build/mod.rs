@@ -20,8 +20,8 @@ use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 
 use mlb_store::{
-    CacheSettings, CacheUse, Cancel, Capture, Checkout, Derivation, Import, Key, Metadata, Remote,
-    StepLabel, Store, TreeId, Wardrobe,
+    CacheSettings, CacheUse, Cancel, Capture, Checkout, Derivation, Import, Key, Metadata, Remains,
+    Remote, Store, TreeId, Wardrobe,
 };
 
 use self::floor::Floor;
@@ -141,8 +141,10 @@ pub(crate) struct Job<'a> {
     pub(crate) report_caches: &'a dyn Fn(CacheUses),
     /// Gets all that goes to the log.
     pub(crate) show: &'a dyn Fn(&[u8]),
-    /// Without one, nothing is kept of a failure.
-    pub(crate) label_of_remains: Option<StepLabel>,
+    /// It waits for its turn at a place.
+    pub(crate) on_wait: &'a dyn Fn(),
+    /// What is known ahead of the record of a failure. Without it, nothing is kept.
+    pub(crate) remains: Option<Remains>,
     pub(crate) remotes: &'a [Remote],
     pub(crate) project_name: &'a str,
     pub(crate) project: &'a Path,
@@ -238,8 +240,8 @@ impl Job<'_> {
         let file = self.store.create_log(self.key)?;
         let log_path = file.path().to_owned();
         let mut log = Masked::new(Log::new(file, self.show), private());
-        if let Some(label) = &self.label_of_remains {
-            self.store.take_remains(label)?;
+        if let Some(remains) = &self.remains {
+            self.store.drop_remains(&remains.label)?;
         }
         let built = self.with_caches(image, &given, None, |launcher| {
             self.attempts(image, &given, launcher, &mut log)
@@ -320,7 +322,13 @@ impl Job<'_> {
         let listener = given.listener.as_ref().map(TcpListener::try_clone).transpose()?;
         let (built, used) = server.during(|serve| {
             listener.into_iter().for_each(serve);
-            work(&Launcher { host: self.host, cancel: self.cancel, serve, attendance })
+            work(&Launcher {
+                host: self.host,
+                cancel: self.cancel,
+                serve,
+                on_wait: self.on_wait,
+                attendance,
+            })
         });
         for (tool, _) in used.iter().filter(|(_, used)| {
             built.is_ok()
@@ -354,7 +362,7 @@ impl Job<'_> {
             kept: lent.kept(),
             times: lent.times.clone(),
             served_port: given.endpoint.port_inside,
-            keeps_remains: self.label_of_remains.is_some(),
+            keeps_remains: self.remains.is_some(),
             ..request
         })
     }

@@ -1,5 +1,7 @@
 //! Keeping what a failed step wrote, for `mlb shell --failed`.
 
+use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
@@ -17,39 +19,50 @@ impl Job<'_> {
         request: &Request,
         secrets: &Secrets,
     ) -> bool {
-        let Some(label) = &self.label_of_remains else { return false };
-        let remains = Remains {
-            key: self.key,
-            isolation: self.confinement.into(),
-            inputs: self.materials.outputs.clone(),
+        let Some(remains) = &self.remains else { return false };
+        let kept = tidy(request, secrets).map_err(Failure::from).and_then(|entries| {
+            let inputs = self.materials.outputs.clone();
+            Ok(self.store.keep_remains(Remains { inputs, entries, ..remains.clone() }, scratch)?)
+        });
+        let warn = |failure: &Failure| {
+            (self.warn)(format!("what `{}` left is not kept: {}", self.name, failure.message))
         };
-        self.tidy_remains(request, secrets).is_ok()
-            && self.store.keep_remains(label, &remains, scratch).is_ok()
+        kept.inspect_err(warn).is_ok()
     }
+}
 
-    /// Leaves only what the command wrote, and of that nothing that holds a secret.
-    pub(super) fn tidy_remains(&self, request: &Request, secrets: &Secrets) -> Result<(), Failure> {
-        let written = request.written_folders();
-        for entry in fs::read_dir(&request.scratch)? {
-            let path = entry?.path();
-            if !written.iter().any(|folder| path == *folder || path == wardrobe_of(folder)) {
-                remove_all(&path)?;
-            }
+/// Leaves only what the command wrote, and gives the names of that.
+fn tidy(request: &Request, secrets: &Secrets) -> io::Result<Vec<String>> {
+    let (written, mut names) = (request.written_folders(), Vec::new());
+    for entry in fs::read_dir(&request.scratch)? {
+        let entry = entry?;
+        if written.iter().any(|folder| [folder, &wardrobe_of(folder)].contains(&&entry.path())) {
+            names.extend(entry.file_name().into_string());
+        } else {
+            remove_all(&entry.path())?;
         }
-        let mut folders: Vec<PathBuf> =
-            written.into_iter().filter(|folder| folder.is_dir() && !secrets.is_empty()).collect();
-        while let Some(folder) = folders.pop() {
-            for entry in fs::read_dir(folder)? {
-                let entry = entry?;
-                let (path, kind) = (entry.path(), entry.file_type()?);
-                let can_be_read = kind.is_dir() || kind.is_file() || kind.is_symlink();
-                if can_be_read && secrets.veto(&path, Path::new(&entry.file_name()))?.is_some() {
-                    remove_all(&path)?;
-                } else if kind.is_dir() {
-                    folders.push(path);
-                }
-            }
-        }
-        Ok(())
     }
+    remove_secrets(written, secrets).map(|()| names)
+}
+
+/// It also opens what the step has closed to its own user, who could then not even remove it.
+pub(super) fn remove_secrets(mut pending: Vec<PathBuf>, secrets: &Secrets) -> io::Result<()> {
+    while let Some(path) = pending.pop() {
+        let found = fs::symlink_metadata(&path)?;
+        let (mode, needed) =
+            (found.permissions().mode(), if found.is_dir() { 0o700 } else { 0o400 });
+        let has_content = found.is_dir() || found.is_file();
+        if has_content && mode & needed != needed {
+            fs::set_permissions(&path, PermissionsExt::from_mode(mode | needed))?;
+        }
+        let name = Path::new(path.file_name().unwrap_or_default());
+        if (has_content || found.is_symlink()) && secrets.veto(&path, name)?.is_some() {
+            remove_all(&path)?;
+        } else if found.is_dir() {
+            for entry in fs::read_dir(&path)? {
+                pending.push(entry?.path());
+            }
+        }
+    }
+    Ok(())
 }

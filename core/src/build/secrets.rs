@@ -25,6 +25,10 @@ impl Passed {
 }
 
 impl Secret {
+    pub(crate) fn is_there(&self, host: &Host, project: &Path) -> bool {
+        self.value(host, project).is_ok()
+    }
+
     fn value(&self, host: &Host, project: &Path) -> io::Result<Vec<u8>> {
         match &self.source {
             SecretSource::Variable(variable) => {

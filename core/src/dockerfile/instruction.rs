@@ -85,7 +85,6 @@ pub(crate) struct Instruction {
     /// Its start, to show.
     pub(crate) summary: String,
     pub(crate) line: usize,
-    /// All of it after the keyword.
     text: String,
     span: Span,
 }
@@ -109,11 +108,20 @@ impl Instruction {
         summary.extend((summary.len() < text.len()).then_some('…'));
         let flags = statement.flags.iter().filter_map(|(_, value)| value.as_deref());
         let heredocs = statement.heredocs.iter().map(|heredoc| heredoc.raw.as_str());
-        let text =
-            flags.chain([&*statement.arguments]).chain(heredocs).collect::<Vec<_>>().join("\n");
+        let text = [&*statement.keyword]
+            .into_iter()
+            .chain(flags)
+            .chain([&*statement.arguments])
+            .chain(heredocs)
+            .collect::<Vec<_>>()
+            .join("\n");
         let (line, span) = (statement.line, statement.span.clone());
         let kind = Parser { statement, escape }.kind().map_err(|mistake| mistake.at(&span))?;
         Ok(Self { kind, summary, line, text, span })
+    }
+
+    pub(crate) fn digest(&self) -> mlb_store::FileId {
+        mlb_store::FileId::of(self.text.as_bytes())
     }
 
     pub(crate) fn names(&self, variable: &str) -> bool {

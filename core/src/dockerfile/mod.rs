@@ -43,7 +43,10 @@ pub(crate) struct Arguments {
 /// People pass tokens as `ARG`s, though they should not.
 pub(crate) fn looks_secret(name: &str) -> bool {
     let name = name.to_uppercase();
-    ["TOKEN", "SECRET", "PASSW", "CREDENTIAL", "_KEY"].iter().any(|word| name.contains(word))
+    // TOKENIZER and MAX_TOKENS are none.
+    let is_token =
+        name.split(|c: char| !c.is_ascii_alphabetic()).any(|word| word.ends_with("TOKEN"));
+    is_token || ["SECRET", "PASSW", "CREDENTIAL", "_KEY"].iter().any(|word| name.contains(word))
 }
 
 fn misread(why: String) -> Mistake {

@@ -45,11 +45,15 @@ pub(crate) struct Comparison<'a> {
     depth: Depth,
     /// The pairs of keys that have been compared, so that each cause is told once.
     told: BTreeSet<(Key, Key)>,
+    /// No value that holds one of these is shown.
+    secrets: BTreeSet<&'a str>,
+    /// A source that has not been fetched has no result yet.
+    pub(crate) present_pins: BTreeMap<Key, Derivation>,
 }
 
 impl<'a> Comparison<'a> {
-    pub(crate) fn new(archive: &'a dyn Archive, depth: Depth) -> Self {
-        Self { archive, depth, told: BTreeSet::new() }
+    pub(crate) fn new(archive: &'a dyn Archive, depth: Depth, secrets: BTreeSet<&'a str>) -> Self {
+        Self { archive, depth, told: BTreeSet::new(), secrets, present_pins: BTreeMap::new() }
     }
 
     /// The likeliest first causes lead: params, then its own keys, then its inputs.
@@ -65,6 +69,9 @@ impl<'a> Comparison<'a> {
         for (subject, facts) in by_subject {
             let supplies = [before, now].map(|version| version.provenance.inputs.get(facts[0]));
             match supplies {
+                [None, None] if self.holds_secret(now, facts[0]) => {
+                    own.push(Change::bare(subject, before.facts.get(facts[0]), Some("")))
+                }
                 [None, None] => own.extend(of_own_fact(subject, &facts, before, now)),
                 [Some(old), Some(new)] => inputs.push(self.of_input(subject, *old, *new)),
                 [old, new] => {
@@ -84,6 +91,13 @@ impl<'a> Comparison<'a> {
         });
         let is_any = !own.is_empty() || !inputs.is_empty();
         params.filter(|_| is_any).chain(own).chain(inputs).collect()
+    }
+
+    fn holds_secret(&self, version: Version, fact: &str) -> bool {
+        version
+            .facts
+            .get(fact)
+            .is_some_and(|value| self.secrets.iter().any(|secret| value.contains(secret)))
     }
 
     fn of_input(&mut self, subject: &str, old: Supply, new: Supply) -> Change {
@@ -113,10 +127,17 @@ impl<'a> Comparison<'a> {
                 change.causes.push(Change { detail, ..cause });
             }
             Some(keys) if !self.told.contains(&keys) => {
-                if let Some((old, new)) =
-                    self.archive.result(keys.0).zip(self.archive.result(keys.1))
+                let pin = self
+                    .present_pins
+                    .get(&keys.1)
+                    .map(|facts| (facts.clone(), Provenance::default()));
+                let new = pin.or_else(|| {
+                    self.archive.result(keys.1).map(|new| (new.derivation, new.provenance))
+                });
+                if let Some((old, (facts, provenance))) =
+                    self.archive.result(keys.0).zip(new.as_ref())
                 {
-                    change.causes = self.changes((&old).into(), (&new).into());
+                    change.causes = self.changes((&old).into(), Version { facts, provenance });
                 }
             }
             _ => {}

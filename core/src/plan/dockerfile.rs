@@ -219,7 +219,12 @@ impl<'a> Unfolder<'a, '_, '_> {
                 origins,
                 is_run,
             };
-            tip = self.add_part(part, tip, name, format!("{position}.{ordinal}"));
+            let twins = stage.instructions[..ordinal]
+                .iter()
+                .filter(|above| above.digest() == instruction.digest());
+            let own = format!("{position}.{:.8}.{}", instruction.digest(), twins.count());
+            tip =
+                self.add_part(part, tip, name, if is_closed { position.to_string() } else { own });
         }
         if (is_last && !is_closed) || tip.is_none() {
             let (len, origins) = (chain.instructions.len(), BTreeMap::new());
@@ -416,14 +421,14 @@ impl<'a> Unfolder<'a, '_, '_> {
         Ok(id)
     }
 
-    /// Without a `name` of its own, it has the step's. `place_in_file` files its history, which
-    /// should outlast a line that is added above it.
+    /// Without a `name` of its own, it has the step's. Its history is filed under `label`, which
+    /// outlasts a line that is added above it.
     fn add_part(
         &mut self,
         part: Part,
         base: Option<NodeId>,
         name: Option<String>,
-        place_in_file: String,
+        label: String,
     ) -> Option<NodeId> {
         if self.planner.is_pinning {
             return None;
@@ -446,8 +451,7 @@ impl<'a> Unfolder<'a, '_, '_> {
             salt,
             part: Some(part),
         };
-        let mut draft =
-            Draft::part_of(self.name, &place_in_file, self.values, Work::Step(Box::new(step)));
+        let mut draft = Draft::part_of(self.name, &label, self.values, Work::Step(Box::new(step)));
         draft.name =
             name.map_or(self.name.text.clone(), |name| format!("{}:{name}", self.name.text));
         Some(self.planner.add_node(self.scope, draft))

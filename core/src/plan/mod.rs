@@ -252,6 +252,12 @@ impl Plan {
         }
     }
 
+    /// The name of a `path` source that takes the file at a canonical path.
+    pub fn source_with(&self, file: &Path) -> Option<&str> {
+        let takes = |node: &&Node| matches!(&node.work, Work::Path(source) if source.takes(file));
+        self.nodes.iter().find(takes).map(|node| node.name.as_str())
+    }
+
     /// Keeps a canonical path that mlb writes to out of every `path` source.
     pub fn leave_out(&mut self, path: &Path) {
         for node in &mut self.nodes {

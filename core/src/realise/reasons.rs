@@ -35,7 +35,7 @@ impl Archive for Context<'_> {
 type Past = (BuildResult, Option<String>);
 
 impl Context<'_> {
-    fn past_result(&self, key: Key) -> Option<Past> {
+    pub(super) fn past_result(&self, key: Key) -> Option<Past> {
         let local = self.store.result(key).ok().flatten().map(|result| (result.record, None));
         local.or_else(|| {
             self.remotes.iter().find_map(|remote| {
@@ -44,8 +44,35 @@ impl Context<'_> {
         })
     }
 
-    /// The step's last result with the same params, or else with any; the store's before a remote's.
     fn predecessor(&self, id: NodeId) -> Option<Past> {
+        self.last_result(id).or_else(|| self.replaced_instruction(id))
+    }
+
+    /// An instruction is known by its text. So one that was edited is found from one below it that was
+    /// not, by going up from that one's last result.
+    fn replaced_instruction(&self, id: NodeId) -> Option<Past> {
+        const MAX_EDITED_IN_A_ROW: usize = 3;
+        let nodes = &self.plan.nodes;
+        let part = nodes[id].step()?.part.as_ref()?;
+        let next = |above: &NodeId| {
+            (above + 1..nodes.len()).find(|below| {
+                nodes[*below].base() == Some(*above)
+                    && nodes[*below].definition == nodes[id].definition
+            })
+        };
+        let mut below = std::iter::successors(next(&id), next).zip(1..=MAX_EDITED_IN_A_ROW);
+        let (anchor, distance) =
+            below.find_map(|(below, distance)| Some((self.last_result(below)?, distance)))?;
+        let above =
+            |(result, _): Past, _| self.past_result(result.provenance.inputs.get("base")?.key?);
+        let found = (0..distance).try_fold(anchor, above)?;
+        let is_still_there = nodes.iter().any(|node| node.label.step == found.0.label.step);
+        let is_alike = (found.0.derivation.get("instruction") == Some("RUN")) == part.is_run;
+        (!is_still_there && is_alike).then_some(found)
+    }
+
+    /// With the same params, or else with any; the store's before a remote's.
+    fn last_result(&self, id: NodeId) -> Option<Past> {
         let (label, own) = (&self.plan.nodes[id].label, self.history(id));
         let last = |history: &History| self.past_result(history.last_key(label)?);
         last(own).or_else(|| {
@@ -77,6 +104,12 @@ impl Context<'_> {
             inputs: inputs.collect(),
             ..Provenance::default()
         }
+    }
+
+    fn comparison(&self, depth: Depth) -> Comparison<'_> {
+        let params = self.plan.nodes.iter().flat_map(|node| &node.params);
+        let secrets = params.filter(|(name, value)| looks_secret(name) && !value.is_empty());
+        Comparison::new(self, depth, secrets.map(|(_, value)| value.as_str()).collect())
     }
 
     fn compared(
@@ -117,7 +150,7 @@ impl Context<'_> {
             return Provenance { reason: known, ..provenance };
         }
         let now = Version { facts: &resolved.derivation, provenance: &provenance };
-        let comparison = &mut Comparison::new(self, Depth::Short);
+        let comparison = &mut self.comparison(Depth::Short);
         let explanation = self.compared(id, now, self.predecessor(id).as_ref(), comparison);
         let predecessor = explanation.earlier.as_ref().map(|earlier| earlier.key);
         let reason = explanation.in_short().or_else(|| predecessor.is_none().then(|| FIRST.into()));
@@ -131,14 +164,22 @@ impl Context<'_> {
 
     /// Says of each step why it would run, or why it did.
     pub(super) fn explain_all(&self, states: &[State], reports: &mut [StepReport]) {
-        let comparison = &mut Comparison::new(self, Depth::Whole);
+        let comparison = &mut self.comparison(Depth::Whole);
         // A step that has yet to run stands for its last output, so that what changed in its dependents shows.
         let mut outputs: BTreeMap<NodeId, Output> = BTreeMap::new();
         for (id, (state, report)) in states.iter().zip(reports).enumerate() {
             let binding = state.binding.as_ref().filter(|_| state.has_output());
             outputs.extend(binding.map(|binding| (id, binding.output.clone())));
             let node = &self.plan.nodes[id];
-            let Some(step) = node.step() else { continue };
+            let Some(step) = node.step() else {
+                match binding {
+                    Some(binding) => comparison
+                        .present_pins
+                        .extend(binding.pin.iter().map(|pin| (pin.key, pin.derivation.clone()))),
+                    None => outputs.extend(self.last_result(id).map(|(past, _)| (id, past.output))),
+                }
+                continue;
+            };
             if let Some(result) = binding.and_then(|binding| binding.result.as_ref()) {
                 let provenance = &result.record.provenance;
                 let past = provenance.predecessor.and_then(|key| self.past_result(key));
@@ -179,7 +220,9 @@ impl Context<'_> {
             });
             explanation.awaits = unknown.iter().map(|id| self.plan.nodes[*id].title()).collect();
             explanation.awaits.dedup();
-            outputs.extend(past.map(|(past, _)| (id, past.output)));
+            let of_base = || outputs.get(&node.base()?).cloned();
+            let stand_in = past.map(|(past, _)| past.output).or_else(of_base);
+            outputs.extend(stand_in.map(|output| (id, output)));
             report.explanation = Some(explanation);
         }
     }

@@ -123,9 +123,9 @@ pub enum Event<'a> {
     Fetching {
         title: &'a str,
     },
-    /// The same key is being built, by this process or another.
     Waiting {
         title: &'a str,
+        reason: &'a str,
     },
     /// A step's status is known, or has changed because its content had to be fetched or rebuilt.
     Settled(&'a StepReport),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use mlb_fetchers::ImageConfig;
-use mlb_store::{Key, Output, PlacedTree, Presence, Provenance};
+use mlb_store::{Key, Output, PlacedTree, Presence, Provenance, Remains};
 
 use super::context::{Attempt, Context, Made, Outcome};
 use super::state::{Binding, Resolved};
@@ -12,6 +12,7 @@ use super::{Event, Status};
 use crate::Failure;
 use crate::build::{Job, Materials, Share};
 use crate::dockerfile::action::Action;
+use crate::dockerfile::looks_secret;
 use crate::plan::{NodeId, Step};
 use crate::sandbox::Confinement;
 
@@ -47,7 +48,25 @@ impl Context<'_> {
             snapshots: self,
             report_caches: &|used| self.notes().entry(id).or_default().caches = used,
             show: &|bytes| (self.on_event)(Event::Printed { title: &title, bytes }),
-            label_of_remains: self.options.keep_remains.then(|| self.plan.local_label(id)),
+            on_wait: &|| {
+                (self.on_event)(Event::Waiting {
+                    title: &title,
+                    reason: "another step, `mlb run` or `mlb shell` has one of its places",
+                })
+            },
+            remains: self.options.keep_remains.then(|| Remains {
+                label: self.plan.local_label(id),
+                definition: node.definition.clone(),
+                params: node
+                    .shown_params
+                    .iter()
+                    .filter(|(name, shown)| node.params[*name] == **shown && !looks_secret(name))
+                    .map(|(name, value)| (name.clone(), value.clone()))
+                    .collect(),
+                isolation: confinement.into(),
+                inputs: Default::default(),
+                entries: Vec::new(),
+            }),
             remotes: self.remotes,
             project_name: &node.label.project,
             action: resolved.action.as_ref(),

@@ -85,7 +85,7 @@ impl Context<'_> {
             let used = steps
                 .iter()
                 .zip(states)
-                .filter(|(step, _)| step.output.is_some() || step.failure.is_some());
+                .filter(|(step, _)| step.output.is_some() || step.status == Status::Failed);
             let uses = used.map(|(step, state)| {
                 let tree =
                     step.path.as_ref().and(state.bound()).map(|binding| binding.output.own.tree);

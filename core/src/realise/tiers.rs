@@ -224,6 +224,16 @@ impl Context<'_> {
         // An interrupted build still pushes what it had finished; an interrupted push stops.
         let cancel =
             if self.options.mode == Mode::Push { self.cancel.clone() } else { Cancel::default() };
+        // An instruction that was edited has no history of its own.
+        let is_instruction = node.step().is_some_and(|step| step.part.is_some());
+        let earlier = result
+            .record
+            .provenance
+            .predecessor
+            .filter(|_| is_instruction)
+            .and_then(|key| self.past_result(key));
+        let similar =
+            &[earlier.map(|(earlier, _)| earlier.output.own.tree).as_slice(), similar].concat();
         let push = || {
             let meter = self.options.meters.add(Direction::Up, &title);
             remote.push(self.store, result, &node.label, similar, &meter, &cancel)

@@ -1,9 +1,9 @@
 //! Running the user's own command among a plan's trees: `mlb run` and `mlb shell`.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use mlb_store::{Cancel, Checkout, Isolation, Output, Presence, Remote, Scratch, Store};
+use mlb_store::{Cancel, Checkout, Isolation, Output, Presence, Remains, Remote, Store};
 
 use super::context::Context;
 use super::slots::Slots;
@@ -13,7 +13,7 @@ use crate::build::{Guest, Materials, Share};
 use crate::host::gpus::Gpus;
 use crate::mistake::{Checked, Mistake};
 use crate::plan::view::View;
-use crate::plan::{NodeId, Step};
+use crate::plan::{NodeId, Step, Work};
 use crate::recipe::step::StepSpec;
 use crate::recipe::value::Text;
 use crate::sandbox::{Attendance, Confinement, layout};
@@ -25,7 +25,7 @@ enum Purpose {
     /// Be where a step's script would start.
     Start,
     /// Be where it ended.
-    Remains,
+    Remains(Remains, PathBuf),
 }
 
 pub struct Visit {
@@ -42,12 +42,19 @@ pub struct Call<'a> {
 }
 
 impl Plan {
+    /// One may want to look around without them.
+    fn drop_absent_secrets(&mut self, id: NodeId, host: &Host) {
+        if let Work::Step(step) = &mut self.nodes[id].work {
+            step.spec.secrets.retain(|secret| secret.is_there(host, &self.project));
+        }
+    }
+
     /// The steps with a command that `name` stands for: one instruction, or a whole definition.
-    fn commands_of(&self, name: Option<&str>) -> impl DoubleEndedIterator<Item = NodeId> {
+    fn commands_of(&self, name: &str) -> impl DoubleEndedIterator<Item = NodeId> {
         (0..self.nodes.len()).filter(move |id| {
             let node = &self.nodes[*id];
             node.step().is_some_and(Step::runs_a_command)
-                && name.is_none_or(|name| name == node.name || name == node.definition)
+                && (name == node.name || name == node.definition)
         })
     }
 }
@@ -65,24 +72,32 @@ impl Visit {
     }
 
     /// Makes a run of the plan bring in what a step sees, and not run that step.
-    pub fn of_step(plan: &mut Plan, name: &str) -> Checked<Self> {
-        let node = plan.commands_of(Some(name)).next_back().ok_or_else(|| {
+    pub fn of_step(plan: &mut Plan, host: &Host, name: &str) -> Checked<Self> {
+        let node = plan.commands_of(name).next_back().ok_or_else(|| {
             Mistake::new(
                 format!("`{name}` is neither a step with a script nor a RUN"),
                 "name one; or look into an output with `mlb run TARGET -- sh`",
             )
         })?;
         plan.targets = plan.nodes[node].materials().collect();
+        plan.drop_absent_secrets(node, host);
         let ancestors = plan.ancestors(node);
         plan.passed_over = (0..plan.nodes.len()).filter(|id| !ancestors.contains(id)).collect();
         Ok(Self { node, purpose: Purpose::Start })
     }
 
-    /// Of the step that failed last, among those that `name` or else the plan has. It needs no run.
-    pub fn of_failure(plan: &Plan, store: &Store, name: Option<&str>) -> Option<Self> {
-        let kept_at = |id| Some((store.remains(&plan.local_label(id))?.1, id));
-        let (_, node) = plan.commands_of(name).filter_map(kept_at).max()?;
-        Some(Self { node, purpose: Purpose::Remains })
+    /// Of the step that failed last, among those that `name` stands for. It needs no run.
+    pub fn of_failure(plan: &mut Plan, host: &Host, store: &Store, name: &str) -> Option<Self> {
+        store.all_remains().ok()?.into_iter().find_map(|(remains, folder)| {
+            let node = plan.commands_of(name).find(|id| plan.local_label(*id) == remains.label)?;
+            plan.drop_absent_secrets(node, host);
+            Some(Self { node, purpose: Purpose::Remains(remains, folder) })
+        })
+    }
+
+    /// Whether the command cannot see the host's processes, and so not the caller's job.
+    pub fn has_own_processes(&self, plan: &Plan) -> bool {
+        !matches!(self.purpose, Purpose::Use(_)) || plan.image_under(self.node).is_some()
     }
 
     pub fn title(&self, plan: &Plan) -> String {
@@ -114,8 +129,8 @@ impl Visit {
             (Purpose::Start, Some(step)) => {
                 context.enter_step(self.node, step, &trees, context.confinement()?, None, &guest)
             }
-            (Purpose::Remains, Some(step)) => {
-                context.enter_remains(self.node, step, &mut trees, &guest)
+            (Purpose::Remains(remains, folder), Some(step)) => {
+                context.enter_remains(self.node, step, (remains, folder), &mut trees, &guest)
             }
             (_, None) => unreachable!("only steps have commands"),
         }
@@ -142,7 +157,7 @@ impl Context<'_> {
         &self,
         id: NodeId,
         trees: &Trees,
-        folder: &std::path::Path,
+        folder: &Path,
         guest: &Guest,
     ) -> Result<i32, Failure> {
         let (plan, image) = (self.plan, self.plan.image_under(id));
@@ -187,7 +202,7 @@ impl Context<'_> {
         step: &Step,
         trees: &Trees,
         confinement: Confinement,
-        remains: Option<&Scratch>,
+        remains: Option<&Path>,
         guest: &Guest,
     ) -> Result<i32, Failure> {
         let materials = trees.materials(self.plan, step)?;
@@ -203,16 +218,16 @@ impl Context<'_> {
         &self,
         id: NodeId,
         step: &Step,
+        (remains, folder): (&Remains, &Path),
         trees: &mut Trees,
         guest: &Guest,
     ) -> Result<i32, Failure> {
-        let (nodes, label) = (&self.plan.nodes, self.plan.local_label(id));
-        let gone = || Failure::new("what it left is gone, or another shell is in it");
-        let (remains, _) = self.store.remains(&label).ok_or_else(gone)?;
+        let nodes = &self.plan.nodes;
+        let busy = || Failure::new("another shell is in what it left; use that one, or end it");
+        let (written, _claim) = self.store.claim_remains(remains, folder)?.ok_or_else(busy)?;
         for input in step.keyed_by() {
-            let changed =
-                || Failure::new("its inputs are named otherwise than when it failed; run it again");
-            let output = remains.inputs.get(&nodes[input].name).ok_or_else(changed)?;
+            let changed = || Failure::new("it has other inputs than when it failed; run it again");
+            let output = remains.inputs.get(&nodes[input].label.step).ok_or_else(changed)?;
             if let Presence::Whole(checkout) = self.store.checkout(output.own.tree)? {
                 trees.checkouts.insert(input, checkout);
             }
@@ -222,9 +237,6 @@ impl Context<'_> {
             Isolation::Unconfined => Confinement::None,
             _ => Confinement::Namespaces,
         };
-        let folder = self.store.take_remains(&label)?.ok_or_else(gone)?;
-        let status = self.enter_step(id, step, trees, confinement, Some(&folder), guest);
-        self.store.keep_remains(&label, &remains, folder)?;
-        status
+        self.enter_step(id, step, trees, confinement, Some(&written), guest)
     }
 }

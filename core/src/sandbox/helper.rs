@@ -5,9 +5,11 @@ use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command, Stdio};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use rustix::fs::Mode;
 use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, Pid, Signal, WaitOptions};
 
@@ -21,14 +23,19 @@ const GRACE: Duration = Duration::from_secs(3);
 const SETUP_FAILED: i32 = 125;
 pub(super) const STOPPED: i32 = 137;
 
+static CALLERS_UMASK: OnceLock<Mode> = OnceLock::new();
+
 /// Exits with the command's status. Anything on stderr says why the command could not run.
 pub fn sandbox_main() -> ! {
-    sys::close_inherited_files();
     exit_with(read_line().and_then(|message| {
         let request: Request = serde_json::from_str(&message)?;
         if request.visitor != Some(Visitor::OnHost) {
-            rustix::process::umask(0o022.into());
+            sys::close_inherited_files();
         }
+        if request.joins_caller {
+            sys::outlast_signals();
+        }
+        CALLERS_UMASK.get_or_init(|| rustix::process::umask(0o022.into()));
         match request.confinement {
             Confinement::Namespaces => namespaces::run(&request),
             Confinement::None => unconfined::run(&request),
@@ -71,7 +78,9 @@ pub(super) fn run_command(
 
 fn supervise(request: &Request) -> io::Result<i32> {
     // Without a controlling terminal, a step can neither prompt nor type into the caller's shell.
-    rustix::process::setsid()?;
+    if !request.joins_caller {
+        rustix::process::setsid()?;
+    }
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     // Unconfined, its death would end nothing else, so it waits for the lifeline.
     if request.confinement == Confinement::Namespaces {
@@ -85,32 +94,53 @@ fn supervise(request: &Request) -> io::Result<i32> {
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let mut command = Command::new(program);
     command.args(arguments).envs(&request.env).current_dir(&request.workdir);
-    if request.visitor.is_some() {
+    let mut complaints = None;
+    if let Some(visitor) = request.visitor {
         tell(AWAITING_STREAMS)?;
         let [stdin, stdout, stderr] = passing::receive(io::stdin())?;
-        sys::lead_session(command.stdin(stdin).stdout(stdout).stderr(stderr));
+        complaints = Some(std::fs::File::from(stderr.try_clone()?));
+        command.stdin(stdin).stdout(stdout).stderr(stderr);
+        if !request.joins_caller {
+            sys::lead_session(&mut command);
+        }
+        if let (Visitor::OnHost | Visitor::InImage, Some(umask)) = (visitor, CALLERS_UMASK.get()) {
+            rustix::process::umask(*umask);
+        }
     } else {
         let stderr = io::stdout().as_fd().try_clone_to_owned()?;
         command.process_group(0).stdin(Stdio::null()).stderr(stderr);
     }
     tell(STARTED)?;
-    let command = command
-        .spawn()
-        .map_err(|error| io::Error::other(format!("cannot start {program}: {error}")))?;
+    let command = match (command.spawn(), complaints) {
+        (Ok(command), _) => command,
+        (Err(error), None) => {
+            return Err(io::Error::other(format!("cannot start {program}: {error}")));
+        }
+        (Err(error), Some(mut complaints)) => {
+            writeln!(complaints, "error: cannot start {program}: {error}")?;
+            // As from a shell.
+            return Ok(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 });
+        }
+    };
+    let kill = if request.joins_caller {
+        rustix::process::kill_process
+    } else {
+        rustix::process::kill_process_group
+    };
     static IS_STOPPING: AtomicBool = AtomicBool::new(false);
     let (command, has_caches) = (Pid::from_child(&command), request.has_caches());
     std::thread::spawn(move || {
         let signals = io::stdin().lock().bytes().map_while(Result::ok);
         for signal in signals.filter_map(|number| Signal::from_named_raw(number.into())) {
-            let _ = rustix::process::kill_process_group(command, signal);
+            let _ = kill(command, signal);
         }
         if has_caches {
             IS_STOPPING.store(true, Ordering::SeqCst);
-            let _ = rustix::process::kill_process_group(command, Signal::TERM);
+            let _ = kill(command, Signal::TERM);
             std::thread::sleep(GRACE);
         }
         IS_STOPPING.store(true, Ordering::SeqCst);
-        let _ = rustix::process::kill_process_group(command, Signal::KILL);
+        let _ = kill(command, Signal::KILL);
         process::exit(STOPPED);
     });
     let status = wait_for(command);

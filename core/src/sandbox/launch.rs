@@ -5,6 +5,7 @@ use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
@@ -14,7 +15,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
 use super::{
-    AWAITING_IDS, AWAITING_STREAMS, LISTENING, Request, SANDBOX_ARGUMENT, STARTED, passing,
+    AWAITING_IDS, AWAITING_PLACE, AWAITING_STREAMS, Confinement, HELD_PLACES, LISTENING, Request,
+    SANDBOX_ARGUMENT, STARTED, passing,
 };
 use crate::Host;
 
@@ -34,8 +36,15 @@ pub(crate) enum Ending {
 pub struct Attendance {
     /// Its stdin, stdout and stderr.
     pub streams: [OwnedFd; 3],
-    /// Each is passed on to it.
-    pub signals: Receiver<i32>,
+    /// They are a terminal that was made for it.
+    pub has_terminal: bool,
+    pub signals: Receiver<Signal>,
+}
+
+pub struct Signal {
+    pub number: i32,
+    /// The user's terminal has sent it to the whole job, so it need not be passed on.
+    pub is_for_job: bool,
 }
 
 pub(crate) struct Launcher<'a> {
@@ -43,13 +52,15 @@ pub(crate) struct Launcher<'a> {
     pub(crate) cancel: &'a Cancel,
     /// Gets the listener for a request's `served_port`.
     pub(crate) serve: &'a dyn Fn(TcpListener),
+    /// Another holds a place that it needs.
+    pub(crate) on_wait: &'a dyn Fn(),
     /// For a request with a visitor.
     pub(crate) attendance: Option<&'a Attendance>,
 }
 
 impl<'a> Launcher<'a> {
     pub(crate) fn new(host: &'a Host, cancel: &'a Cancel) -> Self {
-        Self { host, cancel, serve: &drop, attendance: None }
+        Self { host, cancel, serve: &drop, on_wait: &|| (), attendance: None }
     }
 
     /// Returns once every process of the sandbox is gone. An error means that the command never ran,
@@ -60,20 +71,36 @@ impl<'a> Launcher<'a> {
         timeout: Option<Duration>,
         output: &mut dyn Write,
     ) -> io::Result<Ending> {
+        let held = self
+            .host
+            .variable(HELD_PLACES)
+            .filter(|_| request.confinement == Confinement::None && request.image.is_none());
+        let is_needed =
+            |place: &&str| request.mounts.iter().any(|mount| mount.target == Path::new(place));
+        if let Some(place) = held.and_then(|places| places.split(':').find(is_needed)) {
+            return Err(io::Error::other(format!(
+                "without namespaces it needs {place} for itself, and the `mlb run` around it has that; run it outside"
+            )));
+        }
         let mut message = serde_json::to_vec(request)?;
         message.push(b'\n');
         let (lifeline_end, mut lifeline) = UnixStream::pair()?;
         let (mut printed, printed_end) = io::pipe()?;
-        // In a group of its own, so that Ctrl-C reaches only mlb, which knows what to keep.
-        let mut helper = Command::new(&self.host.executable)
+        let mut command = Command::new(&self.host.executable);
+        if !request.joins_caller {
+            // Ctrl-C then reaches only mlb, which knows what to keep.
+            command.process_group(0);
+        }
+        let mut helper = command
             .arg0("mlb")
             .arg(SANDBOX_ARGUMENT)
             .env_clear()
-            .process_group(0)
             .stdin(OwnedFd::from(lifeline_end))
             .stdout(printed_end)
             .stderr(Stdio::piped())
             .spawn()?;
+        // It holds the other ends of the pipes.
+        drop(command);
 
         let mut stopped = None;
         // Setting up, and waiting for a place, do not count against the timeout.
@@ -91,7 +118,8 @@ impl<'a> Launcher<'a> {
                 }
                 for signal in self.attendance.iter().flat_map(|user| user.signals.try_iter()) {
                     match (&mut lifeline, started) {
-                        (Some(lifeline), Some(_)) => _ = lifeline.write_all(&[signal as u8]),
+                        (_, Some(_)) if signal.is_for_job => {}
+                        (Some(lifeline), Some(_)) => _ = lifeline.write_all(&[signal.number as u8]),
                         _ => (lifeline, stopped) = (None, Some(Ending::Cancelled)),
                     }
                 }
@@ -107,6 +135,7 @@ impl<'a> Launcher<'a> {
                     ([], ..) => return io::Result::Ok(()),
                     (bytes, Some(_), ..) => output.write_all(bytes)?,
                     ([STARTED], ..) => started = Some(Instant::now()),
+                    ([AWAITING_PLACE], ..) => (self.on_wait)(),
                     ([LISTENING], _, _, Some(lifeline)) => {
                         let [listener] = passing::receive(lifeline)?;
                         (self.serve)(listener.into());

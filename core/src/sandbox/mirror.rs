@@ -1,13 +1,14 @@
 //! The host as it is, with trees added at their places.
 
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use rustix::mount::{self, MountPropagationFlags, UnmountFlags};
 
 use super::sys::{self, Depth};
-use super::{Request, Source, mounts};
+use super::{Request, Source, layout, mounts};
 
 /// A place that the host lacks cannot be made in the host's folders, so those around it are made anew,
 /// with the host's entries mounted in them.
@@ -25,6 +26,9 @@ pub(super) fn enter_root(request: &Request) -> io::Result<()> {
             trees.push((mlb_store::resolve(&mount.target)?, layers));
         }
     }
+    for (place, _) in trees.iter().filter(|(place, _)| lies_among_users_files(place, request)) {
+        let _ = fs::create_dir_all(place);
+    }
     let lacking: Vec<_> =
         trees.iter().map(|(place, _)| place.as_path()).filter(|place| !place.is_dir()).collect();
     mirror(Path::new("/"), &root, &lacking)?;
@@ -40,6 +44,21 @@ pub(super) fn enter_root(request: &Request) -> io::Result<()> {
     rustix::process::pivot_root(".", ".")?;
     mount::unmount(".", UnmountFlags::DETACH)?;
     Ok(rustix::process::chdir("/")?)
+}
+
+/// There a folder that takes no new files would do more harm than an empty one that stays.
+fn lies_among_users_files(place: &Path, request: &Request) -> bool {
+    let Some((around, found)) =
+        place.ancestors().find_map(|folder| Some((folder, folder.metadata().ok()?)))
+    else {
+        return false;
+    };
+    let mut own = request.env.get("HOME").map(Path::new).into_iter().chain([&*request.workdir]);
+    let is_own = own
+        .any(|own| own.parent().is_some() && (around.starts_with(own) || own.starts_with(around)));
+    around.parent().is_some()
+        && !place.starts_with(layout::PLACES)
+        && (is_own || found.mode() & 0o002 != 0)
 }
 
 fn mirror(folder: &Path, copy: &Path, lacking: &[&Path]) -> io::Result<()> {

@@ -23,12 +23,15 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use self::helper::sandbox_main;
-pub use self::launch::Attendance;
+pub use self::launch::{Attendance, Signal};
 pub(crate) use self::launch::{Ending, Launcher};
 use crate::host::ids::Ids;
 
 /// The first argument that makes the binary act as the helper.
 pub const SANDBOX_ARGUMENT: &str = "__sandbox";
+
+/// Without namespaces, `mlb run` lists in this variable the places that it holds.
+pub(crate) const HELD_PLACES: &str = "MLB_HELD_PLACES";
 
 /// The folder in a request's scratch space that holds what the step wrote.
 pub(crate) const OUTPUT: &str = "out";
@@ -41,6 +44,7 @@ pub(crate) fn wardrobe_of(folder: &Path) -> PathBuf {
 /// What the helper writes to stdout before anything of the command's.
 const AWAITING_IDS: u8 = b'?';
 const AWAITING_STREAMS: u8 = b'<';
+const AWAITING_PLACE: u8 = b'.';
 const LISTENING: u8 = b'>';
 const STARTED: u8 = b'!';
 
@@ -73,6 +77,8 @@ pub(crate) struct Request {
     /// If the command fails, all that it wrote stays in `scratch`.
     pub(crate) keeps_remains: bool,
     pub(crate) visitor: Option<Visitor>,
+    /// The visitor stays in the caller's job, and so shares its terminal and what that signals.
+    pub(crate) joins_caller: bool,
 }
 
 /// A command that gets the user's streams, and each byte on the lifeline as a signal.
@@ -83,6 +89,8 @@ pub(crate) enum Visitor {
     AmongRemains,
     /// It sees the host as it is, and the trees.
     OnHost,
+    /// It sees an image, the trees, and some of the caller's folders.
+    InImage,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -11,9 +11,10 @@ use fs_err as fs;
 use mlb_store::{FileId, remove_all};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::layout;
+use super::{AWAITING_PLACE, helper, layout};
 
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+const TICKS_WORTH_SAYING: u64 = 50;
 
 struct Claim {
     /// While something is placed, it holds that thing's identity, so that a crash leaves a trace.
@@ -43,7 +44,7 @@ impl Claims {
         }
         outermost.sort();
         let around: Vec<_> = outermost.iter().flat_map(|place| place.ancestors().skip(1)).collect();
-        loop {
+        for ticks in 0_u64.. {
             if let Some(around) = lock_all(&around, std::fs::File::try_lock_shared)?
                 && let Some(locks) = lock_all(&outermost, std::fs::File::try_lock)?
             {
@@ -53,10 +54,14 @@ impl Claims {
                 }
                 return Ok(Some(claims));
             }
+            if ticks == TICKS_WORTH_SAYING {
+                helper::tell(AWAITING_PLACE)?;
+            }
             if poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], Some(&TICK)) == Ok(1) {
-                return Ok(None);
+                break;
             }
         }
+        Ok(None)
     }
 
     /// Records that a step's file or folder is at a target.

@@ -40,9 +40,25 @@ pub(super) fn lead_session(command: &mut Command) {
     unsafe { command.pre_exec(lead) };
 }
 
+/// What is sent to the caller's job is meant for the command. Unlike ignoring a signal, handling it
+/// is not inherited by a new program.
+pub(super) fn outlast_signals() {
+    extern "C" fn nothing(_: libc::c_int) {}
+    for signal in
+        [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2]
+    {
+        // SAFETY: the handler does nothing.
+        unsafe {
+            if libc::signal(signal, nothing as *const () as libc::sighandler_t) == libc::SIG_IGN {
+                libc::signal(signal, libc::SIG_IGN);
+            }
+        }
+    }
+}
+
 /// Whatever mlb's caller left open must not reach a step.
 pub(super) fn close_inherited_files() {
-    // SAFETY: this is the helper's first act, so nothing in it owns a descriptor above 2.
+    // SAFETY: the helper has opened nothing yet, so nothing in it owns a descriptor above 2.
     unsafe { libc::syscall(libc::SYS_close_range, 3_u32, u32::MAX, 0_u32) };
 }
 

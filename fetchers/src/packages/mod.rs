@@ -115,7 +115,7 @@ impl Files {
         {
             return Err(refuse("it is larger than 64 MiB".into(), "name a list of packages"));
         }
-        Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+        Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
     }
 }
 

@@ -276,7 +276,7 @@ impl Store {
             let (own_size, last_used) = measure(&self.path(Area::Upstream, &name))?;
             items.push(Item { upstream: Some(name), own_size, last_used, ..Item::default() });
         }
-        for path in self.names_in(Area::Failed)?.iter().map(|name| self.path(Area::Failed, name)) {
+        for path in self.remains_folders()? {
             // Its files may be dated years ahead.
             let last_used = if_found(fs::metadata(&path))?.as_ref().map_or(0, modified);
             let own_size = measure(&path)?.0;
@@ -287,6 +287,9 @@ impl Store {
 
     /// Says if it did: something may have come into use since the plan was made.
     fn remove(&self, item: &Item) -> Result<bool> {
+        if let Some(folder) = &item.remains {
+            return self.remove_remains(folder);
+        }
         let names =
             item.tree.iter().map(|tree| format!("tree-{tree}")).chain(item.upstream.clone());
         let mut locks = Vec::new();
@@ -308,7 +311,6 @@ impl Store {
             fsutil::remove_all(&self.path(Area::Listings, tree))?;
             fsutil::remove_all(&self.checkout_path(tree))?;
         }
-        item.remains.iter().try_for_each(|path| self.take_folder(path).map(drop))?;
         item.upstream
             .iter()
             .try_for_each(|name| fsutil::remove_all(&self.path(Area::Upstream, name)))?;

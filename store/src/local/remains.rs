@@ -1,82 +1,105 @@
 //! What failed steps left in their folders, kept so that their owners can look at it.
 
 use std::collections::BTreeMap;
-use std::time::SystemTime;
+use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 
-use super::scratch::Scratch;
+use super::lock::Lock;
+use super::scratch::{self, Scratch};
 use super::{Area, Store, gc};
-use crate::format::codec::{Field, Record, fields};
+use crate::format::codec::{Record, fields};
 use crate::fsutil::{self, if_found};
-use crate::{FileId, Isolation, Key, Output, Result, StepLabel};
+use crate::{Isolation, Output, Result, StepLabel};
 
 /// A failed build may be very large, and mostly only the last is of interest.
 const MAX_KEPT: usize = 5;
 const RECORD: &str = "remains";
+const WRITTEN: &str = "written";
 
 /// What it takes to set a failed step up again.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Remains {
-    pub key: Key,
+    /// Its project is the recipe's folder.
+    pub label: StepLabel,
+    /// The step of the recipe that it is, or is a part of.
+    pub definition: String,
+    pub params: BTreeMap<String, String>,
     pub isolation: Isolation,
-    /// By the names of the step's dependencies.
+    /// By the labels of the step's dependencies.
     pub inputs: BTreeMap<String, Output>,
+    /// The names of what it wrote.
+    pub entries: Vec<String>,
 }
-fields!(Remains { key, isolation, inputs });
+fields!(Remains { label, definition, params, isolation, inputs, entries });
 
 impl Record for Remains {
     const TAG: &'static str = "mlb remains 1\n";
 }
 
 impl Store {
-    fn remains_path(&self, label: &StepLabel) -> std::path::PathBuf {
-        let mut bytes = Vec::new();
-        label.write(&mut bytes);
-        self.path(Area::Failed, FileId::of(&bytes))
-    }
-
-    /// In place of the step's earlier ones.
-    pub fn keep_remains(
-        &self,
-        label: &StepLabel,
-        remains: &Remains,
-        folder: Scratch,
-    ) -> Result<()> {
-        self.take_remains(label)?;
+    pub fn keep_remains(&self, remains: Remains, written: Scratch) -> Result<()> {
+        let folder = self.scratch()?;
+        fs::rename(written.path(), folder.path().join(WRITTEN))?;
         fs::write(folder.path().join(RECORD), remains.encode())?;
         fsutil::set_mode(folder.path(), 0o700)?;
         self.note_growth(gc::measure(folder.path())?.0);
-        let path = self.remains_path(label);
+        let path = self.path(Area::Failed, scratch::unique_name());
         fsutil::with_parent(&path, || fs::rename(folder.path(), &path))?;
-
-        let mut all: Vec<_> =
-            self.names_in(Area::Failed)?.iter().map(|name| self.path(Area::Failed, name)).collect();
-        all.sort_by_cached_key(|path| std::cmp::Reverse(kept_at(path)));
-        all.iter().skip(MAX_KEPT).try_for_each(|path| self.take_folder(path).map(drop))
+        let mut older = self.remains_folders()?.into_iter().skip(MAX_KEPT);
+        older.try_for_each(|folder| self.remove_remains(&folder).map(drop))
     }
 
-    /// With the time at which they were kept.
-    pub fn remains(&self, label: &StepLabel) -> Option<(Remains, SystemTime)> {
-        let path = self.remains_path(label);
-        Remains::decode(&fs::read(path.join(RECORD)).ok()?).ok().zip(kept_at(&path))
+    /// The newest come first.
+    pub(super) fn remains_folders(&self) -> Result<Vec<PathBuf>> {
+        Ok(self
+            .names_in(Area::Failed)?
+            .iter()
+            .rev()
+            .map(|name| self.path(Area::Failed, name))
+            .collect())
     }
 
-    /// They are gone unless the caller keeps them again.
-    pub fn take_remains(&self, label: &StepLabel) -> Result<Option<Scratch>> {
-        self.take_folder(&self.remains_path(label))
+    /// Each with its folder, and the newest first.
+    pub fn all_remains(&self) -> Result<Vec<(Remains, PathBuf)>> {
+        let read = |folder: PathBuf| {
+            Some((Remains::decode(&fs::read(folder.join(RECORD)).ok()?).ok()?, folder))
+        };
+        Ok(self.remains_folders()?.into_iter().filter_map(read).collect())
     }
 
-    /// By renaming, so that nobody sees half of it.
-    pub(super) fn take_folder(&self, path: &std::path::Path) -> Result<Option<Scratch>> {
-        if !path.exists() {
-            return Ok(None);
+    fn lock_remains(&self, folder: &Path) -> Result<Option<Lock>> {
+        let name = folder.file_name().unwrap_or_default().display();
+        Ok(Lock::try_acquire(self.path(Area::Locks, format!("failed-{name}")))?)
+    }
+
+    /// Gives what the step wrote, which nobody removes while the lock is held; or `None` if another has it.
+    pub fn claim_remains(
+        &self,
+        remains: &Remains,
+        folder: &Path,
+    ) -> Result<Option<(PathBuf, Lock)>> {
+        let Some(lock) = self.lock_remains(folder)? else { return Ok(None) };
+        // The last one to have them may have been killed.
+        let written = folder.join(WRITTEN);
+        for entry in fs::read_dir(&written)? {
+            let entry = entry?;
+            if !remains.entries.iter().any(|name| entry.file_name() == **name) {
+                fsutil::remove_all(&entry.path())?;
+            }
         }
-        let scratch = self.scratch()?;
-        Ok(if_found(fs::rename(path, scratch.path()))?.map(|()| scratch))
+        Ok(Some((written, lock)))
     }
-}
 
-fn kept_at(folder: &std::path::Path) -> Option<SystemTime> {
-    folder.join(RECORD).metadata().and_then(|record| record.modified()).ok()
+    pub fn drop_remains(&self, label: &StepLabel) -> Result<()> {
+        let mut own =
+            self.all_remains()?.into_iter().filter(|(remains, _)| remains.label == *label);
+        own.try_for_each(|(_, folder)| self.remove_remains(&folder).map(drop))
+    }
+
+    /// Says if it did. They are first moved away, so that nobody sees half of them.
+    pub(super) fn remove_remains(&self, folder: &Path) -> Result<bool> {
+        let Some(_lock) = self.lock_remains(folder)? else { return Ok(false) };
+        Ok(if_found(fs::rename(folder, self.scratch()?.path()))?.is_some())
+    }
 }

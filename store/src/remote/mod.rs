@@ -117,6 +117,9 @@ impl Remote {
     /// Writes a use marker that names no result, unless nothing may be written.
     pub fn try_writing(&self) -> Option<Result<()>> {
         (self.permission != Permission::Nothing).then(|| {
+            if let Some(folder) = self.folder().filter(|folder| !folder.join(MARKER).exists()) {
+                return Ok(tempfile::tempfile_in(folder).map(drop)?);
+            }
             let marker = layout::use_marker(&[Key([0; 32])]);
             self.backend.write(&marker, Vec::new().into(), Default::default())?;
             // Most jobs may not delete, and then the garbage collector does.

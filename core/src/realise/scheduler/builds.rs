@@ -53,7 +53,10 @@ impl Scheduler<'_, '_> {
             Ok(None) => {
                 self.is_waiting_for_key = true;
                 if !std::mem::replace(&mut self.states[id].was_seen_waiting, true) {
-                    (context.on_event)(Event::Waiting { title: &node.title() });
+                    (context.on_event)(Event::Waiting {
+                        title: &node.title(),
+                        reason: "the same key is being built",
+                    });
                 }
                 return;
             }
