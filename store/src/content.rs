@@ -110,18 +110,23 @@ pub fn hash_file(path: &Path) -> Result<FileId> {
     Ok(hash_blob(path, fs_err::metadata(path)?.len())?.id)
 }
 
-/// Copies a file, and fails unless the bytes that were written are `expected`.
-pub(crate) fn copy_verified(from: &Path, to: &Path, expected: Blob) -> Result<()> {
+/// Copies the first `size` bytes of a file, and gives those that were written.
+pub(crate) fn copy(from: &Path, to: &Path, size: u64) -> Result<Blob> {
     let copy = File::create(to)?;
-    let copied = scan(&File::open(from)?, expected.size, |block, offset| {
+    scan(&File::open(from)?, size, |block, offset| {
         copy.write_all_at(block, offset)?;
         fsutil::start_writeback(&copy, offset, block.len());
         Ok(())
-    })?;
-    if copied != expected {
-        return Err(Error::Changed(from.to_owned()));
+    })
+}
+
+/// The same, but it fails unless they are `expected`.
+pub(crate) fn copy_verified(from: &Path, to: &Path, expected: Blob) -> Result<()> {
+    if copy(from, to, expected.size)? == expected {
+        Ok(())
+    } else {
+        Err(Error::Changed(from.to_owned()))
     }
-    Ok(())
 }
 
 #[cfg(test)]

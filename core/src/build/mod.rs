@@ -386,7 +386,11 @@ impl Job<'_> {
                 self.take_back(&lent, &floor, &given.secrets);
             }
             let message = match ending {
-                Ending::Exited(0) => return self.capture(scratch.path(), image, &given.secrets),
+                Ending::Exited(0) => {
+                    let output = self.capture(scratch.path(), image, &given.secrets);
+                    self.store.discard(scratch);
+                    return output;
+                }
                 Ending::Exited(137) => {
                     "its script was killed (exit status 137), perhaps for lack of memory".into()
                 }

@@ -256,6 +256,7 @@ pub struct Tree {
     meta: Meta,
     entries: BTreeMap<Name, Node>,
     size: u64,
+    files_count: u64,
     newest: i64,
 }
 
@@ -275,7 +276,7 @@ impl PartialEq for Tree {
 impl Tree {
     pub(crate) fn new(meta: Meta, entries: BTreeMap<Name, Node>) -> Arc<Self> {
         let counted = |mtime| if mtime < FAR_FUTURE { mtime } else { EPOCH };
-        let (mut size, mut newest) = (0_u64, counted(meta.mtime));
+        let (mut size, mut files_count, mut newest) = (0_u64, 0, counted(meta.mtime));
         for node in entries.values() {
             let (bytes, mtime) = match node {
                 Node::Folder(tree) => (tree.size, tree.newest),
@@ -283,9 +284,12 @@ impl Tree {
                 other => (0, other.meta().mtime),
             };
             size = size.saturating_add(bytes);
+            files_count += node
+                .as_folder()
+                .map_or(matches!(node, Node::File(_)).into(), |tree| tree.files_count);
             newest = newest.max(counted(mtime));
         }
-        let mut tree = Self { id: TreeId([0; 32]), meta, entries, size, newest };
+        let mut tree = Self { id: TreeId([0; 32]), meta, entries, size, files_count, newest };
         let mut bytes = Vec::new();
         tree.write_with(|folder, out| folder.id.write(out), &mut bytes);
         tree.id = TreeId(blake3::derive_key("mlb tree 1", &bytes));
@@ -307,6 +311,10 @@ impl Tree {
     /// The sum of its files' sizes.
     pub fn size(&self) -> u64 {
         self.size
+    }
+
+    pub(crate) fn files_count(&self) -> u64 {
+        self.files_count
     }
 
     /// The targets of its symlinks that are absolute paths.
@@ -369,9 +377,15 @@ impl Tree {
 
     /// Every file, depth first in the order of names.
     pub fn files(&self) -> Vec<(PathBuf, &File)> {
+        self.files_where(|_| true)
+    }
+
+    pub(crate) fn files_where(&self, is_wanted: impl Fn(&File) -> bool) -> Vec<(PathBuf, &File)> {
         let mut files = Vec::new();
         self.visit(&mut PathBuf::new(), &mut |path, node| {
-            if let Node::File(file) = node {
+            if let Node::File(file) = node
+                && is_wanted(file)
+            {
                 files.push((path.to_owned(), file));
             }
         });

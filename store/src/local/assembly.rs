@@ -10,7 +10,10 @@ use std::time::SystemTime;
 use fs_err as fs;
 use rayon::prelude::*;
 
-use super::checkout::{self, Scrutiny};
+use super::checkout::Scrutiny;
+use super::linking::Donors;
+use super::skeleton::Entry;
+use super::witnesses::WORTH_A_WITNESS;
 use super::{Area, Durability, Store, skeleton};
 use crate::format::codec::Record;
 use crate::format::tree::{Blob, File};
@@ -23,11 +26,22 @@ const SYNC_SINGLY: usize = 32;
 pub(crate) struct Gaps<'a> {
     pub(crate) root: &'a Path,
     pub(crate) blobs: Vec<(&'a Path, Blob)>,
-    /// A path under `root` for each content that is already there.
-    pub(crate) present: &'a HashMap<Blob, &'a Path>,
+    tree: &'a Tree,
+    new: &'a [&'a Entry<'a>],
 }
 
-type Entry<'a> = (PathBuf, &'a File);
+impl Gaps<'_> {
+    /// A path under `root` for each content that is already there.
+    pub(crate) fn present(&self) -> HashMap<Blob, PathBuf> {
+        let unwritten: HashSet<_> = self.new.iter().map(|(path, _)| path.as_path()).collect();
+        // The further names of a file are made last.
+        let files = skeleton::Files::of(self.tree).distinct.into_iter();
+        files
+            .filter(|(path, _)| !unwritten.contains(path.as_path()))
+            .map(|(path, file)| (file.blob, path))
+            .collect()
+    }
+}
 
 impl Store {
     /// Puts `tree` into the store. The checkouts of `similar` trees give files without hashing.
@@ -43,14 +57,25 @@ impl Store {
         if self.listing(id)?.is_some() && self.audit(tree, Scrutiny::TrustSeal)?.is_clean() {
             return Ok(self.checkout_of(tree));
         }
+        self.recall().forget(id);
         let scratch = self.scratch()?;
         let root = scratch.path().join("new");
         fs::create_dir(&root)?;
         skeleton::create(tree, &root)?;
 
-        let files = skeleton::Files::of(tree);
-        let linked = self.link_known(&files.distinct, &[&[id], similar].concat(), &root)?;
-        let (mut present, mut new) = (HashMap::new(), Vec::new());
+        let mut seen = HashSet::new();
+        let donors: Vec<_> =
+            [id].iter().chain(similar).copied().filter(|donor| seen.insert(*donor)).collect();
+        let mut whole = Donors::default();
+        let rest = self.link_in_place(tree, &donors, &root, &mut whole)?;
+        let twins = linked_twins(tree, &rest);
+        let files = skeleton::Files::among(rest);
+        let taken = twins.iter().map(|(_, file)| *file).collect();
+        let linked = self.link_from_anywhere(&files.distinct, taken, &donors, &root, &mut whole)?;
+        self.seal_again(whole);
+        let mut present: HashMap<_, _> =
+            twins.iter().map(|(path, file)| (file.blob, path.as_path())).collect();
+        let mut new = Vec::new();
         for (entry, linked) in files.distinct.iter().zip(linked) {
             if linked {
                 present.insert(entry.1.blob, entry.0.as_path());
@@ -58,7 +83,7 @@ impl Store {
                 new.push(entry);
             }
         }
-        write_new(&new, &present, &root, fill)?;
+        write_new(tree, &new, &present, &root, fill)?;
         files.link(&root)?;
         skeleton::finish(tree, &root)?;
         sync_new(&new, &root)?;
@@ -74,92 +99,16 @@ impl Store {
         // Unlinking an old checkout moves change times, so that comes before the seal.
         drop(scratch);
         let listing = tree.encode();
-        self.note_growth(
-            listing.len() as u64 + new.iter().map(|(_, file)| file.blob.size).sum::<u64>(),
-        );
+        let written: u64 = new.iter().map(|(_, file)| file.blob.size).sum();
+        self.note_growth(listing.len() as u64 + written);
         self.write_file(&self.path(Area::Listings, id), &listing, Durability::Synced)?;
         self.seal(id, SystemTime::now());
+        self.recall().note_listing(tree);
+        self.recall().note_clean(id);
+        if tree.size() - written >= WORTH_A_WITNESS {
+            self.add_witness(id)?;
+        }
         Ok(checkout)
-    }
-
-    /// Links each file that the store already has, and says which those were. No inode is linked
-    /// twice into one checkout, or tools would take two equal files for the same one.
-    fn link_known(&self, files: &[Entry], donors: &[TreeId], root: &Path) -> Result<Vec<bool>> {
-        let mut offers: HashMap<File, Vec<PathBuf>> =
-            files.iter().map(|(_, file)| ((*file).clone(), Vec::new())).collect();
-        let mut clean_donors = Vec::new();
-        let mut seen = HashSet::new();
-        for &donor in donors.iter().filter(|donor| seen.insert(**donor)) {
-            if self.collect_offers(donor, &mut offers)? {
-                clean_donors.push(donor);
-            }
-        }
-
-        enum Source {
-            Donor(PathBuf),
-            Object,
-            Nowhere,
-        }
-        let mut taken = HashSet::new();
-        let mut source_of =
-            |file| match (taken.insert(file), offers.get_mut(file).and_then(Vec::pop)) {
-                (_, Some(path)) => Source::Donor(path),
-                (true, None) => Source::Object,
-                (false, None) => Source::Nowhere,
-            };
-        let sources: Vec<_> = files.iter().map(|(_, file)| source_of(*file)).collect();
-        let linked = files.par_iter().zip(sources).map(|((path, file), source)| {
-            let from = match source {
-                Source::Donor(path) => Some(path),
-                Source::Object => self.verified_object(file),
-                Source::Nowhere => None,
-            };
-            // A link fails at the filesystem's limit, or if the donor has just gone.
-            from.is_some_and(|from| std::fs::hard_link(from, root.join(path)).is_ok())
-        });
-        let linked = linked.collect();
-        // Linking moved the donors' change times, which would make their next audit hash them.
-        for donor in clean_donors {
-            self.seal(donor, SystemTime::now());
-        }
-        Ok(linked)
-    }
-
-    /// Offers the donor's copies of files that have no offer yet. Says if it was audited as clean.
-    fn collect_offers(
-        &self,
-        donor: TreeId,
-        offers: &mut HashMap<File, Vec<PathBuf>>,
-    ) -> Result<bool> {
-        let Some(tree) = self.listing(donor)? else {
-            return Ok(false);
-        };
-        let mut shared = tree.files();
-        shared.retain(|(_, file)| offers.contains_key(*file));
-        if shared.is_empty() {
-            return Ok(false);
-        }
-        let audit = self.audit(&tree, Scrutiny::TrustSeal)?;
-        shared.retain(|(path, file)| offers[*file].is_empty() && audit.vouches_for(path));
-        let root = self.checkout_path(donor);
-        for (path, file) in &shared {
-            if let Some(paths) = offers.get_mut(*file) {
-                paths.push(root.join(path));
-            }
-        }
-        Ok(audit.is_clean())
-    }
-
-    /// No seal covers an object, so it is hashed.
-    fn verified_object(&self, file: &File) -> Option<PathBuf> {
-        let path = self.object_path(file);
-        let found = std::fs::symlink_metadata(&path).ok()?;
-        if checkout::looks_like(&found, file) && checkout::has_content(&path, file) {
-            return Some(path);
-        }
-        // The right bytes are about to take its name.
-        let _ = fs::remove_file(&path);
-        None
     }
 
     fn add_object(&self, path: &Path, file: &File) -> Result<()> {
@@ -171,14 +120,26 @@ impl Store {
     }
 }
 
+/// The files that are linked already, and have the content of one of the `rest`.
+fn linked_twins<'t>(tree: &'t Tree, rest: &[Entry]) -> Vec<Entry<'t>> {
+    if rest.len() as u64 == tree.files_count() {
+        return Vec::new();
+    }
+    let blobs: HashSet<_> = rest.iter().map(|(_, file)| file.blob).collect();
+    let mut twins = tree.files_where(|file| blobs.contains(&file.blob));
+    twins.retain(|(path, _)| rest.binary_search_by(|(other, _)| other.cmp(path)).is_err());
+    twins
+}
+
 /// Has `fill` supply each missing content once, and copies it to its other paths.
 fn write_new(
+    tree: &Tree,
     new: &[&Entry],
     present: &HashMap<Blob, &Path>,
     root: &Path,
     fill: impl FnOnce(&Gaps) -> Result<()>,
 ) -> Result<()> {
-    let mut gaps = Gaps { root, blobs: Vec::new(), present };
+    let mut gaps = Gaps { root, blobs: Vec::new(), tree, new };
     let mut filled: HashMap<Blob, &Path> = HashMap::new();
     let mut copies = Vec::new();
     for (path, file) in new {

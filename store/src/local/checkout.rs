@@ -9,7 +9,7 @@ use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::time::SystemTime;
 
 use fs_err as fs;
@@ -93,14 +93,17 @@ impl Store {
     /// Compares a checkout with its listing.
     pub(crate) fn audit(&self, tree: &Tree, scrutiny: Scrutiny) -> Result<Audit> {
         let started = SystemTime::now();
-        let listing = fsutil::if_found(fs::metadata(self.path(Area::Listings, tree.id())))?;
-        let seal = listing
-            .map(|listing| fsutil::nanos(listing.mtime(), listing.mtime_nsec()))
-            .filter(|seal| *seal <= fsutil::now_nanos());
+        let seal = self.seal_of(tree.id())?;
+        let witnesses = LazyLock::new(|| self.witnesses());
         let auditor = Auditor {
             root: self.checkout_path(tree.id()),
             scrutiny,
             seal: seal.unwrap_or(i64::MIN),
+            is_vouched_for: &|path, file, found| {
+                witnesses.iter().any(|witness| {
+                    witness.as_ref().is_some_and(|witness| witness.vouches_for(path, file, found))
+                })
+            },
             hashed: AtomicBool::new(false),
             found: Mutex::default(),
         };
@@ -111,7 +114,22 @@ impl Store {
         } else if !audit.wrong.is_empty() {
             self.break_seal(tree.id());
         }
+        if audit.is_clean() {
+            self.recall().note_clean(tree.id());
+        }
         Ok(audit)
+    }
+
+    /// For a donor, which a quick step has only just had as its base.
+    pub(super) fn audit_unless_fresh(&self, tree: &Tree) -> Result<Audit> {
+        let is_fresh = self.recall().was_just_clean(tree.id());
+        if is_fresh { Ok(Audit::default()) } else { self.audit(tree, Scrutiny::TrustSeal) }
+    }
+
+    pub(super) fn seal_of(&self, id: TreeId) -> Result<Option<i64>> {
+        let listing = fsutil::if_found(fs::metadata(self.path(Area::Listings, id)))?;
+        let seal = listing.map(|listing| fsutil::nanos(listing.mtime(), listing.mtime_nsec()));
+        Ok(seal.filter(|seal| *seal <= fsutil::now_nanos()))
     }
 
     pub(super) fn seal(&self, id: TreeId, at: SystemTime) {
@@ -122,6 +140,7 @@ impl Store {
 
     /// Makes the next audit hash every file: a disk can lose bits without changing any time.
     pub(crate) fn break_seal(&self, id: TreeId) {
+        self.recall().forget(id);
         self.seal(id, SystemTime::UNIX_EPOCH);
     }
 }
@@ -143,6 +162,8 @@ struct Auditor<'a> {
     scrutiny: Scrutiny<'a>,
     root: PathBuf,
     seal: i64,
+    is_vouched_for: &'a (dyn Fn(&Path, &File, &Metadata) -> bool + Sync),
+    /// The seal did not cover every file.
     hashed: AtomicBool,
     found: Mutex<Audit>,
 }
@@ -195,7 +216,9 @@ impl Auditor<'_> {
                 (Ok(found), Node::File(file)) if looks_like(found, file) => {
                     self.trusts(found) || {
                         self.hashed.store(true, Ordering::Relaxed);
-                        has_content(&path.join(name), file)
+                        let may_ask = matches!(self.scrutiny, Scrutiny::TrustSeal) && self.seal > 0;
+                        (may_ask && (self.is_vouched_for)(&relative.join(name), file, found))
+                            || has_content(&path.join(name), file)
                     }
                 }
                 (Ok(_), Node::Symlink(link)) => fs::read_link(path.join(name))

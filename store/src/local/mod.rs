@@ -9,18 +9,21 @@ pub(crate) mod gc;
 pub(crate) mod import;
 pub(crate) mod index;
 pub(crate) mod inspect;
+mod linking;
 pub(crate) mod lock;
 mod pyc;
+mod recall;
 pub(crate) mod remains;
 pub(crate) mod scratch;
 mod skeleton;
 pub(crate) mod snapshot;
 mod stat_cache;
+mod witnesses;
 
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use fs_err as fs;
@@ -92,6 +95,7 @@ pub struct Store {
     root: PathBuf,
     pub(crate) trust: Trust,
     workspace: Mutex<Option<scratch::Workspace>>,
+    recall: Mutex<recall::Recall>,
 }
 
 impl Store {
@@ -108,7 +112,12 @@ impl Store {
                 found: found.trim().into(),
             });
         }
-        Ok(Self { root: fs::canonicalize(root)?, trust, workspace: Mutex::default() })
+        Ok(Self {
+            root: fs::canonicalize(root)?,
+            trust,
+            workspace: Mutex::default(),
+            recall: Mutex::default(),
+        })
     }
 
     pub fn root(&self) -> &Path {
@@ -224,9 +233,16 @@ impl Store {
     }
 
     pub fn listing(&self, id: TreeId) -> Result<Option<Arc<Tree>>> {
-        let bytes = if_found(fs::read(self.path(Area::Listings, id)))?;
-        let tree = bytes.and_then(|bytes| Arc::<Tree>::decode(&bytes).ok());
-        Ok(tree.filter(|tree| tree.id() == id))
+        let (path, known) = (self.path(Area::Listings, id), self.recall().listing(id));
+        if known.is_some() && path.exists() {
+            return Ok(known);
+        }
+        let tree = if_found(fs::read(path))?.and_then(|bytes| Arc::<Tree>::decode(&bytes).ok());
+        Ok(tree.filter(|tree| tree.id() == id).inspect(|tree| self.recall().note_listing(tree)))
+    }
+
+    fn recall(&self) -> MutexGuard<'_, recall::Recall> {
+        self.recall.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn checkout_path(&self, id: TreeId) -> PathBuf {

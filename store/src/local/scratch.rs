@@ -4,6 +4,8 @@ use std::collections::HashSet;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::PoisonError;
+use std::sync::mpsc::{self, SyncSender};
+use std::thread::{self, JoinHandle};
 
 use fs_err as fs;
 
@@ -30,10 +32,25 @@ impl Drop for Scratch {
 
 /// One process's share of `tmp`. The lock beside it says that the process lives.
 pub(super) struct Workspace {
+    /// It ends before the folder goes.
+    sweeper: Sweeper,
     folder: Scratch,
     _lock: Lock,
     names_given: u64,
     leased: HashSet<TreeId>,
+}
+
+/// Removes folders while the next step runs.
+#[derive(Default)]
+struct Sweeper(Option<(SyncSender<Scratch>, JoinHandle<()>)>);
+
+impl Drop for Sweeper {
+    fn drop(&mut self) {
+        if let Some((queue, thread)) = self.0.take() {
+            drop(queue);
+            let _ = thread.join();
+        }
+    }
 }
 
 /// In a workspace: the trees that its process uses, one to a line.
@@ -49,6 +66,18 @@ impl Store {
         let path = self.temporary_path()?;
         fs::create_dir(&path)?;
         Ok(Scratch(path))
+    }
+
+    /// Like dropping it, but it waits only while the last one is still being removed.
+    pub fn discard(&self, scratch: Scratch) {
+        let queue = self.with_workspace(|workspace| {
+            let (queue, _) = workspace.sweeper.0.get_or_insert_with(|| {
+                let (queue, discarded) = mpsc::sync_channel(1);
+                (queue, thread::spawn(move || discarded.into_iter().for_each(drop)))
+            });
+            Ok(queue.clone())
+        });
+        let _ = queue.map(|queue| queue.send(scratch));
     }
 
     /// Keeps a tree from the garbage collector until this process ends. It comes before any look
@@ -132,6 +161,12 @@ impl Store {
         // Neither a setgid folder nor a default ACL around the store may shape what steps write.
         fsutil::set_mode(&path, 0o700)?;
         let _ = rustix::fs::removexattr(&path, "system.posix_acl_default");
-        Ok(Workspace { folder: Scratch(path), _lock: lock, names_given: 0, leased: HashSet::new() })
+        Ok(Workspace {
+            sweeper: Sweeper::default(),
+            folder: Scratch(path),
+            _lock: lock,
+            names_given: 0,
+            leased: HashSet::new(),
+        })
     }
 }

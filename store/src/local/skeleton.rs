@@ -32,16 +32,22 @@ pub(super) fn create(tree: &Tree, root: &Path) -> Result<()> {
     })
 }
 
+pub(super) type Entry<'a> = (PathBuf, &'a File);
+
 /// The files of a tree that take space, and the further names of those that are hard links.
 pub(super) struct Files<'a> {
-    pub(super) distinct: Vec<(PathBuf, &'a File)>,
+    pub(super) distinct: Vec<Entry<'a>>,
     links: Vec<(usize, PathBuf)>,
 }
 
 impl<'a> Files<'a> {
     pub(super) fn of(tree: &'a Tree) -> Self {
+        Self::among(tree.files())
+    }
+
+    pub(super) fn among(files: Vec<Entry<'a>>) -> Self {
         let (mut distinct, mut links, mut firsts) = (Vec::new(), Vec::new(), HashMap::new());
-        for (path, file) in tree.files() {
+        for (path, file) in files {
             let first =
                 file.link_label.as_ref().map(|_| *firsts.entry(file).or_insert(distinct.len()));
             match first {

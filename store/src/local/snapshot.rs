@@ -6,12 +6,13 @@ use std::fs::Metadata;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use fs_err as fs;
 use rayon::prelude::*;
 
+use super::scratch::Scratch;
 use super::stat_cache::{Fingerprint, Seen, StatCache};
 use super::{Store, checkout, copy_out};
 use crate::format::tree::{Blob, EPOCH, File, MAX_DEPTH, Meta, Name, Node, Symlink};
@@ -19,6 +20,11 @@ use crate::{Cancel, Checkout, Error, FileId, Result, Tree, TreeId, content, fsut
 
 /// How often to start over when files change under the scan.
 const ATTEMPTS: u32 = 3;
+/// A file of this size is copied as it is hashed, so that the disk need not wait for the whole scan.
+const WORTH_STAGING: u64 = 1 << 20;
+
+/// Where such copies are.
+type Staged = HashMap<Blob, PathBuf>;
 
 /// Says which entries of one folder belong to a snapshot. Paths are relative to its root.
 pub trait Selection: Sized + Sync {
@@ -42,10 +48,10 @@ impl Store {
         selection: &impl Selection,
         cancel: &Cancel,
     ) -> Result<TreeId> {
-        self.scan(root, name, selection, cancel, |tree, previous| {
+        self.scan(root, name, selection, cancel, |tree, previous, staged| {
             self.lease(tree.id())?;
             if self.unchecked_path(tree.id()).is_none() {
-                self.copy_in(root, tree, previous, cancel)?;
+                self.copy_in(root, tree, previous, staged, cancel)?;
             }
             Ok(tree.id())
         })
@@ -59,8 +65,8 @@ impl Store {
         selection: &impl Selection,
         cancel: &Cancel,
     ) -> Result<Checkout> {
-        self.scan(root, name, selection, cancel, |tree, previous| {
-            self.copy_in(root, tree, previous, cancel)
+        self.scan(root, name, selection, cancel, |tree, previous, staged| {
+            self.copy_in(root, tree, previous, staged, cancel)
         })
     }
 
@@ -70,7 +76,7 @@ impl Store {
         name: &str,
         selection: &impl Selection,
         cancel: &Cancel,
-        take: impl Fn(&Arc<Tree>, Option<TreeId>) -> Result<T>,
+        take: impl Fn(&Arc<Tree>, Option<TreeId>, &Staged) -> Result<T>,
     ) -> Result<T> {
         let source = FileId::of(&[root.as_os_str().as_bytes(), b"\0", name.as_bytes()].concat());
         let cache = StatCache::load(self, source);
@@ -82,11 +88,15 @@ impl Store {
                 known: &known,
                 started: fsutil::now_nanos(),
                 seen: Mutex::default(),
+                // Otherwise the store probably has the content already.
+                staging: cache.tree.is_none().then(|| self.scratch()).transpose()?,
+                staged: Mutex::default(),
                 cancel,
             };
             let taken = scanner.folder(Path::new(""), selection, 0).and_then(|entries| {
                 let tree = Tree::new(Meta::plain(0o755, EPOCH), entries.unwrap_or_default());
-                Ok((take(&tree, cache.tree)?, tree.id()))
+                let staged = scanner.staged.lock().unwrap_or_else(PoisonError::into_inner);
+                Ok((take(&tree, cache.tree, &staged)?, tree.id()))
             });
             match taken {
                 Ok((taken, tree)) => {
@@ -110,12 +120,16 @@ impl Store {
         root: &Path,
         tree: &Arc<Tree>,
         previous: Option<TreeId>,
+        staged: &Staged,
         cancel: &Cancel,
     ) -> Result<Checkout> {
         self.assemble(tree, previous.as_slice(), |gaps| {
             gaps.blobs.par_iter().try_for_each(|(path, blob)| {
                 cancel.check()?;
-                content::copy_verified(&root.join(path), &gaps.root.join(path), *blob)
+                match staged.get(blob) {
+                    Some(copy) => Ok(fs::rename(copy, gaps.root.join(path))?),
+                    None => content::copy_verified(&root.join(path), &gaps.root.join(path), *blob),
+                }
             })
         })
     }
@@ -155,6 +169,8 @@ struct Scanner<'a> {
     known: &'a HashMap<Fingerprint, FileId>,
     started: i64,
     seen: Mutex<Vec<Seen>>,
+    staging: Option<Scratch>,
+    staged: Mutex<Staged>,
     cancel: &'a Cancel,
 }
 
@@ -224,13 +240,28 @@ impl Scanner<'_> {
         })
     }
 
+    fn read(&self, path: &Path, metadata: &Metadata) -> Result<FileId> {
+        let (from, size) = (self.root.join(path), metadata.len());
+        let Some(staging) = self.staging.as_ref().filter(|_| size >= WORTH_STAGING) else {
+            return Ok(content::hash_blob(&from, size)?.id);
+        };
+        let copy = staging.path().join(FileId::of(path.as_os_str().as_bytes()).to_string());
+        let blob = content::copy(&from, &copy, size)?;
+        // Half of a write that came meanwhile must not get into a tree.
+        if Fingerprint::of(path, &fs::metadata(&from)?) != Fingerprint::of(path, metadata) {
+            return Err(Error::Changed(from));
+        }
+        self.staged.lock().unwrap_or_else(PoisonError::into_inner).insert(blob, copy);
+        Ok(blob.id)
+    }
+
     fn content(&self, path: &Path, metadata: &Metadata) -> Result<Blob> {
         let (fingerprint, size) = (Fingerprint::of(path, metadata), metadata.len());
         let id = match self.known.get(&fingerprint) {
             Some(id) => *id,
             None => {
                 self.cancel.check()?;
-                content::hash_blob(&self.root.join(path), size)?.id
+                self.read(path, metadata)?
             }
         };
         if fingerprint.had_settled_by(self.started) {

@@ -67,7 +67,8 @@ impl Remote {
     ) -> Result<Option<Checkout>> {
         let pull = |manifest: &Manifest| {
             let similar = [similar, &manifest.similar].concat();
-            let download = Download { remote: self, store, manifest, meter, cancel };
+            let download =
+                Download { remote: self, store, manifest, meter, cancel, takes_local_parts: true };
             store.assemble(&manifest.tree, &similar, |gaps| download.fill(gaps, &similar))
         };
         first_of(&store.trust.pull_slots(), |slot| {
@@ -84,11 +85,13 @@ impl Remote {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Download<'a> {
     pub(super) remote: &'a Remote,
     pub(super) store: &'a Store,
     pub(super) manifest: &'a Manifest,
     meter: &'a Meter,
+    takes_local_parts: bool,
     pub(super) cancel: &'a Cancel,
 }
 
@@ -116,6 +119,9 @@ impl Download<'_> {
             Err(Error::Changed(_)) if progress.is_resumed() => {
                 progress.discard().and_then(|()| self.fill(gaps, similar))
             }
+            Err(Error::Changed(_)) if self.takes_local_parts => progress
+                .discard()
+                .and_then(|()| Self { takes_local_parts: false, ..*self }.fill(gaps, similar)),
             Err(damage @ Error::Damaged { .. }) => progress.discard().and(Err(damage)),
             Err(error) => Err(error),
         }
@@ -125,7 +131,9 @@ impl Download<'_> {
         let blobs = self.manifest.tree.blobs().into_iter().map(|(_, blob)| blob);
         let extents: HashMap<Blob, &[Extent]> =
             blobs.zip(self.manifest.extents.iter().map(Vec::as_slice)).collect();
-        let spare = local_chunks::spare_files(self.store, similar, gaps)?;
+        let present = if self.takes_local_parts { gaps.present() } else { HashMap::new() };
+        let similar = if self.takes_local_parts { similar } else { &[] };
+        let spare = local_chunks::spare_files(self.store, similar, gaps, &present)?;
 
         // A file that is here with another mode or time could not be linked, but can be copied.
         let copies: HashMap<Blob, &Path> =
@@ -154,7 +162,7 @@ impl Download<'_> {
         }
         pieces.retain(|frame, _| !progress.has(&self.manifest.frames[*frame]));
         let kept: Vec<_> =
-            gaps.present.iter().map(|(blob, path)| (gaps.root.join(path), extents[blob])).collect();
+            present.iter().map(|(blob, path)| (gaps.root.join(path), extents[blob])).collect();
         let local = self.local_frames(&pieces, &wanted, spare, &kept)?;
 
         let missing: Vec<_> =
@@ -163,19 +171,30 @@ impl Download<'_> {
         self.meter.begin(Some(sizes.sum()));
         let mut jobs = self.requests(missing);
         jobs.extend(local.frames.iter().map(|(frame, parts)| Job::Reuse(*frame, parts)));
+        // What is wrong may come from a local file, and then no pack is blamed for it.
+        let check = |file: &Wanted, found| match file
+            .extents
+            .iter()
+            .any(|extent| local.frames.contains_key(&extent.frame))
+        {
+            true if found != file.blob.id => Err(Error::Changed(file.path.clone())),
+            _ => self.check(file, found),
+        };
         let threads = (workers::cores() + WAITING_THREADS).min(MAX_THREADS);
         workers::in_parallel(threads, &jobs, |buffers: &mut Buffers, job| {
             self.cancel.check()?;
             match job {
                 Job::Download(frames) => {
                     self.download(frames, &mut buffers.reader, |frame, raw| {
-                        self.scatter(raw, &pieces[&frame], &wanted)?;
+                        scatter(raw, &pieces[&frame], &wanted, check)?;
                         progress.note(&self.manifest.frames[frame])
                     })
                 }
                 Job::Reuse(frame, parts) => {
-                    local.read(parts, &mut buffers.raw)?;
-                    self.scatter(&buffers.raw, &pieces[frame], &wanted)
+                    local
+                        .read(parts, &mut buffers.raw)
+                        .map_err(|_| Error::Changed(gaps.root.into()))?;
+                    scatter(&buffers.raw, &pieces[frame], &wanted, check)
                 }
             }
         })?;
@@ -193,7 +212,7 @@ impl Download<'_> {
         // Files of one piece were checked on the way.
         wanted.par_iter().filter(|file| file.extents.len() != 1).try_for_each(|file| {
             self.cancel.check()?;
-            self.check(file, content::hash_blob(&file.path, file.blob.size)?.id)
+            check(file, content::hash_blob(&file.path, file.blob.size)?.id)
         })
     }
 
@@ -247,22 +266,6 @@ impl Download<'_> {
         Ok(())
     }
 
-    fn scatter(&self, raw: &[u8], pieces: &[Piece], wanted: &[Wanted]) -> Result<()> {
-        for pieces in pieces.chunk_by(|a, b| a.file == b.file) {
-            let target = &wanted[pieces[0].file];
-            let file = fs::OpenOptions::new().write(true).create(true).open(&target.path)?;
-            for Piece { extent, offset, .. } in pieces {
-                let bytes = &raw[extent.offset as usize..][..extent.len as usize];
-                if target.extents.len() == 1 {
-                    self.check(target, FileId::of(bytes))?;
-                }
-                file.write_all_at(bytes, *offset)?;
-                fsutil::start_writeback(&file, *offset, bytes.len());
-            }
-        }
-        Ok(())
-    }
-
     fn check(&self, file: &Wanted, found: FileId) -> Result<()> {
         if found == file.blob.id {
             return Ok(());
@@ -281,4 +284,25 @@ impl Download<'_> {
         };
         Err(blamed.into_iter().next().unwrap_or_else(manifest))
     }
+}
+
+fn scatter(
+    raw: &[u8],
+    pieces: &[Piece],
+    wanted: &[Wanted],
+    check: impl Fn(&Wanted, FileId) -> Result<()>,
+) -> Result<()> {
+    for pieces in pieces.chunk_by(|a, b| a.file == b.file) {
+        let target = &wanted[pieces[0].file];
+        let file = fs::OpenOptions::new().write(true).create(true).open(&target.path)?;
+        for Piece { extent, offset, .. } in pieces {
+            let bytes = &raw[extent.offset as usize..][..extent.len as usize];
+            if target.extents.len() == 1 {
+                check(target, FileId::of(bytes))?;
+            }
+            file.write_all_at(bytes, *offset)?;
+            fsutil::start_writeback(&file, *offset, bytes.len());
+        }
+    }
+    Ok(())
 }

@@ -1,12 +1,12 @@
 //! Finding the chunks of a download in files that the store already has.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use fs_err::File;
 
-use super::LOOKUPS;
 use super::download::{Download, Piece, Wanted};
+use super::{LOOKUPS, first_of, unless_damaged};
 use crate::format::chunker::{self, Chunk};
 use crate::format::manifest::{self, Extent};
 use crate::format::pack::{FRAME_SIZE, Pack};
@@ -17,6 +17,9 @@ use crate::{Result, Store, TreeId, content, workers};
 /// Cutting local files is much cheaper than downloading, but not free: at most this many bytes are
 /// searched for each that is wanted.
 const SEARCH_RATIO: u64 = 16;
+const SEARCH_RATIO_IF_DESCRIBED: u64 = 8;
+/// Fewer bytes of spare files are cut for less than their manifest would cost.
+const WORTH_A_MANIFEST: u64 = 32 << 20;
 /// Fewer bytes than this are downloaded for less than the chunk indexes would cost.
 const WORTH_SEARCHING: u64 = 64 << 10;
 
@@ -59,6 +62,7 @@ pub(super) fn spare_files(
     store: &Store,
     similar: &[TreeId],
     gaps: &Gaps,
+    present: &HashMap<Blob, PathBuf>,
 ) -> Result<Vec<(PathBuf, Blob)>> {
     let wanted_paths: HashSet<_> = gaps.blobs.iter().map(|(path, _)| *path).collect();
     let (mut seen_trees, mut seen_blobs) = (HashSet::new(), HashSet::new());
@@ -66,7 +70,7 @@ pub(super) fn spare_files(
     for &id in similar.iter().filter(|id| seen_trees.insert(**id)) {
         let root = store.checkout_path(id);
         for (path, blob) in store.listing(id)?.iter().flat_map(|tree| tree.blobs()) {
-            if !gaps.present.contains_key(&blob) && seen_blobs.insert(blob) {
+            if !present.contains_key(&blob) && seen_blobs.insert(blob) {
                 spare.push((!wanted_paths.contains(path.as_path()), root.join(path), blob));
             }
         }
@@ -76,44 +80,89 @@ pub(super) fn spare_files(
 }
 
 impl Download<'_> {
-    /// `kept` are the files of the new tree that are already here. The manifest says which chunks
-    /// they hold; `spare` files have to be cut to find out.
+    /// Adds the parts of wanted frames that a local file holds, as a manifest says.
+    fn note_parts(
+        &self,
+        (path, extents): (&Path, &[Extent]),
+        position_of: impl Fn(usize) -> Option<usize>,
+        paths: &mut Vec<PathBuf>,
+        parts: &mut HashMap<usize, Vec<Part>>,
+    ) {
+        for (file_offset, extent) in manifest::with_file_offsets(extents) {
+            let Some(position) = position_of(extent.frame) else { continue };
+            if paths.last().is_none_or(|last| last != path) {
+                paths.push(path.to_owned());
+            }
+            let part = Part {
+                file: paths.len() - 1,
+                file_offset,
+                frame_offset: extent.offset,
+                len: extent.len,
+            };
+            parts.entry(position).or_default().push(part);
+        }
+    }
+
+    /// `kept` are the files of the new tree that are already here. Its manifest says which parts of
+    /// frames they hold, as an older one may for `spare` files. Others have to be cut to find out.
     pub(super) fn local_frames(
         &self,
         pieces: &BTreeMap<usize, Vec<Piece>>,
         wanted: &[Wanted],
-        spare: Vec<(PathBuf, Blob)>,
+        mut spare: Vec<(PathBuf, Blob)>,
         kept: &[(PathBuf, &[Extent])],
     ) -> Result<LocalFrames> {
-        let mut local = LocalFrames::default();
-        let to_download: u64 =
-            pieces.keys().map(|&frame| u64::from(self.manifest.frames[frame].raw_len)).sum();
-        if to_download < WORTH_SEARCHING {
+        let (mut local, frames) = (LocalFrames::default(), &self.manifest.frames);
+        let raw_len = |frame: &usize| u64::from(frames[*frame].raw_len);
+        if pieces.keys().map(raw_len).sum::<u64>() < WORTH_SEARCHING {
             return Ok(local);
         }
         let mut in_kept: HashMap<usize, Vec<Part>> = HashMap::new();
         for (path, extents) in kept {
-            for (file_offset, extent) in manifest::with_file_offsets(extents) {
-                if pieces.contains_key(&extent.frame) {
-                    if local.paths.last() != Some(path) {
-                        local.paths.push(path.clone());
-                    }
-                    let part = Part {
-                        file: local.paths.len() - 1,
-                        file_offset,
-                        frame_offset: extent.offset,
-                        len: extent.len,
-                    };
-                    in_kept.entry(extent.frame).or_default().push(part);
+            let position_of = |frame| pieces.contains_key(&frame).then_some(frame);
+            self.note_parts((path, extents), position_of, &mut local.paths, &mut in_kept);
+        }
+        let mut described: HashSet<Blob> = HashSet::new();
+        let spare_paths: HashMap<_, _> = spare.iter().map(|(path, blob)| (*blob, path)).collect();
+        let is_worth_asking =
+            spare_paths.keys().map(|blob| blob.size).sum::<u64>() >= WORTH_A_MANIFEST;
+        let wanted_frames: HashMap<_, _> =
+            pieces.keys().map(|frame| (frames[*frame], *frame)).collect();
+        for &id in self
+            .manifest
+            .similar
+            .iter()
+            .filter(|id| is_worth_asking && self.store.unchecked_path(**id).is_some())
+        {
+            let found =
+                first_of(&self.store.trust.pull_slots(), |slot| self.remote.manifest(id, slot));
+            let Some(old) = unless_damaged(found)? else { continue };
+            for ((_, blob), extents) in old.tree.blobs().iter().zip(&old.extents) {
+                if let Some(path) = spare_paths.get(blob).filter(|_| described.insert(*blob)) {
+                    let position_of = |frame: usize| wanted_frames.get(&old.frames[frame]).copied();
+                    self.note_parts((path, extents), position_of, &mut local.paths, &mut in_kept);
                 }
             }
         }
+        for (frame, parts) in &mut in_kept {
+            local.frames.extend(cover(&pieces[frame], parts).map(|parts| (*frame, parts)));
+        }
+
+        // The push knew those files too, so its new frames hold their chunks only if it sent them again.
+        let left: u64 =
+            pieces.keys().filter(|frame| !local.frames.contains_key(frame)).map(raw_len).sum();
+        if described.iter().map(|blob| blob.size).sum::<u64>() > left * SEARCH_RATIO_IF_DESCRIBED {
+            spare.retain(|(_, blob)| !described.contains(blob));
+        }
         let wanted_bytes: u64 = wanted.iter().map(|file| file.blob.size).sum();
-        let in_spare =
-            self.cut_spare(spare, wanted_bytes.saturating_mul(SEARCH_RATIO), &mut local.paths)?;
+        let in_spare = self.cut_spare(
+            spare,
+            wanted_bytes.min(left).saturating_mul(SEARCH_RATIO),
+            &mut local.paths,
+        )?;
 
         let candidates =
-            pieces.keys().filter(|frame| !in_spare.is_empty() || in_kept.contains_key(frame));
+            pieces.keys().filter(|frame| !in_spare.is_empty() && !local.frames.contains_key(frame));
         let positions: HashMap<_, _> =
             candidates.map(|&frame| (self.manifest.frames[frame], frame)).collect();
         let packs: Vec<Pack> =
@@ -127,7 +176,7 @@ impl Download<'_> {
             });
             Ok(found.collect::<Vec<_>>())
         })?;
-        local.frames = found.into_iter().flatten().collect();
+        local.frames.extend(found.into_iter().flatten());
         Ok(local)
     }
 
@@ -170,6 +219,28 @@ impl Download<'_> {
         }
         Ok(chunks)
     }
+}
+
+/// Those of the `parts` of a frame that hold all its `pieces`, if they do.
+fn cover(pieces: &[Piece], parts: &mut [Part]) -> Option<LocalFrame> {
+    parts.sort_by_key(|part| part.frame_offset);
+    let mut ranges: Vec<_> = pieces
+        .iter()
+        .map(|piece| (piece.extent.offset, piece.extent.offset + piece.extent.len))
+        .collect();
+    ranges.sort_unstable();
+    let (mut chosen, mut reached, mut parts) = (Vec::new(), 0, parts.iter());
+    for (start, end) in ranges {
+        reached = start.max(reached);
+        while reached < end {
+            let part = parts
+                .find(|part| part.frame_offset + part.len > reached)
+                .filter(|part| part.frame_offset <= reached)?;
+            reached = part.frame_offset + part.len;
+            chosen.push(*part);
+        }
+    }
+    Some(chosen)
 }
 
 /// Finds every chunk of a frame that `pieces` need, or gives `None`.

@@ -1,0 +1,40 @@
+//! What one process remembers of trees, so that it neither reads nor checks one twice in a row.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use crate::{Tree, TreeId};
+
+/// An audit of a large tree takes about as long, and so leaves an edit as much room.
+const FRESH: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub(super) struct Recall {
+    /// Those that somebody holds anyway.
+    listings: HashMap<TreeId, Weak<Tree>>,
+    clean_at: HashMap<TreeId, Instant>,
+}
+
+impl Recall {
+    pub(super) fn listing(&self, id: TreeId) -> Option<Arc<Tree>> {
+        self.listings.get(&id)?.upgrade()
+    }
+
+    pub(super) fn note_listing(&mut self, tree: &Arc<Tree>) {
+        self.listings.insert(tree.id(), Arc::downgrade(tree));
+    }
+
+    pub(super) fn note_clean(&mut self, id: TreeId) {
+        self.clean_at.insert(id, Instant::now());
+    }
+
+    pub(super) fn was_just_clean(&self, id: TreeId) -> bool {
+        self.clean_at.get(&id).is_some_and(|at| at.elapsed() < FRESH)
+    }
+
+    pub(super) fn forget(&mut self, id: TreeId) {
+        self.listings.remove(&id);
+        self.clean_at.remove(&id);
+    }
+}

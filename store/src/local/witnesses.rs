@@ -1,0 +1,61 @@
+//! Linking a file into a new checkout moves its change time, in every checkout that has it. So that
+//! those need not hash it again, the newest checkouts that were made of links vouch for their inodes.
+
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::{Durability, Store};
+use crate::format::tree::{File, Node};
+use crate::{Result, Tree, TreeId, fsutil};
+
+const LIST: &str = "linked";
+const MAX_WITNESSES: usize = 4;
+/// Less is hashed faster than a listing is read.
+pub(super) const WORTH_A_WITNESS: u64 = 16 << 20;
+
+pub(super) struct Witness {
+    tree: Arc<Tree>,
+    checkout: PathBuf,
+    seal: i64,
+}
+
+impl Store {
+    fn witness_ids(&self) -> Vec<TreeId> {
+        let list = std::fs::read_to_string(self.root.join(LIST)).unwrap_or_default();
+        list.lines().filter_map(|line| line.parse().ok()).take(MAX_WITNESSES).collect()
+    }
+
+    pub(super) fn add_witness(&self, id: TreeId) -> Result<()> {
+        let others = self.witness_ids().into_iter().filter(|other| *other != id);
+        let list: String = [id].into_iter().chain(others).map(|id| format!("{id}\n")).collect();
+        self.write_file(&self.root.join(LIST), list.as_bytes(), Durability::Hint)
+    }
+
+    /// Each is read when it is first needed.
+    pub(super) fn witnesses(
+        &self,
+    ) -> Vec<std::sync::LazyLock<Option<Witness>, impl FnOnce() -> Option<Witness>>> {
+        let read = |id| {
+            move || {
+                let seal = self.seal_of(id).ok()??;
+                Some(Witness {
+                    tree: self.listing(id).ok()??,
+                    checkout: self.checkout_path(id),
+                    seal,
+                })
+            }
+        };
+        self.witness_ids().into_iter().map(read).map(std::sync::LazyLock::new).collect()
+    }
+}
+
+impl Witness {
+    /// Whether it has this very inode as that file, and was sealed after its last change.
+    pub(super) fn vouches_for(&self, path: &Path, file: &File, found: &Metadata) -> bool {
+        fsutil::nanos(found.ctime(), found.ctime_nsec()) <= self.seal
+            && matches!(self.tree.at(path), Some(Node::File(own)) if own == *file)
+            && self.checkout.join(path).symlink_metadata().is_ok_and(|own| own.ino() == found.ino())
+    }
+}
