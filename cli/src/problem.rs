@@ -3,11 +3,26 @@
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use mlb_core::{Mistake, RecipeFile};
 use mlb_store::{Error, redact};
+use rustix::io::Errno;
 
 use crate::style::{Ink, STDERR};
 
 const FAILED: u8 = 1;
 const MISTAKE: u8 = 2;
+
+/// What to add where the machine is at fault. It goes by the text, which outlasts every wrapping.
+fn remedy_for(message: &str) -> &'static str {
+    let has = |errno: Errno| message.contains(&format!("(os error {})", errno.raw_os_error()));
+    if has(Errno::NOSPC) || has(Errno::DQUOT) {
+        "; make room there, as `mlb cache gc --max-size SIZE` does in the store"
+    } else if has(Errno::ROFS) {
+        "; mlb must be able to write there"
+    } else if has(Errno::MFILE) {
+        "; raise `ulimit -n`"
+    } else {
+        ""
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct Problem {
@@ -21,7 +36,7 @@ pub(crate) struct Problem {
 
 impl Problem {
     fn new(status: u8, message: String) -> Self {
-        let message = redact(&message);
+        let message = redact(&message) + remedy_for(&message);
         Self {
             status,
             rendered: format!("{} {message}", STDERR.paint(Ink::Bad, "error:")),

@@ -36,12 +36,11 @@ impl Project {
             return Err(Problem::nowhere_to_push());
         }
         let store = settings.store(&plan.sharing)?;
-        let key_file = settings.key_file().map(|file| mlb_store::resolve(&file)).transpose()?;
         for private in remotes
             .iter()
             .filter_map(Remote::folder)
             .chain([store.root()])
-            .chain(key_file.as_deref())
+            .chain(host.secret_files.iter().map(PathBuf::as_path))
         {
             plan.leave_out(private);
         }

@@ -77,8 +77,10 @@ impl<'a> Settings<'a> {
     }
 
     pub(crate) fn host(&self) -> Host {
+        let mut secret_files = self.variables.credential_files();
+        secret_files.extend(self.key_file().and_then(|file| file.canonicalize().ok()));
         // This name still leads to the running binary after an upgrade has replaced its file.
-        Host { env: self.variables.clone(), executable: "/proc/self/exe".into() }
+        Host { env: self.variables.clone(), executable: "/proc/self/exe".into(), secret_files }
     }
 
     pub(crate) fn max_size(&self) -> Result<Option<u64>, Problem> {
@@ -89,7 +91,7 @@ impl<'a> Settings<'a> {
     }
 
     /// The file that holds the signing key, if it is in one.
-    pub(crate) fn key_file(&self) -> Option<PathBuf> {
+    fn key_file(&self) -> Option<PathBuf> {
         path_variable(SIGNING_KEY).filter(|path| path.exists())
     }
 

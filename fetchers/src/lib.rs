@@ -12,6 +12,8 @@ mod download;
 mod error;
 mod export;
 mod fetcher;
+#[cfg(test)]
+mod fuzz;
 mod git;
 mod globs;
 mod image;

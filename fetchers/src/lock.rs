@@ -11,11 +11,13 @@ use mlb_store::TreeId;
 use serde::Deserialize;
 
 use crate::error::Result;
+use crate::path::LOCK_IN_THE_MAKING;
 use crate::pin::{ORIGINS, Package, Tag};
 use crate::{Error, Identity, Pin, Sha256, Spec, git, packages};
 
 const NAME: &str = "mlb.lock";
 const VERSION: i64 = 1;
+const MAX_SIZE: u64 = 64 << 20;
 const HEADER: &str = "# mlb writes this file. Commit it, and change it with `mlb lock --update`.\n";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -73,7 +75,7 @@ impl Lock {
         self.entries.sort_by(|a, b| (&a.name, &a.spec).cmp(&(&b.name, &b.spec)));
     }
 
-    fn parse(text: &str) -> Result<Self, String> {
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         let explain = |error: toml::de::Error| {
             let line = text
@@ -97,7 +99,7 @@ impl Lock {
         Ok(Self { entries, salts: written.salt })
     }
 
-    fn render(&self) -> Result<String, std::fmt::Error> {
+    pub(crate) fn render(&self) -> Result<String, std::fmt::Error> {
         let quoted = |text: &str| toml::Value::from(text).to_string();
         let mut text = format!("{HEADER}version = {VERSION}\n");
         if !self.salts.is_empty() {
@@ -226,11 +228,14 @@ impl LockFile {
     /// A missing file is an empty lock.
     pub fn read(&self) -> Result<Lock> {
         let path = self.path();
-        let text = match fs::read_to_string(&path) {
+        let lock = match fs::metadata(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Lock::default()),
-            text => text?,
+            Ok(found) if found.len() > MAX_SIZE => {
+                Err(format!("it has over {} MiB", MAX_SIZE >> 20))
+            }
+            _ => Lock::parse(&fs::read_to_string(&path)?),
         };
-        Lock::parse(&text).map_err(|why| {
+        lock.map_err(|why| {
             let remedy = "restore it from version control, or delete it to pin every source afresh";
             Error::new(format!("{} cannot be read: {why}", path.display()), remedy)
         })
@@ -241,20 +246,24 @@ impl LockFile {
         // The folder is locked, since the file is replaced. NFS may refuse that, and the file then
         // still stays whole.
         let folder = fs::File::open(&self.folder)?;
-        let _ = folder.lock();
+        let is_alone = folder.lock().is_ok();
         let old = self.read()?;
         let mut new = old.clone();
         let answer = change(&mut new);
         if new != old {
             let path = mlb_store::resolve(&self.path())?;
+            let around = path.parent().unwrap_or(&self.folder);
+            if is_alone {
+                mlb_store::remove_named_like(around, LOCK_IN_THE_MAKING)?;
+            }
             let mut builder = tempfile::Builder::new();
-            builder
-                .prefix(crate::path::LOCK_IN_THE_MAKING)
-                .permissions(PermissionsExt::from_mode(0o666));
-            let mut file = builder.tempfile_in(path.parent().unwrap_or(&self.folder))?;
+            builder.prefix(LOCK_IN_THE_MAKING).permissions(PermissionsExt::from_mode(0o666));
+            let mut file = builder.tempfile_in(around)?;
             file.write_all(new.render().map_err(io::Error::other)?.as_bytes())?;
             file.as_file().sync_all()?;
+            mlb_store::crash_point("lock written");
             file.persist(&path).map_err(|failed| failed.error)?;
+            fs::File::open(around)?.sync_all()?;
         }
         Ok(answer)
     }

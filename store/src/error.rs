@@ -15,6 +15,9 @@ pub enum Error {
     #[error(transparent)]
     Io(#[from] io::Error),
 
+    #[error("the tree {0}; split it, or exclude a part")]
+    TooLarge(Malformed),
+
     #[error(
         "{0} holds other files and is not an mlb store; \
          give --store or MLB_STORE a new or empty folder"

@@ -37,6 +37,16 @@ pub fn set_mtime(path: &Path, seconds: i64) -> io::Result<()> {
     rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW).map_err(at(path))
 }
 
+/// A reflink where the filesystem has them. Where it ignores case, a symlink of the same tree may
+/// have taken the name, and must not be followed.
+pub(crate) fn copy_new(from: &Path, to: &Path) -> io::Result<()> {
+    let (original, copy) = (fs::File::open(from)?, fs::File::create_new(to)?);
+    // Only the standard library's own files get the kernel's copy.
+    io::copy(&mut original.file(), &mut copy.file())
+        .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", to.display())))?;
+    copy.set_permissions(original.metadata()?.permissions())
+}
+
 pub(crate) fn sync_path(path: &Path) -> io::Result<()> {
     fs::File::open(path)?.sync_all()
 }
@@ -68,6 +78,18 @@ pub fn remove_all(path: &Path) -> io::Result<()> {
         }
         done => done,
     }
+}
+
+/// Removes the temporary files that killed processes left in a folder.
+pub fn remove_named_like(folder: &Path, prefix: &str) -> io::Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        if entry.file_name().as_bytes().starts_with(prefix.as_bytes()) {
+            // It may be gone, or another user's.
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+    Ok(())
 }
 
 /// Gives the owner access to a folder and all under it. By descriptor, as paths may be too long.

@@ -5,6 +5,7 @@
 
 pub mod cloud;
 mod content;
+mod crash;
 mod diff;
 mod draft;
 mod entry_cache;
@@ -21,6 +22,7 @@ mod trust;
 mod workers;
 
 pub use content::hash_file;
+pub use crash::crash_point;
 pub use diff::Difference;
 pub use draft::{Draft, Found, Last};
 pub use entry_cache::{CacheSettings, CacheUse, EntryCache};
@@ -32,7 +34,7 @@ pub use format::result::{
 };
 pub use format::sealed::Sealed;
 pub use format::tree::{Blob, Device, EPOCH, FAR_FUTURE, File, Meta, Node, Symlink, Tree};
-pub use fsutil::{far_ahead, random, remove_all, resolve, set_mtime};
+pub use fsutil::{far_ahead, random, remove_all, remove_named_like, resolve, set_mtime};
 pub use local::Store;
 pub use local::capture::{Capture, Metadata};
 pub use local::checkout::{Checkout, Presence};

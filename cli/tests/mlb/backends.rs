@@ -109,15 +109,22 @@ fn a_web_server_that_ignores_ranges() {
     contract(&mut world, "../remote", &web.url);
 }
 
-/// Past S3's limit for one upload and past every 32-bit size, in far less memory.
+/// Past every 32-bit size, in far less memory. In a long run none of it compresses, which also takes
+/// it past S3's limit for one upload.
 #[test]
 fn a_file_of_over_five_gibibytes_makes_the_round_trip() {
-    let mut world = World::new("[step.a]\nrun = 'truncate -s 5222M $out/f; echo end >> $out/f'\n");
+    let noise = mlb_testkit::effort(100, 5222);
+    let mut world = World::new(&format!(
+        "[step.a]\nrun = 'truncate -s {}M $out/f; head -c {noise}M /dev/urandom >> $out/f'\n",
+        5222 - noise
+    ));
     let Some(_minio) = with_s3(&mut world) else { return };
-    let realise = "ulimit -d 1500000; $MLB realise --remote s3://cache";
-    world.sh(&format!("{realise} --push"));
-    let end = world
-        .use_store("second")
-        .sh(&format!("tail -c +$((5222 * 1024 * 1024 + 1)) $({realise} --no-build)/f"));
-    assert_eq!(end, "end\n");
+    let sum = |world: &World, option| {
+        world.sh(&format!(
+            "ulimit -d 1500000; cksum < $($MLB realise --remote s3://cache {option})/f"
+        ))
+    };
+    let built = sum(&world, "--push");
+    assert!(built.ends_with(&format!(" {}\n", 5222_u64 << 20)));
+    assert_eq!(sum(world.use_store("second"), "--no-build"), built);
 }

@@ -73,19 +73,41 @@ fn credentials_that_are_renewed_during_a_step_serve_its_push() {
         World::new("[step.a]\nnetwork = true\npass_env = ['GATE']\nrun = 'eval \"$GATE\"'\n");
     let Some(_minio) = without_keys(&mut world) else { return };
     let gate = Gate::new(&mut world);
-    let keys = |secret| {
-        world.write(
-            "../home/.aws/credentials",
-            format!("[default]\naws_access_key_id = {KEY}\naws_secret_access_key = {secret}\n"),
+    let in_file = |secret| {
+        format!("[default]\naws_access_key_id = {KEY}\naws_secret_access_key = {secret}\n")
+    };
+    let from_process = |secret| {
+        format!(
+            r#"{{"Version": 1, "AccessKeyId": "{KEY}", "SecretAccessKey": "{secret}", "Expiration": "2001-01-01T00:00:00Z"}}"#
         )
     };
-    keys("expired");
-    let mlb = world.start("realise --json --push --remote s3://cache");
-    let step = gate.next();
-    keys(SECRET);
-    step.answer("");
-    Run::of(mlb).exits(0).says("denied").says("pushed a").never_says(SECRET);
-    world.use_store("second").realise("--remote s3://cache").has("a=remote");
+    let ways: [(&str, &dyn Fn(&'static str) -> String); 2] =
+        [("credentials", &in_file), ("answer", &from_process)];
+    for (file, keys) in ways {
+        world.sh("rm -rf ~/.aws");
+        if file == "answer" {
+            world.write(
+                "../home/.aws/config",
+                "[default]\ncredential_process = cat ~/.aws/answer\n",
+            );
+        }
+        let mut build = |store: &str, later_secret| {
+            let path = format!("../home/.aws/{file}");
+            world.use_store(&format!("{file}-{store}")).write(&path, keys("expired"));
+            let mlb = world.start(&format!("realise --json --push --remote s3://cache/{file}"));
+            let step = gate.next();
+            world.write(&path, keys(later_secret));
+            // A process is asked once a second at most.
+            std::thread::sleep(std::time::Duration::from_secs(1));
+            step.answer("");
+            let run = Run::of(mlb).exits(0).says("denied").never_says(SECRET);
+            world.realise("").has("a=local");
+            run
+        };
+        build("never renewed", "expired").never_says("pushed a");
+        build("renewed", SECRET).says("pushed a");
+        world.use_store(file).realise(&format!("--remote s3://cache/{file}")).has("a=remote");
+    }
 }
 
 /// MinIO checks neither Google's tokens nor its conditions, so a mock looks at the requests.

@@ -2,7 +2,7 @@
 
 use crate::backends::VERSIONED;
 use crate::servers::{Web, free_port, reply, serve};
-use crate::support::{Run, World, is_root, skip};
+use crate::support::{Run, World, describe, has, is_root, skip};
 
 fn pushed(recipe: &str) -> World {
     let mut world = World::new(recipe);
@@ -82,6 +82,8 @@ fn a_damaged_remote_gives_way_to_the_next_and_a_push_or_repair_mends_it() {
         world.mlb("cache verify --remote ../remote").exits(0);
         world.use_store("third").realise("data --remote ../remote").has("data=remote");
 
+        let rebuilt = world.use_store("fourth").realise("data --remote ../unmended");
+        rebuilt.has("data=built").says("is damaged");
         world.mlb("cache verify --remote ../unmended").exits(1);
         world.mlb("cache verify --repair --remote ../unmended").exits(0);
         world.mlb("cache verify --remote ../unmended").exits(0);
@@ -129,6 +131,26 @@ fn eight_stores_that_race_end_up_with_one_output() {
         (0..9).map(|n| world.mlb(&call(n)).exits(0).step("a")["output"].clone()).collect();
     assert!(outputs.iter().all(|output| *output == outputs[0]));
     world.mlb("cache verify --remote ../remote").exits(0);
+}
+
+#[test]
+fn eight_stores_push_one_tree_to_a_folder_where_locks_do_nothing() {
+    if !has(&["strace"]) {
+        return;
+    }
+    let world = World::new(VERSIONED);
+    let expected = describe(&world.realise("data").path("data"));
+    world.sh("for n in $(seq 8); do cp -a ../store ../store$n; done
+              for n in $(seq 8); do
+                strace -fqq -o /dev/null -e trace=flock -e inject=flock:retval=0 $MLB cache push data --store ../store$n --remote ../remote & pushes+=($!)
+              done
+              for push in ${pushes[@]}; do wait $push; done");
+    assert_eq!(world.sh("find ../remote/v1/results -type f | wc -l"), "1\n");
+    world.mlb("cache verify --remote ../remote").exits(0);
+    assert!(
+        describe(&world.realise("data --no-build --store ../cold --remote ../remote").path("data"))
+            == expected
+    );
 }
 
 #[test]

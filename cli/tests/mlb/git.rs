@@ -102,7 +102,14 @@ fn a_relative_submodule_is_found_beside_its_parent() {
     set_up(&world);
     world.sh("cd ..; git init -q dep.git; cd dep.git; echo old > d; git add d; git commit -qm old
               cd ../app; git -c protocol.file.allow=always submodule add -q ../dep.git 'third party/dep'; git commit -qm dep
-              cd ../dep.git; echo new > d; git commit -qam new");
+              cd ../dep.git; echo new > d; git commit -qam new; cd ..; mkdir host; mv app dep.git host");
+    let source = |world: &World, keys: &str| {
+        let url = world.path("../host/app");
+        world.write(
+            "mlb.toml",
+            format!("default = ['s']\n[source.s]\ngit = 'file://{}'\n{keys}\n", url.display()),
+        );
+    };
     source(&world, "");
     assert!(world.realise("").names("s").ends_with("third party/dep/"));
     source(&world, "submodules = true");

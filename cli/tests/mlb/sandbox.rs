@@ -125,3 +125,45 @@ echo ${#TOKEN} > $out/f
         !world.holds_text("../store", "s3cr3t") && !world.holds_text("../store", "second-line")
     );
 }
+
+#[test]
+fn a_step_can_neither_change_the_store_nor_read_keys_or_credentials() {
+    let recipe = r#"[cache.around]
+path = "~/.cache"
+[source.code]
+path = "."
+[step.a]
+inputs = ["code"]
+host_paths = ["~"]
+caches = ["around"]
+network = true
+pass_env = ["THERE"]
+run = '''
+cat $THERE/visible > $out/seen
+cat $THERE/key $THERE/.aws/credentials /mlb/code/* /proc/*/environ /proc/*/cmdline /proc/*/root/$THERE/key >> $out/seen || true
+umount $THERE/key || unshare -rm sh -c "umount -l $THERE/key; cat $THERE/key" >> $out/seen || true
+for store in $THERE/.cache/mlb /mlb/.cache/around/mlb; do
+  touch $store/planted || true
+  rm -rf $store/trees $store/.mlb-store || true
+done
+'''
+"#;
+    as_each_user(recipe, |world| {
+        let home = world.path("../home");
+        let public = world.sh(
+            "echo shown > ~/visible; mkdir ~/.aws; echo aws-in-a-file > ~/.aws/credentials; echo google-in-a-file > google.json; $MLB key generate ~/key",
+        );
+        world.set("THERE", &home).set("MLB_STORE", home.join(".cache/mlb"));
+        world.set("MLB_SIGNING_KEY", home.join("key")).set("MLB_TRUSTED_KEYS", public.trim());
+        world
+            .set("GOOGLE_APPLICATION_CREDENTIALS", "google.json")
+            .set("AWS_SECRET_ACCESS_KEY", "aws-in-a-variable");
+        let seen = world.realise("").file("a", "seen");
+        assert!(seen.starts_with("shown"));
+        for secret in [world.read("../home/key").trim(), "in-a-file", "in-a-variable"] {
+            assert!(!seen.contains(secret), "{seen}");
+        }
+        assert!(!home.join(".cache/mlb/planted").exists());
+        world.mlb("cache verify").exits(0);
+    });
+}

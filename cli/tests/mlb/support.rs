@@ -80,15 +80,20 @@ impl World {
         let home = world.path("../home");
         world.set("PATH", SYSTEM_PATH).set("HOME", home).use_store("store");
         if user.is_some() {
-            // The build folder may be closed to other users. A copy made by this process could
-            // still be open for writing in another thread's child when it is run.
-            let copy = world.path("../mlb");
-            assert!(Command::new("cp").arg(&world.binary).arg(&copy).status().unwrap().success());
-            world.binary = copy;
+            // The build folder may be closed to other users.
+            world.use_own_binary();
         }
         world.sh_in(world.folder.path(), "mkdir project home");
         world.write("mlb.toml", recipe);
         world
+    }
+
+    pub(crate) fn use_own_binary(&mut self) -> PathBuf {
+        // A copy made by this process could still be open for writing in another thread's child when it is run.
+        let copy = self.path("../mlb");
+        assert!(Command::new("cp").arg(&self.binary).arg(&copy).status().unwrap().success());
+        self.binary.clone_from(&copy);
+        copy
     }
 
     pub(crate) fn set(&mut self, name: &str, value: impl AsRef<Path>) -> &mut Self {
@@ -314,7 +319,9 @@ impl Run {
 }
 
 /// The mode, time and content of everything under a folder.
-pub(crate) fn describe(root: &Path) -> BTreeMap<String, (u32, i64, Vec<u8>)> {
+pub(crate) type Contents = BTreeMap<String, (u32, i64, Vec<u8>)>;
+
+pub(crate) fn describe(root: &Path) -> Contents {
     let mut entries = BTreeMap::new();
     let mut folders = vec![root.to_owned()];
     while let Some(folder) = folders.pop() {

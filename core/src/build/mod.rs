@@ -42,7 +42,7 @@ use crate::host::tools::Tool;
 use crate::host::{Host, guard, machine};
 use crate::plan::Step;
 use crate::sandbox::{
-    Attendance, Confinement, Ending, Launcher, Mount, OUTPUT, Request, layout, wardrobe_of,
+    Attendance, Confinement, Ending, Launcher, Mount, OUTPUT, Request, Standby, layout, wardrobe_of,
 };
 
 const ONE_ID: &str = "here a step has only one user id, so it can neither give a file to another user nor use sudo. Install \
@@ -150,6 +150,7 @@ pub(crate) struct Job<'a> {
     pub(crate) project: &'a Path,
     pub(crate) system: &'a dyn Fn() -> &'a System,
     pub(crate) host: &'a Host,
+    pub(crate) standby: &'a Standby,
     pub(crate) store: &'a Store,
     pub(crate) cancel: &'a Cancel,
     pub(crate) warn: &'a (dyn Fn(String) + Sync),
@@ -328,6 +329,7 @@ impl Job<'_> {
                 serve,
                 on_wait: self.on_wait,
                 attendance,
+                standby: attendance.is_none().then_some(self.standby),
             })
         });
         for (tool, _) in used.iter().filter(|(_, used)| {
@@ -354,10 +356,13 @@ impl Job<'_> {
         lent: &Lent,
     ) -> Result<Request, Failure> {
         let caches = [&*lent.mounts, &given.cache_mounts].concat();
-        let request = match image {
+        let mut request = match image {
             Some(image) => self.request_in_image(image, floor, given, &caches)?,
             None => self.request_on_host(floor, given, &caches)?,
         };
+        if self.confinement == Confinement::Namespaces {
+            request.cover(&self.host.secret_files, self.store.root());
+        }
         Ok(Request {
             kept: lent.kept(),
             times: lent.times.clone(),

@@ -216,7 +216,7 @@ mod tests {
                     env = { A = 'é' }\nhost_paths = ['/usr']\nnetwork = true\nrun = 'make'\n";
         let recipe =
             Recipe::parse(&RecipeFile { path: "mlb.toml".into(), text: text.into() }).unwrap();
-        let host = Host { env: Default::default(), executable: Default::default() };
+        let host = Host::default();
         let plan = Plan::new(&recipe, &Request::default(), &host).unwrap();
         let own = PlacedTree {
             tree: "ab".repeat(32).parse().unwrap(),

@@ -1,6 +1,8 @@
 //! Dockerfiles, by the rules of Docker's BuildKit. Nothing here touches a file.
 
 pub(crate) mod action;
+#[cfg(test)]
+mod fuzz;
 pub(crate) mod instruction;
 mod lines;
 mod mount;
@@ -19,6 +21,8 @@ use crate::mistake::{Checked, Mistake};
 
 const MAX_INSTRUCTIONS: usize = 1000;
 const MAX_STAGES: usize = 200;
+/// Of a stage's variables and config, which each of its instructions holds; and of what variables add to one instruction.
+const MAX_SETTINGS: usize = 1 << 20;
 
 pub(crate) struct Stage {
     pub(crate) name: Option<String>,
@@ -47,6 +51,15 @@ pub(crate) fn looks_secret(name: &str) -> bool {
     let is_token =
         name.split(|c: char| !c.is_ascii_alphabetic()).any(|word| word.ends_with("TOKEN"));
     is_token || ["SECRET", "PASSW", "CREDENTIAL", "_KEY"].iter().any(|word| name.contains(word))
+}
+
+fn check_settings(bytes: usize) -> Checked<()> {
+    if bytes > MAX_SETTINGS {
+        let message =
+            format!("variables, labels and ports may take {} MiB at most", MAX_SETTINGS >> 20);
+        return Err(Mistake::new(message, "put large values into files"));
+    }
+    Ok(())
 }
 
 fn misread(why: String) -> Mistake {
@@ -117,7 +130,7 @@ impl Dockerfile {
             global
                 .extend(facts.map(|(fact, value)| (format!("{machine}{fact}"), value.to_owned())));
         }
-        let mut arguments = Arguments { given, global, escape: self.escape };
+        let (mut arguments, mut bytes) = (Arguments { given, global, escape: self.escape }, 0);
         for instruction in &self.preamble {
             let Kind::Arg(declared) = &instruction.kind else { continue };
             for (name, default) in declared {
@@ -128,6 +141,8 @@ impl Dockerfile {
                         .map(|word| arguments.expand(word, instruction))
                         .transpose()?,
                 };
+                bytes += value.as_ref().map_or(0, String::len);
+                check_settings(bytes).map_err(|mistake| instruction.locate(mistake))?;
                 arguments.global.extend(value.map(|value| (name.clone(), value)));
             }
         }

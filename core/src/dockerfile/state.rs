@@ -1,5 +1,6 @@
 //! The variables and config that a stage has reached, and what each instruction makes of them.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 
 use mlb_fetchers::{ImageConfig, PathPattern, Sha256, UrlSource, clean_parts};
@@ -8,7 +9,7 @@ use super::action::{self, Action, Item, Origin};
 use super::instruction::{self, CommandLine, Instruction, Kind};
 use super::mount;
 use super::words::{Expander, UNKNOWN};
-use super::{Arguments, misread};
+use super::{Arguments, check_settings, misread};
 use crate::mistake::{Checked, Mistake};
 use crate::sandbox::layout::SYSTEM_PATH;
 
@@ -23,6 +24,8 @@ pub(crate) struct State<'a> {
     variables: BTreeMap<String, String>,
     is_base_known: bool,
     has_own_cmd: bool,
+    /// What variables have added to the current instruction.
+    growth: Cell<usize>,
 }
 
 impl<'a> State<'a> {
@@ -33,7 +36,14 @@ impl<'a> State<'a> {
         if is_base_known && config.variable("PATH").is_none() {
             config.set_variable("PATH", SYSTEM_PATH);
         }
-        Self { arguments, config, variables: BTreeMap::new(), is_base_known, has_own_cmd: false }
+        Self {
+            arguments,
+            config,
+            variables: BTreeMap::new(),
+            is_base_known,
+            has_own_cmd: false,
+            growth: Cell::default(),
+        }
     }
 
     pub(crate) fn configure(&self) -> Action {
@@ -42,7 +52,22 @@ impl<'a> State<'a> {
 
     /// Gives `None` for an instruction that changes nothing in the image.
     pub(crate) fn apply(&mut self, instruction: &Instruction) -> Checked<Option<Action>> {
-        self.act(&instruction.kind).map_err(|mistake| instruction.locate(mistake))
+        self.growth.set(0);
+        let action = self.act(&instruction.kind);
+        action
+            .and_then(|action| check_settings(self.size()).map(|()| action))
+            .map_err(|mistake| instruction.locate(mistake))
+    }
+
+    fn size(&self) -> usize {
+        let ImageConfig { labels, exposed_ports, volumes, working_dir, .. } = &self.config;
+        let pairs = self.variables.iter().chain(labels).flat_map(|(name, value)| [name, value]);
+        pairs
+            .chain(exposed_ports.keys())
+            .chain(volumes.keys())
+            .chain([working_dir])
+            .map(String::len)
+            .sum()
     }
 
     fn act(&mut self, kind: &Kind) -> Checked<Option<Action>> {
@@ -88,9 +113,11 @@ impl<'a> State<'a> {
             }
             Kind::Expose(words) => {
                 for word in self.expand(&words.join(" "))?.split_whitespace() {
-                    self.config
-                        .exposed_ports
-                        .extend(ports(word)?.map(|port| (port, Default::default())));
+                    for port in ports(word)? {
+                        self.growth.update(|growth| growth + port.len());
+                        self.config.exposed_ports.insert(port, Default::default());
+                    }
+                    check_settings(self.growth.get())?;
                 }
             }
             Kind::Volume(paths) => {
@@ -113,7 +140,10 @@ impl<'a> State<'a> {
             self.variables.get(name).cloned().or((!self.is_base_known).then(|| UNKNOWN.into()))
         };
         let escape = if reads_quotes { self.arguments.escape } else { '\\' };
-        Expander { escape, reads_quotes, value_of: &value_of }.expand(text).map_err(misread)
+        let expanded =
+            Expander { escape, reads_quotes, value_of: &value_of }.expand(text).map_err(misread)?;
+        self.growth.update(|growth| growth + expanded.len().saturating_sub(text.len()));
+        check_settings(self.growth.get()).map(|()| expanded)
     }
 
     pub(super) fn expand(&self, word: &str) -> Checked<String> {

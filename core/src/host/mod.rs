@@ -22,11 +22,13 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 /// The calling process.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Host {
     pub env: Variables,
     /// A program that calls [`crate::sandbox_main`] when it is given [`crate::SANDBOX_ARGUMENT`].
     pub executable: PathBuf,
+    /// The signing key and the remotes' credentials, by their canonical paths.
+    pub secret_files: Vec<PathBuf>,
 }
 
 impl Host {
@@ -40,7 +42,7 @@ impl Host {
 
     /// Resolves a path from a recipe, which may be relative or begin with `~/`.
     pub(crate) fn locate(&self, path: &str, project: &Path) -> PathBuf {
-        match (path.strip_prefix("~/"), self.home()) {
+        match (path.strip_prefix("~/").or((path == "~").then_some("")), self.home()) {
             (Some(inside), Some(home)) => home.join(inside),
             _ => project.join(path),
         }

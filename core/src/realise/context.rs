@@ -20,7 +20,7 @@ use crate::host::ids::Ids;
 use crate::host::system::System;
 use crate::host::{machine, packages};
 use crate::plan::{NodeId, Step};
-use crate::sandbox::Confinement;
+use crate::sandbox::{Confinement, Standby};
 use crate::{Failure, Host, Plan, derive};
 
 pub(super) enum Outcome {
@@ -67,6 +67,7 @@ pub(super) struct Context<'a> {
     pub(super) ids: OnceLock<Ids>,
     pub(super) confinement: OnceLock<Result<Confinement, Failure>>,
     pub(super) pool: OnceLock<Result<Scratch, Failure>>,
+    pub(super) standby: Standby,
     system: OnceLock<System>,
     packages: OnceLock<FileId>,
     histories: OnceLock<Vec<History>>,
@@ -84,7 +85,7 @@ impl<'a> Context<'a> {
     ) -> Self {
         let (pins, asked, troubles, ids, confinement, pool, system, packages, histories) =
             Default::default();
-        let (notes, unpushed_snapshots) = Default::default();
+        let (notes, unpushed_snapshots, standby) = Default::default();
         let mut fetcher = Fetcher::new(store, &host.env, &plan.project, options.offline, cancel);
         fetcher.meters = options.meters.clone();
         Self {
@@ -104,6 +105,7 @@ impl<'a> Context<'a> {
             ids,
             confinement,
             pool,
+            standby,
             system,
             packages,
             histories,

@@ -28,6 +28,15 @@ impl Context<'_> {
         Ok(Some(Binding { checkout: Some(checkout), ..Binding::of_result(result, Status::Local) }))
     }
 
+    /// Does ahead what the first script of a run would wait for.
+    pub(super) fn warm_up(&self, id: NodeId) {
+        self.history(id);
+        if self.confinement().is_ok() {
+            self.standby.fill(self.host);
+            self.system();
+        }
+    }
+
     pub(super) fn with_job<T>(
         &self,
         id: NodeId,
@@ -81,6 +90,7 @@ impl Context<'_> {
             project: &self.plan.project,
             system: &|| self.system(),
             host: self.host,
+            standby: &self.standby,
             store: self.store,
             cancel: self.cancel,
             warn: &|warning| self.warn(warning),

@@ -3,10 +3,8 @@
 use std::io::{self, Read, Write};
 use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
@@ -14,9 +12,10 @@ use mlb_store::Cancel;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
+use super::spawn::{Spawned, Standby};
 use super::{
     AWAITING_IDS, AWAITING_PLACE, AWAITING_STREAMS, Confinement, HELD_PLACES, LISTENING, Request,
-    SANDBOX_ARGUMENT, STARTED, passing,
+    STARTED, passing,
 };
 use crate::Host;
 
@@ -56,11 +55,12 @@ pub(crate) struct Launcher<'a> {
     pub(crate) on_wait: &'a dyn Fn(),
     /// For a request with a visitor.
     pub(crate) attendance: Option<&'a Attendance>,
+    pub(crate) standby: Option<&'a Standby>,
 }
 
 impl<'a> Launcher<'a> {
     pub(crate) fn new(host: &'a Host, cancel: &'a Cancel) -> Self {
-        Self { host, cancel, serve: &drop, on_wait: &|| (), attendance: None }
+        Self { host, cancel, serve: &drop, on_wait: &|| (), attendance: None, standby: None }
     }
 
     /// Returns once every process of the sandbox is gone. An error means that the command never ran,
@@ -84,23 +84,10 @@ impl<'a> Launcher<'a> {
         }
         let mut message = serde_json::to_vec(request)?;
         message.push(b'\n');
-        let (lifeline_end, mut lifeline) = UnixStream::pair()?;
-        let (mut printed, printed_end) = io::pipe()?;
-        let mut command = Command::new(&self.host.executable);
-        if !request.joins_caller {
-            // Ctrl-C then reaches only mlb, which knows what to keep.
-            command.process_group(0);
-        }
-        let mut helper = command
-            .arg0("mlb")
-            .arg(SANDBOX_ARGUMENT)
-            .env_clear()
-            .stdin(OwnedFd::from(lifeline_end))
-            .stdout(printed_end)
-            .stderr(Stdio::piped())
-            .spawn()?;
-        // It holds the other ends of the pipes.
-        drop(command);
+        let standby = self.standby.filter(|_| !request.joins_caller);
+        let Spawned { mut helper, mut lifeline, mut printed } = standby
+            .and_then(Standby::take)
+            .map_or_else(|| Spawned::new(self.host, request.joins_caller), Ok)?;
 
         let mut stopped = None;
         // Setting up, and waiting for a place, do not count against the timeout.
@@ -134,7 +121,10 @@ impl<'a> Launcher<'a> {
                 match (&buffer[..len], started, &request.image, &mut lifeline) {
                     ([], ..) => return io::Result::Ok(()),
                     (bytes, Some(_), ..) => output.write_all(bytes)?,
-                    ([STARTED], ..) => started = Some(Instant::now()),
+                    ([STARTED], ..) => {
+                        started = Some(Instant::now());
+                        standby.into_iter().for_each(|standby| standby.fill(self.host));
+                    }
                     ([AWAITING_PLACE], ..) => (self.on_wait)(),
                     ([LISTENING], _, _, Some(lifeline)) => {
                         let [listener] = passing::receive(lifeline)?;

@@ -14,6 +14,7 @@ mod namespaces;
 mod owners;
 mod passing;
 mod places;
+mod spawn;
 mod sys;
 mod unconfined;
 
@@ -25,6 +26,7 @@ use serde::{Deserialize, Serialize};
 pub use self::helper::sandbox_main;
 pub use self::launch::{Attendance, Signal};
 pub(crate) use self::launch::{Ending, Launcher};
+pub(crate) use self::spawn::Standby;
 use crate::host::ids::Ids;
 
 /// The first argument that makes the binary act as the helper.
@@ -180,6 +182,26 @@ impl Request {
         let mounted = self.mounts.iter().filter_map(|mount| mount.source.behind());
         let all = mounted.chain(self.image.as_ref().map(|image| &image.root.upper));
         all.filter(|path| path.parent() == Some(&self.scratch) && path.is_dir()).cloned().collect()
+    }
+
+    /// Hides these files in every folder of the host's that is shown, and the store in those that can be changed.
+    pub(crate) fn cover(&mut self, files: &[PathBuf], store: &Path) {
+        let mut covers = Vec::new();
+        for mount in &self.mounts {
+            let (Source::Host(folder) | Source::Shared(folder)) = &mount.source else { continue };
+            let inside = |path: &Path| {
+                Some(
+                    mount.target.iter().chain(path.strip_prefix(folder).ok()?).collect::<PathBuf>(),
+                )
+            };
+            covers.extend(
+                files.iter().filter_map(|file| inside(file)).map(|target| Mount::file(target, "")),
+            );
+            if matches!(mount.source, Source::Shared(_)) {
+                covers.extend(inside(store).map(Mount::empty));
+            }
+        }
+        self.mounts.extend(covers);
     }
 
     fn has_remains(&self) -> bool {

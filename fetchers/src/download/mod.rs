@@ -98,6 +98,7 @@ impl Fetcher<'_> {
                 *verdict = match self.attempt(wish, mirror, &mut partial) {
                     Ok(sha256) => {
                         let path = scratch.path().join("file");
+                        mlb_store::crash_point("download written");
                         fs::rename(partial.file.path(), &path)?;
                         return Ok(Download { path, sha256, _scratch: scratch });
                     }

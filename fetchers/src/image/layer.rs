@@ -89,11 +89,11 @@ impl Layering<'_> {
                 if !import.draft.is_folder(path) {
                     import.draft.remove(path)?;
                 }
-                let folder = import.folder(path)?;
-                if path != self.at {
-                    folder.meta = meta;
-                }
-                return Ok(());
+                return if path == self.at {
+                    import.folder(path).map(drop)
+                } else {
+                    import.folder_with(path, meta)
+                };
             }
             EntryType::Link => return import.hard_link(path, &self.locate(&link, import)?),
             EntryType::Symlink => {

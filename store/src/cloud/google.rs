@@ -10,6 +10,10 @@ use crate::Result;
 
 const DEFAULT_CREDENTIALS: &str = "application_default_credentials.json";
 
+pub(super) fn file_of_gcloud(variables: &Variables) -> Option<std::path::PathBuf> {
+    Some(variables.file("CLOUDSDK_CONFIG", ".config/gcloud")?.join(DEFAULT_CREDENTIALS))
+}
+
 pub(super) fn open(
     bucket: &str,
     variables: &Variables,
@@ -25,10 +29,7 @@ pub(super) fn open(
         builder = builder.with_base_url(&checked_endpoint(&format!("{scheme}{host}"))?);
     }
     // As in Google's own libraries, an emulator does not get the user's standing credentials.
-    let of_gcloud = variables
-        .file("CLOUDSDK_CONFIG", ".config/gcloud")
-        .map(|folder| folder.join(DEFAULT_CREDENTIALS));
-    let of_gcloud = of_gcloud.filter(|file| emulator.is_none() && file.exists());
+    let of_gcloud = file_of_gcloud(variables).filter(|file| emulator.is_none() && file.exists());
     let file = variables.get("GOOGLE_APPLICATION_CREDENTIALS").map(Into::into).or(of_gcloud);
     let bearer = |token: &str| {
         Arc::new(StaticCredentialProvider::new(GcpCredential { bearer: token.trim().into() }))

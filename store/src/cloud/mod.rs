@@ -38,6 +38,22 @@ impl Variables {
             .or_else(|| Some(PathBuf::from(self.get("HOME")?).join(in_home)))
     }
 
+    /// The canonical paths of the files that hold credentials for buckets.
+    pub fn credential_files(&self) -> Vec<PathBuf> {
+        let named = [
+            "AWS_WEB_IDENTITY_TOKEN_FILE",
+            "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+            "GOOGLE_APPLICATION_CREDENTIALS",
+        ];
+        let usual = [
+            self.file("AWS_CONFIG_FILE", ".aws/config"),
+            self.file("AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials"),
+            google::file_of_gcloud(self),
+        ];
+        let all = named.map(|name| self.get(name).map(PathBuf::from)).into_iter().chain(usual);
+        all.filter_map(|file| file?.canonicalize().ok()).filter(|file| file.is_file()).collect()
+    }
+
     pub fn allow_instance_credentials(&mut self) {
         self.0.entry(INSTANCE_CREDENTIALS.into()).or_insert_with(|| "1".into());
     }

@@ -70,6 +70,15 @@ pub(crate) fn read_bytes<'a>(input: &mut &'a [u8]) -> Decoded<&'a [u8]> {
     take(input, len)
 }
 
+/// In one list, and in one tree with all its folders.
+pub(crate) const MAX_ITEMS: u64 = 5_000_000;
+pub(crate) const TOO_MANY: &str = "has over 5,000,000 entries";
+
+fn read_count(input: &mut &[u8]) -> Decoded<u64> {
+    let count = u64::read(input)?;
+    ensure(count <= MAX_ITEMS, TOO_MANY).map(|()| count)
+}
+
 const OUT_OF_RANGE: &str = "holds a number out of range";
 
 impl Field for u64 {
@@ -181,7 +190,7 @@ impl<T: Field> Field for Vec<T> {
 
     // Grows as items arrive, so a forged count allocates nothing.
     fn read(input: &mut &[u8]) -> Decoded<Self> {
-        (0..u64::read(input)?).map(|_| T::read(input)).collect()
+        (0..read_count(input)?).map(|_| T::read(input)).collect()
     }
 }
 
@@ -204,7 +213,7 @@ pub(crate) fn read_map<K: Field + Ord, V>(
     mut read_value: impl FnMut(&mut &[u8]) -> Decoded<V>,
 ) -> Decoded<BTreeMap<K, V>> {
     let mut pairs: Vec<(K, V)> = Vec::new();
-    for _ in 0..u64::read(input)? {
+    for _ in 0..read_count(input)? {
         let key = K::read(input)?;
         let ascending = pairs.last().is_none_or(|(last, _)| *last < key);
         ensure(ascending, "holds names out of order")?;

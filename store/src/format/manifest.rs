@@ -9,7 +9,7 @@ use super::id::{FileId, TreeId};
 use super::pack::{FRAME_SIZE, Frame, Pack};
 use super::tree::{Blob, Tree};
 
-/// Before compression. It allows some five million files.
+/// Before compression.
 pub(crate) const MAX_MANIFEST: u64 = 512 << 20;
 
 pub(crate) const MAX_INLINE: u64 = 32 << 10;
@@ -107,9 +107,14 @@ impl Record for CompressedManifest {
 
 impl CompressedManifest {
     pub(crate) fn open(&self, tree: TreeId) -> Decoded<Manifest> {
+        let size = zstd::zstd_safe::get_frame_content_size(&self.zstd).ok().flatten();
+        let size = size
+            .filter(|size| *size <= MAX_MANIFEST)
+            .ok_or(Malformed("does not decompress to 512 MiB or less"))?;
+        // It grows as bytes arrive, so a forged size allocates nothing.
         let mut bytes = Vec::new();
         zstd::Decoder::new(&*self.zstd)
-            .and_then(|decoder| decoder.take(MAX_MANIFEST).read_to_end(&mut bytes))
+            .and_then(|decoder| decoder.take(size).read_to_end(&mut bytes))
             .map_err(|_| Malformed("does not decompress"))?;
         let manifest: Manifest = codec::read_whole(&bytes)?;
         ensure(manifest.tree.id() == tree, "describes another tree")?;

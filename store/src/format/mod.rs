@@ -15,4 +15,6 @@ pub(crate) mod sealed;
 pub(crate) mod tree;
 
 #[cfg(test)]
-mod tests;
+mod fuzz;
+#[cfg(test)]
+pub(crate) mod tests;

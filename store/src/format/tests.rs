@@ -21,12 +21,12 @@ use super::tree::{Blob, Device, File, Meta, Name, Node, Symlink};
 use crate::testing::{noise, seeded};
 use crate::*;
 
-fn name(text: &str) -> Name {
+pub(crate) fn name(text: &str) -> Name {
     Name::new(OsStr::new(text)).unwrap()
 }
 
 /// One entry of every kind.
-fn root_filesystem() -> Arc<Tree> {
+pub(crate) fn root_filesystem() -> Arc<Tree> {
     let capability = BTreeMap::from([(b"security.capability"[..].into(), [1, 2][..].into())]);
     let setuid = Meta { mode: 0o4755, uid: 0, gid: 27, mtime: -1, xattrs: capability };
     let blob = Blob { id: FileId::of(b"hello"), size: 5 };
@@ -45,7 +45,7 @@ fn root_filesystem() -> Arc<Tree> {
     Tree::new(Meta::plain(0o755, EPOCH), entries.map(|(text, node)| (name(text), node)).into())
 }
 
-fn result() -> BuildResult {
+pub(super) fn result() -> BuildResult {
     let mut derivation = Derivation::default();
     derivation.set("run", "true");
     derivation.set("env A", "é");
@@ -75,7 +75,7 @@ fn result() -> BuildResult {
     }
 }
 
-fn signed<T: Record>(record: T) -> Sealed<T> {
+pub(super) fn signed<T: Record>(record: T) -> Sealed<T> {
     let key = SigningKey::from_bytes(&[7; 32]);
     let signature = Signature {
         signer: key.verifying_key().to_bytes(),
@@ -84,11 +84,11 @@ fn signed<T: Record>(record: T) -> Sealed<T> {
     Sealed { record, signature: Some(signature), is_own: false }
 }
 
-fn index() -> PackIndex {
+pub(super) fn index() -> PackIndex {
     PackIndex::new(vec![IndexedFrame { stored_len: 14, chunks: vec![Chunk::of(b"hello")] }])
 }
 
-fn manifest() -> Manifest {
+pub(super) fn manifest() -> Manifest {
     let (pack, _) = index().close(PackId([9; 32]));
     Manifest {
         tree: root_filesystem(),
@@ -99,7 +99,7 @@ fn manifest() -> Manifest {
     }
 }
 
-fn body(value: &impl super::codec::Field) -> Vec<u8> {
+pub(crate) fn body(value: &impl super::codec::Field) -> Vec<u8> {
     let mut bytes = Vec::new();
     value.write(&mut bytes);
     bytes

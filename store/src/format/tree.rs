@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::codec::{self, Decoded, Field, Malformed, Record, ensure, fields};
+use super::codec::{self, Decoded, Field, MAX_ITEMS, Malformed, Record, TOO_MANY, ensure, fields};
 use super::id::{FileId, TreeId};
 
 /// 1980-01-02, the time of everything in a new tree. Zip refuses 1970, and the extra day keeps it
@@ -15,6 +15,10 @@ pub const EPOCH: i64 = 315_619_200;
 /// 2100-01-01, which stands for every time that lies over a year ahead.
 pub const FAR_FUTURE: i64 = 4_102_444_800;
 pub(crate) const MAX_DEPTH: usize = 256;
+/// The kernel's limit, also on a symlink's target.
+const MAX_PATH: u64 = 4095;
+/// Of all paths in a tree together. Deep folders make them far longer than their listing.
+const MAX_PATH_BYTES: u64 = 1 << 30;
 
 /// One component of a path. It cannot lead out of its folder.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -85,6 +89,12 @@ impl Meta {
 
     pub(crate) fn folder_mode(&self) -> u32 {
         (self.mode & 0o775) | 0o700
+    }
+
+    pub(crate) fn xattr_bytes(&self) -> usize {
+        /// What memory spends on each, beside its bytes.
+        const OVERHEAD: usize = 64;
+        self.xattrs.iter().map(|(name, value)| name.len() + value.len() + OVERHEAD).sum()
     }
 
     fn is_roots_alone(&self) -> bool {
@@ -237,16 +247,44 @@ impl Node {
         }
     }
 
-    fn read(input: &mut &[u8], depth: usize) -> Decoded<Self> {
+    fn read(input: &mut &[u8], depth: usize, count: &mut u64) -> Decoded<Self> {
+        *count += 1;
+        ensure(*count <= MAX_ITEMS, TOO_MANY)?;
         Ok(match u64::read(input)? {
-            0 => Self::Folder(Tree::read_nested(input, depth + 1)?),
+            0 => Self::Folder(Tree::read_nested(input, depth + 1, count)?),
             1 => Self::File(Field::read(input)?),
-            2 => Self::Symlink(Field::read(input)?),
+            2 => {
+                let link = Symlink::read(input)?;
+                let is_possible = (1..=MAX_PATH).contains(&(link.target.len() as u64))
+                    && !link.target.contains(&0);
+                ensure(is_possible, "holds a symlink with an impossible target")?;
+                Self::Symlink(link)
+            }
             3 => Self::Fifo(Field::read(input)?),
             4 => Self::CharDevice(Field::read(input)?),
             5 => Self::BlockDevice(Field::read(input)?),
             _ => return Err(Malformed("holds an unknown kind of entry")),
         })
+    }
+}
+
+/// Of all that is in a tree.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Paths {
+    count: u64,
+    bytes: u64,
+    longest: u64,
+}
+
+impl Paths {
+    fn add(self, (name, node): (&Name, &Node)) -> Self {
+        let inside = node.as_folder().map_or_else(Self::default, |folder| folder.paths);
+        let len = name.0.len() as u64 + 1;
+        Self {
+            count: self.count + inside.count + 1,
+            bytes: self.bytes + inside.bytes + len * (inside.count + 1),
+            longest: self.longest.max(inside.longest + len),
+        }
     }
 }
 
@@ -258,6 +296,7 @@ pub struct Tree {
     size: u64,
     files_count: u64,
     newest: i64,
+    paths: Paths,
 }
 
 impl TreeId {
@@ -289,7 +328,9 @@ impl Tree {
                 .map_or(matches!(node, Node::File(_)).into(), |tree| tree.files_count);
             newest = newest.max(counted(mtime));
         }
-        let mut tree = Self { id: TreeId([0; 32]), meta, entries, size, files_count, newest };
+        let paths = entries.iter().fold(Paths::default(), Paths::add);
+        let mut tree =
+            Self { id: TreeId([0; 32]), meta, entries, size, files_count, newest, paths };
         let mut bytes = Vec::new();
         tree.write_with(|folder, out| folder.id.write(out), &mut bytes);
         tree.id = TreeId(blake3::derive_key("mlb tree 1", &bytes));
@@ -311,6 +352,12 @@ impl Tree {
     /// The sum of its files' sizes.
     pub fn size(&self) -> u64 {
         self.size
+    }
+
+    pub(crate) fn check_limits(&self) -> Decoded<()> {
+        ensure(self.paths.count <= MAX_ITEMS, TOO_MANY)?;
+        ensure(self.paths.longest <= MAX_PATH, "has a path of over 4,095 bytes")?;
+        ensure(self.paths.bytes <= MAX_PATH_BYTES, "has over 1 GiB of paths")
     }
 
     pub(crate) fn files_count(&self) -> u64 {
@@ -424,10 +471,10 @@ impl Tree {
         self.write_with(Self::write_nested, out);
     }
 
-    fn read_nested(input: &mut &[u8], depth: usize) -> Decoded<Arc<Self>> {
+    fn read_nested(input: &mut &[u8], depth: usize, count: &mut u64) -> Decoded<Arc<Self>> {
         ensure(depth <= MAX_DEPTH, "nests its folders too deeply")?;
         let meta = Meta::read(input)?;
-        let entries = codec::read_map(input, |input| Node::read(input, depth))?;
+        let entries = codec::read_map(input, |input| Node::read(input, depth, count))?;
         Ok(Self::new(meta, entries))
     }
 }
@@ -438,7 +485,8 @@ impl Field for Arc<Tree> {
     }
 
     fn read(input: &mut &[u8]) -> Decoded<Self> {
-        Tree::read_nested(input, 0)
+        let tree = Tree::read_nested(input, 0, &mut 0)?;
+        tree.check_limits().map(|()| tree)
     }
 }
 

@@ -17,7 +17,7 @@ use super::witnesses::WORTH_A_WITNESS;
 use super::{Area, Durability, Store, skeleton};
 use crate::format::codec::Record;
 use crate::format::tree::{Blob, File};
-use crate::{Checkout, Result, Tree, TreeId, fsutil};
+use crate::{Checkout, Error, Result, Tree, TreeId, crash_point, fsutil};
 
 /// Up to this many files are synced one by one, which spares waiting for what others wrote.
 const SYNC_SINGLY: usize = 32;
@@ -52,6 +52,7 @@ impl Store {
         fill: impl FnOnce(&Gaps) -> Result<()>,
     ) -> Result<Checkout> {
         let id = tree.id();
+        tree.check_limits().map_err(Error::TooLarge)?;
         self.lease(id)?;
         let _lock = self.lock_tree(id)?;
         if self.listing(id)?.is_some() && self.audit(tree, Scrutiny::TrustSeal)?.is_clean() {
@@ -72,6 +73,7 @@ impl Store {
         let files = skeleton::Files::among(rest);
         let taken = twins.iter().map(|(_, file)| *file).collect();
         let linked = self.link_from_anywhere(&files.distinct, taken, &donors, &root, &mut whole)?;
+        crash_point("tree linked");
         self.seal_again(whole);
         let mut present: HashMap<_, _> =
             twins.iter().map(|(path, file)| (file.blob, path.as_path())).collect();
@@ -84,17 +86,22 @@ impl Store {
             }
         }
         write_new(tree, &new, &present, &root, fill)?;
+        crash_point("tree filled");
         files.link(&root)?;
         skeleton::finish(tree, &root)?;
         sync_new(&new, &root)?;
+        crash_point("tree synced");
         new.par_iter().try_for_each(|(path, file)| self.add_object(&root.join(path), file))?;
 
+        crash_point("objects linked");
         let checkout = self.checkout_of(tree);
         if fs::exists(&checkout.path)? {
             fsutil::set_mode(&checkout.path, 0o755)?;
             fs::rename(&checkout.path, scratch.path().join("old"))?;
+            crash_point("old checkout moved");
         }
         fsutil::with_parent(&checkout.path, || fs::rename(&root, &checkout.path))?;
+        crash_point("checkout renamed");
         fsutil::sync_path(&self.area(Area::Checkouts))?;
         // Unlinking an old checkout moves change times, so that comes before the seal.
         drop(scratch);
@@ -155,7 +162,7 @@ fn write_new(
     }
     copies
         .par_iter()
-        .try_for_each(|(from, to)| fs::copy(root.join(from), root.join(to)).map(drop))?;
+        .try_for_each(|(from, to)| fsutil::copy_new(&root.join(from), &root.join(to)))?;
     new.par_iter().try_for_each(|(path, file)| skeleton::apply(&file.meta, &root.join(path)))
 }
 

@@ -1,7 +1,7 @@
 //! Independent copies of trees, in a folder that the user names.
 
 use std::ffi::OsStr;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,7 @@ use rayon::prelude::*;
 
 use super::skeleton;
 use crate::fsutil::{self, resolve};
-use crate::{Checkout, Error, FileId, Result, Store, Tree};
+use crate::{Checkout, Error, FileId, Result, Store, Tree, crash_point};
 
 pub(super) const MARKER: &str = ".mlb-output";
 const MARKER_TEXT: &str =
@@ -55,7 +55,11 @@ impl OutputFolder {
     }
 
     fn check(&self) -> Result<()> {
-        match fs::read_dir(&self.0).map(|mut entries| entries.next().is_none()) {
+        // A killed run may have left its marker unwritten.
+        let is_marker = |entry: std::io::Result<fs::DirEntry>| {
+            entry.is_ok_and(|entry| entry.file_name() == MARKER)
+        };
+        match fs::read_dir(&self.0).map(|mut entries| entries.all(is_marker)) {
             Ok(empty) if empty || is_marked(&self.0) => Ok(()),
             Ok(_) => {
                 Err(self
@@ -77,10 +81,14 @@ impl OutputFolder {
         let turn = fs::File::open(&self.0)?;
         let _ = turn.lock();
         self.check()?;
-        fs::write(
-            self.0.join(MARKER),
-            format!("{MARKER_TEXT}{}\n", identities(&self.0)?.join("\n")),
-        )?;
+        let text = format!("{MARKER_TEXT}{}\n", identities(&self.0)?.join("\n"));
+        // It is never emptied, as the folder would then be a stranger's to the run after a crash.
+        let mut marker =
+            fs::OpenOptions::new().write(true).create(true).open(self.0.join(MARKER))?;
+        crash_point("copy marker opened");
+        marker.write_all(text.as_bytes())?;
+        marker.set_len(text.len() as u64)?;
+        marker.sync_all()?;
         for entry in fs::read_dir(&self.0)? {
             let entry = entry?;
             if entry.file_name() != MARKER {
@@ -94,10 +102,10 @@ impl OutputFolder {
             entries.remove(OsStr::new(MARKER));
             let tree = Tree::new(checkout.tree.meta().clone(), entries);
             skeleton::create(&tree, &root)?;
+            crash_point("copy begun");
             let files = skeleton::Files::of(&tree);
             files.distinct.par_iter().try_for_each(|(path, file)| {
-                // This is a reflink where the filesystem has them.
-                fs::copy(checkout.path.join(path), root.join(path))?;
+                fsutil::copy_new(&checkout.path.join(path), &root.join(path))?;
                 fsutil::set_mtime(&root.join(path), file.meta.mtime)
             })?;
             files.link(&root)?;

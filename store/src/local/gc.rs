@@ -16,7 +16,7 @@ use crate::format::codec::Record;
 use crate::format::root::Root;
 use crate::format::tree::File;
 use crate::fsutil::{self, if_found};
-use crate::{Error, Key, Result, Sealed, TreeId};
+use crate::{Error, Key, Result, Sealed, TreeId, crash_point};
 
 /// When a store passes its configured size, it is trimmed to this share of it.
 const TRIMMED: f64 = 0.8;
@@ -191,6 +191,7 @@ impl Store {
         if !limits.dry_run {
             self.remove_unlinked_objects()?;
             self.remove_stale_hints()?;
+            self.remove_free_locks()?;
             self.write_file(
                 &self.root.join(SIZE_ESTIMATE),
                 format!("{}\n", collected.bytes_left).as_bytes(),
@@ -307,9 +308,12 @@ impl Store {
             return Ok(false);
         }
         item.keys.iter().try_for_each(|key| self.remove_records(*key))?;
+        crash_point("records removed");
         if let Some(tree) = item.tree {
             fsutil::remove_all(&self.path(Area::Listings, tree))?;
+            crash_point("listing removed");
             fsutil::remove_all(&self.checkout_path(tree))?;
+            crash_point("checkout removed");
         }
         item.upstream
             .iter()
@@ -333,6 +337,14 @@ impl Store {
                 .iter()
                 .filter(|(_, object)| object.nlink() == 1)
                 .try_for_each(|(name, _)| fsutil::remove_all(&shard.join(name)))?;
+        }
+        Ok(())
+    }
+
+    /// A lock's file goes with its holder, unless that is killed.
+    fn remove_free_locks(&self) -> Result<()> {
+        for name in self.names_in(Area::Locks)? {
+            Lock::try_acquire(self.path(Area::Locks, name))?;
         }
         Ok(())
     }

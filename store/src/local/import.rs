@@ -17,6 +17,8 @@ use crate::{Cancel, Checkout, FileId, Result, Scratch, TreeId, content, fsutil};
 /// A CUDA toolkit has some 20,000 entries and 10 GiB.
 const MAX_ENTRIES: u64 = 4_000_000;
 const MAX_BYTES: u64 = 256 << 30;
+/// Of paths, links and xattrs, which memory holds.
+const MAX_METADATA: u64 = 512 << 20;
 
 enum Content {
     /// In scratch space, from where it can be moved.
@@ -35,13 +37,25 @@ pub struct Import<'a> {
     buffer: Vec<u8>,
     entries: u64,
     bytes: u64,
+    metadata: u64,
 }
 
 impl<'a> Import<'a> {
     pub fn new(store: &'a Store, cancel: &'a Cancel) -> Result<Self> {
-        let (draft, contents, lenders, entries, bytes) = Default::default();
+        let (draft, contents, lenders, entries, bytes, metadata) = Default::default();
         let (scratch, buffer) = (store.scratch()?, vec![0; content::BLOCK as usize]);
-        Ok(Self { draft, store, cancel, scratch, contents, lenders, buffer, entries, bytes })
+        Ok(Self {
+            draft,
+            store,
+            cancel,
+            scratch,
+            contents,
+            lenders,
+            buffer,
+            entries,
+            bytes,
+            metadata,
+        })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -53,8 +67,15 @@ impl<'a> Import<'a> {
     }
 
     pub fn folder(&mut self, path: &Path) -> Result<&mut Draft> {
-        self.count(path)?;
+        self.count(path, 0)?;
         self.draft.folder(path, &Meta::plain(0o755, EPOCH))
+    }
+
+    /// Makes a folder if it is missing, and gives it this metadata.
+    pub fn folder_with(&mut self, path: &Path, meta: Meta) -> Result<()> {
+        self.count(path, meta.xattr_bytes())?;
+        self.draft.folder(path, &Meta::plain(0o755, EPOCH))?.meta = meta;
+        Ok(())
     }
 
     /// Reads exactly `size` bytes.
@@ -146,7 +167,12 @@ impl<'a> Import<'a> {
         {
             return Err(refuse(path, "it is a symlink with an impossible target"));
         }
-        self.count(path)?;
+        let link = match &node {
+            Node::Symlink(link) => link.target.len(),
+            Node::File(file) => file.link_label.as_ref().map_or(0, |label| label.len()),
+            _ => 0,
+        };
+        self.count(path, link + node.meta().xattr_bytes())?;
         self.draft.put(path, node, &Meta::plain(0o755, EPOCH))
     }
 
@@ -179,11 +205,22 @@ impl<'a> Import<'a> {
     }
 
     /// Counts an entry, and the folders that it brings about.
-    fn count(&mut self, path: &Path) -> Result<()> {
+    fn count(&mut self, path: &Path, further_bytes: usize) -> Result<()> {
         self.cancel.check()?;
         let folders = path.ancestors().skip(1).take(MAX_PATH);
         let new = folders.take_while(|folder| self.draft.get(folder).is_none());
-        self.entries += 1 + new.count() as u64;
+        let added = 1 + new.count();
+        self.entries += added as u64;
+        self.metadata += (added * path.as_os_str().len() + further_bytes) as u64;
+        if self.metadata > MAX_METADATA {
+            return Err(refuse(
+                path,
+                format!(
+                    "a source may hold {} MiB of paths, links and xattrs at most",
+                    MAX_METADATA >> 20
+                ),
+            ));
+        }
         if self.entries > MAX_ENTRIES {
             return Err(refuse(path, format!("a source may hold {MAX_ENTRIES} entries at most")));
         }

@@ -14,7 +14,9 @@ use fs_err as fs;
 use super::lock::Lock;
 use super::{Area, Durability, Store, scratch};
 use crate::format::codec::{self, Field, Record, fields};
-use crate::{BuildResult, Error, History, Isolation, Key, Result, StepLabel, TreeId, fsutil};
+use crate::{
+    BuildResult, Error, History, Isolation, Key, Result, StepLabel, TreeId, crash_point, fsutil,
+};
 
 const RESULT: &str = "result/";
 const TREE: &str = "tree/";
@@ -172,7 +174,9 @@ impl Store {
             let index = Index::open(self)?;
             let journals = index.fold_journals()?;
             let value = work(&index)?;
+            crash_point("index changed");
             index.db.flush()?;
+            crash_point("index flushed");
             for name in journals {
                 fs::remove_file(self.path(Area::Journal, name))?;
             }

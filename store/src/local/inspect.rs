@@ -114,5 +114,7 @@ impl Store {
 
 fn is_named_by_content(object: &Path) -> bool {
     let name = object.file_name().unwrap_or_default().to_string_lossy();
-    content::hash_file(object).is_ok_and(|id| name.starts_with(&id.to_string()))
+    // The garbage collector may have just taken it.
+    content::hash_file(object)
+        .map_or_else(|_| !object.exists(), |id| name.starts_with(&id.to_string()))
 }

@@ -21,7 +21,7 @@ mod stat_cache;
 mod witnesses;
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -34,7 +34,7 @@ use crate::format::codec::Record;
 use crate::format::id::PackId;
 use crate::format::tree::File;
 use crate::fsutil::{self, if_found};
-use crate::{BuildResult, Cancel, Error, Key, Result, Sealed, Tree, TreeId, Trust};
+use crate::{BuildResult, Cancel, Error, Key, Result, Sealed, Tree, TreeId, Trust, crash_point};
 
 const MARKER: &str = ".mlb-store";
 const FORMAT: &str = "mlb store 1\n";
@@ -180,6 +180,7 @@ impl Store {
 
     pub fn keep_log(&self, key: Key, written: &Path) -> Result<()> {
         self.note_growth(fs::metadata(written)?.len());
+        crash_point("log written");
         Ok(fs::rename(written, self.log_path(key))?)
     }
 
@@ -286,7 +287,9 @@ impl Store {
         if durability == Durability::Synced {
             file.sync_all()?;
         }
+        crash_point("record written");
         fsutil::with_parent(path, || fs::rename(&temporary, path))?;
+        crash_point("record renamed");
         if let (Durability::Synced, Some(parent)) = (durability, path.parent()) {
             fsutil::sync_path(parent)?;
         }
@@ -310,13 +313,15 @@ fn create(root: &Path) -> Result<()> {
             return Err(Error::NotAStore(root.to_owned()));
         }
     }
-    let mut file = tempfile::NamedTempFile::with_prefix_in(MARKER, root)?;
+    let mut file = tempfile::NamedTempFile::with_prefix_in(format!("{MARKER}."), root)?;
     file.write_all(FORMAT.as_bytes())?;
     file.as_file().sync_all()?;
+    crash_point("store marker written");
     match file.persist_noclobber(&marker) {
-        Err(failed) if failed.error.kind() != io::ErrorKind::AlreadyExists => {
-            Err(failed.error.into())
+        Err(failed) if !fs::exists(&marker)? => Err(failed.error.into()),
+        _ => {
+            fsutil::remove_named_like(root, &format!("{MARKER}."))?;
+            Ok(fsutil::sync_path(root)?)
         }
-        _ => Ok(fsutil::sync_path(root)?),
     }
 }

@@ -45,6 +45,7 @@ impl Store {
         fsutil::set_mode(folder.path(), 0o700)?;
         self.note_growth(gc::measure(folder.path())?.0);
         let path = self.path(Area::Failed, scratch::unique_name());
+        crate::crash_point("remains written");
         fsutil::with_parent(&path, || fs::rename(folder.path(), &path))?;
         let mut older = self.remains_folders()?.into_iter().skip(MAX_KEPT);
         older.try_for_each(|folder| self.remove_remains(&folder).map(drop))

@@ -64,7 +64,7 @@ impl<'a> Files<'a> {
             let ((first, file), path) = (&self.distinct[*first], root.join(path));
             // A link fails at the filesystem's limit.
             if std::fs::hard_link(root.join(first), &path).is_err() {
-                fs::copy(root.join(first), &path)?;
+                fsutil::copy_new(&root.join(first), &path)?;
                 apply(&file.meta, &path)?;
                 fsutil::sync_path(&path)?;
             }

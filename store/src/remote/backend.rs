@@ -18,7 +18,7 @@ use super::layout::{FORMAT, MARKER};
 use super::link::{Access, Link};
 use super::{MISSING, folder};
 use crate::format::codec::Malformed;
-use crate::{Error, Meter, Result};
+use crate::{Error, Meter, Result, crash_point};
 
 /// The limit on results, hints, roots and logs.
 pub(super) const MAX_RECORD: u64 = 16 << 20;
@@ -210,6 +210,7 @@ impl Backend {
                 }
                 Ok(())
             })?;
+            crash_point("remote objects deleted");
         }
         Ok(())
     }
@@ -234,6 +235,7 @@ impl Backend {
                 if let Some((root, object)) = in_folder() {
                     off_thread(move || folder::prepare(&root, &object)).await?;
                 }
+                crash_point("remote folder made");
                 let path = ObjectPath::from(object);
                 match objects.put_opts(&path, payload.clone(), mode.clone().into()).await {
                     Err(
@@ -255,6 +257,7 @@ impl Backend {
                 }
                 Ok(true)
             })?;
+        crash_point("remote object written");
         self.link.count(|traffic| traffic.bytes_up += len);
         written.ok_or_else(|| self.link.fail(Access::Write, "there is no such bucket; create it"))
     }

@@ -2,6 +2,7 @@
 //! memory holds a few frames however files and chunks are shared.
 
 use std::collections::{BTreeMap, HashMap};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
@@ -17,7 +18,8 @@ use crate::format::pack::{Frame, FrameReader};
 use crate::format::tree::Blob;
 use crate::local::Gaps;
 use crate::{
-    Cancel, Checkout, Error, FileId, Meter, Result, Store, TreeId, content, fsutil, workers,
+    Cancel, Checkout, Error, FileId, Meter, Result, Store, TreeId, content, crash_point, fsutil,
+    workers,
 };
 
 /// Neighbouring frames are read in one request of up to this size.
@@ -103,15 +105,16 @@ impl Download<'_> {
             };
             let contents: HashMap<_, _> =
                 self.manifest.tree.blobs().into_iter().map(next).collect();
-            return Ok(gaps
-                .blobs
-                .iter()
-                .try_for_each(|(path, blob)| fs::write(gaps.root.join(path), contents[blob]))?);
+            // Where names ignore case, a symlink may have taken this one.
+            return Ok(gaps.blobs.iter().try_for_each(|(path, blob)| {
+                fs::File::create_new(gaps.root.join(path))?.write_all(contents[blob])
+            })?);
         }
         let progress = PullProgress::open(self.store, self.manifest.tree.id())?;
         match self.fetch(gaps, similar, &progress) {
             Ok(()) => {
                 gaps.blobs.par_iter().try_for_each(|(path, blob)| {
+                    crash_point("download checked");
                     fs::rename(progress.path_of(*blob), gaps.root.join(path))
                 })?;
                 progress.discard()
@@ -123,6 +126,9 @@ impl Download<'_> {
                 .discard()
                 .and_then(|()| Self { takes_local_parts: false, ..*self }.fill(gaps, similar)),
             Err(damage @ Error::Damaged { .. }) => progress.discard().and(Err(damage)),
+            Err(Error::Io(full)) if full.kind() == io::ErrorKind::StorageFull => {
+                progress.discard().and(Err(full.into()))
+            }
             Err(error) => Err(error),
         }
     }
@@ -187,6 +193,7 @@ impl Download<'_> {
                 Job::Download(frames) => {
                     self.download(frames, &mut buffers.reader, |frame, raw| {
                         scatter(raw, &pieces[&frame], &wanted, check)?;
+                        crash_point("frame written");
                         progress.note(&self.manifest.frames[frame])
                     })
                 }

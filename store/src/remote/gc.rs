@@ -14,15 +14,17 @@ use crate::error::DAMAGED_PIN;
 use crate::format::codec::Record;
 use crate::format::gc::{Condemned, CondemnedPacks};
 use crate::trust::Slot;
-use crate::{Cancel, Collected, Error, Key, Limits, Result, Sealed, Store, fsutil, workers};
+use crate::{
+    Cancel, Collected, Error, Key, Limits, Result, Sealed, Store, TreeId, fsutil, workers,
+};
 
 const HOUR: i64 = 3_600_000_000_000;
 /// The log of a failure has no result to go with.
 const FAILURE_LOG_LIFE: i64 = 7 * 24 * HOUR;
 /// A shorter grace period is waited out. A longer one is left to a later run.
 const WORTH_WAITING: Duration = Duration::from_secs(60);
-/// Between a push's last pack and its result, nothing refers to what it has written.
-const LEAST_GRACE: Duration = Duration::from_secs(1);
+/// What a push has written less than this ago is never deleted, so a quick one need not check.
+pub(super) const LEAST_GRACE: Duration = Duration::from_secs(1);
 
 fn nanos(duration: Duration) -> i64 {
     duration.as_nanos().try_into().unwrap_or(i64::MAX)
@@ -335,12 +337,14 @@ impl Remote {
             .map(layout::pack)
             .collect();
         let is_due = |object: &Object| {
-            let served =
-                |since: &i64| object.modified <= *since && survey.now - since >= nanos(grace);
+            let served = |since: &i64| {
+                object.modified <= *since && survey.now.saturating_sub(*since) >= nanos(grace)
+            };
             condemned.since.get(&object.name).is_some_and(served)
                 && (!object.name.starts_with(layout::PACKS) || published.contains(&object.name))
         };
         let deleted = self.delete_in_order(survey.garbage(&survey.wanted(limits), is_due))?;
+        self.remove_latecomers(store, &census, &deleted, cancel)?;
         let (results, bytes) = tally(&deleted);
         deleted.iter().for_each(|object| _ = condemned.since.remove(&object.name));
         self.publish(&condemned)?;
@@ -382,6 +386,38 @@ impl Remote {
             .map(|object| object.modified)
             .max()
             .unwrap_or_else(fsutil::now_nanos))
+    }
+
+    /// A push checks its content after it has written its result. One that found all in place just
+    /// before the deletion has left a result, which this finds.
+    fn remove_latecomers(
+        &self,
+        store: &Store,
+        before: &Census,
+        deleted: &[&Object],
+        cancel: &Cancel,
+    ) -> Result<()> {
+        let manifests = deleted.iter().filter(|object| object.name.starts_with(layout::MANIFESTS));
+        let trees: HashSet<TreeId> =
+            manifests.filter_map(|object| layout::id_of(&object.name)).collect();
+        if trees.is_empty() {
+            return Ok(());
+        }
+        let known: HashSet<_> =
+            before.under(layout::RESULTS).map(|object| (&object.name, object.modified)).collect();
+        for object in self.backend.list(layout::RESULTS)? {
+            cancel.check()?;
+            let place = layout::id_of(&object.name).zip(layout::slot_of(&object.name));
+            if let Some((key, slot)) =
+                place.filter(|_| !known.contains(&(&object.name, object.modified)))
+                && let Some(result) = unless_damaged(self.result_in(key, slot))?
+                && trees.contains(&result.record.output.own.tree)
+                && !self.holds_in(store, result.record.output.own.tree, &slot.and_any())?
+            {
+                self.backend.delete(&[object.name])?;
+            }
+        }
+        Ok(())
     }
 
     /// Stops short of content if a push has just written one of the records again.

@@ -25,6 +25,8 @@ mod roots;
 mod upload;
 
 #[cfg(test)]
+mod fuzz;
+#[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeSet, HashSet};

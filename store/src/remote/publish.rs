@@ -2,10 +2,12 @@
 
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::sync::PoisonError;
+use std::time::Instant;
 
 use fs_err as fs;
 
 use super::backend::MAX_RECORD;
+use super::gc::LEAST_GRACE;
 use super::{Remote, first_of, layout, unless_damaged};
 use crate::format::codec::{Malformed, Record};
 use crate::format::gc::CondemnedPacks;
@@ -29,6 +31,13 @@ pub enum Pushed {
     Lost(Box<Sealed<BuildResult>>),
     /// Neither the remote nor the store has the output's content.
     NoContent,
+}
+
+/// What a tree on a remote rests on.
+pub(super) struct Footing {
+    pub(super) packs: Vec<Pack>,
+    /// This push wrote all of it, under names that were free.
+    pub(super) is_new: bool,
 }
 
 impl Remote {
@@ -68,26 +77,22 @@ impl Remote {
         let mut history = self.history(store, label)?;
         let similar = [history.similar_trees(label).as_slice(), similar].concat();
         for attempt in 1.. {
-            let Some(packs) = self.send_tree(store, tree, &similar, meter, cancel)? else {
+            let started = Instant::now();
+            let Some(footing) = self.send_tree(store, tree, &similar, meter, cancel)? else {
                 return Ok(Pushed::NoContent);
             };
             if let Some(lost) = self.write_result(store, result)? {
                 return Ok(lost);
             }
-            // The collector announces a pack, looks for results again, and then deletes. So if a pack
-            // is there and not announced now that the result is written, it stays.
-            if packs.is_empty()
-                || self
-                    .read_condemned()
-                    .and_then(|()| self.unsound_packs(store, &packs))?
-                    .is_empty()
+            if (footing.is_new && started.elapsed() < LEAST_GRACE)
+                || self.stands_firm(store, tree, &footing)?
             {
                 break;
             }
             if attempt == ATTEMPTS {
                 return Err(self.backend.damaged(
-                    &layout::pack(packs[0].id),
-                    Malformed("or another pack of this push was collected at once"),
+                    &layout::manifest(tree, store.trust.own_slot()),
+                    Malformed("or one of its packs was collected at once"),
                 ));
             }
         }
@@ -98,16 +103,29 @@ impl Remote {
         Ok(Pushed::Sent)
     }
 
-    fn read_condemned(&self) -> Result<()> {
-        let condemned =
-            unless_damaged(self.read_in::<CondemnedPacks>(layout::CONDEMNED_PACKS, Slot::Any))?
-                .unwrap_or_default();
+    /// Says if a garbage collector has ever run.
+    fn read_condemned(&self) -> Result<bool> {
+        let found = self.read_in::<CondemnedPacks>(layout::CONDEMNED_PACKS, Slot::Any);
+        let has_run = !matches!(found, Ok(None));
+        let condemned = unless_damaged(found)?.unwrap_or_default();
         *self.condemned.lock().unwrap_or_else(PoisonError::into_inner) =
             Some(condemned.packs.into_iter().collect());
-        Ok(())
+        Ok(has_run)
     }
 
-    /// Gives the packs of earlier pushes that the tree rests on, or `None` if nobody has its content.
+    /// The collector announces a pack, looks for results again, and then deletes. So if a pack is there
+    /// and not announced now that the result is written, it stays.
+    fn stands_firm(&self, store: &Store, tree: TreeId, footing: &Footing) -> Result<bool> {
+        if !self.read_condemned()? {
+            return Ok(true);
+        }
+        let manifest = first_of(&store.trust.push_slots(), |slot| {
+            self.backend.head(&layout::manifest(tree, slot))
+        })?;
+        Ok(manifest.is_some() && self.unsound_packs(store, &footing.packs)?.is_empty())
+    }
+
+    /// Gives `None` if nobody has the tree's content.
     fn send_tree(
         &self,
         store: &Store,
@@ -115,28 +133,26 @@ impl Remote {
         similar: &[TreeId],
         meter: &Meter,
         cancel: &Cancel,
-    ) -> Result<Option<Vec<Pack>>> {
+    ) -> Result<Option<Footing>> {
         let existing =
             unless_damaged(first_of(&store.trust.push_slots(), |slot| self.manifest(tree, slot)))?;
         let packs = existing.map(|manifest| manifest.packs());
+        let old_footing = |packs| Footing { packs, is_new: false };
         // A manifest without packs is written again, which takes it off the collector's list.
         if let Some(old) = packs.as_ref().filter(|packs| !packs.is_empty())
             && self.unsound_packs(store, old)?.is_empty()
         {
-            return Ok(packs);
+            return Ok(packs.map(old_footing));
         }
         match store.checkout(tree)? {
             // The tree's own manifest, if only some of its packs are lost, spares the rest.
-            Presence::Whole(checkout) => self
-                .upload(
-                    store,
-                    &checkout,
-                    &[packs.map(|_| tree).as_slice(), similar].concat(),
-                    meter,
-                    cancel,
-                )
-                .map(Some),
-            Presence::Absent => Ok(packs.filter(Vec::is_empty)),
+            Presence::Whole(checkout) => {
+                let own = packs.map(|_| tree);
+                let similar = [own.as_slice(), similar].concat();
+                let footing = self.upload(store, &checkout, &similar, meter, cancel)?;
+                Ok(Some(Footing { is_new: footing.is_new && own.is_none(), ..footing }))
+            }
+            Presence::Absent => Ok(packs.filter(Vec::is_empty).map(old_footing)),
             Presence::Edited => Err(Error::ContentLost(tree)),
         }
     }

@@ -11,29 +11,29 @@ const MIB: u64 = 1 << 20;
 
 type Files = Vec<(String, Vec<u8>)>;
 
-struct Bed(TempDir);
+pub(super) struct Bed(pub(super) TempDir);
 
 impl Bed {
-    fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }
 
-    fn store(&self, name: &str) -> Store {
+    pub(super) fn store(&self, name: &str) -> Store {
         Store::open(&self.0.path().join(name), Trust::default()).unwrap()
     }
 
     /// A new handle, so its traffic starts at nothing.
-    fn remote(&self) -> Remote {
+    pub(super) fn remote(&self) -> Remote {
         Remote::new("remote", self.0.path(), Permission::Push, &Default::default()).unwrap()
     }
 
-    fn objects(&self, kind: &str) -> Vec<PathBuf> {
+    pub(super) fn objects(&self, kind: &str) -> Vec<PathBuf> {
         let listed = self.remote().backend.list(&format!("v1/{kind}")).unwrap();
         listed.iter().map(|object| self.0.path().join("remote").join(&object.name)).collect()
     }
 
     /// Builds the files as the step's result in `store`, pushes it, and gives the traffic.
-    fn push(&self, store: &Store, files: &Files) -> (TreeId, Traffic) {
+    pub(super) fn push(&self, store: &Store, files: &Files) -> (TreeId, Traffic) {
         let result = build(
             store,
             files,

@@ -12,13 +12,14 @@ use zstd::bulk::Compressor;
 
 use super::known::Known;
 use super::packer::Packer;
+use super::publish::Footing;
 use super::resume::PushProgress;
 use super::{Remote, layout};
 use crate::content::{self, SegmentHasher};
 use crate::format::chunker::{self, Chunk};
 use crate::format::codec::Record;
 use crate::format::manifest::{self, Extent, MAX_INLINE, Manifest};
-use crate::format::pack::{self, FRAME_SIZE, Frame, PACK_SIZE, Pack};
+use crate::format::pack::{self, FRAME_SIZE, Frame, PACK_SIZE};
 use crate::format::tree::Blob;
 use crate::local::checkout::Scrutiny;
 use crate::{Cancel, Checkout, Error, FileId, Meter, Result, Store, Tree, TreeId, workers};
@@ -38,7 +39,7 @@ struct Span {
 }
 
 impl Remote {
-    /// Writes a tree's packs and manifest. Gives the packs of earlier pushes that it rests on.
+    /// Writes a tree's packs and manifest.
     pub(super) fn upload(
         &self,
         store: &Store,
@@ -46,7 +47,7 @@ impl Remote {
         similar: &[TreeId],
         meter: &Meter,
         cancel: &Cancel,
-    ) -> Result<Vec<Pack>> {
+    ) -> Result<Footing> {
         let tree = &checkout.tree;
         let files: (Vec<_>, Vec<_>) =
             tree.blobs().into_iter().map(|(path, blob)| (checkout.path.join(path), blob)).unzip();
@@ -88,7 +89,7 @@ impl Remote {
                 .put(&layout::manifest(tree.id(), slot), sealed.clone())
                 .inspect_err(|_| progress.save())?;
         }
-        Ok(reused)
+        Ok(Footing { packs: manifest.packs(), is_new: reused.is_empty() })
     }
 }
 

@@ -61,6 +61,7 @@ pub(super) struct Scheduler<'scope, 'a> {
     reports: (Sender<Finished>, Receiver<Finished>),
     began: Instant,
     has_failure: bool,
+    is_warm: bool,
     is_waiting_for_key: bool,
 }
 
@@ -83,6 +84,7 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
             uploads: VecDeque::new(),
             reports: mpsc::channel(),
             has_failure: false,
+            is_warm: false,
             is_waiting_for_key: false,
         }
     }
@@ -284,6 +286,12 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         let (context, mode) = (self.context, self.context.options.mode);
         if mode == Mode::Build || (mode.may_fetch() && self.nodes[id].step().is_none()) {
             state.phase = Phase::ToBuild;
+            if self.nodes[id].step().is_some_and(Step::runs_a_command)
+                && !std::mem::replace(&mut self.is_warm, true)
+            {
+                // Meanwhile its inputs are checked or fetched.
+                self.threads.spawn(move || context.warm_up(id));
+            }
             return;
         }
         if let Some(resolved) = state.resolved.clone() {

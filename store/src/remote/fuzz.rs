@@ -1,0 +1,60 @@
+//! A writer who forges manifests, checksums and all, gets nothing but a tree with that digest.
+
+use std::path::Path;
+
+use fs_err as fs;
+use mlb_testkit::Fuzzer;
+
+use super::layout;
+use super::tests::Bed;
+use crate::format::codec::{Record, read_whole};
+use crate::format::manifest::Manifest;
+use crate::format::tests::{body, root_filesystem};
+use crate::testing::noise;
+use crate::trust::Slot;
+use crate::*;
+
+#[test]
+fn forged_manifests() {
+    let bed = Bed::new();
+    let (remote, builder) = (bed.remote(), bed.store("builder"));
+    let outside = bed.0.path().join("outside");
+    fs::create_dir(&outside).unwrap();
+    let seed = |size| {
+        let files = vec![("a".to_owned(), noise(1, size)), ("b".into(), b"hello".into())];
+        let manifest = remote.manifest(bed.push(&builder, &files).0, Slot::Any).unwrap().unwrap();
+        let (mut draft, plain) = (Draft::of(&manifest.tree), Meta::plain(0o755, EPOCH));
+        let link = Node::Symlink(Symlink::plain(&outside, EPOCH));
+        draft.put(Path::new("c"), link, &plain).unwrap();
+        draft.put(Path::new("d"), Node::Folder(root_filesystem()), &plain).unwrap();
+        body(&Manifest { tree: draft.finish(), ..manifest })
+    };
+    let seeds = vec![seed(10), seed(40_000)];
+
+    let (puller, mut last) = (bed.store("puller"), Vec::new());
+    Fuzzer { seeds, words: &["c", "d"], rounds: (1500, 100_000) }.run(|bytes| {
+        let Ok(manifest) = read_whole::<Manifest>(bytes) else { return false };
+        let (id, stored) = (manifest.tree.id(), Sealed::unsigned(manifest.compress().unwrap()));
+        let object = bed.0.path().join("remote").join(layout::manifest(id, Slot::Any));
+        crate::fsutil::with_parent(&object, || fs::write(&object, stored.encode())).unwrap();
+        let pulled = bed.remote().pull(&puller, id, &last, &Meter::default(), &Cancel::default());
+        fs::remove_file(object).unwrap();
+        assert_eq!(fs::read_dir(&outside).unwrap().count(), 0);
+        let checkout = match pulled {
+            Err(Error::Damaged { .. }) => return false,
+            pulled => pulled.unwrap().unwrap(),
+        };
+        for (path, file) in manifest.tree.files() {
+            assert_eq!(hash_file(&checkout.path.join(path)).unwrap(), file.blob.id);
+        }
+        // Most pulls start from nothing, and the rest from the last tree.
+        last = vec![id];
+        if id.0[0] % 4 != 0 {
+            for area in ["trees", "listings", "objects"] {
+                remove_all(&puller.root().join(area)).unwrap();
+            }
+        }
+        true
+    });
+    assert_eq!(fs::read_dir(bed.0.path()).unwrap().count(), 4);
+}
