@@ -238,12 +238,17 @@ impl Auditor<'_> {
 
 /// A folder's own metadata, and that of each of its entries.
 pub(super) fn list(path: &Path) -> io::Result<(Metadata, Vec<(std::ffi::OsString, Metadata)>)> {
-    let mut listed = Vec::new();
-    for entry in fs::read_dir(path)? {
-        let entry = entry?;
-        if let Some(metadata) = fsutil::if_found(entry.metadata())? {
-            listed.push((entry.file_name(), metadata));
-        }
-    }
+    /// Fewer entries are not worth a second thread.
+    const BATCH: usize = 256;
+    let entries: Vec<_> = fs::read_dir(path)?.collect::<io::Result<_>>()?;
+    let examine = |entry: &fs::DirEntry| {
+        Ok(fsutil::if_found(entry.metadata())?.map(|found| (entry.file_name(), found)))
+    };
+    let listed = entries
+        .par_iter()
+        .with_min_len(BATCH)
+        .map(examine)
+        .filter_map(Result::transpose)
+        .collect::<io::Result<_>>()?;
     Ok((fs::symlink_metadata(path)?, listed))
 }

@@ -191,8 +191,10 @@ impl Graft<'_> {
             });
             rest.collect::<Vec<_>>()
         };
-        let folders: Vec<_> =
+        let mut folders: Vec<_> =
             new.children().filter_map(|(name, node)| Some((name, node.as_folder()?))).collect();
+        // The largest decides when all are done, so it starts first.
+        folders.sort_by_key(|(_, folder)| std::cmp::Reverse(folder.files_count()));
         let link_folders = || {
             let inside = folders.par_iter().flat_map_iter(|(name, folder)| {
                 let old = old.and_then(|old| old.child(name)?.as_folder());
@@ -200,8 +202,8 @@ impl Graft<'_> {
             });
             inside.collect::<Vec<_>>()
         };
-        let (mut rest, inside) = rayon::join(link_files, link_folders);
-        rest.extend(inside);
+        let (mut rest, own) = rayon::join(link_folders, link_files);
+        rest.extend(own);
         rest
     }
 }

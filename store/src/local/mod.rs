@@ -135,6 +135,10 @@ impl Store {
         Ok(space.f_bavail * space.f_frsize)
     }
 
+    pub fn has_had_results(&self) -> bool {
+        self.area(Area::Results).exists()
+    }
+
     pub fn requires_sandbox(&self) -> bool {
         self.trust.requires_sandbox
     }

@@ -23,6 +23,16 @@ impl Scheduler<'_, '_> {
         }
     }
 
+    /// A step is going to run. Meanwhile its inputs are taken in, checked or fetched.
+    pub(super) fn warm_up_for(&mut self, id: NodeId) {
+        let (context, step) = (self.context, self.nodes[id].step());
+        let has_script =
+            step.is_some_and(|step| step.runs_a_command() && step.spec.promise.is_none());
+        if has_script && !std::mem::replace(&mut self.is_warm, true) {
+            self.threads.spawn(move || context.warm_up(id));
+        }
+    }
+
     /// The key is claimed only when the step can start at once, so nobody waits while holding a
     /// key or a slot.
     pub(super) fn start_build(&mut self, id: NodeId) {

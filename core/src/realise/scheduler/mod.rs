@@ -90,6 +90,10 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
     }
 
     pub(super) fn run(mut self) -> Report {
+        let Context { options, remotes, store, plan, .. } = self.context;
+        if options.mode == Mode::Build && remotes.is_empty() && !store.has_had_results() {
+            plan.targets.iter().for_each(|target| self.warm_up_for(*target));
+        }
         loop {
             self.is_waiting_for_key = false;
             if !self.is_stopping() {
@@ -286,12 +290,7 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         let (context, mode) = (self.context, self.context.options.mode);
         if mode == Mode::Build || (mode.may_fetch() && self.nodes[id].step().is_none()) {
             state.phase = Phase::ToBuild;
-            if self.nodes[id].step().is_some_and(Step::runs_a_command)
-                && !std::mem::replace(&mut self.is_warm, true)
-            {
-                // Meanwhile its inputs are checked or fetched.
-                self.threads.spawn(move || context.warm_up(id));
-            }
+            self.warm_up_for(id);
             return;
         }
         if let Some(resolved) = state.resolved.clone() {
