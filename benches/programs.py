@@ -10,6 +10,7 @@ DEBIAN_PACKAGES = {
     "docker": "docker.io",
     "ninja": "ninja-build",
     "nix": "nix-bin",
+    "sbatch": "slurm-client",
 }
 
 

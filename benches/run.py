@@ -24,6 +24,7 @@ import link
 import remote_costs
 import report
 import scale
+import slurm
 import steps
 import transfer
 from bench import Bench, Suite, remove
@@ -43,6 +44,7 @@ SUITES = {
     "many-steps": scale.STEPS,
     "full-store": scale.RESULTS,
     "remote-costs": remote_costs.SUITE,
+    "slurm": slurm.SUITE,
     "compile-caches": compile_caches.SUITE,
 }
 

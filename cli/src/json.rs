@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use mlb_core::{Handover, ImageConfig, Report, Status, StepReport};
+use mlb_core::{Handover, ImageConfig, JobReport, Report, Status, StepReport};
 use mlb_store::{CacheUse, Remote, Store, Traffic};
 use serde::Serialize;
 
@@ -50,6 +50,8 @@ struct Step {
     handover: Option<Handover>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     caches: Vec<serde_json::Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    job: Option<JobReport>,
     #[serde(skip_serializing_if = "Option::is_none")]
     reason: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -131,6 +133,7 @@ impl Step {
                 .filter(|json| *json != serde_json::json!({})),
             handover: step.handover.clone(),
             caches: caches(&step.caches),
+            job: step.job.clone(),
             reason: step.reason.clone(),
             differs: step.differs,
             differing_files: (step.differs == Some(true))

@@ -52,6 +52,9 @@ impl Progress {
                 line("building", title, reason);
             }
             Event::Printed { title, bytes } => printed(title, self.board.printed(title, bytes)),
+            Event::Placed { title, job, node } => {
+                line("running", title, Some(&format!("job {job} on {node}")))
+            }
             Event::Idle { title } => printed(title, self.board.end(title)),
 
             Event::Fetching { title } => {

@@ -2,15 +2,20 @@
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use mlb_core::{Event, Host, Mode, Options, Plan, Recipe, RecipeFile, Report, Request};
-use mlb_store::{Cancel, Remote, Store};
+use mlb_core::{Event, Host, Mode, Options, Plan, Recipe, RecipeFile, Report, Request, Slurm};
+use mlb_store::{Cancel, Remote, Store, Traffic};
 
-use crate::args::{Args, Building, RecipeArgs, Sandbox};
+use crate::args::{Args, Building, Executor, RecipeArgs, Sandbox};
 use crate::problem::Problem;
 use crate::settings::{Settings, Writes};
+use crate::signals::Interruption;
 
 const RECIPE: &str = "mlb.toml";
+
+/// With what stops its jobs, which begin while the plan is made.
+type Cluster = (Arc<Slurm>, Interruption);
 
 pub(crate) struct Project {
     pub(crate) plan: Plan,
@@ -19,6 +24,7 @@ pub(crate) struct Project {
     pub(crate) max_size: Option<u64>,
     pub(crate) host: Host,
     requires_sandbox: bool,
+    cluster: Option<Cluster>,
 }
 
 impl Project {
@@ -30,7 +36,15 @@ impl Project {
     ) -> Result<Self, Problem> {
         let settings = Settings::load(args)?;
         let host = settings.host();
-        let (mut plan, folder) = plan(recipe, request, &host)?;
+        let (mut plan, folder, cluster) = match recipe.executor {
+            Executor::Local => {
+                plan(recipe, request, &host).map(|(plan, folder)| (plan, folder, None))
+            }
+            Executor::Slurm => plan_on_slurm(recipe, request, &settings)
+                .map(|(plan, folder, cluster)| (plan, folder, Some(cluster))),
+        }?;
+        let writes =
+            if cluster.is_some() && writes == Writes::Configured { Writes::Asked } else { writes };
         let remotes = settings.remotes(&plan.sharing, &folder, writes)?;
         if writes == Writes::Asked && !remotes.iter().any(Remote::is_writable) {
             return Err(Problem::nowhere_to_push());
@@ -45,7 +59,15 @@ impl Project {
             plan.leave_out(private);
         }
         let requires_sandbox = settings.requires_sandbox(&plan.sharing)?;
-        Ok(Self { plan, store, remotes, max_size: settings.max_size()?, host, requires_sandbox })
+        Ok(Self {
+            plan,
+            store,
+            remotes,
+            max_size: settings.max_size()?,
+            host,
+            requires_sandbox,
+            cluster,
+        })
     }
 
     pub(crate) fn options(&self, building: &Building) -> Result<Options, Problem> {
@@ -69,8 +91,25 @@ impl Project {
         })
     }
 
-    pub(crate) fn go_offline(&mut self) {
+    pub(crate) fn interruption(&self) -> std::io::Result<Interruption> {
+        self.cluster
+            .as_ref()
+            .map_or_else(Interruption::watch, |(_, interruption)| Ok(interruption.clone()))
+    }
+
+    pub(crate) fn traffic(&self) -> Traffic {
+        let letters = self.cluster.iter().map(|(slurm, _)| slurm.traffic());
+        self.remotes.iter().map(Remote::traffic).chain(letters).sum()
+    }
+
+    pub(crate) fn go_offline(&mut self) -> Result<(), Problem> {
+        if self.cluster.is_some() {
+            return Err(Problem::in_call(
+                "a cluster cannot be used offline; drop --offline or --executor",
+            ));
+        }
         self.remotes.retain(|remote| remote.folder().is_some());
+        Ok(())
     }
 
     pub(crate) fn realise(
@@ -102,6 +141,38 @@ pub(crate) fn plan(
     request: &Request,
     host: &Host,
 ) -> Result<(Plan, PathBuf), Problem> {
+    let (parsed, file) = parse(recipe)?;
+    let plan =
+        Plan::new(&parsed, request, host).map_err(|mistake| Problem::in_recipe(mistake, &file))?;
+    Ok((plan, parsed.folder().to_owned()))
+}
+
+fn plan_on_slurm(
+    recipe: &RecipeArgs,
+    request: &Request,
+    settings: &Settings,
+) -> Result<(Plan, PathBuf, Cluster), Problem> {
+    let ((parsed, file), host) = (parse(recipe)?, settings.host());
+    let in_recipe = |mistake| Problem::in_recipe(mistake, &file);
+    let sharing = Plan::sharing_of(&parsed, request, &host).map_err(in_recipe)?;
+    let remotes = settings.remotes(&sharing, parsed.folder(), Writes::Asked)?;
+    let (variables, interruption) = (settings.for_jobs(&sharing)?, Interruption::watch()?);
+    let slurm = Slurm::new(
+        settings.slurm(&parsed.slurm),
+        &remotes,
+        &host,
+        variables,
+        interruption.cancel.clone(),
+        crate::progress::show_warnings,
+    );
+    let slurm = Arc::new(slurm.map_err(|failure| Problem::in_call(failure.message))?);
+    let plan = Plan::on_slurm(&parsed, request, &host, slurm.clone()).map_err(|mistake| {
+        interruption.signal().map_or_else(|| in_recipe(mistake), Problem::interrupted)
+    })?;
+    Ok((plan, parsed.folder().to_owned(), (slurm, interruption)))
+}
+
+fn parse(recipe: &RecipeArgs) -> Result<(Recipe, RecipeFile), Problem> {
     let file = RecipeFile::read(&find_recipe(recipe.file.as_deref())?)?;
     let parsed = match (file.is_dockerfile(), recipe.dockerfile_call()) {
         (true, call) => Recipe::of_dockerfile(&file, &call.unwrap_or_default()),
@@ -112,9 +183,7 @@ pub(crate) fn plan(
             ));
         }
     };
-    let planned = parsed
-        .and_then(|recipe| Ok((Plan::new(&recipe, request, host)?, recipe.folder().to_owned())));
-    planned.map_err(|mistake| Problem::in_recipe(mistake, &file))
+    Ok((parsed.map_err(|mistake| Problem::in_recipe(mistake, &file))?, file))
 }
 
 pub(crate) fn find_recipe(named: Option<&Path>) -> Result<PathBuf, Problem> {

@@ -3,7 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use mlb_core::{Config, Host, RecipeFile, RemoteEntry, Sharing};
+use mlb_core::{Config, Host, RecipeFile, RemoteEntry, Sharing, SlurmSettings};
 use mlb_store::cloud::Variables;
 use mlb_store::{Permission, PublicKey, Remote, SecretKey, Store, Trust};
 
@@ -26,7 +26,7 @@ pub(crate) enum Writes {
 
 pub(crate) struct Settings<'a> {
     args: &'a Args,
-    /// Without the signing key, so that no probe, tool or step can be given it.
+    /// Without the signing key and a job's ticket, so that no probe, tool or step can be given them.
     pub(crate) variables: Variables,
     config: Config,
     config_folder: PathBuf,
@@ -69,7 +69,9 @@ impl<'a> Settings<'a> {
         let all = env::vars_os().filter_map(|(name, value)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         });
-        let mut variables = Variables(all.filter(|(name, _)| name != SIGNING_KEY).collect());
+        let mut variables = Variables(
+            all.filter(|(name, _)| name != SIGNING_KEY && name != mlb_core::TICKET).collect(),
+        );
         if config.instance_credentials {
             variables.allow_instance_credentials();
         }
@@ -154,12 +156,35 @@ impl<'a> Settings<'a> {
                 "there is no home folder for the store; name a folder with --store or MLB_STORE",
             )
         })?;
-        Store::open(&root, self.trust(of_recipe)?).map_err(|error| match error {
+        self.store_at(&root, of_recipe)
+    }
+
+    pub(crate) fn store_at(&self, root: &Path, of_recipe: &Sharing) -> Result<Store, Problem> {
+        Store::open(root, self.trust(of_recipe)?).map_err(|error| match error {
             mlb_store::Error::Io(error) => Problem::failed(format!(
                 "cannot open the store: {error}; name another with --store or MLB_STORE"
             )),
             other => other.into(),
         })
+    }
+
+    pub(crate) fn slurm(&self, of_recipe: &SlurmSettings) -> SlurmSettings {
+        of_recipe.clone().with(&self.config.slurm)
+    }
+
+    /// The variables that give a job these settings, on a node that has none of the files.
+    pub(crate) fn for_jobs(&self, of_recipe: &Sharing) -> Result<Vec<(String, String)>, Problem> {
+        let Trust { trusted_keys, requires_sandbox, .. } = self.trust(of_recipe)?;
+        let trusted: Vec<_> = trusted_keys.iter().map(ToString::to_string).collect();
+        let key =
+            self.key_file().map(fs_err::read_to_string).transpose()?.or(env::var(SIGNING_KEY).ok());
+        let variables = [
+            (SIGNING_KEY, key.unwrap_or_default()),
+            ("MLB_TRUSTED_KEYS", trusted.join(",")),
+            ("MLB_REQUIRE_SANDBOX", requires_sandbox.to_string()),
+            ("MLB_MAX_SIZE", self.max_size()?.map(|size| size.to_string()).unwrap_or_default()),
+        ];
+        Ok(variables.map(|(name, value)| (name.into(), value)).into())
     }
 
     /// Only those that flags name: a command that deletes takes no remote for granted.

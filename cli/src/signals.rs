@@ -11,6 +11,7 @@ use crate::terminal;
 
 type Heir = Box<dyn Fn(i32) + Send + Sync>;
 
+#[derive(Clone)]
 pub(crate) struct Interruption {
     pub(crate) cancel: Cancel,
     signal: Arc<OnceLock<i32>>,

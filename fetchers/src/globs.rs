@@ -9,7 +9,8 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 #[error(transparent)]
 pub struct BadGlob(#[from] ignore::Error);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+#[serde(into = "Vec<String>", try_from = "Vec<String>")]
 pub struct Globs {
     patterns: Vec<String>,
     matcher: Gitignore,
@@ -18,6 +19,20 @@ pub struct Globs {
 impl Default for Globs {
     fn default() -> Self {
         Self { patterns: Vec::new(), matcher: Gitignore::empty() }
+    }
+}
+
+impl From<Globs> for Vec<String> {
+    fn from(globs: Globs) -> Self {
+        globs.patterns
+    }
+}
+
+impl TryFrom<Vec<String>> for Globs {
+    type Error = BadGlob;
+
+    fn try_from(patterns: Vec<String>) -> Result<Self, BadGlob> {
+        Self::new(patterns)
     }
 }
 

@@ -211,7 +211,7 @@ impl WrittenEntry {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct LockFile {
     folder: PathBuf,
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use ring::digest::{Context, SHA256};
 use serde::Deserialize;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, serde::Serialize)]
 #[serde(try_from = "String")]
 pub struct Sha256(String);
 

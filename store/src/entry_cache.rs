@@ -22,7 +22,7 @@ const DEFAULT_MAX_SIZE: u64 = 20 << 30;
 const OWN: &str = "own";
 const DIGEST: u64 = 32;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct CacheSettings {
     pub max_size: Option<u64>,
     /// It stays on this machine.
@@ -30,7 +30,7 @@ pub struct CacheSettings {
 }
 
 /// Counted in entries.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct CacheUse {
     pub hits: u64,
     pub misses: u64,

@@ -13,6 +13,7 @@ pub(crate) const REALISE: &str = "Examples:
   mlb realise --matrix python=3.11,3.12    # build for each value
   mlb realise -f Dockerfile -p VERSION=2   # build an image, with an ARG
   mlb realise --remote s3://team/cache --push --report run.html
+  mlb realise --matrix python=3.11,3.12 --executor slurm --remote s3://team/cache
   mlb realise wheel --rebuild              # see whether a step is reproducible";
 
 pub(crate) const EXPLAIN: &str = "Examples:
@@ -23,6 +24,9 @@ pub(crate) const GRAPH: &str = "Examples:
   mlb graph                                # a tree, with what is cached
   mlb graph wheel --format dot             # for Graphviz
   mlb graph --format mermaid               # for Markdown";
+
+pub(crate) const MATRIX: &str = "Examples:
+  mlb matrix wheel --matrix python=3.11,3.12 --remote s3://team/cache";
 
 pub(crate) const RUN: &str = "Examples:
   mlb run env -- python train.py           # with the env's Python, in this folder

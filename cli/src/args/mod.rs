@@ -64,6 +64,12 @@ pub(crate) enum Command {
     /// Show the steps, their inputs, and which are cached
     #[command(after_help = examples::GRAPH)]
     Graph(Graph),
+    /// Print the entries of a matrix that still need building, as a GitHub Actions matrix
+    #[command(after_help = examples::MATRIX)]
+    Matrix(Targets),
+    /// What a cluster runs on a node
+    #[command(hide = true)]
+    Job(Job),
     /// Run a command with a target at its place, and with your folder, home, variables, network and GPUs
     #[command(after_help = examples::RUN)]
     Run(Run),
@@ -113,6 +119,25 @@ pub(crate) enum Command {
         #[arg(value_name = "DIR")]
         folder: PathBuf,
     },
+}
+
+/// A number is 0 where it is not known.
+#[derive(Debug, clap::Args)]
+pub(crate) struct Job {
+    #[arg(long)]
+    pub(crate) node: String,
+    #[arg(long)]
+    pub(crate) cpus: u32,
+    #[arg(long)]
+    pub(crate) mebibytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub(crate) enum Executor {
+    /// This machine
+    Local,
+    /// Jobs on a Slurm cluster, which share only a remote with this machine
+    Slurm,
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -185,6 +210,10 @@ pub(crate) struct RecipeArgs {
     #[arg(short, long = "param", value_name = "NAME=VALUE", value_parser = assignment)]
     pub(crate) params: Vec<(String, String)>,
 
+    /// Where steps run, and so whose tools and probes are in their keys
+    #[arg(long, value_name = "KIND", default_value = "local")]
+    pub(crate) executor: Executor,
+
     /// The folder that COPY reads from [default: the Dockerfile's]
     #[arg(long, value_name = "DIR", help_heading = FOR_DOCKERFILES)]
     context: Option<PathBuf>,
@@ -214,7 +243,7 @@ pub(crate) enum Sandbox {
 /// How steps run.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Building {
-    /// Run this many steps at once [default: one for each core]
+    /// Run this many steps at once [default: one for each core, or 100 jobs on a cluster]
     #[arg(short, long, value_name = "N")]
     pub(crate) jobs: Option<NonZero<u32>>,
 

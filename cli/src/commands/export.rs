@@ -5,7 +5,6 @@ use crate::args::{Args, Export};
 use crate::json::Reply;
 use crate::problem::Problem;
 use crate::project::Project;
-use crate::signals::Interruption;
 use crate::{progress, terminal};
 
 pub(super) fn export(args: &Args, call: &Export, reply: &mut Reply) -> Result<(), Problem> {
@@ -20,7 +19,7 @@ pub(super) fn export(args: &Args, call: &Export, reply: &mut Reply) -> Result<()
     let export = mlb_core::Export::prepare(&mut project.plan, destination)?;
     let options = project.options(&call.building)?;
 
-    let interruption = Interruption::watch()?;
+    let interruption = project.interruption()?;
     let report = run_watched(&project, &options, &interruption, reply);
     let exported = none_failed(&report).and_then(|()| none_missing(&report)).and_then(|()| {
         let written = export.write(

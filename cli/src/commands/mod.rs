@@ -4,9 +4,11 @@ mod export;
 mod graph;
 mod init;
 mod inspect;
+mod job;
 mod key;
 mod log;
 mod manual;
+mod matrix;
 mod realise;
 mod schema;
 mod serve;
@@ -36,6 +38,8 @@ pub(crate) fn run(args: &Args, reply: &mut Reply) -> Result<(), Problem> {
         Command::Key(KeyCommand::Generate { file }) => key::generate(args, file, reply),
         Command::Explain(targets) => explain::explain(args, targets, reply),
         Command::Graph(graph) => graph::graph(args, graph, reply),
+        Command::Matrix(targets) => matrix::matrix(args, targets, reply),
+        Command::Job(job) => job::job(args, job),
         Command::Run(run) => visit::run(args, run),
         Command::Shell(shell) => visit::shell(args, shell),
         Command::Doctor(recipe) => doctor::doctor(args, recipe, reply),

@@ -24,7 +24,7 @@ pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<
     let request = Request { update, given, locked: call.policy.locked, ..call.targets.request() };
     let mut project = Project::open(args, &call.targets.recipe, &request, writes)?;
     if call.policy.offline {
-        project.go_offline();
+        project.go_offline()?;
     }
     let mut copy = None;
     if let Some(folder) = &call.output {
@@ -111,7 +111,7 @@ pub(super) fn lock(
     let request = Request { all_sources: true, update, locked: policy.locked, ..recipe.request() };
     let mut project = Project::open(args, recipe, &request, Writes::Configured)?;
     if policy.offline {
-        project.go_offline();
+        project.go_offline()?;
     }
     let (report, verdict) =
         run(&project, &Options { offline: policy.offline, ..Options::new(Mode::Lock) }, reply)?;
@@ -167,7 +167,7 @@ pub(super) fn look(
         &progress::show_warnings,
     );
     reply.set_report(&report);
-    reply.set_traffic(project.remotes.iter().map(Remote::traffic).sum());
+    reply.set_traffic(project.traffic());
     none_failed(&report).map(|()| report)
 }
 
@@ -183,7 +183,7 @@ fn open(args: &Args, targets: &Targets, writes: Writes) -> Result<Project, Probl
 type Ran = (Report, Result<(), Problem>);
 
 fn run(project: &Project, options: &Options, reply: &mut Reply) -> Result<Ran, Problem> {
-    let interruption = Interruption::watch()?;
+    let interruption = project.interruption()?;
     let report = run_watched(project, options, &interruption, reply);
     let verdict = match interruption.end() {
         Some(signal) => Err(Problem::interrupted(signal)),
@@ -200,7 +200,7 @@ pub(super) fn run_watched(
 ) -> Report {
     let started = Instant::now();
     let report = Progress::default().watch(project, options, &interruption.cancel);
-    let traffic = project.remotes.iter().map(Remote::traffic).chain([report.upstream]).sum();
+    let traffic = [project.traffic(), report.upstream].into_iter().sum();
     if let (Some(limit), true) =
         (project.max_size, options.mode != Mode::DryRun && !interruption.cancel.is_cancelled())
     {

@@ -23,6 +23,11 @@ fn open(
             "stdout belongs to the command, so there is no JSON; drop --json",
         ));
     }
+    if recipe.executor != crate::args::Executor::Local {
+        return Err(Problem::in_call(
+            "this command runs on this machine; drop --executor, and use it inside `srun --pty`",
+        ));
+    }
     Project::open(args, recipe, &request, writes(building))
 }
 

@@ -115,3 +115,21 @@ fn the_documented_workflows_are_valid() {
         world.sh(&format!("'{}' workflow.yml", actionlint.display()));
     }
 }
+
+#[test]
+fn a_matrix_for_github_lists_what_still_needs_building() {
+    let mut world = World::new(
+        "[params]\na = 1\nb = 1\nunused = 1\n[step.s]\nenv = { V = '${{ a }}${{ b }}' }\nrun = 'true'\n",
+    );
+    world.realise("--matrix a=1,2 --push --remote ../remote");
+    let call = "matrix --matrix a=1,2 --matrix unused=x,y --remote ../remote";
+    let printed =
+        world.use_store("planner").mlb(&format!("{call} --matrix b=1,3.10")).exits(0).stdout;
+    assert_eq!(
+        printed.trim(),
+        r#"{"include":[{"a":"1","b":"3.10","unused":"x"},{"a":"2","b":"3.10","unused":"x"}]}"#
+    );
+    assert_eq!(world.mlb(call).exits(0).stdout, "{\"include\":[]}\n");
+    assert!(world.mlb(&format!("{call} --json")).json()["matrix"]["include"].is_array());
+    world.mlb("matrix").exits(2).says("--matrix");
+}

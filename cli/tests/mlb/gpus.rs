@@ -5,7 +5,7 @@ use crate::machines::on_each;
 use crate::oci::busybox;
 use crate::support::{Gate, Run, World};
 
-fn install_gpus(world: &mut World, model: &str, driver: &str) {
+pub(crate) fn install_gpus(world: &mut World, model: &str, driver: &str) {
     let gpu = |minor| {
         format!(
             "GPU 0000\n  Product Name : {model}\n  GPU UUID : GPU-{minor}\n  Minor Number : {minor}\n"

@@ -38,6 +38,7 @@ mod remotes;
 mod sandbox;
 mod schema;
 mod servers;
+mod slurm;
 mod sources;
 mod store;
 mod support;

@@ -1,25 +1,29 @@
 //! What a step needs of the rest of the graph.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use mlb_fetchers::ImageConfig;
-use mlb_store::{Checkout, Output, PlacedTree};
+use mlb_store::{Checkout, Output, PlacedTree, TreeId};
+use serde::{Deserialize, Serialize};
 
 use crate::plan::view::place_as_input;
 use crate::plan::{Node, NodeId, Step};
 
-pub(crate) struct Input {
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Input<T> {
     pub(crate) id: NodeId,
     pub(crate) place: String,
     pub(crate) is_image: bool,
-    pub(crate) checkout: Checkout,
+    pub(crate) checkout: T,
 }
 
-pub(crate) struct Materials {
-    pub(crate) base: Option<Checkout>,
-    pub(crate) root: Option<Checkout>,
+/// `T` stands for a tree: its checkout, or its id where it may be on another machine.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Materials<T = Checkout> {
+    pub(crate) base: Option<T>,
+    pub(crate) root: Option<T>,
     /// Those that are visible.
-    pub(crate) inputs: Vec<Input>,
+    pub(crate) inputs: Vec<Input<T>>,
     pub(crate) runtime: BTreeMap<String, PlacedTree>,
     /// Of all that its key needs, by their labels.
     pub(crate) outputs: BTreeMap<String, Output>,
@@ -28,13 +32,42 @@ pub(crate) struct Materials {
     pub(crate) config: ImageConfig,
 }
 
-impl Materials {
+impl Materials<TreeId> {
+    pub(crate) fn trees(&self) -> Vec<TreeId> {
+        let inputs = self.inputs.iter().map(|input| input.checkout);
+        self.base.into_iter().chain(self.root).chain(inputs).collect()
+    }
+
+    /// There must be one for each of its `trees`.
+    pub(crate) fn with(self, checkouts: &HashMap<TreeId, Checkout>) -> Materials {
+        let Self { base, root, inputs, runtime, outputs, base_config, config } = self;
+        let of = |tree| checkouts[&tree].clone();
+        let input = |Input { id, place, is_image, checkout }| Input {
+            id,
+            place,
+            is_image,
+            checkout: of(checkout),
+        };
+        let inputs = inputs.into_iter().map(input).collect();
+        Materials {
+            base: base.map(of),
+            root: root.map(of),
+            inputs,
+            runtime,
+            outputs,
+            base_config,
+            config,
+        }
+    }
+}
+
+impl<T> Materials<T> {
     /// `None` while the content of one is not here.
     pub(crate) fn gather<'o>(
         step: &Step,
         nodes: &[Node],
         output_of: impl Fn(NodeId) -> &'o Output,
-        checkout_of: impl Fn(NodeId) -> Option<Checkout>,
+        checkout_of: impl Fn(NodeId) -> Option<T>,
     ) -> Option<Self> {
         let view = &step.view;
         let optional = |id: Option<NodeId>| id.map_or(Some(None), |id| checkout_of(id).map(Some));

@@ -49,7 +49,7 @@ const ONE_ID: &str = "here a step has only one user id, so it can neither give a
     newuidmap (the package uidmap) and run `sudo usermod --add-subuids 100000-165535 --add-subgids 100000-165535 $USER`";
 
 /// Why a source or step has no result.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Failure {
     pub message: String,
     /// The end of its log.

@@ -29,6 +29,13 @@ impl Secret {
         self.value(host, project).is_ok()
     }
 
+    /// For a machine that may not have its file.
+    pub(crate) fn pack(&mut self, host: &Host, project: &Path) {
+        if let (SecretSource::File(_), Ok(content)) = (&self.source, self.value(host, project)) {
+            self.source = SecretSource::Packed(content);
+        }
+    }
+
     fn value(&self, host: &Host, project: &Path) -> io::Result<Vec<u8>> {
         match &self.source {
             SecretSource::Variable(variable) => {
@@ -39,6 +46,7 @@ impl Secret {
                     ))
                 })
             }
+            SecretSource::Packed(content) => Ok(content.clone()),
             SecretSource::File(written) => {
                 let mut content = Vec::new();
                 let file = fs::File::open(host.locate(written, project))?;
@@ -72,7 +80,9 @@ impl Secrets {
                 SecretSource::Variable(_) => {
                     _ = gathered.env.insert(id, String::from_utf8_lossy(&value).into_owned())
                 }
-                SecretSource::File(_) => _ = gathered.files.insert(id, value),
+                SecretSource::File(_) | SecretSource::Packed(_) => {
+                    _ = gathered.files.insert(id, value)
+                }
             }
         }
         Ok(gathered)

@@ -38,7 +38,7 @@ impl Tool {
 }
 
 /// `[cache.NAME]`.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Settings {
     pub(crate) limits: CacheSettings,
     /// A folder of the host's, in place of the store.

@@ -3,13 +3,13 @@
 mod instruction;
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use mlb_store::{Derivation, FileId, Output, Store};
 
 use crate::Failure;
 use crate::dockerfile::action::Action;
-use crate::host::gpus::Gpus;
-use crate::host::packages;
+use crate::executor::facts::{Facts, Questions};
 use crate::host::tools::{Tool, Toolbox};
 use crate::plan::instruction::Part;
 use crate::plan::{Node, NodeId, Step};
@@ -27,9 +27,45 @@ pub(crate) struct HostFacts<'a> {
     pub(crate) os: &'a str,
     /// A step in an image would have only one user id.
     pub(crate) has_one_id: bool,
-    pub(crate) gpus: &'a Gpus,
-    /// Called only for steps with a compiler.
-    pub(crate) packages: &'a dyn Fn() -> FileId,
+    /// Its model and driver.
+    pub(crate) gpu: (&'a str, &'a str),
+    /// Of a conda prefix, or else of the system. Called only for steps with a compiler.
+    pub(crate) packages: &'a dyn Fn(Option<&Path>) -> Option<FileId>,
+}
+
+impl Facts {
+    pub(crate) fn for_keys<T>(&self, has_one_id: bool, derive: impl FnOnce(&HostFacts) -> T) -> T {
+        let gpu = self.gpu.as_ref().map_or(("", ""), |(model, driver)| (model, driver));
+        derive(&HostFacts {
+            arch: &self.arch,
+            os: &self.os,
+            has_one_id,
+            gpu,
+            packages: &|prefix| self.packages(prefix),
+        })
+    }
+}
+
+/// All that a node must have in common with the one whose facts went into a step's key.
+pub(crate) fn of_node(
+    step: &Step,
+    tools: &[&Tool],
+    node: &Facts,
+    asked: &Questions,
+    asks_cpu: bool,
+) -> Derivation {
+    let mut facts = node.for_keys(node.has_one_id, |host| {
+        let mut facts = common(step, host);
+        add_host(&mut facts, step, tools, host);
+        facts
+    });
+    for name in asked.probes.keys() {
+        facts.set(format!("probe {name}"), node.probes[name].as_deref().unwrap_or("failed"));
+    }
+    if asks_cpu {
+        facts.set("host.cpu", &node.cpu);
+    }
+    facts
 }
 
 /// The tools that a step declares, then those that the trees it sees link to.
@@ -37,16 +73,18 @@ pub(crate) fn tools_of<'t, 'o>(
     step: &Step,
     toolbox: &'t Toolbox,
     output_of: impl Fn(NodeId) -> &'o Output,
-) -> Vec<&'t Tool> {
+) -> Result<Vec<&'t Tool>, Failure> {
     let declared = step.spec.tools.iter().map(|name| name.text.as_str());
     let on_host = step.view.visible().filter(|_| !step.view.is_image() && step.view.root.is_none());
     let linked = on_host.flat_map(|id| &output_of(id).linked_tools).map(String::as_str);
     let mut seen = BTreeSet::new();
-    declared
-        .chain(linked)
-        .filter(|name| seen.insert(*name))
-        .filter_map(|name| toolbox.get(name))
-        .collect()
+    let find = |name| match toolbox.fault_of(name) {
+        Some(why) => Some(Err(Failure::new(format!(
+            "an input links to the tool `{name}`, and where this step runs {why}; install it there"
+        )))),
+        None => toolbox.get(name).map(Ok),
+    };
+    declared.chain(linked).filter(|name| seen.insert(*name)).filter_map(find).collect()
 }
 
 /// What a script and an instruction of a Dockerfile share.
@@ -66,7 +104,7 @@ fn common(step: &Step, host: &HostFacts) -> Derivation {
         facts.set(USER_IDS, if host.has_one_id { ONE_ID } else { "many" });
     }
     if step.spec.gpus > 0 {
-        let (model, driver) = host.gpus.model_and_driver();
+        let (model, driver) = host.gpu;
         facts.set("gpus", step.spec.gpus);
         facts.set("GPU model", model);
         facts.set("GPU driver", driver);
@@ -115,9 +153,7 @@ pub(crate) fn derive<'o>(
     let mut facts = common(step, host);
     facts.set("run", &spec.run);
     facts.set("workdir", &view.workdir);
-    if view.image().is_none() {
-        facts.set("OS release", host.os);
-    } else {
+    if view.image().is_some() {
         facts.set("workdir: default", view.has_default_workdir);
         facts.set("user", spec.user.as_ref().map_or("", |user| &user.text));
     }
@@ -148,18 +184,26 @@ pub(crate) fn derive<'o>(
     for path in &step.host_paths {
         facts.set(format!("host_paths: {}", path.display()), "");
     }
-    add_tools(&mut facts, tools);
-    if spec.host_packages && tools.iter().any(|tool| tool.is_compiler()) {
-        facts.set("host packages", (host.packages)());
+    add_host(&mut facts, step, tools, host);
+    facts
+}
+
+/// What a script on the host's root takes from it.
+fn add_host(facts: &mut Derivation, step: &Step, tools: &[&Tool], host: &HostFacts) {
+    if step.view.image().is_none() && step.part.is_none() {
+        facts.set("OS release", host.os);
+    }
+    add_tools(facts, tools);
+    if step.spec.host_packages && tools.iter().any(|tool| tool.is_compiler()) {
+        (host.packages)(None).into_iter().for_each(|packages| facts.set("host packages", packages));
         let compilers =
             tools.iter().filter(|tool| tool.is_compiler()).flat_map(|tool| &tool.programs);
         for prefix in compilers.flat_map(|program| program.installation.folders()) {
-            if let Some(packages) = packages::of_conda_prefix(prefix) {
+            if let Some(packages) = (host.packages)(Some(prefix)) {
                 facts.set(format!("host packages: {}", prefix.display()), packages);
             }
         }
     }
-    facts
 }
 
 fn add_tools(facts: &mut Derivation, tools: &[&Tool]) {
@@ -228,8 +272,8 @@ mod tests {
             arch: "x86_64",
             os: "debian 12",
             has_one_id: false,
-            gpus: &Gpus::default(),
-            packages: &|| FileId::of(b""),
+            gpu: ("", ""),
+            packages: &|_| None,
         };
         let step = plan.nodes[plan.targets[0]].step().unwrap();
         let derivation = derive(step, &plan.nodes, |_| &output, &[], &facts);

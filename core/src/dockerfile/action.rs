@@ -7,7 +7,7 @@ use mlb_fetchers::{ImageConfig, Sha256};
 use crate::sandbox::Access;
 
 /// A tree that an instruction reads.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Origin {
     Context,
     /// A stage, a source or an image.
@@ -43,7 +43,7 @@ impl std::fmt::Display for Origin {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Action {
     /// The files stay as they are, and the image has this config.
     Configure(Box<ImageConfig>),
@@ -55,7 +55,7 @@ pub(crate) enum Action {
     Run(Run),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Copy {
     pub(crate) items: Vec<Item>,
     /// Absolute. It ends in a slash if it must be a folder.
@@ -64,13 +64,13 @@ pub(crate) struct Copy {
     pub(crate) mode: Option<u32>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Item {
     Files { origin: Origin, pattern: String, unpacks: bool },
     Text { name: String, content: String },
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Run {
     pub(crate) command: Vec<String>,
     /// The path and text of a program that the command needs.
@@ -81,7 +81,7 @@ pub(crate) struct Run {
     pub(crate) mounts: Vec<RunMount>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) enum RunMount {
     Bind {
         target: String,

@@ -55,7 +55,7 @@ pub(crate) fn file_name(path: &Path) -> &str {
 }
 
 /// A program under all its names: installers make hard links as well as symlinks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Inode(u64, u64);
 
 impl Inode {

@@ -9,7 +9,7 @@ const PREFIX_MARKS: [&str; 7] =
     ["lib", "lib64", "libexec", "include", "share", "conda-meta", "pyvenv.cfg"];
 const MAX_LINKS: usize = 40;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Installation {
     /// In the system's folders, which every step sees.
     System,

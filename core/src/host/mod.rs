@@ -7,6 +7,7 @@ pub(crate) mod installation;
 pub(crate) mod machine;
 pub(crate) mod network;
 pub(crate) mod packages;
+pub(crate) mod probe;
 mod shims;
 pub(crate) mod system;
 pub(crate) mod tools;

@@ -20,7 +20,7 @@ const MAX_PROGRAMS: usize = 16;
 const MAX_VERSION: usize = 2000;
 
 /// One executable file.
-#[derive(Debug)]
+#[derive(Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Program {
     /// The name that it was found by.
     pub(crate) name: String,
@@ -36,7 +36,7 @@ pub(crate) struct Program {
     is_on_path: bool,
 }
 
-#[derive(Debug)]
+#[derive(Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Tool {
     /// As the recipe has it.
     pub(crate) declared: String,
@@ -47,44 +47,56 @@ pub(crate) struct Tool {
     pub(crate) programs: Vec<Program>,
 }
 
-#[derive(Default)]
-pub(crate) struct Toolbox(BTreeMap<String, Tool>);
+#[derive(Default, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Toolbox(BTreeMap<String, Result<Tool, String>>);
 
 impl Toolbox {
+    /// Keeps why a tool cannot be used, since a step that needs it may run elsewhere.
     pub(crate) fn examine<'a>(
-        declared: impl Iterator<Item = &'a Text>,
+        declared: impl Iterator<Item = &'a str>,
         host: &Host,
         project: &Path,
-    ) -> Checked<Self> {
-        let mut seen = HashSet::new();
-        let declared: Vec<_> = declared.filter(|name| seen.insert(&name.text)).collect();
+    ) -> Self {
+        let declared: HashSet<_> = declared.collect();
         if declared.is_empty() {
-            return Ok(Self::default());
+            return Self::default();
         }
         let finder =
             Finder { host, project, home: host.home().and_then(|home| home.canonicalize().ok()) };
-        let tools: Vec<_> = declared.par_iter().map(|name| finder.tool(&name.text)).collect();
-        let entries = declared.iter().zip(tools).map(|(name, tool)| {
-            let refuse = |why| {
-                name.mistake(
-                    format!("cannot use the tool `{}`: {why}", name.text),
-                    "install it, put it on PATH, or give its whole path",
-                )
-            };
-            Ok((name.text.clone(), tool.map_err(refuse)?))
-        });
-        entries.collect::<Checked<_>>().map(Self)
+        Self(declared.into_par_iter().map(|name| (name.into(), finder.tool(name))).collect())
+    }
+
+    pub(crate) fn has_examined(&self, declared: &str) -> bool {
+        self.0.contains_key(declared)
+    }
+
+    pub(crate) fn fault_of(&self, declared: &str) -> Option<&String> {
+        self.0.get(declared)?.as_ref().err()
+    }
+
+    /// `place` follows the tool's name in the message.
+    pub(crate) fn require(&self, name: &Text, place: &str) -> Checked<()> {
+        self.fault_of(&name.text).map_or(Ok(()), |why| {
+            Err(name.mistake(
+                format!("cannot use the tool `{}`{place}: {why}", name.text),
+                "install it, put it on PATH, or give its whole path",
+            ))
+        })
+    }
+
+    pub(crate) fn tools(&self) -> impl Iterator<Item = &Tool> {
+        self.0.values().flatten()
     }
 
     pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
-        self.0.values().filter_map(|tool| {
+        self.tools().filter_map(|tool| {
             let (venv, base) = (tool.in_venv.as_ref()?.display(), tool.programs[0].path.display());
             Some(format!("{venv} belongs to a venv; steps get the Python behind it, {base}, and none of the venv's packages"))
         })
     }
 
     pub(crate) fn get(&self, declared: &str) -> Option<&Tool> {
-        self.0.get(declared)
+        self.0.get(declared)?.as_ref().ok()
     }
 }
 

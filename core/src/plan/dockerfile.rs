@@ -444,6 +444,7 @@ impl<'a> Unfolder<'a, '_, '_> {
         let view = View::of_instruction(base, part.origins.values().map(|reading| reading.node));
         let salt = self.planner.locking.salt(&self.name.text).filter(|_| spec.network);
         let step = Step {
+            pool: self.planner.sites.executor.pool_of(Some(&self.name.text), spec.gpus),
             spec,
             view,
             host_paths: Vec::new(),

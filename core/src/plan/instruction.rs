@@ -15,16 +15,18 @@ use crate::dockerfile::state::State;
 pub(crate) const DOCKERIGNORE: &str = ".dockerignore";
 
 /// A stage, with the stages that it stands on.
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Chain {
     pub(crate) arguments: Arc<Arguments>,
     /// The image at the bottom, unless that is `scratch`.
     pub(crate) base: Option<NodeId>,
     pub(crate) base_name: String,
+    /// A job gets none, but their action.
+    #[serde(skip)]
     pub(crate) instructions: Vec<Arc<Instruction>>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Reading {
     pub(crate) node: NodeId,
     /// For a context that is a source or step: its folder there, whose `.dockerignore` has yet to be applied.
@@ -33,6 +35,7 @@ pub(crate) struct Reading {
     pub(crate) own_ignore: Option<String>,
 }
 
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Part {
     pub(crate) chain: Arc<Chain>,
     /// How many of the chain's instructions lead here. The last is its own, unless it `closes`.
@@ -41,13 +44,28 @@ pub(crate) struct Part {
     pub(crate) closes: bool,
     /// Its output is the image, and so has the config.
     pub(crate) is_last: bool,
+    #[serde(serialize_with = "as_pairs", deserialize_with = "from_pairs")]
     pub(crate) origins: BTreeMap<Origin, Reading>,
     pub(crate) is_run: bool,
 }
 
+/// The keys of a map in JSON can only be text.
+fn as_pairs<S: serde::Serializer>(
+    origins: &BTreeMap<Origin, Reading>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(origins)
+}
+
+fn from_pairs<'de, D: serde::Deserializer<'de>>(
+    deserializer: D,
+) -> Result<BTreeMap<Origin, Reading>, D::Error> {
+    serde::Deserialize::deserialize(deserializer).map(|pairs: Vec<_>| pairs.into_iter().collect())
+}
+
 impl Part {
     pub(crate) fn summary(&self) -> Option<&str> {
-        (!self.closes).then(|| self.chain.instructions[self.len - 1].summary.as_str())
+        Some(&*self.chain.instructions.get(self.len - 1).filter(|_| !self.closes)?.summary)
     }
 
     /// Its variables are known only once the base image is.

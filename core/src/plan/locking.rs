@@ -11,6 +11,7 @@ use crate::mistake::{Checked, Mistake};
 use crate::recipe::template::Variable;
 use crate::recipe::{self, Recipe};
 
+#[derive(Default)]
 pub(crate) struct Locking {
     pub(crate) file: LockFile,
     /// As it was when the run began.

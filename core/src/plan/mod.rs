@@ -7,11 +7,13 @@ mod layers;
 pub(crate) mod locking;
 mod planner;
 mod scope;
+mod sites;
 pub(crate) mod source;
 pub(crate) mod view;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use mlb_fetchers::PathSource;
 use mlb_store::StepLabel;
@@ -20,10 +22,13 @@ use self::given::Given;
 use self::instruction::Part;
 use self::locking::Locking;
 use self::planner::Planner;
-use self::scope::Probes;
+use self::sites::{Site, Sites};
 use self::source::Pinned;
 use self::view::View;
 use crate::caches::AllSettings;
+use crate::executor::order::BuildOrder;
+use crate::executor::slurm::Slurm;
+use crate::executor::{Executor, Local, Pool};
 use crate::host::Host;
 use crate::host::gpus::Gpus;
 use crate::host::tools::Toolbox;
@@ -54,6 +59,7 @@ pub struct Request {
     pub given: Given,
 }
 
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Step {
     pub(crate) spec: StepSpec,
     pub(crate) view: View,
@@ -65,6 +71,9 @@ pub(crate) struct Step {
     pub(crate) salt: Option<String>,
     /// For an instruction of a Dockerfile.
     pub(crate) part: Option<Part>,
+    /// Without one, it runs on this machine.
+    #[serde(skip)]
+    pub(crate) pool: Option<Pool>,
 }
 
 impl Step {
@@ -172,6 +181,14 @@ impl Node {
     }
 }
 
+/// One combination of a matrix's values.
+#[derive(Clone, Debug)]
+pub struct MatrixEntry {
+    pub values: BTreeMap<String, String>,
+    /// Positions in a report's `steps`.
+    pub targets: Vec<usize>,
+}
+
 pub struct Plan {
     /// Each comes after its dependencies.
     pub(crate) nodes: Vec<Node>,
@@ -180,6 +197,10 @@ pub struct Plan {
     pub(crate) also_wanted: Vec<NodeId>,
     /// A run leaves these alone.
     pub(crate) passed_over: Vec<NodeId>,
+    pub(crate) entries: Vec<MatrixEntry>,
+    pub(crate) executor: Arc<dyn Executor>,
+    sites: BTreeMap<Pool, Site>,
+    /// These two are this machine's.
     pub(crate) toolbox: Toolbox,
     pub(crate) gpus: Gpus,
     pub(crate) caches: AllSettings,
@@ -192,13 +213,72 @@ pub struct Plan {
 impl Plan {
     /// Runs the probes that the targets need, and examines their tools.
     pub fn new(recipe: &Recipe, request: &Request, host: &Host) -> Checked<Self> {
-        let plan = Self::make(recipe, request, host);
-        if recipe.is_dockerfile { plan.map_err(Mistake::nowhere_in_recipe) } else { plan }
+        Self::make(recipe, request, host, Arc::new(Local)).map_err(|mistake| recipe.settle(mistake))
     }
 
-    fn make(recipe: &Recipe, request: &Request, host: &Host) -> Checked<Self> {
-        let probes = Probes::new(recipe, host);
-        let mut planner = Planner::new(recipe, request, host, &probes)?;
+    /// It waits for the jobs that do that on the nodes.
+    pub fn on_slurm(
+        recipe: &Recipe,
+        request: &Request,
+        host: &Host,
+        slurm: Arc<Slurm>,
+    ) -> Checked<Self> {
+        Self::make(recipe, request, host, slurm).map_err(|mistake| recipe.settle(mistake))
+    }
+
+    /// The recipe's remotes and trusted keys, ahead of its plan.
+    pub fn sharing_of(recipe: &Recipe, request: &Request, host: &Host) -> Checked<Sharing> {
+        Planner::new(recipe, request, host, &Sites::new(recipe, host, &Local))?.sharing(request)
+    }
+
+    /// For a job, which knows the rest of the graph only by its order.
+    pub(crate) fn of_order(order: &BuildOrder, toolbox: Toolbox, gpus: Gpus) -> Self {
+        let (params, shown_params, variant) = Default::default();
+        let node = Node {
+            name: order.name.clone(),
+            definition: order.name.clone(),
+            place: order.step.view.place.clone(),
+            is_fixed: false,
+            params,
+            shown_params,
+            variant,
+            label: order.label.clone(),
+            work: Work::Step(Box::new(order.step.clone())),
+        };
+        let (targets, also_wanted, passed_over, entries, sites, locking, sharing, warnings) =
+            Default::default();
+        let (caches, project) = (order.caches.clone(), order.questions.project.clone());
+        Self {
+            nodes: vec![node],
+            executor: Arc::new(Local),
+            targets,
+            also_wanted,
+            passed_over,
+            entries,
+            sites,
+            toolbox,
+            gpus,
+            caches,
+            locking,
+            project,
+            sharing,
+            warnings,
+        }
+    }
+
+    /// `None` for a step that runs on this machine.
+    pub(crate) fn site_of(&self, step: &Step) -> Option<&Site> {
+        step.pool.as_ref().map(|pool| &self.sites[pool])
+    }
+
+    fn make(
+        recipe: &Recipe,
+        request: &Request,
+        host: &Host,
+        executor: Arc<dyn Executor>,
+    ) -> Checked<Self> {
+        let sites = Sites::new(recipe, host, &*executor);
+        let mut planner = Planner::new(recipe, request, host, &sites)?;
         if request.all_sources {
             planner.add_all_sources(request)?;
         } else {
@@ -206,16 +286,43 @@ impl Plan {
                 request.targets.iter().map(|name| recipe.position(name)).collect::<Checked<_>>()?;
             planner.add_matrix(&request.params, &request.matrix, &named)?;
         }
-        let Planner { nodes, targets, locking, sharing, caches, mut warnings, .. } = planner;
+        let Planner { nodes, targets, entries, locking, sharing, caches, mut warnings, .. } =
+            planner;
         locking.check(&nodes)?;
         // A given step's tools are those that its tree links to, which only its users on the host need.
         let real =
             || nodes.iter().filter_map(Node::step).filter(|step| step.spec.promise.is_none());
         let seen =
             real().filter(|step| step.view.image().is_none()).flat_map(|step| step.view.visible());
-        let declared =
-            real().chain(seen.filter_map(|id| nodes[id].step())).flat_map(|step| &step.spec.tools);
-        let toolbox = Toolbox::examine(declared, host, &recipe.folder)?;
+        let declared = Vec::from_iter(
+            real().chain(seen.filter_map(|id| nodes[id].step())).flat_map(|step| &step.spec.tools),
+        );
+        let tools: BTreeSet<_> = declared.iter().map(|tool| tool.text.clone()).collect();
+        let sites = sites.finish(&nodes, &tools)?;
+        let has_own_steps = real().any(|step| step.pool.is_none());
+        let toolbox = Toolbox::examine(
+            tools.iter().filter(|_| has_own_steps).map(String::as_str),
+            host,
+            &recipe.folder,
+        );
+        if sites.is_empty() {
+            declared.iter().try_for_each(|tool| toolbox.require(tool, ""))?;
+        }
+        for (node, step) in nodes.iter().filter_map(|node| {
+            Some((node, node.step().filter(|step| step.spec.promise.is_none())?))
+        }) {
+            let facts = step.pool.as_ref().map(|pool| &sites[pool].facts);
+            let (toolbox, place) =
+                facts.map_or((&toolbox, ""), |facts| (&facts.toolbox, " on the nodes"));
+            step.spec.tools.iter().try_for_each(|tool| toolbox.require(tool, place))?;
+            if step.spec.gpus > 0 && facts.is_some_and(|facts| facts.gpu.is_none()) {
+                let message = format!(
+                    "`{}` has gpus, and a job that asked for one found none",
+                    node.definition
+                );
+                return Err(Mistake::new(message, "check `[slurm.gpu]`, and the nodes' driver"));
+            }
+        }
         warnings.extend(toolbox.warnings());
         let gpus = gpus_for(&nodes, host)?;
         warnings.extend(gpus.warning());
@@ -229,6 +336,9 @@ impl Plan {
             targets,
             also_wanted: Vec::new(),
             passed_over: Vec::new(),
+            entries,
+            executor,
+            sites,
             toolbox,
             gpus,
             caches,
@@ -303,7 +413,9 @@ impl Plan {
 }
 
 fn gpus_for(nodes: &[Node], host: &Host) -> Checked<Gpus> {
-    let wishes = nodes.iter().filter_map(|node| Some((node.step()?.spec.gpus, &node.definition)));
+    let wishes = nodes.iter().filter_map(|node| {
+        Some((node.step().filter(|step| step.pool.is_none())?.spec.gpus, &node.definition))
+    });
     let Some((most @ 1.., name)) = wishes.max() else { return Ok(Gpus::default()) };
     let gpus =
         Gpus::examine(host).map_err(|why| Mistake::new(why, "correct or remove that file"))?;

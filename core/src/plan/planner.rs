@@ -8,10 +8,11 @@ use mlb_store::{FileId, StepLabel};
 
 use super::given::Given;
 use super::locking::{self, Locking};
-use super::scope::{Probes, Scope};
+use super::scope::Scope;
+use super::sites::Sites;
 use super::source::{self, Content, Pinned};
 use super::view::View;
-use super::{Axis, Node, NodeId, Request, Step, Work};
+use super::{Axis, MatrixEntry, Node, NodeId, Request, Step, Work};
 use crate::caches::AllSettings;
 use crate::dockerfile::looks_secret;
 use crate::host::{Host, machine};
@@ -90,10 +91,11 @@ impl Draft {
 pub(super) struct Planner<'a> {
     pub(super) recipe: &'a Recipe,
     pub(super) host: &'a Host,
-    probes: &'a Probes<'a>,
+    pub(super) sites: &'a Sites<'a>,
     pub(super) locking: Locking,
     pub(super) nodes: Vec<Node>,
     pub(super) targets: Vec<NodeId>,
+    pub(super) entries: Vec<MatrixEntry>,
     /// Entries of a matrix share a node that uses none of the params in which they differ.
     ids: HashMap<(String, BTreeMap<String, String>), NodeId>,
     pub(super) sharing: Sharing,
@@ -115,7 +117,7 @@ impl<'a> Planner<'a> {
         recipe: &'a Recipe,
         request: &'a Request,
         host: &'a Host,
-        probes: &'a Probes,
+        sites: &'a Sites,
     ) -> Checked<Self> {
         let (nodes, targets, ids, sharing, caches, warnings, project, axes, call_args, unfolding) =
             Default::default();
@@ -123,7 +125,8 @@ impl<'a> Planner<'a> {
         Ok(Self {
             recipe,
             host,
-            probes,
+            sites,
+            entries: Vec::new(),
             locking,
             nodes,
             targets,
@@ -145,11 +148,19 @@ impl<'a> Planner<'a> {
         'a: 's,
     {
         if !self.recipe.is_dockerfile {
-            return Scope::new(self.probes, given);
+            return Scope::new(self.sites, given);
         }
         self.call_args =
             given.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
-        Scope::new(self.probes, BTreeMap::new())
+        Scope::new(self.sites, BTreeMap::new())
+    }
+
+    /// Without running a probe on a cluster, which it takes a remote to reach.
+    pub(super) fn sharing(&mut self, request: &Request) -> Checked<Sharing> {
+        let recipe = self.recipe;
+        let first =
+            combinations(&request.params, &request.matrix)?.into_iter().next().unwrap_or_default();
+        Ok(self.scope(first)?.read(|reader| recipe.sharing(reader))?.0)
     }
 
     /// Each pinned source, for every combination of the `choices` that it depends on.
@@ -186,6 +197,10 @@ impl<'a> Planner<'a> {
     ) -> Checked<()> {
         let recipe = self.recipe;
         for given in combinations(params, matrix)? {
+            let values = matrix
+                .iter()
+                .map(|(name, _)| (name.clone(), given[name.as_str()].to_owned()))
+                .collect();
             let mut scope = self.scope(given)?;
             let (settings, _) = scope.read(|reader| recipe.settings(reader))?;
             let takes_unused = named.is_empty() && settings.default.is_none();
@@ -215,7 +230,9 @@ impl<'a> Planner<'a> {
             self.axes = matrix.iter().map(|(name, _)| name.clone()).collect();
             let ids = self.add_definitions(&mut scope, &roots)?;
             let names = roots.iter().map(|root| recipe.definitions[*root].name.text.as_str());
-            names.filter_map(|name| ids.get(name)).for_each(|id| self.add_target(*id));
+            let targets: Vec<_> = names.filter_map(|name| ids.get(name).copied()).collect();
+            targets.iter().for_each(|id| self.add_target(*id));
+            self.entries.push(MatrixEntry { values, targets });
             self.sharing.add(settings.sharing);
             if takes_unused {
                 // What a Dockerfile uses is known only now.
@@ -250,10 +267,15 @@ impl<'a> Planner<'a> {
                     Spec::Step(Box::new(given.spec(name, self.given)?)),
                     (BTreeSet::new(), given.params.clone()),
                 )),
-                None => scope.read(|reader| definition.read(reader)).map(|(spec, used)| {
+                None => {
+                    let (gpus, _) = scope.read(|reader| definition.gpus(reader))?;
+                    let pool =
+                        self.sites.executor.pool_of(definition.is_step.then_some(&name.text), gpus);
+                    let (spec, used) =
+                        scope.read_for(pool.as_ref(), |reader| definition.read(reader))?;
                     let params = scope.values(&used);
-                    (spec, (used, params))
-                }),
+                    Ok((spec, (used, params)))
+                }
             }
         })?;
         // A Dockerfile has pins of its own, whatever it stands on.
@@ -385,6 +407,11 @@ impl<'a> Planner<'a> {
         ids: &HashMap<&str, NodeId>,
     ) -> Checked<Work> {
         let view = View::new(name, &spec, &self.nodes, |name| ids[name.text.as_str()])?;
+        let pool = self
+            .sites
+            .executor
+            .pool_of(Some(&name.text), spec.gpus)
+            .filter(|_| spec.promise.is_none());
         let mut host_paths = Vec::new();
         for written in &spec.host_paths {
             let path: PathBuf =
@@ -395,7 +422,7 @@ impl<'a> Planner<'a> {
                     written.mistake(message, "name the one folder that it needs, without `..`")
                 );
             }
-            if let Err(error) = path.metadata() {
+            if let (Err(error), None) = (path.metadata(), &pool) {
                 return Err(written.mistake(
                     format!("cannot read the host's {}: {error}", path.display()),
                     "install it, or correct the path",
@@ -419,6 +446,14 @@ impl<'a> Planner<'a> {
             ));
         }
         let salt = self.locking.salt(&name.text).filter(|_| spec.network);
-        Ok(Work::Step(Box::new(Step { spec, view, host_paths, is_keyed_by_cpu, salt, part: None })))
+        Ok(Work::Step(Box::new(Step {
+            spec,
+            view,
+            host_paths,
+            is_keyed_by_cpu,
+            salt,
+            part: None,
+            pool,
+        })))
     }
 }

@@ -1,72 +1,19 @@
 //! The values of params, probes and host facts. Each is worked out when it is first used.
 
-use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::process::Stdio;
 
 use mlb_store::redact;
 
-use crate::host::{Host, machine};
+use super::sites::Sites;
+use crate::executor::Pool;
+use crate::host::machine;
 use crate::mistake::{Checked, Mistake};
-use crate::recipe::Recipe;
 use crate::recipe::reader::Reader;
 use crate::recipe::template::{Scalar, Template, Variable};
 
-/// A probe gives a fact, not a file.
-const MAX_PROBE_OUTPUT: usize = 64 << 10;
-
-/// Shared by all entries of a matrix, so that a probe runs once.
-pub(super) struct Probes<'a> {
-    recipe: &'a Recipe,
-    host: &'a Host,
-    answers: RefCell<BTreeMap<String, String>>,
-}
-
-impl<'a> Probes<'a> {
-    pub(super) fn new(recipe: &'a Recipe, host: &'a Host) -> Self {
-        Self { recipe, host, answers: RefCell::default() }
-    }
-
-    fn answer(&self, name: &str) -> Checked<String> {
-        if let Some(answer) = self.answers.borrow().get(name) {
-            return Ok(answer.clone());
-        }
-        let script = &self.recipe.probes[name];
-        let refuse = |what: String| {
-            script.mistake(
-                format!("the probe `{name}` {what}"),
-                "install what it asks about, or correct its command",
-            )
-        };
-        let output = (self.host.command("bash"))
-            .args(["-o", "pipefail", "-c", &script.text])
-            .current_dir(&self.recipe.folder)
-            .stdin(Stdio::null())
-            .output()
-            .map_err(|error| refuse(format!("could not start bash: {error}")))?;
-        let stderr = String::from_utf8_lossy(&output.stderr);
-        let said = stderr.lines().last().map(|line| format!(": {line}")).unwrap_or_default();
-        if !output.status.success() {
-            return Err(refuse(format!("failed with {}{said}", output.status)));
-        }
-        let answer = String::from_utf8(output.stdout)
-            .ok()
-            .filter(|text| text.len() <= MAX_PROBE_OUTPUT && !text.contains('\0'));
-        let answer = answer
-            .ok_or_else(|| refuse("printed binary data or more than 64 KiB".into()))?
-            .trim()
-            .to_owned();
-        if answer.is_empty() {
-            return Err(refuse(format!("printed nothing{said}")));
-        }
-        self.answers.borrow_mut().insert(name.into(), answer.clone());
-        Ok(answer)
-    }
-}
-
 /// One entry of a matrix.
 pub(super) struct Scope<'a> {
-    probes: &'a Probes<'a>,
+    sites: &'a Sites<'a>,
     given: BTreeMap<&'a str, &'a str>,
     /// Each param's value, and the variables that went into it.
     params: BTreeMap<String, (Scalar, BTreeSet<Variable>)>,
@@ -76,9 +23,9 @@ pub(super) struct Scope<'a> {
 
 impl<'a> Scope<'a> {
     /// Checks the given values at once, even those that no target uses.
-    pub(super) fn new(probes: &'a Probes<'a>, given: BTreeMap<&'a str, &'a str>) -> Checked<Self> {
+    pub(super) fn new(sites: &'a Sites<'a>, given: BTreeMap<&'a str, &'a str>) -> Checked<Self> {
         let mut scope = Self {
-            probes,
+            sites,
             given: given.clone(),
             params: BTreeMap::new(),
             credentials: BTreeSet::new(),
@@ -94,6 +41,46 @@ impl<'a> Scope<'a> {
         &mut self,
         read: impl FnOnce(&mut Reader) -> Checked<T>,
     ) -> Checked<(T, BTreeSet<Variable>)> {
+        self.read_for(self.sites.executor.pool_of(None, 0).as_ref(), read)
+    }
+
+    fn host_fact(&self, variable: &Variable, pool: Option<&Pool>) -> Checked<Option<String>> {
+        Ok(match variable {
+            Variable::Param(_) => None,
+            Variable::Probe(name) => Some(self.sites.probe(name, pool)?),
+            Variable::Arch => Some(machine::ARCH.into()),
+            Variable::Cpu => Some(self.sites.cpu(pool)?),
+        })
+    }
+
+    /// A param has one value for all steps, so the facts behind it must hold where each of them runs.
+    fn check_holds_in(
+        &self,
+        pool: Option<&Pool>,
+        param: &str,
+        behind: &BTreeSet<Variable>,
+    ) -> Checked<()> {
+        let usual = self.sites.executor.pool_of(None, 0);
+        for variable in behind.iter().filter(|_| pool != usual.as_ref()) {
+            if self.host_fact(variable, pool)? != self.host_fact(variable, usual.as_ref())? {
+                let message = format!(
+                    "the param `{param}` comes from a host fact that differs where a step with it runs"
+                );
+                return Err(Mistake::new(
+                    message,
+                    "set it with -p, or use the probe in the step itself",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// The same for a step that runs in this pool, or without one on this machine.
+    pub(super) fn read_for<T>(
+        &mut self,
+        pool: Option<&Pool>,
+        read: impl FnOnce(&mut Reader) -> Checked<T>,
+    ) -> Checked<(T, BTreeSet<Variable>)> {
         let mut used = BTreeSet::new();
         let mut expand = |template: &Template| {
             let mut values = BTreeMap::new();
@@ -101,12 +88,11 @@ impl<'a> Scope<'a> {
                 let value = match &variable {
                     Variable::Param(name) => {
                         let (value, behind) = self.param(name)?;
+                        self.check_holds_in(pool, name, &behind)?;
                         used.extend(behind);
                         value
                     }
-                    Variable::Probe(name) => Scalar::Text(self.probes.answer(name)?),
-                    Variable::Arch => Scalar::Text(machine::ARCH.into()),
-                    Variable::Cpu => Scalar::Text(machine::cpu()),
+                    fact => Scalar::Text(self.host_fact(fact, pool)?.unwrap_or_default()),
                 };
                 used.insert(variable.clone());
                 values.insert(variable, value);
@@ -152,7 +138,7 @@ impl<'a> Scope<'a> {
         if let Some(known) = self.params.get(name) {
             return Ok(known.clone());
         }
-        let params = &self.probes.recipe.params;
+        let params = &self.sites.recipe.params;
         let param = params.iter().find(|param| param.name.text == name);
         let param = param.ok_or_else(|| {
             Mistake::unknown("param", name, params.iter().map(|param| param.name.text.as_str()))

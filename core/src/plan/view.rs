@@ -9,7 +9,7 @@ use crate::recipe::step::StepSpec;
 use crate::recipe::value::Text;
 use crate::sandbox::layout;
 
-#[derive(Default)]
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct View {
     /// Where `$out` is.
     pub(crate) place: String,

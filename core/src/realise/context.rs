@@ -1,6 +1,7 @@
 //! What the threads of a run share.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -13,7 +14,7 @@ use mlb_store::{
 use super::converge::Adoptions;
 use super::pins::Pins;
 use super::state::{Binding, Resolved};
-use super::{Event, Options};
+use super::{Event, JobReport, Options};
 use crate::build::CacheUses;
 use crate::derive::HostFacts;
 use crate::host::ids::Ids;
@@ -23,8 +24,10 @@ use crate::plan::{NodeId, Step};
 use crate::sandbox::{Confinement, Standby};
 use crate::{Failure, Host, Plan, derive};
 
-pub(super) enum Outcome {
+pub(crate) enum Outcome {
     Bound(Binding),
+    /// A job has put it on the remote.
+    Delivered(Binding),
     /// The content is on a remote, and was not asked for.
     Elsewhere,
     /// The step has a result on a remote, once these ancestors take the remote's outputs.
@@ -33,7 +36,7 @@ pub(super) enum Outcome {
     NotFound,
 }
 
-pub(super) type Attempt = Result<Outcome, Failure>;
+pub(crate) type Attempt = Result<Outcome, Failure>;
 
 #[derive(Default)]
 pub(super) struct Troubles {
@@ -46,9 +49,10 @@ pub(super) struct Troubles {
 pub(super) struct Notes {
     pub(super) reason: Option<String>,
     pub(super) caches: CacheUses,
+    pub(super) job: Option<JobReport>,
 }
 
-pub(super) struct Context<'a> {
+pub(crate) struct Context<'a> {
     pub(super) plan: &'a Plan,
     pub(super) store: &'a Store,
     pub(super) remotes: &'a [Remote],
@@ -63,6 +67,8 @@ pub(super) struct Context<'a> {
     troubles: Mutex<Troubles>,
     notes: Mutex<HashMap<NodeId, Notes>>,
     pub(super) unpushed_snapshots: Mutex<Vec<Arc<Sealed<BuildResult>>>>,
+    /// The trees that were sent to the remote for jobs.
+    pub(super) supplied: Mutex<HashSet<TreeId>>,
     // A run with nothing to do needs none of these.
     pub(super) ids: OnceLock<Ids>,
     pub(super) confinement: OnceLock<Result<Confinement, Failure>>,
@@ -85,7 +91,7 @@ impl<'a> Context<'a> {
     ) -> Self {
         let (pins, asked, troubles, ids, confinement, pool, system, packages, histories) =
             Default::default();
-        let (notes, unpushed_snapshots, standby) = Default::default();
+        let (notes, unpushed_snapshots, standby, supplied) = Default::default();
         let mut fetcher = Fetcher::new(store, &host.env, &plan.project, options.offline, cancel);
         fetcher.meters = options.meters.clone();
         Self {
@@ -106,6 +112,7 @@ impl<'a> Context<'a> {
             confinement,
             pool,
             standby,
+            supplied,
             system,
             packages,
             histories,
@@ -143,23 +150,31 @@ impl<'a> Context<'a> {
                 can_be_built: true,
             });
         }
-        let tools = derive::tools_of(step, toolbox, &output_of);
-        let packages = || *self.packages.get_or_init(|| packages::of_system(self.host));
-        let host = HostFacts {
-            arch: machine::ARCH,
-            os: &machine::OS_RELEASE,
-            has_one_id,
-            gpus,
-            packages: &packages,
-        };
-        let (derivation, action) = match &step.part {
+        let node = self.plan.site_of(step).map(|site| &site.facts);
+        let tools = derive::tools_of(step, node.map_or(toolbox, |node| &node.toolbox), &output_of)?;
+        let derive = |host: &HostFacts| match &step.part {
             Some(part) => {
-                derive::derive_instruction(step, part, nodes, &output_of, &host, self.store)
-                    .map(|(facts, action)| (facts, Some(action)))?
+                derive::derive_instruction(step, part, nodes, &output_of, host, self.store)
+                    .map(|(facts, action)| (facts, Some(action)))
             }
-            None => (derive::derive(step, nodes, &output_of, &tools, &host), None),
+            None => Ok((derive::derive(step, nodes, &output_of, &tools, host), None)),
         };
-        let can_be_built = has_one_id || !step.runs_in_image() || *self.ids() != Ids::One;
+        let packages = |prefix: Option<&Path>| match prefix {
+            Some(prefix) => packages::of_conda_prefix(prefix),
+            None => Some(*self.packages.get_or_init(|| packages::of_system(self.host))),
+        };
+        let (derivation, action) = match node {
+            Some(node) => node.for_keys(has_one_id, derive),
+            None => derive(&HostFacts {
+                arch: machine::ARCH,
+                os: &machine::OS_RELEASE,
+                has_one_id,
+                gpu: gpus.model_and_driver(),
+                packages: &packages,
+            }),
+        }?;
+        let lacks_ids = || node.map_or_else(|| *self.ids() == Ids::One, |node| node.has_one_id);
+        let can_be_built = has_one_id || !step.runs_in_image() || !lacks_ids();
         Ok(Resolved { key: derivation.key(), derivation, action, tools, can_be_built })
     }
 

@@ -3,6 +3,9 @@
 mod confinement;
 mod context;
 mod converge;
+mod dispatch;
+mod job;
+mod outbox;
 mod pins;
 mod reasons;
 mod report;
@@ -20,9 +23,11 @@ use std::num::NonZero;
 
 use mlb_store::{Cancel, Meters, Remote, Store};
 
-use self::context::Context;
-pub use self::report::{Activity, Event, Report, Span, Status, StepReport};
+pub(crate) use self::context::{Attempt, Context};
+pub use self::job::ClusterJob;
+pub use self::report::{Activity, Event, JobReport, Report, Span, Status, StepReport};
 use self::scheduler::Scheduler;
+pub(crate) use self::steps::Task;
 pub use self::visit::{Call, Visit};
 use crate::{Confinement, Host, Plan};
 
@@ -62,7 +67,7 @@ impl Mode {
 #[derive(Debug)]
 pub struct Options {
     pub mode: Mode,
-    /// How many steps run at once; by default, one for each core.
+    /// How many steps run at once; by default, one for each core, and 100 on a cluster.
     pub jobs: Option<NonZero<u32>>,
     pub keep_going: bool,
     /// Whether the targets' content is brought into the store.

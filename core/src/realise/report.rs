@@ -7,7 +7,7 @@ use std::time::Duration;
 use mlb_fetchers::ImageConfig;
 use mlb_store::{CacheUse, Checkout, Key, Output, OutputId, StepLabel, Traffic};
 
-use crate::{Explanation, Failure, Files, Handover};
+use crate::{Explanation, Failure, Files, Handover, MatrixEntry};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
@@ -41,6 +41,18 @@ pub struct Span {
     pub activity: Activity,
     pub start: Duration,
     pub end: Duration,
+}
+
+/// The last of a step's jobs on a cluster.
+#[derive(Clone, Debug, Default, serde::Serialize)]
+pub struct JobReport {
+    pub id: String,
+    pub node: String,
+    pub attempts: u32,
+    /// The part of the step's time that its script and its output took.
+    pub build_seconds: f64,
+    /// To the remotes, without its letters.
+    pub requests: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -86,6 +98,7 @@ pub struct StepReport {
     pub differs: Option<bool>,
     pub differing_files: Files,
     pub failure: Option<Failure>,
+    pub job: Option<JobReport>,
 }
 
 #[derive(Debug)]
@@ -94,6 +107,7 @@ pub struct Report {
     pub steps: Vec<StepReport>,
     /// Positions in `steps`.
     pub targets: Vec<usize>,
+    pub entries: Vec<MatrixEntry>,
     /// Why something could not be read from a remote.
     pub pull_errors: Vec<String>,
     /// Why something could not be pushed.
@@ -109,6 +123,12 @@ pub enum Event<'a> {
     Started {
         title: &'a str,
         reason: Option<&'a str>,
+    },
+    /// A step's job has begun.
+    Placed {
+        title: &'a str,
+        job: &'a str,
+        node: &'a str,
     },
     /// What a step has just printed, without its secrets.
     Printed {

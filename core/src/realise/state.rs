@@ -27,9 +27,9 @@ pub(super) enum Phase {
 }
 
 /// A step with its inputs resolved.
-pub(super) struct Resolved<'a> {
+pub(crate) struct Resolved<'a> {
     pub(super) derivation: Derivation,
-    pub(super) key: Key,
+    pub(crate) key: Key,
     /// For an instruction of a Dockerfile.
     pub(super) action: Option<Action>,
     pub(super) tools: Vec<&'a Tool>,
@@ -46,7 +46,7 @@ pub(super) struct Pinning {
 
 /// The one output that a run uses for a node.
 #[derive(Clone)]
-pub(super) struct Binding {
+pub(crate) struct Binding {
     pub(super) output: Output,
     /// What a push sends. `path` sources and uncached steps have none.
     pub(super) result: Option<Arc<Sealed<BuildResult>>>,
@@ -79,6 +79,8 @@ pub(super) struct State<'a> {
     pub(super) binding: Option<Binding>,
     /// The content is not wanted here, and was seen to be on a remote.
     pub(super) is_elsewhere: bool,
+    /// A job of this run has put it there.
+    pub(super) is_delivered: bool,
     /// A key that no tier has, and that this machine cannot build.
     pub(super) out_of_reach: Option<Key>,
     /// While it is being built.

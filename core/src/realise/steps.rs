@@ -1,10 +1,11 @@
 //! Running a step and recording its result.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
 use mlb_fetchers::ImageConfig;
-use mlb_store::{Key, Output, PlacedTree, Presence, Provenance, Remains};
+use mlb_store::{Checkout, Key, Output, PlacedTree, Presence, Provenance, Remains, TreeId};
 
 use super::context::{Attempt, Context, Made, Outcome};
 use super::state::{Binding, Resolved};
@@ -15,6 +16,20 @@ use crate::dockerfile::action::Action;
 use crate::dockerfile::looks_secret;
 use crate::plan::{NodeId, Step};
 use crate::sandbox::Confinement;
+
+/// A step that has to run.
+pub(crate) struct Task<'a> {
+    pub(crate) id: NodeId,
+    pub(crate) step: &'a Step,
+    pub(crate) resolved: &'a Resolved<'a>,
+    pub(super) materials: Materials<TreeId>,
+    /// Of those materials that are here. On this machine, it needs all.
+    pub(super) checkouts: HashMap<TreeId, Checkout>,
+    pub(super) share: Share,
+    pub(super) provenance: Provenance,
+    /// A result that has turned up meanwhile will do.
+    pub(super) may_reuse: bool,
+}
 
 impl Context<'_> {
     /// The result that another process may have built while this one waited for the key.
@@ -97,15 +112,9 @@ impl Context<'_> {
         })
     }
 
-    pub(super) fn build(
-        &self,
-        id: NodeId,
-        step: &Step,
-        resolved: &Resolved,
-        materials: Materials,
-        share: Share,
-        provenance: Provenance,
-    ) -> Attempt {
+    pub(crate) fn build(&self, task: Task) -> Attempt {
+        let Task { id, step, resolved, materials, checkouts, share, provenance, .. } = task;
+        let materials = materials.with(&checkouts);
         if step.spec.network && self.options.offline {
             return Err(Failure::new(
                 "it has to run, and needs the network; run without --offline",

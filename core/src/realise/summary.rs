@@ -53,6 +53,7 @@ impl Context<'_> {
                 (Duration::from_millis(result.record.build_millis), result.record.size)
             }),
             caches: notes.caches,
+            job: notes.job,
             path: output
                 .filter(|_| !state.is_elsewhere || state.checkout().is_some())
                 .and_then(|output| store.unchecked_path(output.own.tree)),
@@ -110,6 +111,7 @@ impl Context<'_> {
             lock_error,
             upstream: self.fetcher.traffic(),
             targets: self.plan.targets.clone(),
+            entries: self.plan.entries.clone(),
             pull_errors: troubles.pull.iter().cloned().collect(),
             push_errors: troubles.push.iter().cloned().collect(),
         }

@@ -116,9 +116,10 @@ impl Context<'_> {
             Presence::Absent => {}
         }
         if download {
+            let status = if bound.status == Status::Built { Status::Built } else { Status::Remote };
             return self
                 .pull(id, tree, base)?
-                .map_or(Ok(Outcome::NotFound), |checkout| found(checkout, Status::Remote));
+                .map_or(Ok(Outcome::NotFound), |checkout| found(checkout, status));
         }
         Ok(if self.is_on_a_remote(tree)? { Outcome::Elsewhere } else { Outcome::NotFound })
     }

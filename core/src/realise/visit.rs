@@ -183,6 +183,7 @@ impl Context<'_> {
             is_keyed_by_cpu: false,
             salt: None,
             part: None,
+            pool: None,
         };
         let mut materials = trees.materials(plan, &step)?;
         if let Some(own) = mlb_fetchers::ImageConfig::of(&trees.outputs[&id].own) {

@@ -13,7 +13,7 @@ use crate::mistake::{Checked, Mistake};
 pub(super) const CONFIG_KEYS: &[&str] = &["env", "user", "workdir", "entrypoint", "cmd", "labels"];
 
 /// What a step's `config` changes.
-#[derive(Clone, serde::Serialize)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct ConfigSpec {
     env: BTreeMap<String, String>,
     user: Option<String>,

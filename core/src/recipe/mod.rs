@@ -9,6 +9,7 @@ pub(crate) mod reader;
 #[cfg(test)]
 mod schema_tests;
 pub(crate) mod sharing;
+pub(crate) mod slurm;
 pub(crate) mod source;
 pub(crate) mod step;
 pub(crate) mod template;
@@ -26,6 +27,7 @@ pub use self::of_dockerfile::DockerfileCall;
 use self::param::Param;
 use self::reader::Reader;
 use self::sharing::Sharing;
+use self::slurm::SlurmSettings;
 use self::source::SourceSpec;
 use self::step::StepSpec;
 use self::template::{Template, Variable};
@@ -47,6 +49,7 @@ const KEYS: &[&str] = &[
     "trusted_keys",
     "require_sandbox",
     "cache",
+    "slurm",
 ];
 const CACHE_KEYS: &[&str] = &["max_size", "push", "path"];
 
@@ -131,6 +134,10 @@ impl Definition {
         self.is_step && self.table.get("dockerfile").is_some()
     }
 
+    pub(crate) fn gpus(&self, reader: &mut Reader) -> Checked<u32> {
+        step::gpus(&self.table, reader)
+    }
+
     pub(crate) fn has_expression_in(&self, key: &str) -> bool {
         self.table
             .get(key)
@@ -159,6 +166,7 @@ pub struct Recipe {
     pub(crate) definitions: Vec<Definition>,
     positions: BTreeMap<String, usize>,
     top: Table,
+    pub slurm: SlurmSettings,
 }
 
 /// The keys at the top of a recipe that may hold expressions.
@@ -243,10 +251,16 @@ impl Recipe {
             probes,
             definitions,
             positions,
+            slurm: SlurmSettings::read(&top)?,
             top,
         };
         recipe.check()?;
         Ok(recipe)
+    }
+
+    /// One that stands for a Dockerfile has no text to point to.
+    pub(crate) fn settle(&self, mistake: Mistake) -> Mistake {
+        if self.is_dockerfile { mistake.nowhere_in_recipe() } else { mistake }
     }
 
     /// The folder that relative paths in the recipe start from.
@@ -300,9 +314,13 @@ impl Recipe {
                 .text(self.top.get("name"))?
                 .map_or_else(|| "default".into(), |name| name.text),
             default: self.top.get("default").map(|names| reader.texts(Some(names))).transpose()?,
-            sharing: Sharing::read(&self.top, reader)?,
+            sharing: self.sharing(reader)?,
             caches: self.cache_settings(reader)?,
         })
+    }
+
+    pub(crate) fn sharing(&self, reader: &mut Reader) -> Checked<Sharing> {
+        Sharing::read(&self.top, reader)
     }
 
     fn cache_settings(&self, reader: &mut Reader) -> Checked<AllSettings> {
@@ -338,6 +356,11 @@ impl Recipe {
             |template: &Template| self.check_variables(template, &self.params).map(|()| None);
         let mut reader = Reader::new(&mut unexpanded);
         for name in self.settings(&mut reader)?.default.unwrap_or_default() {
+            self.position(&name.text).map_err(|mistake| mistake.at(&name.span))?;
+        }
+        let placed =
+            self.top.get("slurm").and_then(|slurm| slurm.table().ok()?.get("step")?.table().ok());
+        for (name, _) in placed.map_or(&[][..], Table::entries) {
             self.position(&name.text).map_err(|mistake| mistake.at(&name.span))?;
         }
         let all: Vec<_> = (0..self.definitions.len()).collect();

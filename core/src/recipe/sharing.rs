@@ -4,6 +4,7 @@ use mlb_store::PublicKey;
 
 use super::RecipeFile;
 use super::reader::Reader;
+use super::slurm::SlurmSettings;
 use super::template::Template;
 use super::units;
 use super::value::{Table, Value};
@@ -77,6 +78,7 @@ pub struct Config {
     /// The size that the store is kept under.
     pub max_size: Option<u64>,
     pub instance_credentials: bool,
+    pub slurm: SlurmSettings,
 }
 
 impl Config {
@@ -84,7 +86,14 @@ impl Config {
         let top = Table::parse(&file.text)?;
         top.check_keys(
             "setting",
-            &["remote", "trusted_keys", "require_sandbox", "max_size", "instance_credentials"],
+            &[
+                "remote",
+                "trusted_keys",
+                "require_sandbox",
+                "max_size",
+                "instance_credentials",
+                "slurm",
+            ],
         )?;
         let mut refuse = |template: &Template| {
             Err(Mistake::new("expressions work only in recipes", "write the value itself")
@@ -93,6 +102,7 @@ impl Config {
         let mut reader = Reader::new(&mut refuse);
         Ok(Self {
             sharing: Sharing::read(&top, &mut reader)?,
+            slurm: SlurmSettings::read(&top)?,
             max_size: reader.parsed(top.get("max_size"), "a size", "\"50G\"", units::size)?,
             instance_credentials: reader.flag(top.get("instance_credentials"))?.unwrap_or(false),
         })

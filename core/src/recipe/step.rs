@@ -48,27 +48,29 @@ pub(super) fn check_keys(table: &Table) -> Checked<()> {
 }
 
 /// A variable that reaches the step but not its key.
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Passed {
     pub(crate) name: String,
     /// Without one, it has the caller's.
     pub(crate) value: Option<String>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) enum SecretSource {
     Variable(Passed),
     File(String),
+    /// A file that the driver has read for a job.
+    Packed(Vec<u8>),
 }
 
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Secret {
     /// By default, the name of its variable or file.
     pub(crate) id: String,
     pub(crate) source: SecretSource,
 }
 
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Workdir {
     /// Without one, it lies in the step's image.
     pub(crate) tree: Option<Text>,
@@ -77,11 +79,12 @@ pub(crate) struct Workdir {
     pub(crate) span: Span,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct StepSpec {
     pub(crate) run: String,
     /// It has a `run`, and does not only change its base's config.
     pub(crate) has_script: bool,
+    #[serde(skip)]
     pub(crate) dockerfile: Option<DockerfileSpec>,
     pub(crate) root: Option<Text>,
     pub(crate) user: Option<Text>,
@@ -89,6 +92,7 @@ pub(crate) struct StepSpec {
     pub(crate) gpus: u32,
     pub(crate) caches: BTreeSet<String>,
     /// Another job has built it.
+    #[serde(skip)]
     pub(crate) promise: Option<Promise>,
     /// With the trees that `workdir` and `runtime` name, and without repeats.
     pub(crate) inputs: Vec<Text>,
@@ -136,9 +140,7 @@ impl StepSpec {
                 .get("config")
                 .map(|config| ConfigSpec::read(config, reader))
                 .transpose()?,
-            gpus: reader
-                .parsed(table.get("gpus"), "a number of GPUs", "1", |text| text.parse().ok())?
-                .unwrap_or(0),
+            gpus: gpus(table, reader)?,
             caches: (reader.texts(table.get("caches"))?.into_iter())
                 .map(|name| super::check_name(&name).map(|()| name.text))
                 .collect::<Checked<_>>()?,
@@ -193,6 +195,12 @@ impl StepSpec {
         }
         Ok(step)
     }
+}
+
+pub(super) fn gpus(table: &Table, reader: &mut Reader) -> Checked<u32> {
+    Ok(reader
+        .parsed(table.get("gpus"), "a number of GPUs", "1", |text| text.parse().ok())?
+        .unwrap_or(0))
 }
 
 /// The parts of a path as `/a/b`, or `None` if one is `..`.

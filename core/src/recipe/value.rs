@@ -5,7 +5,7 @@ use toml::de::{DeTable, DeValue};
 
 use crate::mistake::{Checked, Mistake, Span};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Text {
     pub(crate) text: String,
     pub(crate) span: Span,

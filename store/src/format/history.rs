@@ -6,7 +6,7 @@ use super::id::{FileId, Key, TreeId, digest};
 const MAX_VARIANTS: usize = 32;
 
 /// Says which step of which project a result is for.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct StepLabel {
     pub project: String,
     pub step: String,

@@ -7,7 +7,7 @@ use super::history::StepLabel;
 use super::id::{Key, OutputId, TreeId, digest};
 
 /// All that decides an output, as named facts in text, so that two can be shown and compared.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Derivation {
     facts: BTreeMap<String, String>,
 }
@@ -54,7 +54,7 @@ impl Derivation {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct PlacedTree {
     pub tree: TreeId,
     /// The absolute path at which steps see the tree.
@@ -64,7 +64,7 @@ pub struct PlacedTree {
 }
 fields!(PlacedTree { tree, place, image_config });
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Output {
     pub own: PlacedTree,
     /// What must be in place wherever the tree is used, with all that those trees need in turn.
@@ -80,7 +80,7 @@ impl Output {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Isolation {
     Namespaces,
     Unconfined,
@@ -103,7 +103,7 @@ impl Field for Isolation {
 }
 
 /// It holds its whole derivation, so a result filed under the wrong key is always noticed.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct BuildResult {
     pub derivation: Derivation,
     pub output: Output,
@@ -128,7 +128,7 @@ fields!(BuildResult {
 });
 
 /// What explains a result, and never decides a hit.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Provenance {
     /// Without credentials.
     pub params: BTreeMap<String, String>,
@@ -141,7 +141,7 @@ pub struct Provenance {
 }
 fields!(Provenance { params, inputs, predecessor, reason });
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Supply {
     pub tree: TreeId,
     /// A `path` source has none.
@@ -150,7 +150,7 @@ pub struct Supply {
 fields!(Supply { tree, key });
 
 impl Provenance {
-    pub(crate) fn local_sources(&self) -> impl Iterator<Item = TreeId> {
+    pub fn local_sources(&self) -> impl Iterator<Item = TreeId> {
         self.inputs.values().filter(|input| input.key.is_none()).map(|input| input.tree)
     }
 }

@@ -244,11 +244,17 @@ pub(super) fn list(path: &Path) -> io::Result<(Metadata, Vec<(std::ffi::OsString
     let examine = |entry: &fs::DirEntry| {
         Ok(fsutil::if_found(entry.metadata())?.map(|found| (entry.file_name(), found)))
     };
-    let listed = entries
-        .par_iter()
-        .with_min_len(BATCH)
-        .map(examine)
-        .filter_map(Result::transpose)
-        .collect::<io::Result<_>>()?;
+    // The sandbox's helper lists folders too, and must not start the pool's threads.
+    let listed = match rayon::current_thread_index() {
+        Some(_) => entries
+            .par_iter()
+            .with_min_len(BATCH)
+            .map(examine)
+            .filter_map(Result::transpose)
+            .collect(),
+        None => {
+            entries.iter().map(examine).filter_map(Result::transpose).collect::<io::Result<_>>()
+        }
+    }?;
     Ok((fs::symlink_metadata(path)?, listed))
 }

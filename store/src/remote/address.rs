@@ -48,6 +48,13 @@ impl Address {
         }))
     }
 
+    pub(super) fn whole(&self) -> String {
+        match self {
+            Self::Web(url) => url.to_string(),
+            other => other.name(),
+        }
+    }
+
     /// Without credentials.
     pub(super) fn name(&self) -> String {
         match self {

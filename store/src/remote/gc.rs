@@ -21,6 +21,8 @@ use crate::{
 const HOUR: i64 = 3_600_000_000_000;
 /// The log of a failure has no result to go with.
 const FAILURE_LOG_LIFE: i64 = 7 * 24 * HOUR;
+/// A job may wait long for its turn.
+const LETTER_LIFE: i64 = 30 * 24 * HOUR;
 /// A shorter grace period is waited out. A longer one is left to a later run.
 const WORTH_WAITING: Duration = Duration::from_secs(60);
 /// What a push has written less than this ago is never deleted, so a quick one need not check.
@@ -242,6 +244,9 @@ impl<'a> Survey<'a> {
         garbage.extend(census.under(layout::LOGS).filter(|log| {
             had_result.contains(&log.name) || self.now - log.modified > FAILURE_LOG_LIFE
         }));
+        garbage.extend(
+            census.under(layout::LETTERS).filter(|letter| self.now - letter.modified > LETTER_LIFE),
+        );
         // What mlb did not name is not mlb's to delete.
         garbage.retain(|object| layout::id_of::<Key>(&object.name).is_some());
         garbage.extend(census.under(layout::USED).filter(|marker| !is_newest_marker(marker)));
@@ -432,6 +437,7 @@ impl Remote {
             layout::LISTINGS,
             layout::UNFINISHED,
             layout::USED,
+            layout::LETTERS,
         ] {
             let objects: Vec<_> =
                 garbage.iter().copied().filter(|object| object.name.starts_with(folder)).collect();

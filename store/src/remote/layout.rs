@@ -17,6 +17,7 @@ pub(super) const ROOTS: &str = "v1/roots";
 pub(super) const LOGS: &str = "v1/logs";
 pub(super) const LISTINGS: &str = "v1/listings";
 pub(super) const UNFINISHED: &str = "v1/unfinished";
+pub(super) const LETTERS: &str = "v1/letters";
 pub(super) const USED: &str = "v1/used";
 pub(super) const CONDEMNED: &str = "v1/gc/condemned";
 pub(super) const CONDEMNED_PACKS: &str = "v1/gc/condemned-packs";

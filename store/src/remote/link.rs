@@ -82,6 +82,10 @@ impl Link {
         Self { address, variables: variables.clone(), connection, patience, health }
     }
 
+    pub(super) fn renewed(&self) -> Self {
+        Self::new(self.address.clone(), &self.variables)
+    }
+
     fn health(&self) -> MutexGuard<'_, Health> {
         self.health.lock().unwrap_or_else(PoisonError::into_inner)
     }

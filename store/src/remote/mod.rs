@@ -14,6 +14,7 @@ mod hints;
 mod inspect;
 mod known;
 mod layout;
+mod letters;
 mod link;
 mod local_chunks;
 mod packer;

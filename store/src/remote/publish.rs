@@ -103,6 +103,21 @@ impl Remote {
         Ok(Pushed::Sent)
     }
 
+    /// Sends a tree that has no result, and so lasts only for the garbage collector's grace period.
+    pub fn push_tree(
+        &self,
+        store: &Store,
+        tree: TreeId,
+        similar: &[TreeId],
+        meter: &Meter,
+        cancel: &Cancel,
+    ) -> Result<()> {
+        self.read_condemned()?;
+        self.send_tree(store, tree, similar, meter, cancel)?
+            .map(drop)
+            .ok_or(Error::ContentLost(tree))
+    }
+
     /// Says if a garbage collector has ever run.
     fn read_condemned(&self) -> Result<bool> {
         let found = self.read_in::<CondemnedPacks>(layout::CONDEMNED_PACKS, Slot::Any);

@@ -2,11 +2,14 @@
 
 use super::Scheduler;
 use crate::build::Materials;
-use crate::plan::{NodeId, Step};
+use crate::plan::NodeId;
 use crate::realise::context::Outcome;
 use crate::realise::slots::Slots;
 use crate::realise::state::Phase;
-use crate::realise::{Activity, Event};
+use crate::realise::{Activity, Event, Task};
+
+/// Many clusters limit the jobs that one user may queue.
+const MAX_QUEUED: usize = 100;
 
 impl Scheduler<'_, '_> {
     /// Where no script can run in an image, that is said before any other script has run in vain.
@@ -15,7 +18,9 @@ impl Scheduler<'_, '_> {
         let due = (0..self.nodes.len()).filter(|id| self.states[*id].phase == Phase::ToBuild);
         let is_doomed = |id: &NodeId| {
             self.states[*id].phase != Phase::Ended
-                && self.nodes[*id].step().is_some_and(Step::runs_in_image)
+                && self.nodes[*id]
+                    .step()
+                    .is_some_and(|step| step.runs_in_image() && step.pool.is_none())
         };
         if let Some(doomed) = due.chain(self.context.plan.dependents(about_to_run)).find(is_doomed)
         {
@@ -26,8 +31,9 @@ impl Scheduler<'_, '_> {
     /// A step is going to run. Meanwhile its inputs are taken in, checked or fetched.
     pub(super) fn warm_up_for(&mut self, id: NodeId) {
         let (context, step) = (self.context, self.nodes[id].step());
-        let has_script =
-            step.is_some_and(|step| step.runs_a_command() && step.spec.promise.is_none());
+        let has_script = step.is_some_and(|step| {
+            step.runs_a_command() && step.spec.promise.is_none() && step.pool.is_none()
+        });
         if has_script && !std::mem::replace(&mut self.is_warm, true) {
             self.threads.spawn(move || context.warm_up(id));
         }
@@ -43,18 +49,22 @@ impl Scheduler<'_, '_> {
             return;
         };
         let context = self.context;
-        if step.runs_a_command() {
+        let is_local = step.pool.is_none();
+        if step.runs_a_command() && is_local {
             self.refuse_images(id);
         }
         if self.is_stopping()
             || self.states[id].phase == Phase::Ended
-            || !self.slots().have_room_for(&step.spec)
+            || !if is_local { self.slots().have_room_for(&step.spec) } else { self.may_submit() }
         {
             return;
         }
-        let checkout_of = |id: NodeId| self.states[id].checkout().cloned();
-        let Some(materials) =
-            Materials::gather(step, self.nodes, |id| self.output_of(id), checkout_of)
+        let tree_of = |id: NodeId| {
+            let state = &self.states[id];
+            let is_within_reach = state.checkout().is_some() || (!is_local && state.is_elsewhere);
+            Some(state.bound().filter(|_| is_within_reach)?.output.own.tree)
+        };
+        let Some(materials) = Materials::gather(step, self.nodes, |id| self.output_of(id), tree_of)
         else {
             return;
         };
@@ -72,7 +82,10 @@ impl Scheduler<'_, '_> {
             }
             Err(error) => return self.fail(id, error.into()),
         };
-        let share = self.slots().take(&step.spec);
+        let here = node.materials().filter_map(|id| self.states[id].checkout());
+        let checkouts = here.map(|checkout| (checkout.tree.id(), checkout.clone())).collect();
+        let share = if is_local { self.slots().take(&step.spec) } else { Default::default() };
+        self.submitted += usize::from(!is_local);
         self.states[id].share = share;
         let may_reuse = step.spec.cache && !self.must_rebuild(id);
         let reason = self.states[id].reason.clone();
@@ -88,8 +101,24 @@ impl Scheduler<'_, '_> {
                 title: &node.title(),
                 reason: provenance.reason.as_deref(),
             });
-            context.build(id, step, &resolved, materials, share, provenance)
+            let task = Task {
+                id,
+                step,
+                resolved: &resolved,
+                materials,
+                checkouts,
+                share,
+                provenance,
+                may_reuse,
+            };
+            context.plan.executor.build(context, task)
         });
+    }
+
+    /// Pushes come first, as they may hold the job's inputs.
+    fn may_submit(&self) -> bool {
+        let limit = self.context.options.jobs.map_or(MAX_QUEUED, |jobs| jobs.get() as usize);
+        self.submitted < limit && self.uploads.is_empty() && !self.running.contains(&Activity::Push)
     }
 
     pub(super) fn slots(&mut self) -> &mut Slots {

@@ -62,6 +62,8 @@ pub(super) struct Scheduler<'scope, 'a> {
     began: Instant,
     has_failure: bool,
     is_warm: bool,
+    /// The steps that are with a cluster.
+    submitted: usize,
     is_waiting_for_key: bool,
 }
 
@@ -85,6 +87,7 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
             reports: mpsc::channel(),
             has_failure: false,
             is_warm: false,
+            submitted: 0,
             is_waiting_for_key: false,
         }
     }
@@ -231,7 +234,8 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
             state.phase = Phase::Bound;
             return;
         }
-        (state.binding, state.is_elsewhere, state.reason) = (None, false, None);
+        (state.binding, state.reason) = (None, None);
+        (state.is_elsewhere, state.is_delivered) = (false, false);
         if !step.spec.cache && !context.options.mode.follows_last_effects() {
             state.reason = Some("it is never cached".into());
             return self.miss(id);
@@ -307,7 +311,7 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         let before = state.binding.replace(binding.clone());
         state.phase = Phase::Bound;
         let differs = before.as_ref().map(|before| before.output != binding.output);
-        if binding.status == Status::Built && binding.pin.is_none() {
+        if binding.status == Status::Built && binding.pin.is_none() && !was_bound {
             state.differs = differs;
             state.replaced = before.as_ref().map(|before| before.output.own.tree);
         }
@@ -425,7 +429,10 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         for (node, _) in
             self.nodes.iter().zip(&self.states).filter(|(_, state)| state.phase == Phase::ToBuild)
         {
-            node.materials().for_each(|needed| wanted[needed] = Some(may_download));
+            let is_local = node.step().is_none_or(|step| step.pool.is_none());
+            for needed in node.materials() {
+                wanted[needed] = Some((may_download && is_local) || wanted[needed] == Some(true));
+            }
         }
         wanted
     }
@@ -498,6 +505,7 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         let share = self.states[id].share;
         match (task, self.nodes[id].step()) {
             (Activity::Push, _) => return,
+            (Activity::Build, Some(step)) if step.pool.is_some() => self.submitted -= 1,
             (Activity::Build, Some(step)) => {
                 self.slots().give_back(&step.spec, share);
                 let snapshots = &self.context.unpushed_snapshots;
@@ -520,6 +528,7 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
                 if let (Activity::Build, Some(resolved), Some(step)) =
                     (task, &state.resolved, self.nodes[id].step())
                     && step.spec.cache
+                    && step.pool.is_none()
                 {
                     self.uploads.push_back((id, Upload::LogOfFailure(resolved.key)));
                 }
@@ -533,12 +542,27 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
                 self.bind(id, binding);
                 self.states[id].phase = Phase::Unresolved;
             }
+            Ok(Outcome::Delivered(binding)) => {
+                (state.is_elsewhere, state.is_delivered) = (true, true);
+                // The job has pushed it.
+                let queued = self.uploads.len();
+                self.bind(id, binding);
+                self.uploads.truncate(queued);
+                if is_stale {
+                    self.states[id].phase = Phase::Unresolved;
+                }
+            }
             Ok(_) if is_stale => {}
             Ok(Outcome::Bound(binding)) => self.bind(id, binding),
             Ok(Outcome::Converges(adoptions)) => self.adopt(id, adoptions),
             Ok(Outcome::Elsewhere) => {
                 state.is_elsewhere = true;
                 state.binding.iter_mut().for_each(|binding| binding.status = Status::Remote);
+            }
+            // Another job would find it whole as well.
+            Ok(Outcome::NotFound) if task == Activity::Fetch && state.is_delivered => {
+                let why = "its job's output cannot be read from the remote; run `mlb cache verify --repair --remote URL`, and then this again";
+                self.fail(id, Failure::new(why));
             }
             Ok(Outcome::NotFound) if task == Activity::Acquire => self.end(id, Status::Missing),
             Ok(Outcome::NotFound) => {

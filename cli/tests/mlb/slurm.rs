@@ -1,0 +1,260 @@
+//! With a real Slurm of two nodes, which see neither the project nor the driver's store or home.
+
+use std::process::{Child, Stdio};
+
+use crate::backends::with_s3;
+use crate::gpus::install_gpus;
+use crate::oci::busybox;
+use crate::servers::{Daemon, SECRET, free_port};
+use crate::support::{Gate, Run, World, await_line, eventually, has, is_root, skip};
+
+const ON_SLURM: &str = "--executor slurm --remote ../remote";
+
+struct Cluster {
+    /// munge, the controller, n1 and n2.
+    daemons: Vec<Daemon>,
+}
+
+impl Cluster {
+    /// Each node has its own `../driver`, which is first on `PATH`, in `../slurm/NODE/driver`.
+    fn start(world: &mut World) -> Option<Self> {
+        if !is_root() {
+            skip("it takes root to run Slurm");
+            return None;
+        }
+        has(&["sbatch", "munge"]).then_some(())?;
+        let beside = |name: &str| world.path(&format!("../{name}")).display().to_string();
+        let [folder, driver, stores] = ["slurm", "driver", "stores"].map(beside);
+        let private = ["project", "home", "store", "driver"].map(beside).join(" ");
+        world.write(
+            "../home/.config/mlb/config.toml",
+            format!("[slurm]\nstore = '{stores}/%N'\npoll = '1s'\n"),
+        );
+        world
+            .set("SLURM_CONF", format!("{folder}/slurm.conf"))
+            .set("PATH", format!("{driver}/bin:/usr/bin:/bin"));
+        let script = format!("'{}/../fixtures/slurm/cluster' {folder}", env!("CARGO_MANIFEST_DIR"));
+        world.sh(&format!("{script} configure {} {} {}", free_port(), free_port(), free_port()));
+        let start = |role: &str| {
+            let mut daemon = world.command("bash");
+            daemon
+                .args(["-c", &format!("exec {script} {role}")])
+                .stdout(Stdio::null())
+                .stderr(Stdio::null());
+            Daemon(daemon.spawn().unwrap())
+        };
+        let mut daemons = vec![start("munge")];
+        eventually(|| world.path("../slurm/munge.socket").exists().then_some(()));
+        daemons.push(start("controller"));
+        eventually(|| world.sh("scontrol ping || true").contains("UP").then_some(()));
+        daemons.extend(["n1", "n2"].map(|node| start(&format!("node {node} {private}"))));
+        eventually(|| (world.sh("sinfo -h -p usual -o '%D %t'") == "2 idle\n").then_some(()));
+        Some(Self { daemons })
+    }
+
+    fn kill(&mut self, node: &str) {
+        self.daemons[if node == "n1" { 2 } else { 3 }].0.kill().unwrap();
+    }
+}
+
+fn jobs(world: &World, states: &str, format: &str) -> Vec<String> {
+    let listed = world.sh(&format!("/usr/bin/squeue -h -t {states} -o '{format}' -S i"));
+    listed.lines().map(String::from).collect()
+}
+
+fn signal(mlb: &Child, signal: rustix::process::Signal) {
+    rustix::process::kill_process(rustix::process::Pid::from_child(mlb), signal).unwrap();
+}
+
+const MATRIX: &str = r#"[params]
+python = "1"
+cuda = "a"
+[source.code]
+path = "src"
+[step.base]
+inputs = ["code"]
+run = 'echo making the base; cp /mlb/code/f $out; head -c 5M /dev/urandom > $out/large'
+[step.wheel]
+inputs = ["base"]
+env = { NAME = "${{ python }}${{ cuda }}" }
+network = true
+pass_env = ["GATE"]
+secrets = ["TOKEN", "./token"]
+cpus = 1
+memory = "200M"
+timeout = "45m"
+run = '''echo compiling $NAME $TOKEN
+if [ $NAME = 3b ]; then eval "$GATE"; fi
+echo $NAME $(cat /mlb/base/f) ${#TOKEN} $(wc -c < /run/secrets/token) $MLB_CPUS > $out/wheel'''
+"#;
+
+#[test]
+fn a_matrix_is_built_once_though_a_node_dies_and_serves_a_local_run() {
+    let mut world = World::new(MATRIX);
+    let (Some(minio), Some(mut cluster)) = (with_s3(&mut world), Cluster::start(&mut world)) else {
+        return;
+    };
+    let (gate, public) = (Gate::new(&mut world), world.mlb("key generate key").stdout);
+    world.write("src/f", "code");
+    world.write("token", "in-a-secret-file");
+    world
+        .set("TOKEN", "in-a-variable")
+        .set("MLB_SIGNING_KEY", "key")
+        .set("MLB_TRUSTED_KEYS", public.trim());
+    for program in ["sbatch", "squeue"] {
+        let log = world.path(&format!("../{program}.log"));
+        world.write_script(
+            &format!("../driver/bin/{program}"),
+            &format!(
+                "echo \"$@\" >> {0}; tee -a {0}.input | /usr/bin/{program} \"$@\"",
+                log.display()
+            ),
+        );
+    }
+    let call = "--matrix python=1,2,3 --matrix cuda=a,b --remote s3://cache";
+    let (started, mut mlb) = (
+        std::time::Instant::now(),
+        world.start(&format!("realise --json -v --executor slurm {call}")),
+    );
+
+    let first = gate.next();
+    await_line(&mut mlb, "compiling 3b ***");
+    let node =
+        eventually(|| jobs(&world, "R", "%N").try_into().ok().map(|[only]: [String; 1]| only));
+    assert_eq!(jobs(&world, "R", "%c %m %l"), ["1 200M 1:00:00"]);
+    cluster.kill(&node);
+    first.await_death();
+    gate.next().answer("");
+    let run = Run::of(mlb).exits(0).says("lost its node; retry 1 of 3").never_says("in-a-");
+    assert!(
+        run.steps().len() == 7 && run.steps().iter().all(|step| step["status"] == "built"),
+        "{run:#?}"
+    );
+    assert_eq!(run.file("wheel", "wheel"), "1a code 13 16 1");
+    assert!(run.transfer("bytes_down") < 1 << 20 && run.step("base")["path"].is_null());
+    let mut names = jobs(&world, "all", "%j");
+    names.iter_mut().for_each(|name| *name = name.split('-').nth(1).unwrap().into());
+    assert_eq!(names, [&["survey", "base"][..], &["wheel"; 7]].concat());
+    assert!(world.read("../squeue.log").lines().count() as u64 <= started.elapsed().as_secs());
+    for secret in ["in-a-variable", "in-a-secret-file", SECRET, world.read("key").trim()] {
+        assert!(
+            !(world.read("../sbatch.log") + &world.read("../sbatch.log.input")).contains(secret)
+        );
+        assert!(secret == SECRET || !world.holds_text("../stores", secret));
+    }
+
+    world.env.remove("MLB_SIGNING_KEY");
+    let local =
+        world.use_store("laptop").realise(&format!("{call} --no-build")).never_says("warning");
+    assert!(local.steps().iter().all(|step| step["status"] == "remote"));
+    world.mlb("log base --remote s3://cache").prints("making the base");
+    assert!(!minio.curl(&world, "", "cache?list-type=2").contains("letters"));
+}
+
+#[test]
+fn keys_describe_the_node_that_builds() {
+    let mut world = World::new(
+        "[probe]\nversion = 'mycc --version'\n\
+         [step.a]\ntools = ['mycc']\nenv = { V = '${{ probe.version }}' }\nrun = 'echo $V $(mycc) > $out/f'\n\
+         [step.gpu]\ngpus = 1\nrun = 'nvidia-smi | head -1 > $out/f'\n\
+         [step.here]\ninputs = ['a']\nrun = 'cp /mlb/a/f $out'\n\
+         [slurm.step.here]\nlocal = true\n[slurm.step.a]\nconstraint = 'first'\n",
+    );
+    let Some(_cluster) = Cluster::start(&mut world) else { return };
+    install_gpus(&mut world, "Model A", "1.2");
+    world.sh("mv ../driver/* ../slurm/n2/driver");
+    world.write_script("../slurm/n1/driver/bin/mycc", "echo one");
+    world.write_script("../slurm/n2/driver/bin/mycc", "echo two");
+    // The driver has neither a compiler nor a GPU.
+    let run = world.realise(&format!("a gpu here {ON_SLURM}")).has("a=built gpu=built here=built");
+    assert_eq!([run.file("here", "f"), run.file("gpu", "f")], ["one one", "Driver Version : 1.2"]);
+    assert!(run.step("gpu")["job"]["node"] == "n2" && run.step("here")["job"].is_null());
+    world.write_script("../driver/bin/mycc", "echo login");
+    assert_eq!(world.realise("a --remote ../remote").has("a=built").file("a", "f"), "login login");
+    world.write_script("../driver/bin/mycc", "echo one");
+    world.use_store("like-n1").realise("a --remote ../remote").has("a=remote");
+
+    // The survey lands on one node, and the step on the other.
+    world.edit("mlb.toml", "constraint = 'first'", "");
+    world.edit("mlb.toml", "echo $V", "echo again $V");
+    world.write_script("../driver/bin/sbatch", "case \"$*\" in *survey*) node=n1 ;; *) node=n2 ;; esac; exec /usr/bin/sbatch -w $node \"$@\"");
+    let results = || world.sh("find ../remote/v1/results -type f | sort");
+    let before = results();
+    world
+        .mlb(&format!("realise a {ON_SLURM}"))
+        .exits(1)
+        .says("on n2, its key does not fit")
+        .says("`probe version` is \"two\"");
+    assert_eq!(results(), before);
+    world.sh("rm ../slurm/n1/driver/bin/mycc");
+    world.mlb(&format!("realise a {ON_SLURM}")).exits(2).says("ran on a node, and failed");
+}
+
+#[test]
+fn jobs_are_cancelled_taken_over_and_retried_as_they_should() {
+    let mut world = World::new(
+        "[step.a]\nrun = 'echo > $out/f'\n\
+         [step.b]\ninputs = ['a']\nnetwork = true\npass_env = ['GATE']\nrun = 'eval \"$GATE\"; echo told to $answer; $answer'\n\
+         [slurm]\nconstraint = 'first'\n",
+    );
+    let Some(_cluster) = Cluster::start(&mut world) else { return };
+    let (gate, call) = (Gate::new(&mut world), format!("realise --json {ON_SLURM}"));
+
+    let (mlb, step) = (world.start(&call), gate.next());
+    signal(&mlb, rustix::process::Signal::INT);
+    Run::of(mlb).exits(130).has("a=built b=skipped");
+    step.await_death();
+    eventually(|| (jobs(&world, "CANCELLED", "%i").len() == 1).then_some(()));
+
+    let (mlb, step) = (world.start(&call), gate.next());
+    world.sh("sbatch -p urgent -w n1 -c 3 -o /dev/null -D / --wrap true");
+    step.await_death();
+    gate.next().answer("false");
+    let run = Run::of(mlb)
+        .exits(1)
+        .says("was pre-empted; retry 1")
+        .says("told to false")
+        .says("on n1, its script ended with exit status 1");
+    assert_eq!(run.step("b")["job"]["attempts"], 2);
+    world.mlb("log b").prints("told to false");
+
+    // The job of a driver that was killed goes on, and the next driver's waits for it.
+    let (mut mlb, step) = (world.start(&call), gate.next());
+    mlb.kill().unwrap();
+    mlb.wait().unwrap();
+    let mut mlb = world.use_store("restarted").start(&call);
+    await_line(&mut mlb, "Dependency");
+    step.answer("true");
+    Run::of(mlb).exits(0).has("a=remote b=remote");
+}
+
+#[test]
+fn images_and_effects_run_on_nodes_and_mistakes_are_named() {
+    let mut world = World::new(
+        "[source.base]\nimage = 'oci:../base:1'\n[step.image]\ndockerfile = 'Dockerfile'\n\
+         [step.test]\nroot = 'image'\ncache = false\nrun = 'cat /made > $out/f'\n",
+    );
+    let Some(_cluster) = Cluster::start(&mut world) else { return };
+    if !busybox(&world) {
+        return;
+    }
+    world.write(
+        "Dockerfile",
+        "FROM base\nARG WORD=made\nCOPY f /f\nRUN echo $WORD $(cat /f) > /made\n",
+    );
+    world.write("f", "here");
+    assert_eq!(world.realise(&format!("test {ON_SLURM}")).file("test", "f"), "made here");
+    world.use_store("laptop").realise("image --no-build --remote ../remote");
+
+    world.mlb("realise --executor slurm").exits(2).says("jobs need a remote");
+    let (recipe, call) = (world.read("mlb.toml"), format!("realise test {ON_SLURM}"));
+    for (settings, said) in [
+        ("partition = 'absent'", "Invalid partition"),
+        ("mlb = '/absent/mlb'", "/absent/mlb: not found"),
+        ("options = ['--qos', 'short']", "not a long option"),
+        ("step.tset.local = true", "`test`"),
+    ] {
+        world.write("mlb.toml", format!("{recipe}[slurm]\n{settings}\n"));
+        world.mlb(&call).exits(2).says(said);
+    }
+}

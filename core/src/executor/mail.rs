@@ -1,0 +1,110 @@
+//! The letters of one run. They are encrypted with a key that only the driver and its jobs have, so
+//! whoever else uses the remote can neither read an order nor have a job sign the result of another.
+
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use mlb_store::{FileId, Remote, Traffic};
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::order::Ticket;
+use crate::Failure;
+
+/// The ending of an order's name. Those of a job's own letters are numbers.
+pub(crate) const ORDER: &str = "order";
+
+pub(crate) struct Mailbox {
+    /// With the traffic of the handles before it.
+    remote: Mutex<(Arc<Remote>, Traffic)>,
+    key: LessSafeKey,
+    run: FileId,
+}
+
+impl Mailbox {
+    pub(crate) fn new(remotes: &[Remote], ticket: &Ticket) -> Result<Self, Failure> {
+        let shared = remotes.iter().find(|remote| remote.is_writable()).ok_or_else(|| {
+            Failure::new(
+                "jobs need a remote to push to; name a bucket or a shared folder with --remote",
+            )
+        })?;
+        let key = UnboundKey::new(&CHACHA20_POLY1305, &ticket.key).expect("it takes 32 bytes");
+        Ok(Self {
+            remote: Mutex::new((shared.renewed().into(), Traffic::default())),
+            key: LessSafeKey::new(key),
+            run: ticket.run,
+        })
+    }
+
+    fn handle(&self) -> MutexGuard<'_, (Arc<Remote>, Traffic)> {
+        self.remote.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn traffic(&self) -> Traffic {
+        let handle = self.handle();
+        [handle.0.traffic(), handle.1].into_iter().sum()
+    }
+
+    /// Here the remote is no cache that a run can do without, so it is never given up for good.
+    fn with_remote<T>(
+        &self,
+        work: impl FnOnce(&Remote) -> mlb_store::Result<T>,
+    ) -> Result<T, Failure> {
+        let remote = self.handle().0.clone();
+        work(&remote).map_err(|error| {
+            let traffic = self.traffic();
+            *self.handle() = (remote.renewed().into(), traffic);
+            error.into()
+        })
+    }
+
+    pub(crate) fn name(&self, job: FileId, ending: impl Display) -> String {
+        format!("{:.16}/{job}.{ending}", self.run)
+    }
+
+    pub(crate) fn send(&self, name: &str, letter: &impl Serialize) -> Result<(), Failure> {
+        let mut bytes = serde_json::to_vec(letter).map_err(std::io::Error::from)?;
+        let nonce = *mlb_store::random()?.first_chunk::<NONCE_LEN>().expect("32 bytes are more");
+        (self.key.seal_in_place_append_tag(
+            Nonce::assume_unique_for_key(nonce),
+            Aad::from(name),
+            &mut bytes,
+        ))
+        .map_err(|_| Failure::new("a letter is too large to encrypt"))?;
+        bytes.extend(nonce);
+        self.with_remote(|remote| remote.post(name, bytes))
+    }
+
+    pub(crate) fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Failure> {
+        let Some(mut bytes) = self.with_remote(|remote| remote.letter(name))? else {
+            return Ok(None);
+        };
+        let text = bytes.split_last_chunk_mut().and_then(|(sealed, nonce)| {
+            self.key
+                .open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(name), sealed)
+                .ok()
+        });
+        let text = text
+            .ok_or_else(|| Failure::new(format!("the letter {name} on the remote was altered")))?;
+        // The decoder's own words could quote a secret.
+        let other = |_| {
+            Failure::new(
+                "the driver and the node have different builds of mlb; install one on both",
+            )
+        };
+        serde_json::from_slice(text).map_err(other)
+    }
+
+    /// Those of all the run's jobs, in one request.
+    pub(crate) fn list(&self) -> Result<HashSet<String>, Failure> {
+        let folder = format!("{:.16}", self.run);
+        Ok(self.with_remote(|remote| remote.letters_in(&folder))?.into_iter().collect())
+    }
+
+    /// Most jobs may not delete, and then the garbage collector does.
+    pub(crate) fn discard(&self, names: &[String]) {
+        let _ = self.with_remote(|remote| remote.discard_letters(names));
+    }
+}

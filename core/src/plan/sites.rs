@@ -1,0 +1,139 @@
+//! The facts of the machines on which steps will run: this one, and each pool of a cluster.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Node;
+use crate::executor::facts::{Facts, Questions};
+use crate::executor::{Executor, Pool};
+use crate::host::{Host, machine, probe};
+use crate::mistake::{Checked, Mistake};
+use crate::recipe::{Recipe, Spec};
+
+pub(crate) struct Site {
+    pub(crate) facts: Facts,
+    /// The probes that the plan rests on, each with its script.
+    pub(crate) used_probes: BTreeMap<String, String>,
+    pub(crate) is_cpu_used: bool,
+}
+
+/// Shared by all entries of a matrix, so that a probe runs once on each site.
+pub(super) struct Sites<'a> {
+    pub(super) recipe: &'a Recipe,
+    pub(super) executor: &'a dyn Executor,
+    host: &'a Host,
+    own_answers: RefCell<BTreeMap<String, Result<String, String>>>,
+    pools: RefCell<BTreeMap<Pool, Site>>,
+}
+
+impl<'a> Sites<'a> {
+    pub(super) fn new(recipe: &'a Recipe, host: &'a Host, executor: &'a dyn Executor) -> Self {
+        Self { recipe, executor, host, own_answers: RefCell::default(), pools: RefCell::default() }
+    }
+
+    pub(super) fn probe(&self, name: &str, pool: Option<&Pool>) -> Checked<String> {
+        let script = &self.recipe.probes[name];
+        let answer = match pool {
+            None => {
+                let run = || probe::run(&script.text, &self.recipe.folder, self.host);
+                self.own_answers.borrow_mut().entry(name.into()).or_insert_with(run).clone()
+            }
+            Some(pool) => self.with_site(pool, |site| {
+                site.used_probes.insert(name.into(), script.text.clone());
+                site.facts.probes[name].clone().map_err(|what| format!("ran on a node, and {what}"))
+            })?,
+        };
+        answer.map_err(|what| {
+            script.mistake(
+                format!("the probe `{name}` {what}"),
+                "install what it asks about, or correct its command",
+            )
+        })
+    }
+
+    pub(super) fn cpu(&self, pool: Option<&Pool>) -> Checked<String> {
+        let Some(pool) = pool else { return Ok(machine::cpu()) };
+        self.with_site(pool, |site| {
+            site.is_cpu_used = true;
+            site.facts.cpu.clone()
+        })
+    }
+
+    /// A survey waits in a queue, so this one asks for all that may be needed later.
+    fn with_site<T>(&self, pool: &Pool, read: impl FnOnce(&mut Site) -> T) -> Checked<T> {
+        let mut pools = self.pools.borrow_mut();
+        if !pools.contains_key(pool) {
+            let probes =
+                self.recipe.probes.iter().map(|(name, script)| (name.clone(), script.text.clone()));
+            let mut questions = Questions {
+                project: self.recipe.folder.clone(),
+                probes: probes.collect(),
+                has_gpus: pool.has_gpus,
+                ..Questions::default()
+            };
+            for definition in &self.recipe.definitions {
+                if let Spec::Step(step) = definition.read_unexpanded()?.0 {
+                    questions.tools.extend(step.tools.into_iter().map(|tool| tool.text));
+                }
+            }
+            pools.insert(pool.clone(), survey(self.executor, pool, &questions, self.host)?);
+        }
+        Ok(read(pools.get_mut(pool).expect("it was just added")))
+    }
+
+    /// Surveys, all at once, the pools of these nodes that have not yet been asked about these tools.
+    pub(super) fn finish(
+        self,
+        nodes: &[Node],
+        tools: &BTreeSet<String>,
+    ) -> Checked<BTreeMap<Pool, Site>> {
+        let (mut sites, executor, host) = (self.pools.into_inner(), self.executor, self.host);
+        let used: BTreeSet<_> =
+            nodes.iter().filter_map(|node| node.step()?.pool.as_ref()).collect();
+        let is_known = |pool: &Pool| {
+            sites
+                .get(pool)
+                .is_some_and(|site| tools.iter().all(|tool| site.facts.toolbox.has_examined(tool)))
+        };
+        let unknown: Vec<_> = used.into_iter().filter(|pool| !is_known(pool)).collect();
+        let project = &self.recipe.folder;
+        let surveyed = mlb_store::in_parallel(unknown.len(), &unknown, |(): &mut (), pool| {
+            let questions = Questions {
+                project: project.clone(),
+                tools: tools.clone(),
+                has_gpus: pool.has_gpus,
+                ..Questions::default()
+            };
+            survey(executor, pool, &questions, host)
+        })?;
+        for (pool, mut site) in unknown.into_iter().zip(surveyed) {
+            if let Some(first) = sites.remove(pool) {
+                (site.facts.probes, site.facts.cpu) = (first.facts.probes, first.facts.cpu);
+                (site.used_probes, site.is_cpu_used) = (first.used_probes, first.is_cpu_used);
+            }
+            sites.insert(pool.clone(), site);
+        }
+        Ok(sites)
+    }
+}
+
+fn survey(
+    executor: &dyn Executor,
+    pool: &Pool,
+    questions: &Questions,
+    host: &Host,
+) -> Checked<Site> {
+    let facts = executor.survey(pool, questions, host).map_err(|failure| {
+        Mistake::new(
+            format!("the nodes' facts cannot be read: {}", failure.message),
+            "no key can be made without them",
+        )
+    })?;
+    // Sources are pinned for the driver's.
+    if facts.arch != machine::ARCH {
+        let message =
+            format!("the nodes are {}, and this machine is {}", facts.arch, machine::ARCH);
+        return Err(Mistake::new(message, "run the driver on a machine like them"));
+    }
+    Ok(Site { facts, used_probes: BTreeMap::new(), is_cpu_used: false })
+}

@@ -1,0 +1,216 @@
+//! The node's side of a job on a cluster: check that the key fits this machine, pull, build and push.
+
+use std::collections::HashMap;
+use std::sync::{Arc, PoisonError};
+
+use mlb_store::{BuildResult, Cancel, Meter, Presence, Remote, Sealed, Store, Use};
+
+use super::context::Context;
+use super::outbox::{Outbox, persist};
+use super::slots::Slots;
+use super::state::Resolved;
+use super::tiers::Upload;
+use super::{Mode, Options, Task};
+use crate::executor::facts::Facts;
+use crate::executor::mail::{Mailbox, ORDER};
+use crate::executor::order::{BuildOrder, Delivery, Order, Ticket, Verdict};
+use crate::host::gpus::Gpus;
+use crate::{Failure, Host, Plan, derive};
+
+/// A job's plan has one node.
+const STEP: usize = 0;
+
+pub struct ClusterJob<'a> {
+    pub ticket: &'a Ticket,
+    pub node: &'a str,
+    /// What the cluster gave it, where that is known. Memory is in bytes.
+    pub cpus: Option<u32>,
+    pub memory: Option<u64>,
+    pub store: &'a Store,
+    pub remotes: &'a [Remote],
+    pub host: &'a Host,
+    pub cancel: &'a Cancel,
+}
+
+impl ClusterJob<'_> {
+    /// Says if its order succeeded. It fails only if it cannot tell the driver.
+    pub fn run(&self) -> Result<bool, Failure> {
+        let (mailbox, outbox) = (Mailbox::new(self.remotes, self.ticket)?, Outbox::default());
+        let order = persist(|| mailbox.read(&mailbox.name(self.ticket.job, ORDER)))?;
+        let order = order.ok_or_else(|| Failure::new("this node finds no order on the remote"))?;
+        outbox.during(&mailbox, self.ticket.job, self.node, || {
+            let verdict = match order {
+                Order::Survey(questions) => Facts::examine(&questions, self.host)
+                    .map(|facts| Verdict::Surveyed(facts.into())),
+                Order::Build(order) => self.build(*order, &outbox),
+            };
+            match verdict {
+                // The signal may have reached the script first.
+                Err(_) if self.cancel.is_cancelled() => Verdict::Lost("was told to stop".into()),
+                Err(failure) => Verdict::Failed(Failure {
+                    message: format!("on {}, {}", self.node, failure.message),
+                    ..failure
+                }),
+                Ok(verdict) => verdict,
+            }
+        })
+    }
+
+    /// Gives this machine's facts, if they are those that the key was made from.
+    fn check(&self, order: &BuildOrder) -> Result<Facts, Failure> {
+        let facts = Facts::examine(&order.questions, self.host)?;
+        let tools: Vec<_> = order.tools.iter().filter_map(|name| facts.toolbox.get(name)).collect();
+        let own = derive::of_node(&order.step, &tools, &facts, &order.questions, order.asks_cpu);
+        let Some(fact) = own.differences(&order.answers).first().map(ToString::to_string) else {
+            return Ok(facts);
+        };
+        let shown =
+            |value: Option<&str>| value.map_or("missing".into(), |value| format!("{value:.200}"));
+        Err(Failure::new(format!(
+            "its key does not fit: `{fact}` is {:?} here, and {:?} on the node that was asked first; give the step a `constraint` or `partition` whose nodes are alike",
+            shown(own.get(&fact)),
+            shown(order.answers.get(&fact)),
+        )))
+    }
+
+    fn build(&self, order: BuildOrder, outbox: &Outbox) -> Result<Verdict, Failure> {
+        let facts = self.check(&order)?;
+        let gpus = if order.questions.has_gpus {
+            Gpus::examine(self.host).map_err(Failure::new)?
+        } else {
+            Gpus::default()
+        };
+        let mut slots = Slots::new(None, gpus.count());
+        if !slots.have_room_for(&order.step.spec) {
+            return Err(Failure::new(format!(
+                "the job has {} of its {} GPUs; check the cluster's gres",
+                gpus.count(),
+                order.step.spec.gpus
+            )));
+        }
+        let mut share = slots.take(&order.step.spec);
+        // A node without limits may show a job all that it has.
+        share.cpus = self.cpus.filter(|_| order.step.spec.cpus.is_none()).unwrap_or(share.cpus);
+        share.memory = self.memory.map_or(share.memory, |memory| memory.min(share.memory));
+
+        let plan = Plan::of_order(&order, facts.toolbox, gpus);
+        let options = Options { confinement: order.confinement, ..Options::new(Mode::Build) };
+        let on_event = |event: super::Event| outbox.note(event);
+        let context = Context::new(
+            &plan,
+            self.store,
+            self.remotes,
+            self.host,
+            &options,
+            self.cancel,
+            &on_event,
+        );
+        let BuildOrder {
+            step, derivation, action, materials, provenance, tools, may_reuse, ..
+        } = order;
+        let tools = tools.iter().filter_map(|name| plan.toolbox.get(name)).collect();
+        let resolved =
+            Resolved { key: derivation.key(), derivation, action, tools, can_be_built: true };
+        let task = Task {
+            id: STEP,
+            step: &step,
+            resolved: &resolved,
+            materials,
+            checkouts: HashMap::new(),
+            share,
+            provenance,
+            may_reuse,
+        };
+        context.deliver(task)
+    }
+}
+
+impl Context<'_> {
+    fn deliver(&self, mut task: Task) -> Result<Verdict, Failure> {
+        let (key, is_cached, may_reuse) = (task.resolved.key, task.step.spec.cache, task.may_reuse);
+        let _lock = loop {
+            match self.store.try_lock_key(key)? {
+                Some(lock) => break lock,
+                None => self.cancel.sleep(std::time::Duration::from_millis(200))?,
+            }
+        };
+        if may_reuse
+            && let Some(theirs) = self.peek_at_remotes(key)?
+            && self.is_on_a_remote(theirs.record.output.own.tree)?
+        {
+            return Ok(self.delivery(&theirs));
+        }
+        let inputs = task.materials.trees();
+        if !may_reuse || self.built_meanwhile(key)?.is_none() {
+            for &tree in &inputs {
+                let checkout = match self.store.checkout(tree)? {
+                    Presence::Whole(checkout) => Some(checkout),
+                    _ => self.pull(STEP, tree, None)?,
+                };
+                let Some(checkout) = checkout else {
+                    return Ok(Verdict::Lost("could not pull an input".into()));
+                };
+                task.checkouts.insert(tree, checkout);
+            }
+            let built = self.build(task);
+            for snapshot in std::mem::take(
+                &mut *self.unpushed_snapshots.lock().unwrap_or_else(PoisonError::into_inner),
+            ) {
+                self.push(STEP, &Upload::Snapshot(snapshot));
+            }
+            if built.is_err() && is_cached {
+                self.push(STEP, &Upload::LogOfFailure(key));
+            }
+            built?;
+        }
+
+        let stored = || {
+            self.store
+                .result(key)?
+                .ok_or_else(|| Failure::new("its result has left the node's store"))
+        };
+        let mut result = stored()?;
+        if is_cached {
+            self.push(
+                STEP,
+                &Upload::Result { result: Arc::new(result.clone()), similar: inputs.clone() },
+            );
+        }
+        // If another machine's output came first, the push has put that into the store.
+        if may_reuse {
+            result = stored()?;
+        }
+        let (tree, label) = (result.record.output.own.tree, result.record.label.clone());
+        self.store.record_uses(vec![Use {
+            label,
+            key: Some(key),
+            failed: None,
+            tree: Some(tree),
+        }])?;
+        let has_trouble = !self.troubles().push.is_empty();
+        // The driver and the next jobs need the tree, even where its result is not pushed.
+        if (!may_reuse || has_trouble)
+            && let Some(remote) = self.remotes.iter().find(|remote| remote.is_writable())
+            && let Err(error) = remote.renewed().push_tree(
+                self.store,
+                tree,
+                &inputs,
+                &Meter::default(),
+                self.cancel,
+            )
+        {
+            return Ok(Verdict::Lost(format!("could not push: {error}")));
+        }
+        Ok(self.delivery(&result))
+    }
+
+    fn delivery(&self, result: &Sealed<BuildResult>) -> Verdict {
+        let caches = self.notes().remove(&STEP).unwrap_or_default().caches;
+        Verdict::Delivered(Box::new(Delivery {
+            result: result.record.clone(),
+            is_own: result.is_built_here(),
+            caches: caches.into_iter().map(|(name, used)| (name.into(), used)).collect(),
+            requests: self.remotes.iter().map(|remote| remote.traffic().requests).sum(),
+        }))
+    }
+}

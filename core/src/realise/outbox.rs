@@ -1,0 +1,105 @@
+//! What a job has to tell its driver, gathered into letters.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use mlb_store::{Cancel, FileId};
+
+use super::Event;
+use crate::Failure;
+use crate::executor::mail::Mailbox;
+use crate::executor::order::{News, Verdict};
+
+/// Of what a step prints between two letters, only this much of the end travels.
+const MAX_PRINTED: usize = 4 << 20;
+const GAP: &[u8] = b"\nmlb: some output is left out here\n";
+
+/// Tries for about a minute, since a job can do nothing without its remote.
+pub(super) fn persist<T>(attempt: impl Fn() -> Result<T, Failure>) -> Result<T, Failure> {
+    for seconds in [1, 2, 4, 8, 16] {
+        match attempt() {
+            Err(_) => std::thread::sleep(Duration::from_secs(seconds)),
+            done => return done,
+        }
+    }
+    attempt()
+}
+
+#[derive(Default)]
+pub(super) struct Outbox(Mutex<(Vec<u8>, Vec<String>)>);
+
+impl Outbox {
+    fn pending(&self) -> MutexGuard<'_, (Vec<u8>, Vec<String>)> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn note(&self, event: Event) {
+        let (printed, warnings) = &mut *self.pending();
+        match event {
+            Event::Printed { bytes, .. } => {
+                printed.extend(bytes);
+                if printed.len() > MAX_PRINTED {
+                    printed.splice(..MAX_PRINTED / 2, GAP.iter().copied());
+                }
+            }
+            Event::Warning(warning) => warnings.push(warning.into()),
+            _ => {}
+        }
+    }
+
+    fn take(&self) -> News {
+        let (printed, warnings) = std::mem::take(&mut *self.pending());
+        News { printed: BASE64_STANDARD.encode(printed), warnings, ..News::default() }
+    }
+
+    /// Sends letters while `work` runs, more seldom as time goes by, and then its verdict.
+    pub(super) fn during(
+        &self,
+        mailbox: &Mailbox,
+        job: FileId,
+        node: &str,
+        work: impl FnOnce() -> Verdict,
+    ) -> Result<bool, Failure> {
+        let send = |number: u32, news: &News| mailbox.send(&mailbox.name(job, number), news);
+        let (started, done) = (Instant::now(), Cancel::default());
+        let stream = || {
+            // One that was not sent is sent again unchanged, as the driver may have got it after all.
+            let (mut number, mut unsent) =
+                (1, Some(News { node: Some(node.into()), ..News::default() }));
+            loop {
+                if unsent.take_if(|news| send(number, news).is_ok()).is_some() {
+                    number += 1;
+                }
+                if done
+                    .sleep(
+                        (started.elapsed() / 20)
+                            .clamp(Duration::from_secs(1), Duration::from_secs(10)),
+                    )
+                    .is_err()
+                {
+                    return (number, unsent);
+                }
+                unsent = unsent.or_else(|| {
+                    Some(self.take())
+                        .filter(|news| !news.printed.is_empty() || !news.warnings.is_empty())
+                });
+            }
+        };
+        let (verdict, (first, unsent)) = std::thread::scope(|scope| {
+            let streaming = scope.spawn(stream);
+            let verdict = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+            done.cancel();
+            let joined = verdict.and_then(|verdict| Ok((verdict, streaming.join()?)));
+            joined.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        });
+        let has_succeeded = matches!(verdict, Verdict::Surveyed(_) | Verdict::Delivered(_));
+        for (number, news) in (first..)
+            .zip(unsent.into_iter().chain([News { verdict: Some(verdict), ..self.take() }]))
+        {
+            persist(|| send(number, &news))?;
+        }
+        Ok(has_succeeded)
+    }
+}

@@ -1,0 +1,115 @@
+//! `[slurm]`, which a recipe and the user's configuration write alike.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::reader::Reader;
+use super::template::Template;
+use super::units;
+use super::value::{Table, Value};
+use crate::mistake::{Checked, Mistake};
+
+pub(super) const PLACEMENT_KEYS: &[&str] = &["partition", "account", "constraint", "options"];
+pub(super) const KEYS: &[&str] = &["mlb", "store", "poll", "gpu", "step"];
+pub(super) const STEP_KEYS: &[&str] = &["local"];
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct StepPlacement {
+    pub(crate) options: Vec<String>,
+    pub(crate) is_local: Option<bool>,
+}
+
+/// Each list holds arguments of sbatch, of which the later wins.
+#[derive(Clone, Debug, Default)]
+pub struct SlurmSettings {
+    pub(crate) general: Vec<String>,
+    pub(crate) gpu: Vec<String>,
+    pub(crate) steps: BTreeMap<String, StepPlacement>,
+    pub(crate) mlb: Option<String>,
+    pub(crate) store: Option<String>,
+    pub(crate) poll: Option<Duration>,
+}
+
+fn options(table: &Table, further_keys: &[&str], reader: &mut Reader) -> Checked<Vec<String>> {
+    table.check_keys("slurm key", &[PLACEMENT_KEYS, further_keys].concat())?;
+    let mut options = Vec::new();
+    for key in ["partition", "account", "constraint"] {
+        options.extend(reader.text(table.get(key))?.map(|value| format!("--{key}={}", value.text)));
+    }
+    for option in reader.texts(table.get("options"))? {
+        // sbatch would take any other word for the job's script.
+        if !option.text.starts_with("--") || option.text == "--" {
+            return Err(option.mistake(
+                "this is not a long option of sbatch",
+                "write each as one word, as in \"--qos=short\"",
+            ));
+        }
+        options.push(option.text);
+    }
+    Ok(options)
+}
+
+impl SlurmSettings {
+    pub(super) fn read(top: &Table) -> Checked<Self> {
+        let Some(table) = top.get("slurm").map(Value::table).transpose()? else {
+            return Ok(Self::default());
+        };
+        let mut refuse = |template: &Template| {
+            Err(Mistake::new("`[slurm]` takes no expressions", "write the value itself")
+                .at(template.span()))
+        };
+        let reader = &mut Reader::new(&mut refuse);
+        let mut steps = BTreeMap::new();
+        for (name, step) in
+            table.get("step").map(Value::table).transpose()?.map_or(&[][..], Table::entries)
+        {
+            let (options, is_local) = (
+                options(step.table()?, STEP_KEYS, reader)?,
+                reader.flag(step.table()?.get("local"))?,
+            );
+            steps.insert(name.text.clone(), StepPlacement { options, is_local });
+        }
+        let is_absolute = |path: &str| path.starts_with('/').then(|| path.to_owned());
+        let is_gentle =
+            |text: &str| units::duration(text).filter(|pause| (1..=120).contains(&pause.as_secs()));
+        Ok(Self {
+            general: options(table, KEYS, reader)?,
+            gpu: table
+                .get("gpu")
+                .map(|gpu| options(gpu.table()?, &[], reader))
+                .transpose()?
+                .unwrap_or_default(),
+            steps,
+            mlb: reader.text(table.get("mlb"))?.map(|path| path.text),
+            store: reader.parsed(
+                table.get("store"),
+                "an absolute path",
+                "\"/scratch/mlb-%u\"",
+                is_absolute,
+            )?,
+            poll: reader.parsed(
+                table.get("poll"),
+                "a duration from 1s to 2m",
+                "\"30s\"",
+                is_gentle,
+            )?,
+        })
+    }
+
+    /// Where both say something, `other` wins.
+    pub fn with(mut self, other: &Self) -> Self {
+        self.general.extend_from_slice(&other.general);
+        self.gpu.extend_from_slice(&other.gpu);
+        for (name, theirs) in &other.steps {
+            let step = self.steps.entry(name.clone()).or_default();
+            step.options.extend_from_slice(&theirs.options);
+            step.is_local = theirs.is_local.or(step.is_local);
+        }
+        Self {
+            mlb: other.mlb.clone().or(self.mlb),
+            store: other.store.clone().or(self.store),
+            poll: other.poll.or(self.poll),
+            ..self
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Letters between a driver and its jobs on a cluster, which share nothing but a remote.
+
+use super::backend::{Backend, MAX_RECORD};
+use super::{Permission, Remote, layout};
+use crate::Result;
+
+fn object(name: &str) -> String {
+    format!("{}/{name}", layout::LETTERS)
+}
+
+impl Remote {
+    /// With its credentials, for another machine.
+    pub fn address(&self) -> String {
+        self.backend.link.address.whole()
+    }
+
+    /// A new handle, which has not given the remote up.
+    pub fn renewed(&self) -> Self {
+        let backend =
+            Backend::new(self.backend.link.renewed(), self.permission == Permission::Push);
+        let (condemned, used, hints) = Default::default();
+        Self { backend, permission: self.permission, condemned, used, hints }
+    }
+
+    /// The name is `FOLDER/DIGEST.ENDING`.
+    pub fn post(&self, name: &str, bytes: Vec<u8>) -> Result<()> {
+        self.backend.put(&object(name), bytes)
+    }
+
+    pub fn letter(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        Ok(self.backend.get(&object(name), MAX_RECORD)?.map(Vec::from))
+    }
+
+    pub fn letters_in(&self, folder: &str) -> Result<Vec<String>> {
+        let listed = self.backend.list(&object(folder))?;
+        Ok(listed
+            .iter()
+            .filter_map(|letter| Some(letter.name.strip_prefix(&object(""))?.to_owned()))
+            .collect())
+    }
+
+    pub fn discard_letters(&self, names: &[String]) -> Result<()> {
+        self.backend.delete(&names.iter().map(|name| object(name)).collect::<Vec<_>>())
+    }
+}
