@@ -102,14 +102,8 @@ impl Project {
         self.remotes.iter().map(Remote::traffic).chain(letters).sum()
     }
 
-    pub(crate) fn go_offline(&mut self) -> Result<(), Problem> {
-        if self.cluster.is_some() {
-            return Err(Problem::in_call(
-                "a cluster cannot be used offline; drop --offline or --executor",
-            ));
-        }
+    pub(crate) fn go_offline(&mut self) {
         self.remotes.retain(|remote| remote.folder().is_some());
-        Ok(())
     }
 
     pub(crate) fn realise(

@@ -2,10 +2,11 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
 
 use crate::Fetcher;
 use crate::error::Result;
@@ -41,6 +42,14 @@ pub(crate) fn input(bytes: &[u8]) -> io::Result<Stdio> {
     Ok(file.into())
 }
 
+/// A tool that outlived a killed mlb would go on writing where the next one works.
+#[allow(unsafe_code)]
+fn tie_to_this_thread(command: &mut Command) {
+    let tie = || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?);
+    // SAFETY: the closure only makes one system call.
+    unsafe { command.pre_exec(tie) };
+}
+
 fn contents(mut file: File) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     file.rewind()?;
@@ -63,6 +72,7 @@ impl Fetcher<'_> {
     /// Output goes to files and not to pipes, which a credential daemon would keep open.
     pub(crate) fn run_into(&self, command: &mut Command, stdout: File) -> Result<Answer> {
         let stderr = tempfile::tempfile()?;
+        tie_to_this_thread(command);
         let mut child =
             command.stdout(stdout).stderr(stderr.try_clone()?).spawn().map_err(|error| {
                 crate::Error::new(

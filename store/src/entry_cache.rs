@@ -163,6 +163,7 @@ impl<'a> EntryCache<'a> {
             fill(&mut file)?;
             let size = file.stream_position()?;
             file.write_all(&content::hash_open(&file, size)?.id.0)?;
+            crate::crash_point("cache entry written");
             fsutil::with_parent(path, || fs::rename(&temporary, path))?;
             self.growth.fetch_add(size, Ordering::Relaxed);
             Ok(size)

@@ -42,7 +42,7 @@ pub(super) fn job(args: &Args, call: &Job) -> Result<(), Problem> {
     };
     let remotes: Vec<_> = ticket.remotes.iter().map(open).collect::<Result<_, _>>()?;
     let mut host = settings.host();
-    host.secret_files.extend(ticket.secret_files.iter().filter(|file| file.is_file()).cloned());
+    host.secret_files.extend(ticket.secret_files.iter().filter(|file| file.exists()).cloned());
     let job = ClusterJob {
         ticket: &ticket,
         node: &call.node,

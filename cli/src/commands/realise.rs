@@ -5,7 +5,7 @@ use std::time::Instant;
 use mlb_core::{Given, Mode, Options, Report, Request, Status, StepReport};
 use mlb_store::{Cancel, OutputFolder, Remote};
 
-use crate::args::{Args, Building, LockPolicy, Realise, RecipeArgs, Targets};
+use crate::args::{Args, Building, Executor, LockPolicy, Realise, RecipeArgs, Targets};
 use crate::json::{Reply, Tier};
 use crate::problem::Problem;
 use crate::progress::Progress;
@@ -15,6 +15,7 @@ use crate::signals::Interruption;
 use crate::{ci, progress, report, terminal};
 
 pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<(), Problem> {
+    check_offline(&call.policy, &call.targets.recipe)?;
     let writes = if call.dry_run { Writes::None } else { writes(&call.building) };
     let update = Some(call.update.clone()).filter(|names| !names.is_empty());
     let mut given = Given::default();
@@ -24,7 +25,7 @@ pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<
     let request = Request { update, given, locked: call.policy.locked, ..call.targets.request() };
     let mut project = Project::open(args, &call.targets.recipe, &request, writes)?;
     if call.policy.offline {
-        project.go_offline()?;
+        project.go_offline();
     }
     let mut copy = None;
     if let Some(folder) = &call.output {
@@ -70,6 +71,15 @@ pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<
     delivered.and(written.map_err(Problem::from))
 }
 
+fn check_offline(policy: &LockPolicy, recipe: &RecipeArgs) -> Result<(), Problem> {
+    if policy.offline && recipe.executor != Executor::Local {
+        return Err(Problem::in_call(
+            "a cluster cannot be used offline; drop --offline or --executor",
+        ));
+    }
+    Ok(())
+}
+
 fn deliver(
     args: &Args,
     call: &Realise,
@@ -108,10 +118,11 @@ pub(super) fn lock(
     recipe: &RecipeArgs,
     reply: &mut Reply,
 ) -> Result<(), Problem> {
+    check_offline(policy, recipe)?;
     let request = Request { all_sources: true, update, locked: policy.locked, ..recipe.request() };
     let mut project = Project::open(args, recipe, &request, Writes::Configured)?;
     if policy.offline {
-        project.go_offline()?;
+        project.go_offline();
     }
     let (report, verdict) =
         run(&project, &Options { offline: policy.offline, ..Options::new(Mode::Lock) }, reply)?;

@@ -22,6 +22,10 @@ for n in 1 2 3; do printf "%4000000s" $n | cat /mlb/blob/blob - | tr 0-9 $n-90-$
 [step.layer]
 extends = "big"
 run = 'echo more >> $out/f; rm $out/d/[23]'
+[step.cached]
+caches = ["bazel", "folder"]
+run = '''echo kept > /mlb/.cache/folder/f
+curl -sSf -T /mlb/.cache/folder/f $(grep -o 'http:[^ ]*' <<< $MLB_BAZEL_FLAGS)/ac/$(printf %064d 1); echo made > $out/f'''
 [step.fails]
 cache = false
 run = 'echo half > $out/f; false'
@@ -44,7 +48,9 @@ fn scenarios() -> Vec<Scenario> {
         ),
         scenario("$MLB realise layer", "cache push layer --remote ../remote"),
         scenario("PUSHED; rm -r ../store", "cache pull layer --remote ../remote"),
-        scenario("$MLB realise layer", "cache gc --max-size 0"),
+        scenario("", "realise cached --push --remote ../remote"),
+        scenario("$MLB realise layer", "export layer --to oci:../exported"),
+        scenario("$MLB realise layer cached", "cache gc --max-size 0"),
         scenario(
             "PUSHED; $MLB cache evict big --remote ../remote",
             "cache gc --grace 0s --remote ../remote",
@@ -76,7 +82,7 @@ impl Stage {
     }
 
     fn reset(&self) {
-        self.world.sh("cd ..; chmod -Rf u+rwX store || true; rm -rf project store remote copy; tar xf before.tar");
+        self.world.sh("cd ..; chmod -Rf u+rwX store || true; rm -rf project store remote copy exported; tar xf before.tar");
     }
 
     fn check_recovery(&mut self, what: &str) {
@@ -103,6 +109,12 @@ impl Stage {
         assert!(copy == self.expected, "{what}");
         let pulled = run("realise layer --json --no-build --store ../cold --remote ../remote");
         assert!(describe(&pulled.path("layer")) == self.expected, "{what}");
+        if self.call.contains("cached") {
+            assert_eq!(run(&format!("{} --rebuild --json", self.call)).file("cached", "f"), "made");
+        } else if self.call.starts_with("export") {
+            run(self.call);
+            assert_eq!(world.sh("find ../exported -name '.mlb*' -size +0"), "", "{what}");
+        }
         run("cache gc");
         run("cache verify");
 
@@ -118,6 +130,7 @@ impl Stage {
             run("cache gc --remote ../remote");
             assert_eq!(world.sh("find ../remote -name '*#*'"), "", "{what}");
         }
+        // Those in a sandbox end with its processes.
         let mounts = fs::read_to_string("/proc/self/mountinfo").unwrap();
         assert!(!mounts.contains(world.path("../store").to_str().unwrap()), "{mounts}");
     }
@@ -192,7 +205,7 @@ fn at_random_moments() {
         let (mut dice, mut kills, started) = (Dice::new(number), 0, Instant::now());
         stage.world.mlb(stage.call);
         let mut duration = started.elapsed();
-        while kills < effort(2, 167) {
+        while kills < effort(2, 125) {
             stage.reset();
             let (mut mlb, moment) =
                 (stage.world.start(stage.call), duration * dice.below(1100) as u32 / 1000);

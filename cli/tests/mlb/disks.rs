@@ -4,6 +4,7 @@ use std::fs;
 
 use mlb_testkit::{Dice, effort, tell};
 
+use crate::servers::{Web, serve};
 use crate::support::{Contents, Run, World, describe, has};
 
 const RECIPE: &str = "[source.code]\npath = 'src'\n\
@@ -192,7 +193,9 @@ fn a_changed_file_anywhere_in_the_store_is_never_used() {
             std::thread::sleep(std::time::Duration::from_millis(20));
             fs::write(&file, bytes).unwrap();
             fs::File::open(&file).unwrap().set_modified(time).unwrap();
-            assert!(describe(&world.realise("b --rebuild").path("b")) == expected, "{file:?}");
+            for call in ["b", "b --rebuild"] {
+                assert!(describe(&world.realise(call).path("b")) == expected, "{file:?}");
+            }
         }
     }
 }
@@ -213,4 +216,31 @@ fn linking_a_large_tree_again_hides_no_edit() {
     for run in [run, world.realise("b"), world.realise("b -p n=2")] {
         assert!(fs::read(run.path("b").join("f")).unwrap() == vec![0; 20 << 20]);
     }
+}
+
+#[test]
+fn an_edit_during_a_download_is_not_sealed_in() {
+    let mut world = World::new(
+        "[step.a]\nrun = 'truncate -s 20M $out/f'\n[step.b]\nextends = 'a'\nrun = 'seq 99999 > $out/n'\n",
+    );
+    world.realise("--push --remote ../remote");
+    let file = world.use_store("second").realise("a --remote ../remote").path("a").join("f");
+    let folder = world.path("../remote");
+    let web = Web::new(move |request| {
+        if request.path.contains("/packs/") {
+            std::thread::sleep(std::time::Duration::from_millis(150));
+            let mut file = fs::OpenOptions::new().write(true).open(&file).unwrap();
+            let time = file.metadata().unwrap().modified().unwrap();
+            std::io::Write::write_all(&mut file, b"edit").unwrap();
+            file.set_modified(time).unwrap();
+        }
+        serve(&folder, request)
+    });
+    world.mlb(&format!("realise b --remote {}", web.url)).exits(1).says("changed");
+    let run = world.realise("a b");
+    assert!(
+        ["a", "b"]
+            .iter()
+            .all(|step| fs::read(run.path(step).join("f")).unwrap() == vec![0; 20 << 20])
+    );
 }

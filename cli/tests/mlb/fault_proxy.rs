@@ -95,6 +95,8 @@ struct Proxy {
     server: String,
     dice: Mutex<Dice>,
     injected: Mutex<BTreeMap<Fault, usize>>,
+    /// By their folders.
+    lost: Mutex<BTreeMap<String, usize>>,
 }
 
 impl Proxy {
@@ -162,6 +164,9 @@ impl Proxy {
                 let mut deletion = request.clone();
                 deletion.head[0] = format!("DELETE {}", request.head[0].split_once(' ').unwrap().1);
                 deletion.send(&self.server)?;
+                let kind =
+                    request.head[0].split("/v1/").nth(1).and_then(|rest| rest.split('/').next());
+                *self.lost.lock().unwrap().entry(kind.unwrap_or("marker").into()).or_default() += 1;
             }
             _ => {}
         }
@@ -217,7 +222,12 @@ fn no_fault_gives_a_wrong_output_or_a_hang() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     world.set("AWS_ENDPOINT_URL", format!("http://{}", listener.local_addr().unwrap()));
     let server = minio.url["http://".len()..].to_owned();
-    let proxy = Arc::new(Proxy { server, dice: Dice::new(0).into(), injected: Mutex::default() });
+    let proxy = Arc::new(Proxy {
+        server,
+        dice: Dice::new(0).into(),
+        injected: Mutex::default(),
+        lost: Mutex::default(),
+    });
     let relaying = proxy.clone();
     std::thread::spawn(move || {
         for (client, proxy) in listener.incoming().flatten().zip(std::iter::repeat(relaying)) {
@@ -267,6 +277,12 @@ fn no_fault_gives_a_wrong_output_or_a_hang() {
         (0..effort(8, 24)).for_each(|worker| _ = scope.spawn(move || work(worker)))
     });
     let (runs, hits) = (runs.into_inner().unwrap(), hits.into_inner().unwrap());
+    let lost = proxy.lost.lock().unwrap().clone();
+    tell(format_args!("lost objects: {lost:?}"));
+    let has_each = ["results", "manifests", "packs", "history", "gc"]
+        .iter()
+        .all(|kind| lost.contains_key(*kind));
+    assert!(!mlb_testkit::is_soak() || (hits > 0 && has_each));
     tell(format_args!(
         "{} faults in {runs} runs, with {hits} remote hits: {:?}",
         proxy.total(),

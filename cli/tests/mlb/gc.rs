@@ -97,6 +97,22 @@ fn a_remote_keeps_what_readers_use_and_deletes_only_after_the_grace_period() {
 }
 
 #[test]
+fn a_collector_goes_by_the_remotes_clock_and_not_by_its_own() {
+    let mut world = World::new(MEGABYTES);
+    let Some(minio) = crate::backends::with_s3(&mut world) else { return };
+    minio.make_bucket(&world, "open", &["s3:*"]);
+    world.env.retain(|name, _| !name.ends_with("_KEY") && !name.ends_with("_KEY_ID"));
+    if !crate::support::has(&["faketime"]) {
+        return;
+    }
+    world.realise("--push --remote s3://open");
+    for offset in ["+9h", "-9h"] {
+        let at = format!("FAKETIME_DONT_FAKE_MONOTONIC=1 faketime -f {offset} $MLB");
+        world.sh(&format!("{at} cache gc --max-age 1h --grace 0s --remote s3://open; {at} realise --no-build --store ../store{offset} --remote s3://open"));
+    }
+}
+
+#[test]
 fn a_mostly_dead_pack_is_rewritten() {
     let recipe = "[step.all]\nrun = 'head -c 4M /dev/urandom > $out/keep; head -c 20M /dev/urandom > $out/rest'\n\
                   [step.part]\ninputs = ['all']\nrun = 'cp /mlb/all/keep $out'\n";

@@ -117,6 +117,21 @@ fn a_relative_submodule_is_found_beside_its_parent() {
 }
 
 #[test]
+fn what_a_killed_git_leaves_in_a_mirror_is_swept() {
+    if !has(&["git"]) {
+        return;
+    }
+    let world = World::new("");
+    set_up(&world);
+    source(&world, "ref = 'v1'");
+    world.realise("");
+    world.sh("next=$(git -C ../app rev-parse main); cd ../store/upstream/git-*; mkdir -p refs/mlb; touch refs/mlb/$next.lock objects/pack/tmp_pack_x");
+    source(&world, "ref = 'main'");
+    assert_eq!(world.realise("").file("s", "f"), "two");
+    assert_eq!(world.sh("find ../store/upstream -name '*.lock' -o -name 'tmp_*'"), "");
+}
+
+#[test]
 fn a_kept_history_works_and_is_the_same_in_every_store() {
     if !has(&["git"]) {
         return;

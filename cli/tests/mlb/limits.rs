@@ -42,6 +42,11 @@ fn a_forged_manifest_is_a_miss() {
         (0..count)
             .flat_map(|n| [counted(format!("{n:07}").as_bytes()), vec![3, 0, 0, 0, 0, 0]].concat())
     };
+    let chains = |count: usize| {
+        (0..count).flat_map(|n| {
+            [counted(format!("{n:07}").as_bytes()), vec![0], nested(1, 99), folder(0)].concat()
+        })
+    };
     let compressed = |listing: &[Vec<u8>]| zstd::bulk::compress(&listing.concat(), 1).unwrap();
     let mut endless = zstd::Encoder::new(Vec::new(), 1).unwrap();
     endless.set_pledged_src_size(Some(600 << 20)).unwrap();
@@ -53,6 +58,7 @@ fn a_forged_manifest_is_a_miss() {
             compressed(&[folder(0), vec![0, 0], number(100 << 20), vec![0; 100 << 20]]),
             "5,000,000 entries",
         ),
+        (compressed(&[folder(6000), chains(6000).collect()]), "a folder counted as 10"),
         (compressed(&[nested(1, 100_000), folder(0)]), "too deeply"),
         (compressed(&[nested(255, 17), folder(0)]), "4,095 bytes"),
         (
@@ -79,7 +85,15 @@ fn a_forged_manifest_is_a_miss() {
 fn an_archive_is_refused_before_it_fills_memory_or_the_disk() {
     type Fill =
         fn(&mut tar::Builder<zstd::Encoder<'static, Vec<u8>>>, tar::Header) -> io::Result<()>;
-    let cases: [(Fill, &str); 4] = [
+    let cases: [(Fill, &str); 5] = [
+        (
+            |tar, mut header| {
+                (0..12_000).try_for_each(|n| {
+                    tar.append_data(&mut header, format!("{n}/{}f", "d/".repeat(40)), io::empty())
+                })
+            },
+            "a folder counted as 10",
+        ),
         (
             |tar, mut header| {
                 header.set_size(257 << 30);

@@ -59,8 +59,8 @@ fn no_key_is_built_twice_at_once_and_all_that_is_kept_is_whole() {
     let builds = watch(&mut world);
     world.sh("mkdir ../remote");
     let ((processes, stores), seconds) = effort(((6, 4), 6), ((32, 16), 600));
-    let (end, runs, collections) =
-        (Instant::now() + Duration::from_secs(seconds), AtomicUsize::new(0), AtomicUsize::new(0));
+    let removed = [AtomicUsize::new(0), AtomicUsize::new(0)];
+    let (end, runs) = (Instant::now() + Duration::from_secs(seconds), AtomicUsize::new(0));
     let mlb = |store: usize, call: &str| {
         let script =
             format!("STORE={store} timeout -s KILL 600 $MLB {call} --json --store ../store{store}");
@@ -78,27 +78,35 @@ fn no_key_is_built_twice_at_once_and_all_that_is_kept_is_whole() {
             runs.fetch_add(1, SeqCst);
         }
     };
-    let collect = |call: &str, stores: usize| {
+    let collect = |call: &str, stores: usize, removed: &AtomicUsize| {
         let mut dice = Dice::new(stores);
         while Instant::now() < end {
-            mlb(if dice.one_in(2) { 0 } else { dice.below(stores) }, call);
-            collections.fetch_add(1, SeqCst);
+            let run = mlb(if dice.one_in(2) { 0 } else { dice.below(stores) }, call);
+            removed.fetch_add(
+                run.json()["tiers"][0]["results_removed"].as_u64().unwrap() as usize,
+                SeqCst,
+            );
         }
     };
     std::thread::scope(|scope| {
         let workers = std::iter::repeat_n(0, processes).chain(1..stores).enumerate();
         workers.for_each(|(worker, store)| _ = scope.spawn(move || build(worker, store)));
-        scope.spawn(|| collect("cache gc --max-size 1M", stores));
-        scope.spawn(|| collect("cache gc --max-size 800K --grace 0s --remote ../remote", 1));
+        scope.spawn(|| collect("cache gc --max-size 1M", stores, &removed[0]));
+        scope.spawn(|| {
+            collect("cache gc --max-size 800K --grace 0s --remote ../remote", 1, &removed[1])
+        });
     });
 
+    // A quick run on a busy machine may be over before there is anything to collect.
+    assert!(!mlb_testkit::is_soak() || removed.iter().all(|removed| removed.load(SeqCst) > 0));
     (0..stores).for_each(|store| _ = mlb(store, "cache verify"));
+    // This reads every chunk of every result, also of those that no key of today leads to.
     let kept = mlb(stores, "cache verify --remote ../remote").json()["tiers"][0]["results"].clone();
     let all = (0..VERSIONS).map(|n| n.to_string()).collect::<Vec<_>>().join(",");
     let pulled = mlb(stores, &format!("cache pull --matrix n={all} --remote ../remote"))
         .never_says("warning");
     assert!(pulled.steps().iter().any(|step| step["status"] == "remote"));
     tell(format_args!(
-        "{runs:?} runs, {builds:?} builds and {collections:?} collections; {kept} results kept"
+        "{runs:?} runs, {builds:?} builds; the collectors removed {removed:?} results; {kept} results kept"
     ));
 }

@@ -140,7 +140,7 @@ network = true
 pass_env = ["THERE"]
 run = '''
 cat $THERE/visible > $out/seen
-cat $THERE/key $THERE/.aws/credentials /mlb/code/* /proc/*/environ /proc/*/cmdline /proc/*/root/$THERE/key >> $out/seen || true
+cat $THERE/key $THERE/.aws/* /mlb/code/* /proc/*/environ /proc/*/cmdline /proc/*/root/$THERE/key >> $out/seen || true
 umount $THERE/key || unshare -rm sh -c "umount -l $THERE/key; cat $THERE/key" >> $out/seen || true
 for store in $THERE/.cache/mlb /mlb/.cache/around/mlb; do
   touch $store/planted || true
@@ -151,7 +151,7 @@ done
     as_each_user(recipe, |world| {
         let home = world.path("../home");
         let public = world.sh(
-            "echo shown > ~/visible; mkdir ~/.aws; echo aws-in-a-file > ~/.aws/credentials; echo google-in-a-file > google.json; $MLB key generate ~/key",
+            "echo shown > ~/visible; mkdir ~/.aws; echo aws-in-a-file | tee ~/.aws/token > ~/.aws/credentials; echo google-in-a-file > google.json; $MLB key generate ~/key",
         );
         world.set("THERE", &home).set("MLB_STORE", home.join(".cache/mlb"));
         world.set("MLB_SIGNING_KEY", home.join("key")).set("MLB_TRUSTED_KEYS", public.trim());
@@ -164,6 +164,8 @@ done
             assert!(!seen.contains(secret), "{seen}");
         }
         assert!(!home.join(".cache/mlb/planted").exists());
+        world.edit("mlb.toml", "~/.cache", "~/.cache/mlb/results");
+        world.mlb("realise --rebuild").exits(1).says("which no step may change");
         world.mlb("cache verify").exits(0);
     });
 }

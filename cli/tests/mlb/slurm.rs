@@ -246,6 +246,25 @@ fn images_and_effects_run_on_nodes_and_mistakes_are_named() {
     assert_eq!(world.realise(&format!("test {ON_SLURM}")).file("test", "f"), "made here");
     world.use_store("laptop").realise("image --no-build --remote ../remote");
 
+    let recipe = world.read("mlb.toml");
+    world.write("mlb.toml", format!("{recipe}[probe]\nword = 'cat f || echo default'\n[step.word]\nenv = {{ W = '${{{{ probe.word }}}}' }}\nrun = 'echo $W > $out/f'\n"));
+    world.mlb(&format!("realise word {ON_SLURM}")).exits(2).says("local_probes");
+    world.write("mlb.toml", world.read("mlb.toml") + "[slurm]\nlocal_probes = ['word']\n");
+    assert_eq!(world.realise(&format!("word {ON_SLURM}")).file("word", "f"), "here");
+    world.write(
+        "mlb.toml",
+        format!("{recipe}[step.bad]\nrun = 'false'\n[step.late]\nrun = 'true'\n"),
+    );
+    world.write_script(
+        "../driver/bin/sbatch",
+        "case \"$*\" in *mlb-late*) set -- --hold \"$@\" ;; esac; exec /usr/bin/sbatch \"$@\"",
+    );
+    world
+        .mlb(&format!("realise bad late --json {ON_SLURM}"))
+        .exits(1)
+        .has("bad=failed late=skipped");
+    world.write("mlb.toml", recipe);
+
     world.mlb("realise --executor slurm").exits(2).says("jobs need a remote");
     let (recipe, call) = (world.read("mlb.toml"), format!("realise test {ON_SLURM}"));
     for (settings, said) in [

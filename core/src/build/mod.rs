@@ -361,7 +361,16 @@ impl Job<'_> {
             None => self.request_on_host(floor, given, &caches)?,
         };
         if self.confinement == Confinement::Namespaces {
-            request.cover(&self.host.secret_files, self.store.root());
+            // A remote's folder may be a dead mount, so it is looked at only where that matters.
+            let folders = self
+                .remotes
+                .iter()
+                .filter(|_| request.shares_a_folder())
+                .filter_map(|remote| remote.folder()?.canonicalize().ok());
+            request.cover(
+                &self.host.secret_files,
+                &Vec::from_iter(folders.chain([self.store.root().into()])),
+            )?;
         }
         Ok(Request {
             kept: lent.kept(),

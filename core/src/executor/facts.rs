@@ -27,6 +27,7 @@ pub(crate) struct Facts {
     pub(crate) os: String,
     pub(crate) cpu: String,
     pub(crate) has_one_id: bool,
+    pub(crate) sees_project: bool,
     pub(crate) gpu: Option<(String, String)>,
     pub(crate) probes: BTreeMap<String, Result<String, String>>,
     pub(crate) toolbox: Toolbox,
@@ -40,7 +41,8 @@ impl Facts {
         let Questions { project, probes, tools, has_gpus } = questions;
         // A node need not see the checkout.
         let nowhere = tempfile::tempdir()?;
-        let folder = if project.is_dir() { project } else { nowhere.path() };
+        let sees_project = project.read_dir().is_ok_and(|mut entries| entries.next().is_some());
+        let folder = if sees_project { project } else { nowhere.path() };
         let toolbox = Toolbox::examine(tools.iter().map(String::as_str), host, folder);
         let gpus =
             if *has_gpus { Gpus::examine(host).map_err(Failure::new)? } else { Gpus::default() };
@@ -57,6 +59,7 @@ impl Facts {
             arch: machine::ARCH.into(),
             os: machine::OS_RELEASE.clone(),
             cpu: machine::cpu(),
+            sees_project,
             has_one_id: Ids::examine(host) == Ids::One,
             gpu: (gpus.count() > 0).then(|| (model.into(), driver.into())),
             probes: probes

@@ -97,7 +97,7 @@ impl Mailbox {
         serde_json::from_slice(text).map_err(other)
     }
 
-    /// Those of all the run's jobs, in one request.
+    /// Those of all the run's jobs.
     pub(crate) fn list(&self) -> Result<HashSet<String>, Failure> {
         let folder = format!("{:.16}", self.run);
         Ok(self.with_remote(|remote| remote.letters_in(&folder))?.into_iter().collect())

@@ -28,6 +28,10 @@ pub(crate) trait Executor: Send + Sync {
     /// What keys must say of a pool's nodes.
     fn survey(&self, pool: &Pool, questions: &Questions, host: &Host) -> Result<Facts, Failure>;
     fn build(&self, context: &Context, task: Task) -> Attempt;
+    /// Whether a probe runs on this machine, wherever its steps do.
+    fn is_local_probe(&self, name: &str) -> bool;
+    /// A step has failed. Those that have not begun end as cancelled.
+    fn wind_down(&self);
 }
 
 pub(crate) struct Local;
@@ -44,4 +48,10 @@ impl Executor for Local {
     fn build(&self, context: &Context, task: Task) -> Attempt {
         context.build(task)
     }
+
+    fn is_local_probe(&self, _: &str) -> bool {
+        true
+    }
+
+    fn wind_down(&self) {}
 }

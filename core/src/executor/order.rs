@@ -93,6 +93,12 @@ pub(crate) enum Verdict {
     Lost(String),
 }
 
+impl Verdict {
+    pub(crate) fn is_success(&self) -> bool {
+        matches!(self, Self::Surveyed(_) | Self::Delivered(_))
+    }
+}
+
 /// The result's tree is on the remote.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Delivery {
@@ -120,7 +126,7 @@ pub(crate) fn with_retries(
         match attempt()? {
             Verdict::Lost(why) if retries == RETRIES => {
                 return Err(Failure::new(format!(
-                    "{why}, as did {RETRIES} jobs before it; run it again"
+                    "{why}, after {RETRIES} retries; see to that, and run it again"
                 )));
             }
             Verdict::Lost(why) => {

@@ -451,6 +451,7 @@ impl<'a> Unfolder<'a, '_, '_> {
             is_keyed_by_cpu: false,
             salt,
             part: Some(part),
+            used: Default::default(),
         };
         let mut draft = Draft::part_of(self.name, &label, self.values, Work::Step(Box::new(step)));
         draft.name =

@@ -36,6 +36,7 @@ use crate::mistake::{Checked, Mistake};
 use crate::recipe::Recipe;
 use crate::recipe::sharing::Sharing;
 use crate::recipe::step::StepSpec;
+use crate::recipe::template::Variable;
 
 /// A position in [`Plan::nodes`].
 pub(crate) type NodeId = usize;
@@ -74,6 +75,9 @@ pub(crate) struct Step {
     /// Without one, it runs on this machine.
     #[serde(skip)]
     pub(crate) pool: Option<Pool>,
+    /// The params and host facts in its definition.
+    #[serde(skip)]
+    pub(crate) used: BTreeSet<Variable>,
 }
 
 impl Step {
@@ -312,8 +316,11 @@ impl Plan {
             Some((node, node.step().filter(|step| step.spec.promise.is_none())?))
         }) {
             let facts = step.pool.as_ref().map(|pool| &sites[pool].facts);
-            let (toolbox, place) =
-                facts.map_or((&toolbox, ""), |facts| (&facts.toolbox, " on the nodes"));
+            let (toolbox, place) = match facts {
+                None => (&toolbox, ""),
+                Some(facts) if facts.sees_project => (&facts.toolbox, " on the nodes"),
+                Some(facts) => (&facts.toolbox, " on the nodes, which do not see the checkout"),
+            };
             step.spec.tools.iter().try_for_each(|tool| toolbox.require(tool, place))?;
             if step.spec.gpus > 0 && facts.is_some_and(|facts| facts.gpu.is_none()) {
                 let message = format!(

@@ -67,6 +67,7 @@ fn combinations<'a>(
 pub(super) struct Values {
     pub(super) params: BTreeMap<String, String>,
     is_fixed: bool,
+    used: BTreeSet<Variable>,
 }
 
 /// A node, without what follows from its dependencies.
@@ -285,7 +286,11 @@ impl<'a> Planner<'a> {
         let mut ids: HashMap<&str, NodeId> = HashMap::new();
         for (position, spec, (used, params)) in needed {
             let name = &recipe.definitions[position].name;
-            let values = Values { is_fixed: used.is_empty() && params.is_empty(), params };
+            let values = Values {
+                is_fixed: used.is_empty() && params.is_empty(),
+                params,
+                used: used.clone(),
+            };
             let work = match spec {
                 Spec::Source(spec) => self.source(*spec, &ids)?,
                 Spec::Step(mut spec) => match spec.dockerfile.take() {
@@ -316,8 +321,18 @@ impl<'a> Planner<'a> {
     }
 
     pub(super) fn add_node(&mut self, scope: &Scope, draft: Draft) -> NodeId {
-        let Draft { name, definition, label, values: Values { mut params, mut is_fixed }, work } =
-            draft;
+        let Draft {
+            name,
+            definition,
+            label,
+            values: Values { mut params, mut is_fixed, used },
+            mut work,
+        } = draft;
+        if let Work::Step(step) = &mut work
+            && step.runs_a_command()
+        {
+            step.used = used;
+        }
         for dependency in work.dependencies().map(|id| &self.nodes[id]) {
             for (param, value) in &dependency.params {
                 if params.insert(param.clone(), value.clone()).is_some_and(|own| {
@@ -454,6 +469,7 @@ impl<'a> Planner<'a> {
             salt,
             part: None,
             pool,
+            used: BTreeSet::new(),
         })))
     }
 }

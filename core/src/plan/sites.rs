@@ -12,9 +12,8 @@ use crate::recipe::{Recipe, Spec};
 
 pub(crate) struct Site {
     pub(crate) facts: Facts,
-    /// The probes that the plan rests on, each with its script.
-    pub(crate) used_probes: BTreeMap<String, String>,
-    pub(crate) is_cpu_used: bool,
+    /// Those that it was asked, each with its script.
+    pub(crate) probes: BTreeMap<String, String>,
 }
 
 /// Shared by all entries of a matrix, so that a probe runs once on each site.
@@ -23,25 +22,46 @@ pub(super) struct Sites<'a> {
     pub(super) executor: &'a dyn Executor,
     host: &'a Host,
     own_answers: RefCell<BTreeMap<String, Result<String, String>>>,
+    /// The probes that were found not to need the checkout.
+    checked: RefCell<BTreeSet<String>>,
     pools: RefCell<BTreeMap<Pool, Site>>,
 }
 
 impl<'a> Sites<'a> {
     pub(super) fn new(recipe: &'a Recipe, host: &'a Host, executor: &'a dyn Executor) -> Self {
-        Self { recipe, executor, host, own_answers: RefCell::default(), pools: RefCell::default() }
+        Self {
+            recipe,
+            executor,
+            host,
+            own_answers: RefCell::default(),
+            checked: RefCell::default(),
+            pools: RefCell::default(),
+        }
     }
 
     pub(super) fn probe(&self, name: &str, pool: Option<&Pool>) -> Checked<String> {
         let script = &self.recipe.probes[name];
-        let answer = match pool {
-            None => {
-                let run = || probe::run(&script.text, &self.recipe.folder, self.host);
-                self.own_answers.borrow_mut().entry(name.into()).or_insert_with(run).clone()
+        let own = || {
+            let run = || probe::run(&script.text, &self.recipe.folder, self.host);
+            self.own_answers.borrow_mut().entry(name.into()).or_insert_with(run).clone()
+        };
+        let answer = match pool.filter(|_| !self.executor.is_local_probe(name)) {
+            None => own(),
+            Some(pool) => {
+                let (answer, sees_project) = self.with_site(pool, |site| {
+                    (site.facts.probes[name].clone(), site.facts.sees_project)
+                })?;
+                if !sees_project
+                    && self.checked.borrow_mut().insert(name.into())
+                    && own().ok() != self.answer_elsewhere(&script.text)
+                {
+                    return Err(script.mistake(
+format!("the probe `{name}` depends on the checkout, which the nodes do not see, or on the time"),
+format!("run it on the driver, with local_probes = [\"{name}\"] under [slurm]"),
+));
+                }
+                answer.map_err(|what| format!("ran on a node, and {what}"))
             }
-            Some(pool) => self.with_site(pool, |site| {
-                site.used_probes.insert(name.into(), script.text.clone());
-                site.facts.probes[name].clone().map_err(|what| format!("ran on a node, and {what}"))
-            })?,
         };
         answer.map_err(|what| {
             script.mistake(
@@ -53,18 +73,24 @@ impl<'a> Sites<'a> {
 
     pub(super) fn cpu(&self, pool: Option<&Pool>) -> Checked<String> {
         let Some(pool) = pool else { return Ok(machine::cpu()) };
-        self.with_site(pool, |site| {
-            site.is_cpu_used = true;
-            site.facts.cpu.clone()
-        })
+        self.with_site(pool, |site| site.facts.cpu.clone())
+    }
+
+    /// On this machine, in an empty folder.
+    fn answer_elsewhere(&self, script: &str) -> Option<String> {
+        probe::run(script, tempfile::tempdir().ok()?.path(), self.host).ok()
     }
 
     /// A survey waits in a queue, so this one asks for all that may be needed later.
-    fn with_site<T>(&self, pool: &Pool, read: impl FnOnce(&mut Site) -> T) -> Checked<T> {
+    fn with_site<T>(&self, pool: &Pool, read: impl FnOnce(&Site) -> T) -> Checked<T> {
         let mut pools = self.pools.borrow_mut();
         if !pools.contains_key(pool) {
-            let probes =
-                self.recipe.probes.iter().map(|(name, script)| (name.clone(), script.text.clone()));
+            let probes = self
+                .recipe
+                .probes
+                .iter()
+                .filter(|(name, _)| !self.executor.is_local_probe(name))
+                .map(|(name, script)| (name.clone(), script.text.clone()));
             let mut questions = Questions {
                 project: self.recipe.folder.clone(),
                 probes: probes.collect(),
@@ -78,7 +104,7 @@ impl<'a> Sites<'a> {
             }
             pools.insert(pool.clone(), survey(self.executor, pool, &questions, self.host)?);
         }
-        Ok(read(pools.get_mut(pool).expect("it was just added")))
+        Ok(read(&pools[pool]))
     }
 
     /// Surveys, all at once, the pools of these nodes that have not yet been asked about these tools.
@@ -109,7 +135,7 @@ impl<'a> Sites<'a> {
         for (pool, mut site) in unknown.into_iter().zip(surveyed) {
             if let Some(first) = sites.remove(pool) {
                 (site.facts.probes, site.facts.cpu) = (first.facts.probes, first.facts.cpu);
-                (site.used_probes, site.is_cpu_used) = (first.used_probes, first.is_cpu_used);
+                site.probes = first.probes;
             }
             sites.insert(pool.clone(), site);
         }
@@ -135,5 +161,5 @@ fn survey(
             format!("the nodes are {}, and this machine is {}", facts.arch, machine::ARCH);
         return Err(Mistake::new(message, "run the driver on a machine like them"));
     }
-    Ok(Site { facts, used_probes: BTreeMap::new(), is_cpu_used: false })
+    Ok(Site { facts, probes: questions.probes.clone() })
 }

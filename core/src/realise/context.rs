@@ -43,6 +43,7 @@ pub(super) struct Troubles {
     warnings: BTreeSet<String>,
     pub(super) pull: BTreeSet<String>,
     pub(super) push: BTreeSet<String>,
+    pub(super) has_damage: bool,
 }
 
 #[derive(Clone, Default)]

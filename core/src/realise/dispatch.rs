@@ -13,6 +13,7 @@ use super::{Event, JobReport, Status, Task};
 use crate::executor::facts::Questions;
 use crate::executor::order::{self, BuildOrder, Delivery, Order, Progress, Verdict};
 use crate::plan::NodeId;
+use crate::recipe::template::Variable;
 use crate::{Failure, caches, derive};
 
 /// Submits one job, and waits for its end.
@@ -27,9 +28,11 @@ impl Context<'_> {
         let (node, resolved) = (&self.plan.nodes[task.id], task.resolved);
         let site = self.plan.site_of(task.step).expect("only steps in a pool are dispatched");
         let tools: Vec<_> = resolved.tools.iter().map(|tool| tool.declared.clone()).collect();
+        let (mut probes, asks_cpu) = (site.probes.clone(), task.step.used.contains(&Variable::Cpu));
+        probes.retain(|name, _| task.step.used.contains(&Variable::Probe(name.clone())));
         let questions = Questions {
             project: self.plan.project.clone(),
-            probes: site.used_probes.clone(),
+            probes,
             tools: tools.iter().cloned().collect(),
             has_gpus: task.step.spec.gpus > 0,
         };
@@ -38,13 +41,7 @@ impl Context<'_> {
         BuildOrder {
             name: node.name.clone(),
             label: node.label.clone(),
-            answers: derive::of_node(
-                &step,
-                &resolved.tools,
-                &site.facts,
-                &questions,
-                site.is_cpu_used,
-            ),
+            answers: derive::of_node(&step, &resolved.tools, &site.facts, &questions, asks_cpu),
             step,
             derivation: resolved.derivation.clone(),
             action: resolved.action.clone(),
@@ -52,7 +49,7 @@ impl Context<'_> {
             provenance: task.provenance.clone(),
             tools,
             questions,
-            asks_cpu: site.is_cpu_used,
+            asks_cpu,
             caches: self.plan.caches.clone(),
             confinement: self.options.confinement,
             may_reuse: task.may_reuse,
@@ -131,7 +128,7 @@ impl Context<'_> {
             build_seconds: result.build_millis as f64 / 1000.0,
             ..report
         });
-        // A node that had it in its store has printed nothing, and the remote has the real log.
+        // A job that found it on the remote has printed nothing, and the real log is there.
         if log.metadata()?.len() > 0 {
             self.store.keep_log(key, log.path())?
         } else {

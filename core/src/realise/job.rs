@@ -140,29 +140,34 @@ impl Context<'_> {
         {
             return Ok(self.delivery(&theirs));
         }
+        // The node's own result is not taken: it may have been removed from the remote on purpose, or
+        // have been built for a driver that is not trusted to sign.
         let inputs = task.materials.trees();
-        if !may_reuse || self.built_meanwhile(key)?.is_none() {
-            for &tree in &inputs {
-                let checkout = match self.store.checkout(tree)? {
-                    Presence::Whole(checkout) => Some(checkout),
-                    _ => self.pull(STEP, tree, None)?,
-                };
-                let Some(checkout) = checkout else {
-                    return Ok(Verdict::Lost("could not pull an input".into()));
-                };
-                task.checkouts.insert(tree, checkout);
-            }
-            let built = self.build(task);
-            for snapshot in std::mem::take(
-                &mut *self.unpushed_snapshots.lock().unwrap_or_else(PoisonError::into_inner),
-            ) {
-                self.push(STEP, &Upload::Snapshot(snapshot));
-            }
-            if built.is_err() && is_cached {
-                self.push(STEP, &Upload::LogOfFailure(key));
-            }
-            built?;
+        for &tree in &inputs {
+            let checkout = match self.store.checkout(tree)? {
+                Presence::Whole(checkout) => Some(checkout),
+                _ => self.pull(STEP, tree, None)?,
+            };
+            match checkout {
+                Some(checkout) => task.checkouts.insert(tree, checkout),
+                None if self.troubles().has_damage => {
+                    return Err(Failure::new(
+                        "an input is damaged on the remote; run `mlb cache verify --repair --remote URL`, and then this again",
+                    ));
+                }
+                None => return Ok(Verdict::Lost("could not pull an input".into())),
+            };
         }
+        let built = self.build(task);
+        for snapshot in std::mem::take(
+            &mut *self.unpushed_snapshots.lock().unwrap_or_else(PoisonError::into_inner),
+        ) {
+            self.push(STEP, &Upload::Snapshot(snapshot));
+        }
+        if built.is_err() && is_cached {
+            self.push(STEP, &Upload::LogOfFailure(key));
+        }
+        built?;
 
         let stored = || {
             self.store
@@ -191,15 +196,25 @@ impl Context<'_> {
         // The driver and the next jobs need the tree, even where its result is not pushed.
         if (!may_reuse || has_trouble)
             && let Some(remote) = self.remotes.iter().find(|remote| remote.is_writable())
-            && let Err(error) = remote.renewed().push_tree(
-                self.store,
-                tree,
-                &inputs,
-                &Meter::default(),
-                self.cancel,
-            )
+            && let Err(Failure { message, .. }) = persist(|| {
+                Ok(remote.renewed().push_tree(
+                    self.store,
+                    tree,
+                    &inputs,
+                    &Meter::default(),
+                    self.cancel,
+                )?)
+            })
         {
-            return Ok(Verdict::Lost(format!("could not push: {error}")));
+            // An effect that has happened is not repeated.
+            let unsent = Failure::new(format!(
+                "its script succeeded, but its output was not pushed: {message}"
+            ));
+            return if is_cached {
+                Ok(Verdict::Lost(format!("could not push: {message}")))
+            } else {
+                Err(unsent)
+            };
         }
         Ok(self.delivery(&result))
     }

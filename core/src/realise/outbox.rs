@@ -20,7 +20,7 @@ const GAP: &[u8] = b"\nmlb: some output is left out here\n";
 pub(super) fn persist<T>(attempt: impl Fn() -> Result<T, Failure>) -> Result<T, Failure> {
     for seconds in [1, 2, 4, 8, 16] {
         match attempt() {
-            Err(_) => std::thread::sleep(Duration::from_secs(seconds)),
+            Err(failure) if !failure.cancelled => std::thread::sleep(Duration::from_secs(seconds)),
             done => return done,
         }
     }
@@ -94,7 +94,7 @@ impl Outbox {
             let joined = verdict.and_then(|verdict| Ok((verdict, streaming.join()?)));
             joined.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         });
-        let has_succeeded = matches!(verdict, Verdict::Surveyed(_) | Verdict::Delivered(_));
+        let has_succeeded = verdict.is_success();
         for (number, news) in (first..)
             .zip(unsent.into_iter().chain([News { verdict: Some(verdict), ..self.take() }]))
         {

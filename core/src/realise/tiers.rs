@@ -33,6 +33,7 @@ impl Context<'_> {
     ) -> Result<Option<T>, Failure> {
         match answer {
             Err(error @ (Error::Unreachable { .. } | Error::Damaged { .. })) => {
+                self.troubles().has_damage |= matches!(error, Error::Damaged { .. });
                 self.note_pull_trouble(error.to_string());
                 Ok(None)
             }

@@ -184,6 +184,7 @@ impl Context<'_> {
             salt: None,
             part: None,
             pool: None,
+            used: Default::default(),
         };
         let mut materials = trees.materials(plan, &step)?;
         if let Some(own) = mlb_fetchers::ImageConfig::of(&trees.outputs[&id].own) {

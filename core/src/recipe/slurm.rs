@@ -10,7 +10,7 @@ use super::value::{Table, Value};
 use crate::mistake::{Checked, Mistake};
 
 pub(super) const PLACEMENT_KEYS: &[&str] = &["partition", "account", "constraint", "options"];
-pub(super) const KEYS: &[&str] = &["mlb", "store", "poll", "gpu", "step"];
+pub(super) const KEYS: &[&str] = &["mlb", "store", "poll", "local_probes", "gpu", "step"];
 pub(super) const STEP_KEYS: &[&str] = &["local"];
 
 #[derive(Clone, Debug, Default)]
@@ -25,6 +25,7 @@ pub struct SlurmSettings {
     pub(crate) general: Vec<String>,
     pub(crate) gpu: Vec<String>,
     pub(crate) steps: BTreeMap<String, StepPlacement>,
+    pub(crate) local_probes: Vec<String>,
     pub(crate) mlb: Option<String>,
     pub(crate) store: Option<String>,
     pub(crate) poll: Option<Duration>,
@@ -80,6 +81,11 @@ impl SlurmSettings {
                 .transpose()?
                 .unwrap_or_default(),
             steps,
+            local_probes: reader
+                .texts(table.get("local_probes"))?
+                .into_iter()
+                .map(|name| name.text)
+                .collect(),
             mlb: reader.text(table.get("mlb"))?.map(|path| path.text),
             store: reader.parsed(
                 table.get("store"),
@@ -100,6 +106,7 @@ impl SlurmSettings {
     pub fn with(mut self, other: &Self) -> Self {
         self.general.extend_from_slice(&other.general);
         self.gpu.extend_from_slice(&other.gpu);
+        self.local_probes.extend_from_slice(&other.local_probes);
         for (name, theirs) in &other.steps {
             let step = self.steps.entry(name.clone()).or_default();
             step.options.extend_from_slice(&theirs.options);

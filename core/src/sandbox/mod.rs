@@ -184,24 +184,33 @@ impl Request {
         all.filter(|path| path.parent() == Some(&self.scratch) && path.is_dir()).cloned().collect()
     }
 
-    /// Hides these files in every folder of the host's that is shown, and the store in those that can be changed.
-    pub(crate) fn cover(&mut self, files: &[PathBuf], store: &Path) {
+    /// Hides the `secrets` in every folder of the host's that is shown, and the `tiers` in those that can be changed.
+    pub(crate) fn cover(&mut self, secrets: &[PathBuf], tiers: &[PathBuf]) -> std::io::Result<()> {
         let mut covers = Vec::new();
         for mount in &self.mounts {
-            let (Source::Host(folder) | Source::Shared(folder)) = &mount.source else { continue };
-            let inside = |path: &Path| {
-                Some(
-                    mount.target.iter().chain(path.strip_prefix(folder).ok()?).collect::<PathBuf>(),
-                )
+            let (folder, tiers) = match &mount.source {
+                Source::Host(folder) => (folder, &[][..]),
+                Source::Shared(folder) => (folder, tiers),
+                _ => continue,
             };
-            covers.extend(
-                files.iter().filter_map(|file| inside(file)).map(|target| Mount::file(target, "")),
-            );
-            if matches!(mount.source, Source::Shared(_)) {
-                covers.extend(inside(store).map(Mount::empty));
+            if let Some(tier) = tiers.iter().find(|tier| folder.starts_with(tier)) {
+                return Err(std::io::Error::other(format!(
+                    "a cache's `path` lies in {}, which no step may change; name another folder",
+                    tier.display()
+                )));
+            }
+            for path in secrets.iter().chain(tiers) {
+                let Ok(inside) = path.strip_prefix(folder) else { continue };
+                let target: PathBuf = mount.target.iter().chain(inside).collect();
+                covers.push(if path.is_dir() {
+                    Mount::empty(target)
+                } else {
+                    Mount::file(target, "")
+                });
             }
         }
         self.mounts.extend(covers);
+        Ok(())
     }
 
     fn has_remains(&self) -> bool {
@@ -213,8 +222,11 @@ impl Request {
     }
 
     fn has_caches(&self) -> bool {
-        !self.kept.is_empty()
-            || self.mounts.iter().any(|mount| matches!(mount.source, Source::Shared(_)))
+        !self.kept.is_empty() || self.shares_a_folder()
+    }
+
+    pub(crate) fn shares_a_folder(&self) -> bool {
+        self.mounts.iter().any(|mount| matches!(mount.source, Source::Shared(_)))
     }
 
     /// It comes after the mounts, some of which may cover such a file.

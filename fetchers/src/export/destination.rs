@@ -52,8 +52,11 @@ impl Destination {
                 Err("a tag has only letters, digits and `-._:@+/`".into())
             }
             Self::Image(ImageAddress::Layout { folder, .. }) => {
-                let is_empty =
-                    || folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+                let is_empty = || {
+                    folder
+                        .read_dir()
+                        .is_ok_and(|entries| entries.flatten().all(|entry| is_unfinished(&entry)))
+                };
                 match !folder.exists() || folder.join(LAYOUT_MARKER).exists() || is_empty() {
                     true => Ok(destination),
                     false => {
@@ -80,6 +83,12 @@ impl Destination {
     }
 }
 
+const UNFINISHED: &str = ".mlb-export";
+
+fn is_unfinished(entry: &std::fs::DirEntry) -> bool {
+    entry.file_name().as_encoded_bytes().starts_with(UNFINISHED.as_bytes())
+}
+
 pub(super) fn replace<T>(
     path: &Path,
     write: impl FnOnce(&mut dyn Write) -> Result<T>,
@@ -87,14 +96,25 @@ pub(super) fn replace<T>(
     let path = mlb_store::resolve(path)?;
     let folder = path.parent().unwrap_or(&path);
     fs::create_dir_all(folder)?;
+    // A file that is being written has bytes only once it is locked.
+    for entry in folder.read_dir()?.flatten().filter(is_unfinished) {
+        let is_abandoned = |file: std::fs::File| {
+            file.metadata().is_ok_and(|found| found.len() > 0) && file.try_lock().is_ok()
+        };
+        if std::fs::File::open(entry.path()).is_ok_and(is_abandoned) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
     let mut builder = tempfile::Builder::new();
     let file = builder
-        .prefix(".mlb-export")
+        .prefix(UNFINISHED)
         .permissions(PermissionsExt::from_mode(0o666))
         .tempfile_in(folder)?;
+    let _ = file.as_file().lock();
     let mut out = BufWriter::with_capacity(256 << 10, file.as_file());
     let answer = write(&mut out)?;
     out.into_inner().map_err(io::Error::from)?.sync_all()?;
+    mlb_store::crash_point("export written");
     file.persist(&path).map_err(|failed| failed.error)?;
     Ok(answer)
 }

@@ -220,10 +220,7 @@ impl<'a> Mirror<'a> {
                 "--object-format=sha1",
             ]))?;
         }
-        // Nobody else is in here, so these were left by a git that was killed.
-        for lock in ["shallow.lock", "packed-refs.lock", "refs/mlb-fetched.lock"] {
-            let _ = fs::remove_file(mirror.folder.join(lock));
-        }
+        remove_leftovers(&mirror.folder);
         Ok(mirror)
     }
 
@@ -348,6 +345,22 @@ impl Drop for Mirror<'_> {
     fn drop(&mut self) {
         if !self.has_content() {
             let _ = fs::remove_dir_all(&self.folder);
+        }
+    }
+}
+
+/// Nobody else is in a mirror, so its locks and half-written files are those of a git that was killed.
+fn remove_leftovers(folder: &std::path::Path) {
+    for entry in folder.read_dir().into_iter().flatten().flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        // No ref may end in `.lock`, but one may begin like a temporary file.
+        if name.ends_with(".lock")
+            || (name.starts_with("tmp_")
+                && (folder.ends_with("objects") || folder.ends_with("objects/pack")))
+        {
+            let _ = mlb_store::remove_all(&entry.path());
+        } else if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            remove_leftovers(&entry.path());
         }
     }
 }

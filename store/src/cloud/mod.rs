@@ -38,7 +38,7 @@ impl Variables {
             .or_else(|| Some(PathBuf::from(self.get("HOME")?).join(in_home)))
     }
 
-    /// The canonical paths of the files that hold credentials for buckets.
+    /// The canonical paths of the files and folders that hold credentials for buckets.
     pub fn credential_files(&self) -> Vec<PathBuf> {
         let named = [
             "AWS_WEB_IDENTITY_TOKEN_FILE",
@@ -49,9 +49,14 @@ impl Variables {
             self.file("AWS_CONFIG_FILE", ".aws/config"),
             self.file("AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials"),
             google::file_of_gcloud(self),
+            // These also hold cached tokens, and files that are replaced while a step runs.
+            self.get("HOME").map(|home| PathBuf::from(home).join(".aws")),
+            self.get("HOME").map(|home| PathBuf::from(home).join(".config/gcloud")),
         ];
         let all = named.map(|name| self.get(name).map(PathBuf::from)).into_iter().chain(usual);
-        all.filter_map(|file| file?.canonicalize().ok()).filter(|file| file.is_file()).collect()
+        all.filter_map(|file| file?.canonicalize().ok())
+            .filter(|path| path.is_file() || path.is_dir())
+            .collect()
     }
 
     pub fn allow_instance_credentials(&mut self) {

@@ -72,7 +72,7 @@ pub(crate) fn read_bytes<'a>(input: &mut &'a [u8]) -> Decoded<&'a [u8]> {
 
 /// In one list, and in one tree with all its folders.
 pub(crate) const MAX_ITEMS: u64 = 5_000_000;
-pub(crate) const TOO_MANY: &str = "has over 5,000,000 entries";
+pub(crate) const TOO_MANY: &str = "has over 5,000,000 entries, with a folder counted as 10";
 
 fn read_count(input: &mut &[u8]) -> Decoded<u64> {
     let count = u64::read(input)?;

@@ -12,6 +12,9 @@ use super::tree::{Blob, Tree};
 /// Before compression.
 pub(crate) const MAX_MANIFEST: u64 = 512 << 20;
 
+/// Each costs a pull some work for every file.
+pub(crate) const MAX_SIMILAR: usize = 12;
+
 pub(crate) const MAX_INLINE: u64 = 32 << 10;
 
 /// A run of whole chunks in one frame.
@@ -118,6 +121,7 @@ impl CompressedManifest {
             .map_err(|_| Malformed("does not decompress"))?;
         let manifest: Manifest = codec::read_whole(&bytes)?;
         ensure(manifest.tree.id() == tree, "describes another tree")?;
+        ensure(manifest.similar.len() <= MAX_SIMILAR, "names too many similar trees")?;
         ensure(manifest.is_consistent(), "points outside its packs")?;
         Ok(manifest)
     }

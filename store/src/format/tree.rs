@@ -15,6 +15,8 @@ pub const EPOCH: i64 = 315_619_200;
 /// 2100-01-01, which stands for every time that lies over a year ahead.
 pub const FAR_FUTURE: i64 = 4_102_444_800;
 pub(crate) const MAX_DEPTH: usize = 256;
+pub(crate) const FOLDER_WEIGHT: u64 = 10;
+pub(crate) const XATTR_WEIGHT: u64 = 3;
 /// The kernel's limit, also on a symlink's target.
 const MAX_PATH: u64 = 4095;
 /// Of all paths in a tree together. Deep folders make them far longer than their listing.
@@ -213,6 +215,12 @@ impl Node {
         node
     }
 
+    /// What it counts for in the limit on entries, without what is in it. It follows what memory holds.
+    pub(crate) fn weight(&self) -> u64 {
+        self.meta().xattrs.len() as u64 * XATTR_WEIGHT
+            + self.as_folder().map_or(1, |_| FOLDER_WEIGHT)
+    }
+
     /// Only root can make one, so a checkout has none.
     pub(crate) fn is_device(&self) -> bool {
         matches!(self, Self::CharDevice(_) | Self::BlockDevice(_))
@@ -248,9 +256,7 @@ impl Node {
     }
 
     fn read(input: &mut &[u8], depth: usize, count: &mut u64) -> Decoded<Self> {
-        *count += 1;
-        ensure(*count <= MAX_ITEMS, TOO_MANY)?;
-        Ok(match u64::read(input)? {
+        let node = match u64::read(input)? {
             0 => Self::Folder(Tree::read_nested(input, depth + 1, count)?),
             1 => Self::File(Field::read(input)?),
             2 => {
@@ -264,7 +270,9 @@ impl Node {
             4 => Self::CharDevice(Field::read(input)?),
             5 => Self::BlockDevice(Field::read(input)?),
             _ => return Err(Malformed("holds an unknown kind of entry")),
-        })
+        };
+        *count += node.weight();
+        ensure(*count <= MAX_ITEMS, TOO_MANY).map(|()| node)
     }
 }
 
@@ -272,6 +280,7 @@ impl Node {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 struct Paths {
     count: u64,
+    weight: u64,
     bytes: u64,
     longest: u64,
 }
@@ -282,6 +291,7 @@ impl Paths {
         let len = name.0.len() as u64 + 1;
         Self {
             count: self.count + inside.count + 1,
+            weight: self.weight + inside.weight + node.weight(),
             bytes: self.bytes + inside.bytes + len * (inside.count + 1),
             longest: self.longest.max(inside.longest + len),
         }
@@ -355,7 +365,7 @@ impl Tree {
     }
 
     pub(crate) fn check_limits(&self) -> Decoded<()> {
-        ensure(self.paths.count <= MAX_ITEMS, TOO_MANY)?;
+        ensure(self.paths.weight <= MAX_ITEMS, TOO_MANY)?;
         ensure(self.paths.longest <= MAX_PATH, "has a path of over 4,095 bytes")?;
         ensure(self.paths.bytes <= MAX_PATH_BYTES, "has over 1 GiB of paths")
     }

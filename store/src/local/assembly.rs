@@ -3,6 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -10,8 +11,9 @@ use std::time::SystemTime;
 use fs_err as fs;
 use rayon::prelude::*;
 
-use super::checkout::Scrutiny;
+use super::checkout::{Scrutiny, has_content};
 use super::linking::Donors;
+use super::recall::FRESH;
 use super::skeleton::Entry;
 use super::witnesses::WORTH_A_WITNESS;
 use super::{Area, Durability, Store, skeleton};
@@ -74,6 +76,7 @@ impl Store {
         let taken = twins.iter().map(|(_, file)| *file).collect();
         let linked = self.link_from_anywhere(&files.distinct, taken, &donors, &root, &mut whole)?;
         crash_point("tree linked");
+        let linked_at = SystemTime::now();
         self.seal_again(whole);
         let mut present: HashMap<_, _> =
             twins.iter().map(|(path, file)| (file.blob, path.as_path())).collect();
@@ -105,6 +108,7 @@ impl Store {
         fsutil::sync_path(&self.area(Area::Checkouts))?;
         // Unlinking an old checkout moves change times, so that comes before the seal.
         drop(scratch);
+        self.recheck_linked(&checkout, &new, linked_at)?;
         let listing = tree.encode();
         let written: u64 = new.iter().map(|(_, file)| file.blob.size).sum();
         self.note_growth(listing.len() as u64 + written);
@@ -116,6 +120,27 @@ impl Store {
             self.add_witness(id)?;
         }
         Ok(checkout)
+    }
+
+    /// The linked files were audited before the gaps were filled, which may have taken minutes.
+    fn recheck_linked(&self, checkout: &Checkout, new: &[&Entry], since: SystemTime) -> Result<()> {
+        if since.elapsed().is_ok_and(|time| time < FRESH)
+            || new.len() as u64 == checkout.tree.files_count()
+        {
+            return Ok(());
+        }
+        let since =
+            since.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos() as i64;
+        let new: HashSet<_> = new.iter().map(|(path, _)| path).collect();
+        checkout.tree.files().par_iter().filter(|(path, _)| !new.contains(path)).try_for_each(
+            |(path, file)| {
+                let path = checkout.path.join(path);
+                let found = fs::symlink_metadata(&path)?;
+                let is_right = fsutil::nanos(found.ctime(), found.ctime_nsec()) <= since
+                    || has_content(&path, file);
+                if is_right { Ok(()) } else { Err(Error::Changed(path)) }
+            },
+        )
     }
 
     fn add_object(&self, path: &Path, file: &File) -> Result<()> {

@@ -315,9 +315,13 @@ impl Store {
             fsutil::remove_all(&self.checkout_path(tree))?;
             crash_point("checkout removed");
         }
-        item.upstream
-            .iter()
-            .try_for_each(|name| fsutil::remove_all(&self.path(Area::Upstream, name)))?;
+        if let Some(name) = &item.upstream {
+            // Half a git mirror must not pass for a whole one.
+            let doomed = self.temporary_path()?;
+            if_found(fs::rename(self.path(Area::Upstream, name), &doomed))?;
+            crash_point("upstream moved");
+            fsutil::remove_all(&doomed)?;
+        }
         Ok(true)
     }
 

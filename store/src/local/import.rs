@@ -11,7 +11,7 @@ use rayon::prelude::*;
 
 use super::Store;
 use crate::draft::{Draft, MAX_PATH, refuse};
-use crate::format::tree::{Blob, EPOCH, File, Meta, Node, Symlink};
+use crate::format::tree::{Blob, EPOCH, FOLDER_WEIGHT, File, Meta, Node, Symlink, XATTR_WEIGHT};
 use crate::{Cancel, Checkout, FileId, Result, Scratch, TreeId, content, fsutil};
 
 /// A CUDA toolkit has some 20,000 entries and 10 GiB.
@@ -67,13 +67,17 @@ impl<'a> Import<'a> {
     }
 
     pub fn folder(&mut self, path: &Path) -> Result<&mut Draft> {
-        self.count(path, 0)?;
+        self.count(path, FOLDER_WEIGHT, 0)?;
         self.draft.folder(path, &Meta::plain(0o755, EPOCH))
     }
 
     /// Makes a folder if it is missing, and gives it this metadata.
     pub fn folder_with(&mut self, path: &Path, meta: Meta) -> Result<()> {
-        self.count(path, meta.xattr_bytes())?;
+        self.count(
+            path,
+            FOLDER_WEIGHT + meta.xattrs.len() as u64 * XATTR_WEIGHT,
+            meta.xattr_bytes(),
+        )?;
         self.draft.folder(path, &Meta::plain(0o755, EPOCH))?.meta = meta;
         Ok(())
     }
@@ -172,7 +176,7 @@ impl<'a> Import<'a> {
             Node::File(file) => file.link_label.as_ref().map_or(0, |label| label.len()),
             _ => 0,
         };
-        self.count(path, link + node.meta().xattr_bytes())?;
+        self.count(path, node.weight(), link + node.meta().xattr_bytes())?;
         self.draft.put(path, node, &Meta::plain(0o755, EPOCH))
     }
 
@@ -205,12 +209,12 @@ impl<'a> Import<'a> {
     }
 
     /// Counts an entry, and the folders that it brings about.
-    fn count(&mut self, path: &Path, further_bytes: usize) -> Result<()> {
+    fn count(&mut self, path: &Path, weight: u64, further_bytes: usize) -> Result<()> {
         self.cancel.check()?;
         let folders = path.ancestors().skip(1).take(MAX_PATH);
         let new = folders.take_while(|folder| self.draft.get(folder).is_none());
         let added = 1 + new.count();
-        self.entries += added as u64;
+        self.entries += weight + (added as u64 - 1) * FOLDER_WEIGHT;
         self.metadata += (added * path.as_os_str().len() + further_bytes) as u64;
         if self.metadata > MAX_METADATA {
             return Err(refuse(
@@ -222,7 +226,12 @@ impl<'a> Import<'a> {
             ));
         }
         if self.entries > MAX_ENTRIES {
-            return Err(refuse(path, format!("a source may hold {MAX_ENTRIES} entries at most")));
+            return Err(refuse(
+                path,
+                format!(
+                    "a source may hold {MAX_ENTRIES} entries at most, with a folder counted as {FOLDER_WEIGHT}"
+                ),
+            ));
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use crate::{Tree, TreeId};
 
 /// An audit of a large tree takes about as long, and so leaves an edit as much room.
-const FRESH: Duration = Duration::from_millis(100);
+pub(super) const FRESH: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(super) struct Recall {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use fs_err as fs;
 
+use super::layout;
 use crate::fsutil;
 
 const SETGID: u32 = 0o2000;
@@ -58,7 +59,11 @@ fn is_staged(name: &str) -> bool {
 }
 
 /// Removes the `NAME#N` files of writers that were killed, which listings do not show.
-pub(super) fn remove_leftovers(folder: &Path) -> io::Result<()> {
+pub(super) fn remove_leftovers(root: &Path) -> io::Result<()> {
+    sweep(root, &|name| name == layout::VERSION || name.starts_with(layout::MARKER))
+}
+
+fn sweep(folder: &Path, is_ours: &dyn Fn(&str) -> bool) -> io::Result<()> {
     const ABANDONED: Duration = Duration::from_secs(24 * 3600);
     for entry in fsutil::if_found(fs::read_dir(folder))?.into_iter().flatten() {
         let entry = entry?;
@@ -68,8 +73,15 @@ pub(super) fn remove_leftovers(folder: &Path) -> io::Result<()> {
                 .and_then(|file| file.modified())
                 .is_ok_and(|time| time.elapsed().is_ok_and(|age| age > ABANDONED))
         };
+        if !is_ours(&entry.file_name().to_string_lossy()) {
+            continue;
+        }
         if entry.file_type()?.is_dir() {
-            remove_leftovers(&entry.path())?;
+            sweep(&entry.path(), &|_| true)?;
+            // That of a run on a cluster, if it is empty.
+            if folder.ends_with(layout::LETTERS) && is_abandoned() {
+                let _ = fs::remove_dir(entry.path());
+            }
         } else if is_staged(&entry.file_name().to_string_lossy()) && is_abandoned() {
             fsutil::remove_all(&entry.path())?;
         }

@@ -354,7 +354,7 @@ impl Remote {
         deleted.iter().for_each(|object| _ = condemned.since.remove(&object.name));
         self.publish(&condemned)?;
         if let Some(root) = self.folder() {
-            folder::remove_leftovers(&root.join(layout::VERSION))?;
+            folder::remove_leftovers(root)?;
         }
         let size = |counts: &dyn Fn(&Object) -> bool| {
             census

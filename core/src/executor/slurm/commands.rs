@@ -19,6 +19,14 @@ pub(super) struct Entry {
     pub(super) complaint: Option<String>,
 }
 
+pub(super) enum Refusal {
+    /// The user has as many jobs as the cluster allows.
+    TooMany(String),
+    /// The job may have been accepted all the same.
+    Busy(String),
+    Final(String),
+}
+
 const COMPLAINT: &str = "mlb: ";
 
 /// The same for every job, so it holds no secret. Output goes nowhere, as no folder is shared.
@@ -71,24 +79,30 @@ fn run(
 }
 
 /// Gives the job's id. The job gets all of `env`.
-pub(super) fn submit(env: &Variables, mlb: &str, options: &[String]) -> Result<String, Failure> {
+pub(super) fn submit(env: &Variables, mlb: &str, options: &[String]) -> Result<String, Refusal> {
     let usual = ["--nodes=1", "--ntasks=1", "--chdir=/", "--output=/dev/null"].map(String::from);
     // The driver retries, so that it knows of each attempt.
     let needed = ["--parsable", "--export=ALL", "--no-requeue"].map(String::from);
     let printed = run(env, "sbatch", &[&usual, options, &needed].concat(), &script(mlb)).map_err(
-        |failure| {
-            let remedy = if failure.message.starts_with("sbatch failed") {
-                "; check `[slurm]`, and the step's cpus, memory, gpus and timeout"
+        |Failure { message: why, .. }| {
+            let says = |words: &[&str]| words.iter().any(|words| why.contains(words));
+            if says(&["MaxSubmit"]) {
+                Refusal::TooMany(why)
+            } else if says(&["timed out", "Unable to contact", "temporarily"]) {
+                Refusal::Busy(why)
+            } else if says(&["sbatch failed"]) {
+                Refusal::Final(
+                    why + "; check `[slurm]`, and the step's cpus, memory, gpus and timeout",
+                )
             } else {
-                ""
-            };
-            Failure::new(failure.message + remedy)
+                Refusal::Final(why)
+            }
         },
     )?;
     // A site's wrapper may print lines before it.
     let id = printed.lines().last().and_then(|line| line.trim().parse::<u64>().ok());
     id.map(|id| id.to_string()).ok_or_else(|| {
-        Failure::new(format!(
+        Refusal::Final(format!(
             "sbatch printed {:?} and not a job of this cluster; remove the option that does that",
             printed.trim()
         ))

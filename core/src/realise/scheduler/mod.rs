@@ -412,6 +412,9 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
 
     fn fail(&mut self, id: NodeId, failure: Failure) {
         self.has_failure = true;
+        if !self.context.options.keep_going && !failure.cancelled {
+            self.context.plan.executor.wind_down();
+        }
         let status = if failure.cancelled { Status::Skipped } else { Status::Failed };
         self.states[id].failure = Some(failure);
         self.end(id, status);
