@@ -220,7 +220,7 @@ impl Plan {
         Self::make(recipe, request, host, Arc::new(Local)).map_err(|mistake| recipe.settle(mistake))
     }
 
-    /// It waits for the jobs that do that on the nodes.
+    /// Plans for a cluster. It waits for the jobs that examine the nodes.
     pub fn on_slurm(
         recipe: &Recipe,
         request: &Request,

@@ -16,7 +16,7 @@ use crate::executor::order::{News, Verdict};
 const MAX_PRINTED: usize = 4 << 20;
 const GAP: &[u8] = b"\nmlb: some output is left out here\n";
 
-/// Tries for about a minute, since a job can do nothing without its remote.
+/// Tries for half a minute, since a job can do nothing without its remote.
 pub(super) fn persist<T>(attempt: impl Fn() -> Result<T, Failure>) -> Result<T, Failure> {
     for seconds in [1, 2, 4, 8, 16] {
         match attempt() {
