@@ -83,7 +83,7 @@ pub(crate) fn show_log(step: &StepReport) {
             writeln!(
                 out,
                 "::error title={title}::{}",
-                escaped(&mlb_store::redact(&failure.message))
+                escaped(&crate::secrets::redact(&failure.message))
             )?;
         }
         out.flush()

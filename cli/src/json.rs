@@ -7,7 +7,7 @@ use mlb_core::{Handover, ImageConfig, JobReport, Report, Status, StepReport};
 use mlb_store::{CacheUse, Remote, Store, Traffic};
 use serde::Serialize;
 
-use crate::{explanation, terminal};
+use crate::{explanation, secrets, terminal};
 
 #[derive(Default, Serialize)]
 pub(crate) struct Reply {
@@ -141,7 +141,7 @@ impl Step {
             built_at: step.built_at,
             seconds_saved: step.saved.map(|(time, _)| time.as_millis() as f64 / 1000.0),
             explanation: step.explanation.as_ref().map(explanation::to_json),
-            error: step.failure.as_ref().map(|failure| failure.message.clone()),
+            error: step.failure.as_ref().map(|failure| secrets::redact(&failure.message)),
         }
     }
 }

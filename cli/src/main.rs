@@ -11,6 +11,7 @@ mod problem;
 mod progress;
 mod project;
 mod report;
+mod secrets;
 mod settings;
 mod signals;
 mod style;
@@ -31,7 +32,13 @@ fn main() -> ExitCode {
         if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") {
             let text = error.to_string();
             let message = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
-            Reply::default().print(Some(message));
+            Reply::default().print(Some(&secrets::redact(message)));
+        }
+        // It may quote an argument, and loses its colours only where that holds a secret.
+        let (text, status) = (error.to_string(), error.exit_code());
+        if error.use_stderr() && secrets::redact(&text) != text {
+            terminal::say(secrets::redact(&text).trim_end());
+            std::process::exit(status);
         }
         error.exit()
     });

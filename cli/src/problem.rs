@@ -2,9 +2,10 @@
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use mlb_core::{Mistake, RecipeFile};
-use mlb_store::{Error, redact};
+use mlb_store::Error;
 use rustix::io::Errno;
 
+use crate::secrets::redact;
 use crate::style::{Ink, STDERR};
 
 const FAILED: u8 = 1;

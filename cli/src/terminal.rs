@@ -46,6 +46,7 @@ pub(crate) fn note(line: impl Display) {
 }
 
 pub(crate) fn warn(warning: impl Display) {
+    let warning = crate::secrets::redact(&warning.to_string());
     say(format_args!("{} {warning}", STDERR.paint(Ink::Warning, "warning:")));
 }
 

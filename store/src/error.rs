@@ -1,5 +1,5 @@
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::format::codec::Malformed;
 use crate::format::id::TreeId;
@@ -8,6 +8,14 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 pub(crate) const DAMAGED_PIN: &str =
     "a pin is damaged; run `mlb cache verify --repair`, and pin again what it kept";
+
+/// The first few of some paths, for a message.
+pub fn some_paths(paths: &[impl AsRef<Path>]) -> String {
+    const SHOWN: usize = 5;
+    let shown = paths.iter().take(SHOWN).map(|path| path.as_ref().display().to_string());
+    let rest = (paths.len() > SHOWN).then(|| format!("and {} more", paths.len() - SHOWN));
+    shown.chain(rest).collect::<Vec<_>>().join(", ")
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -40,7 +48,7 @@ pub enum Error {
     ContentLost(TreeId),
 
     #[error("cannot copy the output to {path}: {why}")]
-    NotAnOutputFolder { path: PathBuf, why: &'static str },
+    NotAnOutputFolder { path: PathBuf, why: String },
 
     #[error("the store's index cannot be used: {0}")]
     Index(#[from] sled::Error),

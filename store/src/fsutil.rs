@@ -3,14 +3,15 @@
 use std::ffi::OsStr;
 use std::fs::Permissions;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use fs_err as fs;
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, Timespec, Timestamps};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxAttributes, StatxFlags, Timespec, Timestamps};
+use rustix::io::Errno;
 
 /// Adds the path to an error from a raw system call.
 pub(crate) fn at(path: &Path) -> impl Fn(rustix::io::Errno) -> io::Error {
@@ -32,7 +33,14 @@ pub(crate) fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
 
 /// Does not follow a symlink.
 pub fn set_mtime(path: &Path, seconds: i64) -> io::Result<()> {
-    let time = Timespec { tv_sec: seconds, tv_nsec: 0 };
+    set_times(path, Timespec { tv_sec: seconds, tv_nsec: 0 })
+}
+
+pub(crate) fn set_mtime_nanos(path: &Path, nanos: i64) -> io::Result<()> {
+    set_times(path, Timespec { tv_sec: nanos / 1_000_000_000, tv_nsec: nanos % 1_000_000_000 })
+}
+
+fn set_times(path: &Path, time: Timespec) -> io::Result<()> {
     let times = Timestamps { last_access: time, last_modification: time };
     rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW).map_err(at(path))
 }
@@ -63,21 +71,46 @@ pub(crate) fn start_writeback(file: &fs::File, offset: u64, len: usize) {
     }
 }
 
-/// Removes a file or a whole folder, also where folders in it deny their owner access.
+/// Whether something is mounted at a path. A bind mount may have the device of the folder around it.
+pub(crate) fn is_mount_point(path: &Path) -> io::Result<bool> {
+    let found = rustix::fs::statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
+    Ok(found.map_err(at(path))?.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+}
+
+/// Removes a file or a whole folder, also where folders in it deny their owner access. It fails at
+/// a mount, and leaves all that is in that.
 pub fn remove_all(path: &Path) -> io::Result<()> {
-    let Some(metadata) = if_found(fs::symlink_metadata(path))? else {
-        return Ok(());
+    remove_entry(CWD, path.as_os_str()).map_err(at(path))
+}
+
+/// By descriptor, as paths may be too long.
+fn remove_entry(parent: BorrowedFd, name: &OsStr) -> rustix::io::Result<()> {
+    let unlink = |flags| match rustix::fs::unlinkat(parent, name, flags) {
+        Err(Errno::NOENT) => Ok(()),
+        outcome => outcome,
     };
-    if !metadata.is_dir() {
-        return fs::remove_file(path);
+    // For a mount point the kernel says that it is busy, and never that it is not empty.
+    match unlink(AtFlags::empty()) {
+        Err(Errno::ISDIR) => match unlink(AtFlags::REMOVEDIR) {
+            Err(Errno::NOTEMPTY | Errno::EXIST) => {}
+            outcome => return outcome,
+        },
+        outcome => return outcome,
     }
-    match fs::remove_dir_all(path) {
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-            open_up(CWD, path.as_os_str()).map_err(at(path))?;
-            fs::remove_dir_all(path)
+    // If the folder is another user's, what follows says so.
+    let _ = rustix::fs::chmodat(parent, name, Mode::RWXU, AtFlags::empty());
+    let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let mut folder = match rustix::fs::openat(parent, name, flags, Mode::empty()) {
+        Err(Errno::NOENT) => return Ok(()),
+        opened => rustix::fs::Dir::new(opened?)?,
+    };
+    while let Some(entry) = folder.read().transpose()? {
+        let name = OsStr::from_bytes(entry.file_name().to_bytes());
+        if name != "." && name != ".." {
+            remove_entry(folder.fd()?, name)?;
         }
-        done => done,
     }
+    unlink(AtFlags::REMOVEDIR)
 }
 
 /// Removes the temporary files that killed processes left in a folder.
@@ -87,25 +120,6 @@ pub fn remove_named_like(folder: &Path, prefix: &str) -> io::Result<()> {
         if entry.file_name().as_bytes().starts_with(prefix.as_bytes()) {
             // It may be gone, or another user's.
             let _ = fs::remove_file(entry.path());
-        }
-    }
-    Ok(())
-}
-
-/// Gives the owner access to a folder and all under it. By descriptor, as paths may be too long.
-fn open_up(parent: BorrowedFd, name: &OsStr) -> rustix::io::Result<()> {
-    rustix::fs::chmodat(parent, name, Mode::RWXU, AtFlags::empty())?;
-    let folder = rustix::fs::openat(
-        parent,
-        name,
-        OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC,
-        Mode::empty(),
-    )?;
-    for entry in rustix::fs::Dir::read_from(&folder)? {
-        let entry = entry?;
-        let name = OsStr::from_bytes(entry.file_name().to_bytes());
-        if entry.file_type().is_dir() && name != "." && name != ".." {
-            open_up(folder.as_fd(), name)?;
         }
     }
     Ok(())

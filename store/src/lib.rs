@@ -14,8 +14,8 @@ mod format;
 mod fsutil;
 mod local;
 mod meter;
-mod redact;
 mod remote;
+pub mod secret;
 #[cfg(test)]
 mod testing;
 mod trust;
@@ -26,7 +26,7 @@ pub use crash::crash_point;
 pub use diff::Difference;
 pub use draft::{Draft, Found, Last};
 pub use entry_cache::{CacheSettings, CacheUse, EntryCache};
-pub use error::{Error, Result};
+pub use error::{Error, Result, some_paths};
 pub use format::history::{History, StepLabel};
 pub use format::id::{FileId, Key, OutputId, TreeId};
 pub use format::result::{
@@ -49,7 +49,7 @@ pub use local::remains::Remains;
 pub use local::scratch::Scratch;
 pub use local::snapshot::Selection;
 pub use meter::{Direction, Meter, Meters, Reading};
-pub use redact::redact;
 pub use remote::{Permission, Pushed, Remote, Traffic};
+pub use secret::redact;
 pub use trust::{PublicKey, SecretKey, Trust};
 pub use workers::{Cancel, in_parallel};

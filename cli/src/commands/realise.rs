@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use mlb_core::{Given, Mode, Options, Report, Request, Status, StepReport};
-use mlb_store::{Cancel, OutputFolder, Remote};
+use mlb_store::{Cancel, OutputFolder, Remote, Store};
 
 use crate::args::{Args, Building, Executor, LockPolicy, Realise, RecipeArgs, Targets};
 use crate::json::{Reply, Tier};
@@ -65,8 +65,7 @@ pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<
         let tiers = Tier::all(&report, &project.store, &project.remotes);
         (path, report::page(&report, &tiers, started.elapsed()))
     });
-    let delivered = deliver(args, call, &report, verdict, copy);
-    // It may lie in the folder that -o has just replaced.
+    let delivered = deliver(args, call, &report, verdict, copy, &project.store);
     let written = page.map_or(Ok(()), |(path, html)| fs_err::write(path, html));
     delivered.and(written.map_err(Problem::from))
 }
@@ -86,6 +85,7 @@ fn deliver(
     report: &Report,
     verdict: Result<(), Problem>,
     copy: Option<OutputFolder>,
+    store: &Store,
 ) -> Result<(), Problem> {
     if call.dry_run {
         return verdict
@@ -106,7 +106,12 @@ fn deliver(
             .iter()
             .filter_map(|target| Some((name(target), target.checkout.as_ref()?)))
             .collect();
-        copy.fill(&trees)?;
+        if let left @ [_, ..] = &*copy.fill(&trees, store)? {
+            terminal::warn(format_args!(
+                "these are no part of the output, and stay in the copy as they may be yours: {}",
+                mlb_store::some_paths(left)
+            ));
+        }
     }
     Ok(())
 }

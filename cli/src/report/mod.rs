@@ -85,7 +85,7 @@ fn misses(report: &Report) -> String {
             );
         }
         if let Some(failure) = &step.failure {
-            lines.push(mlb_store::redact(&failure.message));
+            lines.push(crate::secrets::redact(&failure.message));
             lines.extend(failure.tail.lines().map(|line| format!("  | {}", style::plain(line))));
         }
         let (title, reason) =

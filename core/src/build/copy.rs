@@ -68,6 +68,7 @@ impl Job<'_> {
             let (origin, pattern, unpacks) = match item {
                 Item::Files { origin, pattern, unpacks } => (origin, pattern, *unpacks),
                 Item::Text { name, content } => {
+                    self.step.refuse_secrets_in(name, content)?;
                     let path = editor.path_of_file(destination, Path::new(name))?;
                     let blob = editor.import.content(
                         &path,

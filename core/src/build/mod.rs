@@ -29,7 +29,7 @@ use self::folder_caches::{FolderCache, Lent};
 pub(crate) use self::guest::Guest;
 use self::log::Log;
 pub(crate) use self::materials::Materials;
-use self::secrets::{Masked, Secrets};
+use self::secrets::Secrets;
 use self::tool_caches::Endpoint;
 use crate::caches::http::Server;
 use crate::caches::{self, AllSettings};
@@ -195,21 +195,26 @@ impl Job<'_> {
 
     fn provisions(&self, image: Option<&Checkout>) -> std::io::Result<Provisions> {
         let spec = &self.step.spec;
-        let mut secrets = match self.action {
-            Some(_) => {
-                Secrets::for_mounts(self.run_mounts(), &spec.secrets, self.host, self.project)?
-            }
-            None => Secrets::gather(&spec.secrets, self.host, self.project)?,
-        };
         let network = match (spec.network, image) {
             (false, _) => NetworkSettings::default(),
             (true, Some(image)) => NetworkSettings::in_image(self.host, image),
             (true, None) => NetworkSettings::on_host(self.host, &self.own_folders().home),
         };
-        secrets.add_passwords(&network.passwords);
         let is_served = |name: &String| caches::Tool::named(name).is_some();
         let (endpoint, listener) =
             if spec.caches.iter().any(is_served) { self.endpoint()? } else { Default::default() };
+        let mut redactor = self.step.redactor(self.action);
+        network.add_secrets_to(&mut redactor);
+        redactor.mask(endpoint.prefix.as_bytes());
+        for passed in &spec.pass_env {
+            let value = passed.value_on(self.host).unwrap_or_default();
+            redactor.add_variable(&passed.name, &value);
+        }
+        let (host, project) = (self.host, self.project);
+        let secrets = match self.action {
+            Some(_) => Secrets::for_mounts(self.run_mounts(), &spec.secrets, redactor, host, project)?,
+            None => Secrets::gather(&spec.secrets, redactor, host, project)?,
+        };
         let (mut cache_env, cache_mounts) =
             self.point_tools(&endpoint, image, !secrets.is_empty())?;
         let folder_caches = self.folder_caches(image, self.toolchain(image, guard::is_compiler))?;
@@ -231,16 +236,10 @@ impl Job<'_> {
     /// In `image`, or else on the host's root.
     fn run(&self, image: Option<&Checkout>) -> Result<Checkout, Failure> {
         let given = self.provisions(image)?;
-        let Provisions { secrets, network, endpoint, .. } = &given;
-        let private = || {
-            let addresses = network.proxies.iter().chain([&endpoint.prefix]);
-            let tokens = self.step.part.iter().flat_map(|part| part.chain.arguments.tokens());
-            secrets.to_mask().chain(addresses.chain(tokens).map(|text| text.clone().into_bytes()))
-        };
-
+        let redactor = &given.secrets.redactor;
         let file = self.store.create_log(self.key)?;
         let log_path = file.path().to_owned();
-        let mut log = Masked::new(Log::new(file, self.show), private());
+        let mut log = redactor.writer(Log::new(file, self.show));
         if let Some(remains) = &self.remains {
             self.store.drop_remains(&remains.label)?;
         }
@@ -266,17 +265,9 @@ impl Job<'_> {
         }
         built.or_else(|failure| {
             let tail = log::tail(&log_path)?;
-            let mut message = Masked::new(Vec::new(), private());
-            write!(message, "{}", failure.message)?;
-            if let Some(hint) = self.hint(&tail, failed_to_chown) {
-                write!(message, "; {hint}")?;
-            }
-            Err(Failure {
-                message: String::from_utf8_lossy(&message.finish()?).into_owned(),
-                tail,
-                log: Some(log_path),
-                ..failure
-            })
+            let hint = self.hint(&tail, failed_to_chown).map(|hint| format!("; {hint}"));
+            let message = redactor.text(&failure.message) + &hint.unwrap_or_default();
+            Err(Failure { message, tail, log: Some(log_path), ..failure })
         })
     }
 

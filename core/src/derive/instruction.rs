@@ -4,23 +4,32 @@
 use std::path::Path;
 
 use mlb_fetchers::PathPattern;
-use mlb_store::{Derivation, FileId, Node as Entry, Output, Store, TreeId, redact};
+use mlb_store::{Derivation, FileId, Node as Entry, Output, PlacedTree, Store, TreeId};
 
 use crate::Failure;
 use crate::dockerfile::action::{Action, Item, RunMount};
-use crate::dockerfile::looks_secret;
 use crate::dockerfile::select::select;
 use crate::plan::instruction::{DOCKERIGNORE, Part, Reading};
 use crate::plan::{Node, NodeId, Work};
 use crate::sandbox::Access;
 
-/// It tells values apart without showing what may be a secret.
-fn discreet(part: &Part, name: &str, value: &str) -> String {
-    let masked = || {
-        part.chain.arguments.tokens().fold(redact(value), |text, token| text.replace(token, "***"))
-    };
-    let shown = if looks_secret(name) { "***".into() } else { masked() };
-    if shown == value { shown } else { format!("{shown} {}", FileId::of(value.as_bytes())) }
+/// An instruction's output has no config until the stage ends. This member stands in its place, and
+/// holds the instruction's `history`.
+pub(crate) const HISTORY: &str = "mlb history";
+
+/// A digest of the instructions up to and including this one. BuildKit runs everything below a changed
+/// instruction again, even where that left the same files, and people rely on it to renew downloads.
+pub(crate) fn history(facts: &Derivation, action: &Action) -> String {
+    match action {
+        Action::Run(_) => facts.key().to_string(),
+        // What it copies is in its output, and the stage that it came from does not count.
+        _ => facts.without(&["files ", DOCKERIGNORE]).key().to_string(),
+    }
+}
+
+pub(super) fn describe_base(base: &PlacedTree) -> String {
+    let history = base.image_config.as_ref().and_then(|members| members.get(HISTORY));
+    history.map_or(base.tree.to_string(), |history| format!("{} after {history}", base.tree))
 }
 
 pub(super) fn files_fact(pattern: &str, position: usize) -> String {
@@ -50,7 +59,7 @@ pub(super) fn add<'o>(
     match action {
         Action::Configure(config) => {
             for (member, json) in config.members() {
-                facts.set(format!("config {member}"), discreet(part, "", &json));
+                facts.set(format!("config {member}"), json);
             }
             facts.set("gives config", part.is_last);
         }
@@ -68,19 +77,19 @@ pub(super) fn add<'o>(
                         facts.set(format!("unpack: {position}"), unpacks)
                     }
                     Item::Text { name, content } => facts
-                        .set(format!("heredoc {name}: {position}"), discreet(part, "", content)),
+                        .set(format!("heredoc {name}: {position}"), content),
                 }
             }
         }
         Action::Run(run) => {
             facts.set(
                 "run",
-                discreet(part, "", &serde_json::json!([run.command, run.program]).to_string()),
+                serde_json::json!([run.command, run.program]),
             );
             facts.set("user", &run.user);
             facts.set("workdir", &run.workdir);
             for (name, value) in &run.env {
-                facts.set(format!("env {name}"), discreet(part, name, value));
+                facts.set(format!("env {name}"), value);
             }
             for (position, mount) in run.mounts.iter().enumerate() {
                 facts.set(format!("mounts: {position}"), describe(mount));

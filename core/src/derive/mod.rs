@@ -5,8 +5,10 @@ mod instruction;
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use mlb_store::secret::Redactor;
 use mlb_store::{Derivation, FileId, Output, Store};
 
+pub(crate) use self::instruction::{HISTORY, history};
 use crate::Failure;
 use crate::dockerfile::action::Action;
 use crate::executor::facts::{Facts, Questions};
@@ -16,7 +18,7 @@ use crate::plan::{Node, NodeId, Step};
 
 /// Raise this whenever the same facts could give another output: when what a step sees changes,
 /// or how its output is taken.
-const RULES: u32 = 1;
+const RULES: u32 = 2;
 /// Facts about one thing are named `thing: detail`.
 pub(crate) const DETAIL: &str = ": ";
 pub(crate) const USER_IDS: &str = "user ids";
@@ -122,10 +124,8 @@ pub(crate) fn derive_instruction<'o>(
 ) -> Result<(Derivation, Action), Failure> {
     let action = part.action(&output_of).map_err(Failure::new)?;
     let mut facts = common(step, host);
-    facts.set(
-        "base",
-        step.view.base.map_or("scratch".into(), |base| output_of(base).own.tree.to_string()),
-    );
+    let base = step.view.base.map(|base| &output_of(base).own);
+    facts.set("base", base.map_or("scratch".into(), instruction::describe_base));
     facts.set(
         "instruction",
         match action {
@@ -136,7 +136,7 @@ pub(crate) fn derive_instruction<'o>(
         },
     );
     instruction::add(&mut facts, (part, &action), nodes, &output_of, store)?;
-    Ok((facts, action))
+    Ok((without_secrets(&facts, &step.redactor(Some(&action))), action))
 }
 
 pub(crate) fn derive<'o>(
@@ -185,7 +185,29 @@ pub(crate) fn derive<'o>(
         facts.set(format!("host_paths: {}", path.display()), "");
     }
     add_host(&mut facts, step, tools, host);
-    facts
+    without_secrets(&facts, &step.redactor(None))
+}
+
+/// The name of the fact that holds a digest of another, where that is shown without its secrets.
+pub(crate) fn hidden_part_of(fact: &str) -> String {
+    format!("{fact}{DETAIL}hidden")
+}
+
+/// A result holds its facts, so they must show no secret. Yet what passes for a secret may shape the
+/// output, so the key still tells its values apart.
+fn without_secrets(facts: &Derivation, redactor: &Redactor) -> Derivation {
+    let mut shown = Derivation::default();
+    for (name, value) in facts.iter() {
+        let [clean_name, clean] = [name, value].map(|text| redactor.text(text));
+        if clean != value || clean_name != name {
+            let (hidden, digest) = (hidden_part_of(&clean_name), format!("{name}\0{value}"));
+            // Two facts may differ only in the secrets in their names.
+            let digest = [shown.get(&hidden).unwrap_or_default(), &digest].concat();
+            shown.set(hidden, FileId::of(digest.as_bytes()));
+        }
+        shown.set(clean_name, clean);
+    }
+    shown
 }
 
 /// What a script on the host's root takes from it.

@@ -45,15 +45,6 @@ pub(crate) struct Arguments {
     escape: char,
 }
 
-/// People pass tokens as `ARG`s, though they should not.
-pub(crate) fn looks_secret(name: &str) -> bool {
-    let name = name.to_uppercase();
-    // TOKENIZER and MAX_TOKENS are none.
-    let is_token =
-        name.split(|c: char| !c.is_ascii_alphabetic()).any(|word| word.ends_with("TOKEN"));
-    is_token || ["SECRET", "PASSW", "CREDENTIAL", "_KEY"].iter().any(|word| name.contains(word))
-}
-
 fn check_settings(bytes: usize) -> Checked<()> {
     if bytes > MAX_SETTINGS {
         let message =
@@ -159,12 +150,9 @@ impl Dockerfile {
 }
 
 impl Arguments {
-    /// The given values that must reach no record or log. A very short one is a switch.
-    pub(crate) fn tokens(&self) -> impl Iterator<Item = &String> {
-        self.given
-            .iter()
-            .filter(|(name, value)| looks_secret(name) && value.len() > 5)
-            .map(|(_, value)| value)
+    /// The values that the caller or the recipe has set.
+    pub(crate) fn given(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.given.iter()
     }
 
     fn expand(&self, word: &str, instruction: &Instruction) -> Checked<String> {

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use mlb_fetchers::PathPattern;
+use mlb_store::secret::{MASK, is_secret_name};
 use mlb_store::{BuildResult, Derivation, Key, Provenance, Supply, Tree};
 
 use super::{Change, Files};
-use crate::derive::DETAIL;
-use crate::dockerfile::looks_secret;
+use crate::derive::{DETAIL, hidden_part_of};
 use crate::dockerfile::select::select;
 
 /// Their values are digests, which say nothing.
@@ -45,15 +45,13 @@ pub(crate) struct Comparison<'a> {
     depth: Depth,
     /// The pairs of keys that have been compared, so that each cause is told once.
     told: BTreeSet<(Key, Key)>,
-    /// No value that holds one of these is shown.
-    secrets: BTreeSet<&'a str>,
     /// A source that has not been fetched has no result yet.
     pub(crate) present_pins: BTreeMap<Key, Derivation>,
 }
 
 impl<'a> Comparison<'a> {
-    pub(crate) fn new(archive: &'a dyn Archive, depth: Depth, secrets: BTreeSet<&'a str>) -> Self {
-        Self { archive, depth, told: BTreeSet::new(), secrets, present_pins: BTreeMap::new() }
+    pub(crate) fn new(archive: &'a dyn Archive, depth: Depth) -> Self {
+        Self { archive, depth, told: BTreeSet::new(), present_pins: BTreeMap::new() }
     }
 
     /// The likeliest first causes lead: params, then its own keys, then its inputs.
@@ -69,9 +67,6 @@ impl<'a> Comparison<'a> {
         for (subject, facts) in by_subject {
             let supplies = [before, now].map(|version| version.provenance.inputs.get(facts[0]));
             match supplies {
-                [None, None] if self.holds_secret(now, facts[0]) => {
-                    own.push(Change::bare(subject, before.facts.get(facts[0]), Some("")))
-                }
                 [None, None] => own.extend(of_own_fact(subject, &facts, before, now)),
                 [Some(old), Some(new)] => inputs.push(self.of_input(subject, *old, *new)),
                 [old, new] => {
@@ -86,18 +81,11 @@ impl<'a> Comparison<'a> {
         inputs.sort_by_key(|input| input.files.count == 0);
         let (old, new) = (&before.provenance.params, &now.provenance.params);
         let params = new.iter().filter_map(|(name, value)| {
-            let old = old.get(name).filter(|old| *old != value)?;
+            let old = old.get(name).filter(|old| *old != value && !value.contains(MASK))?;
             Some(Change::of_value(&format!("param {name}"), Some(old), Some(value)))
         });
         let is_any = !own.is_empty() || !inputs.is_empty();
         params.filter(|_| is_any).chain(own).chain(inputs).collect()
-    }
-
-    fn holds_secret(&self, version: Version, fact: &str) -> bool {
-        version
-            .facts
-            .get(fact)
-            .is_some_and(|value| self.secrets.iter().any(|secret| value.contains(secret)))
     }
 
     fn of_input(&mut self, subject: &str, old: Supply, new: Supply) -> Change {
@@ -159,7 +147,12 @@ fn of_own_fact(subject: &str, facts: &[&str], before: Version, now: Version) -> 
     let (kind, name) = subject.split_once(' ').unwrap_or((subject, ""));
     Some(match kind {
         _ if OPAQUE.contains(&subject) => Change::bare(subject, Some(""), Some("")),
-        "env" if looks_secret(name) => Change::bare(subject, old, new),
+        _ if facts[0].ends_with(&hidden_part_of("")) => Change::bare(subject, Some(""), Some("")),
+        // The earlier result may be one of release 1, whose facts hold their secrets.
+        "env" if is_secret_name(name) => Change::bare(subject, old, new),
+        _ if kind != "run" && now.facts.get(&hidden_part_of(facts[0])).is_some() => {
+            Change::bare(subject, old, new)
+        }
         "run" if now.facts.get("instruction").is_some() => {
             Change::of_lines(subject, old.map(command).as_deref(), new.map(command).as_deref())
         }

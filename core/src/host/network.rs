@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use mlb_store::secret::Redactor;
 use mlb_store::{Checkout, Node};
 
 use super::Host;
@@ -84,10 +85,9 @@ const CONDA_KEYS: &[&str] = &[
 pub(crate) struct NetworkSettings {
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) mounts: Vec<Mount>,
-    /// Their addresses are masked in logs.
-    pub(crate) proxies: Vec<String>,
-    /// From URLs in the settings. They are treated as secrets.
-    pub(crate) passwords: Vec<String>,
+    proxies: Vec<String>,
+    /// The text of every setting.
+    texts: Vec<String>,
     /// The host's files are shown under this folder, and not at their own paths.
     shown_under: Option<String>,
 }
@@ -135,6 +135,15 @@ impl NetworkSettings {
         settings
     }
 
+    pub(crate) fn add_secrets_to(&self, redactor: &mut Redactor) {
+        self.proxies.iter().for_each(|address| redactor.mask(address.as_bytes()));
+        // A proxy's address may lack its scheme.
+        let proxies = self.proxies.iter().map(|address| format!("http://{}", address.rsplit("://").next().unwrap_or_default()));
+        for text in proxies.chain(self.texts.iter().cloned()) {
+            redactor.add_found_in("in a proxy's or mirror's URL", &text);
+        }
+    }
+
     fn take_variables<'a>(&mut self, host: &Host, names: impl Iterator<Item = &'a str>) {
         let proxies: Vec<String> =
             PROXIES.iter().flat_map(|name| [(*name).to_owned(), name.to_uppercase()]).collect();
@@ -168,12 +177,12 @@ impl NetworkSettings {
         }
     }
 
-    /// Shows the files that a setting names, and notes the passwords in its URLs. Gives the setting
-    /// as the step needs it.
+    /// Shows the files that a setting names, and gives the setting as the step needs it.
     fn follow(&mut self, setting: &str) -> String {
         let ends_word = |c: char| c.is_whitespace() || "=\"'".contains(c);
         // A whole value may be one path with spaces.
         let is_one_path = setting.starts_with('/') && Path::new(setting).exists();
+        self.texts.push(setting.into());
         let mut rewritten = String::new();
         for piece in setting.split_inclusive(|c| !is_one_path && ends_word(c)) {
             let word = piece.trim_end_matches(|c| !is_one_path && ends_word(c));
@@ -194,11 +203,6 @@ impl NetworkSettings {
                             .flat_map(|real| Mount::host_by_both_names(Path::new(path), real)),
                     );
                 }
-            }
-            let authority = word.split_once("://").and_then(|(_, rest)| rest.split('/').next());
-            if let Some((login, _)) = authority.and_then(|authority| authority.rsplit_once('@')) {
-                self.passwords
-                    .push(login.split_once(':').map_or(login, |(_, password)| password).to_owned());
             }
         }
         rewritten

@@ -449,6 +449,7 @@ impl<'a> Unfolder<'a, '_, '_> {
             view,
             host_paths: Vec::new(),
             is_keyed_by_cpu: false,
+            secret_values: Default::default(),
             salt,
             part: Some(part),
             used: Default::default(),

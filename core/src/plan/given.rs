@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use mlb_store::Key;
+use mlb_store::secret::{MASK, redact};
 use serde::{Deserialize, Serialize};
 
 use super::{Node, Plan};
@@ -48,6 +49,14 @@ pub(crate) struct Promise {
     pub(crate) output: String,
 }
 
+/// Whether a param's value may be the one that a record shows, without its secrets.
+pub(super) fn is_shown_as(value: &str, shown: &str) -> bool {
+    let (value, shown) = (redact(value), redact(shown));
+    let start = shown.split(MASK).next().unwrap_or_default();
+    let end = shown.rsplit(MASK).next().unwrap_or_default();
+    value == shown || (shown.contains(MASK) && value.starts_with(start) && value.ends_with(end))
+}
+
 impl Given {
     pub fn read(path: &Path) -> Checked<Self> {
         let remedy = "name a file that holds what `mlb realise --json` printed";
@@ -76,8 +85,7 @@ impl Given {
     ) -> Checked<Option<&GivenStep>> {
         let agrees = |step: &&GivenStep| {
             let is_other = |(name, value): (&String, &String)| {
-                value != "***"
-                    && params.get(name.as_str()).is_some_and(|own| mlb_store::redact(own) != *value)
+                params.get(name.as_str()).is_some_and(|own| !is_shown_as(own, value))
             };
             !step.params.iter().any(is_other)
         };

@@ -7,6 +7,7 @@ mod layers;
 pub(crate) mod locking;
 mod planner;
 mod scope;
+mod secrets;
 mod sites;
 pub(crate) mod source;
 pub(crate) mod view;
@@ -70,6 +71,8 @@ pub(crate) struct Step {
     pub(crate) is_keyed_by_cpu: bool,
     /// From the lock, for a network step that has been updated.
     pub(crate) salt: Option<String>,
+    /// The params and probes in its definition that are secrets, by name.
+    pub(crate) secret_values: BTreeMap<String, String>,
     /// For an instruction of a Dockerfile.
     pub(crate) part: Option<Part>,
     /// Without one, it runs on this machine.

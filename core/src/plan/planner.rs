@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use mlb_fetchers::Declared;
 use mlb_store::{FileId, StepLabel};
 
-use super::given::Given;
+use super::given::{Given, is_shown_as};
 use super::locking::{self, Locking};
 use super::scope::Scope;
 use super::sites::Sites;
@@ -14,7 +14,6 @@ use super::source::{self, Content, Pinned};
 use super::view::View;
 use super::{Axis, MatrixEntry, Node, NodeId, Request, Step, Work};
 use crate::caches::AllSettings;
-use crate::dockerfile::looks_secret;
 use crate::host::{Host, machine};
 use crate::mistake::{Checked, Mistake};
 use crate::recipe::sharing::Sharing;
@@ -107,7 +106,7 @@ pub(super) struct Planner<'a> {
     pub(super) is_pinning: bool,
     // Of the entry that is being planned.
     project: String,
-    axes: Vec<String>,
+    axes: Vec<Axis>,
     /// Where a Dockerfile stands for the recipe, params are its `ARG`s.
     pub(super) call_args: BTreeMap<String, String>,
     unfolding: Vec<String>,
@@ -228,7 +227,7 @@ impl<'a> Planner<'a> {
                     .map(|path| self.host.locate(&path.to_string_lossy(), &recipe.folder));
                 self.caches.insert(name, cache);
             }
-            self.axes = matrix.iter().map(|(name, _)| name.clone()).collect();
+            self.axes = matrix.to_vec();
             let ids = self.add_definitions(&mut scope, &roots)?;
             let names = roots.iter().map(|root| recipe.definitions[*root].name.text.as_str());
             let targets: Vec<_> = names.filter_map(|name| ids.get(name).copied()).collect();
@@ -328,15 +327,16 @@ impl<'a> Planner<'a> {
             values: Values { mut params, mut is_fixed, used },
             mut work,
         } = draft;
-        if let Work::Step(step) = &mut work
-            && step.runs_a_command()
-        {
-            step.used = used;
+        if let Work::Step(step) = &mut work {
+            step.secret_values = scope.secrets_in(&used);
+            if step.runs_a_command() {
+                step.used = used;
+            }
         }
         for dependency in work.dependencies().map(|id| &self.nodes[id]) {
             for (param, value) in &dependency.params {
                 if params.insert(param.clone(), value.clone()).is_some_and(|own| {
-                    mlb_store::redact(&own) != mlb_store::redact(value) && value != "***"
+                    !is_shown_as(&own, value)
                 }) {
                     self.warnings.insert(format!(
                         "--from has `{}` for another `{param}` than `{name}` uses; set it with -p",
@@ -355,16 +355,17 @@ impl<'a> Planner<'a> {
         if id < self.nodes.len() {
             return id;
         }
-        let show = |(name, value): (&String, &String)| {
-            let is_hidden = self.recipe.is_dockerfile && looks_secret(name);
-            (name.clone(), if is_hidden { "***".into() } else { scope.shown(name, value) })
-        };
+        let show = |(name, value): (&String, &String)| (name.clone(), scope.shown(name, value));
         let shown: BTreeMap<_, _> = params.iter().map(show).collect();
-        let variant = self
-            .axes
-            .iter()
-            .filter_map(|name| Some(format!("{name}={}", shown.get(name)?)))
-            .collect();
+        let variant = self.axes.iter().filter_map(|(name, values)| {
+            let (value, shown) = (params.get(name)?, shown.get(name)?);
+            // Entries that differ only in a secret still need names of their own.
+            let is_twin = |other: &String| other != value && scope.shown(name, other) == *shown;
+            let number = values.iter().position(|other| other == value).unwrap_or(0) + 1;
+            let number = if values.iter().any(is_twin) { number.to_string() } else { String::new() };
+            Some(format!("{name}={shown}{number}"))
+        });
+        let variant = variant.collect();
         let values: String =
             shown.iter().map(|(name, value)| format!("{name}={value}\0")).collect();
         let label = StepLabel {
@@ -466,6 +467,7 @@ impl<'a> Planner<'a> {
             view,
             host_paths,
             is_keyed_by_cpu,
+            secret_values: Default::default(),
             salt,
             part: None,
             pool,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use mlb_store::redact;
+use mlb_store::secret::{MASK, Redactor, is_secret, redact, url_credentials};
 
 use super::sites::Sites;
 use crate::executor::Pool;
@@ -17,8 +17,8 @@ pub(super) struct Scope<'a> {
     given: BTreeMap<&'a str, &'a str>,
     /// Each param's value, and the variables that went into it.
     params: BTreeMap<String, (Scalar, BTreeSet<Variable>)>,
-    /// Params that became the credentials of a URL.
-    credentials: BTreeSet<Variable>,
+    /// The params and probes that are secrets by the rule, or that became the credentials of a URL.
+    secrets: BTreeMap<Variable, String>,
 }
 
 impl<'a> Scope<'a> {
@@ -28,7 +28,7 @@ impl<'a> Scope<'a> {
             sites,
             given: given.clone(),
             params: BTreeMap::new(),
-            credentials: BTreeSet::new(),
+            secrets: BTreeMap::new(),
         };
         for name in given.keys() {
             scope.param(name)?;
@@ -98,16 +98,13 @@ impl<'a> Scope<'a> {
                 values.insert(variable, value);
             }
             let text = template.render(&values)?;
-            let shown = redact(&text);
-            let is_hidden = |value: &str| {
-                !value.contains("://") && text.contains(value) && !shown.contains(value)
-            };
-            self.credentials.extend(
-                values
-                    .into_iter()
-                    .filter(|(_, value)| is_hidden(&value.to_string()))
-                    .map(|(variable, _)| variable),
-            );
+            let (credentials, shown) = (url_credentials(&text), redact(&text));
+            let values = values.into_iter().map(|(variable, value)| (variable, value.to_string()));
+            self.secrets.extend(values.filter(|(variable, value)| {
+                let is_in_url = |credential: &&str| credential.contains(value) || value.ends_with(&format!(":{credential}"));
+                is_secret(variable.name(), value)
+                    || (!shown.contains(value) && credentials.iter().any(is_in_url))
+            }));
             Ok(Some(text))
         };
         let value = read(&mut Reader::new(&mut expand))?;
@@ -126,12 +123,23 @@ impl<'a> Scope<'a> {
         params.map(|(name, (value, _))| (name.clone(), value.to_string())).collect()
     }
 
+    /// The secrets among `used`, by name.
+    pub(super) fn secrets_in(&self, used: &BTreeSet<Variable>) -> BTreeMap<String, String> {
+        let secrets = self.secrets.iter().filter(|(variable, _)| used.contains(variable));
+        secrets.map(|(variable, value)| (variable.name().into(), value.clone())).collect()
+    }
+
+    /// A param's value as records and messages have it.
     pub(super) fn shown(&self, name: &str, value: &str) -> String {
-        if self.credentials.contains(&Variable::Param(name.into())) {
-            "***".into()
-        } else {
-            redact(value)
+        if self.secrets.contains_key(&Variable::Param(name.into())) || is_secret(name, value) {
+            return MASK.into();
         }
+        let mut redactor = Redactor::default();
+        let behind = self.params.get(name).map(|(_, behind)| self.secrets_in(behind));
+        for (name, value) in behind.iter().flatten() {
+            redactor.add_secret(name, value.as_bytes());
+        }
+        redactor.text(value)
     }
 
     fn param(&mut self, name: &str) -> Checked<(Scalar, BTreeSet<Variable>)> {

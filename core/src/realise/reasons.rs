@@ -9,7 +9,6 @@ use super::context::Context;
 use super::state::{Resolved, State};
 use super::{Mode, Status, StepReport};
 use crate::derive;
-use crate::dockerfile::looks_secret;
 use crate::explain::{Archive, Comparison, Depth, Earlier, Explanation, Files, Version, arguments};
 use crate::plan::NodeId;
 
@@ -95,21 +94,14 @@ impl Context<'_> {
         supply_of: impl Fn(NodeId) -> Option<Supply>,
     ) -> Provenance {
         let nodes = &self.plan.nodes;
-        let params = nodes[id].shown_params.iter().filter(|(name, _)| !looks_secret(name));
         let inputs = (nodes[id].step().into_iter())
             .flat_map(|step| derive::input_facts(step, resolved.action.as_ref(), nodes))
             .filter_map(|(fact, input)| Some((fact, supply_of(input)?)));
         Provenance {
-            params: params.map(|(name, value)| (name.clone(), value.clone())).collect(),
+            params: nodes[id].shown_params.clone(),
             inputs: inputs.collect(),
             ..Provenance::default()
         }
-    }
-
-    fn comparison(&self, depth: Depth) -> Comparison<'_> {
-        let params = self.plan.nodes.iter().flat_map(|node| &node.params);
-        let secrets = params.filter(|(name, value)| looks_secret(name) && !value.is_empty());
-        Comparison::new(self, depth, secrets.map(|(_, value)| value.as_str()).collect())
     }
 
     fn compared(
@@ -150,7 +142,7 @@ impl Context<'_> {
             return Provenance { reason: known, ..provenance };
         }
         let now = Version { facts: &resolved.derivation, provenance: &provenance };
-        let comparison = &mut self.comparison(Depth::Short);
+        let comparison = &mut Comparison::new(self, Depth::Short);
         let explanation = self.compared(id, now, self.predecessor(id).as_ref(), comparison);
         let predecessor = explanation.earlier.as_ref().map(|earlier| earlier.key);
         let reason = explanation.in_short().or_else(|| predecessor.is_none().then(|| FIRST.into()));
@@ -164,7 +156,7 @@ impl Context<'_> {
 
     /// Says of each step why it would run, or why it did.
     pub(super) fn explain_all(&self, states: &[State], reports: &mut [StepReport]) {
-        let comparison = &mut self.comparison(Depth::Whole);
+        let comparison = &mut Comparison::new(self, Depth::Whole);
         // A step that has yet to run stands for its last output, so that what changed in its dependents shows.
         let mut outputs: BTreeMap<NodeId, Output> = BTreeMap::new();
         for (id, (state, report)) in states.iter().zip(reports).enumerate() {

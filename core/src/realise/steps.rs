@@ -10,12 +10,11 @@ use mlb_store::{Checkout, Key, Output, PlacedTree, Presence, Provenance, Remains
 use super::context::{Attempt, Context, Made, Outcome};
 use super::state::{Binding, Resolved};
 use super::{Event, Status};
-use crate::Failure;
 use crate::build::{Job, Materials, Share};
 use crate::dockerfile::action::Action;
-use crate::dockerfile::looks_secret;
 use crate::plan::{NodeId, Step};
 use crate::sandbox::Confinement;
+use crate::{Failure, derive};
 
 /// A step that has to run.
 pub(crate) struct Task<'a> {
@@ -84,7 +83,7 @@ impl Context<'_> {
                 params: node
                     .shown_params
                     .iter()
-                    .filter(|(name, shown)| node.params[*name] == **shown && !looks_secret(name))
+                    .filter(|(name, shown)| node.params[*name] == **shown)
                     .map(|(name, value)| (name.clone(), value.clone()))
                     .collect(),
                 isolation: confinement.into(),
@@ -121,6 +120,9 @@ impl Context<'_> {
             ));
         }
         let config = output_config(step, resolved, &materials)?;
+        if let Some(config) = &config {
+            step.refuse_secrets_in("the image's config", &config.to_json().to_string())?;
+        }
         let confinement =
             if step.runs_a_command() { self.confinement()? } else { Confinement::Namespaces };
         let started = Instant::now();
@@ -128,11 +130,16 @@ impl Context<'_> {
             self.with_job(id, step, resolved, &materials, (share, confinement), |job| job.build())?;
 
         let linked = resolved.tools.iter().filter(|tool| tool.is_linked_from(&checkout.tree));
+        let mut image_config = config.map(|config| config.members());
+        if let (Some(action), Some(false)) = (&resolved.action, step.part.as_ref().map(|part| part.is_last)) {
+            let history = serde_json::json!(derive::history(&resolved.derivation, action));
+            image_config = Some([(derive::HISTORY.into(), history.to_string())].into());
+        }
         let output = Output {
             own: PlacedTree {
                 tree: checkout.tree.id(),
                 place: step.view.place.clone(),
-                image_config: config.map(|config| config.members()),
+                image_config,
             },
             runtime: materials.runtime,
             linked_tools: linked.map(|tool| tool.declared.clone()).collect(),
@@ -170,7 +177,7 @@ fn output_config(
             Ok(Some((**config).clone()))
         }
         // Later instructions work it out for themselves.
-        (Some(_), _) => Ok(Some(ImageConfig::default())),
+        (Some(_), _) => Ok(None),
         (None, Some(own)) => {
             own.apply(inherited.unwrap_or(materials.config.clone())).map(Some).map_err(Failure::new)
         }

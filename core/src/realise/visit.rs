@@ -181,6 +181,7 @@ impl Context<'_> {
             view,
             host_paths: Vec::new(),
             is_keyed_by_cpu: false,
+            secret_values: Default::default(),
             salt: None,
             part: None,
             pool: None,

@@ -26,6 +26,16 @@ pub(crate) enum Variable {
     Cpu,
 }
 
+impl Variable {
+    pub(crate) fn name(&self) -> &str {
+        match self {
+            Self::Param(name) | Self::Probe(name) => name,
+            Self::Arch => "arch",
+            Self::Cpu => "cpu",
+        }
+    }
+}
+
 /// What an expression sees of a variable.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Scalar {

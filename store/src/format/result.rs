@@ -40,6 +40,17 @@ impl Derivation {
         self.facts.get(name).map(String::as_str)
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.facts.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
+    /// Without the facts whose names begin with one of these.
+    pub fn without(&self, starts: &[&str]) -> Self {
+        let mut rest = self.clone();
+        rest.facts.retain(|name, _| !starts.iter().any(|start| name.starts_with(start)));
+        rest
+    }
+
     pub fn key(&self) -> Key {
         Key(digest("mlb derivation 1", self))
     }
@@ -150,6 +161,13 @@ pub struct Supply {
 fields!(Supply { tree, key });
 
 impl Provenance {
+    /// The `reason` of a result that is meant to replace whatever its key had.
+    pub const REBUILD: &str = "a rebuild was asked for, without folder caches";
+
+    pub fn is_rebuild(&self) -> bool {
+        self.reason.as_deref() == Some(Self::REBUILD)
+    }
+
     pub fn local_sources(&self) -> impl Iterator<Item = TreeId> {
         self.inputs.values().filter(|input| input.key.is_none()).map(|input| input.tree)
     }

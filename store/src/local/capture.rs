@@ -110,8 +110,8 @@ impl Sources<'_> {
         let written = self.written.iter().find(|(written, _)| *written == name);
         Some(pyc::Source {
             size: file.blob.size,
-            mtime_on_disk: written.map_or(file.meta.mtime, |(_, metadata)| metadata.mtime()),
-            mtime_stored: file.meta.mtime,
+            mtime_before: written.map_or(file.meta.mtime, |(_, metadata)| metadata.mtime()),
+            mtime_after: file.meta.mtime,
         })
     }
 }

@@ -1,5 +1,5 @@
-//! Python trusts a `.pyc` whose header has the time and size of its source (PEP 552). Storing a
-//! tree changes those times, and must neither spoil a valid `.pyc` nor revive a stale one.
+//! Python trusts a `.pyc` whose header has the time and size of its source (PEP 552). Storing or
+//! copying a tree changes those times, and must neither spoil a valid `.pyc` nor revive a stale one.
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
@@ -21,8 +21,8 @@ pub(super) fn source_name(pyc: &Path) -> Option<OsString> {
 
 pub(super) struct Source {
     pub(super) size: u64,
-    pub(super) mtime_on_disk: i64,
-    pub(super) mtime_stored: i64,
+    pub(super) mtime_before: i64,
+    pub(super) mtime_after: i64,
 }
 
 /// Corrects the header of a `.pyc`, if it needs that.
@@ -36,11 +36,11 @@ pub(super) fn correct(path: &Path, source: &Source) -> io::Result<()> {
     if !by_time || header[SIZE] != low_bits(source.size as i64) {
         return Ok(());
     }
-    let was_valid = header[TIME] == low_bits(source.mtime_on_disk);
-    if was_valid == (header[TIME] == low_bits(source.mtime_stored)) {
+    let was_valid = header[TIME] == low_bits(source.mtime_before);
+    if was_valid == (header[TIME] == low_bits(source.mtime_after)) {
         return Ok(());
     }
-    header[TIME].copy_from_slice(&low_bits(if was_valid { source.mtime_stored } else { 0 }));
+    header[TIME].copy_from_slice(&low_bits(if was_valid { source.mtime_after } else { 0 }));
     // The old file may be a hard link, so it is replaced and not edited.
     fs::remove_file(path)?;
     let mut corrected = fs::File::create(path)?;

@@ -75,17 +75,12 @@ impl<'a> Files<'a> {
 
 /// Gives the folders their modes and times. It comes last, as adding a file changes that time.
 pub(super) fn finish(tree: &Tree, root: &Path) -> Result<()> {
-    finish_inside(tree, root)?;
-    fsutil::set_mode(root, tree.meta().folder_mode())?;
-    Ok(fsutil::set_mtime(root, tree.meta().mtime)?)
-}
-
-/// Like `finish`, but leaves `root` itself as it is.
-pub(super) fn finish_inside(tree: &Tree, root: &Path) -> Result<()> {
     tree.entries().par_iter().try_for_each(|(name, node)| match node {
         Node::Folder(folder) => finish(folder, &root.join(name)),
         _ => Ok(()),
-    })
+    })?;
+    fsutil::set_mode(root, tree.meta().folder_mode())?;
+    Ok(fsutil::set_mtime(root, tree.meta().mtime)?)
 }
 
 /// Never call this on a file that is already linked elsewhere.

@@ -28,6 +28,8 @@ pub(super) struct ManifestEntry {
     pub(super) tree: TreeId,
     pub(super) slot: Slot,
     pub(super) frames: Vec<Frame>,
+    /// What the tree would take in frames of its own. Those that it shares also hold other versions.
+    pub(super) own_size: u64,
 }
 
 pub(super) struct Push {
@@ -98,6 +100,7 @@ impl Remote {
                     object: object.clone(),
                     tree,
                     slot,
+                    own_size: manifest.own_size(),
                     frames: manifest.frames,
                 }))
             },

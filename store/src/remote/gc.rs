@@ -32,6 +32,12 @@ fn nanos(duration: Duration) -> i64 {
     duration.as_nanos().try_into().unwrap_or(i64::MAX)
 }
 
+/// Whether a tree's frames exceed the limit only for what they hold of other versions.
+fn is_bloated(manifest: &ManifestEntry, limits: &Limits) -> bool {
+    let size: u64 = manifest.frames.iter().map(|frame| u64::from(frame.stored_len)).sum();
+    limits.max_size.is_some_and(|limit| (manifest.own_size..size).contains(&limit))
+}
+
 /// One look at a remote.
 struct Survey<'a> {
     census: &'a Census,
@@ -98,15 +104,15 @@ impl<'a> Survey<'a> {
             (0, HashSet::new(), HashSet::new(), HashSet::new());
         for (is_safe, last_used, key, results) in ranked {
             // One that cannot fit by itself must not take all older ones with it.
-            let alone = |manifest: &&ManifestEntry| {
-                manifest.frames.iter().map(|frame| u64::from(frame.stored_len)).sum::<u64>()
-            };
             let own = results.first().and_then(|result| manifests.get(&result.tree));
-            let size_alone = own.into_iter().flatten().map(alone).max();
-            if !is_safe && limits.max_size.zip(size_alone).is_some_and(|(limit, size)| size > limit)
-            {
+            let size_alone = own.into_iter().flatten().map(|manifest| manifest.own_size).max();
+            let is_over_limit = |size: u64| limits.max_size.is_some_and(|limit| size > limit);
+            if !is_safe && size_alone.is_some_and(is_over_limit) {
                 continue;
             }
+            // One that fits once its frames hold nothing else is kept, and `compact` sees to that.
+            let fits_alone = !is_over_limit(size + size_alone.unwrap_or(0))
+                && own.is_some_and(|own| own.iter().any(|manifest| is_bloated(manifest, limits)));
             size += batches.get(&key).map_or(0, |batch| batch.size);
             size += logs.get(&key).unwrap_or(&0)
                 + results.iter().map(|result| result.object.size).sum::<u64>();
@@ -126,7 +132,7 @@ impl<'a> Survey<'a> {
             }
             let is_too_old =
                 limits.max_age.is_some_and(|age| self.now.saturating_sub(last_used) > nanos(age));
-            if !is_safe && (is_too_old || limits.max_size.is_some_and(|limit| size > limit)) {
+            if !is_safe && (is_too_old || (is_over_limit(size) && !fits_alone)) {
                 break;
             }
             wanted.insert(key);
@@ -304,6 +310,13 @@ impl Remote {
             unless_damaged(self.read_in::<Condemned>(layout::CONDEMNED, Slot::Any))?
                 .unwrap_or_default();
         let now = self.publish(&condemned)?;
+        let survey = Survey::new(&census, now);
+        let mut bloated = survey.manifests_of(&survey.wanted(limits));
+        bloated.retain(|manifest| is_bloated(manifest, limits));
+        if !bloated.is_empty() {
+            self.compact(store, &bloated, cancel)?;
+            census = self.census(census, cancel)?;
+        }
         let survey = Survey::new(&census, now);
         let kept = survey.manifests_of(&survey.wanted(limits));
         let sparse = repack::sparse_packs(&kept, store.trust.own_slot());

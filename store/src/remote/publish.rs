@@ -40,6 +40,11 @@ pub(super) struct Footing {
     pub(super) is_new: bool,
 }
 
+fn supersedes(ours: &BuildResult, theirs: &BuildResult) -> bool {
+    let is_later_rebuild = theirs.provenance.is_rebuild() && theirs.built_at > ours.built_at;
+    ours.provenance.is_rebuild() && !is_later_rebuild && ours.output != theirs.output
+}
+
 impl Remote {
     /// Makes the remote hold a whole result for the key. `similar` names trees, such as the
     /// step's base and inputs, whose chunks the remote may already have.
@@ -53,8 +58,8 @@ impl Remote {
         cancel: &Cancel,
     ) -> Result<Pushed> {
         // Only what was built here is signed. Any other result travels as it came.
-        let result =
-            &if result.is_own { store.trust.seal(result.record.clone()) } else { result.clone() };
+        let sealed = || Sealed { is_own: true, ..store.trust.seal(result.record.clone()) };
+        let result = &if result.is_own { sealed() } else { result.clone() };
         let (key, tree) = (result.record.derivation.key(), result.record.output.own.tree);
         if self.condemned.lock().unwrap_or_else(PoisonError::into_inner).is_none() {
             self.read_condemned()?;
@@ -188,7 +193,7 @@ impl Remote {
     }
 
     /// The first whole result in a slot wins, so that machines converge on one output for each key.
-    /// Of a cache, the last snapshot wins.
+    /// Of a cache, the last snapshot wins, and so does the last rebuild of a step.
     fn defer_to_existing(
         &self,
         store: &Store,
@@ -204,7 +209,8 @@ impl Remote {
         };
         let slots = if slot == Slot::Any { vec![slot] } else { store.trust.push_slots() };
         // Otherwise those who require the sandbox could never share this key.
-        let gives_way = !store.trust.is_confined_enough(&theirs.record);
+        let gives_way = !store.trust.is_confined_enough(&theirs.record)
+            || (ours.is_own && supersedes(&ours.record, &theirs.record));
         if gives_way || !self.holds_in(store, theirs.record.output.own.tree, &slots)? {
             return Ok(None);
         }

@@ -9,7 +9,7 @@ use super::{Remote, layout, unless_damaged};
 use crate::format::codec::Record;
 use crate::format::pack::{Frame, FrameReader, Pack};
 use crate::trust::Slot;
-use crate::{Cancel, Result, Store};
+use crate::{Cancel, Meter, Result, Store};
 
 /// A pack is rewritten once less than this share of it is in use.
 const MIN_USE: f64 = 0.75;
@@ -30,6 +30,24 @@ pub(super) fn sparse_packs(kept: &[&ManifestEntry], own: Slot) -> HashMap<Pack, 
 }
 
 impl Remote {
+    /// Sends each tree again in frames of its own.
+    pub(super) fn compact(
+        &self,
+        store: &Store,
+        manifests: &[&ManifestEntry],
+        cancel: &Cancel,
+    ) -> Result<()> {
+        let may_rewrite = |entry: &&&ManifestEntry| entry.slot == store.trust.own_slot();
+        let meter = Meter::default();
+        for entry in manifests.iter().filter(may_rewrite) {
+            let pulled = self.pull(store, entry.tree, &[], &meter, cancel);
+            if let Some(checkout) = unless_damaged(pulled)? {
+                self.upload(store, &checkout, &[], &meter, cancel)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Frames move as they are, so a manifest changes only in where it says that they lie.
     pub(super) fn repack(
         &self,

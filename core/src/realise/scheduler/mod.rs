@@ -13,7 +13,7 @@ use std::sync::{Arc, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use mlb_store::{Output, TreeId};
+use mlb_store::{Output, Provenance, TreeId};
 
 use super::context::{Attempt, Context, Outcome};
 use super::converge::{Adoptions, Ancestor};
@@ -267,7 +267,6 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         }
         if self.must_rebuild(id) {
             self.states[id].binding = Some(binding);
-            self.states[id].reason = Some("a rebuild was asked for".into());
             self.miss(id);
         } else {
             self.bind(id, binding);
@@ -292,6 +291,10 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
             return self.resolve(id);
         }
         let (context, mode) = (self.context, self.context.options.mode);
+        if self.must_rebuild(id) && self.nodes[id].step().is_some() {
+            self.states[id].reason = Some(Provenance::REBUILD.into());
+        }
+        let state = &mut self.states[id];
         if mode == Mode::Build || (mode.may_fetch() && self.nodes[id].step().is_none()) {
             state.phase = Phase::ToBuild;
             self.warm_up_for(id);
@@ -354,7 +357,9 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         let is_own = |state: &State| {
             state.bound().is_some_and(|bound| {
                 bound.status == Status::Local
-                    && bound.result.as_ref().is_some_and(|result| result.is_built_here())
+                    && bound.result.as_ref().is_some_and(|result| {
+                        result.is_built_here() && !result.record.provenance.is_rebuild()
+                    })
             })
         };
         let ancestors = self.context.plan.ancestors(id);

@@ -1,0 +1,27 @@
+//! The secrets in this call's params and variables. Any message may quote one.
+
+use std::env;
+use std::sync::LazyLock;
+
+use mlb_store::secret::Redactor;
+
+static REDACTOR: LazyLock<Redactor> = LazyLock::new(|| {
+    let mut redactor = Redactor::default();
+    for (name, value) in env::vars_os() {
+        redactor.add_variable(&name.to_string_lossy(), &value.to_string_lossy());
+    }
+    // Read as text, since the arguments may be what could not be parsed.
+    for argument in env::args_os() {
+        let argument = argument.to_string_lossy();
+        let param = ["--param=", "--matrix=", "-p"].iter().find_map(|flag| argument.strip_prefix(flag));
+        let (name, values) = param.unwrap_or(&argument).split_once('=').unwrap_or_default();
+        for value in values.split(',').chain([values]) {
+            redactor.add_variable(name, value);
+        }
+    }
+    redactor.only_distinctive()
+});
+
+pub(crate) fn redact(text: &str) -> String {
+    REDACTOR.text(text)
+}

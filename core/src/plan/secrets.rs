@@ -1,0 +1,47 @@
+//! The secrets that a step gets through its definition, and not through its `secrets`.
+
+use mlb_store::secret::Redactor;
+
+use super::Step;
+use crate::Failure;
+use crate::dockerfile::action::Action;
+
+impl Step {
+    /// Knows the secrets among its params, probes and `ARG`s.
+    fn redactor_of_values(&self) -> Redactor {
+        let mut redactor = Redactor::default();
+        for (name, value) in &self.secret_values {
+            redactor.add_secret(name, value.as_bytes());
+        }
+        for (name, value) in self.part.iter().flat_map(|part| part.chain.arguments.given()) {
+            redactor.add_variable(name, value);
+        }
+        redactor
+    }
+
+    /// Knows those, and the secrets in its variables. It depends on nothing but the step, so every
+    /// machine hides the same in a key.
+    pub(crate) fn redactor(&self, action: Option<&Action>) -> Redactor {
+        let mut redactor = self.redactor_of_values();
+        self.spec.env.iter().for_each(|(name, value)| redactor.add_variable(name, value));
+        let mut written = Redactor::default();
+        written.add_found_in("in its script", &self.spec.run);
+        if let Some(Action::Run(run)) = action {
+            written.add_found_in("in its command", &run.command.join(" "));
+            run.env.iter().for_each(|(name, value)| written.add_variable(name, value));
+        }
+        // A script or a Dockerfile that spells a value out may well mean to put it into its output.
+        redactor.mask_all_of(written);
+        redactor
+    }
+
+    /// For what gets into an output without a command.
+    pub(crate) fn refuse_secrets_in(&self, what: &str, text: &str) -> Result<(), Failure> {
+        match self.redactor_of_values().find(text.as_bytes())? {
+            None => Ok(()),
+            Some(name) => Err(Failure::new(format!(
+                "{what} would hold the secret {name}; pass it in `secrets` or with --secret, or rename it if it is none"
+            ))),
+        }
+    }
+}

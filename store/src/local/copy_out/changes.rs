@@ -1,0 +1,189 @@
+//! Comparing an `-o` folder with the trees that it is to hold, before anything in it is touched.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::fs::Metadata;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use fs_err as fs;
+use rayon::prelude::*;
+
+use super::marker::{Content, MARKER, Marker, Stamp, TEMPORARY};
+use crate::format::tree::{Blob, File, Meta, Node};
+use crate::{Checkout, FileId, Result, Store, Tree, content, fsutil};
+
+/// An entry that the folder is to have.
+pub(super) struct Wanted<'a> {
+    pub(super) content: Content,
+    pub(super) meta: &'a Meta,
+    /// The subfolder of one of several trees has none.
+    pub(super) node: Option<&'a Node>,
+    pub(super) in_store: PathBuf,
+}
+
+/// An entry that the folder has.
+pub(super) struct Present {
+    pub(super) metadata: Metadata,
+    /// Known only where it matters: for what mlb may have written, or is about to write.
+    pub(super) content: Option<Content>,
+    /// mlb wrote it, and nobody has changed it.
+    pub(super) is_mlbs: bool,
+}
+
+/// Both maps have a folder before its entries.
+pub(super) struct Changes<'a> {
+    pub(super) wanted: BTreeMap<PathBuf, Wanted<'a>>,
+    pub(super) present: BTreeMap<PathBuf, Present>,
+}
+
+pub(super) fn is_bytecode(path: &Path) -> bool {
+    path.extension().is_some_and(|ending| ending == "pyc")
+        && path.parent().is_some_and(|folder| folder.ends_with("__pycache__"))
+}
+
+fn link_content(target: &Path) -> Content {
+    Content::Symlink(FileId::of(target.as_os_str().as_bytes()))
+}
+
+fn add_wanted<'a>(
+    tree: &'a Tree,
+    (folder, in_store): (&Path, &Path),
+    wanted: &mut BTreeMap<PathBuf, Wanted<'a>>,
+) {
+    for (name, node) in tree.children().filter(|(name, _)| folder.join(name) != Path::new(MARKER)) {
+        let (path, in_store) = (folder.join(name), in_store.join(name));
+        let content = match node {
+            Node::Folder(inner) => {
+                add_wanted(inner, (&path, &in_store), wanted);
+                Content::Folder
+            }
+            Node::File(file) => Content::File(file.blob.id),
+            Node::Symlink(link) => link_content(link.target()),
+            Node::Fifo(_) => Content::Fifo,
+            Node::CharDevice(_) | Node::BlockDevice(_) => continue,
+        };
+        wanted.insert(path, Wanted { content, meta: node.meta(), node: Some(node), in_store });
+    }
+}
+
+impl<'a> Changes<'a> {
+    pub(super) fn find(
+        root: &Path,
+        marker: &Marker,
+        trees: &[(String, &'a Checkout)],
+        store: &Store,
+    ) -> Result<Self> {
+        let mut wanted = BTreeMap::new();
+        for (subfolder, Checkout { tree, path }) in trees {
+            add_wanted(tree, (subfolder.as_ref(), path), &mut wanted);
+            let (content, meta, in_store) = (Content::Folder, tree.meta(), path.clone());
+            wanted.insert(subfolder.into(), Wanted { content, meta, node: None, in_store });
+        }
+        wanted.remove(Path::new(""));
+        let scan = Scan { root, marker, wanted: &wanted, store };
+        let present = scan.folder(Path::new(""))?.into_iter().collect();
+        Ok(Self { wanted, present })
+    }
+
+    /// Whether the folder has this entry as it is wanted, whoever put it there.
+    pub(super) fn is_in_place(&self, path: &Path) -> bool {
+        let pair = self.wanted.get(path).zip(self.present.get(path));
+        pair.is_some_and(|(wanted, present)| present.content == Some(wanted.content))
+    }
+
+    /// The user's entries that are in the way.
+    pub(super) fn clashes(&self) -> Vec<&Path> {
+        let must_go = |path: &Path| self.wanted.contains_key(path) && !self.is_in_place(path);
+        let users = self.present.iter().filter(|(_, present)| !present.is_mlbs);
+        users.map(|(path, _)| path.as_path()).filter(|path| path.ancestors().any(must_go)).collect()
+    }
+}
+
+struct Scan<'a> {
+    root: &'a Path,
+    marker: &'a Marker,
+    wanted: &'a BTreeMap<PathBuf, Wanted<'a>>,
+    store: &'a Store,
+}
+
+impl Scan<'_> {
+    fn folder(&self, relative: &Path) -> Result<Vec<(PathBuf, Present)>> {
+        let names = fs::read_dir(self.root.join(relative))?.map(|entry| Ok(entry?.file_name()));
+        let names = names.collect::<Result<Vec<_>>>()?;
+        let paths = names.par_iter().map(|name| relative.join(name));
+        let entries = paths.filter(|path| path != Path::new(MARKER)).map(|path| {
+            let present = self.entry(&path)?;
+            // Nothing is done in a folder that mlb never filled, and it may be large or closed.
+            let is_entered = present.content == Some(Content::Folder);
+            let mut entries = if is_entered { self.folder(&path)? } else { Vec::new() };
+            entries.push((path, present));
+            Ok(entries)
+        });
+        Ok(entries.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+    }
+
+    fn entry(&self, relative: &Path) -> Result<Present> {
+        let path = self.root.join(relative);
+        let (metadata, wanted) = (fs::symlink_metadata(&path)?, self.wanted.get(relative));
+        let known = |content, is_mlbs| Ok(Present { metadata: metadata.clone(), content, is_mlbs });
+        if fsutil::is_mount_point(&path)? {
+            return known(None, false);
+        }
+        let name = relative.file_name().map_or(&[][..], OsStr::as_bytes);
+        if name.starts_with(TEMPORARY.as_bytes()) && !metadata.is_dir() {
+            return known(None, true);
+        }
+        let listed = match self.marker {
+            Marker::Listed(listing) => listing.get(relative).map_or(&[][..], Vec::as_slice),
+            _ => &[],
+        };
+        let stamp = Some(Stamp::of(&metadata));
+        if let Some(same) = listed.iter().find(|written| written.stamp == stamp) {
+            return known(Some(same.content), true);
+        }
+        // Python writes these by itself, and again whenever they are missing.
+        if metadata.is_file() && is_bytecode(relative) && (wanted.is_some() || !listed.is_empty()) {
+            return known(None, true);
+        }
+        let is_unlisted = matches!(self.marker, Marker::WithoutListing);
+        let may_be_release_1s = is_unlisted && (metadata.is_dir() || has_tree_time(&metadata));
+        if listed.is_empty() && wanted.is_none() && !may_be_release_1s {
+            return known(None, false);
+        }
+        let content = content_of(&path, &metadata)?;
+        let is_listed = listed.iter().any(|written| Some(written.content) == content);
+        known(content, is_listed || (is_unlisted && self.is_from_store(content, &metadata)))
+    }
+
+    /// Without a listing, only the store can show that a file is a copy of an output.
+    fn is_from_store(&self, content: Option<Content>, found: &Metadata) -> bool {
+        match content {
+            Some(Content::File(id)) => {
+                let file = File::plain(Blob { id, size: found.len() }, found.mode(), found.mtime());
+                self.store.object_path(&file).exists()
+            }
+            Some(_) => has_tree_time(found) || found.is_dir(),
+            None => false,
+        }
+    }
+}
+
+/// Release 1 gave a copy the times of its tree, which outside images lie in 1980.
+fn has_tree_time(found: &Metadata) -> bool {
+    const YEAR: i64 = 365 * 24 * 60 * 60;
+    (crate::EPOCH..crate::EPOCH + YEAR).contains(&found.mtime())
+}
+
+fn content_of(path: &Path, found: &Metadata) -> Result<Option<Content>> {
+    Ok(if found.is_dir() {
+        Some(Content::Folder)
+    } else if found.is_file() {
+        Some(Content::File(content::hash_blob(path, found.len())?.id))
+    } else if found.is_symlink() {
+        Some(link_content(&fs::read_link(path)?))
+    } else {
+        found.file_type().is_fifo().then_some(Content::Fifo)
+    })
+}

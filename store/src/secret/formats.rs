@@ -1,0 +1,92 @@
+//! The single values in a secret that has several: `.netrc`, `.env`, INI, TOML, YAML, JSON, XML, `.npmrc`,
+//! `.pgpass` and PEM. No format is detected. Each reading is tried, and a wrong one only adds values
+//! that no file will hold.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde_json::Value;
+
+/// Gives each value with its name, which is empty where it has none.
+pub(super) fn values_in(text: &str) -> Vec<(String, String)> {
+    let text = text.trim_start_matches('\u{feff}');
+    let mut values = Vec::new();
+    match serde_json::from_str(text) {
+        Ok(json @ (Value::Object(_) | Value::Array(_))) => of_json("", &json, &mut values),
+        _ => {
+            of_words(text, &mut values);
+            text.lines().for_each(|line| of_line(line.trim(), &mut values));
+        }
+    }
+    // Docker and npm keep `user:password` in base64.
+    let decoded = values.iter().filter(|(name, _)| name.ends_with("auth")).filter_map(|(_, value)| {
+        let login = String::from_utf8(BASE64_STANDARD.decode(value).ok()?).ok()?;
+        Some(("password".to_owned(), login.split_once(':')?.1.to_owned()))
+    });
+    let decoded: Vec<_> = decoded.collect();
+    [values, decoded].concat()
+}
+
+/// A login as an `Authorization` header has it, which `curl -v` prints.
+pub(super) fn basic_auth(user: &str, password: &str) -> String {
+    BASE64_STANDARD.encode(format!("{user}:{password}"))
+}
+
+fn of_json(name: &str, json: &Value, values: &mut Vec<(String, String)>) {
+    match json {
+        Value::Object(members) => members.iter().for_each(|(name, json)| of_json(name, json, values)),
+        Value::Array(items) => items.iter().for_each(|item| of_json(name, item, values)),
+        Value::String(text) if text.contains('\n') => {
+            text.lines().for_each(|line| values.push((String::new(), line.into())));
+        }
+        Value::String(text) => values.push((name.into(), text.clone())),
+        _ => {}
+    }
+}
+
+/// The text between the quotes that `text` starts with, without its escapes.
+fn quoted(text: &str) -> Option<String> {
+    let mut characters = text.chars();
+    let quote = characters.next().filter(|first| "\"'".contains(*first))?;
+    let mut inside = String::new();
+    loop {
+        match characters.next()? {
+            '\\' if quote == '"' => inside.extend(characters.next()),
+            last if last == quote => return Some(inside),
+            other => inside.push(other),
+        }
+    }
+}
+
+/// `.netrc` has pairs of words, on any lines.
+fn of_words(text: &str, values: &mut Vec<(String, String)>) {
+    let (mut rest, mut user, mut keyword) = (text.trim_start(), String::new(), "");
+    while let Some(word) = rest.split_whitespace().next() {
+        let value = || quoted(rest).unwrap_or(word.into());
+        match keyword {
+            "login" => user = value(),
+            "password" | "account" => {
+                values.extend([value(), basic_auth(&user, &value())].map(|it| ("password".into(), it)))
+            }
+            _ => {}
+        }
+        // A key in PEM, or a token on a line of its own.
+        values.extend((!word.trim_end_matches('=').contains(['=', ':', '<'])).then(|| (String::new(), word.into())));
+        (keyword, rest) = (word, rest[word.len()..].trim_start());
+    }
+}
+
+fn of_line(line: &str, values: &mut Vec<(String, String)>) {
+    if let Some((tag, rest)) = line.strip_prefix('<').and_then(|line| line.split_once('>')) {
+        return values.push((tag.into(), rest.split('<').next().unwrap_or_default().into()));
+    }
+    // `user:password`, and the five fields of `.pgpass`.
+    let fields: Vec<_> = line.splitn(5, ':').collect();
+    if matches!(fields.len(), 2 | 5) && !line.contains([' ', '=', '/']) {
+        values.extend(fields.last().map(|last| ("password".into(), (*last).into())));
+    }
+    for (name, value) in ["=", ": "].iter().filter_map(|separator| line.split_once(separator)) {
+        let value = value.trim();
+        let uncommented = value.split(" #").next().unwrap_or(value).trim();
+        values.push((name.trim().into(), quoted(value).unwrap_or(uncommented.into())));
+    }
+}
