@@ -64,16 +64,12 @@ impl Globs {
         self.verdict(path, is_folder) == Some(true)
     }
 
+    /// What the last pattern that fits says: `false` if it begins with `!`.
     pub(crate) fn verdict(&self, path: &Path, is_folder: bool) -> Option<bool> {
-        verdict(&self.matcher, path, is_folder)
-    }
-}
-
-/// What the last pattern that fits says: `false` if it begins with `!`.
-pub(crate) fn verdict(patterns: &Gitignore, path: &Path, is_folder: bool) -> Option<bool> {
-    match patterns.matched(path, is_folder) {
-        Match::None => None,
-        Match::Ignore(_) => Some(true),
-        Match::Whitelist(_) => Some(false),
+        match self.matcher.matched(path, is_folder) {
+            Match::None => None,
+            Match::Ignore(_) => Some(true),
+            Match::Whitelist(_) => Some(false),
+        }
     }
 }

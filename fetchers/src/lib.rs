@@ -21,6 +21,7 @@ mod lock;
 mod packages;
 mod path;
 mod pin;
+pub mod products;
 mod sha256;
 mod tool;
 mod upstream;
@@ -39,7 +40,7 @@ pub use lock::{Entry, Lock, LockFile};
 pub use packages::{
     Ecosystem, Environment, List, PackageSource, PythonVersion, RequirementLine, package_name,
 };
-pub use path::{PathRules, PathSource, Rules};
+pub use path::{Omissions, PathRules, PathSource, Rules, is_tracked_by_git};
 pub use pin::{Identity, Pin, Spec};
 pub use sha256::Sha256;
 pub use upstream::{Declared, Upstream};

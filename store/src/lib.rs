@@ -33,7 +33,7 @@ pub use format::result::{
     BuildResult, Derivation, Isolation, Output, PlacedTree, Provenance, Supply,
 };
 pub use format::sealed::Sealed;
-pub use format::tree::{Blob, Device, EPOCH, FAR_FUTURE, File, Meta, Node, Symlink, Tree};
+pub use format::tree::{Blob, Device, EPOCH, FAR_FUTURE, File, LONG_AGO, Meta, Node, Symlink, Tree};
 pub use fsutil::{far_ahead, random, remove_all, remove_named_like, resolve, set_mtime};
 pub use local::Store;
 pub use local::capture::{Capture, Metadata};
@@ -47,7 +47,7 @@ pub use local::inspect::{Stats, Verdict};
 pub use local::lock::Lock;
 pub use local::remains::Remains;
 pub use local::scratch::Scratch;
-pub use local::snapshot::Selection;
+pub use local::snapshot::{Entry, Selection};
 pub use meter::{Direction, Meter, Meters, Reading};
 pub use remote::{Permission, Pushed, Remote, Traffic};
 pub use secret::redact;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use mlb_fetchers::{Dockerignore, Layering, PathPattern, is_tar};
-use mlb_store::{Checkout, Draft, File, Found, Import, Last, Meta, Node, Tree};
+use mlb_store::{Checkout, Draft, File, Found, Import, LONG_AGO, Last, Meta, Node, Tree};
 
 use super::accounts::Accounts;
 use super::{Failure, Job};
@@ -230,7 +230,8 @@ impl Rules<'_> {
     fn apply(self, meta: &mut Meta, now: i64) {
         (meta.uid, meta.gid) = self.owner.unwrap_or((meta.uid, meta.gid));
         meta.mode = self.mode.unwrap_or(meta.mode);
-        if !self.keeps_times {
+        // What a build by hand has left in the context must stay older than its source.
+        if !self.keeps_times && meta.mtime != LONG_AGO {
             meta.mtime = now;
         }
     }

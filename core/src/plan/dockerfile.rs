@@ -379,6 +379,11 @@ impl<'a> Unfolder<'a, '_, '_> {
             .zip(pattern)
             .map(|(wanted, pattern)| [wanted, vec![pattern]].concat());
         if folder.node.is_none() {
+            // The lock changes during the first run. Yet a copied checkout without it would be dirty.
+            let (lock, git) = (self.planner.locking.file.path(), Path::new(".git"));
+            let keeps_lock = folder.path.join(git).exists()
+                && !folder.ignore.ignores(git)
+                && mlb_fetchers::is_tracked_by_git(&lock);
             let source = PathSource {
                 name: format!("{}:context", self.planner.locking.name_of(&self.name.text)),
                 path: folder.path.clone(),
@@ -389,8 +394,7 @@ impl<'a> Unfolder<'a, '_, '_> {
                     Dockerignore::default(),
                     None,
                 )),
-                // It changes during the first run.
-                leave_out: vec![self.planner.locking.file.path()],
+                leave_out: Vec::from_iter((!keeps_lock).then_some(lock)),
             };
             let draft =
                 Draft::part_of(self.name, "context", self.values, Work::Path(Box::new(source)));

@@ -358,6 +358,7 @@ impl Plan {
             warnings,
         };
         host_folders.iter().for_each(|folder| plan.leave_out(folder));
+        secrets::files(recipe, &plan.nodes, host)?.iter().for_each(|file| plan.leave_out(file));
         Ok(plan)
     }
 

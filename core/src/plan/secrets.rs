@@ -1,10 +1,32 @@
-//! The secrets that a step gets through its definition, and not through its `secrets`.
+//! The secrets that a plan knows of.
+
+use std::path::PathBuf;
 
 use mlb_store::secret::Redactor;
 
-use super::Step;
-use crate::Failure;
+use super::{Node, Step};
 use crate::dockerfile::action::Action;
+use crate::mistake::Checked;
+use crate::recipe::step::SecretSource;
+use crate::recipe::{Recipe, Spec};
+use crate::{Failure, Host};
+
+/// The files that `secrets` name, which no source may carry into an output. Steps that are not planned
+/// count too, so that a source is the same for every target.
+pub(super) fn files(recipe: &Recipe, nodes: &[Node], host: &Host) -> Checked<Vec<PathBuf>> {
+    let planned = nodes.iter().filter_map(Node::step).flat_map(|step| step.spec.secrets.clone());
+    let mut secrets: Vec<_> = planned.collect();
+    for definition in recipe.definitions.iter().filter(|definition| definition.has_secrets()) {
+        if let (Spec::Step(step), _) = definition.read_unexpanded()? {
+            secrets.extend(step.secrets);
+        }
+    }
+    let files = secrets.iter().filter_map(|secret| match &secret.source {
+        SecretSource::File(written) => host.locate(written, &recipe.folder).canonicalize().ok(),
+        _ => None,
+    });
+    Ok(files.collect())
+}
 
 impl Step {
     /// Knows the secrets among its params, probes and `ARG`s.

@@ -1,7 +1,7 @@
 //! What the threads of a run share.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -51,6 +51,8 @@ pub(super) struct Notes {
     pub(super) reason: Option<String>,
     pub(super) caches: CacheUses,
     pub(super) job: Option<JobReport>,
+    /// What a `path` source left out by itself, and why.
+    pub(super) dropped: Vec<(PathBuf, String)>,
 }
 
 pub(crate) struct Context<'a> {

@@ -5,6 +5,7 @@ mod context;
 mod converge;
 mod dispatch;
 mod job;
+mod omissions;
 mod outbox;
 mod pins;
 mod reasons;

@@ -39,7 +39,9 @@ impl Context<'_> {
     }
 
     pub(super) fn snapshot(&self, id: NodeId, source: &PathSource) -> Attempt {
-        Ok(self.snapshot_outcome(id, source.snapshot(self.store, self.cancel)?, None))
+        let (tree, omissions) = source.snapshot(self.store, self.cancel)?;
+        self.note_omissions(id, omissions);
+        Ok(self.snapshot_outcome(id, tree, None))
     }
 
     /// If the snapshot was edited in the store, the user's files are taken again as they are now.

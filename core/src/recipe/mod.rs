@@ -13,6 +13,7 @@ pub(crate) mod slurm;
 pub(crate) mod source;
 pub(crate) mod step;
 pub(crate) mod template;
+mod typecheck;
 pub(crate) mod units;
 pub(crate) mod value;
 
@@ -128,6 +129,10 @@ impl Definition {
         Ok(
             matches!(self.read_unexpanded()?.0, Spec::Source(source) if source.lock && !matches!(source.origin, source::Origin::Path(_))),
         )
+    }
+
+    pub(crate) fn has_secrets(&self) -> bool {
+        self.table.get("secrets").is_some()
     }
 
     pub(crate) fn is_dockerfile(&self) -> bool {

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use minijinja::value::ValueKind;
 use minijinja::{Environment, Expression, UndefinedBehavior};
 
+use super::typecheck::TypeCheck;
 use super::value::Text;
 use crate::mistake::{Checked, Mistake, Span};
 
@@ -56,8 +57,8 @@ impl std::fmt::Display for Scalar {
 
 pub(crate) struct Template<'a> {
     source: &'a Text,
-    /// Each expression, with the text before it.
-    parts: Vec<(&'a str, Expression<'static, 'static>)>,
+    /// The text before each expression, the expression's own, and that compiled.
+    parts: Vec<(&'a str, &'a str, Expression<'static, 'static>)>,
     rest: &'a str,
 }
 
@@ -69,7 +70,8 @@ impl<'a> Template<'a> {
                 source.mistake("this `${{` is never closed", "end the expression with `}}`")
             })?;
             let expression = ENVIRONMENT.compile_expression_owned(after[..end].to_owned());
-            template.parts.push((before, expression.map_err(|error| template.failed(&error))?));
+            let expression = expression.map_err(|error| template.failed(&error))?;
+            template.parts.push((before, &after[..end], expression));
             template.rest = &after[end + CLOSE.len()..];
         }
         Ok(template)
@@ -82,7 +84,7 @@ impl<'a> Template<'a> {
     pub(crate) fn variables(&self) -> Checked<BTreeSet<Variable>> {
         let mut variables = BTreeSet::new();
         for path in
-            self.parts.iter().flat_map(|(_, expression)| expression.undeclared_variables(true))
+            self.parts.iter().flat_map(|(.., expression)| expression.undeclared_variables(true))
         {
             let mut names = path.split('.');
             variables.insert(match (names.next().unwrap_or_default(), names.next()) {
@@ -109,7 +111,9 @@ impl<'a> Template<'a> {
     pub(crate) fn render(&self, values: &BTreeMap<Variable, Scalar>) -> Checked<String> {
         let context = context(values);
         let mut text = String::new();
-        for (before, expression) in &self.parts {
+        for (before, source, expression) in &self.parts {
+            let check = TypeCheck { environment: &ENVIRONMENT, context: &context };
+            check.check(source).map_err(|mistake| mistake.at(self.span()))?;
             let value = expression.eval(context.clone()).map_err(|error| self.failed(&error))?;
             text += before;
             text += &match value.kind() {

@@ -2,13 +2,15 @@
 
 mod wildcard;
 
+use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
 
-use mlb_store::Selection;
+use mlb_store::{Entry, Selection};
 
 pub use self::wildcard::{PathPattern, Wildcard, clean_parts};
 use crate::path::LOCK_IN_THE_MAKING;
+use crate::path::leftovers::Leftovers;
 
 /// Each pattern, and whether it begins with `!`.
 #[derive(Debug, Default)]
@@ -75,13 +77,22 @@ impl ContextRules {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct Context<'a> {
-    pub(crate) rules: &'a ContextRules,
-    pub(crate) leave_out: &'a [&'a Path],
+    rules: &'a ContextRules,
+    leave_out: &'a [&'a Path],
+    leftovers: Leftovers<'a>,
 }
 
-impl Context<'_> {
+impl<'a> Context<'a> {
+    pub(crate) fn new(root: &'a Path, rules: &'a ContextRules, leave_out: &'a [&'a Path]) -> Self {
+        Self { rules, leave_out, leftovers: Leftovers::around(root) }
+    }
+
+    fn takes(&self, path: &Path) -> bool {
+        self.is_wanted(path) && !self.rules.ignore.ignores(path)
+    }
+
     fn is_wanted(&self, path: &Path) -> bool {
         let leads_here = |pattern: &PathPattern| {
             pattern.0.iter().zip(path).all(|(level, name)| level.matches(Path::new(name)))
@@ -94,18 +105,23 @@ impl Context<'_> {
 }
 
 impl Selection for Context<'_> {
-    fn enter(&self, folder: &Path) -> io::Result<Option<Self>> {
-        Ok((self.is_wanted(folder) && self.rules.ignore.spares_some_of(folder)).then_some(*self))
+    fn may_enter(&self, folder: &Path) -> bool {
+        self.is_wanted(folder) && self.rules.ignore.spares_some_of(folder)
     }
 
-    fn takes(&self, path: &Path, is_folder: bool) -> bool {
+    fn inside(&self, folder: &Path, names: &[&OsStr]) -> io::Result<Option<Self>> {
+        Ok(Some(Self { leftovers: self.leftovers.inside(folder, names), ..*self }))
+    }
+
+    /// Docker takes what a build by hand has left, with its real time, which shows if it is stale.
+    fn entry(&self, path: &Path, _: bool) -> Option<Entry> {
+        let is_leftover = || self.leftovers.has(path) && !self.leftovers.is_shipped(path);
+        self.takes(path).then(|| if is_leftover() { Entry::Outdated } else { Entry::Taken })
+    }
+
+    fn takes_empty(&self, folder: &Path) -> bool {
         // An empty folder on the way to `-o a/b` was made by mlb.
-        let is_mlbs = is_folder && self.leave_out.iter().any(|left| left.starts_with(path));
-        !is_mlbs && self.is_wanted(path) && !self.rules.ignore.ignores(path)
-    }
-
-    fn follows_links(&self) -> bool {
-        false
+        self.takes(folder) && !self.leave_out.iter().any(|left| left.starts_with(folder))
     }
 
     fn is_exact(&self) -> bool {

@@ -12,6 +12,8 @@ use super::id::{FileId, TreeId};
 /// 1980-01-02, the time of everything in a new tree. Zip refuses 1970, and the extra day keeps it
 /// inside 1980 in every time zone.
 pub const EPOCH: i64 = 315_619_200;
+/// Before the time of any source, and still one that zip takes.
+pub const LONG_AGO: i64 = EPOCH - 3600;
 /// 2100-01-01, which stands for every time that lies over a year ahead.
 pub const FAR_FUTURE: i64 = 4_102_444_800;
 pub(crate) const MAX_DEPTH: usize = 256;

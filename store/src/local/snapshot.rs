@@ -15,7 +15,7 @@ use rayon::prelude::*;
 use super::scratch::Scratch;
 use super::stat_cache::{Fingerprint, Seen, StatCache};
 use super::{Store, checkout, copy_out};
-use crate::format::tree::{Blob, EPOCH, File, MAX_DEPTH, Meta, Name, Node, Symlink};
+use crate::format::tree::{Blob, EPOCH, File, LONG_AGO, MAX_DEPTH, Meta, Name, Node, Symlink};
 use crate::{Cancel, Checkout, Error, FileId, Result, Tree, TreeId, content, fsutil, remote};
 
 /// How often to start over when files change under the scan.
@@ -26,14 +26,27 @@ const WORTH_STAGING: u64 = 1 << 20;
 /// Where such copies are.
 type Staged = HashMap<Blob, PathBuf>;
 
-/// Says which entries of one folder belong to a snapshot. Paths are relative to its root.
+/// How a file or symlink gets into a snapshot.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Entry {
+    Taken,
+    /// A symlink stands for the file behind it.
+    Followed,
+    /// A file gets the time `LONG_AGO`, so that it looks older than all others.
+    Outdated,
+}
+
+/// Says which entries of one folder belong to a snapshot. Paths are relative to its root, which lies
+/// in the selection that the snapshot starts with.
 pub trait Selection: Sized + Sync {
+    /// Whether a folder is worth listing.
+    fn may_enter(&self, folder: &Path) -> bool;
     /// The selection for the entries of a folder, or `None` to leave the folder out.
-    fn enter(&self, folder: &Path) -> io::Result<Option<Self>>;
-    /// Whether to take a file, a symlink, or a folder that was entered and is empty.
-    fn takes(&self, path: &Path, is_folder: bool) -> bool;
-    /// Whether a symlink that it takes stands for the file behind it.
-    fn follows_links(&self) -> bool;
+    fn inside(&self, folder: &Path, names: &[&OsStr]) -> io::Result<Option<Self>>;
+    /// `None` leaves a file or symlink out.
+    fn entry(&self, path: &Path, is_symlink: bool) -> Option<Entry>;
+    /// Whether to take the selection's own folder, if that is empty.
+    fn takes_empty(&self, folder: &Path) -> bool;
     /// Whether modes are kept as they are, and so are folders of which nothing is selected.
     fn is_exact(&self) -> bool;
 }
@@ -180,19 +193,18 @@ impl Scanner<'_> {
     fn folder(
         &self,
         relative: &Path,
-        selection: &impl Selection,
+        around: &impl Selection,
         depth: usize,
     ) -> Result<Option<BTreeMap<Name, Node>>> {
         self.cancel.check()?;
         check_depth(relative, depth)?;
         let folder = self.root.join(relative);
         let (_, listed) = checkout::list(&folder)?;
-        if listed.is_empty() {
-            return Ok(selection.takes(relative, true).then(BTreeMap::new));
-        }
-        if depth > 0 && listed.iter().any(|(name, _)| marks_mlb_folder(name, &folder)) {
+        let names: Vec<_> = listed.iter().map(|(name, _)| &**name).collect();
+        if depth > 0 && names.iter().any(|name| marks_mlb_folder(name, &folder)) {
             return Ok(None);
         }
+        let Some(selection) = &around.inside(relative, &names)? else { return Ok(None) };
         let entries = listed.par_iter().map(|(name, metadata)| {
             let path = relative.join(name);
             let node = self.entry(&path, metadata, selection, depth)?;
@@ -200,8 +212,8 @@ impl Scanner<'_> {
         });
         let entries: BTreeMap<_, _> =
             entries.filter_map(Result::transpose).collect::<Result<_>>()?;
-        let is_kept =
-            !entries.is_empty() || (selection.is_exact() && selection.takes(relative, true));
+        let may_be_empty = listed.is_empty() || selection.is_exact();
+        let is_kept = !entries.is_empty() || (may_be_empty && selection.takes_empty(relative));
         Ok(is_kept.then_some(entries))
     }
 
@@ -216,22 +228,22 @@ impl Scanner<'_> {
             selection.is_exact().then(|| Meta::plain(metadata.mode() & 0o7777, EPOCH))
         };
         if metadata.is_dir() {
-            let Some(inner) = selection.enter(path)? else {
+            if !selection.may_enter(path) {
                 return Ok(None);
-            };
-            let entries = self.folder(path, &inner, depth + 1)?;
+            }
+            let entries = self.folder(path, selection, depth + 1)?;
             let meta = exact(metadata).unwrap_or(Meta::plain(0o755, EPOCH));
             return Ok(entries.map(|entries| Node::Folder(Tree::new(meta, entries))));
         }
-        if !selection.takes(path, false) {
-            return Ok(None);
-        }
+        let Some(entry) = selection.entry(path, metadata.is_symlink()) else { return Ok(None) };
         let followed =
-            selection.follows_links().then(|| fs::metadata(self.root.join(path))).transpose()?;
+            (entry == Entry::Followed).then(|| fs::metadata(self.root.join(path))).transpose()?;
         let metadata = followed.as_ref().unwrap_or(metadata);
         Ok(if metadata.is_file() {
             let file = File::plain(self.content(path, metadata)?, metadata.mode(), EPOCH);
-            Some(Node::File(File { meta: exact(metadata).unwrap_or(file.meta), ..file }))
+            let mtime = if entry == Entry::Outdated { LONG_AGO } else { EPOCH };
+            let meta = Meta { mtime, ..exact(metadata).unwrap_or(file.meta) };
+            Some(Node::File(File { meta, ..file }))
         } else if metadata.is_symlink() {
             Some(Node::Symlink(Symlink::plain(&fs::read_link(self.root.join(path))?, EPOCH)))
         } else {

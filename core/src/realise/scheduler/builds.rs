@@ -111,7 +111,7 @@ impl Scheduler<'_, '_> {
                 provenance,
                 may_reuse,
             };
-            context.plan.executor.build(context, task)
+            context.plan.executor.build(context, task).map_err(|failure| context.with_omission(id, failure))
         });
     }
 
