@@ -13,7 +13,8 @@ static REDACTOR: LazyLock<Redactor> = LazyLock::new(|| {
     // Read as text, since the arguments may be what could not be parsed.
     for argument in env::args_os() {
         let argument = argument.to_string_lossy();
-        let param = ["--param=", "--matrix=", "-p"].iter().find_map(|flag| argument.strip_prefix(flag));
+        let param =
+            ["--param=", "--matrix=", "-p"].iter().find_map(|flag| argument.strip_prefix(flag));
         let (name, values) = param.unwrap_or(&argument).split_once('=').unwrap_or_default();
         for value in values.split(',').chain([values]) {
             redactor.add_variable(name, value);

@@ -1,12 +1,14 @@
 //! Exporting a target with all that it needs to run.
 
+use std::path::{Path, PathBuf};
+
 use mlb_fetchers::{Destination, Exported, Fetcher, Layer, Stack};
 use mlb_store::{Cancel, Store};
 
 use crate::mistake::Checked;
 use crate::plan::NodeId;
 use crate::sandbox::layout;
-use crate::{Failure, Host, Plan, Report};
+use crate::{Failure, Host, Plan, Report, StepReport};
 
 pub struct Export {
     destination: Destination,
@@ -51,6 +53,14 @@ impl Export {
             })
         };
         let layers: Vec<Layer> = self.layers.iter().map(layer).collect::<Result<_, Failure>>()?;
+        if matches!(self.destination, Destination::Image(_))
+            || plan.image_under(self.target).is_some()
+        {
+            let steps = self.layers.iter().map(|id| &report.steps[*id]);
+            steps
+                .zip(&layers)
+                .try_for_each(|(step, layer)| check_host_tools(step, layer, &layers))?;
+        }
         let mut owners = [self.target].into_iter().chain(plan.image_under(self.target));
         let mut config = owners.find_map(|id| report.steps[id].config.clone()).unwrap_or_default();
 
@@ -75,4 +85,42 @@ impl Export {
             other => Failure::new(other.to_string()),
         })
     }
+}
+
+/// Refuses a tree that runs only with a program of the host's, unless the export has one in its place.
+fn check_host_tools(step: &StepReport, own: &Layer, layers: &[Layer]) -> Result<(), Failure> {
+    let Some(tool) = step.whole_output.as_ref().and_then(|output| output.linked_tools.first())
+    else {
+        return Ok(());
+    };
+    let is_there = |path: &PathBuf| {
+        let has = |layer: &Layer| layer.checkout.tree.follow(path.strip_prefix(&layer.place).ok()?);
+        let topmost = layers.iter().rev().find(|layer| path.starts_with(&layer.place));
+        topmost.and_then(has).is_some()
+            || layers
+                .iter()
+                .any(|layer| layer.place != layout::ROOT && path.starts_with(&layer.place))
+    };
+    let links = own.checkout.tree.absolute_link_targets().into_iter().map(Path::to_owned);
+    let Some(absent) = python_of_venv(own).into_iter().chain(links).find(|path| !is_there(path))
+    else {
+        return Ok(());
+    };
+    Err(Failure::new(format!(
+        "`{}` was made with the host's {tool} and needs {}, which the image lacks, so it could not start; give its steps the image as `root`, and no `tools`",
+        step.title,
+        absent.display()
+    )))
+}
+
+/// The program that a venv was made from. Any other version would not find its packages.
+fn python_of_venv(layer: &Layer) -> Option<PathBuf> {
+    let text = std::fs::read_to_string(layer.checkout.path.join("pyvenv.cfg")).ok()?;
+    let settings = || text.lines().filter_map(|line| line.split_once(" = "));
+    let (_, home) = settings().find(|(name, _)| *name == "home")?;
+    let (_, version) = settings().find(|(name, _)| name.starts_with("version"))?;
+    Some(
+        Path::new(home)
+            .join(format!("python{}", Vec::from_iter(version.split('.').take(2)).join("."))),
+    )
 }

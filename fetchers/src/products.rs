@@ -16,14 +16,19 @@ const OTHER_BUILD_FILES: [&str; 4] = ["CMakeLists.txt", "build.ninja", "meson.bu
 const BUILD_FOLDER_MARKS: [&str; 3] = ["CMakeCache.txt", "meson-private", ".rustc_info.json"];
 const STATE_FILES: [&str; 4] = ["CMakeCache.txt", "CMakeFiles", ".ninja_log", ".ninja_deps"];
 /// Installed packages bring build files along, which nobody runs.
-const INSTALLATIONS: [&str; 5] = ["site-packages", "dist-packages", "node_modules", "share", "pkgs"];
+const INSTALLATIONS: [&str; 5] =
+    ["site-packages", "dist-packages", "node_modules", "share", "pkgs"];
 const COMPILED_LANGUAGES: [&str; 12] =
     ["c", "cc", "cpp", "cxx", "C", "cu", "hip", "f", "f90", "s", "S", "pyx"];
 const MAX_MAKEFILE: u64 = 1 << 20;
 
 /// Whether a file tells a tool that goes by times what to build.
 pub fn is_build_file(name: &OsStr) -> bool {
-    MAKEFILES.iter().chain(&PYTHON_PROJECT_FILES).chain(&OTHER_BUILD_FILES).any(|file| name == *file)
+    MAKEFILES
+        .iter()
+        .chain(&PYTHON_PROJECT_FILES)
+        .chain(&OTHER_BUILD_FILES)
+        .any(|file| name == *file)
 }
 
 /// Whether a compiler makes an object of a file with this name.
@@ -75,7 +80,8 @@ fn rules_in(makefile: &str, folder: &Path) -> Vec<MakeRule> {
     let text = makefile.replace("\\\n", " ");
     let mut rules = Vec::new();
     for (line, next) in text.lines().zip(text.lines().skip(1).chain([""])) {
-        let (line, recipe) = line.split_once(';').unwrap_or((line, next.strip_prefix('\t').unwrap_or("")));
+        let (line, recipe) =
+            line.split_once(';').unwrap_or((line, next.strip_prefix('\t').unwrap_or("")));
         let Some((targets, prerequisites)) = line.split_once(':') else { continue };
         if recipe.is_empty() || line.starts_with(['\t', '#']) || line.contains('=') {
             continue;

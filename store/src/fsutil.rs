@@ -173,6 +173,6 @@ pub fn far_ahead() -> i64 {
     now_seconds() + 365 * 24 * 60 * 60
 }
 
-pub(crate) fn now_seconds() -> i64 {
+pub fn now_seconds() -> i64 {
     now_nanos() / 1_000_000_000
 }

@@ -33,10 +33,14 @@ pub use format::result::{
     BuildResult, Derivation, Isolation, Output, PlacedTree, Provenance, Supply,
 };
 pub use format::sealed::Sealed;
-pub use format::tree::{Blob, Device, EPOCH, FAR_FUTURE, File, LONG_AGO, Meta, Node, Symlink, Tree};
-pub use fsutil::{far_ahead, random, remove_all, remove_named_like, resolve, set_mtime};
+pub use format::tree::{
+    Blob, Device, EPOCH, FAR_FUTURE, File, LONG_AGO, Meta, Node, Symlink, Tree,
+};
+pub use fsutil::{
+    far_ahead, now_seconds, random, remove_all, remove_named_like, resolve, set_mtime,
+};
 pub use local::Store;
-pub use local::capture::{Capture, Metadata};
+pub use local::capture::{Capture, Metadata, Times};
 pub use local::checkout::{Checkout, Presence};
 pub use local::copy_out::OutputFolder;
 pub use local::dressing::{Dressing, Wardrobe};

@@ -1,45 +1,56 @@
-//! Folder caches. One is a tree in the store, with the folder under `files` and its ledger beside
-//! that. A step gets it like a base, and what it leaves is the next snapshot, however it ended.
+//! Folder caches. One is a tree in the store, a snapshot, with the folder under `files` and its ledger
+//! beside that. A step gets it like a base, and what it leaves is the next snapshot.
+//!
+//! A folder of downloads is shared by all steps. A build folder serves only the same command, and only
+//! while its tool is known to track every change to the inputs. A Dockerfile's cache mount also carries
+//! files from one `RUN` to the next, so each `RUN` can fall back on what the one before it left.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use fs_err as fs;
 use mlb_store::{
-    Capture, Checkout, Derivation, Draft, EPOCH, FAR_FUTURE, Import, Key, Meta, Metadata, Node,
-    Tree, Wardrobe,
+    CacheSettings, Capture, Checkout, Derivation, Draft, EPOCH, FAR_FUTURE, Import, Key, LONG_AGO,
+    Meta, Metadata, Node, Tree, Wardrobe, now_seconds,
 };
 
 use super::floor::Floor;
+use super::host_caches::HostFolder;
 use super::secrets::Secrets;
 use super::{Failure, Job};
+use crate::caches::kind::{Kind, built_packages};
 use crate::caches::ledger::Ledger;
-use crate::caches::{Settings, Tool};
-use crate::dockerfile::action::RunMount;
+use crate::caches::tracking::{BuildFolder, Inputs};
+use crate::caches::{self, Settings, Tool};
+use crate::dockerfile::action::{Action, RunMount};
+use crate::host::guard;
 use crate::sandbox::{self, Access, Confinement, Mount, OUTPUT, Source};
 
 const DEFAULT_MAX_SIZE: u64 = 10 << 30;
-const FILES: &str = "files";
-const LEDGER: &str = ".mlb-inputs";
-/// Before the time of any input, and still one that zip takes.
-const LONG_AGO: i64 = EPOCH - 3600;
-/// The last parts of names whose tools do not go by times.
-const BY_CONTENT: [&str; 9] =
-    ["pip", "uv", "conda", "pkgs", "apt", "lists", "ccache", ".ccache", "bazel"];
-/// The facts that a tool does not notice a change of.
-const COMMAND: [&str; 4] = ["run", "env ", "workdir", "user"];
+pub(super) const FILES: &str = "files";
+pub(super) const LEDGER: &str = ".mlb-inputs";
+/// The facts that hold files, which the ledger compares one by one.
+const OF_INPUTS: [&str; 4] = ["input ", "base", "files ", ".dockerignore"];
+const BUILD_TOOLS: [&str; 5] = ["make", "ninja", "cmake", "meson", "setup.py"];
 
 pub(super) struct FolderCache {
-    name: String,
-    target: String,
+    pub(super) name: String,
+    pub(super) target: String,
+    pub(super) kind: Kind,
+    pub(super) settings: Settings,
     access: Access,
     is_read_only: bool,
-    settings: Settings,
-    /// Its snapshots are filed under this.
-    derivation: Derivation,
+    is_mount: bool,
+    /// It gets nothing from an earlier run.
+    pub(super) starts_afresh: bool,
+    /// The key of the last `RUN` above that writes to this mount, if that may hold more than downloads.
+    earlier_writer: Option<Key>,
+    /// Snapshots that serve any command are filed under this.
+    pub(super) shared: Derivation,
+    /// Those of a build folder are filed under this.
+    pub(super) own: Derivation,
 }
 
 /// The folder caches of one attempt.
@@ -49,7 +60,7 @@ pub(super) struct Lent<'a> {
     /// The inputs that must look new.
     pub(super) times: BTreeMap<PathBuf, i64>,
     snapshots: Vec<(&'a FolderCache, PathBuf, Checkout)>,
-    _turns: Vec<fs::File>,
+    host_folders: Vec<HostFolder>,
 }
 
 impl Lent<'_> {
@@ -60,28 +71,32 @@ impl Lent<'_> {
 }
 
 impl FolderCache {
-    /// A snapshot then stands in for its `path`.
+    /// A snapshot that stays on this machine then stands in for its `path`.
     pub(super) fn keep_off_the_host(&mut self) {
-        self.settings.path = None;
+        if self.settings.path.take().is_some() {
+            self.settings.limits = CacheSettings { max_size: Some(u64::MAX), is_private: true };
+        }
     }
 
-    pub(super) fn goes_by_times(&self) -> bool {
-        !BY_CONTENT
-            .contains(&self.name.trim_end_matches('/').rsplit('/').next().unwrap_or_default())
+    /// A later `RUN` starts from what the earlier one left, so its snapshots are apart for each.
+    fn after_writer(&self, snapshots: &Derivation) -> Derivation {
+        let mut derivation = snapshots.clone();
+        self.earlier_writer.iter().for_each(|key| derivation.set("follows", key));
+        derivation
     }
 }
 
-/// What to do with a cache before a step sees it.
-#[derive(PartialEq)]
-enum Verdict {
-    Keep,
-    /// Make all of it look older than every input.
-    Age,
-    Empty,
+/// A snapshot's folder, with the files in it and the newest of their times.
+fn contents(snapshot: &Checkout) -> (PathBuf, Vec<PathBuf>, i64) {
+    let folder = snapshot.tree.child(FILES.as_ref()).and_then(Node::as_folder);
+    let files = folder.map(|folder| folder.files()).unwrap_or_default();
+    let times = files.iter().map(|(_, file)| file.meta.mtime).filter(|time| *time < FAR_FUTURE);
+    let newest = times.max().unwrap_or(0);
+    (snapshot.path.join(FILES), files.into_iter().map(|(path, _)| path).collect(), newest)
 }
 
-fn now() -> i64 {
-    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64
+pub(super) fn read_ledger(folder: &Path) -> Option<Ledger> {
+    Tree::from_bytes(&fs::read(folder.join(LEDGER)).ok()?).map(Ledger)
 }
 
 impl Job<'_> {
@@ -89,209 +104,259 @@ impl Job<'_> {
         self.cache_settings.get(name).cloned().unwrap_or_default()
     }
 
-    pub(super) fn folder_caches(
-        &self,
-        image: Option<&Checkout>,
-        toolchain: Key,
-    ) -> io::Result<Vec<FolderCache>> {
-        let user = image
-            .map(|image| self.account(image))
-            .transpose()?
-            .map(|account| account.user)
-            .unwrap_or_default();
-        let own = Access { mode: 0o755, uid: user.uid, gid: user.gid };
-        let named =
-            self.step.spec.caches.iter().filter(|name| {
-                Tool::named(name).is_none() || self.cache_settings(name).path.is_some()
-            });
-        let mounted = self.run_mounts().iter().filter_map(|mount| match mount {
-            RunMount::Cache { target, id, access, is_read_only } => {
-                Some((id, target.clone(), *access, *is_read_only))
-            }
-            _ => None,
-        });
-        let all = named
-            .map(|name| (name, sandbox::layout::cache_folder(name), own, false))
-            .chain(mounted);
-        let cache = |(name, target, access, is_read_only): (&String, _, _, _)| {
-            let (settings, derivation) = (self.cache_settings(name), Derivation::of_cache(name));
-            let access = self.as_possible(access);
-            let mut cache = FolderCache {
-                name: name.clone(),
-                target,
-                access,
-                is_read_only,
-                settings,
-                derivation,
-            };
-            // The instructions that share a download cache are those that change the toolchain.
-            let base = self
-                .step
-                .part
-                .as_ref()
-                .filter(|_| !cache.goes_by_times())
-                .map(|part| &part.chain.base_name);
-            cache.derivation.set(
-                "toolchain",
-                base.map_or(toolchain.to_string(), |base| {
-                    format!("{base} {}", std::env::consts::ARCH)
-                }),
-            );
-            // A Dockerfile's instructions share a mount, whatever their commands.
-            if cache.goes_by_times() && self.action.is_none() {
-                cache.derivation.set("command", self.derivation.part(&COMMAND).key());
-            }
-            cache.derivation.set("project", self.project_name);
-            cache
-                .derivation
-                .set("access", serde_json::json!([access, image.is_some() && self.has_one_id()]));
-            cache
+    pub(super) fn folder_caches(&self, image: Option<&Checkout>) -> io::Result<Vec<FolderCache>> {
+        let account = image.map(|image| self.account(image)).transpose()?;
+        let user = account.map(|account| account.user).unwrap_or_default();
+        let access = Access { mode: 0o755, uid: user.uid, gid: user.gid };
+        let is_folder = |name: &&String| {
+            Tool::named(name).is_none() || self.cache_settings(name).path.is_some()
         };
-        Ok(all.map(cache).collect())
-    }
-
-    /// All that the step may build from, at the paths where it sees it.
-    fn all_inputs(&self, image: Option<&Checkout>) -> Result<Arc<Tree>, Failure> {
-        let own_image = image.filter(|_| self.step.view.is_image());
-        let mut draft = own_image.map_or_else(Draft::default, |image| Draft::of(&image.tree));
-        let mut trees = Vec::new();
-        if self.action.is_none() {
-            trees.extend(
-                self.materials
-                    .base
-                    .iter()
-                    .filter(|_| own_image.is_none())
-                    .map(|base| (&self.step.view.place, base.tree.clone())),
-            );
-            trees.extend(
-                self.materials
-                    .inputs
-                    .iter()
-                    .map(|input| (&input.place, input.checkout.tree.clone())),
-            );
-        }
-        for mount in self.run_mounts() {
-            if let RunMount::Bind { target, origin, source, .. } = mount
-                && let Some((_, Node::Folder(tree))) =
-                    self.origin(origin)?.0.tree.follow(Path::new(source))
-            {
-                trees.push((target, tree));
+        let named = self.step.spec.caches.iter().filter(is_folder);
+        let named = named.map(|name| {
+            self.folder_cache(name, &sandbox::layout::cache_folder(name), access, image)
+        });
+        let mounted = self.run_mounts().iter().filter_map(|mount| {
+            let RunMount::Cache { target, id, access, is_read_only } = mount else { return None };
+            let mut cache = FolderCache {
+                is_read_only: *is_read_only,
+                is_mount: true,
+                ..self.folder_cache(id, target, *access, image)
+            };
+            let writer = self.materials.cache_writers.get(id).copied();
+            if cache.kind == Kind::Build {
+                cache.earlier_writer = writer;
+                // One folder cannot hold what each `RUN` of each build left.
+                cache.keep_off_the_host();
+            } else {
+                // That `RUN` has renewed it, and this one may need its lists of packages.
+                cache.starts_afresh &= writer.is_none();
             }
-        }
-        for (place, tree) in trees {
-            let place = draft.resolve(Path::new(place), mlb_store::Last::Follow)?;
-            draft.put(&place, Node::Folder(tree), &Meta::plain(0o755, EPOCH))?;
-        }
-        Ok(draft.finish())
+            Some(cache)
+        });
+        Ok(named.chain(mounted).collect())
     }
 
-    /// Brings the ledger in a file up to date. `newest` is the latest time in the cache.
-    fn consult(
+    fn folder_cache(
         &self,
-        cache: &FolderCache,
-        file: &Path,
-        inputs: &Tree,
-        newest: i64,
-    ) -> Result<(Verdict, Ledger), Failure> {
-        let before = Tree::from_bytes(&fs::read(file).unwrap_or_default()).map(Ledger);
-        if !cache.goes_by_times() {
-            let empty = Ledger(Draft::default().finish());
-            return Ok(match before.and_then(|before| before.add_packages(inputs)) {
-                Some(ledger) => (Verdict::Keep, ledger),
-                None => (Verdict::Empty, empty.add_packages(inputs).unwrap_or(empty)),
-            });
+        name: &str,
+        target: &str,
+        access: Access,
+        image: Option<&Checkout>,
+    ) -> FolderCache {
+        let (kind, access) = (Kind::of(name, target), self.as_possible(access));
+        let mut shared = caches::snapshots_of(name);
+        shared.set("project", self.project_name);
+        shared.set("access", serde_json::json!([access, image.is_some() && self.has_one_id()]));
+        let mut own = shared.clone();
+        own.set("command", self.derivation.without(&OF_INPUTS).key());
+        own.set(
+            "config",
+            mlb_store::FileId::of(self.materials.config.to_json().to_string().as_bytes()),
+        );
+        shared.set("architecture", std::env::consts::ARCH);
+        match (&self.step.part, kind) {
+            // The instructions that share a mount are often those that change the toolchain.
+            (Some(part), _) => shared.set("toolchain", mlb_store::redact(&part.chain.base_name)),
+            (None, Kind::SelfChecking) => {
+                shared.set("toolchain", self.toolchain(image, guard::is_compiler))
+            }
+            (None, _) => {}
         }
-        // Times are whole seconds, and a change must come after all that the cache has.
-        if (0..=2).contains(&(newest - now())) {
-            self.cancel.sleep(Duration::from_secs(1 + (newest - now()).max(0) as u64))?;
+        let (name, target, settings) = (name.into(), target.into(), self.cache_settings(name));
+        let (is_read_only, is_mount, earlier_writer) = Default::default();
+        FolderCache {
+            name,
+            target,
+            kind,
+            settings,
+            access,
+            is_read_only,
+            is_mount,
+            starts_afresh: self.is_rebuild,
+            earlier_writer,
+            shared,
+            own,
         }
-        Ok(match before.and_then(|before| before.advance(inputs, now())) {
-            Some((ledger, true)) if newest < now() => (Verdict::Keep, ledger),
-            Some((ledger, _)) => (Verdict::Age, ledger),
-            None => (Verdict::Empty, Ledger::begin(inputs)),
-        })
+    }
+
+    fn all_inputs(&self) -> Result<Inputs<'_>, Failure> {
+        let base = self.materials.base.iter().map(|base| (&*self.step.view.place, base.clone()));
+        let brought = self.brought()?.into_iter().map(|tree| (tree.place, tree.checkout));
+        let (mut draft, mut checkouts) = (Draft::default(), Vec::new());
+        for (place, Checkout { tree, path }) in base.chain(brought) {
+            match draft.resolve(Path::new(place), mlb_store::Last::Follow)? {
+                top if top.as_os_str().is_empty() => draft = Draft::of(&tree),
+                real => draft.put(&real, Node::Folder(tree), &Meta::plain(0o755, EPOCH))?,
+            }
+            checkouts.push((Path::new(place), path));
+        }
+        Ok(Inputs { tree: draft.finish(), checkouts })
     }
 
     pub(super) fn lend<'c>(
         &self,
         caches: &'c [FolderCache],
-        image: Option<&Checkout>,
         floor: &Floor,
     ) -> Result<Lent<'c>, Failure> {
         let mut lent = Lent::default();
         if caches.is_empty() {
             return Ok(lent);
         }
-        let inputs = &self.all_inputs(image)?;
+        let inputs = &self.all_inputs()?;
         let mut in_order: Vec<_> = caches.iter().enumerate().collect();
         // So that no two steps wait for each other's folders.
-        in_order.sort_by_key(|(_, cache)| &cache.settings.path);
+        in_order.sort_by_key(|(_, cache)| (&cache.settings.path, &cache.name));
         for (number, cache) in in_order {
-            let (source, ledger) = match &cache.settings.path {
-                Some(path) => self.lend_host_folder(cache, path, inputs, &mut lent)?,
+            let name = &format!("cache{number}");
+            let (mounts, times) = match &cache.settings.path {
+                Some(path) => {
+                    let (folder, mounts) =
+                        self.lend_host_folder(cache, path, inputs, (floor, name))?;
+                    let times: Vec<_> = folder.ledger.iter().flat_map(Ledger::times).collect();
+                    lent.host_folders.push(folder);
+                    (mounts, times)
+                }
                 None => {
-                    self.lend_snapshot(cache, &format!("cache{number}"), inputs, floor, &mut lent)?
+                    let (snapshot, ledger) = self.starting_point(cache, inputs)?;
+                    let folder = floor.folder(name, 0o755)?;
+                    ledger.iter().try_for_each(|ledger| {
+                        fs::write(folder.join(LEDGER), ledger.0.to_bytes())
+                    })?;
+                    let mount = self.mount_of(cache, &snapshot, (floor, name))?;
+                    lent.snapshots.push((cache, folder, snapshot));
+                    (vec![mount], ledger.iter().flat_map(Ledger::times).collect())
                 }
             };
-            for (path, time) in ledger.iter().flat_map(Ledger::times) {
+            for (path, time) in times {
                 lent.times
                     .entry(path)
                     .and_modify(|other| *other = time.max(*other))
                     .or_insert(time);
             }
-            lent.mounts.push(Mount {
-                target: cache.target.clone().into(),
-                source,
-                is_read_only: cache.is_read_only,
-            });
+            lent.mounts.extend(
+                mounts.into_iter().map(|mount| Mount { is_read_only: cache.is_read_only, ..mount }),
+            );
         }
         Ok(lent)
     }
 
-    fn lend_snapshot<'c>(
+    fn mount_of(
         &self,
-        cache: &'c FolderCache,
-        name: &str,
-        inputs: &Tree,
-        floor: &Floor,
-        lent: &mut Lent<'c>,
-    ) -> Result<(Source, Option<Ledger>), Failure> {
-        let folder = floor.folder(name, 0o755)?;
-        let found = self.snapshots.find(&cache.derivation)?;
-        let old = found
-            .filter(|found| found.tree.child(FILES.as_ref()).and_then(Node::as_folder).is_some());
-        let times = old.iter().flat_map(|old| old.tree.files()).map(|(_, file)| file.meta.mtime);
-        let newest = times.filter(|time| *time < FAR_FUTURE).max().unwrap_or(0);
-        let file = old.as_ref().map(|old| old.path.join(LEDGER)).unwrap_or_default();
-        let (verdict, ledger) = self.consult(cache, &file, inputs, newest)?;
-        fs::write(folder.join(LEDGER), ledger.0.to_bytes())?;
-        let snapshot = match (verdict, old) {
-            (Verdict::Age, Some(old)) => {
-                let mut import = Import::new(self.store, self.cancel)?;
-                import.borrow(&old);
-                let age = |meta: &mut Meta| {
-                    meta.mtime = if meta.mtime < FAR_FUTURE { LONG_AGO } else { FAR_FUTURE }
-                };
-                import.draft = Draft::of(&old.tree.with_meta(&age));
-                Some(import.finish(&[])?)
-            }
-            (verdict, old) => old.filter(|_| verdict == Verdict::Keep),
-        };
-        let snapshot = snapshot.map_or_else(|| self.empty_snapshot(cache), Ok)?;
-        let tree = snapshot
-            .tree
-            .child(FILES.as_ref())
-            .and_then(Node::as_folder)
-            .cloned()
-            .unwrap_or_else(|| Draft::default().finish());
+        cache: &FolderCache,
+        snapshot: &Checkout,
+        (floor, name): (&Floor, &str),
+    ) -> io::Result<Mount> {
+        let tree = snapshot.tree.child(FILES.as_ref()).and_then(Node::as_folder).cloned();
+        let tree = tree.unwrap_or_else(|| Draft::default().finish());
         let wanted = self.step.runs_in_image().then(|| tree.clone());
-        let layers = floor.layers(
-            &format!("{name}/{FILES}"),
-            &Checkout { tree, path: snapshot.path.join(FILES) },
-            wanted,
-        )?;
-        lent.snapshots.push((cache, folder, snapshot));
-        Ok((Source::Tree(layers), Some(ledger)))
+        let files = Checkout { tree, path: snapshot.path.join(FILES) };
+        Ok(Mount::new(
+            &cache.target,
+            Source::Tree(floor.layers(&format!("{name}/{FILES}"), &files, wanted)?),
+        ))
+    }
+
+    fn find_snapshot(&self, derivation: &Derivation) -> Result<Option<Checkout>, Failure> {
+        let has_files =
+            |found: &Checkout| found.tree.child(FILES.as_ref()).and_then(Node::as_folder).is_some();
+        Ok(self.snapshots.find(derivation)?.filter(has_files))
+    }
+
+    /// The snapshot that the step starts from, and for a build folder its ledger.
+    fn starting_point(
+        &self,
+        cache: &FolderCache,
+        inputs: &Inputs,
+    ) -> Result<(Checkout, Option<Ledger>), Failure> {
+        let of_earlier_run = |derivation: &Derivation| match cache.starts_afresh {
+            true => Ok(None),
+            false => self.find_snapshot(&cache.after_writer(derivation)),
+        };
+        if cache.kind != Kind::Build {
+            let found = of_earlier_run(&cache.shared)?;
+            return Ok((found.map_or_else(|| self.empty_snapshot(cache), Ok)?, None));
+        }
+        if let Some(own) = of_earlier_run(&cache.own)? {
+            let (root, files, newest) = contents(&own);
+            let folder = BuildFolder { root: &root, files: &files };
+            if let Some(ledger) =
+                self.if_tracked(read_ledger(&own.path), &folder, newest, inputs)?
+            {
+                return Ok((own, Some(ledger)));
+            }
+        }
+        let mut left = if cache.is_mount && !self.runs_build_tool() {
+            of_earlier_run(&cache.shared)?
+        } else {
+            None
+        };
+        if let (None, Some(writer)) = (&left, cache.earlier_writer) {
+            left = self.find_snapshot(&caches::left_by(&cache.name, writer))?;
+        }
+        if let Some((snapshot, ledger)) =
+            left.map(|left| self.as_in_docker(left, inputs)).transpose()?.flatten()
+        {
+            return Ok((snapshot, Some(ledger)));
+        }
+        Ok((self.empty_snapshot(cache)?, Some(Ledger::begin(&inputs.tree))))
+    }
+
+    /// A time for changed inputs that lies after `newest`, unless that is from a clock that runs ahead.
+    fn time_after(&self, newest: i64) -> Result<Option<i64>, Failure> {
+        // Times are whole seconds.
+        if let lead @ 0..=2 = newest - now_seconds() {
+            self.cancel.sleep(Duration::from_secs(1 + lead as u64))?;
+        }
+        Ok(Some(now_seconds()).filter(|now| *now > newest))
+    }
+
+    /// The ledger for this run, if the folder's tool is known to track all that has changed.
+    pub(super) fn if_tracked(
+        &self,
+        ledger: Option<Ledger>,
+        folder: &BuildFolder,
+        newest: i64,
+        inputs: &Inputs,
+    ) -> Result<Option<Ledger>, Failure> {
+        let Some((edits, ledger)) =
+            ledger.and_then(|ledger| Some((ledger.edits(&inputs.tree)?, ledger)))
+        else {
+            return Ok(None);
+        };
+        if edits.is_empty() {
+            return Ok(Some(ledger));
+        }
+        let now = if folder.tracks(&edits, inputs) { self.time_after(newest)? } else { None };
+        Ok(now.and_then(|now| ledger.advance(&inputs.tree, now)))
+    }
+
+    /// Keeps a mount whatever has changed, and makes what has changed look newer than all in it.
+    fn as_in_docker(
+        &self,
+        left: Checkout,
+        inputs: &Inputs,
+    ) -> Result<Option<(Checkout, Ledger)>, Failure> {
+        let Some(ledger) = read_ledger(&left.path) else { return Ok(None) };
+        let now = self.time_after(contents(&left).2)?;
+        if let Some(ledger) = now.and_then(|now| ledger.advance(&inputs.tree, now)) {
+            return Ok(Some((left, ledger)));
+        }
+        let mut import = Import::new(self.store, self.cancel)?;
+        import.borrow(&left);
+        let age = |meta: &mut Meta| {
+            meta.mtime = if meta.mtime < FAR_FUTURE { LONG_AGO } else { FAR_FUTURE }
+        };
+        import.draft = Draft::of(&left.tree.with_meta(&age));
+        let ledger = ledger.advance_lookalikes(&inputs.tree, now_seconds());
+        Ok(Some((import.finish(&[])?, ledger.unwrap_or_else(|| Ledger::begin(&inputs.tree)))))
+    }
+
+    fn runs_build_tool(&self) -> bool {
+        let Some(Action::Run(run)) = self.action else { return false };
+        let texts = run.command.iter().chain(run.program.iter().map(|(_, text)| text));
+        let mut words =
+            texts.flat_map(|text| text.split(|c: char| c.is_whitespace() || ";&|()".contains(c)));
+        words.any(|word| BUILD_TOOLS.contains(&word))
     }
 
     fn empty_snapshot(&self, cache: &FolderCache) -> Result<Checkout, Failure> {
@@ -301,66 +366,31 @@ impl Job<'_> {
         Ok(import.finish(&[])?)
     }
 
-    fn lend_host_folder(
-        &self,
-        cache: &FolderCache,
-        path: &Path,
-        inputs: &Tree,
-        lent: &mut Lent,
-    ) -> Result<(Source, Option<Ledger>), Failure> {
-        // These tell toolchains apart by themselves, and may share the folder with builds outside mlb.
-        let is_shared = !cache.goes_by_times() && Tool::named(&cache.name) != Some(Tool::Bazel);
-        let own = path.join(format!("mlb-{:.12}", cache.derivation.key()));
-        let folder = if is_shared { path.to_owned() } else { own.join(FILES) };
-        fs::create_dir_all(&folder)?;
-        let source = Source::Shared(fs::canonicalize(&folder)?);
-        if !cache.goes_by_times() {
-            return Ok((source, None));
-        }
-
-        let turn = fs::File::open(&own)?;
-        while matches!(turn.file().try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
-            self.cancel.sleep(Duration::from_millis(50))?;
-        }
-        lent._turns.push(turn);
-        let (mut files, mut folders) = (Vec::new(), vec![folder.clone()]);
-        while let Some(folder) = folders.pop() {
-            for entry in fs::read_dir(folder)? {
-                let (path, found) =
-                    entry.and_then(|entry| Ok((entry.path(), entry.metadata()?)))?;
-                folders.extend(found.is_dir().then(|| path.clone()));
-                files.extend(
-                    Some((path, std::os::unix::fs::MetadataExt::mtime(&found)))
-                        .filter(|(_, time)| *time <= mlb_store::far_ahead()),
-                );
-            }
-        }
-        let newest = files.iter().map(|(_, time)| *time).max().unwrap_or(0);
-        let (verdict, ledger) = self.consult(cache, &own.join(LEDGER), inputs, newest)?;
-        match verdict {
-            Verdict::Keep => {}
-            Verdict::Age => {
-                files.iter().try_for_each(|(path, _)| mlb_store::set_mtime(path, LONG_AGO))?
-            }
-            Verdict::Empty => {
-                mlb_store::remove_all(&folder).and_then(|()| fs::create_dir(&folder))?
-            }
-        }
-        fs::write(own.join(LEDGER), ledger.0.to_bytes())?;
-        Ok((source, Some(ledger)))
-    }
-
     /// A cache that cannot be saved only costs time.
-    pub(super) fn take_back(&self, lent: &Lent, floor: &Floor, secrets: &Secrets) {
-        for (cache, folder, before) in
-            lent.snapshots.iter().filter(|(cache, ..)| !cache.is_read_only)
+    pub(super) fn take_back(
+        &self,
+        lent: &Lent,
+        floor: &Floor,
+        secrets: &Secrets,
+        has_succeeded: bool,
+    ) {
+        let written = lent.snapshots.iter().filter(|(cache, ..)| !cache.is_read_only);
+        let saved = written.filter(|(cache, ..)| has_succeeded || cache.kind != Kind::Build).map(
+            |(cache, folder, before)| {
+                (&cache.name, self.save(cache, (folder, before), secrets, has_succeeded))
+            },
+        );
+        let closed = lent
+            .host_folders
+            .iter()
+            .map(|folder| (&folder.name, folder.close(has_succeeded).map_err(Failure::from)));
+        for (name, failure) in
+            saved.chain(closed).filter_map(|(name, outcome)| Some((name, outcome.err()?)))
         {
-            if let Err(failure) = self.save(cache, folder, before, secrets) {
-                (self.warn)(format!(
-                    "the cache {} of `{}` is not saved: {}",
-                    cache.name, self.name, failure.message
-                ));
-            }
+            (self.warn)(format!(
+                "the cache {name} of `{}` is not saved: {}",
+                self.name, failure.message
+            ));
         }
         // The output must not show that a cache was there.
         for (path, time) in &lent.times {
@@ -381,9 +411,9 @@ impl Job<'_> {
     fn save(
         &self,
         cache: &FolderCache,
-        folder: &Path,
-        before: &Checkout,
+        (folder, before): (&Path, &Checkout),
         secrets: &Secrets,
+        has_succeeded: bool,
     ) -> Result<(), Failure> {
         let wardrobe = self
             .step
@@ -391,24 +421,63 @@ impl Job<'_> {
             .then(|| Wardrobe::load(&sandbox::wardrobe_of(folder)))
             .transpose()?;
         let veto = |path: &Path| secrets.veto(&folder.join(path), path);
-        let mut snapshot = self.store.capture(&Capture {
+        let may_be_cut_short = |path: &Path, _| {
+            path.iter()
+                .nth(1)
+                .is_some_and(|top| !cache.kind.survives_failure(&top.to_string_lossy()))
+        };
+        let mut snapshot = self.without_built_packages(self.store.capture(&Capture {
             folder,
             base: Some(&before.tree),
             is_overlay: self.confinement == Confinement::Namespaces,
             metadata: wardrobe.as_ref().map_or(Metadata::Plain, Metadata::Whole),
-            keeps_times: true,
-            exclude: None,
+            times: mlb_store::Times::Real,
+            exclude: (!has_succeeded).then_some(&may_be_cut_short),
             veto: (!secrets.is_empty()).then_some(&veto),
             similar: &[],
-        })?;
+        })?)?;
+        let (limits, name) = (&cache.settings.limits, &cache.name);
+        let is_too_large = snapshot.tree.size() > limits.max_size.unwrap_or(DEFAULT_MAX_SIZE);
+        if cache.is_mount && cache.kind == Kind::Build {
+            // The next `RUN` needs it, whatever its size.
+            let limits = CacheSettings { is_private: limits.is_private || is_too_large, ..*limits };
+            self.snapshots.keep(
+                &caches::left_by(name, self.key),
+                &snapshot,
+                self.confinement,
+                &limits,
+            )?;
+        }
+        let (root, files, _) = contents(&snapshot);
+        let is_built_in = !cache.is_mount
+            || self.runs_build_tool()
+            || BuildFolder { root: &root, files: &files }.has_products();
+        let mut lines = match cache.kind {
+            Kind::Build if is_built_in => vec![cache.after_writer(&cache.own)],
+            _ => vec![cache.after_writer(&cache.shared), cache.shared.clone()],
+        };
+        lines.dedup();
         // A tool may rely on all its files or none, so no part is dropped.
-        if snapshot.tree.size() > cache.settings.limits.max_size.unwrap_or(DEFAULT_MAX_SIZE) {
-            let name = &cache.name;
+        if is_too_large {
             (self.warn)(format!(
                 "the cache {name} has outgrown its limit, and starts empty again; raise `max_size` in [cache.{name:?}]"
             ));
             snapshot = self.empty_snapshot(cache)?;
         }
-        self.snapshots.keep(&cache.derivation, &snapshot, self.confinement, &cache.settings.limits)
+        lines
+            .iter()
+            .try_for_each(|line| self.snapshots.keep(line, &snapshot, self.confinement, limits))
+    }
+
+    fn without_built_packages(&self, snapshot: Checkout) -> Result<Checkout, Failure> {
+        let built = built_packages(&snapshot.path.join(FILES));
+        if built.is_empty() {
+            return Ok(snapshot);
+        }
+        let mut import = Import::new(self.store, self.cancel)?;
+        import.borrow(&snapshot);
+        import.draft = Draft::of(&snapshot.tree);
+        built.iter().try_for_each(|path| import.draft.remove(&Path::new(FILES).join(path)))?;
+        Ok(import.finish(&[snapshot.tree.id()])?)
     }
 }

@@ -2,11 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use mlb_store::Checkout;
+use mlb_store::{Checkout, Node, Tree};
 
 use super::floor::Floor;
+use super::materials::Input;
+use super::saved_files::{self, WrittenFolder};
 use super::{Failure, Job};
 use crate::sandbox::layout::{self, SYSTEM_FOLDERS};
 use crate::sandbox::{
@@ -55,7 +58,7 @@ impl Job<'_> {
         given.folder_caches.iter_mut().for_each(|cache| cache.keep_off_the_host());
         let fresh = self.store.scratch()?;
         let floor = Floor { path: remains.unwrap_or(fresh.path()), confinement: self.confinement };
-        let lent = self.lend(&given.folder_caches, image, &floor)?;
+        let lent = self.lend(&given.folder_caches, &floor)?;
         let mut request = self.request(image, &floor, &given, &lent)?;
 
         let script: Vec<_> = request.command.iter().map(|word| quoted(word)).collect();
@@ -79,8 +82,57 @@ impl Job<'_> {
 
     /// The step's inputs at their places, with the caller's `folder`, home, variables and network.
     pub(crate) fn host_guest(&self, folder: &Path, guest: &Guest) -> Result<i32, Failure> {
-        let scratch = self.store.scratch()?;
-        let floor = Floor { path: scratch.path(), confinement: self.confinement };
+        // Not in scratch space, which is swept away if mlb is killed.
+        let kept = self.store.folder_to_keep()?;
+        let working = &kept.join(".running");
+        fs_err::create_dir(working)?;
+        let mut written = Vec::new();
+        let status = self.request_for_guest(working, folder, guest).and_then(|mut request| {
+            written = self.written_folders(&request);
+            request.kept = written.iter().map(|written| written.folder.clone()).collect();
+            let launcher = Launcher {
+                attendance: Some(guest.attendance),
+                on_wait: self.on_wait,
+                ..Launcher::new(self.host, self.cancel)
+            };
+            self.attend(&request, &launcher)
+        });
+        let saved = saved_files::gather(&written, &kept)?;
+        saved_files::tidy(working)?;
+        if !saved.is_empty() {
+            (self.warn)(format!(
+                "the command wrote {} outside your folders; that is kept under {} until you remove it",
+                mlb_store::some_paths(&saved),
+                kept.display()
+            ));
+        }
+        status
+    }
+
+    fn written_folders(&self, request: &Request) -> Vec<WrittenFolder> {
+        let root = request.image.as_ref().zip(self.materials.base.as_ref());
+        let root = root.map(|(image, base)| (&image.root.upper, Path::new("/"), Some(&base.tree)));
+        let mounted = request.mounts.iter().filter_map(|mount| {
+            let is_here = |input: &&Input<Checkout>| matches!(&mount.source, Source::Tree(layers) if layers.checkout == input.checkout.path);
+            let input = self.materials.inputs.iter().find(is_here);
+            Some((mount.source.behind()?, &*mount.target, input.map(|input| &input.checkout.tree)))
+        });
+        let describe =
+            |(folder, place, before): (&PathBuf, &Path, Option<&Arc<Tree>>)| WrittenFolder {
+                folder: folder.clone(),
+                place: place.into(),
+                before: before.cloned().map(Node::Folder),
+            };
+        root.into_iter().chain(mounted).map(describe).collect()
+    }
+
+    fn request_for_guest(
+        &self,
+        working: &Path,
+        folder: &Path,
+        guest: &Guest,
+    ) -> Result<Request, Failure> {
+        let floor = Floor { path: working, confinement: self.confinement };
         let mut request = match &self.materials.base {
             Some(image) => self.guest_in_image(image, &floor, folder)?,
             None => {
@@ -105,12 +157,7 @@ impl Job<'_> {
         };
         request.command = guest.command.into();
         request.joins_caller = !guest.attendance.has_terminal;
-        let launcher = Launcher {
-            attendance: Some(guest.attendance),
-            on_wait: self.on_wait,
-            ..Launcher::new(self.host, self.cancel)
-        };
-        self.attend(&request, &launcher)
+        Ok(request)
     }
 
     fn guest_in_image(

@@ -12,6 +12,8 @@ use super::accounts::{Account, Accounts};
 use super::floor::Floor;
 use super::{Failure, Job, Provisions};
 use crate::dockerfile::action::{Action, Run, RunMount};
+use crate::host::image_settings::ImageSettings;
+use crate::host::network::NetworkSettings;
 use crate::host::system::name_files;
 use crate::sandbox::layout::{self, IN_IMAGE, SYSTEM_PATH};
 use crate::sandbox::{Access, Confinement, Image, Mount, OUTPUT, Request, Source};
@@ -36,6 +38,21 @@ impl Job<'_> {
             _ => &self.materials.config.user,
         };
         Accounts::of(image)?.account(user)
+    }
+
+    pub(super) fn network_in(&self, image: &Checkout) -> io::Result<NetworkSettings> {
+        let (mut config, spec) = (self.materials.config.clone(), &self.step.spec);
+        let (env, script) = match self.action {
+            Some(Action::Run(run)) => {
+                let program = run.program.as_ref().map_or("", |(_, text)| text);
+                (&run.env, format!("{}\n{program}", run.command.join(" ")))
+            }
+            _ => (&spec.env, spec.run.clone()),
+        };
+        env.iter().for_each(|(name, value)| config.set_variable(name, value));
+        let home = config.variable("HOME").map_or(self.account(image)?.home, Into::into);
+        let own = ImageSettings { image, config: &config, home: &home, script: &script };
+        Ok(NetworkSettings::in_image(self.host, &own))
     }
 
     pub(super) fn request_in_image(

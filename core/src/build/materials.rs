@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use mlb_fetchers::ImageConfig;
-use mlb_store::{Checkout, Output, PlacedTree, TreeId};
+use mlb_store::{Checkout, Key, Output, PlacedTree, TreeId};
 use serde::{Deserialize, Serialize};
 
 use crate::plan::view::place_as_input;
@@ -14,6 +14,8 @@ pub(crate) struct Input<T> {
     pub(crate) id: NodeId,
     pub(crate) place: String,
     pub(crate) is_image: bool,
+    /// The step's base, or one below that, was built with this input too.
+    pub(crate) is_known_to_base: bool,
     pub(crate) checkout: T,
 }
 
@@ -30,6 +32,8 @@ pub(crate) struct Materials<T = Checkout> {
     pub(crate) base_config: Option<ImageConfig>,
     /// Of the image that it runs in.
     pub(crate) config: ImageConfig,
+    /// For each cache mount of a `RUN`, the key of the last `RUN` above it that writes there.
+    pub(crate) cache_writers: BTreeMap<String, Key>,
 }
 
 impl Materials<TreeId> {
@@ -40,12 +44,14 @@ impl Materials<TreeId> {
 
     /// There must be one for each of its `trees`.
     pub(crate) fn with(self, checkouts: &HashMap<TreeId, Checkout>) -> Materials {
-        let Self { base, root, inputs, runtime, outputs, base_config, config } = self;
+        let Self { base, root, inputs, runtime, outputs, base_config, config, cache_writers } =
+            self;
         let of = |tree| checkouts[&tree].clone();
-        let input = |Input { id, place, is_image, checkout }| Input {
+        let input = |Input { id, place, is_image, is_known_to_base, checkout }| Input {
             id,
             place,
             is_image,
+            is_known_to_base,
             checkout: of(checkout),
         };
         let inputs = inputs.into_iter().map(input).collect();
@@ -57,6 +63,7 @@ impl Materials<TreeId> {
             outputs,
             base_config,
             config,
+            cache_writers,
         }
     }
 }
@@ -73,7 +80,12 @@ impl<T> Materials<T> {
         let optional = |id: Option<NodeId>| id.map_or(Some(None), |id| checkout_of(id).map(Some));
         let input = |&id: &NodeId| {
             let (node, checkout) = (&nodes[id], checkout_of(id)?);
-            Some(Input { id, place: place_as_input(node), is_image: node.is_image(), checkout })
+            let bases = std::iter::successors(view.base, |base| nodes[*base].base());
+            let is_known_to_base = bases
+                .filter_map(|base| nodes[base].step())
+                .any(|base| base.view.mounted.contains(&id));
+            let (place, is_image) = (place_as_input(node), node.is_image());
+            Some(Input { id, place, is_image, is_known_to_base, checkout })
         };
         let needed = |id: &NodeId| (nodes[*id].name.clone(), output_of(*id).own.clone());
         let config_of = |id: NodeId| ImageConfig::of(&output_of(id).own);
@@ -88,6 +100,7 @@ impl<T> Materials<T> {
                 .collect(),
             base_config: view.base.and_then(config_of),
             config: view.image().and_then(config_of).unwrap_or_default(),
+            cache_writers: BTreeMap::new(),
         })
     }
 }

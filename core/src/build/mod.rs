@@ -5,14 +5,18 @@ mod copy;
 mod floor;
 mod folder_caches;
 mod guest;
+mod host_caches;
 mod in_image;
 mod log;
 mod materials;
+mod newer_inputs;
 mod on_host;
 mod remains;
+mod saved_files;
 mod secrets;
 mod tool_caches;
 pub(crate) mod trial;
+mod write_order;
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -21,7 +25,7 @@ use std::path::{Path, PathBuf};
 
 use mlb_store::{
     CacheSettings, CacheUse, Cancel, Capture, Checkout, Derivation, Import, Key, Metadata, Remains,
-    Remote, Store, TreeId, Wardrobe,
+    Remote, Store, Times, TreeId, Wardrobe,
 };
 
 use self::floor::Floor;
@@ -29,9 +33,11 @@ use self::folder_caches::{FolderCache, Lent};
 pub(crate) use self::guest::Guest;
 use self::log::Log;
 pub(crate) use self::materials::Materials;
+pub(crate) use self::newer_inputs::is_header;
 use self::secrets::Secrets;
 use self::tool_caches::Endpoint;
 use crate::caches::http::Server;
+use crate::caches::kind::Kind;
 use crate::caches::{self, AllSettings};
 use crate::dockerfile::action::{Action, RunMount};
 use crate::host::gpus::Gpus;
@@ -138,6 +144,8 @@ pub(crate) struct Job<'a> {
     pub(crate) pool: &'a dyn Fn() -> Result<PathBuf, Failure>,
     pub(crate) cache_settings: &'a AllSettings,
     pub(crate) snapshots: &'a dyn Snapshots,
+    /// It gets no folder cache from an earlier run.
+    pub(crate) is_rebuild: bool,
     pub(crate) report_caches: &'a dyn Fn(CacheUses),
     /// Gets all that goes to the log.
     pub(crate) show: &'a dyn Fn(&[u8]),
@@ -197,7 +205,7 @@ impl Job<'_> {
         let spec = &self.step.spec;
         let network = match (spec.network, image) {
             (false, _) => NetworkSettings::default(),
-            (true, Some(image)) => NetworkSettings::in_image(self.host, image),
+            (true, Some(image)) => self.network_in(image)?,
             (true, None) => NetworkSettings::on_host(self.host, &self.own_folders().home),
         };
         let is_served = |name: &String| caches::Tool::named(name).is_some();
@@ -212,14 +220,16 @@ impl Job<'_> {
         }
         let (host, project) = (self.host, self.project);
         let secrets = match self.action {
-            Some(_) => Secrets::for_mounts(self.run_mounts(), &spec.secrets, redactor, host, project)?,
+            Some(_) => {
+                Secrets::for_mounts(self.run_mounts(), &spec.secrets, redactor, host, project)?
+            }
             None => Secrets::gather(&spec.secrets, redactor, host, project)?,
         };
         let (mut cache_env, cache_mounts) =
             self.point_tools(&endpoint, image, !secrets.is_empty())?;
-        let folder_caches = self.folder_caches(image, self.toolchain(image, guard::is_compiler))?;
-        if folder_caches.iter().any(FolderCache::goes_by_times) {
-            // What a failed rule has half written would look up to date in the next run.
+        let folder_caches = self.folder_caches(image)?;
+        if folder_caches.iter().any(|cache| cache.kind == Kind::Build) {
+            // A script may go on after a rule has failed, whose half-written target would look up to date.
             cache_env.insert("GNUMAKEFLAGS".into(), "--eval=.DELETE_ON_ERROR:".into());
         }
         Ok(Provisions {
@@ -363,9 +373,11 @@ impl Job<'_> {
                 &Vec::from_iter(folders.chain([self.store.root().into()])),
             )?;
         }
+        let mut times = self.newer_inputs()?;
+        times.extend(lent.times.clone());
         Ok(Request {
             kept: lent.kept(),
-            times: lent.times.clone(),
+            times,
             served_port: given.endpoint.port_inside,
             keeps_remains: self.remains.is_some(),
             ..request
@@ -384,11 +396,11 @@ impl Job<'_> {
         loop {
             let scratch = self.store.scratch()?;
             let floor = Floor { path: scratch.path(), confinement: self.confinement };
-            let lent = self.lend(&given.folder_caches, image, &floor)?;
+            let lent = self.lend(&given.folder_caches, &floor)?;
             let request = self.request(image, &floor, given, &lent)?;
             let ending = launcher.run(&request, spec.timeout, log)?;
             if ending != Ending::NeverStarted {
-                self.take_back(&lent, &floor, &given.secrets);
+                self.take_back(&lent, &floor, &given.secrets, ending == Ending::Exited(0));
             }
             let message = match ending {
                 Ending::Exited(0) => {
@@ -476,12 +488,14 @@ impl Job<'_> {
         let globs = &self.step.spec.exclude;
         let exclude = |path: &Path, is_folder| globs.matches(path, is_folder);
         let veto = |path: &Path| secrets.veto(&folder.join(path), path);
+        let base = image.or(self.materials.base.as_ref());
+        let delays = write_order::delays(folder, base, self.action.is_some())?;
         Ok(self.store.capture(&Capture {
             folder,
-            base: image.or(self.materials.base.as_ref()).map(|base| &base.tree),
+            base: base.map(|base| &base.tree),
             is_overlay: self.confinement == Confinement::Namespaces,
             metadata,
-            keeps_times: false,
+            times: Times::Fixed(&delays),
             exclude: (!globs.is_empty()).then_some(&exclude),
             veto: (!secrets.is_empty()).then_some(&veto),
             similar: &self.similar,

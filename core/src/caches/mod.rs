@@ -1,14 +1,18 @@
 //! State that outlives a step. It may make the step faster, and never different.
 
 pub(crate) mod http;
+pub(crate) mod kind;
 pub(crate) mod ledger;
 pub(crate) mod toolchain;
+pub(crate) mod tracking;
 
 use std::collections::BTreeMap;
 use std::net::TcpListener;
 use std::path::PathBuf;
 
-use mlb_store::{CacheSettings, CacheUse, Cancel, EntryCache, FileId, Remote, Store};
+use mlb_store::{
+    CacheSettings, CacheUse, Cancel, Derivation, EntryCache, FileId, Key, Remote, Store,
+};
 
 /// A compile cache that mlb serves entry by entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +50,20 @@ pub(crate) struct Settings {
 }
 
 pub(crate) type AllSettings = BTreeMap<String, Settings>;
+
+/// What every snapshot of a folder cache is filed under, beside facts of its own.
+pub(crate) fn snapshots_of(name: &str) -> Derivation {
+    let mut derivation = Derivation::of_cache(name);
+    derivation.set("rules", crate::derive::RULES);
+    derivation
+}
+
+/// The snapshot of a cache mount as the `RUN` with this key left it.
+pub(crate) fn left_by(name: &str, key: Key) -> Derivation {
+    let mut derivation = snapshots_of(name);
+    derivation.set("left by", key);
+    derivation
+}
 
 /// The variables that point ccache at a URL.
 pub(crate) fn ccache_variables(url: &str) -> [(&'static str, String); 3] {

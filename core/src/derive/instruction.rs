@@ -76,16 +76,14 @@ pub(super) fn add<'o>(
                     Item::Files { unpacks, .. } => {
                         facts.set(format!("unpack: {position}"), unpacks)
                     }
-                    Item::Text { name, content } => facts
-                        .set(format!("heredoc {name}: {position}"), content),
+                    Item::Text { name, content } => {
+                        facts.set(format!("heredoc {name}: {position}"), content)
+                    }
                 }
             }
         }
         Action::Run(run) => {
-            facts.set(
-                "run",
-                serde_json::json!([run.command, run.program]),
-            );
+            facts.set("run", serde_json::json!([run.command, run.program]));
             facts.set("user", &run.user);
             facts.set("workdir", &run.workdir);
             for (name, value) in &run.env {

@@ -18,7 +18,7 @@ use crate::plan::{Node, NodeId, Step};
 
 /// Raise this whenever the same facts could give another output: when what a step sees changes,
 /// or how its output is taken.
-const RULES: u32 = 2;
+pub(crate) const RULES: u32 = 2;
 /// Facts about one thing are named `thing: detail`.
 pub(crate) const DETAIL: &str = ": ";
 pub(crate) const USER_IDS: &str = "user ids";
@@ -301,7 +301,7 @@ mod tests {
         let derivation = derive(step, &plan.nodes, |_| &output, &[], &facts);
         assert_eq!(
             derivation.key().to_string(),
-            "161e155ccb633291e0cc14d8ac3d632eb1109af3a2a6bfaf4f02a884debe4c58",
+            "0d4861d9fafe89e65439dc6ac2610ecbc207ca500f2fcbe7460d05461b973869",
             "{derivation:#?}"
         );
     }

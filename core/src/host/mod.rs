@@ -3,6 +3,7 @@
 pub(crate) mod gpus;
 pub(crate) mod guard;
 pub(crate) mod ids;
+pub(crate) mod image_settings;
 pub(crate) mod installation;
 pub(crate) mod machine;
 pub(crate) mod network;

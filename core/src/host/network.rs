@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use mlb_store::Node;
 use mlb_store::secret::Redactor;
-use mlb_store::{Checkout, Node};
 
 use super::Host;
+use super::image_settings::ImageSettings;
 use crate::sandbox::layout::{self, IN_IMAGE};
 use crate::sandbox::{Mount, Source};
 
@@ -107,7 +108,8 @@ impl NetworkSettings {
     }
 
     /// No file of the image is covered, and its own settings come before these.
-    pub(crate) fn in_image(host: &Host, image: &Checkout) -> Self {
+    pub(crate) fn in_image(host: &Host, own: &ImageSettings) -> Self {
+        let image = own.image;
         let mut settings =
             Self { shown_under: Some(format!("{IN_IMAGE}/host")), ..Self::default() };
         settings
@@ -132,13 +134,17 @@ impl NetworkSettings {
             settings.env.extend(BUNDLES.iter().map(|name| ((*name).into(), bundle.clone())));
             settings.mounts.push(Mount::file(bundle, certificates.join(&b'\n')));
         }
+        own.overriding_variables().into_iter().for_each(|name| _ = settings.env.remove(name));
         settings
     }
 
     pub(crate) fn add_secrets_to(&self, redactor: &mut Redactor) {
         self.proxies.iter().for_each(|address| redactor.mask(address.as_bytes()));
         // A proxy's address may lack its scheme.
-        let proxies = self.proxies.iter().map(|address| format!("http://{}", address.rsplit("://").next().unwrap_or_default()));
+        let proxies = self
+            .proxies
+            .iter()
+            .map(|address| format!("http://{}", address.rsplit("://").next().unwrap_or_default()));
         for text in proxies.chain(self.texts.iter().cloned()) {
             redactor.add_found_in("in a proxy's or mirror's URL", &text);
         }

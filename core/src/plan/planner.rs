@@ -335,9 +335,10 @@ impl<'a> Planner<'a> {
         }
         for dependency in work.dependencies().map(|id| &self.nodes[id]) {
             for (param, value) in &dependency.params {
-                if params.insert(param.clone(), value.clone()).is_some_and(|own| {
-                    !is_shown_as(&own, value)
-                }) {
+                if params
+                    .insert(param.clone(), value.clone())
+                    .is_some_and(|own| !is_shown_as(&own, value))
+                {
                     self.warnings.insert(format!(
                         "--from has `{}` for another `{param}` than `{name}` uses; set it with -p",
                         dependency.name
@@ -362,7 +363,8 @@ impl<'a> Planner<'a> {
             // Entries that differ only in a secret still need names of their own.
             let is_twin = |other: &String| other != value && scope.shown(name, other) == *shown;
             let number = values.iter().position(|other| other == value).unwrap_or(0) + 1;
-            let number = if values.iter().any(is_twin) { number.to_string() } else { String::new() };
+            let number =
+                if values.iter().any(is_twin) { number.to_string() } else { String::new() };
             Some(format!("{name}={shown}{number}"))
         });
         let variant = variant.collect();

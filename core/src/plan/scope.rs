@@ -24,12 +24,8 @@ pub(super) struct Scope<'a> {
 impl<'a> Scope<'a> {
     /// Checks the given values at once, even those that no target uses.
     pub(super) fn new(sites: &'a Sites<'a>, given: BTreeMap<&'a str, &'a str>) -> Checked<Self> {
-        let mut scope = Self {
-            sites,
-            given: given.clone(),
-            params: BTreeMap::new(),
-            secrets: BTreeMap::new(),
-        };
+        let mut scope =
+            Self { sites, given: given.clone(), params: BTreeMap::new(), secrets: BTreeMap::new() };
         for name in given.keys() {
             scope.param(name)?;
         }
@@ -101,7 +97,9 @@ impl<'a> Scope<'a> {
             let (credentials, shown) = (url_credentials(&text), redact(&text));
             let values = values.into_iter().map(|(variable, value)| (variable, value.to_string()));
             self.secrets.extend(values.filter(|(variable, value)| {
-                let is_in_url = |credential: &&str| credential.contains(value) || value.ends_with(&format!(":{credential}"));
+                let is_in_url = |credential: &&str| {
+                    credential.contains(value) || value.ends_with(&format!(":{credential}"))
+                };
                 is_secret(variable.name(), value)
                     || (!shown.contains(value) && credentials.iter().any(is_in_url))
             }));

@@ -32,6 +32,8 @@ pub(crate) enum Outcome {
     Elsewhere,
     /// The step has a result on a remote, once these ancestors take the remote's outputs.
     Converges(Adoptions),
+    /// The step cannot start until this one has run again.
+    Awaits(NodeId),
     /// No tier has a result, or the content of the one that was bound.
     NotFound,
 }

@@ -39,7 +39,8 @@ impl Context<'_> {
         let is_complaint =
             |line: &&str| COMPLAINTS.iter().any(|words| line.to_lowercase().contains(words));
         let complaints = failure.tail.lines().filter(is_complaint);
-        let words = complaints.flat_map(|line| line.split(|c: char| !c.is_alphanumeric() && !"._-".contains(c)));
+        let words = complaints
+            .flat_map(|line| line.split(|c: char| !c.is_alphanumeric() && !"._-".contains(c)));
         // Python names a file by its module.
         let words: Vec<_> = words.flat_map(|word| word.split('.').chain([word])).collect();
         let is_asked_for = |path: &Path| {
@@ -48,8 +49,13 @@ impl Context<'_> {
         };
         let notes = self.notes();
         let hint = self.plan.ancestors(step).into_iter().find_map(|source| {
-            let (path, why) = notes.get(&source)?.dropped.iter().find(|(path, _)| is_asked_for(path))?;
-            Some(format!("; the source `{}` lacks {}, as {why}", self.plan.nodes[source].name, path.display()))
+            let (path, why) =
+                notes.get(&source)?.dropped.iter().find(|(path, _)| is_asked_for(path))?;
+            Some(format!(
+                "; the source `{}` lacks {}, as {why}",
+                self.plan.nodes[source].name,
+                path.display()
+            ))
         });
         Failure { message: failure.message + &hint.unwrap_or_default(), ..failure }
     }

@@ -17,6 +17,20 @@ fn name_of(cache: &Derivation) -> String {
     format!("cache {}", cache.cache_name().unwrap_or_default())
 }
 
+impl Context<'_> {
+    /// Whether some tier has it whole. Nothing is downloaded.
+    pub(super) fn has_snapshot(&self, cache: &Derivation) -> Result<bool, Failure> {
+        let tree = |result: Sealed<BuildResult>| result.record.output.own.tree;
+        if let Some(own) = self.store.result(cache.key())?.map(tree)
+            && matches!(self.store.checkout(own)?, Presence::Whole(_))
+        {
+            return Ok(true);
+        }
+        self.peek_at_remotes(cache.key())?
+            .map_or(Ok(false), |theirs| self.is_on_a_remote(tree(theirs)))
+    }
+}
+
 impl Snapshots for Context<'_> {
     /// This store's own comes first, since it fits what was built here last.
     fn find(&self, cache: &Derivation) -> Result<Option<Checkout>, Failure> {

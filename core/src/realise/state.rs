@@ -72,6 +72,8 @@ pub(super) struct State<'a> {
     pub(super) phase: Phase,
     /// A thread is working on it.
     pub(super) busy: bool,
+    /// It runs although it has a result.
+    pub(super) must_run: bool,
     /// An input changed while it was busy, so its key must be worked out again.
     pub(super) stale: bool,
     pub(super) resolved: Option<Arc<Resolved<'a>>>,

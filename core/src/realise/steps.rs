@@ -69,6 +69,7 @@ impl Context<'_> {
             derivation: &resolved.derivation,
             cache_settings: &self.plan.caches,
             snapshots: self,
+            is_rebuild: false,
             report_caches: &|used| self.notes().entry(id).or_default().caches = used,
             show: &|bytes| (self.on_event)(Event::Printed { title: &title, bytes }),
             on_wait: &|| {
@@ -127,11 +128,15 @@ impl Context<'_> {
             if step.runs_a_command() { self.confinement()? } else { Confinement::Namespaces };
         let started = Instant::now();
         let checkout =
-            self.with_job(id, step, resolved, &materials, (share, confinement), |job| job.build())?;
+            self.with_job(id, step, resolved, &materials, (share, confinement), |job| {
+                Job { is_rebuild: provenance.is_rebuild(), ..job }.build()
+            })?;
 
         let linked = resolved.tools.iter().filter(|tool| tool.is_linked_from(&checkout.tree));
         let mut image_config = config.map(|config| config.members());
-        if let (Some(action), Some(false)) = (&resolved.action, step.part.as_ref().map(|part| part.is_last)) {
+        if let (Some(action), Some(false)) =
+            (&resolved.action, step.part.as_ref().map(|part| part.is_last))
+        {
             let history = serde_json::json!(derive::history(&resolved.derivation, action));
             image_config = Some([(derive::HISTORY.into(), history.to_string())].into());
         }

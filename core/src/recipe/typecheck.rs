@@ -34,18 +34,22 @@ impl TypeCheck<'_> {
         let mut generator = CodeGenerator::new("", "");
         generator.compile_expr(expression);
         let ((code, _), blocks, mut printed) = (generator.finish(), BTreeMap::new(), String::new());
-        let (output, context) = (&mut machinery::make_string_output(&mut printed), self.context.clone());
-        let outcome = machinery::eval(self.environment, &code, context, &blocks, output, AutoEscape::None);
+        let (output, context) =
+            (&mut machinery::make_string_output(&mut printed), self.context.clone());
+        let outcome =
+            machinery::eval(self.environment, &code, context, &blocks, output, AutoEscape::None);
         outcome.ok().and_then(|(value, _)| value).unwrap_or_default()
     }
 
     /// It looks only at the branches that are taken.
     fn visit(&self, expression: &Expr) -> Checked<()> {
         match expression {
-            Expr::IfExpr(choice) => match (self.condition(&choice.test_expr)?, &choice.false_expr) {
-                (true, _) => self.visit(&choice.true_expr),
-                (false, otherwise) => otherwise.iter().try_for_each(|other| self.visit(other)),
-            },
+            Expr::IfExpr(choice) => {
+                match (self.condition(&choice.test_expr)?, &choice.false_expr) {
+                    (true, _) => self.visit(&choice.true_expr),
+                    (false, otherwise) => otherwise.iter().try_for_each(|other| self.visit(other)),
+                }
+            }
             Expr::UnaryOp(unary) if matches!(unary.op, UnaryOpKind::Not) => {
                 self.condition(&unary.expr).map(drop)
             }
@@ -53,16 +57,21 @@ impl TypeCheck<'_> {
                 let comparison = match binary.op {
                     BinOpKind::ScAnd if !self.condition(&binary.left)? => return Ok(()),
                     // As a value, `jobs or '4'` only fills in for empty text.
-                    BinOpKind::ScOr if self.value(&binary.left).is_true() => return self.visit(&binary.left),
+                    BinOpKind::ScOr if self.value(&binary.left).is_true() => {
+                        return self.visit(&binary.left);
+                    }
                     BinOpKind::Eq | BinOpKind::Ne => Some(Comparison::Equality),
-                    BinOpKind::Lt | BinOpKind::Lte | BinOpKind::Gt | BinOpKind::Gte => Some(Comparison::Order),
+                    BinOpKind::Lt | BinOpKind::Lte | BinOpKind::Gt | BinOpKind::Gte => {
+                        Some(Comparison::Order)
+                    }
                     BinOpKind::In => Some(Comparison::Membership),
                     _ => None,
                 };
                 self.operands(&binary.left, &binary.right, comparison)
             }
             Expr::Compare(chain) => {
-                let lefts = [&chain.expr].into_iter().chain(chain.ops.iter().map(|link| &link.expr));
+                let lefts =
+                    [&chain.expr].into_iter().chain(chain.ops.iter().map(|link| &link.expr));
                 lefts.zip(&chain.ops).try_for_each(|(left, link)| {
                     let comparison = match link.op {
                         CompareOpKind::Eq | CompareOpKind::Ne => Comparison::Equality,
@@ -100,7 +109,9 @@ impl TypeCheck<'_> {
         let value = self.value(expression);
         match value.as_str() {
             Some(text) if LOOKS_FALSE.contains(&text.to_lowercase().as_str()) => Err(Mistake::new(
-                format!("this condition is the text {text:?}, and all text but \"\" counts as true"),
+                format!(
+                    "this condition is the text {text:?}, and all text but \"\" counts as true"
+                ),
                 "give the param the default true or false without quotes, or compare it, as in flag == 'true'",
             )),
             _ => Ok(value.is_true()),
@@ -117,7 +128,9 @@ impl TypeCheck<'_> {
                 let mut others = items.iter().filter(|_| !items.contains(&left));
                 others.try_for_each(|item| check_kinds(&left, item))
             }
-            (Comparison::Order, _) => check_kinds(&left, &right).and_then(|()| check_order(&left, &right)),
+            (Comparison::Order, _) => {
+                check_kinds(&left, &right).and_then(|()| check_order(&left, &right))
+            }
             (Comparison::Equality, _) => check_kinds(&left, &right),
             _ => Ok(()),
         }
@@ -126,15 +139,20 @@ impl TypeCheck<'_> {
 
 fn check_kinds(left: &Value, right: &Value) -> Checked<()> {
     let mismatch = [(left, right), (right, left)].into_iter().find_map(|(text, other)| {
-        Some((text.as_str()?, other)).filter(|_| matches!(other.kind(), ValueKind::Number | ValueKind::Bool))
+        Some((text.as_str()?, other))
+            .filter(|_| matches!(other.kind(), ValueKind::Number | ValueKind::Bool))
     });
     // Text that reads as neither is rightly unequal, as "auto" is where a param's default is 4.
     let is_confusable = |(text, _): &(&str, _)| {
-        text.starts_with(|c: char| c.is_ascii_digit()) || text.to_lowercase().parse::<bool>().is_ok()
+        text.starts_with(|c: char| c.is_ascii_digit())
+            || text.to_lowercase().parse::<bool>().is_ok()
     };
     mismatch.filter(is_confusable).map_or(Ok(()), |(text, other)| {
         Err(Mistake::new(
-            format!("this compares the text {text:?} with the {} {other}, and text never equals that", other.kind()),
+            format!(
+                "this compares the text {text:?} with the {} {other}, and text never equals that",
+                other.kind()
+            ),
             format!("write '{other}' in quotes, or convert the text with `| int` or `| float`"),
         ))
     })
@@ -145,10 +163,14 @@ fn check_order(left: &Value, right: &Value) -> Checked<()> {
         value.as_str()?.split('.').map(|part| part.parse().ok()).collect()
     };
     match numbers(left).zip(numbers(right)) {
-        Some((first, second)) if first.cmp(&second) != left.as_str().cmp(&right.as_str()) => Err(Mistake::new(
-            format!("this orders \"{left}\" and \"{right}\" as text, which is not their order as versions"),
-            "compare lists of numbers, as in python | split('.') | map('int') | list >= [3, 10]",
-        )),
+        Some((first, second)) if first.cmp(&second) != left.as_str().cmp(&right.as_str()) => {
+            Err(Mistake::new(
+                format!(
+                    "this orders \"{left}\" and \"{right}\" as text, which is not their order as versions"
+                ),
+                "compare lists of numbers, as in python | split('.') | map('int') | list >= [3, 10]",
+            ))
+        }
         _ => Ok(()),
     }
 }

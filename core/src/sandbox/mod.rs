@@ -168,7 +168,7 @@ impl Access {
 
 impl Source {
     /// Where that which a step writes to it goes.
-    fn behind(&self) -> Option<&PathBuf> {
+    pub(crate) fn behind(&self) -> Option<&PathBuf> {
         match self {
             Self::Writable(path) | Self::Tree(Layers { upper: path, .. }) => Some(path),
             _ => None,

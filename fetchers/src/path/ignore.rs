@@ -34,13 +34,20 @@ impl IgnoreFile {
 
     /// The patterns that fit a path, the one that decides first.
     fn matching(&self, path: &Path, is_folder: bool, case: Case) -> impl Iterator<Item = usize> {
-        let path = path.strip_prefix(&self.folder).map_or(&[][..], |path| path.as_os_str().as_bytes());
+        let path =
+            path.strip_prefix(&self.folder).map_or(&[][..], |path| path.as_os_str().as_bytes());
         let name_at = path.iter().rposition(|byte| *byte == b'/').map(|slash| slash + 1);
         let mode = wildmatch::Mode::NO_MATCH_SLASH_LITERAL;
         (0..self.patterns.len()).rev().filter(move |position| {
             let (pattern, _) = &self.patterns[*position];
             !path.is_empty()
-                && pattern.matches_repo_relative_path(path.into(), name_at, Some(is_folder), case, mode)
+                && pattern.matches_repo_relative_path(
+                    path.into(),
+                    name_at,
+                    Some(is_folder),
+                    case,
+                    mode,
+                )
         })
     }
 }
@@ -90,24 +97,36 @@ impl Ignores {
 
     fn new(top: &Path, is_repository: bool) -> Self {
         let (top, case, tracked) = (top.into(), Case::Sensitive, OnceLock::new());
-        Self { work_tree: Arc::new(WorkTree { top, is_repository, case, tracked }), files: Vec::new() }
+        Self {
+            work_tree: Arc::new(WorkTree { top, is_repository, case, tracked }),
+            files: Vec::new(),
+        }
     }
 
     fn of_repository(top: &Path) -> io::Result<Self> {
-        let settings = git(top, &["config", "-z", "--path", "--get-regexp", "^core\\.(excludesfile|ignorecase)$"]);
+        let settings = git(
+            top,
+            &["config", "-z", "--path", "--get-regexp", "^core\\.(excludesfile|ignorecase)$"],
+        );
         let setting = |name: &str| {
             let values = settings.split(|byte| *byte == 0).rev();
-            values.filter_map(|line| line.strip_prefix(name.as_bytes())).map(OsStr::from_bytes).next()
+            values
+                .filter_map(|line| line.strip_prefix(name.as_bytes()))
+                .map(OsStr::from_bytes)
+                .next()
         };
-        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let config = variable("XDG_CONFIG_HOME").or(variable("HOME").map(|home| home.join(".config")));
+        let variable =
+            |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let config =
+            variable("XDG_CONFIG_HOME").or(variable("HOME").map(|home| home.join(".config")));
         let global = setting("core.excludesfile\n").map(|file| top.join(file));
         let global = global.or(config.map(|config| config.join("git/ignore")));
 
         let mut ignores = Self::new(top, true);
-        if let (Some(work_tree), Some("true")) =
-            (Arc::get_mut(&mut ignores.work_tree), setting("core.ignorecase\n").and_then(OsStr::to_str))
-        {
+        if let (Some(work_tree), Some("true")) = (
+            Arc::get_mut(&mut ignores.work_tree),
+            setting("core.ignorecase\n").and_then(OsStr::to_str),
+        ) {
             work_tree.case = Case::Fold;
         }
         for file in global.into_iter().chain(git_folder(top).map(|git| git.join("info/exclude"))) {
@@ -148,7 +167,8 @@ impl Ignores {
     /// Whether the path, or anything under it, is part of the project whatever the rules say.
     pub(super) fn is_tracked(&self, path: &Path) -> bool {
         let WorkTree { top, is_repository, tracked, .. } = &*self.work_tree;
-        let tracked = tracked.get_or_init(|| if *is_repository { tracked_files(top) } else { Vec::new() });
+        let tracked =
+            tracked.get_or_init(|| if *is_repository { tracked_files(top) } else { Vec::new() });
         let Ok(path) = path.strip_prefix(top) else { return false };
         let first = tracked.partition_point(|file| file.as_path() < path);
         tracked.get(first).is_some_and(|file| file.starts_with(path))

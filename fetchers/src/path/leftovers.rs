@@ -44,7 +44,8 @@ impl<'a> Leftovers<'a> {
         }
         let context = self.context.inside(folder, names, &|path| self.root.join(path));
         let is_sdist = context.is_in_project && names.contains(&"PKG-INFO".as_ref());
-        let shipped = is_sdist.then(|| shipped_in(self.root, folder)).filter(|files| !files.is_empty());
+        let shipped =
+            is_sdist.then(|| shipped_in(self.root, folder)).filter(|files| !files.is_empty());
         Self { context, shipped: shipped.map(Arc::new).or(self.shipped.clone()), ..*self }
     }
 
@@ -58,7 +59,8 @@ impl<'a> Leftovers<'a> {
     pub(crate) fn is_whole_folder(&self, folder: &Path, names: &[&OsStr]) -> bool {
         let name = folder.file_name().unwrap_or_default().to_string_lossy();
         // A venv, and the caches of pytest, mypy, ruff and cargo.
-        let is_marked = ["pyvenv.cfg", "CACHEDIR.TAG"].iter().any(|mark| names.contains(&mark.as_ref()));
+        let is_marked =
+            ["pyvenv.cfg", "CACHEDIR.TAG"].iter().any(|mark| names.contains(&mark.as_ref()));
         let is_pythons = ["__pycache__", ".eggs", "_skbuild"].contains(&&*name)
             || (name.ends_with(".egg-info") && self.context.is_in_project);
         !name.is_empty() && !self.is_off && (self.context.is_built || is_marked || is_pythons)

@@ -55,7 +55,8 @@ impl PathSource {
                 Ok((tree, walk.into_omissions()))
             }
             Rules::Docker(rules) => {
-                let tree = store.snapshot(root, name, &Context::new(root, rules, leave_out), cancel)?;
+                let tree =
+                    store.snapshot(root, name, &Context::new(root, rules, leave_out), cancel)?;
                 Ok((tree, Omissions::default()))
             }
         }
@@ -88,7 +89,9 @@ impl PathSource {
         let (root, _) = self.root();
         let is_taken = file.strip_prefix(root).ok().and_then(|file| match &self.rules {
             Rules::Path(rules) => selects(Walk::new(self, rules).start().ok()?, root, file),
-            Rules::Docker(rules) => selects(Context::new(root, rules, &self.left_out()), root, file),
+            Rules::Docker(rules) => {
+                selects(Context::new(root, rules, &self.left_out()), root, file)
+            }
         });
         is_taken == Some(true)
     }

@@ -42,7 +42,8 @@ impl<'a> Walk<'a> {
 
     /// The rules in force around the source's top folder.
     pub(super) fn start(&self) -> io::Result<Folder<'_>> {
-        let ignores = self.only_file.is_none().then(|| Ignores::around(self.root, &self.source.project));
+        let ignores =
+            self.only_file.is_none().then(|| Ignores::around(self.root, &self.source.project));
         Ok(Folder {
             walk: self,
             ignores: ignores.transpose()?,
@@ -153,17 +154,22 @@ impl Selection for Folder<'_> {
 
     fn inside(&self, folder: &Path, names: &[&OsStr]) -> io::Result<Option<Self>> {
         let Some(ignores) = &self.ignores else { return Ok(Some(self.clone())) };
-        let mut inner = Self {
-            ignores: Some(ignores.inside(&self.walk.root.join(folder).components().collect::<PathBuf>(), names)?),
-            leftovers: self.leftovers.inside(folder, names),
-            ..self.clone()
-        };
+        let mut inner =
+            Self {
+                ignores: Some(ignores.inside(
+                    &self.walk.root.join(folder).components().collect::<PathBuf>(),
+                    names,
+                )?),
+                leftovers: self.leftovers.inside(folder, names),
+                ..self.clone()
+            };
         if folder.as_os_str().is_empty() {
             return Ok(Some(inner));
         }
         inner.is_included = self.is_included(folder, true);
         // A submodule's own rules take over, even in a folder that is ignored.
-        inner.dropped_for = self.ignored_for(folder, true).filter(|_| !names.contains(&".git".as_ref()));
+        inner.dropped_for =
+            self.ignored_for(folder, true).filter(|_| !names.contains(&".git".as_ref()));
         if inner.leftovers.is_whole_folder(folder, names) {
             if self.walk.is_asked_for(folder, true) {
                 inner.leftovers = Leftovers::none(self.walk.root);

@@ -61,7 +61,10 @@ impl Manifest {
     /// The share of its frames' stored bytes that belongs to its files.
     pub(crate) fn own_size(&self) -> u64 {
         let mut used = vec![0; self.frames.len()];
-        self.extents.iter().flatten().for_each(|extent| used[extent.frame] += u64::from(extent.len));
+        self.extents
+            .iter()
+            .flatten()
+            .for_each(|extent| used[extent.frame] += u64::from(extent.len));
         let share = |(frame, used): (&Frame, u64)| {
             let raw_len = u64::from(frame.raw_len).max(1);
             u64::from(frame.stored_len) * used.min(raw_len) / raw_len

@@ -31,6 +31,15 @@ pub enum Metadata<'a> {
     OneOwner(&'a Wardrobe, u32, u32),
 }
 
+/// What becomes of the times of new and changed entries.
+#[derive(Clone, Copy)]
+pub enum Times<'a> {
+    /// For a cache, whose tools go by them.
+    Real,
+    /// Just past the base's newest, and for these files so many seconds later.
+    Fixed(&'a HashMap<PathBuf, i64>),
+}
+
 pub struct Capture<'a> {
     /// On the store's filesystem. It is taken apart.
     pub folder: &'a Path,
@@ -38,8 +47,7 @@ pub struct Capture<'a> {
     /// The folder holds only what differs from the base.
     pub is_overlay: bool,
     pub metadata: Metadata<'a>,
-    /// For a cache, whose tools go by them.
-    pub keeps_times: bool,
+    pub times: Times<'a>,
     /// Whether to drop a path, given whether it is a folder. It applies to the base too.
     pub exclude: Option<&'a Exclude<'a>>,
     /// Gets the relative path of each new file, symlink and folder, and may give a reason to store nothing.
@@ -129,11 +137,11 @@ impl Walker<'_> {
         self.capture.exclude.is_some_and(|exclude| exclude(path, is_folder))
     }
 
-    fn time_of(&self, metadata: &Stat) -> i64 {
-        match metadata.mtime() {
-            time if time > self.far_ahead => FAR_FUTURE,
-            time if self.capture.keeps_times => time,
-            _ => self.stamp,
+    fn time_of(&self, relative: &Path, metadata: &Stat) -> i64 {
+        match (metadata.mtime(), self.capture.times) {
+            (time, _) if time > self.far_ahead => FAR_FUTURE,
+            (time, Times::Real) => time,
+            (_, Times::Fixed(delays)) => self.stamp + delays.get(relative).unwrap_or(&0),
         }
     }
 
@@ -211,7 +219,7 @@ impl Walker<'_> {
             Some(base) if *base.entries() == entries && *base.meta() == at(base.meta().mtime) => {
                 base.clone()
             }
-            _ => Tree::new(at(self.time_of(&own)), entries),
+            _ => Tree::new(at(self.time_of(relative, &own)), entries),
         })
     }
 
@@ -266,7 +274,7 @@ impl Walker<'_> {
             }
             _ => **old == found,
         };
-        let changed = || found.with_meta(&|meta| meta.mtime = self.time_of(metadata));
+        let changed = || found.with_meta(&|meta| meta.mtime = self.time_of(relative, metadata));
         Ok(Some(old.filter(is_unchanged).cloned().unwrap_or_else(changed)))
     }
 

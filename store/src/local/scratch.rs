@@ -68,6 +68,15 @@ impl Store {
         Ok(Scratch(path))
     }
 
+    /// A new folder for files of the user's, which nothing ever collects.
+    pub fn folder_to_keep(&self) -> Result<PathBuf> {
+        let path = self.path(Area::Saved, unique_name());
+        fsutil::with_parent(&path, || fs::create_dir(&path))?;
+        fsutil::set_mode(&path, 0o700)?;
+        let _ = rustix::fs::removexattr(&path, "system.posix_acl_default");
+        Ok(path)
+    }
+
     /// Like dropping it, but it waits only while the last one is still being removed.
     pub fn discard(&self, scratch: Scratch) {
         let queue = self.with_workspace(|workspace| {

@@ -84,7 +84,7 @@ fn build(store: &Store, files: &Files, script: &str) -> Sealed<BuildResult> {
         folder: scratch.path(),
         base: None,
         is_overlay: false,
-        keeps_times: false,
+        times: crate::Times::Fixed(&Default::default()),
         metadata: crate::Metadata::Plain,
         exclude: None,
         veto: None,

@@ -18,10 +18,11 @@ pub(super) fn values_in(text: &str) -> Vec<(String, String)> {
         }
     }
     // Docker and npm keep `user:password` in base64.
-    let decoded = values.iter().filter(|(name, _)| name.ends_with("auth")).filter_map(|(_, value)| {
-        let login = String::from_utf8(BASE64_STANDARD.decode(value).ok()?).ok()?;
-        Some(("password".to_owned(), login.split_once(':')?.1.to_owned()))
-    });
+    let decoded =
+        values.iter().filter(|(name, _)| name.ends_with("auth")).filter_map(|(_, value)| {
+            let login = String::from_utf8(BASE64_STANDARD.decode(value).ok()?).ok()?;
+            Some(("password".to_owned(), login.split_once(':')?.1.to_owned()))
+        });
     let decoded: Vec<_> = decoded.collect();
     [values, decoded].concat()
 }
@@ -33,7 +34,9 @@ pub(super) fn basic_auth(user: &str, password: &str) -> String {
 
 fn of_json(name: &str, json: &Value, values: &mut Vec<(String, String)>) {
     match json {
-        Value::Object(members) => members.iter().for_each(|(name, json)| of_json(name, json, values)),
+        Value::Object(members) => {
+            members.iter().for_each(|(name, json)| of_json(name, json, values))
+        }
         Value::Array(items) => items.iter().for_each(|item| of_json(name, item, values)),
         Value::String(text) if text.contains('\n') => {
             text.lines().for_each(|line| values.push((String::new(), line.into())));
@@ -64,13 +67,15 @@ fn of_words(text: &str, values: &mut Vec<(String, String)>) {
         let value = || quoted(rest).unwrap_or(word.into());
         match keyword {
             "login" => user = value(),
-            "password" | "account" => {
-                values.extend([value(), basic_auth(&user, &value())].map(|it| ("password".into(), it)))
-            }
+            "password" | "account" => values
+                .extend([value(), basic_auth(&user, &value())].map(|it| ("password".into(), it))),
             _ => {}
         }
         // A key in PEM, or a token on a line of its own.
-        values.extend((!word.trim_end_matches('=').contains(['=', ':', '<'])).then(|| (String::new(), word.into())));
+        values.extend(
+            (!word.trim_end_matches('=').contains(['=', ':', '<']))
+                .then(|| (String::new(), word.into())),
+        );
         (keyword, rest) = (word, rest[word.len()..].trim_start());
     }
 }

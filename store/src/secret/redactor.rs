@@ -96,13 +96,15 @@ impl Redactor {
         }
         let searcher = self.searcher.get_or_init(|| automaton(self.distinctive.keys()));
         let found = searcher.stream_find_iter(stream).next().transpose()?;
-        let name = found.and_then(|found| self.distinctive.values().nth(found.pattern().as_usize()));
+        let name =
+            found.and_then(|found| self.distinctive.values().nth(found.pattern().as_usize()));
         Ok(name.map(String::as_str))
     }
 
     /// The text without these secrets, and without those that show by their form.
     pub fn text(&self, text: &str) -> String {
-        let is_in_text = |secret: &Vec<u8>| str::from_utf8(secret).is_ok_and(|it| text.contains(it));
+        let is_in_text =
+            |secret: &Vec<u8>| str::from_utf8(secret).is_ok_and(|it| text.contains(it));
         if !self.masked.iter().any(is_in_text) {
             return redact(text);
         }
@@ -138,7 +140,8 @@ impl<W: Write> MaskingWriter<'_, W> {
     }
 
     fn release(&mut self, len: usize) -> io::Result<()> {
-        let found = self.searcher.iter().flat_map(|searcher| searcher.find_overlapping_iter(&self.held));
+        let found =
+            self.searcher.iter().flat_map(|searcher| searcher.find_overlapping_iter(&self.held));
         let mut matches: Vec<_> =
             found.map(|found| (found.start(), found.end())).filter(|found| found.0 < len).collect();
         matches.sort_unstable();
@@ -213,7 +216,11 @@ mod tests {
             redactor.add_secret("file", file.replace("VALUE", "blue-horse-staple").as_bytes());
             assert_eq!(redactor.text("is blue-horse-staple."), "is ***.", "{file}");
             assert_eq!(redactor.find(&b"x blue-horse-staple"[..]).unwrap(), Some("file"), "{file}");
-            assert_eq!(redactor.find(&b"deploy-robot at pypi.example.org"[..]).unwrap(), None, "{file}");
+            assert_eq!(
+                redactor.find(&b"deploy-robot at pypi.example.org"[..]).unwrap(),
+                None,
+                "{file}"
+            );
         }
     }
 }

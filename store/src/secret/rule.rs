@@ -29,9 +29,30 @@ const SWITCHES: [&str; 5] = ["true", "false", "none", "null", "auto"];
 
 /// How the access tokens of well-known services begin.
 const TOKEN_PREFIXES: [&str; 24] = [
-    "hf_", "ghp_", "gho_", "ghs_", "ghu_", "ghr_", "github_pat_", "glpat-", "gldt-", "glcbt-",
-    "pypi-", "npm_", "xoxb-", "xoxp-", "sk-", "sk_live_", "nvapi-", "dckr_pat_", "AKIA", "ASIA",
-    "AIza", "ya29.", "eyJ", "mlb-secret-",
+    "hf_",
+    "ghp_",
+    "gho_",
+    "ghs_",
+    "ghu_",
+    "ghr_",
+    "github_pat_",
+    "glpat-",
+    "gldt-",
+    "glcbt-",
+    "pypi-",
+    "npm_",
+    "xoxb-",
+    "xoxp-",
+    "sk-",
+    "sk_live_",
+    "nvapi-",
+    "dckr_pat_",
+    "AKIA",
+    "ASIA",
+    "AIza",
+    "ya29.",
+    "eyJ",
+    "mlb-secret-",
 ];
 const MIN_TOKEN_BODY: usize = 16;
 /// Shorter text turns up in innocent files by chance.
@@ -46,7 +67,8 @@ fn words(name: &str) -> Vec<String> {
 /// Splits letters and digits where a new word or number begins.
 fn pieces(run: &str) -> impl Iterator<Item = &str> {
     let continues = |a: &u8, b: &u8| {
-        a.is_ascii_digit() == b.is_ascii_digit() && !(a.is_ascii_lowercase() && b.is_ascii_uppercase())
+        a.is_ascii_digit() == b.is_ascii_digit()
+            && !(a.is_ascii_lowercase() && b.is_ascii_uppercase())
     };
     run.as_bytes().chunk_by(continues).filter_map(|piece| str::from_utf8(piece).ok())
 }
@@ -114,8 +136,7 @@ pub(super) fn is_distinctive(value: &str) -> bool {
         _ => false,
     };
     let boasts = SECRET_ENDINGS.iter().any(|word| value.contains(word) && value != *word);
-    value.len() >= MIN_DISTINCTIVE
-        && (boasts || !is_common || !parts.into_iter().all(is_word))
+    value.len() >= MIN_DISTINCTIVE && (boasts || !is_common || !parts.into_iter().all(is_word))
 }
 
 #[cfg(test)]
@@ -125,14 +146,33 @@ mod tests {
     #[test]
     fn names() {
         for name in [
-            "HF_TOKEN", "GH_PAT", "_authToken", "PGPASSWORD", "WANDB_API_KEY", "db-pass", "SSH_KEY",
-            "aws_secret_access_key", "MYSQL_PWD", "client_secret",
+            "HF_TOKEN",
+            "GH_PAT",
+            "_authToken",
+            "PGPASSWORD",
+            "WANDB_API_KEY",
+            "db-pass",
+            "SSH_KEY",
+            "aws_secret_access_key",
+            "MYSQL_PWD",
+            "client_secret",
         ] {
             assert!(is_secret_name(name), "{name}");
         }
         for name in [
-            "PATH", "PWD", "TOKENIZER", "MAX_TOKENS", "eos_token", "GPG_KEY", "AUTHOR", "key",
-            "TOKEN_FILE", "SSH_AUTH_SOCK", "token_uri", "PATCH", "BYPASS",
+            "PATH",
+            "PWD",
+            "TOKENIZER",
+            "MAX_TOKENS",
+            "eos_token",
+            "GPG_KEY",
+            "AUTHOR",
+            "key",
+            "TOKEN_FILE",
+            "SSH_AUTH_SOCK",
+            "token_uri",
+            "PATCH",
+            "BYPASS",
         ] {
             assert!(!is_secret_name(name), "{name}");
         }
@@ -141,7 +181,8 @@ mod tests {
     #[test]
     fn tokens_are_told_from_names_that_begin_alike() {
         let random = "QzXwKpLmNbVcRtYuHjGfDsAeIoPlMkJnBh";
-        let text = format!("hf_BertForSequenceClassification hf_hub_download sk-learn a=hf_{random}.");
+        let text =
+            format!("hf_BertForSequenceClassification hf_hub_download sk-learn a=hf_{random}.");
         assert_eq!(Vec::from_iter(tokens_in(&text)), [format!("hf_{random}")]);
     }
 
@@ -150,7 +191,8 @@ mod tests {
         for value in ["us-east-1", "northamerica-northeast1", "production", "password", "short"] {
             assert!(!is_distinctive(value), "{value}");
         }
-        for value in ["hunter22", "correct-horse-battery", "topsecret", "s3cr3t-t0ken", "p@ssw0rd"] {
+        for value in ["hunter22", "correct-horse-battery", "topsecret", "s3cr3t-t0ken", "p@ssw0rd"]
+        {
             assert!(is_distinctive(value), "{value}");
         }
     }

@@ -117,7 +117,8 @@ fn without_tokens<'a>(address: &'a str, found: &mut Credentials<'a>) -> String {
     let (host, path) = address.split_at(address.find('/').unwrap_or(address.len()));
     // Conda channels carry their token as `/t/TOKEN`.
     let (above, below) = path.split_once("/t/").unwrap_or((path, ""));
-    let token = below.split('/').next().filter(|token| is_distinctive(token) && !token.contains('.'));
+    let token =
+        below.split('/').next().filter(|token| is_distinctive(token) && !token.contains('.'));
     let path = match token {
         Some(token) => {
             found.push((None, token));

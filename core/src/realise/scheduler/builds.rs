@@ -2,6 +2,7 @@
 
 use super::Scheduler;
 use crate::build::Materials;
+use crate::caches;
 use crate::plan::NodeId;
 use crate::realise::context::Outcome;
 use crate::realise::slots::Slots;
@@ -64,7 +65,8 @@ impl Scheduler<'_, '_> {
             let is_within_reach = state.checkout().is_some() || (!is_local && state.is_elsewhere);
             Some(state.bound().filter(|_| is_within_reach)?.output.own.tree)
         };
-        let Some(materials) = Materials::gather(step, self.nodes, |id| self.output_of(id), tree_of)
+        let Some(mut materials) =
+            Materials::gather(step, self.nodes, |id| self.output_of(id), tree_of)
         else {
             return;
         };
@@ -87,13 +89,21 @@ impl Scheduler<'_, '_> {
         let share = if is_local { self.slots().take(&step.spec) } else { Default::default() };
         self.submitted += usize::from(!is_local);
         self.states[id].share = share;
-        let may_reuse = step.spec.cache && !self.must_rebuild(id);
+        let may_reuse = step.spec.cache && !self.must_rebuild(id) && !self.states[id].must_run;
+        let writers = self.cache_writers(id);
+        materials.cache_writers =
+            writers.iter().map(|(name, writer)| (name.clone(), writer.key)).collect();
         let reason = self.states[id].reason.clone();
         let provenance = context.provenance(id, &resolved, |id| self.states[id].supply());
         self.spawn(id, Activity::Build, move |context| {
             let _lock = lock;
             if may_reuse && let Some(binding) = context.built_meanwhile(resolved.key)? {
                 return Ok(Outcome::Bound(binding));
+            }
+            for (name, writer) in writers.iter().filter(|(_, writer)| writer.can_run_again) {
+                if !context.has_snapshot(&caches::left_by(name, writer.key))? {
+                    return Ok(Outcome::Awaits(writer.id));
+                }
             }
             let provenance = context.with_reason(id, &resolved, provenance, reason);
             context.notes().entry(id).or_default().reason.clone_from(&provenance.reason);
@@ -111,7 +121,11 @@ impl Scheduler<'_, '_> {
                 provenance,
                 may_reuse,
             };
-            context.plan.executor.build(context, task).map_err(|failure| context.with_omission(id, failure))
+            context
+                .plan
+                .executor
+                .build(context, task)
+                .map_err(|failure| context.with_omission(id, failure))
         });
     }
 

@@ -5,6 +5,7 @@
 //! output differs, all that depends on it is resolved again.
 
 mod builds;
+mod cache_mounts;
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -562,6 +563,7 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
             }
             Ok(_) if is_stale => {}
             Ok(Outcome::Bound(binding)) => self.bind(id, binding),
+            Ok(Outcome::Awaits(writer)) => self.run_again(writer),
             Ok(Outcome::Converges(adoptions)) => self.adopt(id, adoptions),
             Ok(Outcome::Elsewhere) => {
                 state.is_elsewhere = true;

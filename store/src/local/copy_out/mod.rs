@@ -47,7 +47,9 @@ impl OutputFolder {
     fn check(&self) -> Result<()> {
         // A killed run may have left its marker unwritten.
         let is_marker = |entry: std::io::Result<fs::DirEntry>| {
-            entry.is_ok_and(|entry| entry.file_name().as_encoded_bytes().starts_with(MARKER.as_bytes()))
+            entry.is_ok_and(|entry| {
+                entry.file_name().as_encoded_bytes().starts_with(MARKER.as_bytes())
+            })
         };
         match fs::read_dir(&self.0).map(|mut entries| entries.all(is_marker)) {
             Ok(empty) if empty || is_marked(&self.0) => Ok(()),

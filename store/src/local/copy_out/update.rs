@@ -63,7 +63,8 @@ impl<'a> Update<'a> {
         // Bytecode needs the time of its source, and a hard link needs the file's first name.
         let mut firsts = HashMap::new();
         let (mut early, mut late) = (Vec::new(), Vec::new());
-        for (path, wanted) in wanted.iter().filter(|(_, wanted)| wanted.content != Content::Folder) {
+        for (path, wanted) in wanted.iter().filter(|(_, wanted)| wanted.content != Content::Folder)
+        {
             let first = match wanted.node {
                 Some(Node::File(file)) if file.link_label.is_some() => {
                     Some(*firsts.entry(file).or_insert(&**path)).filter(|first| *first != path)
@@ -74,7 +75,9 @@ impl<'a> Update<'a> {
             group.push((path, wanted, first));
         }
         for group in [early, late] {
-            group.par_iter().try_for_each(|(path, wanted, first)| self.put(path, wanted, *first))?;
+            group
+                .par_iter()
+                .try_for_each(|(path, wanted, first)| self.put(path, wanted, *first))?;
         }
         self.write_final_marker()
     }
@@ -89,8 +92,11 @@ impl<'a> Update<'a> {
                 continue;
             }
             let path = self.root.join(path);
-            match if present.metadata.is_dir() { fs::remove_dir(path) } else { fs::remove_file(path) }
-            {
+            match if present.metadata.is_dir() {
+                fs::remove_dir(path)
+            } else {
+                fs::remove_file(path)
+            } {
                 Err(error) if error.kind() == std::io::ErrorKind::DirectoryNotEmpty => {}
                 removed => _ = fsutil::if_found(removed)?,
             }
@@ -107,9 +113,11 @@ impl<'a> Update<'a> {
 
     fn put(&self, relative: &Path, wanted: &Wanted, first_name: Option<&Path>) -> Result<()> {
         let (path, source) = (self.root.join(relative), self.source_of(relative));
-        let mut related = source.iter().map(|(path, _)| &**path).chain(first_name).chain([relative]);
+        let mut related =
+            source.iter().map(|(path, _)| &**path).chain(first_name).chain([relative]);
         if related.all(|path| self.changes.is_in_place(path)) {
-            let has_other_mode = wanted.meta.mode & 0o100 != path.symlink_metadata()?.mode() & 0o100;
+            let has_other_mode =
+                wanted.meta.mode & 0o100 != path.symlink_metadata()?.mode() & 0o100;
             if has_other_mode && matches!(wanted.content, Content::File(_)) {
                 fsutil::set_mode(&path, wanted.meta.file_mode())?;
             }

@@ -1,0 +1,148 @@
+//! Folder caches with a `path`, which a step changes in place.
+
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use fs_err as fs;
+use mlb_store::remove_all;
+
+use super::floor::Floor;
+use super::folder_caches::{FILES, FolderCache, LEDGER, read_ledger};
+use super::{Failure, Job};
+use crate::caches::Tool;
+use crate::caches::kind::{Kind, built_packages};
+use crate::caches::ledger::Ledger;
+use crate::caches::tracking::{BuildFolder, Inputs};
+use crate::sandbox::{Confinement, Mount, Source};
+
+/// It is there from the start of a step until that has succeeded.
+const UNFINISHED: &str = ".mlb-unfinished";
+
+pub(super) struct HostFolder {
+    pub(super) name: String,
+    pub(super) ledger: Option<Ledger>,
+    /// A folder inside the `path` that is mlb's alone, with the lock by which steps take turns at it.
+    own: Option<(PathBuf, fs::File)>,
+}
+
+impl HostFolder {
+    pub(super) fn close(&self, has_succeeded: bool) -> io::Result<()> {
+        let Some((own, _)) = self.own.as_ref().filter(|_| has_succeeded) else { return Ok(()) };
+        let files = own.join(FILES);
+        built_packages(&files).iter().try_for_each(|path| remove_all(&files.join(path)))?;
+        self.ledger
+            .iter()
+            .try_for_each(|ledger| fs::write(own.join(LEDGER), ledger.0.to_bytes()))?;
+        fs::remove_file(own.join(UNFINISHED))
+    }
+}
+
+/// The relative paths of the files in a folder, and the newest of their times.
+fn contents(root: &Path) -> io::Result<(Vec<PathBuf>, i64)> {
+    let (mut files, mut newest, mut folders) = (Vec::new(), 0, vec![PathBuf::new()]);
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(root.join(&folder))? {
+            let (name, found) =
+                entry.and_then(|entry| Ok((entry.file_name(), entry.metadata()?)))?;
+            if found.mtime() <= mlb_store::far_ahead() {
+                newest = found.mtime().max(newest);
+            }
+            if found.is_dir() { &mut folders } else { &mut files }.push(folder.join(name));
+        }
+    }
+    Ok((files, newest))
+}
+
+fn shared(target: impl Into<PathBuf>, folder: &Path) -> io::Result<Mount> {
+    fs::create_dir_all(folder)?;
+    Ok(Mount::new(target, Source::Shared(fs::canonicalize(folder)?)))
+}
+
+impl Job<'_> {
+    /// `name` is free for a folder on the `floor`.
+    pub(super) fn lend_host_folder(
+        &self,
+        cache: &FolderCache,
+        path: &Path,
+        inputs: &Inputs,
+        (floor, name): (&Floor, &str),
+    ) -> Result<(HostFolder, Vec<Mount>), Failure> {
+        let mut folder = HostFolder { name: cache.name.clone(), ledger: None, own: None };
+        let target = &cache.target;
+        let mounts = match cache.kind {
+            // These may be shared with builds outside mlb, so nothing in them is mlb's to remove.
+            Kind::Pip | Kind::SelfChecking if Tool::named(&cache.name) != Some(Tool::Bazel) => {
+                match (cache.kind, self.confinement) {
+                    _ if cache.starts_afresh => vec![floor.empty(name, 0o755, target)?],
+                    (Kind::Pip, Confinement::Namespaces) => {
+                        vec![
+                            shared(target, path)?,
+                            floor.empty(name, 0o755, &format!("{target}/wheels"))?,
+                        ]
+                    }
+                    // Nothing can be covered, so only the downloads are shown.
+                    (Kind::Pip, Confinement::None) => vec![
+                        floor.empty(name, 0o755, target)?,
+                        shared(format!("{target}/http"), &path.join("http"))?,
+                        shared(format!("{target}/http-v2"), &path.join("http-v2"))?,
+                    ],
+                    _ => vec![shared(target, path)?],
+                }
+            }
+            _ => {
+                let line = if cache.kind == Kind::Build { &cache.own } else { &cache.shared };
+                let own = path.join(format!("mlb-{:.12}", line.key()));
+                let mount = shared(target, &own.join(FILES))?;
+                let turn = fs::File::open(&own)?;
+                while matches!(turn.file().try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
+                    self.cancel.sleep(Duration::from_millis(50))?;
+                }
+                folder.ledger = self.open_own_folder(&own, cache, inputs)?;
+                folder.own = Some((own, turn));
+                vec![mount]
+            }
+        };
+        Ok((folder, mounts))
+    }
+
+    /// Removes what may be stale or cut short, and gives a build folder's ledger.
+    fn open_own_folder(
+        &self,
+        own: &Path,
+        cache: &FolderCache,
+        inputs: &Inputs,
+    ) -> Result<Option<Ledger>, Failure> {
+        let (root, has_failed) = (&own.join(FILES), own.join(UNFINISHED).exists());
+        let (kind, mut ledger) = (cache.kind, None);
+        if kind == Kind::Build && !has_failed && !cache.starts_afresh {
+            let (files, newest) = contents(root)?;
+            ledger = self.if_tracked(
+                read_ledger(own),
+                &BuildFolder { root, files: &files },
+                newest,
+                inputs,
+            )?;
+        }
+        fs::write(own.join(UNFINISHED), "")?;
+        if has_failed {
+            built_packages(root).iter().try_for_each(|path| remove_all(&root.join(path)))?;
+        }
+        for entry in fs::read_dir(root)? {
+            let entry = entry?;
+            let stays = match kind {
+                Kind::Build => ledger.is_some(),
+                _ => {
+                    !cache.starts_afresh
+                        && (!has_failed
+                            || kind.survives_failure(&entry.file_name().to_string_lossy()))
+                }
+            };
+            if !stays {
+                remove_all(&entry.path())?;
+            }
+        }
+        Ok((kind == Kind::Build).then(|| ledger.unwrap_or_else(|| Ledger::begin(&inputs.tree))))
+    }
+}

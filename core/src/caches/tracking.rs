@@ -1,0 +1,199 @@
+//! Which edits a build folder's tool is known to notice. It is judged by what the tool has left in the
+//! folder: dependency files, and objects that are named after their sources.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use memchr::memmem;
+use mlb_fetchers::products::{is_build_file, is_compiled_language};
+use mlb_store::Tree;
+
+use crate::build::is_header;
+
+/// Lists of the headers of many objects. Otherwise each object has a `.d` file.
+const SHARED_DEPFILES: [&str; 3] = [".ninja_deps", "depend.make", "compiler_depend.make"];
+const MARKS_OF_TOOLS: [&str; 3] = [".ninja_log", "CMakeCache.txt", CARGO];
+const CARGO: &str = ".rustc_info.json";
+/// On a line of a build file, these show that it reads a file itself, and so before any rule applies.
+const READS: [&str; 7] = ["READ", "STRINGS", "$(shell", "open(", "read", "import", "exec"];
+const MAX_TEXT: u64 = 256 << 20;
+
+pub(crate) struct BuildFolder<'a> {
+    pub(crate) root: &'a Path,
+    /// Relative to `root`.
+    pub(crate) files: &'a [PathBuf],
+}
+
+/// All that a step may build from, at the paths where it sees it.
+pub(crate) struct Inputs<'a> {
+    pub(crate) tree: std::sync::Arc<Tree>,
+    /// Each place, outermost first, with its checkout.
+    pub(crate) checkouts: Vec<(&'a Path, PathBuf)>,
+}
+
+fn has_ending(path: &Path, ending: &str) -> bool {
+    path.extension().is_some_and(|found| found == ending)
+}
+
+fn is_named(path: &Path, names: &[&str]) -> bool {
+    path.file_name().is_some_and(|name| names.iter().any(|known| name == *known))
+}
+
+fn text_of(file: &Path) -> Vec<u8> {
+    let is_readable =
+        file.symlink_metadata().is_ok_and(|found| found.is_file() && found.len() <= MAX_TEXT);
+    is_readable.then(|| std::fs::read(file).ok()).flatten().unwrap_or_default()
+}
+
+impl Inputs<'_> {
+    /// The text of the build files in the folders around a path.
+    fn build_files_around(&self, path: &Path) -> Vec<String> {
+        let folders =
+            path.ancestors().skip(1).filter_map(|folder| Some((folder, self.tree.at(folder)?)));
+        let files = folders.flat_map(|(folder, node)| {
+            let names =
+                node.as_folder().into_iter().flat_map(|tree| tree.children().map(|(name, _)| name));
+            Vec::from_iter(
+                names
+                    .filter(|name| is_build_file(name.as_os_str()))
+                    .map(|name| Path::new("/").join(folder).join(name)),
+            )
+        });
+        let on_disk = |file: &Path| {
+            self.checkouts
+                .iter()
+                .rev()
+                .find_map(|(place, top)| Some(top.join(file.strip_prefix(place).ok()?)))
+        };
+        files
+            .filter_map(|file| on_disk(&file))
+            .map(|file| String::from_utf8_lossy(&text_of(&file)).into_owned())
+            .collect()
+    }
+}
+
+impl BuildFolder<'_> {
+    fn has(&self, names: &[&str]) -> bool {
+        self.files.iter().any(|file| is_named(file, names))
+    }
+
+    fn objects(&self) -> impl Iterator<Item = &PathBuf> {
+        self.files.iter().filter(|file| has_ending(file, "o"))
+    }
+
+    /// Whether a compiler or a build tool has worked in it.
+    pub(crate) fn has_products(&self) -> bool {
+        self.objects().next().is_some()
+            || self.has(&MARKS_OF_TOOLS)
+            || self.copies().next().is_some()
+    }
+
+    /// What setuptools has copied. It does so again when the original is newer.
+    fn copies(&self) -> impl Iterator<Item = &Path> {
+        let is_lib = |part: &OsStr| part == "lib" || part.as_bytes().starts_with(b"lib.");
+        let python = self.files.iter().filter(|file| has_ending(file, "py"));
+        python.filter_map(move |file| {
+            file.strip_prefix(file.iter().next().filter(|top| is_lib(top))?).ok()
+        })
+    }
+
+    /// Whether its tool will redo all that depends on these files, once they look newer.
+    pub(crate) fn tracks(&self, edited: &[PathBuf], inputs: &Inputs) -> bool {
+        if self.has(&[CARGO]) {
+            let is_cargos = |file: &PathBuf| {
+                has_ending(file, "rs") || is_named(file, &["Cargo.toml", "Cargo.lock"])
+            };
+            return edited.iter().all(is_cargos);
+        }
+        let objects: BTreeSet<_> = self.objects().filter_map(|object| object.file_stem()).collect();
+        let all = inputs.tree.files();
+        let mut stems = HashMap::<_, usize>::new();
+        all.iter().for_each(|(file, _)| *stems.entry(file.file_stem()).or_default() += 1);
+        let has_object = |file: &Path| {
+            // Of `util.c`, `util.h` and `util.mk`, only the first is known to make `util.o`.
+            let may_be_compiled =
+                is_compiled_language(file) || (stems[&file.file_stem()] == 1 && !is_header(file));
+            may_be_compiled
+                && [file.file_stem(), file.file_name()]
+                    .into_iter()
+                    .flatten()
+                    .any(|name| objects.contains(name))
+        };
+        let mut unproven = Vec::new();
+        for file in edited {
+            let build_files = inputs.build_files_around(file);
+            let has_tool = !build_files.is_empty() || self.has(&MARKS_OF_TOOLS);
+            if !has_tool
+                || is_build_file(file.file_name().unwrap_or_default())
+                || is_read_by(&build_files, file)
+            {
+                return false;
+            }
+            if !has_object(file) && !self.copies().any(|copy| file.ends_with(copy)) {
+                unproven.push(file.as_path());
+            }
+        }
+        unproven.is_empty() || (self.lists_all_headers() && self.lists(unproven))
+    }
+
+    /// A header that one object lists may also be in another, which has no list.
+    fn lists_all_headers(&self) -> bool {
+        let depfiles: BTreeSet<_> = self
+            .files
+            .iter()
+            .filter(|file| has_ending(file, "d"))
+            .filter_map(|file| file.file_stem())
+            .collect();
+        let has_depfile = |object: &PathBuf| {
+            // CMake compiles these while it examines the compiler.
+            let is_probe = object.iter().any(|part| part.as_bytes().starts_with(b"CompilerId"));
+            is_probe
+                || [object.file_stem(), object.file_name()]
+                    .into_iter()
+                    .flatten()
+                    .any(|name| depfiles.contains(name))
+        };
+        self.has(&SHARED_DEPFILES) || self.objects().all(has_depfile)
+    }
+
+    fn lists(&self, mut files: Vec<&Path>) -> bool {
+        let mut depfiles = self
+            .files
+            .iter()
+            .filter(|file| has_ending(file, "d") || is_named(file, &SHARED_DEPFILES));
+        depfiles.any(|depfile| {
+            let text = text_of(&self.root.join(depfile));
+            // CMake lists its own scripts too, but keeps what they first gave.
+            files.retain(|file| has_ending(file, "cmake") || !names_file(&text, file));
+            files.is_empty()
+        })
+    }
+}
+
+fn is_read_by(build_files: &[String], file: &Path) -> bool {
+    let name = if has_ending(file, "py") { file.file_stem() } else { file.file_name() };
+    let name = name.unwrap_or_default().to_string_lossy();
+    let names_it = |line: &str| {
+        line.split(|c: char| !c.is_alphanumeric() && !"_-.".contains(c))
+            .any(|word| word == name || word.split('.').any(|part| part == name))
+    };
+    let mut lines = build_files.iter().flat_map(|text| text.lines());
+    lines.any(|line| names_it(line) && READS.iter().any(|word| line.contains(word)))
+}
+
+/// Whether a dependency file has a path that ends like this file's.
+fn names_file(text: &[u8], file: &Path) -> bool {
+    let name = file.file_name().unwrap_or_default().as_bytes();
+    memmem::find_iter(text, name).any(|at| {
+        let start = text[..at].iter().rposition(|byte| *byte <= b' ').map_or(0, |space| space + 1);
+        let (listed, rest) = text[start..].split_at(at - start + name.len());
+        // In ninja's log, a path may be followed at once by a checksum whose last byte is this.
+        let is_whole = rest.first().is_none_or(|next| *next <= b' ' || *next == b':')
+            || rest.get(3) == Some(&0xff);
+        let parts = Path::new(OsStr::from_bytes(listed)).components().rev();
+        let end: Vec<_> = parts.take_while(|part| matches!(part, Component::Normal(_))).collect();
+        is_whole && end.into_iter().zip(file.components().rev()).all(|(listed, own)| listed == own)
+    })
+}
