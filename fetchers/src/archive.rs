@@ -52,7 +52,7 @@ pub(crate) fn is_compressed(stream: &mut impl BufRead) -> io::Result<bool> {
     Ok(compression(stream)?.is_some())
 }
 
-pub(crate) fn decompressed(mut stream: impl BufRead + 'static) -> io::Result<Box<dyn Read>> {
+pub(crate) fn decompressed<'a>(mut stream: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a>> {
     Ok(match compression(&mut stream)? {
         Some(Compression::Gzip) => Box::new(flate2::bufread::MultiGzDecoder::new(stream)),
         Some(Compression::Bzip2) => Box::new(bzip2::bufread::MultiBzDecoder::new(stream)),

@@ -7,6 +7,7 @@
 //! This crate knows nothing of steps. It serves the `mlb` binary and is not a stable interface.
 
 mod archive;
+mod compressed;
 mod context;
 mod download;
 mod error;
@@ -27,6 +28,7 @@ mod tool;
 mod upstream;
 mod url;
 
+pub use compressed::find_in_file;
 pub use context::{ContextRules, Dockerignore, PathPattern, Wildcard, clean_parts};
 pub use error::Error;
 pub use export::{Destination, Exported, Layer, Stack};

@@ -337,7 +337,7 @@ pub(crate) struct Realise {
     #[arg(long, value_name = "FILE.html")]
     pub(crate) report: Option<PathBuf>,
 
-    /// Run the targets again, and list the files in which their outputs differ
+    /// Run the targets again without folder caches, and list the files in which their outputs differ
     #[arg(long, conflicts_with = "no_build")]
     pub(crate) rebuild: bool,
 

@@ -133,3 +133,14 @@ fn a_matrix_for_github_lists_what_still_needs_building() {
     assert!(world.mlb(&format!("{call} --json")).json()["matrix"]["include"].is_array());
     world.mlb("matrix").exits(2).says("--matrix");
 }
+
+#[test]
+fn a_given_step_is_not_used_with_another_value_of_its_param() {
+    let step = "env = { P = '${{ python }}' }\nrun = ''";
+    let world = World::new(&format!(
+        "[params]\npython = '3.12'\n[step.wheel]\n{step}\n[step.test]\ninputs = ['wheel']\n{step}\n"
+    ));
+    world.write("built.json", world.realise("wheel -p python=3.11").stdout);
+    world.mlb("realise --from built.json").exits(2).says("for another `python`");
+    world.realise("--from built.json -p python=3.11").has("wheel=local test=built");
+}

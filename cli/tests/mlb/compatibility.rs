@@ -60,3 +60,15 @@ fn a_newer_format_is_refused_and_left_alone() {
     assert_ne!(world.mlb("lock").says("a newer mlb wrote it").status, Some(0));
     assert_eq!(world.read("mlb.lock"), lock);
 }
+
+#[test]
+fn a_result_of_release_1_is_no_hit_as_it_may_be_wrong() {
+    let world = unpacked();
+    let key =
+        serde_json::from_str::<serde_json::Value>(&world.read("built.json")).unwrap()["steps"]
+            .as_array()
+            .and_then(|steps| steps.iter().find(|step| step["name"] == "step").cloned());
+    let run =
+        world.realise("step --locked --offline --dry-run --remote ../remote").has("step=missing");
+    assert_ne!(run.step("step")["key"], key.unwrap()["key"]);
+}

@@ -7,7 +7,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::machines::Machine::{Container, Root, UserWithOneId, UserWithSubuids};
 use crate::machines::on_each;
 use crate::oci::busybox;
-use crate::support::{Gate, Run, World, has};
+use crate::support::{Gate, NOBODY, Run, World, has, is_root, skip};
 
 const COMPILE: &str = r#"[source.code]
 path = "code"
@@ -208,4 +208,12 @@ fn cache_serve_gives_the_same_to_builds_outside() {
     session("second", "curl -fsS $url/bazel/cas/large | cmp - large")
         .says("ccache 2 hit, 0 missed")
         .says("bazel 1 hit");
+    if !is_root() {
+        return skip("only root can connect as another user");
+    }
+    let stranger = format!(
+        "setpriv --reuid {NOBODY} curl -s -w '%{{http_code}}' -d x -X PUT $url/bazel/cas/x"
+    );
+    session("third", &format!("[ $({stranger}) = 403 ]"))
+        .says("another user of this machine was refused");
 }

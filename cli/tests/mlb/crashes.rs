@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use mlb_testkit::{Dice, effort, tell};
 
-use crate::support::{Contents, Run, World, describe, eventually, skip};
+use crate::support::{Contents, Run, World, describe, eventually, skip, without_times};
 
 /// `big` takes several frames, and shares only some with `layer`, so that its pack gets rewritten.
 const RECIPE: &str = r#"
@@ -104,9 +104,8 @@ impl Stage {
         run("cache verify --remote ../remote");
         let path = run("realise layer --json -o ../copy --push --remote ../remote").path("layer");
         assert!(describe(&path) == self.expected, "{what}");
-        let mut copy = describe(&world.path("../copy"));
-        copy.remove(".mlb-output");
-        assert!(copy == self.expected, "{what}");
+        let copy = describe(&world.path("../copy"));
+        assert!(without_times(&copy) == without_times(&self.expected), "{what}");
         let pulled = run("realise layer --json --no-build --store ../cold --remote ../remote");
         assert!(describe(&pulled.path("layer")) == self.expected, "{what}");
         if self.call.contains("cached") {

@@ -5,7 +5,7 @@ use std::fs;
 use mlb_testkit::{Dice, effort, tell};
 
 use crate::servers::{Web, serve};
-use crate::support::{Contents, Run, World, describe, has};
+use crate::support::{Contents, Run, World, describe, has, without_times};
 
 const RECIPE: &str = "[source.code]\npath = 'src'\n\
     [step.a]\ninputs = ['code']\nrun = 'echo making; cp /mlb/code/f $out; mkdir $out/d; seq 20000 > $out/d/big'\n\
@@ -71,9 +71,8 @@ fn a_disk_that_fills_at_any_moment_loses_nothing_and_needs_no_repair() {
                     after,
                 );
                 let has_failed = ended_well(&run, "No space left", "make room");
-                let mut copy = describe(&world.path("../copy"));
-                copy.remove(".mlb-output");
-                assert!(copy == expected, "{call}, {limit} {amount}");
+                let copy = without_times(&describe(&world.path("../copy")));
+                assert!(copy == without_times(&expected), "{call}, {limit} {amount}");
                 if !has_failed {
                     assert!(amount > 1);
                     break;

@@ -270,3 +270,86 @@ fn a_base_with_onbuild_triggers_is_refused_before_its_stage_runs() {
         .says("line 1: mlb does not support a base with ONBUILD")
         .never_says("building");
 }
+
+#[test]
+fn a_run_gets_from_a_cache_mount_what_the_run_above_it_left() {
+    let mount = "--mount=type=cache,target=/c";
+    let text = format!(
+        "FROM oci:../base\nARG ARCH=cpu\nRUN {mount} --mount=target=/src,source=src echo $ARCH $(cat /src/f) > /c/app\nRUN {mount} cp /c/app /app\n"
+    );
+    let Some(mut world) = with_dockerfile(&text) else { return };
+    let build = |world: &World, flags: &str| {
+        world.realise(&format!("-f Dockerfile --remote ../remote {flags}"))
+    };
+    for source in ["one", "two", "one"] {
+        world.write("src/f", source);
+        assert_eq!(build(&world, "--push").file("image", "app"), format!("cpu {source}"));
+    }
+    // The first RUN is a hit, and the mount was last written for another source.
+    world.edit("Dockerfile", "cp /c", "cp -f /c");
+    let run = build(world.use_store("second"), "").has("image:3=remote image:4=built image=built");
+    assert_eq!(run.file("image", "app"), "cpu one");
+    build(&world, "--matrix ARCH=sm_80,sm_90 -o ../out");
+    assert_eq!(world.sh("cat ../out/*/app"), "sm_80 one\nsm_90 one\n");
+    assert_eq!(build(&world, "--rebuild").file("image", "app"), "cpu one");
+
+    // What it left did not travel, so it runs again.
+    world
+        .write("mlb.toml", "[cache.'/c']\npush = false\n[step.image]\ndockerfile = 'Dockerfile'\n");
+    world.write("src/f", "three");
+    world.realise("--remote ../remote --push");
+    world.edit("Dockerfile", "cp -f /c", "cp /c");
+    let run = world.use_store("third").realise("--remote ../remote").says("a later RUN needs");
+    assert_eq!(run.file("image", "app"), "cpu three");
+}
+
+#[test]
+fn a_copied_checkout_with_its_lock_is_clean() {
+    let Some(world) = with_dockerfile("FROM oci:../base\nCOPY . /src\n") else { return };
+    if !has(&["git"]) {
+        return;
+    }
+    let git = "git -c user.name=Test -c user.email=test@example.org";
+    world.sh(&format!("$MLB lock -f Dockerfile; git init -q; git add .; {git} commit -qm one; {git} tag -am one v1"));
+    world.realise("-f Dockerfile -o ../image");
+    assert_eq!(world.sh("git -C ../image/src describe --dirty"), "v1\n");
+}
+
+#[test]
+fn a_build_by_hand_in_the_context_is_older_than_its_source() {
+    let text = "FROM oci:../base\nCOPY . /src\nRUN test /src/a.py -nt /src/build/lib/a.py\n";
+    let Some(world) = with_dockerfile(text) else { return };
+    world.sh("mkdir -p build/lib; touch setup.py a.py build/lib/a.py");
+    assert!(world.realise("-f Dockerfile").path("image").join("src/build/lib/a.py").exists());
+}
+
+#[test]
+fn an_images_own_mirror_settings_win_and_mlbs_stay_out_of_it() {
+    let text = "FROM oci:../base\nRUN echo $PIP_INDEX_URL $PIP_CERT > /before\n\
+                RUN mkdir -p ~/.config/pip; printf '[global]\\nindex-url = own\\ncert = /own.pem\\n' > ~/.config/pip/pip.conf\n\
+                RUN echo ${PIP_INDEX_URL-} ${PIP_CERT-} ${REQUESTS_CA_BUNDLE-} $UV_INDEX_URL > /after\n";
+    let Some(mut world) = with_dockerfile(text) else { return };
+    world.write("../home/.config/pip/pip.conf", "[global]\nindex-url = callers\n");
+    world.write("../ca.pem", "certificates");
+    let bundle = world.path("../ca.pem");
+    world.set("PIP_INDEX_URL", "callers").set("UV_INDEX_URL", "uv").set("PIP_CERT", bundle);
+    let run = world.realise("-f Dockerfile");
+    assert_eq!(run.file("image", "before"), "callers /dev/.mlb/certificates.pem");
+    assert_eq!(run.file("image", "after"), "uv");
+    assert!(!run.names("image").contains("xdg") && !run.stdout.contains("callers"));
+}
+
+#[test]
+fn a_bind_mount_of_a_source_lacks_what_its_dockerignore_names() {
+    let Some(world) =
+        with_dockerfile("FROM oci:../base\nRUN --mount=target=/src ls -A /src > /seen\n")
+    else {
+        return;
+    };
+    world.write(
+        "mlb.toml",
+        "[source.code]\npath = 'code'\n[step.image]\ndockerfile = 'Dockerfile'\ncontext = 'code'\n",
+    );
+    world.sh("mkdir code; echo '.*' > code/.dockerignore; touch code/.env code/main");
+    assert_eq!(world.realise("").file("image", "seen"), "main");
+}

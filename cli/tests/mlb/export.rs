@@ -122,3 +122,17 @@ fn a_wrong_destination_is_refused_before_anything_is_built() {
     }
     world.mlb("export a --to oci:new").exits(0).says("has no `root`");
 }
+
+#[test]
+fn an_image_that_would_need_the_hosts_python_is_refused() {
+    let world = World::new(
+        "[source.base]\nimage = 'oci:../base'\n[step.venv]\ntools = ['python3']\nrun = 'python3 -m venv --without-pip $out'\n\
+         [step.app]\nroot = 'base'\nruntime = ['venv']\nrun = ''\n",
+    );
+    if !has(&["python3"]) || !busybox(&world) {
+        return;
+    }
+    world.mlb("export app --to oci:../out").exits(1).says("the host's python3").says("as `root`");
+    assert!(!world.path("../out").exists());
+    world.mlb("export venv --to ../venv.tar").exits(0);
+}

@@ -114,6 +114,7 @@ fn dockerfiles_give_what_they_give_under_buildah_and_buildkit() {
         .set("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
         .sh(&format!("'{FIXTURES}/dockerfiles/compare.py' --mlb $MLB"));
     assert!(verdicts.matches("same as buildah").count() >= 25, "{verdicts}");
+    assert!(verdicts.contains("same as BuildKit's record: cache-handover"), "{verdicts}");
 }
 
 #[test]

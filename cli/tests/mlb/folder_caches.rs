@@ -1,5 +1,7 @@
 use crate::machines::Machine::{ContainerAsUser, Root, UserWithOneId};
 use crate::machines::on_each;
+use crate::packages::wheel;
+use crate::servers::{Web, serve};
 use crate::support::{World, has};
 
 /// `out/ran` lists what `make` did.
@@ -11,14 +13,12 @@ path = "code"
 workdir = "code"
 caches = ["objects"]
 env = { FLAG = "${{ flag }}" }
-pass_env = ["GOAL", "HALF", "THEN"]
-run = 'make -s ${GOAL-} | xargs > $out/ran; eval "${THEN-}"; cp /mlb/.cache/objects/all $out'
+run = 'make -s | xargs > $out/ran; cp /mlb/.cache/objects/all $out'
 "#;
 const MAKEFILE: &str = "O = /mlb/.cache/objects
 $O/all: $(patsubst %.in,$O/%.o,$(wildcard *.in))
 \t@cat $(sort $^) > $@
 $O/%.o: %.in
-\t@$(if $(HALF),echo half > $@; $(THEN))
 \t@echo $* && echo $$(cat $<) $(FLAG) > $@
 ";
 
@@ -58,38 +58,81 @@ fn a_make_folder_stays_incremental_on_fresh_runners_and_is_never_stale() {
 }
 
 #[test]
-fn a_run_that_stopped_halfway_keeps_its_work_and_forgets_no_change() {
-    if !has(&["make"]) {
+fn a_change_that_its_tool_is_not_known_to_track_empties_a_build_folder() {
+    if !has(&["make", "gcc"]) {
         return;
     }
-    let mut world = World::new(
-        &MAKE
-            .replace("caches", "timeout = '${{ limit }}'\ncaches")
-            .replace("[params]", "[params]\nlimit = '1h'"),
+    let world = World::new(
+        "[source.code]\npath = 'code'\n[step.build]\nworkdir = 'code'\ntools = ['gcc']\ncaches = ['objects']\n\
+         run = 'make -s | xargs > $out/ran; /mlb/.cache/objects/app > $out/all'\n",
     );
-    sources(&world);
-    build(&world, "");
-    world.sh("echo AAA > code/a.in; echo BBB > code/b.in");
-    world
-        .set("GOAL", "/mlb/.cache/objects/a.o")
-        .set("THEN", "exit 1")
-        .mlb("realise --remote ../remote --push")
-        .exits(1);
-    world.use_store("second").set("GOAL", "").set("THEN", "");
-    assert_eq!(build(&world, ""), "b: AAA plain, BBB plain");
+    let makefile = "include Makefile.config\nO = /mlb/.cache/objects\nV = $(shell grep -o [0-9] version.h)\n\
+                    $O/app: $O/a.o $O/b.o\n\t@gcc $^ -o $@\n\
+                    $O/%.o: %.c\n\t@echo $*; gcc $(DEPS) -DV=$V -DN=$N -c $< -o $@\n-include $O/*.d\n";
+    let main =
+        "#include <stdio.h>\nint b(void);\nint main(void) { printf(\"%d %d %d\", b(), N, V); }\n";
+    for (name, text) in [
+        ("Makefile", makefile),
+        ("Makefile.config", "N = 1\nDEPS = -MMD\n"),
+        ("a.c", main),
+        ("b.c", "#include \"b.h\"\n#include \"version.h\"\nint b(void) { return B; }\n"),
+        ("b.h", "#define B 1\n"),
+        ("version.h", "#define VERSION 1\n"),
+    ] {
+        world.write(&format!("code/{name}"), text);
+    }
+    assert_eq!(build(&world, ""), "a b: 1 1 1");
+    for (file, from, to, expected) in [
+        ("b.h", "1", "2", "b: 2 1 1"),
+        ("Makefile.config", "1", "2", "a b: 2 2 1"),
+        ("version.h", "1", "2", "a b: 2 2 2"),
+        ("Makefile.config", "-MMD", "", "a b: 2 2 2"),
+        ("b.h", "2", "3", "a b: 3 2 2"),
+        ("b.c", "return B", "return -B", "b: -3 2 2"),
+    ] {
+        world.edit(&format!("code/{file}"), from, to);
+        assert_eq!(build(&world, ""), expected, "{file}");
+    }
+}
 
-    // After an error and after a timeout, `make` removes what it has half written.
-    world.sh("echo ccc > code/c.in");
-    world.set("HALF", "1").set("THEN", "exit 1").mlb("realise --remote ../remote --push").exits(1);
-    world
-        .set("THEN", "sleep 1000")
-        .mlb("realise --remote ../remote --push -p limit=2s")
-        .exits(1)
-        .says("timed out");
-    assert_eq!(
-        build(world.use_store("third").set("THEN", ""), ""),
-        "c: AAA plain, BBB plain, ccc plain"
+#[test]
+fn what_a_failed_step_wrote_into_a_cache_is_dropped_unless_its_tool_checks_it() {
+    let step = "caches = ['work', 'pip']\npass_env = ['STOP']\ntimeout = '${{ limit }}'\nrun = '''cd /mlb/.cache; mkdir -p pip/http-v2\n\
+                for f in work/f pip/f pip/http-v2/f; do [ -e $f ] || echo ${STOP:+half} > $f; done\n\
+                eval \"$STOP\"; grep -r half . > $out/f || true'''";
+    for (settings, stop, flags) in [
+        ("", "exit 1", ""),
+        ("", "sleep 1000", "-p limit=2s"),
+        ("[cache.work]\npath = '~/work'", "exit 1", ""),
+    ] {
+        let mut world =
+            World::new(&format!("[params]\nlimit = '1h'\n[step.a]\n{step}\n{settings}\n"));
+        world.set("STOP", stop).mlb(&format!("realise --remote ../remote --push {flags}")).exits(1);
+        let next = world.use_store("second").set("STOP", "").realise("--remote ../remote");
+        assert_eq!(next.file("a", "f"), "./pip/http-v2/f:half");
+    }
+}
+
+#[test]
+fn a_rebuild_uses_no_folder_cache_and_replaces_the_remotes_result() {
+    let mut world = World::new(
+        "[step.a]\ncaches = ['work']\npass_env = ['WORD']\n\
+         run = 'f=/mlb/.cache/work/f; [ -e $f ] || echo $WORD > $f; cp $f $out'\n",
     );
+    let word = |world: &World, flags: &str| {
+        world.realise(&format!("--remote ../remote {flags}")).file("a", "f")
+    };
+    assert_eq!(word(world.set("WORD", "wrong"), "--push"), "wrong");
+    assert_eq!(word(world.set("WORD", "right"), "--rebuild --push"), "right");
+    assert_eq!(word(&world, "--push"), "right");
+    assert_eq!(word(world.use_store("second"), "--no-build"), "right");
+
+    assert_eq!(word(world.set("WORD", "later"), "--rebuild"), "later");
+    world.mlb("cache push --remote ../remote").exits(0);
+    // A store that still has the old result neither pushes it back nor keeps it.
+    word(world.use_store("store"), "--push");
+    assert_eq!(word(&world, "--no-build"), "later");
+    assert_eq!(word(world.use_store("third"), "--no-build"), "later");
 }
 
 #[test]
@@ -132,21 +175,73 @@ fn settings_cap_a_cache_keep_it_here_or_put_it_in_a_folder() {
     assert_eq!(world.read("../home/pip/f"), "six\n");
 }
 
+/// It builds a wheel whose one module says what the build saw.
+const BACKEND: &str = r#"import os, zipfile
+def build_wheel(folder, config_settings=None, metadata_directory=None):
+    with zipfile.ZipFile(folder + "/app-1.0-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("app.py", os.environ["ARCH"] + " " + open("/mlb/torch/version").read())
+        wheel.writestr("app-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: app\nVersion: 1.0\n")
+        wheel.writestr("app-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("app-1.0.dist-info/RECORD", "")
+    return "app-1.0-py3-none-any.whl"
+"#;
+
 #[test]
-fn a_package_cache_never_serves_an_input_that_was_rebuilt_under_its_name() {
-    let mut world = World::new(
-        "[source.wheels]\npath = '../wheels'\n[step.a]\ninputs = ['wheels']\ntools = ['uv', 'python3']\ncaches = ['uv']\n\
-         run = 'ls $UV_CACHE_DIR | wc -l > $out/cached; uv pip install --no-index -f /mlb/wheels --target $out app'\n",
-    );
-    if !world.lend("uv") {
-        return;
+fn pip_and_uv_keep_their_downloads_and_never_what_they_built() {
+    for (tool, install) in [
+        ("pip", "/usr/bin/python3 -m pip install --trusted-host 127.0.0.1"),
+        ("uv", "uv pip install"),
+    ] {
+        for settings in ["", "path = '~/cache'"] {
+            let mut world = World::new("");
+            if !has(&["python3", "pip3", "zip"]) || !world.lend("uv") {
+                return;
+            }
+            let folder = world.path("../index");
+            let web = Web::new(move |request| {
+                let answer = serve(&folder, request);
+                let line_end = answer.iter().position(|byte| *byte == b'\n').unwrap() + 1;
+                [
+                    &answer[..line_end],
+                    b"Cache-Control: max-age=3600\r\nDate: Sat, 01 Jan 2050 00:00:00 GMT\r\n",
+                    &answer[line_end..],
+                ]
+                .concat()
+            });
+            world.write("mlb.toml", format!(
+                "[params]\narch = 'cpu'\n[cache.{tool}]\n{settings}\n[source.torch]\npath = 'torch'\n[source.local]\npath = 'local'\n\
+                 [step.a]\ninputs = ['torch', 'local']\nnetwork = true\ntools = ['uv', '/usr/bin/python3']\ncaches = ['{tool}']\nenv = {{ ARCH = '${{{{ arch }}}}' }}\n\
+                 run = '{install} --no-build-isolation --no-index -f {}/ -f /mlb/local --target $out app dep near'\n",
+                web.url
+            ));
+            wheel(&world, "../index", "dep", "1.0", "");
+            wheel(&world, "local", "near", "1.0", "");
+            world.write("app-1.0/backend.py", BACKEND);
+            world.write(
+                "app-1.0/pyproject.toml",
+                "[build-system]\nrequires = []\nbuild-backend = 'backend'\nbackend-path = ['.']\n",
+            );
+            world.sh("tar czf ../index/app-1.0.tar.gz app-1.0");
+            world.write("torch/version", "2.5");
+            let built = |world: &World, flags: &str| {
+                world.realise(&format!("--remote ../remote --push {flags}"))
+            };
+            assert_eq!(built(&world, "").file("a", "app.py"), "cpu 2.5");
+            assert!(web.take_downloads(".whl").contains("dep"));
+            assert_eq!(
+                built(world.use_store("second"), "-p arch=sm_90").file("a", "app.py"),
+                "sm_90 2.5"
+            );
+            world.write("torch/version", "2.6");
+            world.sh("echo rebuilt > added.py; zip -q local/near-1.0-*.whl added.py");
+            let last = built(&world, "");
+            assert_eq!(
+                [last.file("a", "app.py"), last.file("a", "added.py")],
+                ["cpu 2.6", "rebuilt"]
+            );
+            assert_eq!(web.take_downloads(".whl"), "", "{tool} {settings}");
+        }
     }
-    crate::packages::wheel(&world, "../wheels", "app", "1.0", "");
-    world.realise("");
-    world.write("../wheels/README", "");
-    assert_ne!(world.realise("").file("a", "cached"), "0");
-    world.sh("touch added.py; zip -q ../wheels/app-1.0-*.whl added.py");
-    assert_eq!(world.realise("").file("a", "cached"), "0");
 }
 
 #[test]

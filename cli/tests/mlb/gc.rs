@@ -201,3 +201,23 @@ fn an_oversized_result_goes_alone_and_a_strangers_folder_is_left_alone() {
     world.mlb("cache gc --max-size 0 --grace 0s --remote ../papers").exits(1).says("marker");
     assert_eq!(world.sh("find ../papers -type f"), "../papers/v1/results/paper.csv\n");
 }
+
+#[test]
+fn a_remote_with_room_for_one_version_keeps_the_newest() {
+    let mut world =
+        World::new("[source.data]\npath = 'data'\n[step.a]\nextends = 'data'\nrun = ''\n");
+    let write = |files: &str| {
+        world.sh(&format!(
+            "mkdir -p data; for n in {files}; do head -c 100K /dev/urandom > data/$n; done"
+        ))
+    };
+    write("{1..20}");
+    for version in 0..6 {
+        write(&(1 + version).to_string());
+        world.realise("--push --remote ../remote");
+    }
+    assert!(
+        tier(&world, "gc --max-size 2200K --grace 0s --remote ../remote", "bytes") <= 2200 << 10
+    );
+    world.use_store("second").realise("--remote ../remote").has("a=remote");
+}

@@ -1,11 +1,11 @@
-//! Random recipes under random edits, pushes, pulls, evictions and collections. The model is a
-//! build from nothing.
+//! Random recipes under random edits, failures, pushes, pulls, evictions and collections. The model is a
+//! build from nothing. Meanwhile a user works in the `-o` folder, and every step prints secrets.
 
 use std::collections::{BTreeMap, HashMap};
 
 use mlb_testkit::{Dice, effort, tell};
 
-use crate::support::{Contents, Run, World, describe};
+use crate::support::{Contents, Run, World, describe, has, without_times};
 
 const STEPS: usize = 4;
 const STORES: usize = 2;
@@ -19,6 +19,24 @@ const SCRIPTS: [&str; 6] = [
     "mkdir -p $out/d; cp -R /mlb/*/seen $out/d || true",
 ];
 const SEE: &str = "see() { echo $V; find /mlb -mindepth 2 -not -path \"$out/*\" -printf '%p %y %m %l\\n' -type f -exec cksum {} + | sort; }";
+/// It compiles the file `0`, and reads the file `1` as no rule says. With `HALF`, it spoils its cache.
+const MAKE_STEP: &str = r#"[step.make]
+workdir = 'code'
+caches = ['objects']
+pass_env = ['HALF']
+env = { V = '${{ p }}' }
+run = '''if [ -n "$HALF" ]; then make -s; echo half | tee /mlb/.cache/objects/*; exit 1; fi
+make -s; cp /mlb/.cache/objects/all $out'''
+"#;
+const MAKEFILE: &str = "O = /mlb/.cache/objects
+$O/all: $(patsubst %,$O/%.o,$(wildcard 0 fixed moved*))
+\t@cat $(sort $^) > $@
+$O/%.o: %
+\t@echo $$(cat $<) $V $(foreach f,$(wildcard 1),$(file < $f)) > $@
+";
+const SECRETS: [&str; 2] = ["Tq83-fig-lantern", "Zb47-oak-trumpet"];
+const DEFAULTS: &str = "[defaults]\nsecrets = ['~/.netrc']\nenv = { T = '${{ api_token }}' }\n";
+const PRINT_SECRETS: &str = "echo $T; cut -d' ' -f6 /run/secrets/.netrc";
 /// The first keeps the file's time, and often its size.
 const EDITS: [&str; 7] = [
     "touch -a $f; touch -r $f ~/time; echo $v > $f; touch -r ~/time $f",
@@ -39,7 +57,7 @@ fn step(number: usize, dice: &mut Dice) -> String {
         _ => format!("inputs = ['{first}']"),
     };
     format!(
-        "[step.s{number}]\n{relation}\nenv = {{ V = '{}' }}\nexclude = [{}]\nrun = '''{SEE}\n{}'''\n",
+        "[step.s{number}]\n{relation}\nenv = {{ V = '{}' }}\nexclude = [{}]\nrun = '''{SEE}\n{PRINT_SECRETS}\n{}'''\n",
         dice.pick(&["a", "b", "${{ p }}"]),
         dice.pick(&["", "", "'seen'"]),
         dice.pick(&SCRIPTS)
@@ -53,6 +71,8 @@ struct Game {
     /// By recipe, source and param, since edits often lead back to an earlier state.
     models: HashMap<String, Vec<Contents>>,
     statuses: BTreeMap<String, usize>,
+    /// What the user has written into the `-o` folder.
+    users_files: BTreeMap<String, String>,
 }
 
 impl Game {
@@ -60,8 +80,11 @@ impl Game {
     fn change_step(&mut self, number: usize) {
         loop {
             self.steps[number] = step(number, &mut self.dice);
-            let recipe =
-                format!("[params]\np = 'a'\n[source.code]\npath = 'src'\n{}", self.steps.concat());
+            let recipe = format!(
+                "[params]\np = 'a'\napi_token = '{}'\n{DEFAULTS}[source.code]\npath = 'src'\n{MAKE_STEP}{}",
+                SECRETS[0],
+                self.steps.concat()
+            );
             self.world.write("mlb.toml", recipe);
             if self.world.mlb("realise --dry-run --store ../planner").status == Some(0) {
                 return;
@@ -70,7 +93,8 @@ impl Game {
     }
 
     fn compare(&mut self, options: &str, param: &str) {
-        let names: Vec<_> = (0..STEPS).map(|number| format!("s{number}")).collect();
+        let steps = (0..STEPS).map(|number| format!("s{number}"));
+        let names: Vec<_> = steps.chain(["make".into()]).collect();
         let outputs = |run: &Run, names: &[String]| {
             names.iter().map(|name| describe(&run.path(name))).collect::<Vec<_>>()
         };
@@ -96,9 +120,32 @@ impl Game {
             "{}\n{run:#?}",
             self.steps.concat()
         );
+        let copied = self.dice.below(STEPS);
+        let (call, expected) =
+            (format!("realise s{copied} {param} {options} -o ../copy"), model[copied].clone());
+        self.check_copy(&call, &expected);
         run.steps().iter().for_each(|step| {
             *self.statuses.entry(step["status"].as_str().unwrap().into()).or_default() += 1
         });
+    }
+
+    /// The folder ends up with the output and all that is the user's, or else is refused for a clash.
+    fn check_copy(&mut self, call: &str, output: &Contents) {
+        let run = self.world.mlb(call);
+        let mut copy = without_times(&describe(&self.world.path("../copy")));
+        for (name, text) in &self.users_files {
+            assert_eq!(copy.remove(name).unwrap().2, text.as_bytes(), "{call}: {name}");
+        }
+        match self.users_files.keys().find(|name| output.contains_key(*name)).cloned() {
+            None => {
+                assert!(run.status == Some(0) && copy == without_times(output), "{call}: {run:#?}")
+            }
+            Some(clash) => {
+                run.exits(2).says(&clash);
+                self.users_files.remove(&clash);
+                self.world.sh(&format!("rm ../copy/{clash}"));
+            }
+        }
     }
 
     fn make_a_move(&mut self) {
@@ -106,8 +153,23 @@ impl Game {
         self.world.use_store(&format!("store{}", dice.below(STORES)));
         let (number, param) = (dice.below(STEPS), format!("-p p={}", dice.pick(&["a", "c"])));
         let remote = *dice.pick(&["", "--remote ../remote"]);
-        let call = match dice.below(14) {
-            0 | 1 => {
+        let call = match dice.below(18) {
+            14 if self.world.path("../copy").exists() => {
+                let (name, text) =
+                    (*dice.pick(&["seen", "count", "large", "mine"]), format!("mine {number}"));
+                self.world.write(&format!("../copy/{name}"), &text);
+                return drop(self.users_files.insert(name.into(), text));
+            }
+            15 => {
+                // A new file's content makes sure that the step runs.
+                self.world.sh("cat /proc/sys/kernel/random/uuid > src/fixed");
+                self.world
+                    .set("HALF", "1")
+                    .mlb(&format!("realise make {param} --push --remote ../remote"))
+                    .exits(1);
+                return drop(self.world.set("HALF", "").sh("echo text > src/fixed"));
+            }
+            0 | 1 | 16 | 17 => {
                 let (file, value, edit) = (dice.below(2), dice.below(2), dice.pick(&EDITS));
                 return drop(self.world.sh(&format!("f=src/{file} v={value}; {edit}")));
             }
@@ -133,17 +195,27 @@ impl Game {
 
 #[test]
 fn the_cached_answer_is_that_of_a_build_from_nothing() {
+    if !has(&["make"]) {
+        return;
+    }
     let ((games, moves), mut statuses) = (effort((2, 30), (40, 75)), BTreeMap::new());
     let play = |game: usize| {
-        let world = World::new("");
-        world.sh("mkdir src ../remote; echo text > src/fixed");
-        let (steps, models, statuses) =
-            (vec![String::new(); STEPS], HashMap::new(), BTreeMap::new());
-        let mut game = Game { world, dice: Dice::new(game), steps, models, statuses };
+        let mut world = World::new("");
+        world.set("HALF", "").sh("mkdir src ../remote; echo text | tee src/fixed src/0 src/1");
+        world.write("src/Makefile", MAKEFILE);
+        world.write("../home/.netrc", format!("machine m login l password {}", SECRETS[1]));
+        let (steps, (models, statuses, users_files)) =
+            (vec![String::new(); STEPS], Default::default());
+        let mut game = Game { world, dice: Dice::new(game), steps, models, statuses, users_files };
         (0..STEPS).for_each(|number| game.change_step(number));
         (0..moves).for_each(|_| game.make_a_move());
         for place in ["--store ../store0", "--store ../store1", "--remote ../remote"] {
             game.world.mlb(&format!("cache verify {place}")).exits(0);
+            let folder = place.split_once(' ').unwrap().1;
+            assert!(
+                !SECRETS.iter().any(|secret| game.world.holds_text(folder, secret)),
+                "{folder}"
+            );
         }
         game.statuses
     };

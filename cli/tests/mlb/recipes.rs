@@ -166,3 +166,28 @@ fn default_targets_and_effects() {
     let path = world.realise("").has("a=local").path("a");
     assert_eq!(world.sh("mkdir -p deep/er; cd deep/er; $MLB build").trim(), path.to_str().unwrap());
 }
+
+#[test]
+fn text_does_not_pass_for_a_flag_or_a_number() {
+    let world = World::new("");
+    let run = |expression: &str| {
+        let params = "flag = 'false'\ncuda = '12'\npython = '3.10'\nextra = ''\njobs = 4";
+        let step = format!("env = {{ V = \"${{{{ {expression} }}}}\" }}\nrun = 'echo $V > $out/f'");
+        world.write("mlb.toml", format!("[params]\n{params}\n[step.a]\n{step}\n"));
+        world.mlb("realise --json")
+    };
+    for (expression, why) in [
+        ("'a' if flag else 'b'", "the text \"false\""),
+        ("not flag", "the text \"false\""),
+        ("'a' if extra or flag | lower else 'b'", "the text \"false\""),
+        ("cuda == 12", "compares the text \"12\" with the number 12"),
+        ("cuda in [11, 12]", "compares the text"),
+        ("flag != false", "compares the text"),
+        ("jobs == '4'", "compares the text"),
+        ("python > '3.9'", "not their order as versions"),
+    ] {
+        run(expression).exits(2).says(why).says("mlb.toml:8");
+    }
+    let fine = "(cuda | int == 12 and flag == 'false' and not extra) ~ (python | split('.') | map('int') | list >= [3, 9])";
+    assert_eq!(run(fine).exits(0).file("a", "f").to_lowercase(), "truetrue");
+}

@@ -345,6 +345,12 @@ pub(crate) fn describe(root: &Path) -> Contents {
     entries
 }
 
+/// What an `-o` folder has in common with its tree, since a copy has times of its own.
+pub(crate) fn without_times(contents: &Contents) -> Contents {
+    let entries = contents.iter().filter(|(name, _)| *name != ".mlb-output");
+    entries.map(|(name, (mode, _, bytes))| (name.clone(), (*mode, 0, bytes.clone()))).collect()
+}
+
 /// Waits for something that must happen. The deadline only turns a hang into a failure.
 #[track_caller]
 pub(crate) fn eventually<T>(mut check: impl FnMut() -> Option<T>) -> T {

@@ -1,6 +1,6 @@
 use std::os::unix::fs::MetadataExt;
 
-use crate::support::{World, as_each_user, describe, has};
+use crate::support::{World, as_each_user, describe, has, without_times};
 
 const EPOCH: i64 = 315_619_200;
 const YEAR_2100: i64 = 4_102_444_800;
@@ -35,9 +35,7 @@ touch $'new\nline' $'\xff' 'sp ace' 名前; touch -d '+10 years' ahead
         assert_eq!(describe(&pulled), built);
         let inode = |name| pulled.join(name).metadata().unwrap().ino();
         assert!(inode("same1") != inode("same2") && inode("plain") != inode("hard"));
-        let mut copied = describe(&world.path("../copy"));
-        copied.remove(".mlb-output");
-        assert_eq!(copied, built);
+        assert_eq!(without_times(&describe(&world.path("../copy"))), without_times(&built));
         assert_eq!(world.sh("find ../store/tmp ../second/tmp ../store/locks -mindepth 1"), "");
     });
 }
@@ -163,7 +161,7 @@ fn a_copy_is_independent_and_replaces_only_what_mlb_wrote() {
         world.realise("a -o out");
         world.sh("echo edit >> out/f; mkdir -m 555 out/extra");
         world.realise("a b -o out");
-        assert_eq!(world.sh("ls out; cat out/a/f out/b/f"), "a\nb\na\na\nmore\n");
+        assert_eq!(world.sh("ls out; cat out/a/f out/b/f"), "a\nb\nextra\nf\na\na\nmore\n");
         world.mlb("cache verify").exits(0);
 
         world.sh("mkdir mine; echo precious > mine/f");

@@ -200,3 +200,25 @@ fn only_the_last_few_failures_are_kept_and_none_in_ci() {
         .never_says("shell --failed");
     world.sh("test ! -e ../runner/failed");
 }
+
+#[test]
+fn what_a_command_saves_in_an_image_or_a_tree_is_kept() {
+    let recipe = "[source.base]\nimage = 'oci:../base'\n[step.tree]\nrun = 'echo old > $out/f'\n";
+    on_each(&[Root, UserWithSubuids, UserWithOneId, ContainerAsUser], recipe, |world, machine| {
+        let run = |target: &str, script: &str| {
+            Run::of(world.with_script(&format!("run {target}"), script).spawn().unwrap())
+        };
+        run("tree", "cat /mlb/tree/f").exits(0).never_says("kept");
+        assert_eq!(world.sh("ls ../store/saved"), "");
+        run("tree", "echo a > /mlb/tree/new; exit 3").exits(3).says("wrote /mlb/tree/new outside");
+        let mut expected = "a\n";
+        if machine != ContainerAsUser && busybox(world) {
+            let script =
+                "mkdir /runs; echo b > /runs/last.pt; echo c > /tmp/t; chmod 0 /runs/last.pt";
+            run("base", script).exits(0).says("/runs/last.pt, /tmp/t").says("store/saved/");
+            expected = "a\nb\nc\n";
+        }
+        world.mlb("cache gc --max-size 0").exits(0);
+        assert_eq!(world.sh("find ../store/saved -type f -exec cat {} + | sort"), expected);
+    });
+}

@@ -114,8 +114,20 @@ impl Job<'_> {
         Ok(editor.import.finish(&self.similar)?)
     }
 
+    /// What a bind mount shows of an origin.
+    pub(super) fn bound(&self, origin: &Origin) -> Result<Checkout, Failure> {
+        let (whole, ignore) = self.origin(origin)?;
+        if ignore.is_empty() {
+            return Ok(whole);
+        }
+        let mut import = Import::new(self.store, self.cancel)?;
+        import.borrow(&whole);
+        import.draft = Draft::of(&*without_ignored(&whole.tree, Path::new(""), &ignore)?);
+        Ok(import.finish(&[])?)
+    }
+
     /// The tree behind an origin, and what is yet to be left out of it.
-    pub(super) fn origin(&self, origin: &Origin) -> Result<(Checkout, Dockerignore), Failure> {
+    fn origin(&self, origin: &Origin) -> Result<(Checkout, Dockerignore), Failure> {
         let reading = self.step.part.as_ref().and_then(|part| part.origins.get(origin));
         let mut inputs = self.materials.inputs.iter();
         let found = reading

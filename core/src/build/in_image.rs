@@ -212,7 +212,7 @@ impl Job<'_> {
                     mounts.extend(target.as_ref().map(|target| Mount::new(target, source)));
                 }
                 RunMount::Bind { target, origin, source: path, is_read_only } => {
-                    let (Checkout { tree, path: top }, _) = self.origin(origin)?;
+                    let Checkout { tree, path: top } = self.bound(origin)?;
                     let name = format!("bind{number}");
                     let source = match tree.follow(Path::new(path)) {
                         Some((real, Node::Folder(tree))) => {

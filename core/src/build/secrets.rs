@@ -140,7 +140,9 @@ impl Secrets {
             (Some(name), _) => Some(name),
             (None, Ok(target)) => in_name(&target)?,
             (None, Err(_)) if path.is_dir() => None,
-            (None, Err(_)) => self.redactor.find(fs::File::open(path)?)?,
+            (None, Err(_)) => {
+                mlb_fetchers::find_in_file(path, |content| self.redactor.find(content))?
+            }
         };
         Ok(found.map(|name| format!("it holds the secret {name}; remove or `exclude` it")))
     }

@@ -27,6 +27,8 @@ pub(crate) struct Server<'a> {
     veto: &'a Veto<'a>,
     /// What is written to it is thrown away.
     pub(crate) is_read_only: bool,
+    /// Whether to answer a connection at all.
+    pub(super) admits: fn(&TcpStream) -> bool,
     warn: &'a (dyn Fn(String) + Sync),
     connections: Mutex<Vec<Weak<TcpStream>>>,
     stopped: Cancel,
@@ -53,6 +55,7 @@ impl<'a> Server<'a> {
             caches,
             veto,
             is_read_only: false,
+            admits: |_| true,
             warn,
             connections: Mutex::default(),
             stopped: Cancel::default(),
@@ -115,6 +118,12 @@ impl<'a> Server<'a> {
     }
 
     fn converse(&self, mut stream: &TcpStream) -> io::Result<()> {
+        if !(self.admits)(stream) {
+            (self.warn)(
+                "another user of this machine was refused; each needs a server of their own".into(),
+            );
+            return stream.write_all(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n");
+        }
         stream.set_nodelay(true)?;
         stream.set_write_timeout(Some(PUSH_INTERVAL))?;
         let mut requests = BufReader::new(stream);

@@ -3,6 +3,7 @@
 pub(crate) mod http;
 pub(crate) mod kind;
 pub(crate) mod ledger;
+mod peer;
 pub(crate) mod toolchain;
 pub(crate) mod tracking;
 
@@ -99,11 +100,12 @@ impl Service<'_> {
             Ok((tool, EntryCache::new(self.store, self.remotes, scope, settings, self.warn)?))
         };
         let caches = Tool::ALL.into_iter().map(open).collect::<mlb_store::Result<_>>()?;
-        let ((), used) =
-            http::Server::new(String::new(), caches, &|_| Ok(None), self.warn).during(|serve| {
-                serve(listener);
-                while cancel.sleep(std::time::Duration::from_secs(3600)).is_ok() {}
-            });
+        let mut server = http::Server::new(String::new(), caches, &|_| Ok(None), self.warn);
+        server.admits = peer::is_trusted;
+        let ((), used) = server.during(|serve| {
+            serve(listener);
+            while cancel.sleep(std::time::Duration::from_secs(3600)).is_ok() {}
+        });
         self.remotes.iter().for_each(|remote| remote.mark_use(self.store));
         Ok(used.into_iter().map(|(tool, used)| (tool.name(), used)).collect())
     }

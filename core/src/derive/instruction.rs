@@ -1,6 +1,7 @@
 //! The facts of a Dockerfile's instruction. As in BuildKit, they are only what shapes its files:
 //! a `RUN` does not depend on a label, nor a `COPY` on a file that it does not take.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use mlb_fetchers::PathPattern;
@@ -15,21 +16,32 @@ use crate::sandbox::Access;
 
 /// An instruction's output has no config until the stage ends. This member stands in its place, and
 /// holds the instruction's `history`.
-pub(crate) const HISTORY: &str = "mlb history";
+const HISTORY: &str = "mlb history";
 
 /// A digest of the instructions up to and including this one. BuildKit runs everything below a changed
 /// instruction again, even where that left the same files, and people rely on it to renew downloads.
-pub(crate) fn history(facts: &Derivation, action: &Action) -> String {
-    match action {
-        Action::Run(_) => facts.key().to_string(),
+pub(crate) fn history(
+    facts: &Derivation,
+    action: &Action,
+    base: Option<&PlacedTree>,
+) -> BTreeMap<String, String> {
+    let digest = match action {
+        // What it sets is in the key of each `RUN` that sees it.
+        Action::Configure(_) => base.and_then(history_of).cloned(),
+        Action::Run(_) => Some(format!("\"{}\"", facts.key())),
         // What it copies is in its output, and the stage that it came from does not count.
-        _ => facts.without(&["files ", DOCKERIGNORE]).key().to_string(),
-    }
+        _ => Some(format!("\"{}\"", facts.without(&["files ", DOCKERIGNORE]).key())),
+    };
+    digest.map(|json| (HISTORY.into(), json)).into_iter().collect()
+}
+
+fn history_of(tree: &PlacedTree) -> Option<&String> {
+    tree.image_config.as_ref()?.get(HISTORY)
 }
 
 pub(super) fn describe_base(base: &PlacedTree) -> String {
-    let history = base.image_config.as_ref().and_then(|members| members.get(HISTORY));
-    history.map_or(base.tree.to_string(), |history| format!("{} after {history}", base.tree))
+    history_of(base)
+        .map_or(base.tree.to_string(), |history| format!("{} after {history}", base.tree))
 }
 
 pub(super) fn files_fact(pattern: &str, position: usize) -> String {

@@ -8,7 +8,7 @@ use std::path::Path;
 use mlb_store::secret::Redactor;
 use mlb_store::{Derivation, FileId, Output, Store};
 
-pub(crate) use self::instruction::{HISTORY, history};
+pub(crate) use self::instruction::history;
 use crate::Failure;
 use crate::dockerfile::action::Action;
 use crate::executor::facts::{Facts, Questions};

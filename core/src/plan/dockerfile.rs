@@ -224,14 +224,14 @@ impl<'a> Unfolder<'a, '_, '_> {
                 .filter(|above| above.digest() == instruction.digest());
             let own = format!("{position}.{:.8}.{}", instruction.digest(), twins.count());
             tip =
-                self.add_part(part, tip, name, if is_closed { position.to_string() } else { own });
+                self.add_part(part, tip, name, if is_closed { position.to_string() } else { own })?;
         }
         if (is_last && !is_closed) || tip.is_none() {
             let (len, origins) = (chain.instructions.len(), BTreeMap::new());
             let part =
                 Part { chain: chain.clone(), len, closes: true, is_last, origins, is_run: false };
             let name = (!is_last).then(|| stage.instructions[0].line.to_string());
-            tip = self.add_part(part, tip, name, position.to_string());
+            tip = self.add_part(part, tip, name, position.to_string())?;
         }
         Ok(self.stages.entry(position).or_insert(Unfolded { chain, state, tip }).clone())
     }
@@ -398,7 +398,7 @@ impl<'a> Unfolder<'a, '_, '_> {
             };
             let draft =
                 Draft::part_of(self.name, "context", self.values, Work::Path(Box::new(source)));
-            folder.node = Some(self.planner.add_node(self.scope, draft));
+            folder.node = Some(self.planner.add_node(self.scope, draft)?);
         }
         Ok(folder.node.map(|node| Reading { node, context_at: None, own_ignore: None }))
     }
@@ -418,7 +418,7 @@ impl<'a> Unfolder<'a, '_, '_> {
             self.values,
             Work::Pinned(Box::new(pinned)),
         );
-        let id = self.planner.add_node(self.scope, draft);
+        let id = self.planner.add_node(self.scope, draft)?;
         if self.planner.is_pinning {
             self.planner.add_target(id);
         }
@@ -433,9 +433,9 @@ impl<'a> Unfolder<'a, '_, '_> {
         base: Option<NodeId>,
         name: Option<String>,
         label: String,
-    ) -> Option<NodeId> {
+    ) -> Checked<Option<NodeId>> {
         if self.planner.is_pinning {
-            return None;
+            return Ok(None);
         }
         let spec = match &part.chain.instructions[part.len - 1].kind {
             Kind::Run(run) if part.is_run => {
@@ -461,6 +461,6 @@ impl<'a> Unfolder<'a, '_, '_> {
         let mut draft = Draft::part_of(self.name, &label, self.values, Work::Step(Box::new(step)));
         draft.name =
             name.map_or(self.name.text.clone(), |name| format!("{}:{name}", self.name.text));
-        Some(self.planner.add_node(self.scope, draft))
+        self.planner.add_node(self.scope, draft).map(Some)
     }
 }

@@ -313,13 +313,13 @@ impl<'a> Planner<'a> {
             let [own, definition, label] = [(); 3].map(|()| name.text.clone());
             ids.insert(
                 &name.text,
-                self.add_node(scope, Draft { name: own, definition, label, values, work }),
+                self.add_node(scope, Draft { name: own, definition, label, values, work })?,
             );
         }
         Ok(ids)
     }
 
-    pub(super) fn add_node(&mut self, scope: &Scope, draft: Draft) -> NodeId {
+    pub(super) fn add_node(&mut self, scope: &Scope, draft: Draft) -> Checked<NodeId> {
         let Draft {
             name,
             definition,
@@ -339,9 +339,13 @@ impl<'a> Planner<'a> {
                     .insert(param.clone(), value.clone())
                     .is_some_and(|own| !is_shown_as(&own, value))
                 {
-                    self.warnings.insert(format!(
-                        "--from has `{}` for another `{param}` than `{name}` uses; set it with -p",
+                    let message = format!(
+                        "--from has `{}` for another `{param}` than `{name}` uses",
                         dependency.name
+                    );
+                    return Err(Mistake::new(
+                        message,
+                        format!("pass the same -p {param}=VALUE as the job that built it"),
                     ));
                 }
             }
@@ -354,7 +358,7 @@ impl<'a> Planner<'a> {
         };
         let id = *self.ids.entry((identity, params.clone())).or_insert(self.nodes.len());
         if id < self.nodes.len() {
-            return id;
+            return Ok(id);
         }
         let show = |(name, value): (&String, &String)| (name.clone(), scope.shown(name, value));
         let shown: BTreeMap<_, _> = params.iter().map(show).collect();
@@ -393,7 +397,7 @@ impl<'a> Planner<'a> {
             label,
             work,
         });
-        id
+        Ok(id)
     }
 
     fn source(&self, spec: SourceSpec, ids: &HashMap<&str, NodeId>) -> Checked<Work> {

@@ -137,8 +137,11 @@ impl Context<'_> {
         if let (Some(action), Some(false)) =
             (&resolved.action, step.part.as_ref().map(|part| part.is_last))
         {
-            let history = serde_json::json!(derive::history(&resolved.derivation, action));
-            image_config = Some([(derive::HISTORY.into(), history.to_string())].into());
+            let base = step
+                .view
+                .base
+                .map(|base| &materials.outputs[&self.plan.nodes[base].label.step].own);
+            image_config = Some(derive::history(&resolved.derivation, action, base));
         }
         let output = Output {
             own: PlacedTree {

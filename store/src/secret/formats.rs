@@ -4,6 +4,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
 /// Gives each value with its name, which is empty where it has none.
@@ -30,6 +31,17 @@ pub(super) fn values_in(text: &str) -> Vec<(String, String)> {
 /// A login as an `Authorization` header has it, which `curl -v` prints.
 pub(super) fn basic_auth(user: &str, password: &str) -> String {
     BASE64_STANDARD.encode(format!("{user}:{password}"))
+}
+
+/// A secret as it stands in a URL, and in the middle of base64 at each of the three offsets.
+pub(super) fn encodings(secret: &str) -> Vec<String> {
+    const ESCAPED: &AsciiSet =
+        &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+    let in_base64 = (0..3).filter_map(|skipped| {
+        let rest = secret.as_bytes().get(skipped..)?;
+        Some(BASE64_STANDARD.encode(&rest[..rest.len() / 3 * 3])).filter(|text| text.len() >= 12)
+    });
+    in_base64.chain([utf8_percent_encode(secret, ESCAPED).to_string()]).collect()
 }
 
 fn of_json(name: &str, json: &Value, values: &mut Vec<(String, String)>) {

@@ -74,7 +74,10 @@ impl Redactor {
             self.mask(value.as_bytes());
         }
         if is_distinctive(value) {
-            self.distinctive.entry(value.into()).or_insert(name.into());
+            for form in formats::encodings(value).into_iter().chain([value.into()]) {
+                self.mask(form.as_bytes());
+                self.distinctive.entry(form.into()).or_insert(name.into());
+            }
             self.searcher.take();
         }
     }
