@@ -12,7 +12,16 @@ use crate::{Layering, Lock, archive};
 
 #[test]
 fn locks() {
-    let seeds = vec![include_bytes!("../../fixtures/format-1/mlb.lock").to_vec()];
+    let first = include_str!("../../fixtures/format-1/mlb.lock");
+    let refs = format!(
+        "local.index-1 = {{ 'a.b' = 'c' }}\n[[source.repository]]\nhead = 'refs/tags/v'\nabbrev = 9\n\
+         refs = [{{ name = 'refs/tags/v', commit = '{}', tagged = 1, tagged_as = 'w' }}]\n",
+        "a".repeat(40)
+    );
+    let later =
+        first.replace("\n[[source]]\nname = \"wheels\"", &format!("{refs}[[source]]\nname = 'w'"));
+    assert!(Lock::parse(&later).is_ok_and(|lock| lock.render().unwrap().contains("tagged_as")));
+    let seeds = vec![first.into(), later.into()];
     let words = &[
         "\"",
         "'",

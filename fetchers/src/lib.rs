@@ -12,6 +12,7 @@ mod download;
 mod error;
 mod export;
 mod fetcher;
+mod freshness;
 #[cfg(test)]
 mod fuzz;
 mod git;
@@ -30,6 +31,7 @@ pub use context::{ContextRules, Dockerignore, PathPattern, Wildcard, clean_parts
 pub use error::Error;
 pub use export::{Destination, Exported, Layer, Stack};
 pub use fetcher::Fetcher;
+pub use freshness::Freshness;
 pub use git::{GitSource, is_ref_name};
 pub use globs::{BadGlob, Globs};
 pub use image::layer::{Layering, is_tar};

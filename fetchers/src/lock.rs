@@ -1,6 +1,6 @@
 //! `mlb.lock`: the pin of each source, and the salt of each network step that was updated.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write as _;
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -11,6 +11,7 @@ use mlb_store::TreeId;
 use serde::Deserialize;
 
 use crate::error::Result;
+use crate::git::{Ref, Refs};
 use crate::path::LOCK_IN_THE_MAKING;
 use crate::pin::{ORIGINS, Package, Tag};
 use crate::{Error, Identity, Pin, Sha256, Spec, git, packages};
@@ -59,7 +60,8 @@ impl Lock {
         let is_comparable = |entry: &&Entry| {
             entry.name == name && keys.iter().all(|key| entry.spec.agrees_on(spec, key))
         };
-        self.entries.iter().filter(is_comparable).max_by_key(|entry| entry.spec.likeness(spec))
+        let closeness = |entry: &&Entry| (entry.spec == *spec, entry.spec.likeness(spec));
+        self.entries.iter().filter(is_comparable).max_by_key(closeness)
     }
 
     /// Drops the source's pins for other specs than these, except those that other machines may need.
@@ -73,6 +75,19 @@ impl Lock {
         self.entries.retain(|old| (&old.name, &old.spec) != (&entry.name, &entry.spec));
         self.entries.push(entry);
         self.entries.sort_by(|a, b| (&a.name, &a.spec).cmp(&(&b.name, &b.spec)));
+    }
+
+    /// The names whose pins or salts are not the same in both.
+    pub fn differences(&self, other: &Self) -> BTreeSet<String> {
+        let mut names = BTreeSet::new();
+        for (one, other) in [(self, other), (other, self)] {
+            let entries = one.entries.iter().filter(|entry| !other.entries.contains(entry));
+            names.extend(entries.map(|entry| entry.name.clone()));
+            let salts =
+                one.salts.iter().filter(|(step, salt)| other.salts.get(*step) != Some(salt));
+            names.extend(salts.map(|(step, _)| step.clone()));
+        }
+        names
     }
 
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
@@ -100,7 +115,6 @@ impl Lock {
     }
 
     pub(crate) fn render(&self) -> Result<String, std::fmt::Error> {
-        let quoted = |text: &str| toml::Value::from(text).to_string();
         let mut text = format!("{HEADER}version = {VERSION}\n");
         if !self.salts.is_empty() {
             text += "\n[salt]\n";
@@ -117,9 +131,16 @@ impl Lock {
                 writeln!(text, "read_from = \"{container}\"")?;
             }
             writeln!(text, "tree = \"{}\"", pin.tree)?;
+            for (location, projects) in &pin.local {
+                let line = |(name, digest): (&String, &String)| {
+                    format!(" {} = {}", key(name), quoted(digest))
+                };
+                let projects: Vec<_> = projects.iter().map(line).collect();
+                writeln!(text, "local.{} = {{{} }}", key(location), projects.join(","))?;
+            }
             match &pin.identity {
                 Identity::File(sha256) => writeln!(text, "sha256 = \"{sha256}\"")?,
-                Identity::Commit { commit, tag } => {
+                Identity::Commit { commit, tag, refs } => {
                     writeln!(text, "commit = \"{commit}\"")?;
                     if let Some(Tag { name, commit }) = tag {
                         writeln!(
@@ -128,6 +149,7 @@ impl Lock {
                             quoted(name)
                         )?;
                     }
+                    refs.iter().try_for_each(|refs| render_refs(refs, &mut text))?;
                 }
                 Identity::Image { digest, config } => {
                     writeln!(text, "digest = \"sha256:{digest}\"")?;
@@ -144,6 +166,40 @@ impl Lock {
         }
         Ok(text)
     }
+}
+
+fn quoted(text: &str) -> String {
+    toml::Value::from(text).to_string()
+}
+
+/// A key in quotes only where it needs them.
+fn key(name: &str) -> String {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '-';
+    if !name.is_empty() && name.chars().all(is_plain) {
+        return name.into();
+    }
+    let escape = |c: char| match c {
+        '"' | '\\' | '\0'..='\x1f' | '\x7f' => format!("\\u{:04X}", u32::from(c)),
+        _ => c.into(),
+    };
+    format!("\"{}\"", name.chars().map(escape).collect::<String>())
+}
+
+fn render_refs(refs: &Refs, text: &mut String) -> std::fmt::Result {
+    let Refs { submodule, head, default, abbrev, refs } = refs;
+    *text += "\n[[source.repository]]\n";
+    for (key, value) in [("submodule", submodule), ("head", head), ("default", default)] {
+        value.iter().try_for_each(|value| writeln!(text, "{key} = {}", quoted(value)))?;
+    }
+    abbrev.iter().try_for_each(|digits| writeln!(text, "abbrev = {digits}"))?;
+    *text += "refs = [\n";
+    for Ref { name, commit, tagged, tagged_as } in refs {
+        write!(text, "  {{ name = {}, commit = \"{commit}\"", quoted(name))?;
+        tagged.iter().try_for_each(|date| write!(text, ", tagged = {date}"))?;
+        tagged_as.iter().try_for_each(|name| write!(text, ", tagged_as = {}", quoted(name)))?;
+        *text += " },\n";
+    }
+    writeln!(text, "]")
 }
 
 #[derive(Deserialize)]
@@ -170,22 +226,41 @@ struct WrittenEntry {
     packages: Option<Vec<Package>>,
     digest: Option<Sha256>,
     config: Option<String>,
+    #[serde(default)]
+    local: BTreeMap<String, BTreeMap<String, String>>,
+    #[serde(default)]
+    repository: Vec<Refs>,
 }
 
 impl WrittenEntry {
     /// Its values reach paths and command lines, so each is held to its form.
     fn check(self) -> Result<Entry, String> {
-        let Self { name, spec, read_from, tree, sha256, commit, tag, packages, digest, config } =
-            self;
+        let Self {
+            name,
+            spec,
+            read_from,
+            tree,
+            sha256,
+            commit,
+            tag,
+            packages,
+            digest,
+            config,
+            local,
+            repository,
+        } = self;
         let invalid = || format!("the pin of `{name}` is not valid");
         let has = |keys: &[&str]| keys.iter().any(|key| spec.0.contains_key(*key));
         let is_tag = |tag: &Tag| git::is_commit_id(&tag.commit) && git::is_ref_name(&tag.name);
         let identity = match (sha256, commit, packages) {
             (Some(sha256), None, None) if has(&["url"]) => Identity::File(sha256),
             (None, Some(commit), None)
-                if has(&["git"]) && git::is_commit_id(&commit) && tag.iter().all(is_tag) =>
+                if has(&["git"])
+                    && git::is_commit_id(&commit)
+                    && tag.iter().all(is_tag)
+                    && repository.iter().all(Refs::is_valid) =>
             {
-                Identity::Commit { commit, tag }
+                Identity::Commit { commit, tag, refs: repository }
             }
             (None, None, Some(packages))
                 if has(&["pypi", "conda"])
@@ -207,7 +282,7 @@ impl WrittenEntry {
         }
         let tree_id = |text: String| text.parse().map_err(|_| invalid());
         let (tree, read_from) = (tree_id(tree)?, read_from.map(tree_id).transpose()?);
-        Ok(Entry { name, spec, pin: Pin { identity, tree }, read_from })
+        Ok(Entry { name, spec, pin: Pin { identity, tree, local }, read_from })
     }
 }
 

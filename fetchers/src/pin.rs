@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use mlb_store::{Derivation, TreeId, redact};
 use serde::Deserialize;
 
+use crate::git::Refs;
 use crate::{ImageConfig, Sha256};
 
 /// What a recipe asks for, expanded and without credentials. Pins are filed under it.
@@ -62,7 +63,7 @@ pub struct Package {
     pub(crate) sha256: Sha256,
 }
 
-/// The nearest tag, which a checkout with `.git` needs for `git describe`.
+/// The nearest tag, which is all that release 1 pinned for `keep_git`.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Tag {
@@ -77,6 +78,8 @@ pub enum Identity {
     Commit {
         commit: String,
         tag: Option<Tag>,
+        /// With `keep_git`, those of the repository and of each submodule.
+        refs: Vec<Refs>,
     },
     /// Wheels by name; conda packages in the order of installation.
     Packages(Vec<Package>),
@@ -106,7 +109,8 @@ impl Identity {
         }
         match self {
             Self::File(sha256) => facts.set("sha256", sha256),
-            Self::Commit { commit, tag } => {
+            // The refs shape the tree, which the caller adds for a source that has them.
+            Self::Commit { commit, tag, refs: _ } => {
                 facts.set("commit", commit);
                 tag.iter().for_each(|tag| facts.set("tag", format!("{} {}", tag.name, tag.commit)));
             }
@@ -132,4 +136,12 @@ pub struct Pin {
     pub identity: Identity,
     /// With this, the keys of dependents are known without fetching anything.
     pub tree: TreeId,
+    /// What the source's local folders held when it was resolved: a digest for each project.
+    pub(crate) local: BTreeMap<String, BTreeMap<String, String>>,
+}
+
+impl Pin {
+    pub fn new(identity: Identity, tree: TreeId) -> Self {
+        Self { identity, tree, local: BTreeMap::new() }
+    }
 }

@@ -1,12 +1,18 @@
 //! The one interface to every kind of pinned source.
 
-use std::path::Path;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
-use mlb_store::{Checkout, TreeId};
+use mlb_store::{Checkout, FileId, TreeId};
 
 use crate::error::Result;
+use crate::freshness::Observation;
 use crate::packages::{self, Request};
-use crate::{Fetcher, GitSource, Identity, ImageSource, PackageSource, Spec, UrlSource};
+use crate::{
+    Entry, Fetcher, Freshness, GitSource, Identity, ImageSource, Lock, PackageSource, Pin, Spec,
+    UrlSource,
+};
 
 /// A source as the recipe has it.
 #[derive(Clone, Debug)]
@@ -62,13 +68,20 @@ enum Kind {
 }
 
 impl Upstream {
-    pub fn spec(&self) -> Spec {
+    /// The spec, unless it holds the digest of a local wheel, which takes [`Fetcher::spec`].
+    pub fn spec(&self) -> Option<Spec> {
         match &self.0 {
-            Kind::Url(source) => source.spec(),
-            Kind::Git(source) => source.spec(),
-            Kind::Packages(request) => request.spec(),
-            Kind::Image(source) => source.spec(),
+            Kind::Url(source) => Some(source.spec()),
+            Kind::Git(source) => Some(source.spec()),
+            Kind::Packages(request) => request.spec(|_| None).ok(),
+            Kind::Image(source) => Some(source.spec()),
         }
+    }
+
+    /// Whether it has `keep_git`, and a pin from before refs were pinned.
+    pub fn lacks_refs(&self, pin: &Pin) -> bool {
+        matches!((&self.0, &pin.identity),
+            (Kind::Git(source), Identity::Commit { refs, .. }) if source.keep_git && refs.is_empty())
     }
 
     pub fn warning(&self) -> Option<&str> {
@@ -80,31 +93,119 @@ impl Upstream {
 }
 
 impl Fetcher<'_> {
+    pub fn spec(&self, upstream: &Upstream, lock: &Lock) -> Result<Spec> {
+        match &upstream.0 {
+            Kind::Url(source) => Ok(source.spec()),
+            Kind::Git(source) => Ok(source.spec()),
+            Kind::Packages(request) => request.spec_on_disk(self, lock),
+            Kind::Image(source) => Ok(source.spec()),
+        }
+    }
+
+    /// The local files and folders that can make a pin stale. A local repository is not among
+    /// them: it keeps its commit.
+    pub fn local_paths(&self, upstream: &Upstream) -> Vec<PathBuf> {
+        match &upstream.0 {
+            Kind::Url(source) => source.local_paths(),
+            Kind::Git(_) => Vec::new(),
+            Kind::Packages(request) => request.local_paths(self),
+            Kind::Image(source) => source.local_path(self).into_iter().collect(),
+        }
+    }
+
+    fn observe(&self, upstream: &Upstream, pin: &Pin) -> Result<Vec<Observation>> {
+        match (&upstream.0, &pin.identity) {
+            (Kind::Url(source), Identity::File(sha256)) => {
+                Ok(source.observe(self, sha256)?.into_iter().collect())
+            }
+            (Kind::Packages(request), Identity::Packages(packages)) => {
+                request.observe(self, packages)
+            }
+            _ => Ok(Vec::new()),
+        }
+    }
+
+    /// Compares a pin with what is on this machine. A current one gains the record of any folder
+    /// that it lacked.
+    pub fn examine(&self, upstream: &Upstream, pin: &mut Pin) -> Result<Freshness> {
+        if upstream.lacks_refs(pin) {
+            return Ok(Freshness::Unverified);
+        }
+        if let (Kind::Image(source), Identity::Image { digest, .. }) = (&upstream.0, &pin.identity)
+            && source.has_changed(self, digest)?
+        {
+            return Ok(Freshness::Changed);
+        }
+        let observations = self.observe(upstream, pin)?;
+        let differences = observations.iter().flat_map(|observation| observation.differences(pin));
+        if let Some(worst) = differences.map(|(_, verdict)| verdict).max() {
+            return Ok(worst);
+        }
+        observations.into_iter().for_each(|observation| observation.record_in(pin));
+        Ok(Freshness::Current)
+    }
+
     /// What the source resolves to now, where that can be learnt without fetching it.
     pub fn identify(&self, upstream: &Upstream) -> Result<Option<Identity>> {
         match &upstream.0 {
-            Kind::Url(source) => Ok(source.sha256.clone().map(Identity::File)),
+            Kind::Url(source) => source.identify(self),
             Kind::Git(source) => source.identify(self),
             Kind::Image(source) => source.identify(self).map(Some),
             Kind::Packages(_) => Ok(None),
         }
     }
 
-    /// Fetches what the source is now. Packages keep the versions of `earlier` where they can.
+    /// Fetches what the source is now. Packages keep the versions of `earlier` where they can, and
+    /// a repository keeps its commit.
     pub fn resolve(
         &self,
         upstream: &Upstream,
-        earlier: Option<&Identity>,
+        earlier: Option<&Pin>,
         similar: &[TreeId],
-    ) -> Result<(Identity, Checkout)> {
-        match &upstream.0 {
+    ) -> Result<(Pin, Checkout)> {
+        let started = SystemTime::now();
+        let (identity, checkout) = match &upstream.0 {
             Kind::Url(source) => source.fetch(self, source.sha256.as_ref(), similar),
-            Kind::Git(source) => source.fetch(self, None, similar),
+            Kind::Git(source) => match earlier.map(|pin| &pin.identity) {
+                Some(Identity::Commit { commit, .. }) => {
+                    source.fetch(self, Some(commit), None, similar)
+                }
+                _ => source.fetch(self, None, None, similar),
+            },
             Kind::Image(source) => source.fetch(self, None, similar),
-            Kind::Packages(request) => {
-                request.resolve(self, earlier.map_or(&[], packages::of), similar)
+            Kind::Packages(request) => request.resolve(self, earlier, similar),
+        }?;
+        let mut pin = Pin::new(identity, checkout.tree.id());
+        for observation in self.observe(upstream, &pin)? {
+            // The solver may not have seen a file that was written while it ran.
+            if !observation.changed_at.is_some_and(|at| (started..SystemTime::now()).contains(&at))
+            {
+                observation.record_in(&mut pin);
             }
         }
+        Ok((pin, checkout))
+    }
+
+    fn verified_path(&self, entry: &Entry) -> Result<PathBuf> {
+        let name = FileId::of(format!("{:?} {}", entry.spec, entry.pin.tree).as_bytes());
+        Ok(self.store.upstream_path(&format!("verified-{name}"))?)
+    }
+
+    /// Keeps in the store what upstream made of an unverified pin, for runs that may not write the lock.
+    pub fn keep_verified(&self, entry: &Entry, pin: &Pin) -> Result<()> {
+        let lock =
+            Lock { entries: vec![Entry { pin: pin.clone(), ..entry.clone() }], ..Lock::default() };
+        let scratch = self.store.scratch()?;
+        let mut file = fs_err::File::create(scratch.path().join("pin"))?;
+        file.write_all(lock.render().map_err(std::io::Error::other)?.as_bytes())?;
+        file.sync_all()?;
+        Ok(fs_err::rename(file.path(), self.verified_path(entry)?)?)
+    }
+
+    /// What [`Self::keep_verified`] has kept for this entry.
+    pub fn verified(&self, entry: &Entry) -> Option<Pin> {
+        let text = fs_err::read_to_string(self.verified_path(entry).ok()?).ok()?;
+        Some(Lock::parse(&text).ok()?.entries.pop()?.pin)
     }
 
     /// Fetches exactly what was pinned.
@@ -118,8 +219,10 @@ impl Fetcher<'_> {
             (Kind::Url(source), Identity::File(sha256)) => {
                 Ok(source.fetch(self, Some(sha256), similar)?.1)
             }
-            (Kind::Git(source), Identity::Commit { commit, tag }) => {
-                Ok(source.fetch(self, Some((commit, tag.as_ref())), similar)?.1)
+            (Kind::Git(source), Identity::Commit { commit, tag, refs }) => {
+                let of_tag = [crate::git::refs_of_tag(tag.as_ref())];
+                let refs = if refs.is_empty() { &of_tag[..] } else { refs };
+                Ok(source.fetch(self, Some(commit), Some(refs), similar)?.1)
             }
             (Kind::Packages(request), Identity::Packages(packages)) => {
                 request.fetch(self, packages, similar)

@@ -1,12 +1,13 @@
 //! `url` sources.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use mlb_store::{Checkout, Import, TreeId, redact};
 
 use crate::download::{self, Wish};
 use crate::error::Result;
-use crate::{Error, Fetcher, Identity, Sha256, Spec, archive};
+use crate::freshness::Observation;
+use crate::{Error, Fetcher, Freshness, Identity, Sha256, Spec, archive};
 
 #[derive(Clone, Debug)]
 pub enum Shape {
@@ -46,6 +47,56 @@ impl UrlSource {
                 .with("unpack", true)
                 .with_some("strip", Some(strip).filter(|strip| **strip > 0)),
         }
+    }
+
+    pub(crate) fn local_paths(&self) -> Vec<PathBuf> {
+        self.mirrors.iter().filter_map(|mirror| download::local_path(mirror)).collect()
+    }
+
+    /// The recipe's digest, unless only local files could have it and those that are here do not.
+    pub(crate) fn identify(&self, fetcher: &Fetcher) -> Result<Option<Identity>> {
+        let Some(expected) = &self.sha256 else { return Ok(None) };
+        let mut verdict = Ok(());
+        for mirror in &self.mirrors {
+            if download::local_path(mirror).is_some_and(|path| !path.is_file()) {
+                continue;
+            }
+            verdict = fetcher.check_local_file(mirror, expected);
+            if !matches!(verdict, Err(Error::WrongDigest { .. })) {
+                break;
+            }
+        }
+        verdict.map(|()| Some(Identity::File(expected.clone())))
+    }
+
+    /// Looks at the first mirror that is a file on this machine.
+    pub(crate) fn observe(
+        &self,
+        fetcher: &Fetcher,
+        pinned: &Sha256,
+    ) -> Result<Option<Observation>> {
+        if self.sha256.is_some() {
+            return self.identify(fetcher).map(|_| None);
+        }
+        let mut if_other = Freshness::Changed;
+        for (mirror, position) in self.mirrors.iter().zip(1..) {
+            let Some(path) = download::local_path(mirror) else {
+                // A server comes first, and may still have the pinned bytes.
+                if_other = Freshness::Unverified;
+                continue;
+            };
+            if let Some(found) = fetcher.local_sha256(&path)? {
+                let key = format!("mirror-{position}");
+                return Ok(Some(Observation::of_file(
+                    key,
+                    "file",
+                    fetcher.change_time(&path),
+                    [&found, pinned],
+                    if_other,
+                )));
+            }
+        }
+        Ok(None)
     }
 
     pub(crate) fn fetch(

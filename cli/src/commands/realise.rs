@@ -127,6 +127,13 @@ pub(super) fn lock(
     let (report, verdict) =
         run(&project, &Options { offline: policy.offline, ..Options::new(Mode::Lock) }, reply)?;
     verdict?;
+    if !report.stale_pins.is_empty() {
+        let names: Vec<_> = report.stale_pins.iter().map(|name| format!("`{name}`")).collect();
+        return Err(Problem::in_call(format!(
+            "mlb.lock is stale: what it has for {} is out of date, and --locked changes nothing; run `mlb lock`",
+            names.join(", ")
+        )));
+    }
     report
         .lock_error
         .map_or(Ok(()), |error| Err(Problem::failed(format!("cannot write mlb.lock: {error}"))))
@@ -231,7 +238,8 @@ pub(super) fn none_failed(report: &Report) -> Result<(), Problem> {
         Some(format!("`{}` failed: {}", step.title, step.failure.as_ref()?.message))
     };
     let failures: Vec<_> = report.steps.iter().filter_map(describe).collect();
-    if failures.is_empty() { Ok(()) } else { Err(Problem::failed(failures.join("\n       "))) }
+    let problem = if report.stale_pins.is_empty() { Problem::failed } else { Problem::in_call };
+    if failures.is_empty() { Ok(()) } else { Err(problem(failures.join("\n       "))) }
 }
 
 pub(super) fn none_missing(report: &Report) -> Result<(), Problem> {

@@ -153,3 +153,44 @@ fn a_lock_from_windows_is_read_and_a_broken_one_is_left_alone() {
         assert_eq!(world.read("mlb.lock"), broken);
     }
 }
+
+#[test]
+fn lock_locked_fails_whenever_lock_would_change_the_file() {
+    if !crate::support::has(&["umoci"]) {
+        return;
+    }
+    let (world, web) = versions();
+    crate::oci::image(&world, "base", &["f a 644 0:0"]);
+    let more = format!(
+        "[source.extra]\nurl = '{}/extra'\n[step.net]\nnetwork = true\nrun = 'true'\n\
+         [step.image]\ndockerfile = 'Dockerfile'\n[step.other]\ndockerfile = 'Other'\n",
+        web.url
+    );
+    world.write("mlb.toml", world.read("mlb.toml") + &more);
+    world.write("Dockerfile", "FROM oci:../base\nCOPY --from=oci:../base:1 /a /b\n");
+    world.write("Other", "FROM oci:../base\n");
+    world.mlb("lock --update net").exits(0);
+    let extra = format!("[source.extra]\nurl = '{}/extra'\n", web.url);
+    for (file, from, to, name) in [
+        ("mlb.toml", &*extra, "", "`extra`"),
+        ("mlb.toml", "['11', '12']", "['12']", "`wheel`"),
+        ("mlb.toml", "[step.net]\nnetwork = true\nrun = 'true'\n", "", "`net`"),
+        ("mlb.toml", "source.data", "source.renamed", "`data`, `renamed`"),
+        ("mlb.toml", "dockerfile = 'Other'", "run = 'true'", "`other`"),
+        ("Dockerfile", "COPY", "# COPY", "`image`"),
+        ("Dockerfile", "FROM oci:../base", "FROM scratch", "`image`"),
+    ] {
+        world.mlb("lock --locked").exits(0);
+        world.edit(file, from, to);
+        let lock = world.read("mlb.lock");
+        world.mlb("lock --locked").exits(2).says("mlb.lock is stale").says(name);
+        assert_eq!(world.read("mlb.lock"), lock);
+        world.mlb("lock").exits(0);
+        assert_ne!(world.read("mlb.lock"), lock);
+    }
+
+    // A build adds the pins of a changed spec, and leaves the old ones.
+    world.edit("mlb.toml", "-${{ cuda }}", "+${{ cuda }}");
+    world.realise("wheel --matrix py=3.10,3.11");
+    world.mlb("lock --locked").exits(2).says("`wheel`");
+}

@@ -26,8 +26,9 @@ pub(crate) struct Locking {
     updated_dockerfiles: BTreeSet<String>,
     /// Sources of which this run has every spec that can be asked for, so other pins are stale.
     complete: BTreeSet<String>,
-    /// For `mlb lock`: the names that may have something in the lock.
-    defined: BTreeSet<String>,
+    /// For `mlb lock`: the names that may have a pin, and those that may have a salt.
+    pinned: BTreeSet<String>,
+    steps: BTreeSet<String>,
 }
 
 impl Locking {
@@ -51,11 +52,15 @@ impl Locking {
             updated_sources: BTreeSet::new(),
             updated_dockerfiles: BTreeSet::new(),
             complete: BTreeSet::new(),
-            defined: BTreeSet::new(),
+            pinned: BTreeSet::new(),
+            steps: BTreeSet::new(),
         };
         for definition in recipe.definitions.iter().filter(|_| request.all_sources) {
-            if definition.is_step || definition.is_locked_source()? {
-                locking.defined.insert(definition.name.text.clone());
+            if definition.is_dockerfile() || definition.is_locked_source()? {
+                locking.pinned.insert(definition.name.text.clone());
+            }
+            if definition.is_step {
+                locking.steps.insert(definition.name.text.clone());
             }
         }
         match request.update.as_deref() {
@@ -106,19 +111,25 @@ impl Locking {
         format!("{}{name}", self.prefix)
     }
 
-    /// Whether a name in the lock is this recipe's, but no longer in it.
-    pub(crate) fn is_gone(&self, in_lock: &str) -> bool {
-        in_lock
-            .strip_prefix(&self.prefix)
-            .is_some_and(|name| !name.contains(':') && !self.defined.contains(name))
+    /// For `mlb lock`: drops the pins and salts of this recipe that nothing can ask for any more.
+    pub(crate) fn prune(&self, lock: &mut Lock, in_use: &[&Entry]) {
+        let is_gone = |in_lock: &str, known: &BTreeSet<String>| {
+            let name = in_lock.strip_prefix(&self.prefix);
+            name.is_some_and(|name| !name.contains(':') && !known.contains(name))
+        };
+        lock.entries.retain(|entry| !is_gone(&entry.name, &self.pinned));
+        lock.salts.retain(|step, _| !is_gone(step, &self.steps));
+        for name in self.complete.iter().map(|source| self.name_of(source)) {
+            let own = in_use.iter().filter(|entry| entry.name == name);
+            match own.map(|entry| &entry.spec).collect::<Vec<_>>()[..] {
+                [] => lock.entries.retain(|entry| entry.name != name),
+                ref specs => lock.keep_only(&name, specs),
+            }
+        }
     }
 
     pub(crate) fn updates(&self, source: &str) -> bool {
         self.updated_sources.contains(source) || self.updated_dockerfiles.contains(source)
-    }
-
-    pub(crate) fn is_complete(&self, source: &str) -> bool {
-        self.complete.contains(source)
     }
 
     pub(super) fn note_complete(&mut self, source: &str) {
@@ -134,7 +145,7 @@ impl Locking {
     pub(crate) fn known_pin(&self, node: &Node, container: Option<TreeId>) -> Option<&Entry> {
         let Work::Pinned(source) = &node.work else { return None };
         match &source.content {
-            Content::Loaded(upstream) => self.pin_for(node, &upstream.spec()),
+            Content::Loaded(upstream) => self.pin_for(node, &upstream.spec()?),
             Content::InSource(_) if !source.is_locked || self.updates(&node.definition) => None,
             Content::InSource(_) => self.lock.find_unread(
                 &self.name_of(&node.definition),
@@ -166,7 +177,7 @@ impl Locking {
         for node in nodes.iter().filter(|_| self.is_frozen) {
             if let Work::Pinned(source) = &node.work
                 && source.is_locked
-                && source.container().is_none()
+                && matches!(&source.content, Content::Loaded(upstream) if upstream.spec().is_some())
                 && self.known_pin(node, None).is_none()
             {
                 return Err(unpinned(node).at(&source.span));

@@ -1,26 +1,71 @@
 //! Writing `mlb.lock`. A build adds each pin at once, since results come to depend on it; `mlb lock`
 //! writes once at the end, and only if everything was resolved.
 
+use std::collections::BTreeSet;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use mlb_fetchers::{Entry, Lock, Pin, Spec};
+use mlb_fetchers::{Entry, Lock, Pin, Spec, Upstream};
 use mlb_store::TreeId;
 
 use super::Mode;
 use super::context::Context;
-use crate::plan::{NodeId, Work};
+use crate::Failure;
+use crate::plan::source::Content;
+use crate::plan::{Node, NodeId, Work};
 
-/// The pins that this run has made or confirmed.
 #[derive(Default)]
-pub(super) struct Pins(Mutex<Vec<(NodeId, Entry)>>);
+pub(super) struct Pins {
+    /// The pins that this run has made or confirmed.
+    entries: Mutex<Vec<(NodeId, Entry)>>,
+    /// The names for which --locked has kept this run from changing the lock.
+    stale: Mutex<BTreeSet<String>>,
+}
 
 impl Pins {
     fn entries(&self) -> MutexGuard<'_, Vec<(NodeId, Entry)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn stale(&self) -> MutexGuard<'_, BTreeSet<String>> {
+        self.stale.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Context<'_> {
+impl<'a> Context<'a> {
+    /// A source's pin, where it holds without a look at local files or at upstream. That look can
+    /// take long, so it is left to the thread that acquires the source.
+    pub(super) fn known_pin(&self, node: &Node, container: Option<TreeId>) -> Option<&'a Entry> {
+        let entry = self.plan.locking.known_pin(node, container)?;
+        let Work::Pinned(source) = &node.work else { return None };
+        let holds = |upstream: &Upstream| {
+            self.fetcher.local_paths(upstream).is_empty() && !upstream.lacks_refs(&entry.pin)
+        };
+        let holds = match &source.content {
+            Content::Loaded(upstream) => holds(upstream),
+            Content::InSource(_) => (self.store.unchecked_path(container?)).is_none_or(|folder| {
+                source.declared.load(&folder, true).is_ok_and(|it| holds(&it))
+            }),
+        };
+        holds.then_some(entry)
+    }
+
+    /// The failure of a source whose pin --locked may not add or replace.
+    pub(super) fn refuse_to_pin(&self, id: NodeId, has_pin: bool) -> Failure {
+        let node = &self.plan.nodes[id];
+        self.pins.stale().insert(self.plan.locking.name_of(&node.definition));
+        let mistake = crate::plan::locking::unpinned(node);
+        let stale = "mlb.lock is stale: local files have changed since they were pinned, and --locked keeps the pin";
+        let cause = if has_pin { stale } else { &mistake.message };
+        Failure::new(format!("{cause}; {}", mistake.remedy))
+    }
+
+    /// Whether another run has written this entry since this one read the lock. An older pin has
+    /// been examined already, and gives way to the one that this run makes.
+    fn is_news(&self, entry: &Entry) -> bool {
+        let mut older = self.plan.locking.lock.entries.iter();
+        !older.any(|old| old.spec == entry.spec && old.pin == entry.pin)
+    }
+
     pub(super) fn is_locked(&self, id: NodeId) -> bool {
         matches!(&self.plan.nodes[id].work, Work::Pinned(source) if source.is_locked)
     }
@@ -60,8 +105,10 @@ impl Context<'_> {
             .find(|entry| is_ours(entry))
             .cloned();
         let may_read = self.is_locked(id) && !locking.updates(&node.definition);
-        let on_disk =
-            || locking.file.read().ok().filter(|_| may_read)?.entries.into_iter().find(is_ours);
+        let on_disk = || {
+            let entries = locking.file.read().ok().filter(|_| may_read)?.entries;
+            entries.into_iter().find(|entry| is_ours(entry) && self.is_news(entry))
+        };
         Some(in_run.or_else(on_disk)?.pin)
     }
 
@@ -90,7 +137,7 @@ impl Context<'_> {
         let node = &self.plan.nodes[id];
         if let Some(first) = lock
             .find(&entry.name, &entry.spec)
-            .filter(|_| !self.plan.locking.updates(&node.definition))
+            .filter(|first| !self.plan.locking.updates(&node.definition) && self.is_news(first))
         {
             entry.pin = first.pin.clone();
         }
@@ -102,27 +149,24 @@ impl Context<'_> {
     }
 
     /// For `mlb lock`: writes every pin and salt, and drops those that nothing can ask for any more.
+    /// Under --locked it only notes what would change.
     pub(super) fn write_whole_lock(&self) -> Result<(), mlb_fetchers::Error> {
         let locking = &self.plan.locking;
         let mut entries = self.pins.entries().clone();
         entries.retain(|(id, _)| self.is_locked(*id));
-        locking.file.update(|lock| {
+        let change = |lock: &mut Lock| {
             for (id, entry) in &entries {
                 self.merge(*id, entry.clone(), lock);
             }
-            for (_, entry) in entries
-                .iter()
-                .filter(|(id, _)| locking.is_complete(&self.plan.nodes[*id].definition))
-            {
-                let in_use = entries
-                    .iter()
-                    .filter(|(_, other)| other.name == entry.name)
-                    .map(|(_, other)| &other.spec);
-                lock.keep_only(&entry.name, &in_use.collect::<Vec<_>>());
-            }
-            lock.entries.retain(|entry| !locking.is_gone(&entry.name));
             lock.salts.extend(locking.new_salts.clone());
-            lock.salts.retain(|step, _| !locking.is_gone(step));
-        })
+            locking.prune(lock, &Vec::from_iter(entries.iter().map(|(_, entry)| entry)));
+        };
+        if !locking.is_frozen {
+            return locking.file.update(change);
+        }
+        let mut changed = locking.lock.clone();
+        change(&mut changed);
+        self.pins.stale().extend(changed.differences(&locking.lock));
+        Ok(())
     }
 }

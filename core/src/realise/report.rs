@@ -1,6 +1,6 @@
 //! What a run tells its caller, as it goes and at the end.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -114,6 +114,8 @@ pub struct Report {
     pub push_errors: Vec<String>,
     /// Why `mlb lock` could not write the lock.
     pub lock_error: Option<String>,
+    /// The names whose pins or salts --locked has found missing or out of date.
+    pub stale_pins: BTreeSet<String>,
     /// What was downloaded from sources' servers.
     pub upstream: Traffic,
 }

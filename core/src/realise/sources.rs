@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mlb_fetchers::{Declared, Error, Identity, ImageConfig, PathSource, Pin, Spec, Upstream};
+use mlb_fetchers::{
+    Declared, Entry, Error, Freshness, Identity, ImageConfig, PathSource, Pin, Spec, Upstream,
+};
 use mlb_store::{Checkout, Derivation, FileId, Isolation, Output, PlacedTree, Presence, TreeId};
 
 use super::context::{Attempt, Context, Made, Outcome};
@@ -12,7 +14,7 @@ use super::state::{Binding, Pinning};
 use super::{Event, Mode, Status};
 use crate::Failure;
 use crate::plan::source::{Content, Pinned};
-use crate::plan::{Node, NodeId, Work, locking};
+use crate::plan::{Node, NodeId, Work};
 
 impl Context<'_> {
     fn source_output(&self, id: NodeId, tree: TreeId, config: Option<&ImageConfig>) -> Output {
@@ -158,19 +160,39 @@ impl Context<'_> {
         {
             self.warn(format!("`{}`: {warning}", node.name));
         }
-        let spec = upstream.spec();
-        // A `path` source changes with every edit, and is at hand anyway.
+        let locking = &self.plan.locking;
+        let explain = |error| self.explain(id, error, false);
+        let spec = self.fetcher.spec(upstream, &locking.lock).map_err(explain)?;
+        // A `path` source changes with every edit, and a local file outside the container may too.
+        let is_all_in = |container: &&Checkout| {
+            self.fetcher.local_paths(upstream).iter().all(|path| path.starts_with(&container.path))
+        };
         let read_from = container
             .filter(|_| source.container().is_some_and(|container| self.is_locked(container)))
+            .filter(is_all_in)
             .map(|container| container.tree.id());
-        let locking = &self.plan.locking;
-        if let (None, Some(entry)) = (lost, locking.pin_for(node, &spec)) {
-            let pin = self.keep_pin(id, &spec, entry.pin.clone(), read_from);
-            return Ok(Outcome::Bound(self.bind_pin(id, &spec, pin)?));
+        let entry = locking.pin_for(node, &spec).filter(|_| lost.is_none());
+        let mut unverified = None;
+        if let Some(entry) = entry {
+            let (mut pin, mut freshness) = self.examine(upstream, entry).map_err(explain)?;
+            if freshness == Freshness::Unverified
+                && self.options.offline
+                && !self.options.mode.may_fetch()
+            {
+                pin = self.fall_back_on(id, entry, "this run is offline");
+                freshness = Freshness::Current;
+            }
+            match freshness {
+                Freshness::Current => {
+                    let pin = self.keep_pin(id, &spec, pin, read_from);
+                    return Ok(Outcome::Bound(self.bind_pin(id, &spec, pin)?));
+                }
+                Freshness::Unverified => unverified = Some(entry),
+                Freshness::Changed => {}
+            }
         }
-        if lost.is_none() && source.is_locked && locking.is_frozen {
-            let mistake = locking::unpinned(node);
-            return Err(Failure::new(format!("{}; {}", mistake.message, mistake.remedy)));
+        if lost.is_none() && unverified.is_none() && source.is_locked && locking.is_frozen {
+            return Err(self.refuse_to_pin(id, entry.is_some()));
         }
         // Without a pin in the lock, nothing that depends on the source has a key until it is resolved.
         if !self.options.mode.may_fetch() && (source.is_locked || lost.is_some()) {
@@ -184,11 +206,12 @@ impl Context<'_> {
         )?;
         let started = Instant::now();
         let binding = match lost.and_then(|lost| Some((lost, lost.pin.as_ref()?))) {
-            Some((lost, pinning)) => self.fetch_again(id, upstream, lost, &pinning.pin)?,
+            Some((lost, pinning)) => self.fetch_again(id, upstream, &spec, lost, &pinning.pin)?,
             None => {
-                let (pin, checkout) = match self.pinned_meanwhile(id, &spec) {
-                    Some(pin) => (pin, None),
-                    None => self.resolve(id, upstream)?,
+                let (pin, checkout) = match (self.pinned_meanwhile(id, &spec), unverified) {
+                    (Some(pin), _) => (pin, None),
+                    (None, Some(entry)) => self.verify(id, upstream, entry)?,
+                    (None, None) => self.resolve(id, upstream, &spec)?,
                 };
                 let pin = self.keep_pin(id, &spec, pin, read_from);
                 let binding = self.bind_pin(id, &spec, pin)?;
@@ -203,46 +226,102 @@ impl Context<'_> {
         self.settle(id, binding, started.elapsed())
     }
 
-    fn resolve(&self, id: NodeId, upstream: &Upstream) -> Result<(Pin, Option<Checkout>), Failure> {
-        let (node, spec) = (&self.plan.nodes[id], upstream.spec());
+    /// The lock's pin, or the one that an earlier run under --locked has verified in its place.
+    fn examine(&self, upstream: &Upstream, entry: &Entry) -> Result<(Pin, Freshness), Error> {
+        let mut pin = entry.pin.clone();
+        let mut freshness = self.fetcher.examine(upstream, &mut pin)?;
+        if freshness == Freshness::Unverified
+            && let Some(mut verified) = self.fetcher.verified(entry)
+            && self.fetcher.examine(upstream, &mut verified)? == Freshness::Current
+        {
+            (pin, freshness) = (verified, Freshness::Current);
+        }
+        Ok((pin, freshness))
+    }
+
+    /// Asks upstream for what a pin does not record. Its commit and its other packages stay.
+    fn verify(
+        &self,
+        id: NodeId,
+        upstream: &Upstream,
+        entry: &Entry,
+    ) -> Result<(Pin, Option<Checkout>), Failure> {
+        (self.on_event)(Event::Fetching { title: &self.plan.nodes[id].title() });
+        let explain = |error| self.explain(id, error, false);
+        let (pin, checkout) =
+            match self.fetcher.resolve(upstream, Some(&entry.pin), &self.earlier_trees(id)) {
+                Err(Error::Upstream { cause, .. }) => {
+                    return Ok((self.fall_back_on(id, entry, &cause), None));
+                }
+                resolved => resolved.map_err(explain)?,
+            };
+        if self.plan.locking.is_frozen {
+            if pin.identity != entry.pin.identity && !upstream.lacks_refs(&entry.pin) {
+                return Err(self.refuse_to_pin(id, true));
+            }
+            self.fetcher.keep_verified(entry, &pin).map_err(explain)?;
+        }
+        Ok((pin, Some(checkout)))
+    }
+
+    fn fall_back_on(&self, id: NodeId, entry: &Entry, cause: &str) -> Pin {
+        let risk = match entry.pin.identity {
+            Identity::Commit { .. } => "lacks its tags, so `git describe` may be wrong",
+            _ => "may be older than its local files",
+        };
+        self.warn(format!(
+            "the pin of `{}` {risk}; it is used as it is, because {cause}; run `mlb lock` where upstream can be reached",
+            self.plan.nodes[id].title()
+        ));
+        entry.pin.clone()
+    }
+
+    fn resolve(
+        &self,
+        id: NodeId,
+        upstream: &Upstream,
+        spec: &Spec,
+    ) -> Result<(Pin, Option<Checkout>), Failure> {
+        let node = &self.plan.nodes[id];
         let explain = |error| self.explain(id, error, false);
         // If some tier has a result for this very commit or sha256, that names the tree.
         if let Some(identity) = self.fetcher.identify(upstream).map_err(explain)? {
-            let key = identity.derivation(&spec, &node.place).key();
+            let key = identity.derivation(spec, &node.place).key();
             let known = match self.store.result(key)? {
                 None => self.remote_result(key)?,
                 local => local,
             };
             if let Some(result) = known {
-                return Ok((Pin { identity, tree: result.record.output.own.tree }, None));
+                return Ok((Pin::new(identity, result.record.output.own.tree), None));
             }
         }
         let locking = &self.plan.locking;
         let earlier = locking
             .lock
-            .predecessor(&locking.name_of(&node.definition), &spec)
-            .map(|entry| &entry.pin);
-        if let Some(Pin { identity: identity @ Identity::Packages(_), tree }) = earlier
+            .predecessor(&locking.name_of(&node.definition), spec)
+            .map(|entry| &entry.pin)
+            .filter(|pin| matches!(pin.identity, Identity::Packages(_)));
+        if let Some(Pin { identity, tree, .. }) = earlier
             && self.store.unchecked_path(*tree).is_none()
             && let Some(checkout) = self.pull(id, *tree, None)?
         {
             self.fetcher.remember(identity, &checkout).map_err(explain)?;
         }
-        let versions_to_keep = earlier
-            .filter(|_| self.is_locked(id) && !locking.updates(&node.definition))
-            .map(|pin| &pin.identity);
+        let versions_to_keep =
+            earlier.filter(|_| self.is_locked(id) && !locking.updates(&node.definition));
         (self.on_event)(Event::Fetching { title: &node.title() });
-        let (identity, checkout) = self
+        let (pin, checkout) = self
             .fetcher
             .resolve(upstream, versions_to_keep, &self.earlier_trees(id))
             .map_err(explain)?;
-        Ok((Pin { identity, tree: checkout.tree.id() }, Some(checkout)))
+        Ok((pin, Some(checkout)))
     }
 
     fn fetch_again(
         &self,
         id: NodeId,
         upstream: &Upstream,
+        spec: &Spec,
         lost: &Binding,
         pin: &Pin,
     ) -> Result<Binding, Failure> {
@@ -265,12 +344,11 @@ impl Context<'_> {
                 )));
             }
             self.warn(format!(
-                "`{}` has its pinned commit, but this git packs it differently: it {mismatch}",
+                "`{}` has its pinned commit, but this git packs it differently or upstream has discarded a later one: it {mismatch}",
                 node.title()
             ));
         }
-        let binding =
-            self.bind_pin(id, &upstream.spec(), Pin { identity: pin.identity.clone(), tree })?;
+        let binding = self.bind_pin(id, spec, Pin::new(pin.identity.clone(), tree))?;
         Ok(Binding { checkout: Some(checkout), status: Status::Built, ..binding })
     }
 

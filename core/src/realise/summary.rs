@@ -98,9 +98,8 @@ impl Context<'_> {
                 self.warn(format!("this run is missing from the store's index: {error}"));
             }
         }
-        let is_resolved = self.options.mode == Mode::Lock
-            && !self.plan.locking.is_frozen
-            && states.iter().all(|state| state.bound().is_some());
+        let is_resolved =
+            self.options.mode == Mode::Lock && states.iter().all(|state| state.bound().is_some());
         let lock_error = is_resolved
             .then(|| self.write_whole_lock().err())
             .flatten()
@@ -109,6 +108,7 @@ impl Context<'_> {
         Report {
             steps,
             lock_error,
+            stale_pins: self.pins.stale().clone(),
             upstream: self.fetcher.traffic(),
             targets: self.plan.targets.clone(),
             entries: self.plan.entries.clone(),

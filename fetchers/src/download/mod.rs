@@ -12,7 +12,7 @@ use futures_util::StreamExt;
 use mlb_store::{Direction, Lock, Scratch, redact};
 
 use self::transport::Resume;
-pub(crate) use self::transport::{MAX_REDIRECTS, Trouble, file_name};
+pub(crate) use self::transport::{MAX_REDIRECTS, Trouble, file_name, local_path};
 use crate::error::Result;
 use crate::sha256::{self, Hasher};
 use crate::{Error, Fetcher, Sha256};

@@ -79,6 +79,11 @@ pub(crate) fn file_name(address: &str) -> Result<Option<String>, String> {
     Ok(name.filter(|name| !name.is_empty() && !name.contains(['/', '\0'])))
 }
 
+/// The path in a `file:` URL.
+pub(crate) fn local_path(address: &str) -> Option<std::path::PathBuf> {
+    Url::parse(address).ok().filter(|url| url.scheme() == "file")?.to_file_path().ok()
+}
+
 fn lasting(address: &str, cause: impl std::fmt::Display, remedy: &str) -> Trouble {
     Error::new(format!("cannot download {address}: {cause}"), remedy).into()
 }
@@ -124,10 +129,7 @@ impl Fetcher<'_> {
             return self.open_object(address, resume);
         }
         let url = parse(address).map_err(|why| Error::new(why, "correct the address"))?;
-        if let Ok(path) = url
-            .to_file_path()
-            .and_then(|path| if url.scheme() == "file" { Ok(path) } else { Err(()) })
-        {
+        if let Some(path) = local_path(address) {
             return open_file(&path).map_err(|error| lasting(address, error, "correct the path"));
         }
         self.go_online(&redact(address))?;

@@ -9,8 +9,9 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use fs_err as fs;
-use mlb_store::Import;
+use mlb_store::{Blob, EPOCH, File, Import, Node};
 
+use super::GitSource;
 use super::mirror::{Mirror, Origin};
 use crate::error::Result;
 use crate::{Error, Sha256, tool};
@@ -22,9 +23,17 @@ const LFS_POINTER: &[u8] = b"version https://git-lfs.github.com/spec/v1\n";
 const SMALL: u64 = 4096;
 
 pub(super) struct Listed {
-    mode: u32,
-    object: String,
-    path: PathBuf,
+    pub(super) mode: u32,
+    pub(super) object: String,
+    pub(super) path: PathBuf,
+}
+
+/// What was imported of one commit.
+pub(super) struct Files {
+    /// With the links to submodules, each of which is an empty folder so far.
+    pub(super) listed: Vec<Listed>,
+    /// Whether the bytes of any came from Git LFS.
+    pub(super) has_lfs: bool,
 }
 
 pub(super) struct Submodule {
@@ -54,14 +63,13 @@ fn records(output: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 impl Mirror<'_> {
-    /// Gives the links to submodules, each of which is an empty folder so far.
     pub(super) fn import_files(
         &self,
         commit: &str,
         folder: &Path,
-        lfs: bool,
+        source: &GitSource,
         import: &mut Import,
-    ) -> Result<Vec<Listed>> {
+    ) -> Result<Files> {
         let listing = self.ask(self.git().args(["ls-tree", "-r", "-z", "--full-tree", commit]))?;
         let listed: Vec<_> = records(&listing.stdout)
             .map(parse_listed)
@@ -86,20 +94,30 @@ impl Mirror<'_> {
         let pointers =
             reader.stdout.take().map(|objects| import_blobs(&files, objects, folder, import));
         reader.wait()?;
-        for (file, pointer) in pointers.ok_or_else(unexpected)??.into_iter().filter(|_| lfs) {
-            self.replace_pointer(commit, file, &pointer, folder, import)?;
+        // Git reads a file that is no older than the index to see if it has changed. A large one
+        // is spared that by being older.
+        let time = if source.keep_git { EPOCH - 2 } else { EPOCH };
+        let mut has_lfs = false;
+        for (file, pointer) in pointers.ok_or_else(unexpected)??.into_iter().filter(|_| source.lfs)
+        {
+            let path = folder.join(&file.path);
+            if let Some(blob) = self.lfs_content(commit, file, &pointer, &path, import)? {
+                import.put(&path, Node::File(File::plain(blob, file.mode, time)))?;
+                has_lfs = true;
+            }
         }
-        Ok(links)
+        Ok(Files { listed: files.into_iter().chain(links).collect(), has_lfs })
     }
 
-    fn replace_pointer(
+    /// The bytes that a pointer stands for, if its file's attributes make it one.
+    fn lfs_content(
         &self,
         commit: &str,
         file: &Listed,
         pointer: &[u8],
-        folder: &Path,
+        in_tree: &Path,
         import: &mut Import,
-    ) -> Result<()> {
+    ) -> Result<Option<Blob>> {
         let scratch = self.fetcher.store.scratch()?;
         let index = scratch.path().join("index");
         self.ask(self.git().env("GIT_INDEX_FILE", &index).args(["read-tree", commit]))?;
@@ -110,7 +128,7 @@ impl Mirror<'_> {
                 .arg(&file.path),
         )?;
         if !filter.text().ends_with(": lfs") {
-            return Ok(());
+            return Ok(None);
         }
         let refuse = |why: &str| {
             let remedy = "install git-lfs and check that it can reach the server, or set `lfs = false` to keep the pointer files";
@@ -137,14 +155,14 @@ impl Mirror<'_> {
             )));
         }
         let size = fs::metadata(&path)?.len();
-        Ok(import.file(&folder.join(&file.path), file.mode, size, &mut fs::File::open(path)?)?)
+        Ok(Some(import.content(in_tree, size, &mut fs::File::open(path)?)?))
     }
 
     pub(super) fn submodules(
         &self,
         commit: &str,
         folder: &Path,
-        links: Vec<Listed>,
+        listed: Vec<Listed>,
     ) -> Result<Vec<Submodule>> {
         let config = self.fetcher.run(self.git().args([
             "config",
@@ -170,7 +188,11 @@ impl Mirror<'_> {
                 path: folder.join(link.path),
             })
         };
-        Ok(links.into_iter().filter_map(submodule).collect())
+        Ok(listed
+            .into_iter()
+            .filter(|entry| entry.mode == SUBMODULE)
+            .filter_map(submodule)
+            .collect())
     }
 }
 

@@ -1,5 +1,5 @@
 //! The `.git` folder of `keep_git`. It holds nothing of the mirror's past or the user's settings,
-//! so that one commit gives the same bytes wherever git packs alike.
+//! so that one pin gives the same bytes wherever git packs alike.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -7,18 +7,81 @@ use std::path::Path;
 use fs_err as fs;
 use mlb_store::{EPOCH, Import};
 
+use super::checkout::Files;
+use super::index;
 use super::mirror::Mirror;
+use super::refs::{HEADS, Ref, Refs, TAGS};
 use crate::error::Result;
-use crate::pin::Tag;
 use crate::tool;
 
-const CONFIG: &str = "[core]\n\trepositoryformatversion = 0\n\tfilemode = true\n";
+/// A tree keeps only a file's size and modification time. The other details differ in each store.
+const CORE: &str = "[core]\n\trepositoryformatversion = 0\n\tfilemode = true\n\tcheckStat = minimal\n\ttrustctime = false\n";
+const REMOTES: &str = "refs/remotes/origin/";
+/// The files are as they were committed, so git must convert none before it compares them.
+const ATTRIBUTES: &str = "* -text !eol -ident !working-tree-encoding\n";
+/// Gives the pointer of an LFS file, so that git finds a copy of it unchanged without git-lfs.
+const LFS_FILTER: &str = r#"[filter "lfs"]
+	clean = "if test ! -s %f || head -c 23 <%f | grep -q '^version https://git-lfs'; then cat; else printf 'version https://git-lfs.github.com/spec/v1\\noid sha256:%%.64s\\nsize %%d\\n' \"$(sha256sum)\" $(wc -c <%f); fi"
+"#;
+
+/// The branches that a clone has as its own: upstream's default, and the one that is checked out.
+fn local_branches(refs: &Refs) -> BTreeSet<&str> {
+    refs.head.iter().chain(&refs.default).filter_map(|name| name.strip_prefix(HEADS)).collect()
+}
+
+fn config(refs: &Refs, files: &Files) -> String {
+    let mut config = CORE.to_owned();
+    config.extend(refs.abbrev.map(|digits| format!("\tabbrev = {digits}\n")));
+    config += &format!("[remote \"origin\"]\n\tfetch = +{HEADS}*:{REMOTES}*\n");
+    for branch in local_branches(refs) {
+        let branch = branch.replace('"', "\\\"");
+        config +=
+            &format!("[branch \"{branch}\"]\n\tremote = origin\n\tmerge = \"{HEADS}{branch}\"\n");
+    }
+    config + if files.has_lfs { LFS_FILTER } else { "" }
+}
+
+/// The files that say what is checked out.
+fn head_files(commit: &str, refs: &Refs) -> Vec<(&'static str, String)> {
+    let mut files = match refs.head.as_deref() {
+        Some(branch) if branch.starts_with(HEADS) => vec![("HEAD", format!("ref: {branch}\n"))],
+        tag => {
+            // `git status` takes the name in "HEAD detached at" from the log.
+            let name = tag.unwrap_or(commit);
+            let log = format!(
+                "{commit} {commit} mlb <> {EPOCH} +0000\tcheckout: moving from {commit} to {name}\n"
+            );
+            vec![("HEAD", format!("{commit}\n")), ("logs/HEAD", log)]
+        }
+    };
+    if let Some(default) = refs.default.as_ref().and_then(|name| name.strip_prefix(HEADS)) {
+        files.push(("refs/remotes/origin/HEAD", format!("ref: {REMOTES}{default}\n")));
+    }
+    files
+}
+
+/// Writes an object for each annotated tag into `folder`, and gives their paths, one on each line.
+/// They hold only what the pin does, since upstream may have replaced the real ones.
+fn write_tags(refs: &[&Ref], folder: &Path) -> Result<String> {
+    let mut paths = String::new();
+    for (number, Ref { name, commit, tagged, tagged_as }) in refs.iter().enumerate() {
+        let Some(date) = tagged else { continue };
+        let name = tagged_as.as_deref().or(name.strip_prefix(TAGS)).unwrap_or(name);
+        let object =
+            format!("object {commit}\ntype commit\ntag {name}\ntagger mlb <> {date} +0000\n\n");
+        fs::write(folder.join(format!("tag-{number}")), object)?;
+        paths += &format!("tag-{number}\n");
+    }
+    Ok(paths)
+}
 
 impl Mirror<'_> {
+    /// Adds `.git` to the `files` that were imported at `folder`.
     pub(super) fn import_history(
         &self,
         commit: &str,
-        tag: Option<&Tag>,
+        refs: &Refs,
+        files: &Files,
         folder: &Path,
         import: &mut Import,
     ) -> Result<()> {
@@ -31,35 +94,36 @@ impl Mirror<'_> {
             git.env("GIT_DIR", scratch.path())
                 .env("GIT_OBJECT_DIRECTORY", self.folder.join("objects"));
             git.env("GIT_CONFIG_GLOBAL", "/dev/null").env("GIT_CONFIG_NOSYSTEM", "1");
+            git.current_dir(scratch.path());
             git
         };
-        let mut texts =
-            vec![("HEAD".to_owned(), format!("{commit}\n")), ("config".into(), CONFIG.into())];
+        let mut texts = head_files(commit, refs);
+        texts.extend([("config", config(refs, files)), ("info/attributes", ATTRIBUTES.into())]);
         let (kept, boundary) = self.commits_within_depth(commit)?;
         let mut revisions: String =
             boundary.iter().map(|commit| format!("--shallow {commit}\n")).collect();
         revisions += &format!("{commit}\n");
         if !boundary.is_empty() {
-            texts.push((
-                "shallow".into(),
-                boundary.iter().map(|commit| format!("{commit}\n")).collect(),
-            ));
+            texts.push(("shallow", boundary.iter().map(|commit| format!("{commit}\n")).collect()));
         }
-        if let Some(Tag { name, commit }) = tag.filter(|tag| kept.contains(&tag.commit)) {
-            // Annotated, whatever it was upstream, so that a plain `git describe` finds it.
-            let object = format!(
-                "object {commit}\ntype commit\ntag {name}\ntagger mlb <> {EPOCH} +0000\n\n"
-            );
-            let id = self
-                .ask(
-                    git()
-                        .args(["hash-object", "-t", "tag", "-w", "--stdin"])
-                        .stdin(tool::input(object.as_bytes())?),
-                )?
-                .text();
+        let is_in_reach = |it: &&Ref| self.depth().is_none() || kept.contains(&it.commit);
+        let in_reach: Vec<_> = refs.refs.iter().filter(is_in_reach).collect();
+        let mut hash = git();
+        hash.args(["hash-object", "-t", "tag", "-w", "--no-filters", "--stdin-paths"]);
+        hash.stdin(tool::input(write_tags(&in_reach, scratch.path())?.as_bytes())?);
+        let tag_ids = self.ask(&mut hash)?.text();
+        let (mut tag_ids, mut packed, local) =
+            (tag_ids.lines(), String::new(), local_branches(refs));
+        for Ref { name, commit, tagged, .. } in in_reach {
+            let id = tagged.and_then(|_| tag_ids.next()).unwrap_or(commit);
             revisions += &format!("{id}\n");
-            texts.push(("packed-refs".into(), format!("{id} refs/tags/{name}\n")));
+            let branch = name.strip_prefix(HEADS);
+            packed.extend(branch.map(|branch| format!("{id} {REMOTES}{branch}\n")));
+            if branch.is_none_or(|branch| local.contains(branch)) {
+                packed += &format!("{id} {name}\n");
+            }
         }
+        texts.push(("packed-refs", packed));
         // The store compresses and deduplicates it, and versions of zlib would differ.
         let options = [
             "--revs",
@@ -76,20 +140,14 @@ impl Mirror<'_> {
             .arg(scratch.path().join("pack"))
             .stdin(tool::input(revisions.as_bytes())?);
         let pack = format!("pack-{}", self.ask(&mut pack)?.text());
-        self.ask(git().args(["read-tree", commit]))?;
 
-        for (name, inside) in [
-            ("index".to_owned(), ""),
-            (format!("{pack}.pack"), "objects/pack"),
-            (format!("{pack}.idx"), "objects/pack"),
-        ] {
+        let index = index::encode(&files.listed, folder, &import.draft);
+        let folder = folder.join(".git");
+        import.file(&folder.join("index"), 0o644, index.len() as u64, &mut index.as_slice())?;
+        for name in [format!("{pack}.pack"), format!("{pack}.idx")] {
             let mut file = fs::File::open(scratch.path().join(&name))?;
-            import.file(
-                &folder.join(inside).join(name),
-                0o644,
-                file.metadata()?.len(),
-                &mut file,
-            )?;
+            let path = folder.join("objects/pack").join(name);
+            import.file(&path, 0o644, file.metadata()?.len(), &mut file)?;
         }
         for (name, text) in texts {
             import.file(&folder.join(name), 0o644, text.len() as u64, &mut text.as_bytes())?;
@@ -98,7 +156,10 @@ impl Mirror<'_> {
     }
 
     /// The commits to keep, and those of them whose parents are left out. The mirror may hold more.
-    fn commits_within_depth(&self, tip: &str) -> Result<(BTreeSet<String>, BTreeSet<String>)> {
+    pub(super) fn commits_within_depth(
+        &self,
+        tip: &str,
+    ) -> Result<(BTreeSet<String>, BTreeSet<String>)> {
         let listing = self.ask(self.git().args(["rev-list", "--parents", tip]))?.text();
         let parents: std::collections::HashMap<_, _> =
             listing.lines().map(|line| line.split_once(' ').unwrap_or((line, ""))).collect();

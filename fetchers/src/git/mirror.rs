@@ -1,5 +1,6 @@
 //! A bare repository in the store for each origin, so that the next commit costs only its change.
 
+use std::collections::BTreeSet;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -9,7 +10,6 @@ use mlb_store::{FileId, Lock, redact};
 
 use super::is_commit_id;
 use crate::error::Result;
-use crate::pin::Tag;
 use crate::tool::{self, Answer};
 use crate::{Error, Fetcher};
 
@@ -146,6 +146,21 @@ impl Origin {
         )
     }
 
+    /// Its tags and branches and what `HEAD` points to, as `git ls-remote --symref` prints them.
+    pub(super) fn list_refs(&self, fetcher: &Fetcher) -> Result<String> {
+        let mut git = self.git(fetcher);
+        git.current_dir("/").args([
+            "ls-remote",
+            "--symref",
+            "mlb",
+            "HEAD",
+            "refs/tags/*",
+            "refs/heads/*",
+        ]);
+        let answer = self.contact(fetcher, &mut git)?;
+        if answer.succeeded { Ok(answer.text()) } else { Err(self.unreachable(&answer)) }
+    }
+
     /// The commit that a ref points to now, by git's own order of precedence. Gives `None` for what
     /// may be a shortened commit id.
     pub(super) fn look_up(&self, fetcher: &Fetcher, reference: &str) -> Result<Option<String>> {
@@ -273,9 +288,9 @@ impl<'a> Mirror<'a> {
         }
         let wanted = [format!("+{reference}:refs/mlb-fetched")];
         let depth = self.depth.map(|depth| format!("--depth={depth}"));
-        let mut answer = self.fetch_refs(depth.as_deref(), &wanted)?;
+        let mut answer = self.fetch_refs(depth.as_deref().as_slice(), &wanted)?;
         if answer.stderr.contains("does not support shallow") {
-            answer = self.fetch_refs(None, &wanted)?;
+            answer = self.fetch_refs(&[], &wanted)?;
         }
         let commit = if answer.succeeded {
             self.commit_of("refs/mlb-fetched")?
@@ -294,50 +309,60 @@ impl<'a> Mirror<'a> {
 
     /// For a shortened id, and for servers that give out only what a ref points to.
     fn search_all_history(&self, commit: &str) -> Result<Option<String>> {
-        let unshallow = self.folder.join("shallow").exists().then_some("--unshallow");
-        let answer = self.fetch_refs(
-            unshallow,
-            &["+refs/heads/*:refs/heads/*".into(), "+refs/tags/*:refs/tags/*".into()],
-        )?;
-        if !answer.succeeded {
-            return Err(self.origin.unreachable(&answer));
-        }
+        self.fetch_all_refs()?;
         self.commit_of(commit)
     }
 
-    fn fetch_refs(&self, option: Option<&str>, refspecs: &[String]) -> Result<Answer> {
+    /// Makes the mirror's tags and branches those that upstream has now.
+    pub(super) fn fetch_all_refs(&self) -> Result<()> {
+        let unshallow = self.folder.join("shallow").exists().then_some("--unshallow");
+        let options: Vec<_> = unshallow.into_iter().chain(["--prune"]).collect();
+        self.fetch_as_named(&options, ["refs/heads/*", "refs/tags/*"])
+    }
+
+    /// Fetches tags of commits that the mirror has, in place of the tags that it had.
+    pub(super) fn fetch_named(&self, tags: &BTreeSet<&str>) -> Result<()> {
+        // An old tag `a` would stand in the way of a new `a/b`.
+        let orders =
+            self.ask(self.git().args(["for-each-ref", "--format=delete %(refname)", "refs/tags"]))?;
+        self.ask(self.git().args(["update-ref", "--stdin"]).stdin(tool::input(&orders.stdout)?))?;
+        // A command line holds only so many.
+        let tags = Vec::from_iter(tags.iter().copied());
+        tags.chunks(1000).try_for_each(|tags| self.fetch_as_named(&[], tags.iter().copied()))
+    }
+
+    fn fetch_as_named<'n>(
+        &self,
+        options: &[&str],
+        names: impl IntoIterator<Item = &'n str>,
+    ) -> Result<()> {
+        let refspecs: Vec<_> = names.into_iter().map(|name| format!("+{name}:{name}")).collect();
+        let answer = self.fetch_refs(options, &refspecs)?;
+        if answer.succeeded { Ok(()) } else { Err(self.origin.unreachable(&answer)) }
+    }
+
+    /// Says whether upstream gave a commit that none of its refs leads to any more.
+    pub(super) fn try_fetch_commit(&self, commit: &str) -> Result<bool> {
+        Ok(self.fetch_refs(&[], &[format!("+{commit}:{KEPT}{commit}")])?.succeeded)
+    }
+
+    fn fetch_refs(&self, options: &[&str], refspecs: &[String]) -> Result<Answer> {
         let mut git = self.git();
         git.args([
             "fetch",
             "--quiet",
             "--force",
+            "--no-prune",
+            "--no-tags",
             "--no-recurse-submodules",
             "--no-write-fetch-head",
         ])
-        .args(option);
+        .args(options);
         self.origin.contact(self.fetcher, git.arg("mlb").args(refspecs))
     }
 
     pub(super) fn depth(&self) -> Option<NonZeroU32> {
         self.depth
-    }
-
-    /// Git fetches the tags in a history only if it lacks them, so one that has moved would stay.
-    pub(super) fn forget_tags(&self) -> Result<()> {
-        let orders =
-            self.ask(self.git().args(["for-each-ref", "--format=delete %(refname)", "refs/tags"]))?;
-        self.ask(self.git().args(["update-ref", "--stdin"]).stdin(tool::input(&orders.stdout)?))
-            .map(drop)
-    }
-
-    pub(super) fn nearest_tag(&self, commit: &str) -> Result<Option<Tag>> {
-        let answer =
-            self.fetcher.run(self.git().args(["describe", "--tags", "--abbrev=0", commit]))?;
-        let name = answer.text();
-        if !answer.succeeded || !super::is_ref_name(&name) {
-            return Ok(None);
-        }
-        Ok(self.commit_of(&format!("refs/tags/{name}"))?.map(|commit| Tag { name, commit }))
     }
 }
 

@@ -2,7 +2,9 @@
 
 mod checkout;
 mod history;
+mod index;
 mod mirror;
+mod refs;
 
 use std::num::NonZeroU32;
 use std::path::Path;
@@ -10,6 +12,7 @@ use std::path::Path;
 use mlb_store::{Checkout, Import, TreeId};
 
 use self::mirror::{Mirror, Origin};
+pub(crate) use self::refs::{Ref, Refs};
 use crate::error::Result;
 use crate::pin::Tag;
 use crate::{Error, Fetcher, Identity, Spec};
@@ -42,6 +45,17 @@ pub fn is_ref_name(text: &str) -> bool {
         || text.contains(is_special))
 }
 
+/// The refs that stand for a pin of release 1, which has only the nearest tag.
+pub(crate) fn refs_of_tag(tag: Option<&Tag>) -> Refs {
+    let annotated = |Tag { name, commit }: &Tag| Ref {
+        name: format!("{}{name}", refs::TAGS),
+        commit: commit.clone(),
+        tagged: Some(0),
+        tagged_as: None,
+    };
+    Refs { refs: tag.into_iter().map(annotated).collect(), ..Refs::default() }
+}
+
 impl GitSource {
     pub(crate) fn spec(&self) -> Spec {
         (Spec::default().with("git", &self.url).with_some("ref", self.reference.as_ref()))
@@ -60,50 +74,55 @@ impl GitSource {
         if self.keep_git { self.depth } else { Some(NonZeroU32::MIN) }
     }
 
-    /// With `keep_git` the pin also names a tag, which only the history can tell.
+    /// With `keep_git` the pin also names refs, which only the history can tell.
     pub(crate) fn identify(&self, fetcher: &Fetcher) -> Result<Option<Identity>> {
         if self.keep_git {
             return Ok(None);
         }
         let commit = Origin::of_source(&self.url, fetcher.project, fetcher.variables.get("HOME"))
             .look_up(fetcher, self.reference())?;
-        Ok(commit.map(|commit| Identity::Commit { commit, tag: None }))
+        Ok(commit.map(|commit| Identity::Commit { commit, tag: None, refs: Vec::new() }))
     }
 
+    /// Upstream is asked for the `commit` and the `refs` where they are not pinned.
     pub(crate) fn fetch(
         &self,
         fetcher: &Fetcher,
-        pinned: Option<(&str, Option<&Tag>)>,
+        commit: Option<&str>,
+        refs: Option<&[Refs]>,
         similar: &[TreeId],
     ) -> Result<(Identity, Checkout)> {
         let origin = Origin::of_source(&self.url, fetcher.project, fetcher.variables.get("HOME"));
         let mut import = Import::new(fetcher.store, fetcher.cancel)?;
-        let mirror = Mirror::open(fetcher, &origin, self.depth())?;
-        let (commit, tag) = match pinned {
-            Some((commit, tag)) => (mirror.fetch(commit)?, tag.cloned()),
-            None => {
-                // A commit that the mirror has is not fetched, and so would not get its tags back.
-                if self.keep_git && !is_commit_id(self.reference()) {
-                    mirror.forget_tags()?;
-                }
-                let commit = mirror.fetch(self.reference())?;
-                let tag = if self.keep_git { mirror.nearest_tag(&commit)? } else { None };
-                (commit, tag)
+        let mut kept_refs = Vec::new();
+        // Adds one repository's files at `folder`, and gives the submodules that are still to come.
+        let mut add = |mirror: Mirror, commit: &str, reference: &str, folder: &Path| {
+            let files = mirror.import_files(commit, folder, self, &mut import)?;
+            if self.keep_git {
+                let submodule =
+                    Some(folder.to_string_lossy().into_owned()).filter(|it| !it.is_empty());
+                let refs = match refs.map(|all| all.iter().find(|it| it.submodule == submodule)) {
+                    None => Refs { submodule, ..mirror.resolve_refs(commit, reference)? },
+                    Some(pinned) => mirror.fetch_pinned_refs(pinned.unwrap_or(&Refs::default()))?,
+                };
+                mirror.import_history(commit, &refs, &files, folder, &mut import)?;
+                kept_refs.push(refs);
+            }
+            if self.submodules {
+                mirror.submodules(commit, folder, files.listed)
+            } else {
+                Ok(Vec::new())
             }
         };
-        let mut pending = self.import(mirror, &commit, tag.as_ref(), Path::new(""), &mut import)?;
+        let mirror = Mirror::open(fetcher, &origin, self.depth())?;
+        let commit = mirror.fetch(commit.unwrap_or(self.reference()))?;
+        let mut pending = add(mirror, &commit, self.reference(), Path::new(""))?;
         // One mirror is locked at a time, so repositories that share submodules cannot deadlock.
         for _ in 0..MAX_NESTING {
             for submodule in std::mem::take(&mut pending) {
                 let mirror = Mirror::open(fetcher, &submodule.origin, self.depth())?;
-                mirror.fetch(&submodule.commit)?;
-                pending.extend(self.import(
-                    mirror,
-                    &submodule.commit,
-                    None,
-                    &submodule.path,
-                    &mut import,
-                )?);
+                let commit = mirror.fetch(&submodule.commit)?;
+                pending.extend(add(mirror, &commit, &commit, &submodule.path)?);
             }
         }
         if !pending.is_empty() {
@@ -112,22 +131,6 @@ impl GitSource {
                 "drop `submodules`",
             ));
         }
-        Ok((Identity::Commit { commit, tag }, import.finish(similar)?))
-    }
-
-    /// Adds one repository's files at `folder`, and gives the submodules that are still to come.
-    fn import(
-        &self,
-        mirror: Mirror,
-        commit: &str,
-        tag: Option<&Tag>,
-        folder: &Path,
-        import: &mut Import,
-    ) -> Result<Vec<checkout::Submodule>> {
-        let links = mirror.import_files(commit, folder, self.lfs, import)?;
-        if self.keep_git {
-            mirror.import_history(commit, tag, &folder.join(".git"), import)?;
-        }
-        if self.submodules { mirror.submodules(commit, folder, links) } else { Ok(Vec::new()) }
+        Ok((Identity::Commit { commit, tag: None, refs: kept_refs }, import.finish(similar)?))
     }
 }

@@ -184,6 +184,25 @@ impl ImageSource {
         }
     }
 
+    /// The file that says which image a layout or an archive holds.
+    pub(crate) fn local_path(&self, fetcher: &Fetcher) -> Option<PathBuf> {
+        match &self.address {
+            ImageAddress::Registry(_) => None,
+            ImageAddress::Layout { folder, .. } => {
+                Some(fetcher.project.join(folder).join("index.json"))
+            }
+            ImageAddress::Archive { file, .. } => Some(fetcher.project.join(file)),
+        }
+    }
+
+    /// Whether a layout or an archive is here, and holds another image than the pinned one.
+    pub(crate) fn has_changed(&self, fetcher: &Fetcher, pinned: &Sha256) -> Result<bool> {
+        let Some(path) = self.local_path(fetcher) else { return Ok(false) };
+        let digest = || Ok(self.open(fetcher, None)?.digest.to_string());
+        let found = fetcher.memoized(&path, &format!("{:?}", self.spec()), digest)?;
+        Ok(found.is_some_and(|found| found != pinned.to_string()))
+    }
+
     pub(crate) fn identify(&self, fetcher: &Fetcher) -> Result<Identity> {
         self.open(fetcher, None)?.identity()
     }

@@ -2,6 +2,7 @@
 
 mod conda;
 mod environment;
+mod local;
 mod marker;
 mod pip;
 mod pylock;
@@ -11,6 +12,7 @@ pub(crate) mod shelf;
 mod target;
 mod uv;
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -18,13 +20,13 @@ use mlb_store::{Checkout, FileId, TreeId, redact};
 
 pub use self::environment::Environment;
 pub use self::requirements::RequirementLine;
-use self::requirements::Requirements;
+use self::requirements::{Requirements, Term};
 use self::shelf::{Located, Shelf};
 pub use self::target::PythonVersion;
 use self::target::Target;
 use crate::error::Result;
 use crate::pin::{CONTENTS, ORIGINS, Package};
-use crate::{Error, Fetcher, Identity, Spec};
+use crate::{Error, Fetcher, Identity, Lock, Pin, Sha256, Spec};
 
 const MAX_FILE: u64 = 64 << 20;
 /// How often to loosen the earlier versions, before resolving with no regard for them.
@@ -223,17 +225,56 @@ impl PackageSource {
 }
 
 impl Request {
-    /// A comment or a line ending in a file does not change it.
-    pub(crate) fn spec(&self) -> Spec {
+    /// The spec, with the digests of the wheels that the list names by path. Where this machine lacks
+    /// one, the digest is that of the pin in the `lock` which was made for this list.
+    pub(crate) fn spec_on_disk(&self, fetcher: &Fetcher, lock: &Lock) -> Result<Spec> {
+        let mut on_disk = BTreeMap::new();
+        if let Wanted::Wheels { requirements, .. } = &self.wanted {
+            for term in &requirements.as_written {
+                if let Term::DigestOf(path) = term {
+                    on_disk.insert(path.as_path(), fetcher.local_sha256(path)?);
+                }
+            }
+        }
+        let with = |pinned: &[Package]| {
+            self.spec(|path| {
+                let in_pin = || pinned.iter().find(|package| path.ends_with(&package.file));
+                on_disk.get(path)?.clone().or_else(|| Some(in_pin()?.sha256.clone()))
+            })
+        };
+        with(&[]).or_else(|absent| {
+            let mut entries = lock.entries.iter();
+            let entry =
+                entries.find(|it| with(of(&it.pin.identity)).is_ok_and(|spec| spec == it.spec));
+            let cause = format!("cannot read the wheel {}", absent.display());
+            entry.map(|it| it.spec.clone()).ok_or_else(|| Error::new(cause, "correct its path"))
+        })
+    }
+
+    /// A comment or a line ending in a file does not change it. The error is a wheel whose digest
+    /// is not known.
+    pub(crate) fn spec(
+        &self,
+        digest_of: impl Fn(&Path) -> Option<Sha256>,
+    ) -> Result<Spec, PathBuf> {
+        let joined = |terms: &[Term]| {
+            let lines = terms.iter().map(|term| match term {
+                Term::Line(line) => Ok(line.clone()),
+                Term::DigestOf(path) => {
+                    digest_of(path).map(|it| it.to_string()).ok_or(path.clone())
+                }
+            });
+            lines.collect::<Result<Vec<_>, _>>().map(|lines| lines.join("\n"))
+        };
         let asked = match &self.wanted {
-            Wanted::Wheels { requirements, .. } => requirements.as_written.join("\n"),
+            Wanted::Wheels { requirements, .. } => joined(&requirements.as_written)?,
             Wanted::Conda(environment) => {
                 format!("{}\n\n{}", environment.specs.join("\n"), environment.channels.join("\n"))
             }
             Wanted::Exactly(files) => files.iter().map(Located::describe).collect(),
         };
         let origins = match &self.wanted {
-            Wanted::Wheels { requirements, .. } => requirements.origins.join("\n"),
+            Wanted::Wheels { requirements, .. } => joined(&requirements.origins)?,
             Wanted::Conda(environment) => environment.channels.join("\n"),
             Wanted::Exactly(_) => String::new(),
         };
@@ -241,7 +282,7 @@ impl Request {
         let digest = |text: &str| FileId::of(redact(text).as_bytes());
         let spec =
             self.source.spec().with_some(ORIGINS, (!origins.is_empty()).then(|| digest(&origins)));
-        spec.with_some(CONTENTS, (!is_self_contained).then(|| digest(&asked)))
+        Ok(spec.with_some(CONTENTS, (!is_self_contained).then(|| digest(&asked))))
     }
 
     pub(crate) fn warning(&self) -> Option<&str> {
@@ -249,12 +290,25 @@ impl Request {
             .then_some("a `conda` source leaves out the file's `pip:` list; a `pypi` source that names the same file, and its `python`, takes it")
     }
 
+    /// The packages of an earlier pin whose versions may be held: all but those that have changed
+    /// in a local folder.
+    fn still_valid(&self, fetcher: &Fetcher, earlier: &Pin) -> Result<Vec<Package>> {
+        let mut packages = of(&earlier.identity).to_vec();
+        for observation in self.observe(fetcher, &packages)? {
+            for (project, _) in observation.differences(earlier) {
+                packages.retain(|package| local::project_of(&package.file) != project);
+            }
+        }
+        Ok(packages)
+    }
+
     pub(crate) fn resolve(
         &self,
         fetcher: &Fetcher,
-        earlier: &[Package],
+        earlier: Option<&Pin>,
         similar: &[TreeId],
     ) -> Result<(Identity, Checkout)> {
+        let earlier = &earlier.map_or(Ok(Vec::new()), |pin| self.still_valid(fetcher, pin))?;
         let mut shelf = Shelf::new(fetcher)?;
         let packages = match &self.wanted {
             Wanted::Exactly(files) => {

@@ -1,11 +1,11 @@
 //! Requirements files, flattened into one list that pip and uv can read from anywhere.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::{Files, pyproject, target};
 use crate::error::Result;
 use crate::pin::Package;
-use crate::{Error, Sha256};
+use crate::{Error, download};
 
 const MAX_FILES: usize = 200;
 const WHERE_TO_LOOK: [&str; 6] =
@@ -14,6 +14,14 @@ const WHERE_TO_LOOK: [&str; 6] =
 const BESIDE_THE_POINT: [&str; 5] =
     ["--only-binary", "--prefer-binary", "--require-hashes", "--use-feature", "--no-binary"];
 
+/// A part of what a list's spec is a digest of.
+#[derive(Clone, Debug)]
+pub(super) enum Term {
+    Line(String),
+    /// The sha256 of a wheel that is named by its path.
+    DigestOf(PathBuf),
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Requirements {
     /// Lines that say where packages are, as option and value.
@@ -21,9 +29,9 @@ pub(super) struct Requirements {
     pub(super) wanted: Vec<String>,
     pub(super) constraints: Vec<String>,
     /// Every line but comments, with no path of this machine.
-    pub(super) as_written: Vec<String>,
+    pub(super) as_written: Vec<Term>,
     /// Those of them that name an index or a URL.
-    pub(super) origins: Vec<String>,
+    pub(super) origins: Vec<Term>,
     /// It bounds files that include one another.
     files_included: usize,
 }
@@ -121,13 +129,13 @@ impl Requirements {
         as_constraints: bool,
     ) -> Result<()> {
         for line in logical_lines(text) {
-            self.as_written.push(line.clone());
+            self.as_written.push(Term::Line(line.clone()));
             let refuse =
                 |why: &str, remedy: &str| Err(Error::new(format!("`{line}` {why}"), remedy));
             if line.contains("://")
                 || (line.starts_with('-') && WHERE_TO_LOOK.contains(&option(&line).0))
             {
-                self.origins.push(line.clone());
+                self.origins.push(Term::Line(line.clone()));
             } else if line.contains("${") {
                 return refuse(
                     "depends on a variable, which the lock cannot see",
@@ -141,15 +149,10 @@ impl Requirements {
                         "fetch it as a `git`, `url` or `path` source, and build it in a step with `pip wheel`",
                     );
                 };
-                // A local wheel may be built again under its old name.
-                if let (false, Some(Ok(path))) = (
-                    line.contains("://"),
-                    requirement
-                        .split(' ')
-                        .next()
-                        .and_then(|url| Some(url::Url::parse(url).ok()?.to_file_path())),
-                ) {
-                    self.as_written.push(Sha256::of_file(&path)?.to_string());
+                if !line.contains("://")
+                    && let Some(path) = requirement.split(' ').next().and_then(download::local_path)
+                {
+                    self.as_written.push(Term::DigestOf(path));
                     self.origins.extend(self.as_written.last().cloned());
                 }
                 if as_constraints { &mut self.constraints } else { &mut self.wanted }

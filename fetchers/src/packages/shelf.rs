@@ -110,6 +110,9 @@ impl<'a> Shelf<'a> {
     ) -> Result<Vec<Package>> {
         let mut lacking = Vec::new();
         for located in files {
+            if let Some(expected) = &located.sha256 {
+                self.fetcher.check_local_file(&located.url, expected)?;
+            }
             if located
                 .sha256
                 .as_ref()

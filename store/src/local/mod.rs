@@ -5,6 +5,7 @@ pub(crate) mod capture;
 pub(crate) mod checkout;
 pub(crate) mod copy_out;
 pub(crate) mod dressing;
+mod file_memo;
 pub(crate) mod gc;
 pub(crate) mod import;
 pub(crate) mod index;

@@ -184,7 +184,7 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         let (context, node) = (self.context, &self.nodes[id]);
         let container = node.container().map(|container| self.output_of(container).own.tree);
         self.states[id].binding = None;
-        let Some(entry) = context.plan.locking.known_pin(node, container) else {
+        let Some(entry) = context.known_pin(node, container) else {
             self.states[id].phase = Phase::ToBuild;
             return;
         };

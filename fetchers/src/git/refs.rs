@@ -1,0 +1,188 @@
+//! The tags and branches that a `keep_git` pin holds: those that `git describe` could name for its
+//! commit in a clone.
+
+use std::collections::BTreeSet;
+
+use serde::Deserialize;
+
+use super::mirror::Mirror;
+use super::{is_commit_id, is_ref_name};
+use crate::error::Result;
+use crate::tool;
+
+/// What git shortens an id to in a small repository.
+const MIN_ABBREV: u32 = 7;
+
+/// The refs of one repository.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Refs {
+    /// Its path in the source; none for the source's own repository.
+    pub(crate) submodule: Option<String>,
+    /// The tag or branch that is checked out, in full; none for a bare commit.
+    pub(crate) head: Option<String>,
+    /// Upstream's default branch, in full, if it is among `refs`.
+    pub(crate) default: Option<String>,
+    /// How many digits a shortened id has. That grows with a clone's objects, of which fewer are kept.
+    pub(crate) abbrev: Option<u32>,
+    pub(crate) refs: Vec<Ref>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Ref {
+    /// In full, as upstream has it.
+    pub(crate) name: String,
+    pub(crate) commit: String,
+    /// For an annotated tag: when it was made, in seconds since 1970.
+    pub(crate) tagged: Option<u64>,
+    /// For an annotated tag that was renamed: the name that it was made with.
+    pub(crate) tagged_as: Option<String>,
+}
+
+pub(super) const TAGS: &str = "refs/tags/";
+pub(super) const HEADS: &str = "refs/heads/";
+
+impl Ref {
+    fn is_valid(&self) -> bool {
+        is_full_name(&self.name)
+            && is_commit_id(&self.commit)
+            && self.tagged_as.iter().all(|name| is_ref_name(name))
+    }
+}
+
+fn is_full_name(name: &str) -> bool {
+    (name.starts_with(TAGS) || name.starts_with(HEADS)) && is_ref_name(name)
+}
+
+impl Refs {
+    pub(crate) fn is_valid(&self) -> bool {
+        self.head.iter().chain(&self.default).all(|name| is_full_name(name))
+            && self.abbrev.is_none_or(|digits| (MIN_ABBREV..=40).contains(&digits))
+            && self.refs.iter().all(Ref::is_valid)
+    }
+}
+
+impl Mirror<'_> {
+    /// Asks upstream for the refs around a commit that the mirror has, and that `reference` led to.
+    pub(super) fn resolve_refs(&self, commit: &str, reference: &str) -> Result<Refs> {
+        let listing = self.origin.list_refs(self.fetcher)?;
+        let advertised: Vec<_> = listing.lines().filter_map(|line| line.split_once('\t')).collect();
+        let default = advertised.iter().find_map(|(target, name)| {
+            target.strip_prefix("ref: ").filter(|_| *name == "HEAD").map(str::to_owned)
+        });
+        let head = match reference {
+            "HEAD" => default.clone(),
+            _ => (["", "refs/", TAGS, HEADS].iter())
+                .map(|prefix| format!("{prefix}{reference}"))
+                .find(|full| advertised.iter().any(|(_, name)| name == full)),
+        };
+        let head = head.filter(|head| is_full_name(head));
+
+        let (ancestors, _) = self.commits_within_depth(commit)?;
+        let (mut refs, abbrev);
+        if self.depth().is_some() {
+            // Like a shallow clone, it takes the tags in its history and no other branch.
+            let tags: BTreeSet<_> = (advertised.iter())
+                .filter(|(id, name)| name.starts_with(TAGS) && ancestors.contains(*id))
+                .map(|(_, name)| name.trim_end_matches("^{}"))
+                .collect();
+            self.fetch_named(&tags)?;
+            (refs, abbrev) = (self.own_refs()?, None);
+            refs.retain(|it| tags.contains(&*it.name) && ancestors.contains(&it.commit));
+        } else {
+            self.fetch_all_refs()?;
+            (refs, abbrev) = (self.own_refs()?, self.abbrev()?);
+            let later = self.later_refs(commit, default.as_deref())?;
+            refs.retain(|it| ancestors.contains(&it.commit) || later.contains(&it.name));
+        }
+        // A branch may have moved on since its commit was pinned.
+        if let Some(name) = head.clone().filter(|head| head.starts_with(HEADS)) {
+            refs.retain(|it| it.name != name);
+            refs.push(Ref { name, commit: commit.into(), tagged: None, tagged_as: None });
+        }
+        refs.sort_by(|a, b| a.name.cmp(&b.name));
+        let is_kept = |name: &String| refs.iter().any(|it| it.name == *name);
+        let (head, default) = (head.filter(is_kept), default.filter(is_kept));
+        Ok(Refs { submodule: None, head, default, abbrev, refs })
+    }
+
+    /// The mirror's tags and branches that lead to a commit.
+    fn own_refs(&self) -> Result<Vec<Ref>> {
+        let format = "--format=%(refname)%09%(objecttype)%09%(taggerdate:unix)%09%(tag)";
+        let listing = self.ask(self.git().args(["for-each-ref", format, TAGS, HEADS]))?.text();
+        let rows: Vec<Vec<_>> =
+            listing.lines().map(|line| line.split('\t').chain([""; 3]).collect()).collect();
+        let names: String = rows.iter().map(|row| format!("{}^{{commit}}\n", row[0])).collect();
+        let mut git = self.git();
+        git.args(["cat-file", "--batch-check=%(objectname)"]).stdin(tool::input(names.as_bytes())?);
+        let commits = self.ask(&mut git)?.text();
+        let refs = rows.iter().zip(commits.lines()).map(|(row, commit)| {
+            let (name, is_annotated) = (row[0], row[1] == "tag" && row[0].starts_with(TAGS));
+            let is_renamed = name.strip_prefix(TAGS) != Some(row[3]) && is_ref_name(row[3]);
+            let date = row[2].parse::<i64>().map_or(0, i64::unsigned_abs);
+            Ref {
+                name: name.into(),
+                commit: commit.into(),
+                tagged: is_annotated.then_some(date),
+                tagged_as: (is_annotated && is_renamed).then(|| row[3].into()),
+            }
+        });
+        Ok(refs.filter(Ref::is_valid).collect())
+    }
+
+    /// The refs after a commit that `git describe --contains` could name. Branches move and vanish,
+    /// so only where no tag would be named are the nearest one and the default one taken.
+    fn later_refs(&self, commit: &str, default: Option<&str>) -> Result<BTreeSet<String>> {
+        let mut git = self.git();
+        git.args(["for-each-ref", "--format=%(refname)", "--contains", commit, TAGS, HEADS]);
+        let listing = self.ask(&mut git)?.text();
+        let mut later: BTreeSet<_> = listing.lines().map(str::to_owned).collect();
+        let mut branches = Vec::new();
+        if !later.iter().any(|name| name.starts_with(TAGS)) {
+            let mut git = self.git();
+            git.args(["name-rev", "--name-only", "--refs=refs/heads/*", commit]);
+            if let Some((nearest, _)) = self.ask(&mut git)?.text().split_once(['~', '^']) {
+                branches.push(format!("{HEADS}{nearest}"));
+                branches.extend(default.map(str::to_owned));
+            }
+        }
+        later.retain(|name| name.starts_with(TAGS) || branches.contains(name));
+        Ok(later)
+    }
+
+    /// By git's own rule, from the number of objects that a clone has.
+    fn abbrev(&self) -> Result<Option<u32>> {
+        let mut git = self.git();
+        git.args(["rev-list", "--count", "--objects", "--branches", "--tags"]);
+        let objects: u64 = self.ask(&mut git)?.text().parse().unwrap_or(0);
+        let bits = u64::BITS - objects.leading_zeros();
+        Ok(Some(bits.div_ceil(2)).filter(|digits| *digits > MIN_ABBREV))
+    }
+
+    /// Brings the commits of pinned refs into the mirror. A later commit that upstream has since
+    /// discarded cannot be had, and its refs are left out.
+    pub(super) fn fetch_pinned_refs(&self, pinned: &Refs) -> Result<Refs> {
+        let mut refs = pinned.clone();
+        let has_all = || self.has_histories(pinned.refs.iter().map(|it| &*it.commit));
+        if self.depth().is_some() || has_all()? {
+            return Ok(refs);
+        }
+        self.fetch_all_refs()?;
+        if !has_all()? {
+            for commit in BTreeSet::from_iter(pinned.refs.iter().map(|it| &*it.commit)) {
+                if !self.has_histories([commit])? && !self.try_fetch_commit(commit)? {
+                    refs.refs.retain(|it| it.commit != commit);
+                }
+            }
+        }
+        Ok(refs)
+    }
+
+    fn has_histories<'c>(&self, commits: impl IntoIterator<Item = &'c str>) -> Result<bool> {
+        let lines: String = commits.into_iter().map(|commit| format!("{commit}\n")).collect();
+        let mut git = self.git();
+        git.args(["rev-list", "--quiet", "--objects", "--stdin", "--not", "--all"]);
+        Ok(self.fetcher.run(git.stdin(tool::input(lines.as_bytes())?))?.succeeded)
+    }
+}

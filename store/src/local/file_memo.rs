@@ -1,0 +1,49 @@
+//! What was computed from a user's file, kept so that the file is not read again until it changes.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use fs_err as fs;
+
+use super::stat_cache::Fingerprint;
+use super::{Area, Durability, Store};
+use crate::format::codec::{Record, fields};
+use crate::{FileId, Sealed, fsutil};
+
+struct FileMemo {
+    fingerprint: Fingerprint,
+    value: String,
+}
+fields!(FileMemo { fingerprint, value });
+
+impl Record for FileMemo {
+    const TAG: &'static str = "mlb file memo 1\n";
+}
+
+impl Store {
+    /// Gives what `compute` gave for this state of the file, and calls it only if that is not
+    /// known. `purpose` tells apart the values that are computed from one file.
+    pub fn memoize<E: From<std::io::Error>>(
+        &self,
+        file: &Path,
+        purpose: &str,
+        compute: impl FnOnce() -> Result<String, E>,
+    ) -> Result<String, E> {
+        let name = [b"memo", file.as_os_str().as_bytes(), purpose.as_bytes()].join(&0);
+        let path = self.path(Area::Sources, FileId::of(&name));
+        let started = fsutil::now_nanos();
+        let fingerprint = Fingerprint::of(file, &fs::metadata(file)?);
+        if let Ok(known) = Sealed::<FileMemo>::decode(&fs::read(&path).unwrap_or_default())
+            && known.record.fingerprint == fingerprint
+        {
+            return Ok(known.record.value);
+        }
+        let value = compute()?;
+        if fingerprint.had_settled_by(started) {
+            let memo = Sealed::unsigned(FileMemo { fingerprint, value: value.clone() });
+            // Without the memo, the next run only takes longer.
+            let _ = self.write_file(&path, &memo.encode(), Durability::Hint);
+        }
+        Ok(value)
+    }
+}
