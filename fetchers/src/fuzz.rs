@@ -15,7 +15,7 @@ fn locks() {
     let first = include_str!("../../fixtures/format-1/mlb.lock");
     let refs = format!(
         "local.index-1 = {{ 'a.b' = 'c' }}\n[[source.repository]]\nhead = 'refs/tags/v'\nabbrev = 9\n\
-         refs = [{{ name = 'refs/tags/v', commit = '{}', tagged = 1, tagged_as = 'w' }}]\n",
+         refs = [{{ name = 'refs/tags/v', commit = '{}', tagged = 1, tagged_as = 'w', inner = ['x'] }}]\n",
         "a".repeat(40)
     );
     let later =

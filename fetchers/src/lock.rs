@@ -175,14 +175,17 @@ fn quoted(text: &str) -> String {
 /// A key in quotes only where it needs them.
 fn key(name: &str) -> String {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '-';
-    if !name.is_empty() && name.chars().all(is_plain) {
-        return name.into();
-    }
+    if !name.is_empty() && name.chars().all(is_plain) { name.into() } else { escaped(name) }
+}
+
+/// In quotes, and always on one line.
+fn escaped(text: &str) -> String {
     let escape = |c: char| match c {
+        '\n' => "\\n".into(),
         '"' | '\\' | '\0'..='\x1f' | '\x7f' => format!("\\u{:04X}", u32::from(c)),
         _ => c.into(),
     };
-    format!("\"{}\"", name.chars().map(escape).collect::<String>())
+    format!("\"{}\"", text.chars().map(escape).collect::<String>())
 }
 
 fn render_refs(refs: &Refs, text: &mut String) -> std::fmt::Result {
@@ -193,10 +196,14 @@ fn render_refs(refs: &Refs, text: &mut String) -> std::fmt::Result {
     }
     abbrev.iter().try_for_each(|digits| writeln!(text, "abbrev = {digits}"))?;
     *text += "refs = [\n";
-    for Ref { name, commit, tagged, tagged_as } in refs {
+    for Ref { name, commit, tagged, tagged_as, inner } in refs {
         write!(text, "  {{ name = {}, commit = \"{commit}\"", quoted(name))?;
         tagged.iter().try_for_each(|date| write!(text, ", tagged = {date}"))?;
         tagged_as.iter().try_for_each(|name| write!(text, ", tagged_as = {}", quoted(name)))?;
+        if !inner.is_empty() {
+            let objects: Vec<_> = inner.iter().map(|object| escaped(object)).collect();
+            write!(text, ", inner = [{}]", objects.join(", "))?;
+        }
         *text += " },\n";
     }
     writeln!(text, "]")

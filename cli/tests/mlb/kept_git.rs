@@ -64,7 +64,7 @@ fn git_says_what_it_says_in_a_clone() {
     let Some(world) = upstream(HISTORY) else { return };
     let id = |name: &str| world.sh(&format!("git -C ../app rev-parse {name}")).trim().to_owned();
     let commits = ["v3.0.0~2", "v3.0.0~3", "topic~1", "main~1"].map(id);
-    let names = ["main", "topic", "odd\";name", "v2.1.0", "light", "renamed"];
+    let names = ["main", "topic", "odd\";name", "v2.1.0", "light", "renamed", "outer"];
     for reference in names.into_iter().chain(commits.iter().map(String::as_str)) {
         recipe(&world, &format!("ref = '{reference}'"), QUESTIONS);
         let real = in_clone(&world, "", &format!("git checkout -q '{reference}'\n{QUESTIONS}"));

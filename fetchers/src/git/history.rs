@@ -6,12 +6,14 @@ use std::path::Path;
 
 use fs_err as fs;
 use mlb_store::{EPOCH, Import};
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 
 use super::checkout::Files;
 use super::index;
 use super::mirror::Mirror;
 use super::refs::{HEADS, Ref, Refs, TAGS};
 use crate::error::Result;
+use crate::sha256::hex;
 use crate::tool;
 
 /// A tree keeps only a file's size and modification time. The other details differ in each store.
@@ -60,19 +62,19 @@ fn head_files(commit: &str, refs: &Refs) -> Vec<(&'static str, String)> {
     files
 }
 
-/// Writes an object for each annotated tag into `folder`, and gives their paths, one on each line.
-/// They hold only what the pin does, since upstream may have replaced the real ones.
-fn write_tags(refs: &[&Ref], folder: &Path) -> Result<String> {
-    let mut paths = String::new();
-    for (number, Ref { name, commit, tagged, tagged_as }) in refs.iter().enumerate() {
-        let Some(date) = tagged else { continue };
-        let name = tagged_as.as_deref().or(name.strip_prefix(TAGS)).unwrap_or(name);
-        let object =
-            format!("object {commit}\ntype commit\ntag {name}\ntagger mlb <> {date} +0000\n\n");
-        fs::write(folder.join(format!("tag-{number}")), object)?;
-        paths += &format!("tag-{number}\n");
-    }
-    Ok(paths)
+fn tag_id(text: &str) -> String {
+    let object = format!("tag {}\0{text}", text.len());
+    hex(digest(&SHA1_FOR_LEGACY_USE_ONLY, object.as_bytes()).as_ref())
+}
+
+/// The objects of an annotated tag, its own first. That holds only what the pin does, since upstream
+/// may have replaced the real one.
+fn tag_objects(Ref { name, commit, tagged, tagged_as, inner }: &Ref) -> Vec<String> {
+    let Some(date) = tagged else { return Vec::new() };
+    let name = tagged_as.as_deref().or(name.strip_prefix(TAGS)).unwrap_or(name);
+    let (target, kind) = inner.first().map_or((commit.clone(), "commit"), |it| (tag_id(it), "tag"));
+    let own = format!("object {target}\ntype {kind}\ntag {name}\ntagger mlb <> {date} +0000\n\n");
+    [own].into_iter().chain(inner.iter().cloned()).collect()
 }
 
 impl Mirror<'_> {
@@ -107,15 +109,16 @@ impl Mirror<'_> {
             texts.push(("shallow", boundary.iter().map(|commit| format!("{commit}\n")).collect()));
         }
         let is_in_reach = |it: &&Ref| self.depth().is_none() || kept.contains(&it.commit);
-        let in_reach: Vec<_> = refs.refs.iter().filter(is_in_reach).collect();
-        let mut hash = git();
-        hash.args(["hash-object", "-t", "tag", "-w", "--no-filters", "--stdin-paths"]);
-        hash.stdin(tool::input(write_tags(&in_reach, scratch.path())?.as_bytes())?);
-        let tag_ids = self.ask(&mut hash)?.text();
-        let (mut tag_ids, mut packed, local) =
-            (tag_ids.lines(), String::new(), local_branches(refs));
-        for Ref { name, commit, tagged, .. } in in_reach {
-            let id = tagged.and_then(|_| tag_ids.next()).unwrap_or(commit);
+        let (mut packed, mut tag_files, local) =
+            (String::new(), String::new(), local_branches(refs));
+        for pinned in refs.refs.iter().filter(is_in_reach) {
+            let (name, objects) = (&pinned.name, tag_objects(pinned));
+            for object in &objects {
+                let file = tag_id(object);
+                fs::write(scratch.path().join(&file), object)?;
+                tag_files += &format!("{file}\n");
+            }
+            let id = objects.first().map_or(pinned.commit.clone(), |own| tag_id(own));
             revisions += &format!("{id}\n");
             let branch = name.strip_prefix(HEADS);
             packed.extend(branch.map(|branch| format!("{id} {REMOTES}{branch}\n")));
@@ -124,6 +127,9 @@ impl Mirror<'_> {
             }
         }
         texts.push(("packed-refs", packed));
+        let mut hash = git();
+        hash.args(["hash-object", "-t", "tag", "-w", "--no-filters", "--stdin-paths"]);
+        self.ask(hash.stdin(tool::input(tag_files.as_bytes())?))?;
         // The store compresses and deduplicates it, and versions of zlib would differ.
         let options = [
             "--revs",

@@ -48,10 +48,8 @@ pub fn is_ref_name(text: &str) -> bool {
 /// The refs that stand for a pin of release 1, which has only the nearest tag.
 pub(crate) fn refs_of_tag(tag: Option<&Tag>) -> Refs {
     let annotated = |Tag { name, commit }: &Tag| Ref {
-        name: format!("{}{name}", refs::TAGS),
-        commit: commit.clone(),
         tagged: Some(0),
-        tagged_as: None,
+        ..Ref::plain(format!("{}{name}", refs::TAGS), commit)
     };
     Refs { refs: tag.into_iter().map(annotated).collect(), ..Refs::default() }
 }

@@ -38,12 +38,21 @@ pub(crate) struct Ref {
     pub(crate) tagged: Option<u64>,
     /// For an annotated tag that was renamed: the name that it was made with.
     pub(crate) tagged_as: Option<String>,
+    /// For a tag of a tag: the text of each tag object between it and the commit, outermost first.
+    /// `git describe` prints the id of the first, so they are kept whole.
+    #[serde(default)]
+    pub(crate) inner: Vec<String>,
 }
 
 pub(super) const TAGS: &str = "refs/tags/";
 pub(super) const HEADS: &str = "refs/heads/";
 
 impl Ref {
+    /// A branch, or a lightweight tag.
+    pub(super) fn plain(name: String, commit: &str) -> Self {
+        Self { name, commit: commit.into(), tagged: None, tagged_as: None, inner: Vec::new() }
+    }
+
     fn is_valid(&self) -> bool {
         is_full_name(&self.name)
             && is_commit_id(&self.commit)
@@ -99,7 +108,7 @@ impl Mirror<'_> {
         // A branch may have moved on since its commit was pinned.
         if let Some(name) = head.clone().filter(|head| head.starts_with(HEADS)) {
             refs.retain(|it| it.name != name);
-            refs.push(Ref { name, commit: commit.into(), tagged: None, tagged_as: None });
+            refs.push(Ref::plain(name, commit));
         }
         refs.sort_by(|a, b| a.name.cmp(&b.name));
         let is_kept = |name: &String| refs.iter().any(|it| it.name == *name);
@@ -109,26 +118,40 @@ impl Mirror<'_> {
 
     /// The mirror's tags and branches that lead to a commit.
     fn own_refs(&self) -> Result<Vec<Ref>> {
-        let format = "--format=%(refname)%09%(objecttype)%09%(taggerdate:unix)%09%(tag)";
+        let format =
+            "--format=%(refname)%09%(objecttype)%09%(taggerdate:unix)%09%(tag)%09%(object)";
         let listing = self.ask(self.git().args(["for-each-ref", format, TAGS, HEADS]))?.text();
         let rows: Vec<Vec<_>> =
-            listing.lines().map(|line| line.split('\t').chain([""; 3]).collect()).collect();
+            listing.lines().map(|line| line.split('\t').chain([""; 4]).collect()).collect();
         let names: String = rows.iter().map(|row| format!("{}^{{commit}}\n", row[0])).collect();
         let mut git = self.git();
         git.args(["cat-file", "--batch-check=%(objectname)"]).stdin(tool::input(names.as_bytes())?);
         let commits = self.ask(&mut git)?.text();
-        let refs = rows.iter().zip(commits.lines()).map(|(row, commit)| {
-            let (name, is_annotated) = (row[0], row[1] == "tag" && row[0].starts_with(TAGS));
-            let is_renamed = name.strip_prefix(TAGS) != Some(row[3]) && is_ref_name(row[3]);
-            let date = row[2].parse::<i64>().map_or(0, i64::unsigned_abs);
-            Ref {
-                name: name.into(),
-                commit: commit.into(),
-                tagged: is_annotated.then_some(date),
-                tagged_as: (is_annotated && is_renamed).then(|| row[3].into()),
+        let mut refs = Vec::new();
+        for (row, commit) in rows.iter().zip(commits.lines()) {
+            let mut found = Ref::plain(row[0].into(), commit);
+            if let (Some(name), "tag", true) =
+                (row[0].strip_prefix(TAGS), row[1], is_commit_id(commit))
+            {
+                found.tagged = Some(row[2].parse::<i64>().map_or(0, i64::unsigned_abs));
+                found.tagged_as = (name != row[3] && is_ref_name(row[3])).then(|| row[3].into());
+                found.inner = self.tags_between(row[4], commit)?;
             }
-        });
-        Ok(refs.filter(Ref::is_valid).collect())
+            refs.extend(Some(found).filter(Ref::is_valid));
+        }
+        Ok(refs)
+    }
+
+    /// The text of the tag objects that lead from `object` to `commit`; none if one is not UTF-8.
+    fn tags_between(&self, object: &str, commit: &str) -> Result<Vec<String>> {
+        let (mut object, mut texts) = (object.to_owned(), Vec::new());
+        while object != commit {
+            let bytes = self.ask(self.git().args(["cat-file", "tag", &object]))?.stdout;
+            let Ok(text) = String::from_utf8(bytes) else { return Ok(Vec::new()) };
+            object = text.split_whitespace().nth(1).unwrap_or(commit).into();
+            texts.push(text);
+        }
+        Ok(texts)
     }
 
     /// The refs after a commit that `git describe --contains` could name. Branches move and vanish,
