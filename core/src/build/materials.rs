@@ -29,7 +29,7 @@ pub(crate) struct Materials<T = Checkout> {
     pub(crate) runtime: BTreeMap<String, PlacedTree>,
     /// Of all that its key needs, by their labels.
     pub(crate) outputs: BTreeMap<String, Output>,
-    pub(crate) base_config: Option<ImageConfig>,
+    pub(crate) base_output: Option<PlacedTree>,
     /// Of the image that it runs in.
     pub(crate) config: ImageConfig,
     /// For each cache mount of a `RUN`, the key of the last `RUN` above it that writes there.
@@ -44,7 +44,7 @@ impl Materials<TreeId> {
 
     /// There must be one for each of its `trees`.
     pub(crate) fn with(self, checkouts: &HashMap<TreeId, Checkout>) -> Materials {
-        let Self { base, root, inputs, runtime, outputs, base_config, config, cache_writers } =
+        let Self { base, root, inputs, runtime, outputs, base_output, config, cache_writers } =
             self;
         let of = |tree| checkouts[&tree].clone();
         let input = |Input { id, place, is_image, is_known_to_base, checkout }| Input {
@@ -61,7 +61,7 @@ impl Materials<TreeId> {
             inputs,
             runtime,
             outputs,
-            base_config,
+            base_output,
             config,
             cache_writers,
         }
@@ -98,7 +98,7 @@ impl<T> Materials<T> {
                 .keyed_by()
                 .map(|id| (nodes[id].label.step.clone(), output_of(id).clone()))
                 .collect(),
-            base_config: view.base.and_then(config_of),
+            base_output: view.base.map(|base| output_of(base).own.clone()),
             config: view.image().and_then(config_of).unwrap_or_default(),
             cache_writers: BTreeMap::new(),
         })

@@ -137,10 +137,7 @@ impl Context<'_> {
         if let (Some(action), Some(false)) =
             (&resolved.action, step.part.as_ref().map(|part| part.is_last))
         {
-            let base = step
-                .view
-                .base
-                .map(|base| &materials.outputs[&self.plan.nodes[base].label.step].own);
+            let base = materials.base_output.as_ref();
             image_config = Some(derive::history(&resolved.derivation, action, base));
         }
         let output = Output {
@@ -177,7 +174,7 @@ fn output_config(
     resolved: &Resolved,
     materials: &Materials,
 ) -> Result<Option<ImageConfig>, Failure> {
-    let inherited = materials.base_config.clone();
+    let inherited = materials.base_output.as_ref().and_then(ImageConfig::of);
     match (&resolved.action, &step.spec.config) {
         (Some(Action::Configure(config)), _)
             if step.part.as_ref().is_some_and(|part| part.is_last) =>
