@@ -3,7 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use mlb_core::{Config, Host, RecipeFile, RemoteEntry, Sharing, SlurmSettings};
+use mlb_core::{Config, Host, JobSettings, RecipeFile, RemoteEntry, Sharing, SlurmSettings};
 use mlb_store::cloud::Variables;
 use mlb_store::{Permission, PublicKey, Remote, SecretKey, Store, Trust};
 
@@ -54,6 +54,15 @@ fn split_addresses(list: &str) -> Vec<String> {
         }
     }
     addresses
+}
+
+fn open_store(root: &Path, trust: Trust) -> Result<Store, Problem> {
+    Store::open(root, trust).map_err(|error| match error {
+        mlb_store::Error::Io(error) => Problem::failed(format!(
+            "cannot open the store: {error}; name another with --store or MLB_STORE"
+        )),
+        other => other.into(),
+    })
 }
 
 impl<'a> Settings<'a> {
@@ -156,35 +165,31 @@ impl<'a> Settings<'a> {
                 "there is no home folder for the store; name a folder with --store or MLB_STORE",
             )
         })?;
-        self.store_at(&root, of_recipe)
+        open_store(&root, self.trust(of_recipe)?)
     }
 
-    pub(crate) fn store_at(&self, root: &Path, of_recipe: &Sharing) -> Result<Store, Problem> {
-        Store::open(root, self.trust(of_recipe)?).map_err(|error| match error {
-            mlb_store::Error::Io(error) => Problem::failed(format!(
-                "cannot open the store: {error}; name another with --store or MLB_STORE"
-            )),
-            other => other.into(),
-        })
+    /// A job gets its signing key in its order, and not from a variable.
+    pub(crate) fn store_of_job(&self, root: &Path, key: Option<&str>) -> Result<Store, Problem> {
+        let signing_key = key.and_then(SecretKey::parse);
+        open_store(root, Trust { signing_key, ..self.trust(&Sharing::default())? })
     }
 
     pub(crate) fn slurm(&self, of_recipe: &SlurmSettings) -> SlurmSettings {
         of_recipe.clone().with(&self.config.slurm)
     }
 
-    /// The variables that give a job these settings, on a node that has none of the files.
-    pub(crate) fn for_jobs(&self, of_recipe: &Sharing) -> Result<Vec<(String, String)>, Problem> {
+    pub(crate) fn for_jobs(&self, of_recipe: &Sharing) -> Result<JobSettings, Problem> {
         let Trust { trusted_keys, requires_sandbox, .. } = self.trust(of_recipe)?;
         let trusted: Vec<_> = trusted_keys.iter().map(ToString::to_string).collect();
-        let key =
+        let signing_key =
             self.key_file().map(fs_err::read_to_string).transpose()?.or(env::var(SIGNING_KEY).ok());
         let variables = [
-            (SIGNING_KEY, key.unwrap_or_default()),
             ("MLB_TRUSTED_KEYS", trusted.join(",")),
             ("MLB_REQUIRE_SANDBOX", requires_sandbox.to_string()),
             ("MLB_MAX_SIZE", self.max_size()?.map(|size| size.to_string()).unwrap_or_default()),
         ];
-        Ok(variables.map(|(name, value)| (name.into(), value)).into())
+        let variables = variables.map(|(name, value)| (name.into(), value)).into();
+        Ok(JobSettings { variables, signing_key })
     }
 
     /// Only those that flags name: a command that deletes takes no remote for granted.

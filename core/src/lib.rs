@@ -22,7 +22,7 @@ pub use build::Failure;
 pub use caches::Service;
 pub use doctor::{Check, Health, check_sandbox};
 pub use executor::order::{TICKET, Ticket};
-pub use executor::slurm::Slurm;
+pub use executor::slurm::{JobSettings, Slurm};
 pub use explain::{Change, Explanation, Files, printable};
 pub use export::Export;
 pub use host::Host;

@@ -1,9 +1,10 @@
 //! `mlb job`, which a cluster runs on a node.
 
+use std::cell::OnceCell;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use mlb_core::{ClusterJob, Sharing, TICKET, Ticket};
+use mlb_core::{ClusterJob, TICKET, Ticket};
 use mlb_store::{Permission, Remote};
 
 use crate::args::{Args, Job};
@@ -35,7 +36,6 @@ pub(super) fn job(args: &Args, call: &Job) -> Result<(), Problem> {
     let user = rustix::process::geteuid().as_raw().to_string();
     let root = PathBuf::from(ticket.store.replace("%u", &user).replace("%N", &call.node));
     claim(&root)?;
-    let store = settings.store_at(&root, &Sharing::default())?;
     let open = |(address, is_writable): &(String, bool)| {
         let permission = if *is_writable { Permission::Push } else { Permission::Nothing };
         Remote::new(address, Path::new("/"), permission, &settings.variables)
@@ -43,18 +43,22 @@ pub(super) fn job(args: &Args, call: &Job) -> Result<(), Problem> {
     let remotes: Vec<_> = ticket.remotes.iter().map(open).collect::<Result<_, _>>()?;
     let mut host = settings.host();
     host.secret_files.extend(ticket.secret_files.iter().filter(|file| file.exists()).cloned());
+    let store = OnceCell::new();
     let job = ClusterJob {
         ticket: &ticket,
         node: &call.node,
         cpus: Some(call.cpus).filter(|cpus| *cpus > 0),
         memory: Some(call.mebibytes << 20).filter(|bytes| *bytes > 0),
-        store: &store,
+        open_store: &|key| {
+            let opened = settings.store_of_job(&root, key).map_err(|problem| problem.message)?;
+            Ok(store.get_or_init(|| opened))
+        },
         remotes: &remotes,
-        host: &host,
+        host,
         cancel: &interruption.cancel,
     };
     let has_succeeded = job.run().map_err(|failure| Problem::failed(failure.message))?;
-    if let Some(limit) = settings.max_size()? {
+    if let (Some(limit), Some(store)) = (settings.max_size()?, store.get()) {
         store.trim(limit)?;
     }
     // The driver has been told why.

@@ -277,3 +277,155 @@ fn images_and_effects_run_on_nodes_and_mistakes_are_named() {
         world.mlb(&call).exits(2).says(said);
     }
 }
+
+/// Keeps each job's environment in `../env.log`, as Slurm does in its state folder.
+fn log_environments(world: &World) {
+    let log = world.path("../env.log");
+    let script = format!("env >> {}; exec /usr/bin/sbatch \"$@\"", log.display());
+    world.write_script("../driver/bin/sbatch", &script);
+}
+
+#[test]
+fn a_job_gets_only_the_variables_that_it_needs_and_slurm_sees_none_of_a_steps() {
+    let mut world = World::new(
+        "[probe]\nnamed = 'echo ${NAMED:-unset}'\nindirect = 'version-of-site'\n\
+         [step.a]\nnetwork = true\npass_env = ['PASSED', 'SLURM_JOB_ID', 'GATE']\nsecrets = ['TOKEN']\n\
+         tools = ['mycc']\nenv = { P = '${{ probe.named }} ${{ probe.indirect }}' }\n\
+         run = 'eval \"$GATE\"; echo $P $PASSED ${#TOKEN} $PIP_INDEX_URL $(mycc) > $out/f; echo $SLURM_JOB_ID > $out/id'\n",
+    );
+    let Some(_cluster) = Cluster::start(&mut world) else { return };
+    log_environments(&world);
+    world.write_script("../module/bin/mycc", "echo compiled");
+    world.write_script("../module/bin/version-of-site", "echo ${SITE_VERSION:-unset}");
+    let path = format!("{}:{}", world.env["PATH"], world.path("../module/bin").display());
+    let (gate, public) = (Gate::new(&mut world), world.mlb("key generate key").stdout);
+    world.set("PATH", path).set("MLB_SIGNING_KEY", "key").set("MLB_TRUSTED_KEYS", public.trim());
+    for name in ["NAMED", "SITE_VERSION", "PASSED", "TOKEN", "PIP_INDEX_URL", "UNRELATED"] {
+        world.set(name, format!("own-{name}"));
+    }
+    // No remote is a bucket. And this driver is itself a job.
+    world.set("AWS_SECRET_ACCESS_KEY", "own-aws").set("SLURM_JOB_ID", "999");
+
+    let (mlb, step) = (world.start(&format!("realise --json {ON_SLURM}")), gate.next());
+    assert!(world.holds_text("../slurm/state", "MLB_JOB="));
+    for private in ["own-", world.read("key").trim()] {
+        assert!(!world.holds_text("../slurm/state", private), "Slurm has {private}");
+        assert!(!world.read("../env.log").contains(private));
+    }
+    step.answer("");
+    let run = Run::of(mlb).exits(0);
+    assert_eq!(
+        run.file("a", "f"),
+        "own-NAMED own-SITE_VERSION own-PASSED 9 own-PIP_INDEX_URL compiled"
+    );
+    assert_eq!(run.file("a", "id"), run.step("a")["job"]["id"].as_str().unwrap());
+    // The job has signed it.
+    world.use_store("laptop").realise("--no-build --remote ../remote").has("a=remote");
+}
+
+#[test]
+fn an_instructions_job_gets_only_the_secrets_that_it_mounts() {
+    let mut world = World::new("");
+    let Some(_cluster) = Cluster::start(&mut world) else { return };
+    if !busybox(&world) {
+        return;
+    }
+    world.write(
+        "Dockerfile",
+        "FROM oci:../base:1\nCOPY f /f\nRUN true\n\
+         RUN --mount=type=secret,id=small wc -c < /run/secrets/small > /size\n\
+         RUN --mount=type=secret,id=large wc -c < /run/secrets/large >> /size\n",
+    );
+    world.write("f", "here");
+    world.write("../home/small", "a-small-secret");
+    world.write("../home/large", "a-large-secret".repeat(10_000));
+    // Orders are encrypted, but their sizes show which of them hold the large secret.
+    let script =
+        "find ../remote -name '*.order' -printf '%s\\n' >> ../sizes; exec /usr/bin/sbatch \"$@\"";
+    world.write_script("../driver/bin/sbatch", script);
+    let secrets = "--secret id=small,src=../home/small --secret id=large,src=../home/large";
+    let run = world.realise(&format!("-f Dockerfile {secrets} {ON_SLURM}"));
+    assert_eq!(run.file("image", "size"), "14\n140000");
+    let sizes = world.read("../sizes");
+    let has_it: Vec<_> = sizes.lines().map(|size| size.parse::<u64>().unwrap() > 140_000).collect();
+    assert_eq!(has_it[..5], [false, false, false, false, true], "{sizes}");
+    assert!(!has_it[5..].contains(&true), "{sizes}");
+}
+
+#[test]
+fn sources_and_uncached_outputs_travel_encrypted_and_are_removed() {
+    let mut world = World::new(
+        "[source.code]\npath = 'src'\n\
+         [step.effect]\nextends = 'code'\ncache = false\nrun = 'head -c 9M /dev/urandom > $out/made'\n\
+         [step.a]\ninputs = ['code', 'effect']\ncache = false\nnetwork = true\npass_env = ['GATE']\n\
+         run = 'eval \"$GATE\"; $answer; cd /mlb; cmp code/large effect/large; cp effect/made code/f $out'\n",
+    );
+    let Some(_cluster) = Cluster::start(&mut world) else { return };
+    let gate = Gate::new(&mut world);
+    let call = format!("realise --json effect a {ON_SLURM}");
+    world.write("src/f", "private");
+    world.sh("(echo readable-marker; head -c 9M /dev/urandom) > src/large");
+    let stored = |world: &World| {
+        let sizes = world.sh("find ../remote/v1 -type f -printf '%s\\n'");
+        sizes.lines().map(|size| size.parse::<u64>().unwrap()).sum::<u64>() >> 20
+    };
+    let is_clean = |world: &World| {
+        let trees = "find ../remote -type f -path '*-trees/*' -o -name packs -o -name manifests";
+        world.sh(trees).is_empty()
+    };
+
+    let (mlb, step) = (world.start(&call), gate.next());
+    // The source was sent once for two jobs, and the output without its base.
+    assert_eq!(stored(&world), 18);
+    assert!(!world.holds_text("../remote", "readable-marker"));
+    step.answer("true");
+    let run = Run::of(mlb).exits(0);
+    assert_eq!(run.file("a", "f"), "private");
+    let made = |step| std::fs::read(run.path(step).join("made")).unwrap();
+    assert!(made("a").len() == 9 << 20 && made("a") == made("effect"));
+    assert!(is_clean(&world));
+
+    let (mlb, step) = (world.start(&call), gate.next());
+    step.answer("false");
+    Run::of(mlb).exits(1);
+    assert!(is_clean(&world));
+
+    let (mlb, step) = (world.start(&call), gate.next());
+    signal(&mlb, rustix::process::Signal::INT);
+    Run::of(mlb).exits(130);
+    step.await_death();
+    assert!(is_clean(&world));
+
+    // A node that has the source does not read it, and one that lacks it notices a change.
+    world.write(
+        "mlb.toml",
+        "[source.code]\npath = 'src'\n[step.b]\ninputs = ['code']\ncache = false\nrun = 'true'\n\
+         [slurm]\nconstraint = 'first'\n",
+    );
+    world.realise(ON_SLURM);
+    let alter = "find ../remote -type f -path '*-trees/*' -exec truncate -s -1 {} +";
+    world.write_script("../driver/bin/sbatch", &format!("{alter}; exec /usr/bin/sbatch \"$@\""));
+    world.realise(ON_SLURM).has("b=built");
+    world.write("src/f", "edited");
+    world.mlb(&format!("realise {ON_SLURM}")).exits(1).says("was altered");
+}
+
+#[test]
+fn a_job_that_cannot_write_its_result_fails() {
+    let mut world = World::new(
+        "[step.a]\nnetwork = true\npass_env = ['GATE']\nrun = 'eval \"$GATE\"; echo > $out/f'\n",
+    );
+    let Some(_cluster) = Cluster::start(&mut world) else { return };
+    let (gate, call) = (Gate::new(&mut world), format!("realise --json {ON_SLURM}"));
+    let (mlb, step) = (world.start(&call), gate.next());
+    // Nothing can be made under a dangling link, while all reads find nothing.
+    world.sh("ln -s absent ../remote/v1/results");
+    step.answer("");
+    Run::of(mlb).exits(1).has("a=failed").says("its result was not pushed");
+
+    world.sh("rm ../remote/v1/results");
+    let mlb = world.start(&call);
+    gate.next().answer("");
+    Run::of(mlb).exits(0).has("a=built");
+    world.use_store("laptop").realise("--no-build --remote ../remote").has("a=remote");
+}

@@ -38,7 +38,7 @@ pub(crate) struct Dockerfile {
 }
 
 /// What every stage can draw on.
-#[derive(serde::Serialize, serde::Deserialize)]
+#[derive(Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Arguments {
     given: BTreeMap<String, String>,
     global: BTreeMap<String, String>,

@@ -3,6 +3,7 @@
 
 use std::collections::HashSet;
 use std::fmt::Display;
+use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use mlb_store::{FileId, Remote, Traffic};
@@ -51,12 +52,11 @@ impl Mailbox {
     fn with_remote<T>(
         &self,
         work: impl FnOnce(&Remote) -> mlb_store::Result<T>,
-    ) -> Result<T, Failure> {
+    ) -> mlb_store::Result<T> {
         let remote = self.handle().0.clone();
-        work(&remote).map_err(|error| {
+        work(&remote).inspect_err(|_| {
             let traffic = self.traffic();
             *self.handle() = (remote.renewed().into(), traffic);
-            error.into()
         })
     }
 
@@ -64,20 +64,32 @@ impl Mailbox {
         format!("{:.16}/{job}.{ending}", self.run)
     }
 
+    /// Parts of trees have a folder of their own, so that the frequent look for news does not list them.
+    fn parts_folder(&self) -> String {
+        format!("{:.16}-trees", self.run)
+    }
+
+    pub(super) fn part_name(&self, tree: FileId, number: u64) -> String {
+        format!("{}/{tree}.{number}", self.parts_folder())
+    }
+
     pub(crate) fn send(&self, name: &str, letter: &impl Serialize) -> Result<(), Failure> {
-        let mut bytes = serde_json::to_vec(letter).map_err(std::io::Error::from)?;
+        Ok(self.send_bytes(name, serde_json::to_vec(letter).map_err(io::Error::from)?)?)
+    }
+
+    pub(super) fn send_bytes(&self, name: &str, mut bytes: Vec<u8>) -> mlb_store::Result<()> {
         let nonce = *mlb_store::random()?.first_chunk::<NONCE_LEN>().expect("32 bytes are more");
         (self.key.seal_in_place_append_tag(
             Nonce::assume_unique_for_key(nonce),
             Aad::from(name),
             &mut bytes,
         ))
-        .map_err(|_| Failure::new("a letter is too large to encrypt"))?;
+        .map_err(|_| io::Error::other("a letter is too large to encrypt"))?;
         bytes.extend(nonce);
         self.with_remote(|remote| remote.post(name, bytes))
     }
 
-    pub(crate) fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Failure> {
+    pub(super) fn read_bytes(&self, name: &str) -> mlb_store::Result<Option<Vec<u8>>> {
         let Some(mut bytes) = self.with_remote(|remote| remote.letter(name))? else {
             return Ok(None);
         };
@@ -86,15 +98,23 @@ impl Mailbox {
                 .open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(name), sealed)
                 .ok()
         });
-        let text = text
-            .ok_or_else(|| Failure::new(format!("the letter {name} on the remote was altered")))?;
+        let altered = || {
+            io::Error::other(format!("the letter {name} on the remote was altered; run it again"))
+        };
+        let len = text.ok_or_else(altered)?.len();
+        bytes.truncate(len);
+        Ok(Some(bytes))
+    }
+
+    pub(crate) fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Failure> {
+        let Some(text) = self.read_bytes(name)? else { return Ok(None) };
         // The decoder's own words could quote a secret.
         let other = |_| {
             Failure::new(
                 "the driver and the node have different builds of mlb; install one on both",
             )
         };
-        serde_json::from_slice(text).map_err(other)
+        serde_json::from_slice(&text).map_err(other)
     }
 
     /// Those of all the run's jobs.
@@ -106,5 +126,13 @@ impl Mailbox {
     /// Most jobs may not delete, and then the garbage collector does.
     pub(crate) fn discard(&self, names: &[String]) {
         let _ = self.with_remote(|remote| remote.discard_letters(names));
+    }
+
+    /// Those of one tree, or else of the whole run.
+    pub(super) fn discard_parts(&self, tree: Option<FileId>) {
+        let folder = self.parts_folder();
+        let mut names = self.with_remote(|remote| remote.letters_in(&folder)).unwrap_or_default();
+        names.retain(|name| tree.is_none_or(|tree| name.contains(&tree.to_string())));
+        self.discard(&names);
     }
 }

@@ -3,12 +3,15 @@
 //! A cluster shares only a remote with the driver. [`order`] and [`mail`] say what passes through
 //! it, whatever the cluster; an executor adds how a job is submitted, watched and cancelled.
 
+mod environment;
 pub(crate) mod facts;
 pub(crate) mod mail;
 pub(crate) mod order;
+pub(crate) mod private_trees;
 pub(crate) mod slurm;
 
 use self::facts::{Facts, Questions};
+use self::private_trees::PrivateTrees;
 use crate::realise::{Attempt, Context, Task};
 use crate::{Failure, Host};
 
@@ -32,6 +35,10 @@ pub(crate) trait Executor: Send + Sync {
     fn is_local_probe(&self, name: &str) -> bool;
     /// A step has failed. Those that have not begun end as cancelled.
     fn wind_down(&self);
+    /// `None` where no tree leaves this machine.
+    fn private_trees(&self) -> Option<PrivateTrees<'_>> {
+        None
+    }
 }
 
 pub(crate) struct Local;

@@ -1,11 +1,13 @@
 //! What a driver asks of a job, and what the job answers. Both run the same version of mlb.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use mlb_store::{BuildResult, CacheUse, Derivation, FileId, Provenance, StepLabel, TreeId};
 use serde::{Deserialize, Serialize};
 
 use super::facts::{Facts, Questions};
+use super::private_trees::EncryptedTree;
 use crate::build::Materials;
 use crate::caches::AllSettings;
 use crate::dockerfile::action::Action;
@@ -46,6 +48,16 @@ impl Ticket {
     }
 }
 
+/// An order, with what the job must have for it and the cluster must not see.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct JobSpec {
+    pub(crate) order: Order,
+    /// Those of the driver's that its step and probes read.
+    pub(crate) variables: BTreeMap<String, String>,
+    /// Only a job that builds gets it.
+    pub(crate) signing_key: Option<String>,
+}
+
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Order {
     Survey(Questions),
@@ -60,6 +72,8 @@ pub(crate) struct BuildOrder {
     pub(crate) derivation: Derivation,
     pub(crate) action: Option<Action>,
     pub(crate) materials: Materials<TreeId>,
+    /// Those of the materials that are not published.
+    pub(crate) encrypted: Vec<EncryptedTree>,
     pub(crate) provenance: Provenance,
     /// In the order of the step's `PATH`.
     pub(crate) tools: Vec<String>,
@@ -105,6 +119,10 @@ pub(crate) struct Delivery {
     pub(crate) result: BuildResult,
     /// The node built it. Otherwise another machine had been first.
     pub(crate) is_own: bool,
+    /// The output of an uncached step.
+    pub(crate) encrypted: Option<EncryptedTree>,
+    /// Of pushes that the run can do without, such as those to further remotes.
+    pub(crate) push_errors: Vec<String>,
     pub(crate) caches: Vec<(String, CacheUse)>,
     pub(crate) requests: u64,
 }

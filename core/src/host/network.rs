@@ -224,6 +224,12 @@ fn only_keys(config: &str, keys: &[&str]) -> String {
         .collect()
 }
 
+/// Whether the settings of a step with `network` depend on this variable of the caller's.
+pub(crate) fn is_setting(name: &str) -> bool {
+    let naming_files = ["PIP_CONFIG_FILE", "CONDARC"];
+    is_proxy_variable(name) || [VARIABLES, BUNDLES, &naming_files].concat().contains(&name)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -164,6 +164,11 @@ impl Context<'_> {
         tree: TreeId,
         base: Option<TreeId>,
     ) -> Result<Option<Checkout>, Failure> {
+        if let Some(private) = self.plan.executor.private_trees()
+            && let Some(checkout) = self.pull_encrypted(id, tree, &private)?
+        {
+            return Ok(Some(checkout));
+        }
         let meter = self.options.meters.add(Direction::Down, &self.plan.nodes[id].title());
         for remote in self.remotes {
             let similar = [self.earlier_trees(id).as_slice(), base.as_slice()].concat();
@@ -214,7 +219,7 @@ impl Context<'_> {
         earlier.any(|earlier| matches!(earlier.result(self.store, key), Ok(Some(_))))
     }
 
-    fn push_result(
+    pub(super) fn push_result(
         &self,
         id: NodeId,
         remote: &Remote,

@@ -11,6 +11,7 @@ pub(crate) mod index;
 pub(crate) mod inspect;
 mod linking;
 pub(crate) mod lock;
+mod parts;
 mod pyc;
 mod recall;
 pub(crate) mod remains;

@@ -78,7 +78,8 @@ fn run(
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-/// Gives the job's id. The job gets all of `env`.
+/// Gives the job's id. The job gets all of `env`: a list after `--export` would make Slurm start a
+/// login shell on the node.
 pub(super) fn submit(env: &Variables, mlb: &str, options: &[String]) -> Result<String, Refusal> {
     let usual = ["--nodes=1", "--ntasks=1", "--chdir=/", "--output=/dev/null"].map(String::from);
     // The driver retries, so that it knows of each attempt.

@@ -11,7 +11,7 @@ use super::watch::Standing;
 use super::{Slurm, random_id};
 use crate::Failure;
 use crate::executor::mail::ORDER;
-use crate::executor::order::{News, Order, Progress, TICKET, Ticket, Verdict};
+use crate::executor::order::{JobSpec, News, Progress, TICKET, Ticket, Verdict};
 
 const POLL: Duration = Duration::from_secs(10);
 /// For a job that is about to end, where only Slurm knows whether that is the step's fault.
@@ -61,13 +61,13 @@ impl<'a> Job<'a> {
     pub(super) fn run(
         slurm: &'a Slurm,
         options: &[String],
-        order: &Order,
+        spec: &JobSpec,
         tell: &'a mut dyn FnMut(Progress),
     ) -> Result<Verdict, Failure> {
         let name = random_id()?;
         let litter = vec![slurm.mailbox.name(name, ORDER)];
         let mut job = Self { slurm, tell, name, letters_read: 0, litter, said: None };
-        let verdict = match job.submit(options, order)? {
+        let verdict = match job.submit(options, spec)? {
             Ok(id) => {
                 let verdict = job.follow(&id);
                 if verdict.is_err() {
@@ -86,11 +86,11 @@ impl<'a> Job<'a> {
     fn submit(
         &mut self,
         options: &[String],
-        order: &Order,
+        spec: &JobSpec,
     ) -> Result<Result<String, Verdict>, Failure> {
         let slurm = self.slurm;
         let ticket = serde_json::to_string(&Ticket { job: self.name, ..slurm.ticket.clone() });
-        let mut env = slurm.env.clone();
+        let mut env = slurm.sbatch_env.clone();
         env.0.insert(TICKET.into(), ticket.map_err(std::io::Error::from)?);
         let later = |why: String| {
             slurm
@@ -98,7 +98,7 @@ impl<'a> Job<'a> {
                 .sleep(self.poll())
                 .map(|()| Err(Verdict::Lost(format!("a job was not submitted: {why}"))))
         };
-        if let Err(failure) = slurm.mailbox.send(&self.litter[0], order) {
+        if let Err(failure) = slurm.mailbox.send(&self.litter[0], spec) {
             return Ok(later(failure.message)?);
         }
         let _turn = slurm.submitting.lock().unwrap_or_else(PoisonError::into_inner);

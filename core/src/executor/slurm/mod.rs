@@ -13,9 +13,11 @@ use mlb_store::{Cancel, FileId, Remote, Traffic};
 
 use self::job::Job;
 use self::watch::Watch;
+use super::environment::JobEnvironment;
 use super::facts::{Facts, Questions};
 use super::mail::Mailbox;
-use super::order::{self, Order, Progress, Ticket, Verdict};
+use super::order::{self, JobSpec, Order, Progress, Ticket, Verdict};
+use super::private_trees::{PrivateTrees, SentTrees};
 use super::{Executor, Pool};
 use crate::realise::{Attempt, Context, Task};
 use crate::recipe::step::StepSpec;
@@ -28,7 +30,13 @@ const FOR_TRANSFERS: Duration = Duration::from_secs(15 * 60);
 pub struct Slurm {
     settings: SlurmSettings,
     mlb: String,
+    /// For squeue and scancel, which store none of it.
     env: Variables,
+    /// sbatch passes all of it on to the job.
+    sbatch_env: Variables,
+    environment: JobEnvironment,
+    signing_key: Option<String>,
+    sent_trees: SentTrees,
     ticket: Ticket,
     mailbox: Mailbox,
     watch: Watch,
@@ -57,13 +65,25 @@ fn resources(spec: &StepSpec) -> Vec<String> {
     options.into_iter().flatten().collect()
 }
 
+/// mlb's own settings, for nodes that have none of the driver's files.
+pub struct JobSettings {
+    /// None of them is a secret.
+    pub variables: Vec<(String, String)>,
+    pub signing_key: Option<String>,
+}
+
+fn is_sbatch_setting(name: &str) -> bool {
+    let starts_with = |prefixes: [&str; 2]| prefixes.iter().any(|prefix| name.starts_with(prefix));
+    // A driver may itself be a job, whose size must not pass for that of its own.
+    starts_with(["SLURM_", "SBATCH_"]) && !starts_with(["SLURM_MEM_", "SLURM_CPUS_"])
+}
+
 impl Slurm {
-    /// Jobs get the variables of `host`, and the `further` ones.
     pub fn new(
         settings: SlurmSettings,
         remotes: &[Remote],
         host: &Host,
-        further: Vec<(String, String)>,
+        for_jobs: JobSettings,
         cancel: Cancel,
         on_event: fn(Event),
     ) -> Result<Self, Failure> {
@@ -83,15 +103,21 @@ impl Slurm {
             Some(path) => path.clone(),
             None => fs_err::canonicalize(&host.executable)?.to_string_lossy().into_owned(),
         };
-        let mut env = host.env.clone();
-        // A driver may itself be a job, whose size must not pass for that of its own.
-        env.0.retain(|name, _| !name.starts_with("SLURM_MEM_") && !name.starts_with("SLURM_CPUS_"));
-        env.0.extend(further);
+        let environment = JobEnvironment::new(&host.env, remotes);
+        let mut sbatch_env = environment.common.clone();
+        sbatch_env
+            .0
+            .extend(host.env.0.clone().into_iter().filter(|(name, _)| is_sbatch_setting(name)));
+        sbatch_env.0.extend(for_jobs.variables);
         Ok(Self {
             mailbox: Mailbox::new(remotes, &ticket)?,
             settings,
             mlb,
-            env,
+            env: host.env.clone(),
+            sbatch_env,
+            environment,
+            signing_key: for_jobs.signing_key,
+            sent_trees: SentTrees::default(),
             ticket,
             watch: Watch::default(),
             submitting: Mutex::default(),
@@ -107,7 +133,20 @@ impl Slurm {
     }
 }
 
+/// However the run ends. A driver that is killed leaves the trees, which its jobs still need.
+impl Drop for Slurm {
+    fn drop(&mut self) {
+        if *self.sent_trees.needs_cleanup.get_mut() {
+            self.mailbox.discard_parts(None);
+        }
+    }
+}
+
 impl Executor for Slurm {
+    fn private_trees(&self) -> Option<PrivateTrees<'_>> {
+        Some(PrivateTrees { mailbox: &self.mailbox, sent: &self.sent_trees })
+    }
+
     fn pool_of(&self, step: Option<&str>, gpus: u32) -> Option<Pool> {
         let SlurmSettings { general, gpu, steps, .. } = &self.settings;
         let own = step.and_then(|step| steps.get(step)).cloned().unwrap_or_default();
@@ -135,10 +174,12 @@ impl Executor for Slurm {
         let gpu = Vec::from_iter(pool.has_gpus.then(|| "--gres=gpu:1".to_owned()));
         // A short job fits into the gaps of a schedule.
         let short = ["--job-name=mlb-survey", "--time=5"].map(String::from);
-        let (options, order) = (
-            [&pool.general, &gpu, &pool.own, &short[..]].concat(),
-            Order::Survey(questions.clone()),
-        );
+        let options = [&pool.general, &gpu, &pool.own, &short[..]].concat();
+        let spec = JobSpec {
+            order: Order::Survey(questions.clone()),
+            variables: self.environment.for_order(questions, None),
+            signing_key: None,
+        };
         let mut tell = |progress: Progress| match progress {
             Progress::Queued { job, reason } => (self.on_event)(Event::Waiting {
                 title: "the nodes' facts",
@@ -148,7 +189,7 @@ impl Executor for Slurm {
             Progress::News { .. } => {}
         };
         match order::with_retries(
-            || Job::run(self, &options, &order, &mut tell),
+            || Job::run(self, &options, &spec, &mut tell),
             |why| (self.on_event)(Event::Warning(&why)),
         )? {
             Verdict::Surveyed(facts) => Ok(*facts),
@@ -164,6 +205,13 @@ impl Executor for Slurm {
             "--dependency=singleton".into(),
         ];
         let options = [&named[..], &pool.general, &resources(&task.step.spec), &pool.own].concat();
-        context.dispatch(task, &|order, tell| Job::run(self, &options, order, tell))
+        context.dispatch(task, &|order, tell| {
+            let spec = JobSpec {
+                variables: self.environment.for_order(&order.questions, Some(&order.step)),
+                signing_key: self.signing_key.clone(),
+                order: Order::Build(order.into()),
+            };
+            Job::run(self, &options, &spec, tell)
+        })
     }
 }

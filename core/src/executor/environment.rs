@@ -1,0 +1,150 @@
+//! Which of the driver's variables a job gets.
+//!
+//! A cluster stores a job's environment in plain text, so that has only what it takes to reach the
+//! remotes and to find tools. What one step or probe needs travels in the job's encrypted order.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+
+use mlb_store::Remote;
+use mlb_store::cloud::Variables;
+
+use super::facts::Questions;
+use crate::Host;
+use crate::host::{network, probe};
+use crate::plan::Step;
+use crate::recipe::step::SecretSource;
+
+/// Names, separated by white space. A `*` at the end stands for any ending.
+///
+/// They are the user's basics, mlb's own, and those of version managers and environment modules. No
+/// prefix stands here under which its tool also keeps a token, as `MISE_` and `CONDA_` would.
+const FOR_TOOLS: &str = "
+    PATH HOME USER LOGNAME SHELL LANG LANGUAGE LC_* TZ TMPDIR KRB5CCNAME LD_LIBRARY_PATH
+    XDG_CACHE_HOME XDG_CONFIG_HOME XDG_DATA_HOME XDG_STATE_HOME
+    MLB_CDI_DIRS MLB_SUBUIDS
+    PYENV_* RBENV_* NODENV_* GOENV_* JENV_* PYTHONHOME VIRTUAL_ENV CONDA_PREFIX
+    ASDF_DIR ASDF_DATA_DIR ASDF_CONFIG_FILE MISE_DATA_DIR MISE_CONFIG_DIR MISE_ENV
+    RUSTUP_HOME RUSTUP_TOOLCHAIN CARGO_HOME JAVA_HOME GOROOT
+    MODULEPATH MODULESHOME MODULES_* __MODULES_* LOADEDMODULES _LMFILES_ LMOD_* __LMOD_* _ModuleTable*
+    BASH_ENV BASH_FUNC_module* BASH_FUNC__module* BASH_FUNC_ml%% SPACK_ROOT SPACK_ENV";
+/// Version managers take a tool's version from `PREFIX_TOOL_VERSION`.
+const VERSION_PREFIXES: [&str; 2] = ["ASDF_", "MISE_"];
+const FOR_HTTP: &str = "SSL_CERT_FILE SSL_CERT_DIR";
+const FOR_S3: &str = "AWS_* MLB_INSTANCE_CREDENTIALS";
+const FOR_GCS: &str = "
+    GOOGLE_APPLICATION_CREDENTIALS GOOGLE_OAUTH_ACCESS_TOKEN GOOGLE_SERVICE_ACCOUNT_KEY
+    CLOUDSDK_CONFIG STORAGE_EMULATOR_HOST MLB_INSTANCE_CREDENTIALS";
+
+fn is_listed(name: &str, list: &str) -> bool {
+    list.split_whitespace().any(|entry| match entry.strip_suffix('*') {
+        Some(prefix) => name.starts_with(prefix),
+        None => name == entry,
+    })
+}
+
+fn is_for_every_job(name: &str, remotes: &[Remote]) -> bool {
+    let is_for = |remote: &Remote| {
+        let own = match remote.name().split_once("://") {
+            Some(("s3", _)) => FOR_S3,
+            Some(("gs", _)) => FOR_GCS,
+            _ => "",
+        };
+        remote.folder().is_none()
+            && (is_listed(name, own)
+                || is_listed(name, FOR_HTTP)
+                || network::is_proxy_variable(name))
+    };
+    let is_version = VERSION_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        && name.ends_with("_VERSION");
+    is_listed(name, FOR_TOOLS) || is_version || remotes.iter().any(is_for)
+}
+
+pub(crate) struct JobEnvironment {
+    /// What every job gets.
+    pub(super) common: Variables,
+    /// The driver's other variables.
+    withheld: Variables,
+    /// The names of the withheld variables that a probe reads, by its script.
+    read_by_probes: Mutex<HashMap<String, Vec<String>>>,
+}
+
+impl JobEnvironment {
+    pub(super) fn new(driver: &Variables, remotes: &[Remote]) -> Self {
+        let all = driver.0.clone().into_iter();
+        let (common, withheld) = all.partition(|(name, _)| is_for_every_job(name, remotes));
+        Self {
+            common: Variables(common),
+            withheld: Variables(withheld),
+            read_by_probes: Mutex::default(),
+        }
+    }
+
+    /// What a job needs beyond the common variables, to answer the questions and to run the step.
+    pub(super) fn for_order(
+        &self,
+        questions: &Questions,
+        step: Option<&Step>,
+    ) -> BTreeMap<String, String> {
+        let mut known = self.read_by_probes.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut names = Vec::new();
+        for script in questions.probes.values() {
+            let find = || self.read_by(script, &questions.project);
+            names.extend(known.entry(script.clone()).or_insert_with(find).clone());
+        }
+        if let Some(Step { spec, .. }) = step.filter(|step| step.runs_a_command()) {
+            let secrets = spec.secrets.iter().filter_map(|secret| match &secret.source {
+                SecretSource::Variable(passed) => Some(passed),
+                _ => None,
+            });
+            let from_caller = spec.pass_env.iter().chain(secrets).filter(|v| v.value.is_none());
+            names.extend(from_caller.map(|passed| passed.name.clone()));
+            let all = self.withheld.0.keys();
+            names.extend(all.filter(|name| spec.network && network::is_setting(name)).cloned());
+        }
+        self.values_of(&names).collect()
+    }
+
+    fn values_of(&self, names: &[String]) -> impl Iterator<Item = (String, String)> {
+        names.iter().filter_map(|name| Some((name.clone(), self.withheld.0.get(name)?.clone())))
+    }
+
+    /// Those that the script names. The programs that it starts may read others, so it also gets each
+    /// without which it answers differently on this machine.
+    fn read_by(&self, script: &str, project: &Path) -> Vec<String> {
+        let words: Vec<_> = script.split(|c: char| !c.is_alphanumeric() && c != '_').collect();
+        let (named, others): (Vec<_>, Vec<_>) =
+            self.withheld.0.keys().cloned().partition(|name| words.contains(&name.as_str()));
+        let answer = |further: &[String]| {
+            let mut env = self.common.clone();
+            env.0.extend(self.values_of(&named).chain(self.values_of(further)));
+            probe::run(script, project, &Host { env, ..Host::default() }).ok()
+        };
+        let expected = answer(&others);
+        let is_enough = |further: &[String]| answer(further) == expected;
+        // A probe that never gives the same answer twice would seem to need them all.
+        if expected.is_none() || is_enough(&[]) || !is_enough(&others) {
+            return named;
+        }
+        [minimize(&[], &others, &is_enough), named.clone()].concat()
+    }
+}
+
+/// Those of the `candidates` that are needed beside `given`, which alone are not enough.
+fn minimize(
+    given: &[String],
+    candidates: &[String],
+    is_enough: &dyn Fn(&[String]) -> bool,
+) -> Vec<String> {
+    if candidates.len() <= 1 {
+        return candidates.to_vec();
+    }
+    let needed_of = |half: &[String], beside: &[String]| {
+        let given = [given, beside].concat();
+        if is_enough(&given) { Vec::new() } else { minimize(&given, half, is_enough) }
+    };
+    let (first, second) = candidates.split_at(candidates.len() / 2);
+    let of_first = needed_of(first, second);
+    [needed_of(second, &of_first), of_first].concat()
+}
