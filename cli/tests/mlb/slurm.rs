@@ -402,12 +402,13 @@ fn sources_and_uncached_outputs_travel_encrypted_and_are_removed() {
         "[source.code]\npath = 'src'\n[step.b]\ninputs = ['code']\ncache = false\nrun = 'true'\n\
          [slurm]\nconstraint = 'first'\n",
     );
-    world.realise(ON_SLURM);
+    let call = format!("b {ON_SLURM}");
+    world.realise(&call);
     let alter = "find ../remote -type f -path '*-trees/*' -exec truncate -s -1 {} +";
     world.write_script("../driver/bin/sbatch", &format!("{alter}; exec /usr/bin/sbatch \"$@\""));
-    world.realise(ON_SLURM).has("b=built");
+    world.realise(&call).has("b=built");
     world.write("src/f", "edited");
-    world.mlb(&format!("realise {ON_SLURM}")).exits(1).says("was altered");
+    world.mlb(&format!("realise {call}")).exits(1).says("was altered");
 }
 
 #[test]

@@ -108,6 +108,7 @@ impl Job<'_> {
         let launcher = Launcher {
             attendance: Some(guest.attendance),
             on_wait: self.on_wait,
+            warn: self.warn,
             ..Launcher::new(self.host, self.cancel)
         };
         self.attend(&request, &launcher)

@@ -328,6 +328,7 @@ impl Job<'_> {
                 cancel: self.cancel,
                 serve,
                 on_wait: self.on_wait,
+                warn: self.warn,
                 attendance,
                 standby: attendance.is_none().then_some(self.standby),
             })

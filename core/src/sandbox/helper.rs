@@ -25,7 +25,7 @@ pub(super) const STOPPED: i32 = 137;
 
 static CALLERS_UMASK: OnceLock<Mode> = OnceLock::new();
 
-/// Exits with the command's status. Anything on stderr says why the command could not run.
+/// Exits with the command's status. Anything on stderr but a warning says why the step failed.
 pub fn sandbox_main() -> ! {
     exit_with(read_line().and_then(|message| {
         let request: Request = serde_json::from_str(&message)?;
@@ -70,8 +70,15 @@ pub(super) fn run_command(
     request: &Request,
     enter: impl FnOnce() -> io::Result<()>,
 ) -> io::Result<i32> {
+    start_command(request, enter).and_then(wait_for)
+}
+
+pub(super) fn start_command(
+    request: &Request,
+    enter: impl FnOnce() -> io::Result<()>,
+) -> io::Result<Pid> {
     match sys::fork()? {
-        Some(child) => wait_for(child),
+        Some(child) => Ok(child),
         None => exit_with(enter().and_then(|()| supervise(request))),
     }
 }
@@ -152,7 +159,7 @@ fn supervise(request: &Request) -> io::Result<i32> {
 }
 
 /// Also reaps the orphans that the kernel hands to this process.
-fn wait_for(child: Pid) -> io::Result<i32> {
+pub(super) fn wait_for(child: Pid) -> io::Result<i32> {
     loop {
         match rustix::process::wait(WaitOptions::empty()) {
             Ok(Some((pid, status))) if pid == child => {

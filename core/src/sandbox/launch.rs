@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use super::spawn::{Spawned, Standby};
 use super::{
     AWAITING_IDS, AWAITING_PLACE, AWAITING_STREAMS, Confinement, HELD_PLACES, LISTENING, Request,
-    STARTED, passing,
+    STARTED, WARNING, passing,
 };
 use crate::Host;
 
@@ -53,6 +53,7 @@ pub(crate) struct Launcher<'a> {
     pub(crate) serve: &'a dyn Fn(TcpListener),
     /// Another holds a place that it needs.
     pub(crate) on_wait: &'a dyn Fn(),
+    pub(crate) warn: &'a dyn Fn(String),
     /// For a request with a visitor.
     pub(crate) attendance: Option<&'a Attendance>,
     pub(crate) standby: Option<&'a Standby>,
@@ -60,7 +61,15 @@ pub(crate) struct Launcher<'a> {
 
 impl<'a> Launcher<'a> {
     pub(crate) fn new(host: &'a Host, cancel: &'a Cancel) -> Self {
-        Self { host, cancel, serve: &drop, on_wait: &|| (), attendance: None, standby: None }
+        Self {
+            host,
+            cancel,
+            serve: &drop,
+            on_wait: &|| (),
+            warn: &drop,
+            attendance: None,
+            standby: None,
+        }
     }
 
     /// Returns once every process of the sandbox is gone. An error means that the command never ran,
@@ -143,11 +152,15 @@ impl<'a> Launcher<'a> {
             }
         })();
         let ended = helper.wait_with_output()?;
+        let said = String::from_utf8_lossy(&ended.stderr);
+        let (warnings, errors): (Vec<_>, Vec<_>) =
+            said.lines().partition(|line| line.starts_with(WARNING));
+        warnings.iter().for_each(|line| (self.warn)(line[WARNING.len()..].into()));
         if stopped.is_some() && started.is_none() {
             return Ok(Ending::NeverStarted);
         }
-        if !ended.stderr.is_empty() {
-            return Err(io::Error::other(String::from_utf8_lossy(&ended.stderr).trim()));
+        if !errors.is_empty() {
+            return Err(io::Error::other(errors.join("\n").trim()));
         }
         relayed?;
         Ok(match (ended.status.code(), stopped) {

@@ -12,8 +12,12 @@ mod mirror;
 mod mounts;
 mod namespaces;
 mod owners;
+mod ownership;
 mod passing;
 mod places;
+mod recorder;
+mod seccomp;
+mod shared_places;
 mod spawn;
 mod sys;
 mod unconfined;
@@ -49,6 +53,8 @@ const AWAITING_STREAMS: u8 = b'<';
 const AWAITING_PLACE: u8 = b'.';
 const LISTENING: u8 = b'>';
 const STARTED: u8 = b'!';
+/// A line of the helper's stderr that begins with this is no error.
+const WARNING: &str = "warning: ";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Confinement {

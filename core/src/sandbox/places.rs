@@ -24,7 +24,7 @@ struct Claim {
     was_there: bool,
 }
 
-/// When this is dropped, the places are cleared.
+/// When this is dropped, the places in mlb's own folders are cleared.
 pub(super) struct Claims {
     places: BTreeMap<PathBuf, Claim>,
     _around: Vec<fs::File>,
@@ -74,12 +74,19 @@ impl Claims {
     pub(super) fn was_there(&self, place: &Path) -> bool {
         self.places.get(place).is_some_and(|claim| claim.was_there)
     }
+
+    /// The places where a user may keep files too. Whoever fills one must clear it.
+    pub(super) fn shared_with_user(&self) -> Vec<PathBuf> {
+        self.places.keys().filter(|place| !is_mlbs_own(place)).cloned().collect()
+    }
 }
 
 impl Drop for Claims {
     fn drop(&mut self) {
         for (place, claim) in &self.places {
-            let _ = clear(place, claim.was_there).and_then(|()| claim.mark(""));
+            if !is_mlbs_own(place) || clear(place, claim.was_there).is_ok() {
+                let _ = claim.mark("");
+            }
         }
     }
 }
@@ -90,8 +97,7 @@ impl Claim {
         let mut mark = String::new();
         lock.read_to_string(&mut mark)?;
         let is_left_over = identity(place).is_ok_and(|found| found == mark);
-        if is_left_over && (place.starts_with(layout::PLACES) || place.starts_with(layout::SECRETS))
-        {
+        if is_left_over && is_mlbs_own(place) {
             remove_all(place)?;
         }
         let (was_there, folder) = (place.symlink_metadata().is_ok(), keep_copies_out(place));
@@ -122,6 +128,11 @@ impl Claim {
         lock.rewind()?;
         lock.write_all(identity.as_bytes())
     }
+}
+
+/// Whether it lies where users keep nothing.
+fn is_mlbs_own(place: &Path) -> bool {
+    place.starts_with(layout::PLACES) || place.starts_with(layout::SECRETS)
 }
 
 /// `-o` waits for this lock before it writes to a folder.

@@ -1,9 +1,10 @@
-//! The system calls that have no safe wrapper. Only the helper makes them, while it has one thread.
+//! The system calls that have no safe wrapper. Only the helper makes them, and it forks and unshares
+//! only while it has one thread.
 #![allow(unsafe_code)]
 
 use std::ffi::CString;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -107,4 +108,83 @@ pub(super) fn raise_loopback() -> io::Result<()> {
     // SAFETY: SIOCSIFFLAGS reads one `ifreq`, which lives until the call returns.
     checked(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &raw const request) })
         .map(drop)
+}
+
+/// Gives the filter's listener.
+pub(super) fn install_filter(program: &[libc::sock_filter]) -> io::Result<OwnedFd> {
+    let program =
+        libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
+    let install = |flags: libc::c_ulong| {
+        // A filter would otherwise turn on mitigations that slow the whole step down.
+        let flags =
+            flags | libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+        // SAFETY: the kernel only reads `program` and its instructions, which outlive the call.
+        checked(unsafe {
+            libc::syscall(
+                libc::SYS_seccomp,
+                libc::SECCOMP_SET_MODE_FILTER,
+                flags,
+                &raw const program,
+            )
+        })
+    };
+    // From Linux 5.19, a signal need not interrupt a call that is being answered.
+    let listener = install(libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV).or_else(|_| install(0))?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(listener as i32) })
+}
+
+/// A signal or its death may take a thread out of a held call at any time.
+fn unless_gone(result: libc::c_int) -> io::Result<bool> {
+    match checked(result) {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EINTR)) => Ok(false),
+        other => other.map(|_| true),
+    }
+}
+
+/// The next call that the filter holds.
+pub(super) fn receive_call(listener: &OwnedFd) -> io::Result<Option<libc::seccomp_notif>> {
+    let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
+    let mut held = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
+    // SAFETY: the request writes one `seccomp_notif`, which lives until the call returns.
+    let result =
+        unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut held) };
+    Ok(unless_gone(result)?.then_some(held))
+}
+
+/// Lets a held call run, or fails it with EACCES. Says whether its thread was still waiting.
+pub(super) fn answer_call(
+    listener: &OwnedFd,
+    held: &libc::seccomp_notif,
+    may_run: bool,
+) -> io::Result<bool> {
+    let (error, flags) = if may_run {
+        (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32)
+    } else {
+        (-libc::EACCES, 0)
+    };
+    let answer = libc::seccomp_notif_resp { id: held.id, val: 0, error, flags };
+    // SAFETY: the request reads one `seccomp_notif_resp`, which lives until the call returns.
+    let send = || unsafe {
+        libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer)
+    };
+    loop {
+        let result = send();
+        // A call that got no answer would wait for ever.
+        if result == 0 || io::Error::last_os_error().kind() != io::ErrorKind::Interrupted {
+            return unless_gone(result);
+        }
+    }
+}
+
+/// The kernel grants a read lease only on a file that nobody has open for writing.
+pub(super) fn may_be_open_for_writing(path: &Path) -> bool {
+    const F_SETSIG: libc::c_int = 10;
+    let Ok(file) = std::fs::File::open(path) else { return true };
+    // SAFETY: neither call takes a pointer. The lease ends when `file` is closed; should it be broken
+    // before that, the signal is one that is ignored by default.
+    unsafe {
+        libc::fcntl(file.as_raw_fd(), F_SETSIG, libc::SIGURG) < 0
+            || libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK) < 0
+    }
 }

@@ -13,7 +13,10 @@ use rustix::io::Errno;
 use rustix::process::{Gid, Pid, Signal, WaitOptions};
 
 use super::places::Claims;
-use super::{Access, Image, Layers, Mount, OUTPUT, Request, Source, helper, layout, owners};
+use super::shared_places::SharedPlaces;
+use super::{
+    Access, Image, Layers, Mount, OUTPUT, Request, Source, helper, layout, owners, recorder,
+};
 use crate::host::ids::Ids;
 
 pub(super) fn run(request: &Request) -> io::Result<i32> {
@@ -39,49 +42,86 @@ fn on_host(request: &Request) -> io::Result<i32> {
     else {
         return Ok(helper::STOPPED);
     };
-    for Mount { target, source, .. } in &mounts {
-        // A crash while it is being filled must leave a trace.
-        if matches!(source, Source::Tree(_) | Source::Writable(_) | Source::Empty(_)) {
-            fs::create_dir_all(target)?;
-            claims.note(target)?;
-        }
-        // Among remains, the folder around it may have what stood here last time.
-        if request.has_remains() && target.symlink_metadata().is_ok_and(|found| !found.is_dir()) {
-            remove_all(target)?;
-        }
-        match (source, source.behind()) {
-            (_, Some(folder)) if is_filled(source) => {
-                copy_all(folder, target, true)?;
-                remove_all(folder).and_then(|()| fs::create_dir(folder))?;
-            }
-            (Source::Host(real) | Source::Shared(real), _) => {
-                put(&Source::Symlink(real.clone()), target)?
-            }
-            _ => put(source, target)?,
-        }
-        claims.note(target)?;
-    }
-    let status = run_to_the_last_process(request, || request.set_times())?;
     let output = request.scratch.join(OUTPUT);
-    for Mount { target, source, .. } in mounts {
-        let Some(folder) = source.behind() else { continue };
-        let is_output = *folder == output && status == 0 && request.visitor.is_none();
-        let is_there = fs::symlink_metadata(target).is_ok_and(|found| found.is_dir());
-        if is_output && !is_there {
+    let has_output = |status| status == 0 && request.visitor.is_none();
+    let is_wanted = |folder: &Path, status| {
+        (folder == output && has_output(status))
+            || request.leaves_remains(status)
+            || request.kept.iter().any(|kept| folder.starts_with(kept))
+    };
+    let shared = SharedPlaces::of(&claims, request)?;
+    let mut ownership = shared.track()?;
+    let placed = mounts.iter().try_for_each(|mount| {
+        place(mount, request, &mut claims, &mut |original| {
+            if let (Some(ownership), Some(real)) = (&mut ownership, shared.real(&mount.target)) {
+                ownership.note_placed(&real, original);
+            }
+        })
+    });
+    let status = placed.and_then(|()| match &mut ownership {
+        Some(ownership) if shared.has_a_folder() => recorder::run(request, ownership),
+        _ => run_to_the_last_process(request, || request.set_times()),
+    });
+    let wanted: Vec<_> = (mounts.iter())
+        .filter_map(|mount| Some((&*mount.target, mount.source.behind()?)))
+        .filter(|(_, folder)| status.as_ref().is_ok_and(|status| is_wanted(folder, *status)))
+        .collect();
+    let findings = ownership.map(|ownership| shared.clear(ownership, &wanted, &claims));
+    let (status, findings) = (status?, findings.transpose()?);
+
+    for (target, folder) in wanted {
+        let staged = shared.real(target).map(|real| shared.staged(&real));
+        let (must_stay, left) = match &staged {
+            Some(staged) => (false, &**staged),
+            None => (claims.was_there(target), target),
+        };
+        if fs::symlink_metadata(left).is_ok_and(|found| found.is_dir()) {
+            // It may lie on another filesystem.
+            if must_stay || fs::rename(left, folder).is_err() {
+                copy_all(left, folder, true)?;
+            }
+        } else if *folder == output && has_output(status) {
+            findings.map_or(Ok(()), |findings| recorder::report(findings, true))?;
             return Err(io::Error::other("its script left no folder at $out"));
         }
-        let is_wanted = is_output
-            || request.leaves_remains(status)
-            || request.kept.iter().any(|kept| folder.starts_with(kept));
-        // A folder that was there before must stay, and may lie on another filesystem.
-        if is_wanted
-            && is_there
-            && (claims.was_there(target) || fs::rename(target, folder).is_err())
-        {
-            copy_all(target, folder, true)?;
-        }
     }
+    remove_all(&shared.staging)?;
+    findings.map_or(Ok(()), |findings| recorder::report(findings, has_output(status)))?;
     Ok(status)
+}
+
+/// Puts what would be mounted at its target. `on_placed` is told of the folder that it is a copy of,
+/// also if the copy has failed halfway.
+fn place(
+    Mount { target, source, .. }: &Mount,
+    request: &Request,
+    claims: &mut Claims,
+    on_placed: &mut dyn FnMut(Option<&Path>),
+) -> io::Result<()> {
+    // A crash while it is being filled must leave a trace.
+    if matches!(source, Source::Tree(_) | Source::Writable(_) | Source::Empty(_)) {
+        fs::create_dir_all(target)?;
+        claims.note(target)?;
+    }
+    // Among remains, the folder around it may have what stood here last time.
+    if request.has_remains() && target.symlink_metadata().is_ok_and(|found| !found.is_dir()) {
+        remove_all(target)?;
+    }
+    let remains = source.behind().filter(|_| is_filled(source));
+    let (outcome, original) = match (source, remains) {
+        (_, Some(folder)) => (copy_all(folder, target, true), Some(folder)),
+        (Source::Host(real) | Source::Shared(real), _) => {
+            (put(&Source::Symlink(real.clone()), target), None)
+        }
+        (Source::Tree(layers), _) => (put(source, target), Some(&layers.checkout)),
+        _ => (put(source, target), None),
+    };
+    on_placed(original.map(PathBuf::as_path));
+    outcome?;
+    if let Some(folder) = remains {
+        remove_all(folder).and_then(|()| fs::create_dir(folder))?;
+    }
+    claims.note(target)
 }
 
 fn in_image(request: &Request, image: &Image) -> io::Result<i32> {
@@ -158,7 +198,7 @@ fn put(source: &Source, target: &Path) -> io::Result<()> {
 }
 
 /// Keeps modes and times. What `is_own` is first made readable, as a step may have closed it.
-fn copy_all(from: &Path, to: &Path, is_own: bool) -> io::Result<()> {
+pub(super) fn copy_all(from: &Path, to: &Path, is_own: bool) -> io::Result<()> {
     let found = fs::symlink_metadata(from)?;
     let kind = found.file_type();
     let needed = if kind.is_dir() { 0o500 } else { 0o400 };
@@ -274,9 +314,16 @@ pub(super) fn run_to_the_last_process(
     request: &Request,
     enter: impl FnOnce() -> io::Result<()>,
 ) -> io::Result<i32> {
-    let own = rustix::process::getpid();
-    rustix::process::set_child_subreaper(Some(own))?;
-    let status = helper::run_command(request, enter);
+    start(request, enter).and_then(await_last_process)
+}
+
+pub(super) fn start(request: &Request, enter: impl FnOnce() -> io::Result<()>) -> io::Result<Pid> {
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    helper::start_command(request, enter)
+}
+
+pub(super) fn await_last_process(child: Pid) -> io::Result<i32> {
+    let (own, status) = (rustix::process::getpid(), helper::wait_for(child));
     loop {
         match rustix::process::wait(WaitOptions::NOHANG) {
             Err(Errno::CHILD) => return status,

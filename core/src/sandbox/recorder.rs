@@ -1,0 +1,113 @@
+//! Running a step whose places others can write to, while its writes are recorded.
+
+use std::io::{self, PipeReader, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+
+use super::ownership::{Findings, Ownership};
+use super::{Request, WARNING, layout, passing, seccomp, sys, unconfined};
+
+/// How many paths a message names.
+const MAX_NAMED: usize = 5;
+
+fn remedy() -> String {
+    format!("use a `place` under {}, or else {}", layout::PLACES, layout::HOW_TO_ALLOW_NAMESPACES)
+}
+
+pub(super) fn run(request: &Request, ownership: &mut Ownership) -> io::Result<i32> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let child = unconfined::start(request, move || {
+        let listener = seccomp::install().map_err(|error| {
+            io::Error::other(format!(
+                "without namespaces, a place outside {} needs seccomp notifications to tell the step's files from yours, and they are denied here ({error}); {}",
+                layout::PLACES,
+                remedy()
+            ))
+        })?;
+        passing::send(theirs, &[listener.as_fd()])?;
+        request.set_times()
+    })?;
+    // The child has said why it sent none.
+    let Ok([listener]) = passing::receive(ours) else {
+        return unconfined::await_last_process(child);
+    };
+    let (ended, running) = io::pipe()?;
+    std::thread::scope(|scope| {
+        let recorder = scope.spawn(|| record(listener, ended, ownership));
+        let status = unconfined::await_last_process(child);
+        drop(running);
+        recorder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(status)
+    })
+}
+
+/// Answers the step's calls until the other end of `ended` is closed.
+fn record(listener: OwnedFd, ended: PipeReader, ownership: &mut Ownership) -> io::Result<()> {
+    loop {
+        let sources = [listener.as_fd(), ended.as_fd(), ownership.events()];
+        let mut polled = sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
+        match poll(&mut polled, None) {
+            Err(Errno::INTR) => continue,
+            ready => ready?,
+        };
+        let [calls, end, _] = polled.map(|source| source.revents());
+        if !end.is_empty() || calls.contains(PollFlags::HUP) {
+            return Ok(());
+        }
+        let held = if calls.contains(PollFlags::IN) { sys::receive_call(&listener)? } else { None };
+        ownership.read_events();
+        let Some(held) = held else { continue };
+        let changes = seccomp::changes(&held);
+        let harmed = changes.iter().flatten().find_map(|change| ownership.admit(change).err());
+        // If it no longer waits, the call never ran, and what was read of it means nothing.
+        if sys::answer_call(&listener, &held, harmed.is_none())? {
+            ownership.findings.contested.extend(harmed);
+            if let Err(error) = changes {
+                ownership.findings.unread = Some(error.to_string());
+            }
+        }
+    }
+}
+
+fn named(mut paths: Vec<PathBuf>) -> String {
+    paths.sort();
+    paths.dedup();
+    let names: Vec<_> = paths.iter().take(MAX_NAMED).map(|path| format!("{path:?}")).collect();
+    match paths.len().saturating_sub(MAX_NAMED) {
+        0 => names.join(", "),
+        more => format!("{} and {more} more", names.join(", ")),
+    }
+}
+
+/// Fails a step whose output would be in doubt. Where no output is taken, that is only a warning.
+pub(super) fn report(findings: Findings, has_output: bool) -> io::Result<()> {
+    let Findings { added, contested, unread } = findings;
+    let warn = |message: String| writeln!(io::stderr(), "{WARNING}{message}");
+    let doubt = match unread {
+        _ if added.is_empty() && contested.is_empty() => return Ok(()),
+        Some(why) => format!(
+            "mlb cannot tell who wrote {}, and leaves that there, as it could not follow one of the step's processes ({why}); {}",
+            named([added, contested].concat()),
+            remedy()
+        ),
+        None => {
+            if !added.is_empty() {
+                warn(format!(
+                    "{} appeared in a place while it was in use, and stays there as no part of any result; move it away before the place is used again",
+                    named(added)
+                ))?;
+            }
+            if contested.is_empty() {
+                return Ok(());
+            }
+            format!(
+                "something else changed {} while the place was in use, so mlb leaves that as it is; move it away, and run this again",
+                named(contested)
+            )
+        }
+    };
+    if has_output { Err(io::Error::other(doubt)) } else { warn(doubt) }
+}
