@@ -116,7 +116,8 @@ impl Store {
             }
             wanted.values().try_for_each(|path| fs::File::create_new(path).map(drop))?;
 
-            let lacking = spans.iter().filter(|span| wanted.contains_key(&span.blob));
+            let lacking =
+                spans.iter().filter(|span| span.blob.size > 0 && wanted.contains_key(&span.blob));
             let mut parts: Vec<_> = lacking
                 .flat_map(|span| span.range.start / PART..span.range.end.div_ceil(PART))
                 .collect();
