@@ -6,6 +6,7 @@ use mlb_store::{Derivation, TreeId, redact};
 use serde::Deserialize;
 
 use crate::git::Refs;
+use crate::hidden::{HIDDEN, HIDDEN_IN_FILES};
 use crate::{ImageConfig, Sha256};
 
 /// What a recipe asks for, expanded and without credentials. Pins are filed under it.
@@ -31,10 +32,14 @@ impl Spec {
         self.with_some(key, is_set.then_some(true))
     }
 
-    pub(crate) fn without_contents(&self) -> Self {
+    pub(crate) fn without(&self, keys: &[&str]) -> Self {
         let mut spec = self.clone();
-        spec.0.retain(|key, _| key != CONTENTS && key != ORIGINS);
+        spec.0.retain(|key, _| !keys.contains(&key.as_str()));
         spec
+    }
+
+    pub(crate) fn without_contents(&self) -> Self {
+        self.without(&[CONTENTS, ORIGINS, HIDDEN_IN_FILES])
     }
 
     /// The architecture, and a Python version that a recipe leaves open, come from the machine.
@@ -104,7 +109,7 @@ impl Identity {
         facts.set("fetch rules", 1);
         facts.set("place", place);
         // Whichever ref led to a commit, the checkout is the same.
-        for (key, value) in spec.0.iter().filter(|(key, _)| *key != "ref") {
+        for (key, value) in &spec.without(&["ref", HIDDEN, HIDDEN_IN_FILES]).0 {
             facts.set(format!("spec: {key}"), value);
         }
         match self {

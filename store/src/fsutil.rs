@@ -5,7 +5,7 @@ use std::fs::Permissions;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -34,6 +34,11 @@ pub(crate) fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
 /// Does not follow a symlink.
 pub fn set_mtime(path: &Path, seconds: i64) -> io::Result<()> {
     set_times(path, Timespec { tv_sec: seconds, tv_nsec: 0 })
+}
+
+/// Gives a copy the exact time of its original.
+pub fn copy_mtime(original: &std::fs::Metadata, copy: &Path) -> io::Result<()> {
+    set_times(copy, Timespec { tv_sec: original.mtime(), tv_nsec: original.mtime_nsec() })
 }
 
 pub(crate) fn set_mtime_nanos(path: &Path, nanos: i64) -> io::Result<()> {

@@ -37,7 +37,7 @@ pub use format::tree::{
     Blob, Device, EPOCH, FAR_FUTURE, File, LONG_AGO, Meta, Node, Symlink, Tree,
 };
 pub use fsutil::{
-    far_ahead, now_seconds, random, remove_all, remove_named_like, resolve, set_mtime,
+    copy_mtime, far_ahead, now_seconds, random, remove_all, remove_named_like, resolve, set_mtime,
 };
 pub use local::Store;
 pub use local::capture::{Capture, Metadata, Times};

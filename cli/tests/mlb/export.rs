@@ -134,5 +134,5 @@ fn an_image_that_would_need_the_hosts_python_is_refused() {
     }
     world.mlb("export app --to oci:../out").exits(1).says("the host's python3").says("as `root`");
     assert!(!world.path("../out").exists());
-    world.mlb("export venv --to ../venv.tar").exits(0);
+    world.mlb("export venv --to ../venv.tar.zst").exits(0);
 }

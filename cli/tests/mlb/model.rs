@@ -32,7 +32,7 @@ const MAKEFILE: &str = "O = /mlb/.cache/objects
 $O/all: $(patsubst %,$O/%.o,$(wildcard 0 fixed moved*))
 \t@cat $(sort $^) > $@
 $O/%.o: %
-\t@echo $$(cat $<) $V $(foreach f,$(wildcard 1),$(file < $f)) > $@
+\t@echo $$(cat $<) $V $(strip $(foreach f,$(wildcard 1),$(file < $f))) > $@
 ";
 const SECRETS: [&str; 2] = ["Tq83-fig-lantern", "Zb47-oak-trumpet"];
 const DEFAULTS: &str = "[defaults]\nsecrets = ['~/.netrc']\nenv = { T = '${{ api_token }}' }\n";

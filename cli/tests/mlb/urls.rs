@@ -328,3 +328,34 @@ fn buckets_are_read_anonymously_or_with_credentials() {
     world.set("AWS_ACCESS_KEY_ID", KEY).set("AWS_SECRET_ACCESS_KEY", SECRET);
     assert_eq!(world.realise("").file("s", "a+b.whl"), "wheel");
 }
+
+#[test]
+fn only_a_token_that_is_passed_in_may_change_without_a_new_download() {
+    let web = Web::new(|request| reply(200, "", request.path.as_bytes()));
+    let world = World::new("");
+    let fetched = |address: &str, flags: &str| {
+        let params = "t = 'train'\nsplit = { default = 'a', choices = ['a', 'b'] }\napi_key = ''";
+        world.write(
+            "mlb.toml",
+            format!(
+                "[params]\n{params}\n[source.s]\nurl = '{}/{address}'\nfilename = 'f'\n",
+                web.url
+            ),
+        );
+        world.realise(&format!("s {flags}")).file("s", "f")
+    };
+    assert_eq!(fetched("f?token=train", ""), "/f?token=train");
+    assert_eq!(fetched("f?token=test", ""), "/f?token=test");
+    assert_eq!(fetched("f?sig=${{ split }}", "-p split=a"), "/f?sig=a");
+    assert_eq!(fetched("f?sig=${{ split }}", "-p split=b"), "/f?sig=b");
+    assert_eq!(fetched("g?token=${{ t }}", "-p t=first"), "/g?token=first");
+    assert_eq!(fetched("g?token=${{ t }}", "-p t=second --locked"), "/g?token=first");
+    for key in ["Xk29-plum-ladder", "Xk30-plum-ladder"] {
+        assert_eq!(fetched("${{ api_key }}/f", &format!("-p api_key={key}")), format!("/{key}/f"));
+    }
+    for secret in ["plum", "train", "first"] {
+        assert!(
+            !world.holds_text("mlb.lock", secret) && !world.holds_text("../store/results", secret)
+        );
+    }
+}

@@ -102,8 +102,12 @@ impl BuildFolder<'_> {
     /// Whether its tool will redo all that depends on these files, once they look newer.
     pub(crate) fn tracks(&self, edited: &[PathBuf], inputs: &Inputs) -> bool {
         if self.has(&[CARGO]) {
+            // Only a build script compiles C, and it may not say which files it has read.
+            let has_scripts = self.has(&["root-output"]);
             let is_cargos = |file: &PathBuf| {
-                has_ending(file, "rs") || is_named(file, &["Cargo.toml", "Cargo.lock"])
+                has_ending(file, "rs")
+                    || is_named(file, &["Cargo.toml", "Cargo.lock"])
+                    || (!has_scripts && (is_compiled_language(file) || is_header(file)))
             };
             return edited.iter().all(is_cargos);
         }
@@ -135,7 +139,14 @@ impl BuildFolder<'_> {
                 unproven.push(file.as_path());
             }
         }
-        unproven.is_empty() || (self.lists_all_headers() && self.lists(unproven))
+        if unproven.is_empty() {
+            return true;
+        }
+        // A source that has no object and is in no object's list was not compiled.
+        unproven.retain(|file| !is_compiled_language(file) && !has_ending(file, "rs"));
+        !objects.is_empty()
+            && self.lists_all_headers()
+            && (unproven.is_empty() || self.lists(unproven))
     }
 
     /// A header that one object lists may also be in another, which has no list.

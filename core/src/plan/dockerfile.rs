@@ -409,6 +409,7 @@ impl<'a> Unfolder<'a, '_, '_> {
         let pinned = Pinned {
             declared,
             content: Content::Loaded(Box::new(upstream)),
+            hidden: Default::default(),
             is_locked: true,
             span: self.name.span.clone(),
         };

@@ -145,11 +145,11 @@ impl Locking {
     pub(crate) fn known_pin(&self, node: &Node, container: Option<TreeId>) -> Option<&Entry> {
         let Work::Pinned(source) = &node.work else { return None };
         match &source.content {
-            Content::Loaded(upstream) => self.pin_for(node, &upstream.spec()?),
+            Content::Loaded(upstream) => self.pin_for(node, &source.hidden.apply(upstream.spec()?)),
             Content::InSource(_) if !source.is_locked || self.updates(&node.definition) => None,
             Content::InSource(_) => self.lock.find_unread(
                 &self.name_of(&node.definition),
-                &source.declared.spec(),
+                &source.hidden.apply(source.declared.spec()),
                 container?,
             ),
         }

@@ -321,12 +321,21 @@ impl<'a> Planner<'a> {
 
     pub(super) fn add_node(&mut self, scope: &Scope, draft: Draft) -> Checked<NodeId> {
         let Draft {
-            name,
+            mut name,
             definition,
-            label,
+            mut label,
             values: Values { mut params, mut is_fixed, used },
             mut work,
         } = draft;
+        if let Work::Pinned(source) = &mut work {
+            let mut redactor = scope.redactor(&used);
+            self.call_args.iter().for_each(|(name, value)| redactor.add_variable(name, value));
+            // A Dockerfile's download is named after its URL.
+            name = redactor.clone().only_distinctive().text(&name);
+            label.clone_from(&name);
+            let passed = scope.passed(&used).chain(self.call_args.values().map(String::as_str));
+            source.hidden = source.declared.hidden_parts(redactor, &Vec::from_iter(passed));
+        }
         if let Work::Step(step) = &mut work {
             step.secret_values = scope.secrets_in(&used);
             if step.runs_a_command() {
@@ -353,7 +362,9 @@ impl<'a> Planner<'a> {
         }
         // Two downloads of a Dockerfile may differ only in what their names do not show.
         let identity = match &work {
-            Work::Pinned(source) => format!("{name} {:?}", source.declared.spec()),
+            Work::Pinned(source) => {
+                format!("{name} {:?}", source.hidden.apply(source.declared.spec()))
+            }
             _ => name.clone(),
         };
         let id = *self.ids.entry((identity, params.clone())).or_insert(self.nodes.len());
@@ -418,7 +429,13 @@ impl<'a> Planner<'a> {
             Some(container) => Content::InSource(container),
             None => Content::Loaded(Box::new(source::load(&name, &declared, recipe)?)),
         };
-        Ok(Work::Pinned(Box::new(Pinned { declared, content, is_locked: lock, span: name.span })))
+        Ok(Work::Pinned(Box::new(Pinned {
+            declared,
+            content,
+            hidden: Default::default(),
+            is_locked: lock,
+            span: name.span,
+        })))
     }
 
     fn step(

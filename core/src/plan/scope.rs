@@ -19,13 +19,15 @@ pub(super) struct Scope<'a> {
     params: BTreeMap<String, (Scalar, BTreeSet<Variable>)>,
     /// The params and probes that are secrets by the rule, or that became the credentials of a URL.
     secrets: BTreeMap<Variable, String>,
+    /// The values that come from the caller or a probe, and that the recipe does not spell out.
+    passed: BTreeMap<Variable, String>,
 }
 
 impl<'a> Scope<'a> {
     /// Checks the given values at once, even those that no target uses.
     pub(super) fn new(sites: &'a Sites<'a>, given: BTreeMap<&'a str, &'a str>) -> Checked<Self> {
-        let mut scope =
-            Self { sites, given: given.clone(), params: BTreeMap::new(), secrets: BTreeMap::new() };
+        let (params, secrets, passed) = Default::default();
+        let mut scope = Self { sites, given: given.clone(), params, secrets, passed };
         for name in given.keys() {
             scope.param(name)?;
         }
@@ -88,7 +90,11 @@ impl<'a> Scope<'a> {
                         used.extend(behind);
                         value
                     }
-                    fact => Scalar::Text(self.host_fact(fact, pool)?.unwrap_or_default()),
+                    fact => {
+                        let value = self.host_fact(fact, pool)?.unwrap_or_default();
+                        self.passed.insert(fact.clone(), value.clone());
+                        Scalar::Text(value)
+                    }
                 };
                 used.insert(variable.clone());
                 values.insert(variable, value);
@@ -132,12 +138,23 @@ impl<'a> Scope<'a> {
         if self.secrets.contains_key(&Variable::Param(name.into())) || is_secret(name, value) {
             return MASK.into();
         }
+        let behind = self.params.get(name).map(|(_, behind)| self.redactor(behind));
+        behind.unwrap_or_default().text(value)
+    }
+
+    pub(super) fn redactor(&self, used: &BTreeSet<Variable>) -> Redactor {
         let mut redactor = Redactor::default();
-        let behind = self.params.get(name).map(|(_, behind)| self.secrets_in(behind));
-        for (name, value) in behind.iter().flatten() {
-            redactor.add_secret(name, value.as_bytes());
+        for (name, value) in self.secrets_in(used) {
+            redactor.add_secret(&name, value.as_bytes());
         }
-        redactor.text(value)
+        redactor
+    }
+
+    pub(super) fn passed<'s>(
+        &'s self,
+        used: &'s BTreeSet<Variable>,
+    ) -> impl Iterator<Item = &'s str> {
+        used.iter().filter_map(|variable| self.passed.get(variable)).map(String::as_str)
     }
 
     fn param(&mut self, name: &str) -> Checked<(Scalar, BTreeSet<Variable>)> {
@@ -150,6 +167,9 @@ impl<'a> Scope<'a> {
             Mistake::unknown("param", name, params.iter().map(|param| param.name.text.as_str()))
         })?;
         let given = self.given.get(name).copied();
+        if let (Some(given), None) = (given, param.literal_choices()) {
+            self.passed.insert(Variable::Param(name.into()), given.into());
+        }
         let value = self.read(|reader| param.value(given, reader))?;
         self.params.insert(name.into(), value.clone());
         Ok(value)

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use mlb_fetchers::{
-    Declared, Ecosystem, List, PackageSource, PathRules, PathSource, PythonVersion, Rules, Upstream,
+    Declared, Ecosystem, HiddenParts, List, PackageSource, PathRules, PathSource, PythonVersion,
+    Rules, Upstream,
 };
 
 use super::NodeId;
@@ -18,6 +19,8 @@ use crate::sandbox::layout;
 pub(crate) struct Pinned {
     pub(crate) declared: Declared,
     pub(crate) content: Content,
+    /// Every spec of it passes through this.
+    pub(crate) hidden: HiddenParts,
     /// With `lock = false` it is resolved on every run.
     pub(crate) is_locked: bool,
     pub(crate) span: Span,

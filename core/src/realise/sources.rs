@@ -164,7 +164,8 @@ impl Context<'_> {
         }
         let locking = &self.plan.locking;
         let explain = |error| self.explain(id, error, false);
-        let spec = self.fetcher.spec(upstream, &locking.lock).map_err(explain)?;
+        let spec =
+            source.hidden.apply(self.fetcher.spec(upstream, &locking.lock).map_err(explain)?);
         // A `path` source changes with every edit, and a local file outside the container may too.
         let is_all_in = |container: &&Checkout| {
             self.fetcher.local_paths(upstream).iter().all(|path| path.starts_with(&container.path))

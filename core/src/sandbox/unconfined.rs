@@ -235,7 +235,7 @@ pub(super) fn copy_all(from: &Path, to: &Path, is_own: bool) -> io::Result<()> {
     if !kind.is_symlink() {
         fs::set_permissions(to, PermissionsExt::from_mode(found.mode() & 0o777))?;
     }
-    mlb_store::set_mtime(to, found.mtime())
+    mlb_store::copy_mtime(&found, to)
 }
 
 enum Undo {

@@ -16,6 +16,7 @@ use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use mlb_store::secret::url_credentials;
 use mlb_store::{Checkout, FileId, TreeId, redact};
 
 pub use self::environment::Environment;
@@ -25,6 +26,7 @@ use self::shelf::{Located, Shelf};
 pub use self::target::PythonVersion;
 use self::target::Target;
 use crate::error::Result;
+use crate::hidden::{self, HIDDEN, HIDDEN_IN_FILES};
 use crate::pin::{CONTENTS, ORIGINS, Package};
 use crate::{Error, Fetcher, Identity, Lock, Pin, Sha256, Spec};
 
@@ -244,8 +246,9 @@ impl Request {
         };
         with(&[]).or_else(|absent| {
             let mut entries = lock.entries.iter();
-            let entry =
-                entries.find(|it| with(of(&it.pin.identity)).is_ok_and(|spec| spec == it.spec));
+            let entry = entries.find(|it| {
+                with(of(&it.pin.identity)).is_ok_and(|spec| spec == it.spec.without(&[HIDDEN]))
+            });
             let cause = format!("cannot read the wheel {}", absent.display());
             entry.map(|it| it.spec.clone()).ok_or_else(|| Error::new(cause, "correct its path"))
         })
@@ -282,6 +285,18 @@ impl Request {
         let digest = |text: &str| FileId::of(redact(text).as_bytes());
         let spec =
             self.source.spec().with_some(ORIGINS, (!origins.is_empty()).then(|| digest(&origins)));
+        let inline = if let List::Inline(lines) = &self.source.list {
+            lines.join("\n")
+        } else {
+            String::new()
+        };
+        let channels = match &self.source.ecosystem {
+            Ecosystem::Conda { channels, .. } => channels.join("\n"),
+            Ecosystem::Pypi { .. } => String::new(),
+        };
+        let mut written = url_credentials(&asked);
+        written.retain(|it| !it.starts_with('$') && !inline.contains(it) && !channels.contains(it));
+        let spec = spec.with_some(HIDDEN_IN_FILES, hidden::digest_of(&written));
         Ok(spec.with_some(CONTENTS, (!is_self_contained).then(|| digest(&asked))))
     }
 

@@ -10,7 +10,7 @@ mod url;
 
 pub use self::redactor::{MaskingWriter, Redactor};
 pub use self::rule::{is_secret, is_secret_name};
-pub use self::url::url_credentials;
+pub use self::url::{url_credentials, without_credentials};
 
 /// What stands for a secret.
 pub const MASK: &str = "***";

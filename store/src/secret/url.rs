@@ -23,7 +23,7 @@ const CREDENTIALS: [&str; 10] = [
 const OF_SIGNATURES: [&str; 5] =
     ["expires", "policy", "key-pair-id", "awsaccesskeyid", "googleaccessid"];
 
-pub(super) fn without_credentials(text: &str) -> String {
+pub fn without_credentials(text: &str) -> String {
     split(text, &mut Vec::new())
 }
 
