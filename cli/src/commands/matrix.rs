@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use mlb_core::Status;
+use mlb_store::secret::{is_secret, redact};
 use serde_json::json;
 
 use super::realise::look;
@@ -16,6 +17,13 @@ pub(super) fn matrix(args: &Args, targets: &Targets, reply: &mut Reply) -> Resul
         return Err(Problem::in_call("there is no matrix; give one with --matrix NAME=A,B"));
     }
     let report = look(args, targets, |options| options, reply)?;
+    // A mask would reach the CI system's jobs as the value.
+    let mut values = report.entries.iter().flat_map(|entry| &entry.values);
+    if let Some((name, _)) = values.find(|(name, it)| is_secret(name, it) || redact(it) != **it) {
+        let message =
+            format!("the matrix would print the secret {name}; give it to each job with -p");
+        return Err(Problem::in_call(message));
+    }
     // Entries that differ only in a param that their missing targets do not use are one piece of work.
     let (mut covered, mut include) = (HashSet::new(), Vec::new());
     for entry in &report.entries {

@@ -151,3 +151,24 @@ fn a_secret_is_found_in_an_archive_and_in_base64() {
         world.set("T", PASSWORD).mlb("realise").exits(1).says("it holds the secret T");
     }
 }
+
+#[test]
+fn a_weak_password_is_refused_and_an_ordinary_value_is_not() {
+    let mut world = World::new(
+        "[params]\ns3_key = 'a'\n[step.leak]\nsecrets = ['PW']\nrun = 'echo $PW > $out/f'\n\
+         [step.a]\nenv = { K = '${{ s3_key }}', OPT_PASS = 'instcombine', U = 'https://example.org/t/tensorflow-gpu/x.whl' }\n\
+         run = 'echo $K $OPT_PASS $U > $out/f'\n",
+    );
+    world.set("PW", "hunter2").mlb("realise leak").exits(1).says("it holds the secret PW");
+    world.realise("a --matrix s3_key=ground_truth,models/bert-base.bin -o o");
+    assert!(world.read("o/a-s3_key=ground_truth/f").starts_with("ground_truth instcombine"));
+}
+
+#[test]
+fn a_matrix_for_ci_holds_no_secret() {
+    let world = World::new(
+        "[params]\nhf_token = {}\n[step.a]\nenv = { T = '${{ hf_token }}' }\nrun = ''\n",
+    );
+    let run = world.mlb(&format!("matrix --matrix hf_token={PASSWORD}"));
+    run.exits(2).says("the secret hf_token").never_says(PASSWORD);
+}

@@ -77,7 +77,7 @@ impl Secrets {
         let mut gathered = Self { redactor, ..Self::default() };
         for secret in secrets {
             let (id, value) = (secret.id.clone(), secret.value(host, project)?);
-            gathered.redactor.add_secret(&id, &value);
+            gathered.redactor.add_declared(&id, &value);
             match secret.source {
                 SecretSource::Variable(_) => {
                     _ = gathered.env.insert(id, String::from_utf8_lossy(&value).into_owned())
@@ -103,7 +103,7 @@ impl Secrets {
             let RunMount::Secret { id, is_required, .. } = mount else { continue };
             if let Some(secret) = secrets.iter().find(|secret| secret.id == *id) {
                 let value = secret.value(host, project)?;
-                gathered.redactor.add_secret(id, &value);
+                gathered.redactor.add_declared(id, &value);
                 gathered.files.insert(id.clone(), value);
             } else if *is_required {
                 return Err(io::Error::other(format!(

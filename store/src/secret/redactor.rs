@@ -6,18 +6,21 @@ use std::sync::OnceLock;
 
 use aho_corasick::AhoCorasick;
 
-use super::rule::{is_distinctive, is_readable, is_secret, is_switch, tokens_in};
+use super::rule::{self, MIN_DISTINCTIVE, is_distinctive, is_readable, is_secret, tokens_in};
 use super::{MASK, formats, redact, url};
 
 /// A longer secret is known by its parts alone.
 const MAX_WHOLE: usize = 4096;
 const MIN_LINE: usize = 8;
+const READ_AT_ONCE: u64 = 64 << 10;
 
 #[derive(Clone, Default)]
 pub struct Redactor {
     masked: BTreeSet<Vec<u8>>,
-    /// Those of them that no innocent file holds, with their names.
-    distinctive: BTreeMap<Vec<u8>, String>,
+    /// Those of them that no file may hold, with their names.
+    searched: BTreeMap<Vec<u8>, String>,
+    /// Those of them that no unrelated text holds by chance.
+    distinctive: BTreeSet<Vec<u8>>,
     searcher: OnceLock<AhoCorasick>,
 }
 
@@ -26,23 +29,44 @@ fn automaton<'a>(secrets: impl Iterator<Item = &'a Vec<u8>>) -> AhoCorasick {
 }
 
 impl Redactor {
-    /// Adds what the user has called a secret, and the values inside it.
+    /// Adds what the user has listed in `secrets`. Every value inside it counts, but for settings.
+    pub fn add_declared(&mut self, name: &str, value: &[u8]) {
+        self.add_whole(name, value, !rule::is_setting_name(name));
+        for (inner, value) in formats::values_in(&String::from_utf8_lossy(value)) {
+            if is_secret(&inner, &value) || !is_readable(&value) {
+                self.add_value(name, &value, is_secret(&inner, &value));
+            } else if inner.is_empty() || rule::is_setting_name(&inner) || rule::is_everyday(&value)
+            {
+                continue;
+            } else if rule::is_word_or_address(&value) {
+                self.mask(value.as_bytes());
+            } else {
+                self.add_value(name, &value, false);
+            }
+        }
+    }
+
+    /// Adds what the rule has taken for a secret, and the secrets inside it.
     pub fn add_secret(&mut self, name: &str, value: &[u8]) {
+        self.add_whole(name, value, rule::is_password_name(name));
+        for (inner, value) in formats::values_in(&String::from_utf8_lossy(value)) {
+            if is_secret(&inner, &value) || !is_readable(&value) {
+                self.add_value(name, &value, false);
+            }
+        }
+    }
+
+    fn add_whole(&mut self, name: &str, value: &[u8], is_certain: bool) {
         let whole = &value.trim_ascii()[..value.trim_ascii().len().min(MAX_WHOLE)];
         match str::from_utf8(whole) {
-            Ok(text) => self.add_value(name, text),
-            Err(_) => _ = self.distinctive.insert(whole.into(), name.into()),
+            Ok(text) => self.add_value(name, text, is_certain),
+            Err(_) => self.search_for(name, whole, true),
         }
         self.mask(whole);
         let text = String::from_utf8_lossy(value);
         let lines = text.lines().map(str::trim).filter(|line| line.len() >= MIN_LINE);
         lines.for_each(|line| self.mask(line.as_bytes()));
         self.add_found_in(name, &text);
-        for (inner, value) in formats::values_in(&text) {
-            if is_secret(&inner, &value) || !is_readable(&value) {
-                self.add_value(name, &value);
-            }
-        }
     }
 
     /// Adds a variable or param if the rule says that it is a secret, or else the secrets in it.
@@ -56,8 +80,10 @@ impl Redactor {
 
     /// Adds the credentials of the URLs in a text, and the access tokens.
     pub fn add_found_in(&mut self, name: &str, text: &str) {
-        url::credentials_as_printed(text).iter().for_each(|value| self.add_value(name, value));
-        tokens_in(text).for_each(|token| self.add_value(name, token));
+        for (value, is_password) in url::credentials_as_printed(text) {
+            self.add_value(name, &value, is_password);
+        }
+        tokens_in(text).for_each(|token| self.add_value(name, token, true));
     }
 
     /// Adds text that is only to be masked, and that files may hold.
@@ -69,39 +95,60 @@ impl Redactor {
         self.masked.extend(other.masked);
     }
 
-    fn add_value(&mut self, name: &str, value: &str) {
-        if !is_switch(value) {
+    /// A value that looks like an ordinary word is searched for only if it `is_certain` to be a secret.
+    fn add_value(&mut self, name: &str, value: &str, is_certain: bool) {
+        if !rule::is_switch(value) {
             self.mask(value.as_bytes());
         }
-        if is_distinctive(value) {
+        if !rule::is_everyday(value) && (is_certain || is_distinctive(value)) {
             for form in formats::encodings(value).into_iter().chain([value.into()]) {
-                self.mask(form.as_bytes());
-                self.distinctive.entry(form.into()).or_insert(name.into());
+                self.search_for(name, form.as_bytes(), is_distinctive(value));
             }
-            self.searcher.take();
         }
+    }
+
+    fn search_for(&mut self, name: &str, form: &[u8], is_distinctive: bool) {
+        self.mask(form);
+        self.searched.entry(form.into()).or_insert(name.into());
+        self.distinctive.extend(is_distinctive.then(|| form.into()));
+        self.searcher.take();
     }
 
     /// For text that has nothing to do with most of these secrets, and may have the same words.
     pub fn only_distinctive(self) -> Self {
-        Self { masked: self.distinctive.keys().cloned().collect(), ..self }
+        Self { masked: self.distinctive.clone(), ..self }
     }
 
     /// Whether there is anything to search files for.
     pub fn can_find_any(&self) -> bool {
-        !self.distinctive.is_empty()
+        !self.searched.is_empty()
     }
 
-    /// The name of a secret that the stream holds.
-    pub fn find(&self, stream: impl Read) -> io::Result<Option<&str>> {
+    /// The name of a secret that the stream holds. A short one counts only as a whole word.
+    pub fn find(&self, mut stream: impl Read) -> io::Result<Option<&str>> {
         if !self.can_find_any() {
             return Ok(None);
         }
-        let searcher = self.searcher.get_or_init(|| automaton(self.distinctive.keys()));
-        let found = searcher.stream_find_iter(stream).next().transpose()?;
-        let name =
-            found.and_then(|found| self.distinctive.values().nth(found.pattern().as_usize()));
-        Ok(name.map(String::as_str))
+        let searcher = self.searcher.get_or_init(|| automaton(self.searched.keys()));
+        // A newline stands for each end of the stream.
+        let mut window = vec![b'\n'];
+        loop {
+            // A damaged archive is searched as far as it can be read.
+            let read = stream.by_ref().take(READ_AT_ONCE).read_to_end(&mut window);
+            let is_last = !matches!(read, Ok(len) if len as u64 == READ_AT_ONCE);
+            window.extend(is_last.then_some(b'\n'));
+            let is_gap = |at: usize| window.get(at).is_some_and(|it| !it.is_ascii_alphanumeric());
+            let found = searcher.find_overlapping_iter(&window).find(|found| {
+                found.len() >= MIN_DISTINCTIVE
+                    || (found.start().checked_sub(1).is_some_and(is_gap) && is_gap(found.end()))
+            });
+            if let Some(found) = found {
+                return Ok(self.searched.get(&window[found.range()]).map(String::as_str));
+            } else if is_last {
+                return read.map(|_| None);
+            }
+            window.drain(..window.len().saturating_sub(searcher.max_pattern_len() + 1));
+        }
     }
 
     /// The text without these secrets, and without those that show by their form.
@@ -214,16 +261,59 @@ mod tests {
             "<server>\n <username>deploy-robot</username>\n <password>VALUE</password>\n</server>",
             "pypi.example.org:5432:main:deploy-robot:VALUE",
             "https://deploy-robot:VALUE@pypi.example.org",
+            "DB=VALUE\nDB_USER=deploy-robot\nINDEX=pypi.example.org\nSTAGE=integration",
+            "export PASSWORD=VALUE;",
+            "API_KEY=VALUE OTHER=1",
+            "DSN=host=pypi.example.org password=VALUE user=deploy-robot",
+            "A=\"Server=pypi.example.org;Password=VALUE;\"",
+            r#"{"Main": "Server=pypi.example.org;Password=VALUE;"}"#,
+            "URL=jdbc:postgresql://pypi.example.org/db?password=VALUE&user=deploy-robot",
+            "AUTH_HEADER=\"Bearer VALUE\"",
+            "creds = { user = \"deploy-robot\", password = \"VALUE\" }",
+            "<server><id>deploy-robot</id><password>VALUE</password></server>",
+            "<add key=\"Username\" value=\"deploy-robot\"/><add key=\"ClearTextPassword\" value=\"VALUE\"/>",
+            "# The password integration made.\nuser: deploy-robot\npassword: >-\n  VALUE\n",
         ] {
             let mut redactor = Redactor::default();
-            redactor.add_secret("file", file.replace("VALUE", "blue-horse-staple").as_bytes());
+            redactor.add_declared("file", file.replace("VALUE", "blue-horse-staple").as_bytes());
             assert_eq!(redactor.text("is blue-horse-staple."), "is ***.", "{file}");
             assert_eq!(redactor.find(&b"x blue-horse-staple"[..]).unwrap(), Some("file"), "{file}");
             assert_eq!(
-                redactor.find(&b"deploy-robot at pypi.example.org"[..]).unwrap(),
+                redactor.find(&b"integration: deploy-robot at pypi.example.org"[..]).unwrap(),
                 None,
                 "{file}"
             );
+        }
+    }
+
+    #[test]
+    fn a_weak_password_is_found_and_an_everyday_value_is_not() {
+        let weak = ["swordfish", "letmein-1", "hunter2", "s3cr3t!", "Secret-pw-1"];
+        for value in weak.into_iter().chain(["us-east-1", "europe-west4", "postgres"]) {
+            let mut redactors = [(); 5].map(|()| Redactor::default());
+            redactors[0].add_declared("T", value.as_bytes());
+            redactors[1]
+                .add_declared("T", format!("machine m login l password {value}").as_bytes());
+            redactors[2].add_declared("T", format!("DB_PASSWORD={value} A=1").as_bytes());
+            redactors[3].add_variable("DB_PASSWORD", value);
+            redactors[4].add_variable("INDEX", &format!("https://me:{value}@example.org"));
+            for (number, redactor) in redactors.iter().enumerate() {
+                let is_found = redactor.find(value.as_bytes()).unwrap().is_some();
+                assert_eq!(is_found, weak.contains(&value), "{value} in {number}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_short_secret_counts_as_a_whole_word_wherever_a_read_ends() {
+        let mut redactor = Redactor::default();
+        redactor.add_declared("T", b"hunter2");
+        for before in READ_AT_ONCE - 10..=READ_AT_ONCE {
+            for (text, expected) in [("hunter2", Some("T")), ("hunter22", None), ("ahunter2", None)]
+            {
+                let stream = io::repeat(b' ').take(before).chain(text.as_bytes());
+                assert_eq!(redactor.find(stream).unwrap(), expected, "{text} after {before}");
+            }
         }
     }
 }

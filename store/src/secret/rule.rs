@@ -13,18 +13,34 @@ const SECRET_ENDINGS: [&str; 9] = [
     "apikey",
 ];
 /// These do so only as whole words, and not in `PATH` or `AUTHOR`.
-const SECRET_WORDS: [&str; 9] =
-    ["key", "pat", "pass", "pw", "pwd", "auth", "authorization", "creds", "cookie"];
+const SECRET_WORDS: [&str; 6] = ["pat", "pw", "pwd", "authorization", "creds", "cookie"];
+/// These words also have everyday meanings, as in `S3_KEY` and `OPT_PASS`, so the value decides.
+const WEAK_WORDS: [&str; 3] = ["key", "pass", "auth"];
+/// After one of these, a weak word means a credential: `API_KEY`, `DB_PASS`.
+const GUARDED: &str = "api access private signing ssh license encryption master deploy \
+                       db database mysql postgres pg redis admin root login smtp proxy basic";
 /// With one of these before `key` or `token`, the value is public: `GPG_KEY`, `eos_token`.
-const PUBLIC_KINDS: [&str; 18] = [
+const PUBLIC_KINDS: [&str; 20] = [
     "public", "pub", "gpg", "pgp", "cache", "sort", "primary", "object", "text", "bos", "eos",
-    "pad", "unk", "sep", "cls", "mask", "stop", "special",
+    "pad", "unk", "sep", "cls", "mask", "stop", "special", "opt", "llvm",
 ];
 /// A name that ends in one of these says something about a secret: `TOKEN_FILE`, `AUTH_METHOD`.
-const ABOUT_A_SECRET: [&str; 16] = [
+const ABOUT_A_SECRET: [&str; 20] = [
     "file", "path", "dir", "sock", "url", "uri", "host", "endpoint", "user", "username", "name",
-    "type", "method", "mode", "length", "region",
+    "type", "method", "mode", "length", "region", "store", "helper", "source", "provider",
 ];
+/// In a secret file, a name that ends in one of these is a setting beside the secret.
+const SETTINGS: &str = "host hostname server machine domain port user username login email region \
+                        zone name dbname database id project bucket profile namespace cluster \
+                        context env environment type kind mode method level version encoding";
+/// Default passwords and fixed user names, which innocent files hold too.
+const EVERYDAY: &str = "postgres mysql redis root admin user guest test testing example dummy \
+                        default changeme password secret token minioadmin localhost production \
+                        staging development unused empty __token__ oauth2accesstoken x-oauth-basic \
+                        eastus eastus2 westus westus2 centralus westeurope northeurope";
+/// How the names of cloud regions begin.
+const AREAS: &str = "us eu ap sa ca me af il mx cn asia europe africa australia northamerica \
+                     southamerica";
 const SWITCHES: [&str; 5] = ["true", "false", "none", "null", "auto"];
 
 /// How the access tokens of well-known services begin.
@@ -56,7 +72,15 @@ const TOKEN_PREFIXES: [&str; 24] = [
 ];
 const MIN_TOKEN_BODY: usize = 16;
 /// Shorter text turns up in innocent files by chance.
-const MIN_DISTINCTIVE: usize = 8;
+pub(super) const MIN_DISTINCTIVE: usize = 8;
+
+fn is_among(list: &str, word: &str) -> bool {
+    list.split(' ').any(|known| known.eq_ignore_ascii_case(word))
+}
+
+pub(super) fn has_digit(text: &str) -> bool {
+    text.bytes().any(|byte| byte.is_ascii_digit())
+}
 
 /// The words of `authToken`, `AUTH_TOKEN` or `auth-token`, in lower case.
 fn words(name: &str) -> Vec<String> {
@@ -73,24 +97,72 @@ fn pieces(run: &str) -> impl Iterator<Item = &str> {
     run.as_bytes().chunk_by(continues).filter_map(|piece| str::from_utf8(piece).ok())
 }
 
-pub fn is_secret_name(name: &str) -> bool {
+/// The words of a name that speak of a secret, each with whether it leaves no doubt.
+fn secret_words(name: &str) -> Vec<(String, bool)> {
     let words = words(name);
-    let is_secret_word = |(position, word): (usize, &String)| {
-        let is_public = position > 0 && PUBLIC_KINDS.contains(&&*words[position - 1]);
+    if words.last().is_some_and(|last| ABOUT_A_SECRET.contains(&last.as_str())) {
+        return Vec::new();
+    }
+    let judged = words.iter().enumerate().filter_map(|(position, word)| {
+        let before = words[..position].last().map_or("", String::as_str);
         // Alone, these are a shell's folder and a table's column.
         let needs_company = ["pwd", "key"].contains(&word.as_str()) && words.len() == 1;
-        (SECRET_ENDINGS.iter().any(|ending| word.ends_with(ending))
-            || SECRET_WORDS.contains(&word.as_str()))
-            && !is_public
-            && !needs_company
-    };
-    words.iter().enumerate().any(is_secret_word)
-        && words.last().is_none_or(|last| !ABOUT_A_SECRET.contains(&last.as_str()))
+        let is_strong = SECRET_ENDINGS.iter().any(|ending| word.ends_with(ending))
+            || SECRET_WORDS.contains(&word.as_str());
+        let counts = (is_strong || WEAK_WORDS.contains(&word.as_str()))
+            && !PUBLIC_KINDS.contains(&before)
+            && !needs_company;
+        counts.then(|| (word.clone(), is_strong || words.len() == 1 || is_among(GUARDED, before)))
+    });
+    judged.collect()
+}
+
+/// Whether some value would be a secret under this name.
+pub fn is_secret_name(name: &str) -> bool {
+    !secret_words(name).is_empty()
+}
+
+/// Unlike a token or a key, a password is often a plain word.
+pub(super) fn is_password_name(name: &str) -> bool {
+    secret_words(name).iter().any(|(word, _)| word.contains("pass") || word.starts_with("pw"))
+}
+
+pub(super) fn is_setting_name(name: &str) -> bool {
+    words(name).last().is_some_and(|last| is_among(SETTINGS, last))
 }
 
 /// Whether a variable or param is a secret as a whole. One that is not may still hold some.
 pub fn is_secret(name: &str, value: &str) -> bool {
-    (is_secret_name(name) && !is_switch(value)) || value.contains("PRIVATE KEY-----")
+    let is_path = value.contains('/') && value.contains('.');
+    // A tokenizer writes its special tokens like `<|image_pad|>` or `[IMG]`.
+    let is_special = is_readable(value)
+        && ["<>", "[]"].iter().any(|it| value.starts_with(&it[..1]) && value.ends_with(&it[1..]));
+    let fits = |(word, is_sure): &(String, bool)| {
+        *is_sure || (!is_path && (!is_readable(value) || (word != "key" && has_digit(value))))
+    };
+    (secret_words(name).iter().any(fits) && !is_switch(value) && !is_special)
+        || value.contains("PRIVATE KEY-----")
+}
+
+/// Whether innocent files hold this value, even if the user has called it a secret.
+pub(super) fn is_everyday(value: &str) -> bool {
+    // Four given bytes turn up in any few gigabytes of weights.
+    const MIN_SEARCHED: usize = 5;
+    let is_region = value.split_once('-').is_some_and(|(area, _)| is_among(AREAS, area))
+        && has_digit(value)
+        && !is_distinctive(value);
+    value.len() < MIN_SEARCHED || is_switch(value) || is_region || is_among(EVERYDAY, value)
+}
+
+/// Whether it is one word, or is written like a host, a path or a setting.
+pub(super) fn is_word_or_address(value: &str) -> bool {
+    is_readable(value)
+        && (value.contains(['.', '/', '='])
+            || pieces(value).count() == 1 && !value.contains(['-', '_', ' ']))
+}
+
+pub(super) fn boasts(value: &str) -> bool {
+    SECRET_ENDINGS.iter().any(|word| value.contains(word) && value != *word)
 }
 
 /// Such a value only turns something on or off, and masking it would garble every log.
@@ -120,8 +192,8 @@ pub(super) fn is_readable(text: &str) -> bool {
         && text.split(|c: char| !c.is_ascii_alphanumeric()).all(is_words)
 }
 
-/// Whether a file that holds this secret must have got it from the secret. That cannot be said of
-/// `postgres` or `us-east-1`, which innocent files hold too.
+/// Whether its shape alone shows that a file which holds this value got it from the secret. That
+/// cannot be said of `swordfish` or `us-east-1`.
 pub(super) fn is_distinctive(value: &str) -> bool {
     const LONGEST_WORD: usize = 10;
     const LONGEST_REGION: usize = 24;
@@ -135,8 +207,8 @@ pub(super) fn is_distinctive(value: &str) -> bool {
         1 => parts.len() > 1 && value.len() <= LONGEST_REGION,
         _ => false,
     };
-    let boasts = SECRET_ENDINGS.iter().any(|word| value.contains(word) && value != *word);
-    value.len() >= MIN_DISTINCTIVE && (boasts || !is_common || !parts.into_iter().all(is_word))
+    value.len() >= MIN_DISTINCTIVE
+        && (boasts(value) || !is_common || !parts.into_iter().all(is_word))
 }
 
 #[cfg(test)]
@@ -194,6 +266,25 @@ mod tests {
         for value in ["hunter22", "correct-horse-battery", "topsecret", "s3cr3t-t0ken", "p@ssw0rd"]
         {
             assert!(is_distinctive(value), "{value}");
+        }
+    }
+
+    #[test]
+    fn under_a_name_with_an_everyday_meaning_the_value_decides() {
+        for (name, value, expected) in [
+            ("s3_key", "models/bert-base.bin", false),
+            ("s3_key", "runs/3f9a8c2e1b/last.pt", false),
+            ("LABEL_KEY", "ground_truth", false),
+            ("MODEL_KEY", "resnet50", false),
+            ("OPT_PASS", "mem2reg", false),
+            ("ANALYSIS_PASS", "liveness", false),
+            ("IMAGE_TOKEN", "<|image_pad|>", false),
+            ("WANDB_KEY", "3f9a8c2e1b7d4a6c", true),
+            ("API_KEY", "blue-horse-staple", true),
+            ("DB_PASS", "swordfish", true),
+            ("NEXUS_PASS", "hunter2", true),
+        ] {
+            assert_eq!(is_secret(name, value), expected, "{name}={value}");
         }
     }
 }

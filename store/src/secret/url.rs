@@ -3,7 +3,7 @@
 use percent_encoding::percent_decode_str;
 
 use super::formats::basic_auth;
-use super::rule::{is_distinctive, is_readable, tokens_in};
+use super::rule::{boasts, has_digit, is_distinctive, is_readable, tokens_in};
 
 /// Query parameters that grant access and do not choose the content. A vaguer name, such as `key`,
 /// must stay: two URLs that differ in it may be two files.
@@ -34,8 +34,8 @@ pub fn url_credentials(text: &str) -> Vec<&str> {
     found.into_iter().map(|(_, secret)| secret).collect()
 }
 
-/// The same in each form in which a program may print them.
-pub(super) fn credentials_as_printed(text: &str) -> Vec<String> {
+/// The same in each form in which a program may print them, with whether it is a user's password.
+pub(super) fn credentials_as_printed(text: &str) -> Vec<(String, bool)> {
     let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let mut found = Vec::new();
     split(text, &mut found);
@@ -43,7 +43,10 @@ pub(super) fn credentials_as_printed(text: &str) -> Vec<String> {
     found.retain(|(_, secret)| !secret.starts_with(['$', '{', '<']));
     let forms = found.into_iter().flat_map(|(user, secret)| {
         let header = user.map(|user| basic_auth(&decoded(user), &decoded(secret)));
-        [secret.to_owned(), decoded(secret)].into_iter().chain(header)
+        [secret.to_owned(), decoded(secret)]
+            .into_iter()
+            .chain(header)
+            .map(move |form| (form, user.is_some()))
     });
     forms.collect()
 }
@@ -117,8 +120,12 @@ fn without_tokens<'a>(address: &'a str, found: &mut Credentials<'a>) -> String {
     let (host, path) = address.split_at(address.find('/').unwrap_or(address.len()));
     // Conda channels carry their token as `/t/TOKEN`.
     let (above, below) = path.split_once("/t/").unwrap_or((path, ""));
-    let token =
-        below.split('/').next().filter(|token| is_distinctive(token) && !token.contains('.'));
+    // Package pools file `tensorflow-gpu` under `/t/` too, and forums their topics.
+    let is_folder = |name: &str| {
+        is_readable(name) && !boasts(name) && (name.starts_with(['t', 'T']) || !has_digit(name))
+    };
+    let token = below.split('/').next();
+    let token = token.filter(|it| is_distinctive(it) && !it.contains('.') && !is_folder(it));
     let path = match token {
         Some(token) => {
             found.push((None, token));
@@ -175,6 +182,7 @@ mod tests {
     fn a_users_name_is_no_secret() {
         for (url, secrets) in [
             ("https://oauth2accesstoken@example.org/simple", &[][..]),
+            ("https://example.org/t/tensorflow-gpu/x.whl", &[]),
             ("https://oauth2accesstoken:p%40ss@example.org", &["p%40ss"]),
             ("https://0a1b2c3d4e5f:x-oauth-basic@example.org", &["0a1b2c3d4e5f"]),
             ("https://example.org/conda/t/0a1b2c3d4e5f/main?token=t&id=1", &["0a1b2c3d4e5f", "t"]),
