@@ -45,6 +45,18 @@ fn only_what_mlb_wrote_and_nobody_changed_is_replaced_or_removed() {
 }
 
 #[test]
+fn an_execute_bit_that_the_user_set_is_a_change() {
+    let world = World::new(MODEL);
+    world.realise("-o model");
+    world.sh("chmod +x model/weights");
+    world.realise("-o model");
+    world.mlb("realise -o model -p v=2").exits(2).says("mounted there: weights;");
+    world.sh("test -x model/weights; chmod -x model/weights");
+    world.realise("-o model");
+    world.realise("-o model -p v=2");
+}
+
+#[test]
 fn a_mount_inside_the_folder_is_never_touched() {
     if !is_root() {
         return skip("only root can mount");
@@ -68,8 +80,10 @@ fn in_a_folder_of_release_1_only_what_the_store_has_is_replaced() {
     let copy_as_release_1 = "rm -rf model; cp -a $($MLB realise) model; \
                              printf 'mlb wrote this folder\\ninode %s\\n' $(stat -c %i model) > model/.mlb-output";
     world.sh(&format!("{copy_as_release_1}; echo mine > model/d/checkpoint; touch -r model/weights model/d/checkpoint"));
-    world.realise("-o model -p v=2").says("may be yours: d/checkpoint");
-    assert_eq!(files(&world), "./d/checkpoint ./d/config ./only2/f ./weights\n");
+    world.sh("cp -a model/weights model/best; mkdir model/empty");
+    world.realise("-o model -p v=2").says("may be yours: best, d/checkpoint");
+    assert_eq!(files(&world), "./best ./d/checkpoint ./d/config ./only1/f ./only2/f ./weights\n");
+    assert_eq!(world.sh("cd model; rmdir empty; cat best weights"), "weights1\nweights2\n");
 
     world.sh(&format!("{copy_as_release_1}; echo tuned > model/weights"));
     world.mlb("realise -o model -p v=2").exits(2).says("mounted there: weights;");

@@ -93,6 +93,15 @@ impl<'a> Changes<'a> {
         pair.is_some_and(|(wanted, present)| present.content == Some(wanted.content))
     }
 
+    /// Whether a file is as it is wanted but for an execute bit that the user chose. It stays theirs.
+    pub(super) fn has_users_mode(&self, path: &Path) -> bool {
+        self.wanted.get(path).zip(self.present.get(path)).is_some_and(|(wanted, present)| {
+            present.metadata.is_file()
+                && !present.is_mlbs
+                && is_executable(present.metadata.mode()) != is_executable(wanted.meta.mode)
+        })
+    }
+
     /// The user's entries that are in the way.
     pub(super) fn clashes(&self) -> Vec<&Path> {
         let must_go = |path: &Path| self.wanted.contains_key(path) && !self.is_in_place(path);
@@ -147,27 +156,34 @@ impl Scan<'_> {
         if metadata.is_file() && is_bytecode(relative) && (wanted.is_some() || !listed.is_empty()) {
             return known(None, true);
         }
-        let is_unlisted = matches!(self.marker, Marker::WithoutListing);
-        let may_be_release_1s = is_unlisted && (metadata.is_dir() || has_tree_time(&metadata));
-        if listed.is_empty() && wanted.is_none() && !may_be_release_1s {
+        if listed.is_empty() && wanted.is_none() {
             return known(None, false);
         }
         let content = content_of(&path, &metadata)?;
-        let is_listed = listed.iter().any(|written| Some(written.content) == content);
+        let is_listed = listed.iter().any(|written| {
+            Some(written.content) == content
+                && written.is_executable.is_none_or(|was| was == is_executable(metadata.mode()))
+        });
+        let is_unlisted = matches!(self.marker, Marker::WithoutListing);
         known(content, is_listed || (is_unlisted && self.is_from_store(content, &metadata)))
     }
 
-    /// Without a listing, only the store can show that a file is a copy of an output.
+    /// Without a listing, only the store can show that a file is a copy of an output. The user may
+    /// have made that copy, so this is asked only of what is to be replaced, and nothing is removed.
     fn is_from_store(&self, content: Option<Content>, found: &Metadata) -> bool {
         match content {
             Some(Content::File(id)) => {
                 let file = File::plain(Blob { id, size: found.len() }, found.mode(), found.mtime());
                 self.store.object_path(&file).exists()
             }
-            Some(_) => has_tree_time(found) || found.is_dir(),
-            None => false,
+            Some(Content::Folder) | None => false,
+            Some(_) => has_tree_time(found),
         }
     }
+}
+
+pub(super) fn is_executable(mode: u32) -> bool {
+    mode & 0o100 != 0
 }
 
 /// Release 1 gave a copy the times of its tree, which outside images lie in 1980.

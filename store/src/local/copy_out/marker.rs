@@ -50,6 +50,9 @@ impl Stamp {
 pub(super) struct Written {
     pub(super) content: Content,
     pub(super) stamp: Option<Stamp>,
+    /// A file's execute bit as it was found after the copy, since some filesystems force it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) is_executable: Option<bool>,
 }
 
 /// While a copy is under way, a path is listed with its old content and its new one.

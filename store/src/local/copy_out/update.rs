@@ -11,7 +11,7 @@ use fs_err as fs;
 use rayon::prelude::*;
 use rustix::fs::{CWD, Mode};
 
-use super::changes::{Changes, Wanted, is_bytecode};
+use super::changes::{Changes, Wanted, is_bytecode, is_executable};
 use super::marker::{Content, Marker, Stamp, TEMPORARY, Written};
 use crate::format::tree::{EPOCH, FAR_FUTURE, Node};
 use crate::local::pyc;
@@ -46,10 +46,11 @@ impl<'a> Update<'a> {
 
     pub(super) fn run(&self) -> Result<()> {
         let Changes { wanted, present } = self.changes;
-        let unstamped = |content| Written { content, stamp: None };
+        let unstamped = |content| Written { content, stamp: None, is_executable: None };
         let old = present.iter().filter(|(_, present)| present.is_mlbs);
         let old = old.filter_map(|(path, present)| Some((&**path, unstamped(present.content?))));
-        let new = wanted.iter().map(|(path, wanted)| (&**path, unstamped(wanted.content)));
+        let new = wanted.iter().filter(|(path, _)| !self.changes.has_users_mode(path));
+        let new = new.map(|(path, wanted)| (&**path, unstamped(wanted.content)));
         Marker::write(self.root, old.chain(new))?;
 
         self.remove_old()?;
@@ -116,8 +117,9 @@ impl<'a> Update<'a> {
         let mut related =
             source.iter().map(|(path, _)| &**path).chain(first_name).chain([relative]);
         if related.all(|path| self.changes.is_in_place(path)) {
-            let has_other_mode =
-                wanted.meta.mode & 0o100 != path.symlink_metadata()?.mode() & 0o100;
+            let has_other_mode = !self.changes.has_users_mode(relative)
+                && is_executable(wanted.meta.mode)
+                    != is_executable(path.symlink_metadata()?.mode());
             if has_other_mode && matches!(wanted.content, Content::File(_)) {
                 fsutil::set_mode(&path, wanted.meta.file_mode())?;
             }
@@ -154,7 +156,9 @@ impl<'a> Update<'a> {
     }
 
     fn write_final_marker(&self) -> Result<()> {
-        let entries = self.changes.wanted.par_iter().map(|(path, wanted)| {
+        let own =
+            self.changes.wanted.par_iter().filter(|(path, _)| !self.changes.has_users_mode(path));
+        let entries = own.map(|(path, wanted)| {
             let found = fs::symlink_metadata(self.root.join(path))?;
             // An edit that came during the copy must not get the stamp of mlb's own file.
             let before = self.changes.present.get(path).map(|old| Stamp::of(&old.metadata));
@@ -162,7 +166,8 @@ impl<'a> Update<'a> {
                 || fsutil::nanos(found.mtime(), found.mtime_nsec())
                     == self.time_for(wanted.meta.mtime);
             let stamp = (found.is_file() && is_as_written).then(|| Stamp::of(&found));
-            Ok((&**path, Written { content: wanted.content, stamp }))
+            let is_executable = found.is_file().then(|| is_executable(found.mode()));
+            Ok((&**path, Written { content: wanted.content, stamp, is_executable }))
         });
         Ok(Marker::write(self.root, entries.collect::<Result<Vec<_>>>()?.into_iter())?)
     }
