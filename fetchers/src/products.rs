@@ -3,11 +3,15 @@
 //! `make`, `ninja`, `cargo` and setuptools take a product for up to date unless its source is newer. mlb gives
 //! files fixed times, so wherever a product lies beside its source, it must know which is which.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
-use std::io::Read;
+use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+
+use mlb_store::EPOCH;
+
+use crate::archive::decompressed;
 
 const MAKEFILES: [&str; 3] = ["GNUmakefile", "makefile", "Makefile"];
 const PYTHON_PROJECT_FILES: [&str; 3] = ["setup.py", "setup.cfg", "pyproject.toml"];
@@ -21,6 +25,10 @@ const INSTALLATIONS: [&str; 5] =
 const COMPILED_LANGUAGES: [&str; 12] =
     ["c", "cc", "cpp", "cxx", "C", "cu", "hip", "f", "f90", "s", "S", "pyx"];
 const MAX_MAKEFILE: u64 = 1 << 20;
+/// Stands for what only `make` can expand: a function, or a variable that is set elsewhere.
+const UNKNOWN: char = '\0';
+const MAX_EXPANDED: usize = 1 << 16;
+const MAX_NESTING: usize = 16;
 
 /// Whether a file tells a tool that goes by times what to build.
 pub fn is_build_file(name: &OsStr) -> bool {
@@ -41,11 +49,13 @@ pub type Locate<'a> = dyn Fn(&Path) -> PathBuf + 'a;
 
 pub enum Product {
     Compiled,
+    /// A program or library under a makefile whose targets are not all known. It may be vendored.
+    Binary,
     /// A makefile has a rule for it, with these prerequisites. People also write such files by hand.
     Target(Vec<PathBuf>),
 }
 
-/// A rule of a makefile, as far as it can be read without expanding variables.
+/// A rule of a makefile, as far as it can be read without running `make`.
 struct MakeRule {
     /// A file's name, perhaps with a `%`.
     target: String,
@@ -65,6 +75,8 @@ pub struct BuildContext {
     is_setuptools_build: bool,
     /// The names of its sources in compiled languages.
     sources: BTreeSet<PathBuf>,
+    /// The makefile here or around it may have targets that `rules` lacks.
+    pub has_unknown_targets: bool,
     rules: Option<Arc<Vec<MakeRule>>>,
 }
 
@@ -76,23 +88,113 @@ fn start_of(file: &Path, len: u64) -> Vec<u8> {
     bytes
 }
 
-fn rules_in(makefile: &str, folder: &Path) -> Vec<MakeRule> {
+/// The names and times of the files in a tar or zip archive. Any other file has none.
+pub fn packed_in(file: &Path) -> Vec<(PathBuf, i64)> {
+    let open = || std::fs::File::open(file).ok().map(BufReader::new);
+    let of_tar = || {
+        let mut archive = tar::Archive::new(decompressed(open()?).ok()?);
+        let entries = archive.entries().ok()?.map_while(Result::ok);
+        let dated = entries.filter_map(|entry| {
+            Some((entry.path().ok()?.into(), entry.header().mtime().ok()?.try_into().ok()?))
+        });
+        Some(dated.collect())
+    };
+    let of_zip = || {
+        let archive = zip::ZipArchive::new(open()?).ok()?;
+        // A zip's times have no zone, so the earliest is assumed.
+        Some(archive.file_names().flatten().map(|name| (PathBuf::from(&*name), EPOCH)).collect())
+    };
+    let is_zip = file.extension().is_some_and(|ending| ending == "zip");
+    if is_zip { of_zip() } else { of_tar() }.unwrap_or_default()
+}
+
+/// The variable that a line of a makefile sets, and the value.
+pub fn assignment(line: &str) -> Option<(&str, &str)> {
+    let (left, value) = line.split_once('=')?;
+    let left = left.trim_end_matches([':', '?', '+', '!']).trim();
+    let name = left.trim_start_matches("export ").trim_start_matches("override ");
+    (!name.is_empty() && !name.contains([' ', ':', '$', '#'])).then_some((name, value.trim()))
+}
+
+/// Appends `text` to `out` with its variables filled in. `open` are those that are being filled in.
+fn expand<'a>(
+    text: &'a str,
+    variables: &HashMap<&str, Vec<&'a str>>,
+    open: &mut Vec<&'a str>,
+    out: &mut String,
+) {
+    let mut rest = text;
+    while let Some((before, after)) = rest.split_once('$') {
+        out.push_str(before);
+        let mut depth = 0;
+        let last = after.char_indices().find(|(_, c)| {
+            depth += i32::from("({".contains(*c)) - i32::from(")}".contains(*c));
+            depth <= 0
+        });
+        let reference;
+        (reference, rest) = after.split_at(last.map_or(after.len(), |(at, c)| at + c.len_utf8()));
+        let name = reference.trim_matches(['(', ')', '{', '}']);
+        let may_go_on =
+            !open.contains(&name) && open.len() < MAX_NESTING && out.len() < MAX_EXPANDED;
+        let Some(values) = variables.get(name).filter(|_| may_go_on) else {
+            out.push(UNKNOWN);
+            continue;
+        };
+        open.push(name);
+        // Conditions are not evaluated, so each value that the variable is given counts.
+        for (position, value) in values.iter().enumerate() {
+            out.extend((position > 0).then_some(' '));
+            expand(value, variables, open, out);
+        }
+        open.pop();
+    }
+    out.push_str(rest);
+}
+
+/// Gives the rules, and whether the makefile may have other targets too.
+fn rules_in(makefile: &str, folder: &Path) -> (Vec<MakeRule>, bool) {
     let text = makefile.replace("\\\n", " ");
-    let mut rules = Vec::new();
-    for (line, next) in text.lines().zip(text.lines().skip(1).chain([""])) {
+    let lines = Vec::from_iter(
+        text.lines()
+            .filter_map(|line| line.split('#').next())
+            .filter(|line| !line.trim().is_empty()),
+    );
+    let mut variables = HashMap::<_, Vec<_>>::new();
+    for (name, value) in
+        lines.iter().filter(|line| !line.starts_with('\t')).filter_map(|line| assignment(line))
+    {
+        variables.entry(name).or_default().push(value);
+    }
+    let (mut rules, mut has_unknown) = (Vec::new(), false);
+    for (line, next) in lines.iter().zip(lines.iter().skip(1).chain([&""])) {
+        has_unknown |= is_include(line) || line.contains("$(eval");
         let (line, recipe) =
             line.split_once(';').unwrap_or((line, next.strip_prefix('\t').unwrap_or("")));
-        let Some((targets, prerequisites)) = line.split_once(':') else { continue };
-        if recipe.is_empty() || line.starts_with(['\t', '#']) || line.contains('=') {
+        if recipe.is_empty() || line.starts_with('\t') || assignment(line).is_some() {
             continue;
         }
-        let names = targets.split_whitespace().filter_map(|target| target.rsplit('/').next());
-        rules.extend(names.filter(|name| *name != "%").map(|name| MakeRule {
-            target: name.into(),
-            prerequisites: prerequisites.split_whitespace().map(|file| folder.join(file)).collect(),
-        }));
+        let mut expanded = String::new();
+        expand(line, &variables, &mut Vec::new(), &mut expanded);
+        let Some((targets, prerequisites)) = expanded.split_once(':') else { continue };
+        for name in targets.split_whitespace().filter_map(|target| target.rsplit('/').next()) {
+            has_unknown |= name.contains(UNKNOWN) || name == "%";
+            // What is unknown is often empty, like the `$(EXE)` after a program's name.
+            let target = name.replace(UNKNOWN, "");
+            let prerequisites = prerequisites.split_whitespace().map(|file| folder.join(file));
+            rules.extend(
+                (target != "%")
+                    .then(|| MakeRule { target, prerequisites: prerequisites.collect() }),
+            );
+        }
     }
-    rules
+    (rules, has_unknown)
+}
+
+/// Whether a line of a makefile reads another makefile.
+pub fn is_include(line: &str) -> bool {
+    line.split_whitespace()
+        .next()
+        .is_some_and(|word| ["include", "-include", "sinclude"].contains(&word))
 }
 
 impl MakeRule {
@@ -123,10 +225,11 @@ impl BuildContext {
             || (has(&BUILD_FOLDER_MARKS) && !has(&["CMakeLists.txt"]) && !name.is_empty())
             || name == "CMakeFiles";
         let makefile = MAKEFILES.iter().find(|file| !is_built && has(&[file]));
-        let rules = makefile.map(|file| {
+        let read = makefile.map(|file| {
             let text = start_of(&locate(&folder.join(file)), MAX_MAKEFILE);
-            Arc::new(rules_in(&String::from_utf8_lossy(&text), folder))
+            rules_in(&String::from_utf8_lossy(&text), folder)
         });
+        let (rules, has_unknown_targets) = read.unzip();
         let sources = names.iter().map(Path::new).filter(|name| is_compiled_language(name));
         Self {
             is_in_project: self.is_in_project || names.iter().any(|name| is_build_file(name)),
@@ -135,7 +238,8 @@ impl BuildContext {
             is_python_project: has(&PYTHON_PROJECT_FILES),
             is_setuptools_build: self.is_python_project && name == "build",
             sources: sources.map(Path::to_owned).collect(),
-            rules: rules.or(self.rules.clone()),
+            has_unknown_targets: self.has_unknown_targets || has_unknown_targets == Some(true),
+            rules: rules.map(Arc::new).or(self.rules.clone()),
         }
     }
 
@@ -160,8 +264,15 @@ impl BuildContext {
         let mut rules = self.rules.iter().flat_map(|rules| rules.iter());
         let prerequisites = rules.find_map(|rule| rule.prerequisites_of(name));
         let may_be_linked = (ending.is_empty() || ending == "so") && has_source();
-        if (prerequisites.is_some() || may_be_linked) && starts_with(&[b"\x7fELF", b"!<arch>\n"]) {
-            return Some(Product::Compiled);
+        let is_named = prerequisites.is_some() || may_be_linked;
+        // Opening every file would slow down each run.
+        let may_be_binary =
+            ["", "so", "a", "out", "bin", "elf", "exe"].iter().any(|it| ending == *it)
+                || name.contains(".so.");
+        if (is_named || (self.has_unknown_targets && may_be_binary))
+            && starts_with(&[b"\x7fELF", b"!<arch>\n"])
+        {
+            return Some(if is_named { Product::Compiled } else { Product::Binary });
         }
         prerequisites.map(Product::Target)
     }
@@ -169,5 +280,25 @@ impl BuildContext {
     fn is_translated(&self, path: &Path) -> bool {
         let cython = path.with_extension("pyx");
         cython != path && self.sources.contains(Path::new(cython.file_name().unwrap_or_default()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn targets_are_read_through_variables() {
+        for (makefile, targets, has_unknown) in [
+            ("T = app # it\n$(T): main.c\n\n\tcc", "app", false),
+            ("T := ${N}-cli\nN ?= app\nT += b\n$(OUT)/$T: main.c\n\tcc", "app-cli b", false),
+            ("T = $(T) app$(EXE)\n$(T): $(S:.c=.o); cc", " app", true),
+            ("$(notdir $(CURDIR)): main.c\n\tcc", "", true),
+            ("include rules.mk", "", true),
+        ] {
+            let (rules, found) = rules_in(makefile, Path::new(""));
+            let names = Vec::from_iter(rules.iter().map(|rule| &*rule.target));
+            assert_eq!((&*names.join(" "), found), (targets, has_unknown), "{makefile}");
+        }
     }
 }

@@ -7,7 +7,10 @@ use crate::support::{World, has};
 const CODE: &str = "[source.code]\npath = 'code'\n[source.fix]\npath = 'fix'\n";
 
 fn sources(world: &World) {
-    world.write("code/Makefile", "app: main.in $(wildcard *.part)\n\tcat $^ > $@\n");
+    world.write(
+        "code/Makefile",
+        "TARGET = app\n$(TARGET): main.in $(wildcard *.part)\n\tcat $^ > $@\n",
+    );
     world.write("code/main.in", "old\n");
     world.write("fix/main.in", "new\n");
     world.write("fix/renamed", "NEW\n");
@@ -53,6 +56,58 @@ fn what_a_step_brings_in_over_its_base_is_newer() {
             assert_eq!(world.realise("top").file("top", "app"), expected, "{bring}");
         });
     }
+}
+
+#[test]
+fn a_binary_is_never_stale_however_its_makefile_names_it() {
+    if !has(&["make", "gcc"]) {
+        return;
+    }
+    for target in ["$(TARGET)", "$(strip $(TARGET))"] {
+        let world = World::new(&format!(
+            "{CODE}[defaults]\ntools = ['gcc']\n\
+             [step.base]\ninputs = ['code']\nrun = 'cd $out; cp -a /mlb/code/. .; make; ./app > r; sleep 0.02; sed -i s/two/six/ main.c'\n\
+             [step.patched]\nextends = 'base'\nrun = 'make; ./app > r'\n\
+             [step.copied]\nextends = 'patched'\ninputs = ['fix']\nrun = 'cp -a /mlb/fix/fix.c main.c; make; ./app > r'\n"
+        ));
+        let main =
+            |word| format!("int puts(const char *);\nint main(void) {{ puts(\"{word}\"); }}\n");
+        world.write("code/Makefile", format!("TARGET = app\n{target}: main.c\n\tgcc -o $@ $^\n"));
+        world.write("code/main.c", main("one"));
+        world.write("fix/fix.c", main("ten"));
+        world.sh("cd code; make; cp app vendored; sed -i s/one/two/ main.c");
+        let run = world.realise("base patched copied");
+        assert_eq!(
+            ["base", "patched", "copied"].map(|step| run.file(step, "r")),
+            ["two", "six", "ten"]
+        );
+        assert!(run.path("base").join("vendored").exists());
+    }
+}
+
+#[test]
+fn what_a_step_unpacks_over_its_base_is_newer() {
+    if !has(&["make"]) {
+        return;
+    }
+    let recipe = format!(
+        "{CODE}[step.base]\nextends = 'code'\nrun = 'make'\n\
+         [step.packed]\ninputs = ['fix']\nrun = 'tar -C /mlb/fix -czf $out/fix.tgz main.in'\n\
+         [step.top]\nextends = 'base'\ninputs = ['packed']\nrun = 'tar xof /mlb/packed/fix.tgz; make'\n\
+         [step.unpacked]\nextends = 'base'\ninputs = ['packed']\nrun = 'tar xof /mlb/packed/fix.tgz'\n\
+         [step.patched]\nextends = 'base'\nrun = 'sed -i s/old/fix/ main.in'\n\
+         [step.unused]\nextends = 'patched'\ninputs = ['packed']\nrun = ''\n\
+         [step.last]\nextends = 'unused'\nrun = 'make'\n\
+         [step.later]\nextends = 'unpacked'\nrun = 'make'\n"
+    );
+    on_each(&[Root, ContainerAsUser], &recipe, |world, _| {
+        sources(world);
+        let run = world.realise("top later last");
+        assert_eq!(
+            ["top", "later", "last"].map(|step| run.file(step, "app")),
+            ["new", "new", "fix"]
+        );
+    });
 }
 
 #[test]

@@ -4,14 +4,14 @@
 //! pass over the copy, and `cmake --install` and `rsync` would not even make it. Each file that gets a
 //! later time is copied for the step, so only those get one for which it can matter.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use mlb_fetchers::products::{BuildContext, is_compiled_language};
-use mlb_store::{Blob, Checkout, EPOCH, FAR_FUTURE, File, Node, Tree, now_seconds};
+use mlb_fetchers::products::{BuildContext, is_compiled_language, packed_in};
+use mlb_store::{Blob, Checkout, EPOCH, FAR_FUTURE, File, LONG_AGO, Node, Tree, now_seconds};
 
 use super::{Failure, Job};
 use crate::dockerfile::action::RunMount;
@@ -19,6 +19,7 @@ use crate::dockerfile::action::RunMount;
 /// A larger input is data or an environment, and only its sources get a time.
 const MAX_FILES: usize = 20_000;
 const MAX_BYTES: u64 = 256 << 20;
+const ARCHIVES: [&str; 8] = ["tar", "tgz", "gz", "xz", "bz2", "zst", "txz", "zip"];
 const HEADERS: [&str; 7] = ["h", "hh", "hpp", "hxx", "cuh", "inc", "inl"];
 /// A base that is dated further ahead comes from a wrong clock, and no wait would help.
 const MAX_WAIT: i64 = 120;
@@ -29,26 +30,52 @@ pub(crate) fn is_header(path: &Path) -> bool {
     path.extension().is_some_and(|ending| HEADERS.iter().any(|known| ending == *known))
 }
 
-/// The time of the newest file that a build has made in a tree.
-fn newest_product(
-    top: &Checkout,
-    folder: &Path,
-    tree: &Tree,
-    around: &BuildContext,
-) -> Option<i64> {
-    let (names, locate) =
-        (Vec::from_iter(tree.children().map(|(name, _)| name.as_os_str())), |path: &Path| {
-            top.path.join(path)
-        });
-    let context = around.inside(folder, &names, &locate);
-    let times = tree.children().filter_map(|(name, node)| match node {
-        Node::Folder(inner) => newest_product(top, &folder.join(name), inner, &context),
-        Node::File(file) if context.is_in_project || context.is_built => {
-            context.product(&folder.join(name), &locate).map(|_| file.meta.mtime)
+/// The files of a tree's projects, each with its time.
+#[derive(Default)]
+struct Projects {
+    products: Vec<(PathBuf, i64)>,
+    sources: Vec<(PathBuf, i64)>,
+    /// The time of the newest file that a build may have made.
+    built_at: Option<i64>,
+}
+
+impl Projects {
+    fn add(&mut self, top: &Checkout, folder: &Path, tree: &Tree, around: &BuildContext) {
+        let names = Vec::from_iter(tree.children().map(|(name, _)| name.as_os_str()));
+        let locate = |path: &Path| top.path.join(path);
+        let context = around.inside(folder, &names, &locate);
+        for (name, node) in tree.children() {
+            match node {
+                Node::Folder(inner) => self.add(top, &folder.join(name), inner, &context),
+                Node::File(file)
+                    if (context.is_in_project || context.is_built)
+                        && file.meta.mtime < FAR_FUTURE =>
+                {
+                    let (path, time) = (folder.join(name), file.meta.mtime);
+                    let is_product = context.product(&path, &locate).is_some();
+                    if is_product || context.has_unknown_targets {
+                        self.built_at = self.built_at.max(Some(time));
+                    }
+                    if is_product { &mut self.products } else { &mut self.sources }
+                        .push((path, time));
+                }
+                _ => {}
+            }
         }
-        _ => None,
-    });
-    times.filter(|time| *time < FAR_FUTURE).max()
+    }
+
+    /// The time of the oldest file in an input's archives that is named like a source here, and that
+    /// would not look newer than the products once it is unpacked.
+    fn oldest_packed_source(&self, input: &Checkout) -> Option<i64> {
+        let built_at = self.built_at?;
+        let names: HashSet<_> = self.sources.iter().map(|(path, _)| path.file_name()).collect();
+        let archives = input.tree.files().into_iter().filter(|(path, _)| {
+            path.extension().is_some_and(|ending| ARCHIVES.iter().any(|it| ending == *it))
+        });
+        let packed = archives.flat_map(|(path, _)| packed_in(&input.path.join(path)));
+        let sources = packed.filter(|(path, _)| names.contains(&path.file_name()));
+        sources.map(|(_, time)| time).filter(|time| *time <= built_at).min()
+    }
 }
 
 /// A tree that a step sees beside its base.
@@ -79,7 +106,7 @@ impl Job<'_> {
         Ok(brought)
     }
 
-    /// The times that files of its inputs get, by their paths in the step.
+    /// The times that files of its inputs and its base get, by their paths in the step.
     pub(super) fn newer_inputs(&self) -> Result<BTreeMap<PathBuf, i64>, Failure> {
         let (Some(base), brought) = (&self.materials.base, self.brought()?) else {
             return Ok(BTreeMap::new());
@@ -88,7 +115,9 @@ impl Job<'_> {
         if brought.is_empty() && after_base <= now_seconds() {
             return Ok(BTreeMap::new());
         }
-        let built_at = newest_product(base, Path::new(""), &base.tree, &BuildContext::default());
+        let mut projects = Projects::default();
+        projects.add(base, Path::new(""), &base.tree, &BuildContext::default());
+        let built_at = projects.built_at;
         // On an image that was made moments ago, a step's times run a few seconds ahead of the clock.
         if let Some(lead @ 0..MAX_WAIT) = built_at.map(|time| time - now_seconds()) {
             self.cancel.sleep(Duration::from_secs(lead as u64 + 1))?;
@@ -97,6 +126,16 @@ impl Job<'_> {
         for Brought { place, checkout, is_known_to_base } in brought {
             let files = checkout.tree.files();
             let is_small = files.len() <= MAX_FILES && checkout.tree.size() <= MAX_BYTES;
+            // Times inside an archive cannot be moved forward, so the products' times are moved back.
+            let may_be_unpacked = is_small && !is_known_to_base && self.action.is_none();
+            let packed_at = may_be_unpacked.then(|| projects.oldest_packed_source(&checkout));
+            if let Some(time) = packed_at.flatten().map(|time| LONG_AGO.min(time - 1)) {
+                for (path, _) in projects.products.iter().filter(|it| it.0.to_str().is_some()) {
+                    let old =
+                        times.entry(Path::new(&self.step.view.place).join(path)).or_insert(time);
+                    *old = time.min(*old);
+                }
+            }
             let may_feed_build = |path: &Path| {
                 let is_source = is_small || is_compiled_language(path) || is_header(path);
                 built_at.is_some() && !is_known_to_base && is_source

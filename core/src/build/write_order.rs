@@ -11,7 +11,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use mlb_fetchers::products::BuildContext;
-use mlb_store::{Checkout, EPOCH, Node, Tree};
+use mlb_store::{Checkout, EPOCH, LONG_AGO, Node, Tree};
 
 /// Between two of the times that are given out. Zip keeps times in steps of two seconds.
 const STEP: i64 = 2;
@@ -33,6 +33,8 @@ struct Scan<'a> {
     /// The files of each outermost folder that has a build file.
     projects: Vec<Vec<Written>>,
     others: Vec<Written>,
+    /// Products of the base that were made to look old for this step, and that it did not build again.
+    aged: Vec<PathBuf>,
 }
 
 /// By how many seconds each file's time is to follow the step's own. `folder` has what the step wrote
@@ -42,8 +44,8 @@ pub(super) fn delays(
     base: Option<&Checkout>,
     is_instruction: bool,
 ) -> io::Result<HashMap<PathBuf, i64>> {
-    let (projects, others) = Default::default();
-    let mut scan = Scan { folder, base, takes_all: is_instruction, projects, others };
+    let (projects, others, aged) = Default::default();
+    let mut scan = Scan { folder, base, takes_all: is_instruction, projects, others, aged };
     scan.visit(Path::new(""), base.map(|base| &*base.tree), &BuildContext::default())?;
     let (edited, untouched): (Vec<_>, Vec<_>) =
         scan.projects.into_iter().partition(|files| has_edit_after_build(files));
@@ -53,7 +55,9 @@ pub(super) fn delays(
     let start = base.map_or(EPOCH, |base| base.tree.next_time());
     // A file that is dated ahead would look newer than what the next step edits.
     let room = usize::try_from((mlb_store::now_seconds() - start) / STEP).unwrap_or(0);
-    Ok(spread(files, least_pause, room.max(LEAST_KEPT)))
+    let mut delays = spread(files, least_pause, room.max(LEAST_KEPT));
+    delays.extend(scan.aged.into_iter().map(|path| (path, LONG_AGO - start)));
+    Ok(delays)
 }
 
 fn has_edit_after_build(files: &[Written]) -> bool {
@@ -120,6 +124,10 @@ impl Scan<'_> {
                 let nanos =
                     i128::from(found.mtime()) * 1_000_000_000 + i128::from(found.mtime_nsec());
                 let is_product = context.product(&path, &locate).is_some();
+                if is_product && old.is_some() && !self.takes_all && found.mtime() <= LONG_AGO {
+                    self.aged.push(path);
+                    continue;
+                }
                 let project = self.projects.last_mut().filter(|_| context.is_in_project);
                 project.unwrap_or(&mut self.others).push(Written { path, nanos, is_product });
             }

@@ -115,7 +115,10 @@ impl Selection for Context<'_> {
 
     /// Docker takes what a build by hand has left, with its real time, which shows if it is stale.
     fn entry(&self, path: &Path, _: bool) -> Option<Entry> {
-        let is_leftover = || self.leftovers.has(path) && !self.leftovers.is_shipped(path);
+        let is_leftover = || {
+            (self.leftovers.has(path) || self.leftovers.may_have(path))
+                && !self.leftovers.is_shipped(path)
+        };
         self.takes(path).then(|| if is_leftover() { Entry::Outdated } else { Entry::Taken })
     }
 

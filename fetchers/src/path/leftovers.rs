@@ -66,11 +66,18 @@ impl<'a> Leftovers<'a> {
         !name.is_empty() && !self.is_off && (self.context.is_built || is_marked || is_pythons)
     }
 
+    /// Whether a file in this folder may be one or may be vendored. Such a file is taken but looks
+    /// old, so `make` builds it again if it can.
+    pub(crate) fn may_have(&self, path: &Path) -> bool {
+        let product = || self.context.product(path, &|path| self.root.join(path));
+        self.context.has_unknown_targets && matches!(product(), Some(Product::Binary))
+    }
+
     /// Whether a file in this folder is one.
     pub(crate) fn has(&self, path: &Path) -> bool {
         let modified = |path: &Path| self.root.join(path).metadata().ok()?.modified().ok();
         match self.context.product(path, &|path| self.root.join(path)) {
-            None => false,
+            None | Some(Product::Binary) => false,
             Some(Product::Compiled) => true,
             // `make` would make it again if it saw the real times.
             Some(Product::Target(prerequisites)) => {

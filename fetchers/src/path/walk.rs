@@ -11,6 +11,7 @@ use mlb_store::{Entry, Selection};
 use super::ignore::Ignores;
 use super::leftovers::Leftovers;
 use super::{LOCK_IN_THE_MAKING, PathRules, PathSource};
+use crate::globs::Globs;
 
 /// They change without the source changing.
 const NEVER_TAKEN: [&str; 3] = [".git", "mlb.toml", "mlb.lock"];
@@ -28,6 +29,8 @@ pub struct Omissions {
 pub(super) struct Walk<'a> {
     source: &'a PathSource,
     rules: &'a PathRules,
+    /// The patterns of `include` that end in a name or a kind of file, and not in a bare `*`.
+    naming: Globs,
     root: &'a Path,
     only_file: Option<&'a Path>,
     leave_out: Vec<&'a Path>,
@@ -37,7 +40,14 @@ pub(super) struct Walk<'a> {
 impl<'a> Walk<'a> {
     pub(super) fn new(source: &'a PathSource, rules: &'a PathRules) -> Self {
         let ((root, only_file), leave_out) = (source.root(), source.left_out());
-        Self { source, rules, root, only_file, leave_out, omissions: Mutex::default() }
+        let has_name = |pattern: &&String| {
+            let last = pattern.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+            last.contains(char::is_alphanumeric)
+                || pattern.trim_end_matches(['*', '/']).ends_with("build")
+        };
+        let naming = rules.include.patterns().iter().filter(has_name).cloned().collect();
+        let naming = Globs::new(naming).expect("these patterns were parsed before");
+        Self { source, rules, naming, root, only_file, leave_out, omissions: Mutex::default() }
     }
 
     /// The rules in force around the source's top folder.
@@ -82,7 +92,7 @@ impl<'a> Walk<'a> {
             let pattern = Path::new(pattern.trim_start_matches("./").trim_matches('/'));
             pattern.starts_with(path) || (path.starts_with(pattern) && pattern.ends_with("build"))
         };
-        self.rules.include.matches(path, is_folder)
+        self.naming.matches(path, is_folder)
             || self.rules.include.patterns().iter().any(names_folder)
     }
 
@@ -132,12 +142,15 @@ impl Folder<'_> {
         self.dropped_for.clone().or_else(|| Some(format!("{} ignores it; {remedy}", rule()?)))
     }
 
+    /// Whether git or an sdist vouches for a path.
+    fn is_spared(&self, path: &Path) -> bool {
+        self.leftovers.is_shipped(path)
+            || self.ignores.as_ref().is_none_or(|it| it.is_tracked(&self.walk.root.join(path)))
+    }
+
     /// Says if a path that has a reason to be left out really is.
     fn drops(&self, path: &Path, reason: &Option<String>) -> bool {
-        let (Some(reason), Some(ignores)) = (reason, &self.ignores) else { return false };
-        if self.leftovers.is_shipped(path) || ignores.is_tracked(&self.walk.root.join(path)) {
-            return false;
-        }
+        let Some(reason) = reason.as_ref().filter(|_| !self.is_spared(path)) else { return false };
         self.walk.note(|omissions| omissions.dropped.push((path.into(), reason.clone())));
         true
     }
@@ -193,6 +206,9 @@ impl Selection for Folder<'_> {
         Some(match (self.walk.only_file, is_symlink) {
             (Some(_), _) => Entry::Followed,
             (None, true) => self.walk.link(path),
+            (None, false) if self.leftovers.may_have(path) && !self.is_spared(path) => {
+                Entry::Outdated
+            }
             (None, false) => Entry::Taken,
         })
     }
