@@ -96,6 +96,35 @@ fn a_change_that_its_tool_is_not_known_to_track_empties_a_build_folder() {
 }
 
 #[test]
+fn a_build_folder_is_kept_only_if_its_tool_reads_what_lists_the_edited_file() {
+    let setup = [("setup.py", "from pkg import BLOCK")];
+    let cmake =
+        |text| [("CMakeLists.txt", "add_executable(app a.c)"), ("cmake/version.cmake", text)];
+    for (scripts, mark, edited, expected) in [
+        (&setup[..], "lib/pkg/__init__.py", "pkg/__init__.py", "empty"),
+        (&setup, ".ninja_log temp.linux/x", "a.h", "empty"),
+        (&[("Makefile", "CFLAGS = -MMD")], "", "a.h", "empty"),
+        (&[("Makefile", "DEPS = $(O:.o=.d)\n-include $(DEPS)")], "", "a.h", "kept"),
+        (&[("Makefile", "-include *.d"), ("mk/v.mk", "V = $(shell cat a.h)")], "", "a.h", "empty"),
+        (&cmake(""), "CMakeCache.txt", "a.h", "kept"),
+        (&cmake(""), "CMakeCache.txt", "a.c", "kept"),
+        (&cmake("file(STRINGS\n a.h L)"), "CMakeCache.txt", "a.h", "empty"),
+        (&cmake("set(H a.h)\nfile(READ ${H} L)"), "CMakeCache.txt", "a.h", "empty"),
+    ] {
+        let world = World::new(&format!(
+            "[source.code]\npath = 'code'\n[step.a]\nworkdir = 'code'\ncaches = ['build']\n\
+             run = '''cd /mlb/.cache/build; if [ -e a.o ]; then echo kept; else echo empty; fi > $out/f\n\
+             mkdir -p lib/pkg temp.linux; touch a.o {mark}; echo a.o: a.c a.h > a.d'''\n"
+        ));
+        world.sh("mkdir -p code/pkg; cd code; touch a.c a.h pkg/__init__.py");
+        scripts.iter().for_each(|(name, text)| world.write(&format!("code/{name}"), text));
+        world.realise("");
+        world.write(&format!("code/{edited}"), "edited");
+        assert_eq!(world.realise("").file("a", "f"), expected, "{edited} with {scripts:?}");
+    }
+}
+
+#[test]
 fn what_a_failed_step_wrote_into_a_cache_is_dropped_unless_its_tool_checks_it() {
     let step = "caches = ['work', 'pip']\npass_env = ['STOP']\ntimeout = '${{ limit }}'\nrun = '''cd /mlb/.cache; mkdir -p pip/http-v2\n\
                 for f in work/f pip/f pip/http-v2/f; do [ -e $f ] || echo ${STOP:+half} > $f; done\n\

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use memchr::memmem;
-use mlb_fetchers::products::{is_build_file, is_compiled_language};
+use mlb_fetchers::products::{assignment, is_build_file, is_compiled_language, is_include};
 use mlb_store::Tree;
 
 use crate::build::is_header;
@@ -17,7 +17,10 @@ const SHARED_DEPFILES: [&str; 3] = [".ninja_deps", "depend.make", "compiler_depe
 const MARKS_OF_TOOLS: [&str; 3] = [".ninja_log", "CMakeCache.txt", CARGO];
 const CARGO: &str = ".rustc_info.json";
 /// On a line of a build file, these show that it reads a file itself, and so before any rule applies.
-const READS: [&str; 7] = ["READ", "STRINGS", "$(shell", "open(", "read", "import", "exec"];
+const READS: [&str; 8] =
+    ["READ", "STRINGS", "$(shell", "$(file", "open(", "read", "import", "exec"];
+/// These hold one of those by chance.
+const NO_READS: [&str; 3] = ["add_executable", "hread", "HREAD"];
 const MAX_TEXT: u64 = 256 << 20;
 
 pub(crate) struct BuildFolder<'a> {
@@ -47,30 +50,40 @@ fn text_of(file: &Path) -> Vec<u8> {
     is_readable.then(|| std::fs::read(file).ok()).flatten().unwrap_or_default()
 }
 
+/// Whether it is a build file, or of a kind that build files include.
+fn is_script(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default();
+    is_build_file(name)
+        || ["cmake", "mk", "mak", "make"].iter().any(|ending| has_ending(path, ending))
+        || name.as_bytes().starts_with(b"Makefile.")
+}
+
 impl Inputs<'_> {
-    /// The text of the build files in the folders around a path.
-    fn build_files_around(&self, path: &Path) -> Vec<String> {
-        let folders =
-            path.ancestors().skip(1).filter_map(|folder| Some((folder, self.tree.at(folder)?)));
-        let files = folders.flat_map(|(folder, node)| {
-            let names =
-                node.as_folder().into_iter().flat_map(|tree| tree.children().map(|(name, _)| name));
-            Vec::from_iter(
-                names
-                    .filter(|name| is_build_file(name.as_os_str()))
-                    .map(|name| Path::new("/").join(folder).join(name)),
-            )
-        });
-        let on_disk = |file: &Path| {
-            self.checkouts
-                .iter()
-                .rev()
-                .find_map(|(place, top)| Some(top.join(file.strip_prefix(place).ok()?)))
+    /// The outermost folder around a path that has a build file.
+    fn project_of<'p>(&self, path: &'p Path) -> Option<&'p Path> {
+        let has_build_file = |folder: &&Path| {
+            let node = self.tree.at(folder);
+            let tree = node.as_ref().and_then(|node| node.as_folder());
+            tree.is_some_and(|tree| {
+                tree.children().any(|(name, _)| is_build_file(name.as_os_str()))
+            })
         };
-        files
-            .filter_map(|file| on_disk(&file))
-            .map(|file| String::from_utf8_lossy(&text_of(&file)).into_owned())
-            .collect()
+        path.ancestors().skip(1).filter(has_build_file).last()
+    }
+
+    /// The statements of a build script, without comments.
+    fn statements(&self, script: &Path) -> Vec<String> {
+        let script = Path::new("/").join(script);
+        let mut places = self.checkouts.iter().rev();
+        let on_disk =
+            places.find_map(|(place, top)| Some(top.join(script.strip_prefix(place).ok()?)));
+        let text = on_disk.map(|file| text_of(&file)).unwrap_or_default();
+        let text = String::from_utf8_lossy(&text).replace("\\\n", " ");
+        let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
+        if has_ending(&script, "cmake") || script.ends_with("CMakeLists.txt") {
+            return Vec::from_iter(lines).join(" ").split(')').map(String::from).collect();
+        }
+        lines.map(String::from).collect()
     }
 }
 
@@ -125,13 +138,21 @@ impl BuildFolder<'_> {
                     .flatten()
                     .any(|name| objects.contains(name))
         };
-        let mut unproven = Vec::new();
+        let (mut unproven, mut scripts) = (Vec::new(), HashMap::new());
         for file in edited {
-            let build_files = inputs.build_files_around(file);
-            let has_tool = !build_files.is_empty() || self.has(&MARKS_OF_TOOLS);
-            if !has_tool
-                || is_build_file(file.file_name().unwrap_or_default())
-                || is_read_by(&build_files, file)
+            let project = inputs.project_of(file);
+            let statements: &Vec<_> = scripts.entry(project).or_insert_with(|| {
+                let own = all.iter().filter(|(path, _)| {
+                    is_script(path) && project.is_some_and(|top| path.starts_with(top))
+                });
+                own.flat_map(|(path, _)| inputs.statements(path)).collect()
+            });
+            // `setup.py` may import any module, and hand its values to the compiler.
+            let may_set_flags = has_ending(file, "py") && !objects.is_empty();
+            if (project.is_none() && !self.has(&MARKS_OF_TOOLS))
+                || is_script(file)
+                || may_set_flags
+                || is_read_by(statements, file)
             {
                 return false;
             }
@@ -145,8 +166,17 @@ impl BuildFolder<'_> {
         // A source that has no object and is in no object's list was not compiled.
         unproven.retain(|file| !is_compiled_language(file) && !has_ending(file, "rs"));
         !objects.is_empty()
+            && (self.has_tool_that_reads_depfiles()
+                || scripts.values().all(|it| includes_depfiles(it)))
             && self.lists_all_headers()
             && (unproven.is_empty() || self.lists(unproven))
+    }
+
+    fn has_tool_that_reads_depfiles(&self) -> bool {
+        // setuptools does not even start ninja unless one of an extension's own sources is newer.
+        let is_setuptools = |file: &PathBuf| file.as_os_str().as_bytes().starts_with(b"temp.");
+        self.has(&["CMakeCache.txt"])
+            || (self.has(&[".ninja_log"]) && !self.files.iter().any(is_setuptools))
     }
 
     /// A header that one object lists may also be in another, which has no list.
@@ -183,15 +213,38 @@ impl BuildFolder<'_> {
     }
 }
 
-fn is_read_by(build_files: &[String], file: &Path) -> bool {
+fn words(statement: &str) -> impl Iterator<Item = &str> {
+    statement.split(|c: char| !c.is_alphanumeric() && !"_-.".contains(c))
+}
+
+/// Whether a statement that `is_use` has a word that `is_subject`, itself or through a variable.
+fn uses(
+    statements: &[String],
+    is_use: impl Fn(&str) -> bool,
+    is_subject: impl Fn(&str) -> bool,
+) -> bool {
+    let variables = statements.iter().filter(|it| words(it).any(&is_subject)).filter_map(|it| {
+        let of_cmake = || it.trim().strip_prefix("set(")?.split_whitespace().next();
+        assignment(it).map(|(name, _)| name).or_else(of_cmake)
+    });
+    let variables: BTreeSet<_> = variables.collect();
+    let mut used = statements.iter().filter(|it| is_use(it)).flat_map(|it| words(it));
+    used.any(|word| is_subject(word) || variables.contains(word))
+}
+
+/// `make` heeds `.d` files only if a makefile includes them.
+fn includes_depfiles(statements: &[String]) -> bool {
+    uses(statements, is_include, |word| word.ends_with(".d"))
+}
+
+fn is_read_by(statements: &[String], file: &Path) -> bool {
     let name = if has_ending(file, "py") { file.file_stem() } else { file.file_name() };
     let name = name.unwrap_or_default().to_string_lossy();
-    let names_it = |line: &str| {
-        line.split(|c: char| !c.is_alphanumeric() && !"_-.".contains(c))
-            .any(|word| word == name || word.split('.').any(|part| part == name))
+    let reads = |statement: &str| {
+        let rest = NO_READS.iter().fold(statement.to_owned(), |rest, word| rest.replace(word, ""));
+        READS.iter().any(|word| rest.contains(word))
     };
-    let mut lines = build_files.iter().flat_map(|text| text.lines());
-    lines.any(|line| names_it(line) && READS.iter().any(|word| line.contains(word)))
+    uses(statements, reads, |word| word == name || word.split('.').any(|part| part == name))
 }
 
 /// Whether a dependency file has a path that ends like this file's.
