@@ -19,7 +19,8 @@ const MAKEFILE: &str = "O = /mlb/.cache/objects
 $O/all: $(patsubst %.in,$O/%.o,$(wildcard *.in))
 \t@cat $(sort $^) > $@
 $O/%.o: %.in
-\t@echo $* && echo $$(cat $<) $(FLAG) > $@
+\t@echo $* && echo $$(cat $<) $(FLAG) > $@ && echo $@: $< > $O/$*.d
+-include $O/*.d
 ";
 
 fn sources(world: &World) {
@@ -88,7 +89,7 @@ fn a_change_that_its_tool_is_not_known_to_track_empties_a_build_folder() {
         ("version.h", "1", "2", "a b: 2 2 2"),
         ("Makefile.config", "-MMD", "", "a b: 2 2 2"),
         ("b.h", "2", "3", "a b: 3 2 2"),
-        ("b.c", "return B", "return -B", "b: -3 2 2"),
+        ("b.c", "return B", "return -B", "a b: -3 2 2"),
     ] {
         world.edit(&format!("code/{file}"), from, to);
         assert_eq!(build(&world, ""), expected, "{file}");
@@ -106,6 +107,16 @@ fn a_build_folder_is_kept_only_if_its_tool_reads_what_lists_the_edited_file() {
         (&[("Makefile", "CFLAGS = -MMD")], "", "a.h", "empty"),
         (&[("Makefile", "DEPS = $(O:.o=.d)\n-include $(DEPS)")], "", "a.h", "kept"),
         (&[("Makefile", "-include *.d"), ("mk/v.mk", "V = $(shell cat a.h)")], "", "a.h", "empty"),
+        (&[("Makefile", "")], "", "a.c", "empty"),
+        (&[("Makefile", "-include *.d")], "b.o", "a.c", "empty"),
+        (&[("Makefile", "-include *.d")], "", "a.c", "kept"),
+        (&[("b/CMakeLists.txt", "file(STRINGS ../a.h L)")], "CMakeCache.txt", "a.h", "empty"),
+        (
+            &cmake("macro(v F)\nfile(READ ${F} L)\nendmacro()\nv(a.h)"),
+            "CMakeCache.txt",
+            "a.h",
+            "empty",
+        ),
         (&cmake(""), "CMakeCache.txt", "a.h", "kept"),
         (&cmake(""), "CMakeCache.txt", "a.c", "kept"),
         (&cmake("file(STRINGS\n a.h L)"), "CMakeCache.txt", "a.h", "empty"),

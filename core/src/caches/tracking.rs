@@ -1,5 +1,6 @@
-//! Which edits a build folder's tool is known to notice. It is judged by what the tool has left in the
-//! folder: dependency files, and objects that are named after their sources.
+//! This module decides whether a cached build folder can be kept after some inputs were edited. A tool
+//! that misses an edit would ship old objects, so the folder is kept only where dependency files show
+//! that the tool will notice it, and no build script reads the edited file by itself.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
@@ -12,27 +13,28 @@ use mlb_store::Tree;
 
 use crate::build::is_header;
 
-/// Lists of the headers of many objects. Otherwise each object has a `.d` file.
+/// Each of these files lists the headers of many objects. Other tools write one `.d` file per object.
 const SHARED_DEPFILES: [&str; 3] = [".ninja_deps", "depend.make", "compiler_depend.make"];
 const MARKS_OF_TOOLS: [&str; 3] = [".ninja_log", "CMakeCache.txt", CARGO];
 const CARGO: &str = ".rustc_info.json";
-/// On a line of a build file, these show that it reads a file itself, and so before any rule applies.
+/// A build script that reads a file, say for a version number, makes no dependency of it. These words
+/// mark a statement that may do so.
 const READS: [&str; 8] =
     ["READ", "STRINGS", "$(shell", "$(file", "open(", "read", "import", "exec"];
-/// These hold one of those by chance.
+/// These common words contain one of `READS` but read nothing.
 const NO_READS: [&str; 3] = ["add_executable", "hread", "HREAD"];
 const MAX_TEXT: u64 = 256 << 20;
 
 pub(crate) struct BuildFolder<'a> {
     pub(crate) root: &'a Path,
-    /// Relative to `root`.
+    /// The folder's files, relative to `root`.
     pub(crate) files: &'a [PathBuf],
 }
 
 /// All that a step may build from, at the paths where it sees it.
 pub(crate) struct Inputs<'a> {
     pub(crate) tree: std::sync::Arc<Tree>,
-    /// Each place, outermost first, with its checkout.
+    /// Each input's path in the step, outermost first, with the folder on disk that holds its files.
     pub(crate) checkouts: Vec<(&'a Path, PathBuf)>,
 }
 
@@ -50,7 +52,7 @@ fn text_of(file: &Path) -> Vec<u8> {
     is_readable.then(|| std::fs::read(file).ok()).flatten().unwrap_or_default()
 }
 
-/// Whether it is a build file, or of a kind that build files include.
+/// Whether the path names a build file, or a file of a kind that build files include.
 fn is_script(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default();
     is_build_file(name)
@@ -60,7 +62,7 @@ fn is_script(path: &Path) -> bool {
 
 impl Inputs<'_> {
     /// The outermost folder around a path that has a build file.
-    fn project_of<'p>(&self, path: &'p Path) -> Option<&'p Path> {
+    fn project_of(&self, path: &Path) -> Option<PathBuf> {
         let has_build_file = |folder: &&Path| {
             let node = self.tree.at(folder);
             let tree = node.as_ref().and_then(|node| node.as_folder());
@@ -68,7 +70,16 @@ impl Inputs<'_> {
                 tree.children().any(|(name, _)| is_build_file(name.as_os_str()))
             })
         };
-        path.ancestors().skip(1).filter(has_build_file).last()
+        path.ancestors().skip(1).filter(has_build_file).last().map(Path::to_owned)
+    }
+
+    /// The statements of all build scripts, by the project that each script lies in.
+    fn statements_by_project(&self) -> HashMap<Option<PathBuf>, Vec<String>> {
+        let mut projects = HashMap::<_, Vec<_>>::new();
+        for (script, _) in self.tree.files().iter().filter(|(path, _)| is_script(path)) {
+            projects.entry(self.project_of(script)).or_default().extend(self.statements(script));
+        }
+        projects
     }
 
     /// The statements of a build script, without comments.
@@ -96,14 +107,15 @@ impl BuildFolder<'_> {
         self.files.iter().filter(|file| has_ending(file, "o"))
     }
 
-    /// Whether a compiler or a build tool has worked in it.
+    /// Whether a compiler or a build tool has worked in the folder.
     pub(crate) fn has_products(&self) -> bool {
         self.objects().next().is_some()
             || self.has(&MARKS_OF_TOOLS)
             || self.copies().next().is_some()
     }
 
-    /// What setuptools has copied. It does so again when the original is newer.
+    /// The Python files that setuptools has copied into the folder. It copies one again when the original
+    /// is newer.
     fn copies(&self) -> impl Iterator<Item = &Path> {
         let is_lib = |part: &OsStr| part == "lib" || part.as_bytes().starts_with(b"lib.");
         let python = self.files.iter().filter(|file| has_ending(file, "py"));
@@ -112,7 +124,7 @@ impl BuildFolder<'_> {
         })
     }
 
-    /// Whether its tool will redo all that depends on these files, once they look newer.
+    /// Whether the folder's tool will redo all that depends on these files, once they look newer.
     pub(crate) fn tracks(&self, edited: &[PathBuf], inputs: &Inputs) -> bool {
         if self.has(&[CARGO]) {
             // Only a build script compiles C, and it may not say which files it has read.
@@ -124,50 +136,37 @@ impl BuildFolder<'_> {
             };
             return edited.iter().all(is_cargos);
         }
-        let objects: BTreeSet<_> = self.objects().filter_map(|object| object.file_stem()).collect();
-        let all = inputs.tree.files();
-        let mut stems = HashMap::<_, usize>::new();
-        all.iter().for_each(|(file, _)| *stems.entry(file.file_stem()).or_default() += 1);
-        let has_object = |file: &Path| {
-            // Of `util.c`, `util.h` and `util.mk`, only the first is known to make `util.o`.
-            let may_be_compiled =
-                is_compiled_language(file) || (stems[&file.file_stem()] == 1 && !is_header(file));
-            may_be_compiled
-                && [file.file_stem(), file.file_name()]
-                    .into_iter()
-                    .flatten()
-                    .any(|name| objects.contains(name))
-        };
-        let (mut unproven, mut scripts) = (Vec::new(), HashMap::new());
+        let has_objects = self.objects().next().is_some();
+        let projects = inputs.statements_by_project();
+        let mut unproven = Vec::new();
         for file in edited {
-            let project = inputs.project_of(file);
-            let statements: &Vec<_> = scripts.entry(project).or_insert_with(|| {
-                let own = all.iter().filter(|(path, _)| {
-                    is_script(path) && project.is_some_and(|top| path.starts_with(top))
-                });
-                own.flat_map(|(path, _)| inputs.statements(path)).collect()
-            });
             // `setup.py` may import any module, and hand its values to the compiler.
-            let may_set_flags = has_ending(file, "py") && !objects.is_empty();
-            if (project.is_none() && !self.has(&MARKS_OF_TOOLS))
+            let may_set_flags = has_ending(file, "py") && has_objects;
+            if (inputs.project_of(file).is_none() && !self.has(&MARKS_OF_TOOLS))
                 || is_script(file)
                 || may_set_flags
-                || is_read_by(statements, file)
+                // A script may read a file outside its own project, as `../../lib/version.h`.
+                || projects.values().any(|statements| is_read_by(statements, file))
             {
                 return false;
             }
-            if !has_object(file) && !self.copies().any(|copy| file.ends_with(copy)) {
+            if !self.copies().any(|copy| file.ends_with(copy)) {
                 unproven.push(file.as_path());
             }
         }
         if unproven.is_empty() {
             return true;
         }
-        // A source that has no object and is in no object's list was not compiled.
+        // An object named after the edited file proves nothing, as another source may include that file.
+        let has_make_that_reads_depfiles = |file: &&Path| {
+            projects.get(&inputs.project_of(file)).is_some_and(|it| includes_depfiles(it))
+        };
+        let reads_depfiles = self.has_tool_that_reads_depfiles()
+            || unproven.iter().all(has_make_that_reads_depfiles);
+        // A source that no dependency file lists was not compiled, so it need not be found in one.
         unproven.retain(|file| !is_compiled_language(file) && !has_ending(file, "rs"));
-        !objects.is_empty()
-            && (self.has_tool_that_reads_depfiles()
-                || scripts.values().all(|it| includes_depfiles(it)))
+        has_objects
+            && reads_depfiles
             && self.lists_all_headers()
             && (unproven.is_empty() || self.lists(unproven))
     }
@@ -179,7 +178,8 @@ impl BuildFolder<'_> {
             || (self.has(&[".ninja_log"]) && !self.files.iter().any(is_setuptools))
     }
 
-    /// A header that one object lists may also be in another, which has no list.
+    /// Whether every object has a list of the files that it was made from. An object without one may
+    /// include any file.
     fn lists_all_headers(&self) -> bool {
         let depfiles: BTreeSet<_> = self
             .files
@@ -199,6 +199,7 @@ impl BuildFolder<'_> {
         self.has(&SHARED_DEPFILES) || self.objects().all(has_depfile)
     }
 
+    /// Whether each of the files is named in some dependency file.
     fn lists(&self, mut files: Vec<&Path>) -> bool {
         let mut depfiles = self
             .files
@@ -206,7 +207,7 @@ impl BuildFolder<'_> {
             .filter(|file| has_ending(file, "d") || is_named(file, &SHARED_DEPFILES));
         depfiles.any(|depfile| {
             let text = text_of(&self.root.join(depfile));
-            // CMake lists its own scripts too, but keeps what they first gave.
+            // CMake lists its scripts too, but keeps the cached variables that their first run set.
             files.retain(|file| has_ending(file, "cmake") || !names_file(&text, file));
             files.is_empty()
         })
@@ -217,7 +218,8 @@ fn words(statement: &str) -> impl Iterator<Item = &str> {
     statement.split(|c: char| !c.is_alphanumeric() && !"_-.".contains(c))
 }
 
-/// Whether a statement that `is_use` has a word that `is_subject`, itself or through a variable.
+/// Whether some statement that passes `is_use` mentions a word that passes `is_subject`, either
+/// directly or through a variable that is set to it.
 fn uses(
     statements: &[String],
     is_use: impl Fn(&str) -> bool,
@@ -237,13 +239,35 @@ fn includes_depfiles(statements: &[String]) -> bool {
     uses(statements, is_include, |word| word.ends_with(".d"))
 }
 
+fn is_read(statement: &str) -> bool {
+    let without_lookalikes =
+        || NO_READS.iter().fold(statement.to_owned(), |rest, word| rest.replace(word, ""));
+    READS.iter().any(|word| statement.contains(word) && without_lookalikes().contains(word))
+}
+
+/// The names of the CMake functions and macros that read a file, which may be their argument.
+fn reading_functions(statements: &[String]) -> BTreeSet<&str> {
+    let (mut found, mut current) = (BTreeSet::new(), None);
+    for statement in statements {
+        let mut words = words(statement).filter(|word| !word.is_empty());
+        match words.next().map(str::to_ascii_lowercase).as_deref() {
+            Some("function" | "macro") => current = words.next(),
+            Some("endfunction" | "endmacro") => current = None,
+            _ => found.extend(current.filter(|_| is_read(statement))),
+        }
+    }
+    found
+}
+
+/// Whether one of the statements may read the file itself.
 fn is_read_by(statements: &[String], file: &Path) -> bool {
     let name = if has_ending(file, "py") { file.file_stem() } else { file.file_name() };
     let name = name.unwrap_or_default().to_string_lossy();
-    let reads = |statement: &str| {
-        let rest = NO_READS.iter().fold(statement.to_owned(), |rest, word| rest.replace(word, ""));
-        READS.iter().any(|word| rest.contains(word))
-    };
+    if !statements.iter().any(|statement| statement.contains(&*name)) {
+        return false;
+    }
+    let functions = reading_functions(statements);
+    let reads = |it: &str| is_read(it) || words(it).any(|word| functions.contains(word));
     uses(statements, reads, |word| word == name || word.split('.').any(|part| part == name))
 }
 
