@@ -1,4 +1,4 @@
-//! Telling what a build made from what it was made of.
+//! This module tells a build's products from its sources.
 //!
 //! `make`, `ninja`, `cargo` and setuptools take a product for up to date unless its source is newer. mlb gives
 //! files fixed times, so wherever a product lies beside its source, it must know which is which.
@@ -19,15 +19,16 @@ const OTHER_BUILD_FILES: [&str; 4] = ["CMakeLists.txt", "build.ninja", "meson.bu
 /// What CMake, Meson and cargo put at the top of a build folder.
 const BUILD_FOLDER_MARKS: [&str; 3] = ["CMakeCache.txt", "meson-private", ".rustc_info.json"];
 const STATE_FILES: [&str; 4] = ["CMakeCache.txt", "CMakeFiles", ".ninja_log", ".ninja_deps"];
-/// Installed packages bring build files along, which nobody runs.
+/// These folders hold installed packages. Nobody runs the build files in them, so they are no projects.
 const INSTALLATIONS: [&str; 5] =
     ["site-packages", "dist-packages", "node_modules", "share", "pkgs"];
 const COMPILED_LANGUAGES: [&str; 12] =
     ["c", "cc", "cpp", "cxx", "C", "cu", "hip", "f", "f90", "s", "S", "pyx"];
 const MAX_MAKEFILE: u64 = 1 << 20;
-/// Stands for what only `make` can expand: a function, or a variable that is set elsewhere.
+/// This character stands for what only `make` can expand: a function, or a variable that is set elsewhere.
 const UNKNOWN: char = '\0';
-const MAX_EXPANDED: usize = 1 << 16;
+/// One rule may expand to this many words, which bounds the work on a hostile makefile.
+const MAX_WORDS: usize = 1 << 14;
 const MAX_NESTING: usize = 16;
 
 /// Whether a file tells a tool that goes by times what to build.
@@ -44,10 +45,11 @@ pub fn is_compiled_language(path: &Path) -> bool {
     path.extension().is_some_and(|ending| COMPILED_LANGUAGES.iter().any(|known| ending == *known))
 }
 
-/// Gives where on disk a relative path lies.
+/// A function that gives where on disk a relative path lies.
 pub type Locate<'a> = dyn Fn(&Path) -> PathBuf + 'a;
 
 pub enum Product {
+    /// A compiler or a build tool certainly made the file.
     Compiled,
     /// A program or library under a makefile whose targets are not all known. It may be vendored.
     Binary,
@@ -65,15 +67,15 @@ struct MakeRule {
 /// What is known of builds in one folder, from its entries and from the folders around it.
 #[derive(Clone, Default)]
 pub struct BuildContext {
-    /// It or a folder around it has a build file.
+    /// The folder or one around it has a build file.
     pub is_in_project: bool,
-    /// All that is in it is a product.
+    /// Everything in the folder is a product.
     pub is_built: bool,
     is_installation: bool,
     is_python_project: bool,
-    /// It is the `build` of a Python project, which may also hold the project's own scripts.
+    /// The folder is the `build` of a Python project, which may also hold the project's own scripts.
     is_setuptools_build: bool,
-    /// The names of its sources in compiled languages.
+    /// The names of the folder's sources in compiled languages.
     sources: BTreeSet<PathBuf>,
     /// The makefile here or around it may have targets that `rules` lacks.
     pub has_unknown_targets: bool,
@@ -116,16 +118,29 @@ pub fn assignment(line: &str) -> Option<(&str, &str)> {
     (!name.is_empty() && !name.contains([' ', ':', '$', '#'])).then_some((name, value.trim()))
 }
 
-/// Appends `text` to `out` with its variables filled in. `open` are those that are being filled in.
+/// The words of `text` with its variables filled in. A `:` is a word of its own.
+///
+/// Conditions are not evaluated, so each value of a variable gives a word: where `SO` is set to `so`
+/// and to `dylib`, `a.$(SO).1` gives `a.so.1` and `a.dylib.1`. `open` are the variables that are being
+/// filled in, and `budget` is how many more words may be made.
 fn expand<'a>(
     text: &'a str,
     variables: &HashMap<&str, Vec<&'a str>>,
     open: &mut Vec<&'a str>,
-    out: &mut String,
-) {
-    let mut rest = text;
-    while let Some((before, after)) = rest.split_once('$') {
-        out.push_str(before);
+    budget: &mut usize,
+) -> Vec<String> {
+    let (mut words, mut unfinished, mut rest) = (Vec::new(), vec![String::new()], text);
+    loop {
+        let (literal, after) =
+            rest.split_at(rest.find(['$', ':', ' ', '\t']).unwrap_or(rest.len()));
+        unfinished.iter_mut().for_each(|word| word.push_str(literal));
+        let Some(after) = after.strip_prefix('$') else {
+            words.extend(unfinished.into_iter().filter(|word| !word.is_empty()));
+            words.extend(after.starts_with(':').then(|| ":".into()));
+            let Some(next) = after.get(1..) else { break };
+            (unfinished, rest) = (vec![String::new()], next);
+            continue;
+        };
         let mut depth = 0;
         let last = after.char_indices().find(|(_, c)| {
             depth += i32::from("({".contains(*c)) - i32::from(")}".contains(*c));
@@ -134,24 +149,26 @@ fn expand<'a>(
         let reference;
         (reference, rest) = after.split_at(last.map_or(after.len(), |(at, c)| at + c.len_utf8()));
         let name = reference.trim_matches(['(', ')', '{', '}']);
-        let may_go_on =
-            !open.contains(&name) && open.len() < MAX_NESTING && out.len() < MAX_EXPANDED;
-        let Some(values) = variables.get(name).filter(|_| may_go_on) else {
-            out.push(UNKNOWN);
-            continue;
-        };
+        let may_go_on = !open.contains(&name) && open.len() < MAX_NESTING && *budget > 0;
+        let mut endings = Vec::new();
         open.push(name);
-        // Conditions are not evaluated, so each value that the variable is given counts.
-        for (position, value) in values.iter().enumerate() {
-            out.extend((position > 0).then_some(' '));
-            expand(value, variables, open, out);
+        for value in variables.get(name).filter(|_| may_go_on).into_iter().flatten() {
+            endings.extend(expand(value, variables, open, budget));
         }
         open.pop();
+        if endings.is_empty() || unfinished.len() * endings.len() > *budget {
+            endings = vec![UNKNOWN.into()];
+        }
+        let joined = unfinished
+            .iter()
+            .flat_map(|start| endings.iter().map(move |end| format!("{start}{end}")));
+        unfinished = joined.collect();
+        *budget = budget.saturating_sub(unfinished.iter().map(|word| 1 + word.len() / 64).sum());
     }
-    out.push_str(rest);
+    if words.is_empty() { vec![String::new()] } else { words }
 }
 
-/// Gives the rules, and whether the makefile may have other targets too.
+/// A makefile's rules, and whether it may have other targets too.
 fn rules_in(makefile: &str, folder: &Path) -> (Vec<MakeRule>, bool) {
     let text = makefile.replace("\\\n", " ");
     let lines = Vec::from_iter(
@@ -173,14 +190,14 @@ fn rules_in(makefile: &str, folder: &Path) -> (Vec<MakeRule>, bool) {
         if recipe.is_empty() || line.starts_with('\t') || assignment(line).is_some() {
             continue;
         }
-        let mut expanded = String::new();
-        expand(line, &variables, &mut Vec::new(), &mut expanded);
-        let Some((targets, prerequisites)) = expanded.split_once(':') else { continue };
-        for name in targets.split_whitespace().filter_map(|target| target.rsplit('/').next()) {
+        let words = expand(line, &variables, &mut Vec::new(), &mut { MAX_WORDS });
+        let Some(colon) = words.iter().position(|word| word == ":") else { continue };
+        let (targets, prerequisites) = (&words[..colon], &words[colon + 1..]);
+        for name in targets.iter().filter_map(|target| target.rsplit('/').next()) {
             has_unknown |= name.contains(UNKNOWN) || name == "%";
             // What is unknown is often empty, like the `$(EXE)` after a program's name.
             let target = name.replace(UNKNOWN, "");
-            let prerequisites = prerequisites.split_whitespace().map(|file| folder.join(file));
+            let prerequisites = prerequisites.iter().map(|file| folder.join(file));
             rules.extend(
                 (target != "%")
                     .then(|| MakeRule { target, prerequisites: prerequisites.collect() }),
@@ -277,6 +294,7 @@ impl BuildContext {
         prerequisites.map(Product::Target)
     }
 
+    /// Whether a `.pyx` of the same name lies beside the file, so that Cython may have written it.
     fn is_translated(&self, path: &Path) -> bool {
         let cython = path.with_extension("pyx");
         cython != path && self.sources.contains(Path::new(cython.file_name().unwrap_or_default()))
@@ -294,6 +312,7 @@ mod tests {
             ("T := ${N}-cli\nN ?= app\nT += b\n$(OUT)/$T: main.c\n\tcc", "app-cli b", false),
             ("T = $(T) app$(EXE)\n$(T): $(S:.c=.o); cc", " app", true),
             ("$(notdir $(CURDIR)): main.c\n\tcc", "", true),
+            ("S = so\nifdef MAC\nS = dylib\nendif\na.$(S).1: a.o\n\tcc", "a.so.1 a.dylib.1", false),
             ("include rules.mk", "", true),
         ] {
             let (rules, found) = rules_in(makefile, Path::new(""));

@@ -182,3 +182,23 @@ fn a_hub_snapshot_gives_its_files_and_other_links_out_of_a_source_are_named() {
     assert_eq!(run.file("model", "inside"), "weights");
     assert!(!run.path("model").join("sub/model.bin").is_symlink());
 }
+
+#[test]
+fn a_library_with_a_conditional_name_is_a_leftover_and_so_are_the_links_to_it() {
+    let world = World::new("[source.code]\npath = '.'\n");
+    world.write(
+        "Makefile",
+        "SO = so\nifdef MAC\n\tSO = dylib\nendif\nifdef WIN\nSO = dll\nendif\nliba.$(SO).1.0: a.o\n\tcc\n",
+    );
+    world.sh("printf '\\177ELF' | tee liba.so.1.0 > libv.so.1; ln -s liba.so.1.0 liba.so.1; ln -s liba.so.1 liba.so; ln -s libv.so.1 libv.so");
+    assert_eq!(world.realise("code").names("code"), "Makefile libv.so libv.so.1");
+}
+
+#[test]
+fn a_tagged_folder_of_models_is_source() {
+    let world = World::new("[source.code]\npath = '.'\n[source.top]\npath = 'target'\n");
+    world.sh("mkdir models target .ruff_cache; touch {models,target,.ruff_cache}/{CACHEDIR.TAG,f}");
+    let run = world.realise("code top");
+    assert_eq!(run.names("code"), "models/ models/CACHEDIR.TAG models/f");
+    assert_eq!(run.names("top"), "CACHEDIR.TAG f");
+}

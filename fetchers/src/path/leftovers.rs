@@ -1,5 +1,5 @@
-//! What a build by hand has left among the user's files. It would look as new as they do, and so
-//! stand in for what the step should build.
+//! This module finds what a build by hand has left among the user's files. A source's files all get
+//! one time, so a stale product would look up to date and the step would not build it again.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -7,6 +7,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::products::{BuildContext, Product};
+
+/// pytest, mypy, ruff and cargo put a `CACHEDIR.TAG` in these folders. The tag alone marks no leftover,
+/// since huggingface_hub also puts one beside the models that it downloads.
+const TAGGED_FOLDERS: [&str; 4] = [".pytest_cache", ".mypy_cache", ".ruff_cache", "target"];
 
 /// The leftovers of one folder. Paths are relative to `root`.
 #[derive(Clone)]
@@ -33,7 +37,7 @@ impl<'a> Leftovers<'a> {
         Self { root, is_off: false, context: BuildContext::default(), shipped: None }
     }
 
-    /// For a folder that is wanted with all that is in it.
+    /// Rules that find no leftovers, for a folder that is wanted with all that is in it.
     pub(crate) fn none(root: &'a Path) -> Self {
         Self { is_off: true, ..Self::around(root) }
     }
@@ -58,28 +62,28 @@ impl<'a> Leftovers<'a> {
     /// Whether this very folder, which has these entries, is a leftover as a whole.
     pub(crate) fn is_whole_folder(&self, folder: &Path, names: &[&OsStr]) -> bool {
         let name = folder.file_name().unwrap_or_default().to_string_lossy();
-        // A venv, and the caches of pytest, mypy, ruff and cargo.
+        let has = |mark: &str| names.contains(&mark.as_ref());
         let is_marked =
-            ["pyvenv.cfg", "CACHEDIR.TAG"].iter().any(|mark| names.contains(&mark.as_ref()));
+            has("pyvenv.cfg") || (has("CACHEDIR.TAG") && TAGGED_FOLDERS.contains(&&*name));
         let is_pythons = ["__pycache__", ".eggs", "_skbuild"].contains(&&*name)
             || (name.ends_with(".egg-info") && self.context.is_in_project);
         !name.is_empty() && !self.is_off && (self.context.is_built || is_marked || is_pythons)
     }
 
-    /// Whether a file in this folder may be one or may be vendored. Such a file is taken but looks
+    /// Whether a file in this folder may be a leftover or may be vendored. Such a file is taken but looks
     /// old, so `make` builds it again if it can.
     pub(crate) fn may_have(&self, path: &Path) -> bool {
         let product = || self.context.product(path, &|path| self.root.join(path));
         self.context.has_unknown_targets && matches!(product(), Some(Product::Binary))
     }
 
-    /// Whether a file in this folder is one.
+    /// Whether a file in this folder is a leftover.
     pub(crate) fn has(&self, path: &Path) -> bool {
         let modified = |path: &Path| self.root.join(path).metadata().ok()?.modified().ok();
         match self.context.product(path, &|path| self.root.join(path)) {
             None | Some(Product::Binary) => false,
             Some(Product::Compiled) => true,
-            // `make` would make it again if it saw the real times.
+            // A target may be written by hand, so it is left out only if `make` would make it again.
             Some(Product::Target(prerequisites)) => {
                 prerequisites.iter().any(|file| modified(file) > modified(path))
             }

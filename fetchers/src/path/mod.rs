@@ -14,13 +14,13 @@ use self::walk::Walk;
 use crate::context::{Context, ContextRules};
 use crate::globs::Globs;
 
-/// How the name of a lock file starts until it is whole.
+/// A lock file is written under a name that starts like this, and is then renamed.
 pub(crate) const LOCK_IN_THE_MAKING: &str = ".mlb.lock.";
 
-/// All paths are canonical, but for a single file's own name.
+/// A source of the user's own files. All paths are canonical, but for a single file's own name.
 #[derive(Debug)]
 pub struct PathSource {
-    /// Tells apart the sources that share a folder.
+    /// The name tells apart the sources that share a folder.
     pub name: String,
     /// A folder, or one file.
     pub path: PathBuf,
@@ -34,7 +34,7 @@ pub struct PathSource {
 #[derive(Debug)]
 pub enum Rules {
     Path(Box<PathRules>),
-    /// For a Dockerfile's context.
+    /// These rules choose a Dockerfile's context.
     Docker(ContextRules),
 }
 
@@ -74,7 +74,7 @@ impl PathSource {
         }
     }
 
-    /// Whether a file at this canonical path belongs to it.
+    /// Whether a file at this canonical path belongs to the source.
     pub fn takes(&self, file: &Path) -> bool {
         fn selects(around: impl Selection, root: &Path, file: &Path) -> Option<bool> {
             let folders: Vec<_> = file.ancestors().skip(1).collect();

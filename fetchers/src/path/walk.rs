@@ -1,4 +1,4 @@
-//! Choosing the entries of a `path` source, folder by folder.
+//! This module chooses the entries of a `path` source, folder by folder.
 
 use std::ffi::OsStr;
 use std::io;
@@ -13,7 +13,7 @@ use super::leftovers::Leftovers;
 use super::{LOCK_IN_THE_MAKING, PathRules, PathSource};
 use crate::globs::Globs;
 
-/// They change without the source changing.
+/// These change while the code does not, and would then cause needless builds.
 const NEVER_TAKEN: [&str; 3] = [".git", "mlb.toml", "mlb.lock"];
 const LEFTOVER: &str = "it is what a build left; name it in `include` to take it";
 
@@ -129,7 +129,7 @@ pub(super) struct Folder<'a> {
     /// A source that is one file has none.
     ignores: Option<Ignores>,
     leftovers: Leftovers<'a>,
-    /// Why the folder is left out. It was entered only for its tracked files.
+    /// Why the folder is left out, if it is. Such a folder is entered only for the files that git tracks.
     dropped_for: Option<String>,
     is_included: bool,
 }
@@ -148,11 +148,25 @@ impl Folder<'_> {
             || self.ignores.as_ref().is_none_or(|it| it.is_tracked(&self.walk.root.join(path)))
     }
 
-    /// Says if a path that has a reason to be left out really is.
+    /// Whether a path is left out: there is a `reason`, and neither git nor an sdist lists the path. The
+    /// omission is noted for the user.
     fn drops(&self, path: &Path, reason: &Option<String>) -> bool {
         let Some(reason) = reason.as_ref().filter(|_| !self.is_spared(path)) else { return false };
         self.walk.note(|omissions| omissions.dropped.push((path.into(), reason.clone())));
         true
+    }
+
+    /// Whether a file in this folder is left out as a leftover.
+    fn is_leftover(&self, path: &Path) -> bool {
+        self.leftovers.has(path) && !self.walk.is_asked_for(path, false) && !self.is_spared(path)
+    }
+
+    /// Whether a symlink leads to a leftover beside it. Such a link would dangle, and the step's own
+    /// `ln -s` would fail on it.
+    fn leads_to_leftover(&self, link: &Path) -> bool {
+        let real = self.walk.root.join(link).canonicalize().unwrap_or_default();
+        let real = real.strip_prefix(self.walk.root).ok();
+        real.is_some_and(|real| real.parent() == link.parent() && self.is_leftover(real))
     }
 
     fn is_included(&self, path: &Path, is_folder: bool) -> bool {
@@ -198,7 +212,7 @@ impl Selection for Folder<'_> {
         if self.walk.is_excluded(path, false) || !self.is_included(path, false) {
             return None;
         }
-        let is_leftover = || self.leftovers.has(path) && !self.walk.is_asked_for(path, false);
+        let is_leftover = || self.is_leftover(path) || (is_symlink && self.leads_to_leftover(path));
         let reason = self.dropped_for.clone().or_else(|| self.ignored_for(path, false));
         if self.drops(path, &reason.or_else(|| is_leftover().then(|| LEFTOVER.into()))) {
             return None;
