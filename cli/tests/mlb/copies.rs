@@ -108,3 +108,18 @@ fn changed_files_get_the_present_time_and_bytecode_stays_valid() {
     assert_eq!(deploy(2), "3\nv = 2\n");
     assert_eq!(world.sh("stat -c '%i %y' dist/old.py"), unchanged);
 }
+
+#[test]
+fn bytecode_goes_with_the_source_that_mlb_removes() {
+    let world = World::new(
+        "[params]\np = 'old'\n[step.a]\nenv = { P = '${{ p }}' }\nrun = 'cd $out; mkdir $P; touch $P/a.py $P.py {same,$P-edited}.py'\n",
+    );
+    world.realise("-o model");
+    world.sh("cd model; mkdir __pycache__ old/__pycache__; echo mine > old-edited.py
+              touch old/__pycache__/a.cpython-312.pyc __pycache__/{old,old-edited,same,mine}.pyc");
+    world.realise("-o model -p p=new");
+    assert_eq!(
+        world.sh("cd model; test ! -e old; ls __pycache__ | xargs"),
+        "mine.pyc old-edited.pyc same.pyc\n"
+    );
+}

@@ -1,4 +1,4 @@
-//! Comparing an `-o` folder with the trees that it is to hold, before anything in it is touched.
+//! This module compares an `-o` folder with the trees that it is to hold, before anything in it is touched.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -9,16 +9,18 @@ use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use rayon::prelude::*;
+use rustix::fs::{Access, access};
 
-use super::marker::{Content, MARKER, Marker, Stamp, TEMPORARY};
+use super::marker::{Content, Listing, MARKER, Marker, Stamp, TEMPORARY};
 use crate::format::tree::{Blob, File, Meta, Node};
+use crate::local::pyc;
 use crate::{Checkout, FileId, Result, Store, Tree, content, fsutil};
 
 /// An entry that the folder is to have.
 pub(super) struct Wanted<'a> {
     pub(super) content: Content,
     pub(super) meta: &'a Meta,
-    /// The subfolder of one of several trees has none.
+    /// The entry's node in its tree. The subfolder that is made to hold a whole tree has none.
     pub(super) node: Option<&'a Node>,
     pub(super) in_store: PathBuf,
 }
@@ -26,13 +28,13 @@ pub(super) struct Wanted<'a> {
 /// An entry that the folder has.
 pub(super) struct Present {
     pub(super) metadata: Metadata,
-    /// Known only where it matters: for what mlb may have written, or is about to write.
+    /// The content is read only for an entry that mlb may have written, or is about to write.
     pub(super) content: Option<Content>,
     /// mlb wrote it, and nobody has changed it.
     pub(super) is_mlbs: bool,
 }
 
-/// Both maps have a folder before its entries.
+/// What the folder is to have, and what it has. Both maps list a folder before its entries.
 pub(super) struct Changes<'a> {
     pub(super) wanted: BTreeMap<PathBuf, Wanted<'a>>,
     pub(super) present: BTreeMap<PathBuf, Present>,
@@ -41,6 +43,12 @@ pub(super) struct Changes<'a> {
 pub(super) fn is_bytecode(path: &Path) -> bool {
     path.extension().is_some_and(|ending| ending == "pyc")
         && path.parent().is_some_and(|folder| folder.ends_with("__pycache__"))
+}
+
+/// The `.py` file that a file in `__pycache__` was compiled from.
+pub(super) fn source_of_bytecode(path: &Path) -> Option<PathBuf> {
+    let name = pyc::source_name(path).filter(|_| is_bytecode(path))?;
+    Some(path.parent()?.with_file_name(name))
 }
 
 fn link_content(target: &Path) -> Content {
@@ -84,7 +92,29 @@ impl<'a> Changes<'a> {
         wanted.remove(Path::new(""));
         let scan = Scan { root, marker, wanted: &wanted, store };
         let present = scan.folder(Path::new(""))?.into_iter().collect();
-        Ok(Self { wanted, present })
+        let mut changes = Self { wanted, present };
+        if let Marker::Listed(listing) = marker {
+            changes.claim_orphaned_bytecode(listing);
+        }
+        Ok(changes)
+    }
+
+    /// Python writes bytecode when it imports a module. If that outlived its source, the package's
+    /// folder would stay and could still be imported. So bytecode goes when mlb removes its source.
+    fn claim_orphaned_bytecode(&mut self, listing: &Listing) {
+        let is_removed = |source: PathBuf| {
+            listing.contains_key(&source)
+                && !self.wanted.contains_key(&source)
+                && self.present.get(&source).is_none_or(|present| present.is_mlbs)
+        };
+        let orphans = self.present.iter().filter(|(path, present)| {
+            present.metadata.is_file() && source_of_bytecode(path).is_some_and(is_removed)
+        });
+        // The `__pycache__` is claimed too, and is removed only if it ends up empty.
+        let claimed = orphans.flat_map(|(path, _)| path.ancestors().take(2).map(Path::to_owned));
+        for path in Vec::from_iter(claimed) {
+            self.present.entry(path).and_modify(|present| present.is_mlbs = true);
+        }
     }
 
     /// Whether the folder has this entry as it is wanted, whoever put it there.
@@ -124,7 +154,7 @@ impl Scan<'_> {
         let paths = names.par_iter().map(|name| relative.join(name));
         let entries = paths.filter(|path| path != Path::new(MARKER)).map(|path| {
             let present = self.entry(&path)?;
-            // Nothing is done in a folder that mlb never filled, and it may be large or closed.
+            // A folder that mlb never filled is not entered: it may be large or unreadable.
             let is_entered = present.content == Some(Content::Folder);
             let mut entries = if is_entered { self.folder(&path)? } else { Vec::new() };
             entries.push((path, present));
@@ -152,12 +182,16 @@ impl Scan<'_> {
         if let Some(same) = listed.iter().find(|written| written.stamp == stamp) {
             return known(Some(same.content), true);
         }
-        // Python writes these by itself, and again whenever they are missing.
+        // Python rewrites bytecode by itself, so a changed `.pyc` is no edit of the user's.
         if metadata.is_file() && is_bytecode(relative) && (wanted.is_some() || !listed.is_empty()) {
             return known(None, true);
         }
         if listed.is_empty() && wanted.is_none() {
-            return known(None, false);
+            // A `__pycache__` that Python made is entered, unless it is another user's.
+            let may_hold_orphans = metadata.is_dir()
+                && relative.ends_with("__pycache__")
+                && access(&path, Access::READ_OK | Access::WRITE_OK | Access::EXEC_OK).is_ok();
+            return known(may_hold_orphans.then_some(Content::Folder), false);
         }
         let content = content_of(&path, &metadata)?;
         let is_listed = listed.iter().any(|written| {

@@ -18,10 +18,10 @@ use serde::{Deserialize, Serialize};
 use crate::{FileId, crash_point, fsutil};
 
 pub(in crate::local) const MARKER: &str = ".mlb-output";
-/// How the name of a file starts until it is whole.
+/// A file is written under a name that starts like this, and is then renamed.
 pub(super) const TEMPORARY: &str = ".mlb-output.";
 const SENTENCE: &str = "mlb wrote the entries below, and replaces those that nobody has changed.";
-/// Stands before each line that names the folder. Release 1 wrote none, and does not take such a
+/// This word stands before each line that names the folder. Release 1 wrote none, and does not take such a
 /// line for its own, so it refuses the folder and does not empty it.
 const LISTED: &str = "listed ";
 
@@ -30,12 +30,12 @@ const LISTED: &str = "listed ";
 pub(super) enum Content {
     Folder,
     File(FileId),
-    /// By the digest of its target.
+    /// A symlink is known by the digest of its target.
     Symlink(FileId),
     Fifo,
 }
 
-/// A file that still has the stamp that mlb noted need not be read.
+/// A file's inode, size, mtime and ctime. A file that still has the stamp that mlb noted need not be read.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(super) struct Stamp(u64, u64, i64, i64);
 
@@ -59,19 +59,21 @@ pub(super) struct Written {
 pub(super) type Listing = HashMap<PathBuf, Vec<Written>>;
 
 pub(super) enum Marker {
-    /// There is none, or it was copied here from another folder.
+    /// The folder has no marker, or one that was copied from another folder.
     Absent,
+    /// Release 1 wrote the marker, so it names no entries.
     WithoutListing,
     Listed(Listing),
 }
 
-/// A marker names its folder by inode and by path, so that a copy of it marks no other folder.
+/// The lines that name a folder by inode and by path. A copy of an output is the user's own, such as
+/// a backup or vendored code, so the marker that was copied along must not give it to mlb.
 fn identities(folder: &Path) -> io::Result<[String; 2]> {
     let path = FileId::of(fs::canonicalize(folder)?.as_os_str().as_bytes());
     Ok([format!("inode {}", fs::metadata(folder)?.ino()), format!("path {path}")])
 }
 
-/// Gives whether the folder's own marker has a listing, and the lines of that.
+/// Opens the folder's own marker, and gives whether it has a listing and the listing's lines.
 fn open(folder: &Path) -> Option<(bool, impl Iterator<Item = String>)> {
     let file = fs::File::open(folder.join(MARKER)).ok()?;
     let (mut lines, own) = (BufReader::new(file).lines().map_while(Result::ok), identities(folder));

@@ -1,4 +1,4 @@
-//! Bringing an `-o` folder up to date. Each entry is written beside its place and then renamed, so
+//! This module brings an `-o` folder up to date. Each entry is written beside its place and then renamed, so
 //! that whatever a crash leaves is either listed in the marker or has a temporary name.
 
 use std::collections::{BTreeSet, HashMap};
@@ -11,7 +11,7 @@ use fs_err as fs;
 use rayon::prelude::*;
 use rustix::fs::{CWD, Mode};
 
-use super::changes::{Changes, Wanted, is_bytecode, is_executable};
+use super::changes::{Changes, Wanted, is_bytecode, is_executable, source_of_bytecode};
 use super::marker::{Content, Marker, Stamp, TEMPORARY, Written};
 use crate::format::tree::{EPOCH, FAR_FUTURE, Node};
 use crate::local::pyc;
@@ -24,7 +24,7 @@ pub(super) struct Update<'a> {
     changes: &'a Changes<'a>,
     /// The times in the trees, oldest first. Copies get the present, a microsecond apart in this order.
     tree_times: Vec<i64>,
-    /// In nanoseconds.
+    /// The present time, in nanoseconds.
     now: i64,
 }
 
@@ -83,7 +83,7 @@ impl<'a> Update<'a> {
         self.write_final_marker()
     }
 
-    /// A folder stays if the user has something in it.
+    /// Removes mlb's entries that are no longer wanted. A folder stays if the user has something in it.
     fn remove_old(&self) -> Result<()> {
         for (path, present) in self.changes.present.iter().rev() {
             let wanted = self.changes.wanted.get(path).map(|wanted| wanted.content);
@@ -107,8 +107,7 @@ impl<'a> Update<'a> {
 
     /// The source of a `.pyc`, with its entry.
     fn source_of(&self, path: &Path) -> Option<(PathBuf, &Wanted<'_>)> {
-        let name = pyc::source_name(path).filter(|_| is_bytecode(path))?;
-        let source = path.parent()?.with_file_name(name);
+        let source = source_of_bytecode(path)?;
         self.changes.wanted.get(&source).map(|wanted| (source, wanted))
     }
 
@@ -149,7 +148,7 @@ impl<'a> Update<'a> {
 
     fn time_for(&self, tree_time: i64) -> i64 {
         if tree_time >= FAR_FUTURE {
-            // It must stay far ahead, and still differ from that of the last copy.
+            // A file dated far ahead must stay so, and its time must still differ from the last copy's.
             return self.now + (FAR_FUTURE - EPOCH) * SECOND;
         }
         self.now + 1000 * self.tree_times.partition_point(|time| *time < tree_time) as i64
