@@ -1,4 +1,4 @@
-//! Telling a secret from an ordinary value, by its name and by its shape.
+//! This module tells a secret from an ordinary value, by its name and by its shape.
 
 /// A word of a name that ends like this makes it a secret's.
 const SECRET_ENDINGS: [&str; 9] = [
@@ -12,7 +12,7 @@ const SECRET_ENDINGS: [&str; 9] = [
     "credentials",
     "apikey",
 ];
-/// These do so only as whole words, and not in `PATH` or `AUTHOR`.
+/// These make a name a secret's only as whole words, and so not in `PATH` or `AUTHOR`.
 const SECRET_WORDS: [&str; 6] = ["pat", "pw", "pwd", "authorization", "creds", "cookie"];
 /// These words also have everyday meanings, as in `S3_KEY` and `OPT_PASS`, so the value decides.
 const WEAK_WORDS: [&str; 3] = ["key", "pass", "auth"];
@@ -33,6 +33,8 @@ const ABOUT_A_SECRET: [&str; 20] = [
 const SETTINGS: &str = "host hostname server machine domain port user username login email region \
                         zone name dbname database id project bucket profile namespace cluster \
                         context env environment type kind mode method level version encoding";
+/// In a secret file, a hexadecimal value under a name that ends in one of these is a public id.
+const DIGESTS: &str = "revision rev commit ref sha digest checksum";
 /// Default passwords and fixed user names, which innocent files hold too.
 const EVERYDAY: &str = "postgres mysql redis root admin user guest test testing example dummy \
                         default changeme password secret token minioadmin localhost production \
@@ -71,7 +73,7 @@ const TOKEN_PREFIXES: [&str; 24] = [
     "mlb-secret-",
 ];
 const MIN_TOKEN_BODY: usize = 16;
-/// Shorter text turns up in innocent files by chance.
+/// Text that is shorter than this turns up in innocent files by chance.
 pub(super) const MIN_DISTINCTIVE: usize = 8;
 
 fn is_among(list: &str, word: &str) -> bool {
@@ -122,13 +124,30 @@ pub fn is_secret_name(name: &str) -> bool {
     !secret_words(name).is_empty()
 }
 
-/// Unlike a token or a key, a password is often a plain word.
+/// Whether the name is a password's. Unlike a token or a key, a password is often a plain word.
 pub(super) fn is_password_name(name: &str) -> bool {
     secret_words(name).iter().any(|(word, _)| word.contains("pass") || word.starts_with("pw"))
 }
 
 pub(super) fn is_setting_name(name: &str) -> bool {
     words(name).last().is_some_and(|last| is_among(SETTINGS, last))
+}
+
+/// Whether an entry of a secret file is a commit's id or a checksum, as in `REVISION=3f9a8c2e`.
+pub(super) fn is_public_digest(name: &str, value: &str) -> bool {
+    words(name).last().is_some_and(|last| is_among(DIGESTS, last))
+        && !is_secret_name(name)
+        && value.trim_start_matches("sha256:").bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// Whether the value is spelt like one word of a language, so that any prose or code may hold it.
+pub(super) fn is_plain_word(value: &str) -> bool {
+    const MAX_CONSONANTS: usize = 4;
+    let mut consonants = value.split(|c: char| "aeiouy".contains(c.to_ascii_lowercase()));
+    value.bytes().all(|byte| byte.is_ascii_alphabetic())
+        && is_word_or_address(value)
+        && !boasts(value)
+        && consonants.all(|run| run.len() <= MAX_CONSONANTS)
 }
 
 /// Whether a variable or param is a secret as a whole. One that is not may still hold some.
@@ -154,18 +173,19 @@ pub(super) fn is_everyday(value: &str) -> bool {
     value.len() < MIN_SEARCHED || is_switch(value) || is_region || is_among(EVERYDAY, value)
 }
 
-/// Whether it is one word, or is written like a host, a path or a setting.
+/// Whether the value is one word, or is written like a host, a path or a setting.
 pub(super) fn is_word_or_address(value: &str) -> bool {
     is_readable(value)
         && (value.contains(['.', '/', '='])
             || pieces(value).count() == 1 && !value.contains(['-', '_', ' ']))
 }
 
+/// Whether the value calls itself a secret, like `topsecret`.
 pub(super) fn boasts(value: &str) -> bool {
     SECRET_ENDINGS.iter().any(|word| value.contains(word) && value != *word)
 }
 
-/// Such a value only turns something on or off, and masking it would garble every log.
+/// Whether the value only turns something on or off. Masking such a value would garble every log.
 pub(super) fn is_switch(value: &str) -> bool {
     value.len() < 4 || SWITCHES.iter().any(|switch| value.eq_ignore_ascii_case(switch))
 }
@@ -178,7 +198,7 @@ pub(super) fn tokens_in(text: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// Whether it is made of words and numbers, like a host's name, a path or `BertForMaskedLM`.
+/// Whether the text is made of words and numbers, like a host's name, a path or `BertForMaskedLM`.
 pub(super) fn is_readable(text: &str) -> bool {
     let is_words = |run: &str| {
         let pieces: Vec<_> = pieces(run).collect();
@@ -275,6 +295,10 @@ mod tests {
             ("s3_key", "models/bert-base.bin", false),
             ("s3_key", "runs/3f9a8c2e1b/last.pt", false),
             ("LABEL_KEY", "ground_truth", false),
+            ("metric_key", "eval_accuracy", false),
+            ("image_key", "pixel_values", false),
+            ("STATE_DICT_KEY", "model_state_dict", false),
+            ("S3_KEY", "models/bert/config.json", false),
             ("MODEL_KEY", "resnet50", false),
             ("OPT_PASS", "mem2reg", false),
             ("ANALYSIS_PASS", "liveness", false),
