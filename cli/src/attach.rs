@@ -6,7 +6,7 @@ use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::mpsc;
 
-use mlb_core::{Attendance, Signal};
+use mlb_core::{Signal, UserStreams};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::pty::{self, OpenptFlags};
@@ -43,7 +43,7 @@ fn copy_size(to: impl AsFd) {
 pub(crate) fn attended<T>(
     interruption: &Interruption,
     wants_terminal: bool,
-    work: impl FnOnce(&Attendance) -> T,
+    work: impl FnOnce(&UserStreams) -> T,
 ) -> io::Result<T> {
     let own = [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()]
         .map(|stream| stream.try_clone_to_owned());
@@ -64,8 +64,8 @@ pub(crate) fn attended<T>(
         }
     };
     interruption.pass_on(&[SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH], pass_on)?;
-    let attendance = Attendance { streams, has_terminal: is_interactive, signals };
-    let Some(controller) = controller else { return Ok(work(&attendance)) };
+    let user_streams = UserStreams { streams, has_terminal: is_interactive, signals };
+    let Some(controller) = controller else { return Ok(work(&user_streams)) };
     let _raw = Raw::begin(termios::tcgetattr(io::stdin())?)?;
     let mut keys = controller.try_clone()?;
     // It may wait for a key forever, and ends with the process.
@@ -74,7 +74,7 @@ pub(crate) fn attended<T>(
     std::thread::scope(|threads| {
         threads.spawn(|| relay(&controller, &ended));
         let _is_working = is_working;
-        Ok(work(&attendance))
+        Ok(work(&user_streams))
     })
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use mlb_core::{Handover, ImageConfig, JobReport, Report, Status, StepReport};
+use mlb_core::{ImageConfig, JobReport, Report, Status, StepExport, StepReport};
 use mlb_store::{CacheUse, Remote, Store, Traffic};
 use serde::Serialize;
 
@@ -47,7 +47,7 @@ struct Step {
     #[serde(skip_serializing_if = "Option::is_none")]
     config: Option<serde_json::Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    handover: Option<Handover>,
+    handover: Option<StepExport>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     caches: Vec<serde_json::Value>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -4,10 +4,10 @@ mod args;
 mod attach;
 mod ci;
 mod commands;
+mod error;
 mod explanation;
 mod json;
 mod live;
-mod problem;
 mod progress;
 mod project;
 mod report;
@@ -45,23 +45,23 @@ fn main() -> ExitCode {
 
     terminal::set_verbosity(args.verbosity());
     let mut reply = Reply::default();
-    let problem = commands::run(&args, &mut reply).err();
-    if let Some(problem) = problem.as_ref().filter(|problem| !problem.rendered.is_empty()) {
-        terminal::say(&problem.rendered);
+    let error = commands::run(&args, &mut reply).err();
+    if let Some(error) = error.as_ref().filter(|error| !error.rendered.is_empty()) {
+        terminal::say(&error.rendered);
         // A step's failure has an annotation of its own.
-        if problem.is_mistake() {
-            ci::annotate(&problem.message);
+        if error.is_mistake() {
+            ci::annotate(&error.message);
         }
     }
     if args.json {
-        reply.print(problem.as_ref().map(|problem| problem.message.as_str()));
+        reply.print(error.as_ref().map(|error| error.message.as_str()));
     }
     if let Some(error) = terminal::lost_data() {
         terminal::say(format_args!("error: cannot write to stdout: {error}"));
         return ExitCode::FAILURE;
     }
-    if problem.as_ref().is_some_and(|problem| problem.dies_of_ctrl_c) {
+    if error.as_ref().is_some_and(|error| error.dies_of_ctrl_c) {
         let _ = signal_hook::low_level::emulate_default_handler(signal_hook::consts::SIGINT);
     }
-    ExitCode::from(problem.map_or(0, |problem| problem.status))
+    ExitCode::from(error.map_or(0, |error| error.status))
 }

@@ -158,7 +158,7 @@ fn settled(step: &StepReport) {
         failure.tail.lines().for_each(|line| add("|", style::plain(line)));
         let log = step.log.iter().filter(|_| !failure.tail.is_empty());
         log.for_each(|log| add("=", format!("the whole log is {}", log.display())));
-        if failure.has_remains {
+        if failure.has_failed_build {
             add("=", format!("`mlb shell --failed {}` enters what it left", step.name));
         }
     }

@@ -8,7 +8,7 @@ use mlb_core::{Event, Host, Mode, Options, Plan, Recipe, RecipeFile, Report, Req
 use mlb_store::{Cancel, Remote, Store, Traffic};
 
 use crate::args::{Args, Building, Executor, RecipeArgs, Sandbox};
-use crate::problem::Problem;
+use crate::error::CliError;
 use crate::settings::{Settings, Writes};
 use crate::signals::Interruption;
 
@@ -33,7 +33,7 @@ impl Project {
         recipe: &RecipeArgs,
         request: &Request,
         writes: Writes,
-    ) -> Result<Self, Problem> {
+    ) -> Result<Self, CliError> {
         let settings = Settings::load(args)?;
         let host = settings.host();
         let (mut plan, folder, cluster) = match recipe.executor {
@@ -47,7 +47,7 @@ impl Project {
             if cluster.is_some() && writes == Writes::Configured { Writes::Asked } else { writes };
         let remotes = settings.remotes(&plan.sharing, &folder, writes)?;
         if writes == Writes::Asked && !remotes.iter().any(Remote::is_writable) {
-            return Err(Problem::nowhere_to_push());
+            return Err(CliError::nowhere_to_push());
         }
         let store = settings.store(&plan.sharing)?;
         for private in remotes
@@ -70,10 +70,10 @@ impl Project {
         })
     }
 
-    pub(crate) fn options(&self, building: &Building) -> Result<Options, Problem> {
+    pub(crate) fn options(&self, building: &Building) -> Result<Options, CliError> {
         let sandbox = match (building.sandbox, self.requires_sandbox) {
             (Sandbox::None, true) => {
-                return Err(Problem::in_call(
+                return Err(CliError::in_call(
                     "require_sandbox is set, and refuses what --sandbox none would build; drop one of the two",
                 ));
             }
@@ -86,7 +86,7 @@ impl Project {
             keep_going: false,
             confinement: sandbox.confinement(),
             // Nobody will look, and a runner that lives on would fill up.
-            keep_remains: !*crate::ci::IS_ACTIVE,
+            keep_failed_build: !*crate::ci::IS_ACTIVE,
             ..Options::new(mode)
         })
     }
@@ -134,10 +134,10 @@ pub(crate) fn plan(
     recipe: &RecipeArgs,
     request: &Request,
     host: &Host,
-) -> Result<(Plan, PathBuf), Problem> {
+) -> Result<(Plan, PathBuf), CliError> {
     let (parsed, file) = parse(recipe)?;
-    let plan =
-        Plan::new(&parsed, request, host).map_err(|mistake| Problem::in_recipe(mistake, &file))?;
+    let plan = Plan::new(&parsed, request, host)
+        .map_err(|diagnostic| CliError::in_recipe(diagnostic, &file))?;
     Ok((plan, parsed.folder().to_owned()))
 }
 
@@ -145,9 +145,9 @@ fn plan_on_slurm(
     recipe: &RecipeArgs,
     request: &Request,
     settings: &Settings,
-) -> Result<(Plan, PathBuf, Cluster), Problem> {
+) -> Result<(Plan, PathBuf, Cluster), CliError> {
     let ((parsed, file), host) = (parse(recipe)?, settings.host());
-    let in_recipe = |mistake| Problem::in_recipe(mistake, &file);
+    let in_recipe = |diagnostic| CliError::in_recipe(diagnostic, &file);
     let sharing = Plan::sharing_of(&parsed, request, &host).map_err(in_recipe)?;
     let remotes = settings.remotes(&sharing, parsed.folder(), Writes::Asked)?;
     let (variables, interruption) = (settings.for_jobs(&sharing)?, Interruption::watch()?);
@@ -159,28 +159,28 @@ fn plan_on_slurm(
         interruption.cancel.clone(),
         crate::progress::show_warnings,
     );
-    let slurm = Arc::new(slurm.map_err(|failure| Problem::in_call(failure.message))?);
-    let plan = Plan::on_slurm(&parsed, request, &host, slurm.clone()).map_err(|mistake| {
-        interruption.signal().map_or_else(|| in_recipe(mistake), Problem::interrupted)
+    let slurm = Arc::new(slurm.map_err(|failure| CliError::in_call(failure.message))?);
+    let plan = Plan::on_slurm(&parsed, request, &host, slurm.clone()).map_err(|diagnostic| {
+        interruption.signal().map_or_else(|| in_recipe(diagnostic), CliError::interrupted)
     })?;
     Ok((plan, parsed.folder().to_owned(), (slurm, interruption)))
 }
 
-fn parse(recipe: &RecipeArgs) -> Result<(Recipe, RecipeFile), Problem> {
+fn parse(recipe: &RecipeArgs) -> Result<(Recipe, RecipeFile), CliError> {
     let file = RecipeFile::read(&find_recipe(recipe.file.as_deref())?)?;
     let parsed = match (file.is_dockerfile(), recipe.dockerfile_call()) {
         (true, call) => Recipe::of_dockerfile(&file, &call.unwrap_or_default()),
         (false, None) => Recipe::parse(&file),
         (false, Some(_)) => {
-            return Err(Problem::in_call(
+            return Err(CliError::in_call(
                 "--context, --stage, --base and --secret go with a Dockerfile as -f; in a recipe they are keys of the step",
             ));
         }
     };
-    Ok((parsed.map_err(|mistake| Problem::in_recipe(mistake, &file))?, file))
+    Ok((parsed.map_err(|diagnostic| CliError::in_recipe(diagnostic, &file))?, file))
 }
 
-pub(crate) fn find_recipe(named: Option<&Path>) -> Result<PathBuf, Problem> {
+pub(crate) fn find_recipe(named: Option<&Path>) -> Result<PathBuf, CliError> {
     match named {
         Some(folder) if folder.is_dir() => Ok(folder.join(RECIPE)),
         Some(file) => Ok(file.to_owned()),
@@ -190,7 +190,7 @@ pub(crate) fn find_recipe(named: Option<&Path>) -> Result<PathBuf, Problem> {
             let found =
                 here.ancestors().map(|folder| folder.join(RECIPE)).find(|file| file.exists());
             found.ok_or_else(|| {
-                Problem::in_call(format!(
+                CliError::in_call(format!(
                     "there is no {RECIPE} in {} or above it; run `mlb init`, or name a recipe or a Dockerfile with -f",
                     here.display()
                 ))

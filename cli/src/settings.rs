@@ -8,7 +8,7 @@ use mlb_store::cloud::Variables;
 use mlb_store::{Permission, PublicKey, Remote, SecretKey, Store, Trust};
 
 use crate::args::Args;
-use crate::problem::Problem;
+use crate::error::CliError;
 
 const SIGNING_KEY: &str = "MLB_SIGNING_KEY";
 
@@ -56,9 +56,9 @@ fn split_addresses(list: &str) -> Vec<String> {
     addresses
 }
 
-fn open_store(root: &Path, trust: Trust) -> Result<Store, Problem> {
+fn open_store(root: &Path, trust: Trust) -> Result<Store, CliError> {
     Store::open(root, trust).map_err(|error| match error {
-        mlb_store::Error::Io(error) => Problem::failed(format!(
+        mlb_store::Error::Io(error) => CliError::failed(format!(
             "cannot open the store: {error}; name another with --store or MLB_STORE"
         )),
         other => other.into(),
@@ -66,20 +66,21 @@ fn open_store(root: &Path, trust: Trust) -> Result<Store, Problem> {
 }
 
 impl<'a> Settings<'a> {
-    pub(crate) fn load(args: &'a Args) -> Result<Self, Problem> {
+    pub(crate) fn load(args: &'a Args) -> Result<Self, CliError> {
         let config_folder = user_folder("XDG_CONFIG_HOME", ".config").unwrap_or_default();
         let mut config = Config::default();
         if let Some(path) = Some(config_folder.join("config.toml"))
             .filter(|path| path.is_absolute() && path.exists())
         {
             let file = RecipeFile::read(&path)?;
-            config = Config::parse(&file).map_err(|mistake| Problem::in_recipe(mistake, &file))?;
+            config = Config::parse(&file)
+                .map_err(|diagnostic| CliError::in_recipe(diagnostic, &file))?;
         }
         let all = env::vars_os().filter_map(|(name, value)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         });
         let mut variables = Variables(
-            all.filter(|(name, _)| name != SIGNING_KEY && name != mlb_core::TICKET).collect(),
+            all.filter(|(name, _)| name != SIGNING_KEY && name != mlb_core::JOB_TOKEN).collect(),
         );
         if config.instance_credentials {
             variables.allow_instance_credentials();
@@ -94,9 +95,9 @@ impl<'a> Settings<'a> {
         Host { env: self.variables.clone(), executable: "/proc/self/exe".into(), secret_files }
     }
 
-    pub(crate) fn max_size(&self) -> Result<Option<u64>, Problem> {
+    pub(crate) fn max_size(&self) -> Result<Option<u64>, CliError> {
         let parse = |text: &str| {
-            crate::args::size(text).map_err(|why| Problem::in_call(format!("MLB_MAX_SIZE: {why}")))
+            crate::args::size(text).map_err(|why| CliError::in_call(format!("MLB_MAX_SIZE: {why}")))
         };
         Ok(self.variables.get("MLB_MAX_SIZE").map(parse).transpose()?.or(self.config.max_size))
     }
@@ -107,14 +108,14 @@ impl<'a> Settings<'a> {
     }
 
     /// No message quotes a key: one that is in the wrong place may be a secret one.
-    fn trust(&self, of_recipe: &Sharing) -> Result<Trust, Problem> {
+    fn trust(&self, of_recipe: &Sharing) -> Result<Trust, CliError> {
         let read = |value: PathBuf| {
             let text = self
                 .key_file()
                 .map_or_else(|| Ok(value.to_string_lossy().into_owned()), std::fs::read_to_string);
             let remedy = "set it to the file that `mlb key generate` wrote, or to that file's text";
             text.ok().as_deref().and_then(SecretKey::parse).ok_or_else(|| {
-                Problem::in_call(format!("{SIGNING_KEY} gives no secret key; {remedy}"))
+                CliError::in_call(format!("{SIGNING_KEY} gives no secret key; {remedy}"))
             })
         };
         let trusted_keys = match self.variables.get("MLB_TRUSTED_KEYS") {
@@ -126,7 +127,7 @@ impl<'a> Settings<'a> {
                     .map(PublicKey::parse)
                     .collect();
                 let refuse = || {
-                    Problem::in_call(
+                    CliError::in_call(
                         "MLB_TRUSTED_KEYS holds what is not a public key; use what `mlb key generate` printed",
                     )
                 };
@@ -142,18 +143,18 @@ impl<'a> Settings<'a> {
         Ok(Trust { signing_key, trusted_keys, requires_sandbox: self.requires_sandbox(of_recipe)? })
     }
 
-    pub(crate) fn requires_sandbox(&self, of_recipe: &Sharing) -> Result<bool, Problem> {
+    pub(crate) fn requires_sandbox(&self, of_recipe: &Sharing) -> Result<bool, CliError> {
         match self.variables.get("MLB_REQUIRE_SANDBOX") {
             None => Ok(of_recipe.require_sandbox || self.config.sharing.require_sandbox),
             Some("1" | "true") => Ok(true),
             Some("0" | "false") => Ok(false),
-            Some(_) => Err(Problem::in_call(
+            Some(_) => Err(CliError::in_call(
                 "MLB_REQUIRE_SANDBOX is neither true nor false; set it to 1 or 0",
             )),
         }
     }
 
-    pub(crate) fn store(&self, of_recipe: &Sharing) -> Result<Store, Problem> {
+    pub(crate) fn store(&self, of_recipe: &Sharing) -> Result<Store, CliError> {
         let root = self
             .args
             .store
@@ -161,7 +162,7 @@ impl<'a> Settings<'a> {
             .or_else(|| path_variable("MLB_STORE"))
             .or_else(|| user_folder("XDG_CACHE_HOME", ".cache"));
         let root = root.ok_or_else(|| {
-            Problem::in_call(
+            CliError::in_call(
                 "there is no home folder for the store; name a folder with --store or MLB_STORE",
             )
         })?;
@@ -169,7 +170,7 @@ impl<'a> Settings<'a> {
     }
 
     /// A job gets its signing key in its order, and not from a variable.
-    pub(crate) fn store_of_job(&self, root: &Path, key: Option<&str>) -> Result<Store, Problem> {
+    pub(crate) fn store_of_job(&self, root: &Path, key: Option<&str>) -> Result<Store, CliError> {
         let signing_key = key.and_then(SecretKey::parse);
         open_store(root, Trust { signing_key, ..self.trust(&Sharing::default())? })
     }
@@ -178,7 +179,7 @@ impl<'a> Settings<'a> {
         of_recipe.clone().with(&self.config.slurm)
     }
 
-    pub(crate) fn for_jobs(&self, of_recipe: &Sharing) -> Result<JobSettings, Problem> {
+    pub(crate) fn for_jobs(&self, of_recipe: &Sharing) -> Result<JobSettings, CliError> {
         let Trust { trusted_keys, requires_sandbox, .. } = self.trust(of_recipe)?;
         let trusted: Vec<_> = trusted_keys.iter().map(ToString::to_string).collect();
         let signing_key =
@@ -193,7 +194,7 @@ impl<'a> Settings<'a> {
     }
 
     /// Only those that flags name: a command that deletes takes no remote for granted.
-    pub(crate) fn named_remotes(&self, permission: Permission) -> Result<Vec<Remote>, Problem> {
+    pub(crate) fn named_remotes(&self, permission: Permission) -> Result<Vec<Remote>, CliError> {
         self.args
             .remotes
             .iter()
@@ -207,7 +208,7 @@ impl<'a> Settings<'a> {
         of_recipe: &Sharing,
         project: &Path,
         writes: Writes,
-    ) -> Result<Vec<Remote>, Problem> {
+    ) -> Result<Vec<Remote>, CliError> {
         let named = match self.args.remotes.as_slice() {
             [] => split_addresses(self.variables.get("MLB_REMOTES").unwrap_or_default()),
             flags => flags.to_vec(),

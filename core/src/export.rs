@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use mlb_fetchers::{Destination, Exported, Fetcher, Layer, Stack};
 use mlb_store::{Cancel, Store};
 
-use crate::mistake::Checked;
+use crate::error::Result;
 use crate::plan::NodeId;
 use crate::sandbox::layout;
 use crate::{Failure, Host, Plan, Report, StepReport};
@@ -18,7 +18,7 @@ pub struct Export {
 
 impl Export {
     /// Makes a run of the plan bring in the content of every layer.
-    pub fn prepare(plan: &mut Plan, destination: Destination) -> Checked<Self> {
+    pub fn prepare(plan: &mut Plan, destination: Destination) -> Result<Self> {
         let target = plan.sole_target()?;
         let is_image = matches!(destination, Destination::Image(_));
         if is_image && plan.image_under(target).is_none() {

@@ -8,34 +8,33 @@ mod caches;
 mod derive;
 mod dockerfile;
 mod doctor;
+mod error;
 mod executor;
 mod explain;
 mod export;
 mod host;
-mod mistake;
 mod plan;
 mod realise;
 mod recipe;
 mod sandbox;
 
-pub use build::Failure;
 pub use caches::Service;
 pub use doctor::{Check, Health, check_sandbox};
-pub use executor::order::{TICKET, Ticket};
+pub use error::{Diagnostic, Failure};
+pub use executor::order::{JOB_TOKEN, JobToken};
 pub use executor::slurm::{JobSettings, Slurm};
 pub use explain::{Change, Explanation, Files, printable};
 pub use export::Export;
 pub use host::Host;
-pub use mistake::Mistake;
 pub use mlb_fetchers::{Destination, Exported, ImageConfig};
-pub use plan::given::{Given, Handover};
+pub use plan::given::{ImportedSteps, StepExport};
 pub use plan::{MatrixEntry, Plan, Request};
 pub use realise::{
-    Activity, Call, ClusterJob, Event, JobReport, Mode, Options, Report, Span, Status, StepReport,
-    Visit, realise,
+    Activity, Call, ClusterJob, Event, InteractiveRun, JobReport, Mode, Options, Report, Span,
+    Status, StepReport, realise,
 };
 pub use recipe::sharing::{Config, RemoteEntry, Sharing};
 pub use recipe::slurm::SlurmSettings;
 pub use recipe::units::{duration as parse_duration, size as parse_size};
 pub use recipe::{DockerfileCall, Recipe, RecipeFile};
-pub use sandbox::{Attendance, Confinement, SANDBOX_ARGUMENT, Signal, sandbox_main};
+pub use sandbox::{Confinement, SANDBOX_ARGUMENT, Signal, UserStreams, sandbox_main};

@@ -242,6 +242,6 @@ impl Fetcher<'_> {
 
     /// Lets later fetches take packages from a tree that came from a remote.
     pub fn remember(&self, identity: &Identity, checkout: &Checkout) -> Result<()> {
-        packages::shelf::remember(self.store, packages::of(identity), checkout)
+        packages::package_cache::remember(self.store, packages::of(identity), checkout)
     }
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use mlb_store::{Checkout, Import, TreeId, redact};
 
-use crate::download::{self, Wish};
+use crate::download::{self, DownloadRequest};
 use crate::error::Result;
 use crate::freshness::Observation;
 use crate::{Error, Fetcher, Freshness, Identity, Sha256, Spec, archive};
@@ -105,7 +105,7 @@ impl UrlSource {
         sha256: Option<&Sha256>,
         similar: &[TreeId],
     ) -> Result<(Identity, Checkout)> {
-        let file = fetcher.download(&Wish {
+        let file = fetcher.download(&DownloadRequest {
             mirrors: &self.mirrors,
             sha256,
             logins: &[],

@@ -18,6 +18,7 @@ mod remote;
 pub mod secret;
 #[cfg(test)]
 mod testing;
+mod text;
 mod trust;
 mod workers;
 
@@ -30,7 +31,7 @@ pub use error::{Error, Result, some_paths};
 pub use format::history::{History, StepLabel};
 pub use format::id::{FileId, Key, OutputId, TreeId};
 pub use format::result::{
-    BuildResult, Derivation, Isolation, Output, PlacedTree, Provenance, Supply,
+    BuildResult, Derivation, InputRef, Isolation, Output, PlacedTree, Provenance,
 };
 pub use format::sealed::Sealed;
 pub use format::tree::{
@@ -43,17 +44,18 @@ pub use local::Store;
 pub use local::capture::{Capture, Metadata, Times};
 pub use local::checkout::{Checkout, Presence};
 pub use local::copy_out::OutputFolder;
-pub use local::dressing::{Dressing, Wardrobe};
+pub use local::failed_build::FailedBuild;
 pub use local::gc::{Collected, Limits};
 pub use local::import::Import;
 pub use local::index::{StepUsage, Use};
 pub use local::inspect::{Stats, Verdict};
 pub use local::lock::Lock;
-pub use local::remains::Remains;
+pub use local::metadata_layer::{MetadataLayer, MetadataTable};
 pub use local::scratch::Scratch;
 pub use local::snapshot::{Entry, Selection};
 pub use meter::{Direction, Meter, Meters, Reading};
 pub use remote::{Permission, Pushed, Remote, Traffic};
 pub use secret::redact;
+pub use text::{decode_text, read_text};
 pub use trust::{PublicKey, SecretKey, Trust};
 pub use workers::{Cancel, in_parallel};

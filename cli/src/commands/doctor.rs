@@ -3,8 +3,8 @@ use mlb_store::{Remote, Store, redact};
 use serde_json::{Value, json};
 
 use crate::args::{Args, RecipeArgs};
+use crate::error::CliError;
 use crate::json::Reply;
-use crate::problem::Problem;
 use crate::project;
 use crate::settings::{Settings, Writes};
 use crate::style::{Ink, STDOUT};
@@ -13,7 +13,7 @@ use crate::terminal::{bytes, print};
 /// One env with a GPU framework takes about this much.
 const LOW_SPACE: u64 = 5_000_000_000;
 
-pub(super) fn doctor(args: &Args, recipe: &RecipeArgs, reply: &mut Reply) -> Result<(), Problem> {
+pub(super) fn doctor(args: &Args, recipe: &RecipeArgs, reply: &mut Reply) -> Result<(), CliError> {
     let settings = Settings::load(args)?;
     let mut checks = Vec::new();
     let mut add = |check: Check| {
@@ -30,7 +30,7 @@ pub(super) fn doctor(args: &Args, recipe: &RecipeArgs, reply: &mut Reply) -> Res
                 add(Check::good("recipe", "it has no mistake"));
                 (sharing, folder) = (plan.sharing, own);
             }
-            Err(problem) => add(broken("recipe", &problem.message)),
+            Err(error) => add(broken("recipe", &error.message)),
         }
     }
     match settings.store(&sharing) {
@@ -45,14 +45,14 @@ pub(super) fn doctor(args: &Args, recipe: &RecipeArgs, reply: &mut Reply) -> Res
                     .for_each(&mut add);
             }
         }
-        Err(problem) => add(broken("store", &problem.message)),
+        Err(error) => add(broken("store", &error.message)),
     }
     match settings.remotes(&sharing, &folder, Writes::Configured) {
         Ok(remotes) if remotes.is_empty() => {
             add(Check::good("remote", "none is set, so results stay on this machine"))
         }
         Ok(remotes) => remotes.iter().map(check_remote).for_each(&mut add),
-        Err(problem) => add(broken("remote", &problem.message)),
+        Err(error) => add(broken("remote", &error.message)),
     }
 
     let as_json = |check: &Check| json!({"name": check.name, "status": word(check.health).0, "finding": check.finding, "remedy": check.remedy});
@@ -65,7 +65,7 @@ pub(super) fn doctor(args: &Args, recipe: &RecipeArgs, reply: &mut Reply) -> Res
     if failed.is_empty() {
         Ok(())
     } else {
-        Err(Problem::failed(format!("these need mending: {}", failed.join(", "))))
+        Err(CliError::failed(format!("these need mending: {}", failed.join(", "))))
     }
 }
 

@@ -2,13 +2,13 @@ use mlb_core::{Options, Report, Status};
 
 use super::realise::look;
 use crate::args::{Args, Targets};
+use crate::error::CliError;
 use crate::explanation;
 use crate::json::Reply;
-use crate::problem::Problem;
 use crate::style::{Ink, STDOUT};
 use crate::terminal::print;
 
-pub(super) fn explain(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<(), Problem> {
+pub(super) fn explain(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<(), CliError> {
     let report = look(args, targets, |options| Options { explain: true, ..options }, reply)?;
     if !args.json {
         show(&report);

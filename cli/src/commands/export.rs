@@ -2,14 +2,14 @@ use mlb_core::{Destination, Exported, Request};
 
 use super::realise::{none_failed, none_missing, run_watched, writes};
 use crate::args::{Args, Export};
+use crate::error::CliError;
 use crate::json::Reply;
-use crate::problem::Problem;
 use crate::project::Project;
 use crate::{progress, terminal};
 
-pub(super) fn export(args: &Args, call: &Export, reply: &mut Reply) -> Result<(), Problem> {
+pub(super) fn export(args: &Args, call: &Export, reply: &mut Reply) -> Result<(), CliError> {
     let destination = Destination::parse(&call.to)
-        .map_err(|why| Problem::in_call(format!("cannot export to that place: {why}")))?;
+        .map_err(|why| CliError::in_call(format!("cannot export to that place: {why}")))?;
     let targets = call.target.iter().cloned().collect();
     let request = Request { targets, locked: call.locked, ..call.recipe.request() };
     let mut project = Project::open(args, &call.recipe, &request, writes(&call.building))?;
@@ -30,10 +30,10 @@ pub(super) fn export(args: &Args, call: &Export, reply: &mut Reply) -> Result<()
             &interruption.cancel,
         );
         written
-            .map_err(|failure| Problem::failed(format!("the export failed: {}", failure.message)))
+            .map_err(|failure| CliError::failed(format!("the export failed: {}", failure.message)))
     });
     let Exported { digest, layers, bytes_sent } = match interruption.end() {
-        Some(signal) => return Err(Problem::interrupted(signal)),
+        Some(signal) => return Err(CliError::interrupted(signal)),
         None => exported?,
     };
     progress::exported(&call.to, layers.len(), bytes_sent);

@@ -2,12 +2,12 @@ use mlb_core::{Report, Status, StepReport, printable};
 
 use super::realise::look;
 use crate::args::{Args, Graph, GraphFormat};
+use crate::error::CliError;
 use crate::json::Reply;
-use crate::problem::Problem;
 use crate::style::STDOUT;
 use crate::terminal::print;
 
-pub(super) fn graph(args: &Args, call: &Graph, reply: &mut Reply) -> Result<(), Problem> {
+pub(super) fn graph(args: &Args, call: &Graph, reply: &mut Reply) -> Result<(), CliError> {
     let report = look(args, &call.targets, |options| options, reply)?;
     match call.format {
         _ if args.json => {}

@@ -5,12 +5,12 @@ use mlb_store::{Permission, Remote, Stats, StepUsage, Verdict};
 use serde_json::{Value, json};
 
 use crate::args::Args;
+use crate::error::CliError;
 use crate::json::Reply;
-use crate::problem::Problem;
 use crate::settings::Settings;
 use crate::terminal::{bytes, counted, print};
 
-pub(super) fn stats(args: &Args, reply: &mut Reply) -> Result<(), Problem> {
+pub(super) fn stats(args: &Args, reply: &mut Reply) -> Result<(), CliError> {
     let settings = Settings::load(args)?;
     let remotes = settings.named_remotes(Permission::Nothing)?;
     let tiers: Vec<(String, Stats)> = if remotes.is_empty() {
@@ -20,7 +20,7 @@ pub(super) fn stats(args: &Args, reply: &mut Reply) -> Result<(), Problem> {
         remotes
             .iter()
             .map(|remote| Ok((remote.name(), remote.stats()?)))
-            .collect::<Result<_, Problem>>()?
+            .collect::<Result<_, CliError>>()?
     };
     reply.set_traffic(remotes.iter().map(Remote::traffic).sum());
     reply.set(
@@ -58,7 +58,7 @@ fn stats_json(place: &str, stats: &Stats) -> Value {
     json!({"place": place, "results": stats.results, "trees": stats.trees, "pins": stats.pins, "bytes": stats.bytes, "steps": steps})
 }
 
-pub(super) fn verify(args: &Args, repair: bool, reply: &mut Reply) -> Result<(), Problem> {
+pub(super) fn verify(args: &Args, repair: bool, reply: &mut Reply) -> Result<(), CliError> {
     let settings = Settings::load(args)?;
     let (remotes, store) =
         (settings.named_remotes(Permission::Nothing)?, settings.store(&Sharing::default())?);
@@ -67,7 +67,7 @@ pub(super) fn verify(args: &Args, repair: bool, reply: &mut Reply) -> Result<(),
     } else {
         let verdicts =
             remotes.iter().map(|remote| Ok((remote.name(), remote.verify(&store, repair)?)));
-        verdicts.collect::<Result<_, Problem>>()?
+        verdicts.collect::<Result<_, CliError>>()?
     };
     reply.set_traffic(remotes.iter().map(Remote::traffic).sum());
     let as_json = |(place, verdict): &(String, Verdict)| json!({"place": place, "results": verdict.results, "trees": verdict.trees, "problems": verdict.problems});
@@ -83,7 +83,7 @@ pub(super) fn verify(args: &Args, repair: bool, reply: &mut Reply) -> Result<(),
         ));
     }
     if !repair && tiers.iter().any(|(_, verdict)| !verdict.problems.is_empty()) {
-        return Err(Problem::failed("damage was found; run this again with --repair"));
+        return Err(CliError::failed("damage was found; run this again with --repair"));
     }
     Ok(())
 }

@@ -4,13 +4,13 @@ use std::path::Path;
 use mlb_store::SecretKey;
 
 use crate::args::Args;
+use crate::error::CliError;
 use crate::json::Reply;
-use crate::problem::Problem;
 use crate::terminal::{note, print};
 
-pub(super) fn generate(args: &Args, file: &Path, reply: &mut Reply) -> Result<(), Problem> {
+pub(super) fn generate(args: &Args, file: &Path, reply: &mut Reply) -> Result<(), CliError> {
     let key = SecretKey::generate(file).map_err(|error| match error.kind() {
-        ErrorKind::AlreadyExists => Problem::in_call(format!(
+        ErrorKind::AlreadyExists => CliError::in_call(format!(
             "{} exists, and may be a key in use; name a new file",
             file.display()
         )),

@@ -8,8 +8,8 @@ use mlb_store::{Cancel, History, Key, Remote};
 use super::realise::none_failed;
 use crate::args::{Args, RecipeArgs};
 use crate::ci;
+use crate::error::CliError;
 use crate::json::Reply;
-use crate::problem::Problem;
 use crate::project::{Project, definition_of};
 use crate::settings::Writes;
 use crate::terminal;
@@ -19,14 +19,14 @@ pub(super) fn log(
     target: &str,
     recipe: &RecipeArgs,
     reply: &mut Reply,
-) -> Result<(), Problem> {
+) -> Result<(), CliError> {
     let definition = definition_of(target);
     let request = Request { targets: vec![definition.clone()], ..recipe.request() };
     let project = Project::open(args, recipe, &request, Writes::None)?;
     let mut report = project.realise(&Options::new(Mode::Inspect), &Cancel::default(), &|_| {});
     none_failed(&report)?;
     if report.steps[report.targets[0]].is_source {
-        return Err(Problem::in_call(format!("`{target}` is a source, and only steps have logs")));
+        return Err(CliError::in_call(format!("`{target}` is a source, and only steps have logs")));
     }
     // A Dockerfile has a log for each `RUN`.
     let mut logs = Vec::new();
@@ -45,7 +45,7 @@ pub(super) fn log(
             "note: `{target}` printed nothing, or its log is no longer kept"
         ));
     } else if logs.is_empty() {
-        return Err(Problem::failed(format!(
+        return Err(CliError::failed(format!(
             "there is no log of `{target}` here or on a remote; `mlb realise --rebuild {definition}` writes one"
         )));
     }

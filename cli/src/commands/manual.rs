@@ -6,8 +6,8 @@ use clap::CommandFactory;
 use clap_complete::Shell;
 
 use crate::args::Args;
+use crate::error::CliError;
 use crate::json::Reply;
-use crate::problem::Problem;
 use crate::terminal;
 
 pub(super) fn completions(args: &Args, shell: Shell, reply: &mut Reply) {
@@ -18,11 +18,11 @@ pub(super) fn completions(args: &Args, shell: Shell, reply: &mut Reply) {
     if args.json { reply.set("script", script) } else { terminal::print(script.trim_end()) }
 }
 
-pub(super) fn man(folder: &Path) -> Result<(), Problem> {
+pub(super) fn man(folder: &Path) -> Result<(), CliError> {
     let written = fs_err::create_dir_all(folder)
         .and_then(|()| clap_mangen::generate_to(Args::command(), folder));
     written.map_err(|error| {
-        Problem::failed(format!("cannot write the pages: {error}; name a folder of your own"))
+        CliError::failed(format!("cannot write the pages: {error}; name a folder of your own"))
     })?;
     terminal::note(format_args!(
         "wrote mlb.1, and a page for each command, to {}",

@@ -7,13 +7,13 @@ use serde_json::json;
 
 use super::realise::look;
 use crate::args::{Args, Targets};
+use crate::error::CliError;
 use crate::json::Reply;
-use crate::problem::Problem;
 use crate::terminal;
 
-pub(super) fn matrix(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<(), Problem> {
+pub(super) fn matrix(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<(), CliError> {
     if targets.matrix.is_empty() {
-        return Err(Problem::in_call("there is no matrix; give one with --matrix NAME=A,B"));
+        return Err(CliError::in_call("there is no matrix; give one with --matrix NAME=A,B"));
     }
     let report = look(args, targets, |options| options, reply)?;
     // Entries that differ only in a param that their missing targets do not use are one piece of work.

@@ -16,10 +16,10 @@ mod tidy;
 mod visit;
 
 use crate::args::{Args, Cache, Command, KeyCommand};
+use crate::error::CliError;
 use crate::json::Reply;
-use crate::problem::Problem;
 
-pub(crate) fn run(args: &Args, reply: &mut Reply) -> Result<(), Problem> {
+pub(crate) fn run(args: &Args, reply: &mut Reply) -> Result<(), CliError> {
     match &args.command {
         Command::Realise(realise) => realise::realise(args, realise, reply),
         Command::Export(export) => export::export(args, export, reply),

@@ -2,25 +2,25 @@
 
 use std::time::Instant;
 
-use mlb_core::{Given, Mode, Options, Report, Request, Status, StepReport};
+use mlb_core::{ImportedSteps, Mode, Options, Report, Request, Status, StepReport};
 use mlb_store::{Cancel, OutputFolder, Remote, Store};
 
 use crate::args::{Args, Building, Executor, LockPolicy, Realise, RecipeArgs, Targets};
+use crate::error::CliError;
 use crate::json::{Reply, Tier};
-use crate::problem::Problem;
 use crate::progress::Progress;
 use crate::project::{Project, definition_of};
 use crate::settings::Writes;
 use crate::signals::Interruption;
 use crate::{ci, progress, report, terminal};
 
-pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<(), Problem> {
+pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<(), CliError> {
     check_offline(&call.policy, &call.targets.recipe)?;
     let writes = if call.dry_run { Writes::None } else { writes(&call.building) };
     let update = Some(call.update.clone()).filter(|names| !names.is_empty());
-    let mut given = Given::default();
+    let mut given = ImportedSteps::default();
     for file in &call.from {
-        given.add(Given::read(file)?);
+        given.add(ImportedSteps::read(file)?);
     }
     let request = Request { update, given, locked: call.policy.locked, ..call.targets.request() };
     let mut project = Project::open(args, &call.targets.recipe, &request, writes)?;
@@ -38,7 +38,7 @@ pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<
         // Before the build, which may take hours.
         let opened = fs_err::OpenOptions::new().append(true).create(true).open(page);
         opened.map_err(|error| {
-            Problem::in_call(format!("cannot write the report: {error}; name another file"))
+            CliError::in_call(format!("cannot write the report: {error}; name another file"))
         })?;
         let path = mlb_store::resolve(page)?;
         if let Some(source) = project.plan.source_with(&path) {
@@ -67,12 +67,12 @@ pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result<
     });
     let delivered = deliver(args, call, &report, verdict, copy, &project.store);
     let written = page.map_or(Ok(()), |(path, html)| fs_err::write(path, html));
-    delivered.and(written.map_err(Problem::from))
+    delivered.and(written.map_err(CliError::from))
 }
 
-fn check_offline(policy: &LockPolicy, recipe: &RecipeArgs) -> Result<(), Problem> {
+fn check_offline(policy: &LockPolicy, recipe: &RecipeArgs) -> Result<(), CliError> {
     if policy.offline && recipe.executor != Executor::Local {
-        return Err(Problem::in_call(
+        return Err(CliError::in_call(
             "a cluster cannot be used offline; drop --offline or --executor",
         ));
     }
@@ -83,10 +83,10 @@ fn deliver(
     args: &Args,
     call: &Realise,
     report: &Report,
-    verdict: Result<(), Problem>,
+    verdict: Result<(), CliError>,
     copy: Option<OutputFolder>,
     store: &Store,
-) -> Result<(), Problem> {
+) -> Result<(), CliError> {
     if call.dry_run {
         return verdict
             .and_then(|()| if call.building.no_build { none_missing(report) } else { Ok(()) });
@@ -122,7 +122,7 @@ pub(super) fn lock(
     policy: &LockPolicy,
     recipe: &RecipeArgs,
     reply: &mut Reply,
-) -> Result<(), Problem> {
+) -> Result<(), CliError> {
     check_offline(policy, recipe)?;
     let request = Request { all_sources: true, update, locked: policy.locked, ..recipe.request() };
     let mut project = Project::open(args, recipe, &request, Writes::Configured)?;
@@ -134,30 +134,30 @@ pub(super) fn lock(
     verdict?;
     if !report.stale_pins.is_empty() {
         let names: Vec<_> = report.stale_pins.iter().map(|name| format!("`{name}`")).collect();
-        return Err(Problem::in_call(format!(
+        return Err(CliError::in_call(format!(
             "mlb.lock is stale: what it has for {} is out of date, and --locked changes nothing; run `mlb lock`",
             names.join(", ")
         )));
     }
     report
         .lock_error
-        .map_or(Ok(()), |error| Err(Problem::failed(format!("cannot write mlb.lock: {error}"))))
+        .map_or(Ok(()), |error| Err(CliError::failed(format!("cannot write mlb.lock: {error}"))))
 }
 
-pub(super) fn push(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<(), Problem> {
+pub(super) fn push(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<(), CliError> {
     let (report, verdict) =
         run(&open(args, targets, Writes::Asked)?, &Options::new(Mode::Push), reply)?;
     verdict?;
     report
         .push_errors
         .first()
-        .map_or(Ok(()), |error| Err(Problem::failed(format!("the push failed: {error}"))))
+        .map_or(Ok(()), |error| Err(CliError::failed(format!("the push failed: {error}"))))
 }
 
-pub(super) fn pull(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<(), Problem> {
+pub(super) fn pull(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<(), CliError> {
     let project = open(args, targets, Writes::UseMarkers)?;
     if project.remotes.is_empty() {
-        return Err(Problem::in_call(
+        return Err(CliError::in_call(
             "there is no remote to pull from; name one with --remote or MLB_REMOTES",
         ));
     }
@@ -165,7 +165,7 @@ pub(super) fn pull(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<
     verdict?;
     // What no remote has is no failure, and nor is trouble that another remote made up for.
     match (report.pull_errors.first(), none_missing(&report)) {
-        (Some(error), Err(_)) => Err(Problem::failed(format!("the pull failed: {error}"))),
+        (Some(error), Err(_)) => Err(CliError::failed(format!("the pull failed: {error}"))),
         _ => Ok(()),
     }
 }
@@ -176,7 +176,7 @@ pub(super) fn look(
     targets: &Targets,
     adjust: impl FnOnce(Options) -> Options,
     reply: &mut Reply,
-) -> Result<Report, Problem> {
+) -> Result<Report, CliError> {
     let names = targets.names.iter().map(|name| definition_of(name)).collect();
     let project = Project::open(
         args,
@@ -198,18 +198,18 @@ pub(super) fn writes(building: &Building) -> Writes {
     if building.push { Writes::Asked } else { Writes::Configured }
 }
 
-fn open(args: &Args, targets: &Targets, writes: Writes) -> Result<Project, Problem> {
+fn open(args: &Args, targets: &Targets, writes: Writes) -> Result<Project, CliError> {
     Project::open(args, &targets.recipe, &targets.request(), writes)
 }
 
 /// The report comes with the verdict, since a run that failed still has results.
-type Ran = (Report, Result<(), Problem>);
+type Ran = (Report, Result<(), CliError>);
 
-fn run(project: &Project, options: &Options, reply: &mut Reply) -> Result<Ran, Problem> {
+fn run(project: &Project, options: &Options, reply: &mut Reply) -> Result<Ran, CliError> {
     let interruption = project.interruption()?;
     let report = run_watched(project, options, &interruption, reply);
     let verdict = match interruption.end() {
-        Some(signal) => Err(Problem::interrupted(signal)),
+        Some(signal) => Err(CliError::interrupted(signal)),
         None => none_failed(&report),
     };
     Ok((report, verdict))
@@ -238,22 +238,22 @@ pub(super) fn run_watched(
     report
 }
 
-pub(super) fn none_failed(report: &Report) -> Result<(), Problem> {
+pub(super) fn none_failed(report: &Report) -> Result<(), CliError> {
     let describe = |step: &StepReport| {
         Some(format!("`{}` failed: {}", step.title, step.failure.as_ref()?.message))
     };
     let failures: Vec<_> = report.steps.iter().filter_map(describe).collect();
-    let problem = if report.stale_pins.is_empty() { Problem::failed } else { Problem::in_call };
-    if failures.is_empty() { Ok(()) } else { Err(problem(failures.join("\n       "))) }
+    let error = if report.stale_pins.is_empty() { CliError::failed } else { CliError::in_call };
+    if failures.is_empty() { Ok(()) } else { Err(error(failures.join("\n       "))) }
 }
 
-pub(super) fn none_missing(report: &Report) -> Result<(), Problem> {
+pub(super) fn none_missing(report: &Report) -> Result<(), CliError> {
     let missing = report.steps.iter().filter(|step| step.status == Status::Missing);
     let titles: Vec<_> = missing.map(|step| step.title.as_str()).collect();
     if titles.is_empty() {
         return Ok(());
     }
-    Err(Problem::failed(format!(
+    Err(CliError::failed(format!(
         "these would have to be built: {}; run without --no-build",
         titles.join(", ")
     )))

@@ -5,13 +5,13 @@ use mlb_core::{Service, Sharing};
 use mlb_store::Remote;
 
 use crate::args::{Args, Serve};
+use crate::error::CliError;
 use crate::json::{self, Reply};
-use crate::problem::Problem;
 use crate::settings::{Settings, Writes};
 use crate::signals::Interruption;
 use crate::{progress, terminal};
 
-pub(super) fn serve(args: &Args, call: &Serve, reply: &mut Reply) -> Result<(), Problem> {
+pub(super) fn serve(args: &Args, call: &Serve, reply: &mut Reply) -> Result<(), CliError> {
     let (settings, sharing) = (Settings::load(args)?, &Sharing::default());
     let remotes = &settings.remotes(
         sharing,
@@ -19,11 +19,11 @@ pub(super) fn serve(args: &Args, call: &Serve, reply: &mut Reply) -> Result<(), 
         if call.push { Writes::Asked } else { Writes::Configured },
     )?;
     if call.push && !remotes.iter().any(Remote::is_writable) {
-        return Err(Problem::nowhere_to_push());
+        return Err(CliError::nowhere_to_push());
     }
     let store = &settings.store(sharing)?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, call.port)).map_err(|error| {
-        Problem::failed(format!(
+        CliError::failed(format!(
             "cannot listen on port {}: {error}; choose another with --port",
             call.port
         ))

@@ -6,13 +6,13 @@ use serde_json::{Value, json};
 
 use super::realise::none_failed;
 use crate::args::{Args, Gc, Pin, Targets};
+use crate::error::CliError;
 use crate::json::Reply;
-use crate::problem::Problem;
 use crate::project::Project;
 use crate::settings::{Settings, Writes};
 use crate::terminal::{self, bytes, counted, note, print, warn};
 
-pub(super) fn gc(args: &Args, call: &Gc, reply: &mut Reply) -> Result<(), Problem> {
+pub(super) fn gc(args: &Args, call: &Gc, reply: &mut Reply) -> Result<(), CliError> {
     let settings = Settings::load(args)?;
     let (store, remotes) =
         (settings.store(&Sharing::default())?, settings.named_remotes(Permission::MarkUse)?);
@@ -29,7 +29,7 @@ pub(super) fn gc(args: &Args, call: &Gc, reply: &mut Reply) -> Result<(), Proble
         let collect = |remote: &Remote| {
             Ok((remote.name(), remote.collect(&store, &limits, call.grace, &Cancel::default())?))
         };
-        remotes.iter().map(collect).collect::<Result<_, Problem>>()?
+        remotes.iter().map(collect).collect::<Result<_, CliError>>()?
     };
     reply.set_traffic(remotes.iter().map(Remote::traffic).sum());
     let as_json = |(place, Collected { results, bytes, bytes_left, bytes_condemned }): &(
@@ -75,7 +75,7 @@ struct Subject {
 }
 
 impl Subject {
-    fn find(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<Self, Problem> {
+    fn find(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<Self, CliError> {
         let project = Project::open(args, &targets.recipe, &targets.request(), Writes::None)?;
         let report = project.realise(
             &Options { ignore_store: !args.remotes.is_empty(), ..Options::new(Mode::Inspect) },
@@ -130,7 +130,7 @@ impl Subject {
         done: &str,
         what: &str,
         act: impl Fn(Option<&Remote>) -> mlb_store::Result<bool>,
-    ) -> Result<(), Problem> {
+    ) -> Result<(), CliError> {
         let tiers: Vec<_> = if self.remotes.is_empty() {
             vec![None]
         } else {
@@ -148,12 +148,12 @@ impl Subject {
     }
 }
 
-pub(super) fn pin(args: &Args, call: &Pin, reply: &mut Reply) -> Result<(), Problem> {
+pub(super) fn pin(args: &Args, call: &Pin, reply: &mut Reply) -> Result<(), CliError> {
     let subject = Subject::find(args, &call.targets, reply)?;
     if let Some((_, step)) =
         subject.targets().find(|(_, step)| step.output.is_none() || step.key.is_none())
     {
-        return Err(Problem::failed(format!(
+        return Err(CliError::failed(format!(
             "`{}` has no result to pin; realise it first, and for a remote push it",
             step.title
         )));
@@ -163,7 +163,7 @@ pub(super) fn pin(args: &Args, call: &Pin, reply: &mut Reply) -> Result<(), Prob
         subject.remotes.iter().flat_map(|remote| std::iter::repeat(remote).zip(subject.targets()))
     {
         if step.key.map(|key| remote.result(store, key)).transpose()?.flatten().is_none() {
-            return Err(Problem::failed(format!(
+            return Err(CliError::failed(format!(
                 "{} has no result for `{}`; push it first",
                 remote.name(),
                 step.title
@@ -182,7 +182,7 @@ pub(super) fn pin(args: &Args, call: &Pin, reply: &mut Reply) -> Result<(), Prob
     Ok(())
 }
 
-pub(super) fn unpin(args: &Args, call: &Pin, reply: &mut Reply) -> Result<(), Problem> {
+pub(super) fn unpin(args: &Args, call: &Pin, reply: &mut Reply) -> Result<(), CliError> {
     let subject = Subject::find(args, &call.targets, reply)?;
     let store = &subject.project.store;
     for (name, _) in subject.pins(call.name.as_deref()) {
@@ -193,7 +193,7 @@ pub(super) fn unpin(args: &Args, call: &Pin, reply: &mut Reply) -> Result<(), Pr
     Ok(())
 }
 
-pub(super) fn evict(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<(), Problem> {
+pub(super) fn evict(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<(), CliError> {
     let subject = Subject::find(args, targets, reply)?;
     let store = &subject.project.store;
     store.end_leases()?;

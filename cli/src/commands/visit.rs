@@ -1,11 +1,11 @@
 //! `run` and `shell`.
 
-use mlb_core::{Call, Options, Request, Sharing, StepReport, Visit};
-use mlb_store::Remains;
+use mlb_core::{Call, InteractiveRun, Options, Request, Sharing, StepReport};
+use mlb_store::FailedBuild;
 
 use super::realise::{none_failed, none_missing, writes};
 use crate::args::{Args, Building, RecipeArgs, Run, Shell};
-use crate::problem::Problem;
+use crate::error::CliError;
 use crate::progress::{self, Progress};
 use crate::project::{Project, definition_of, find_recipe};
 use crate::settings::Settings;
@@ -17,14 +17,14 @@ fn open(
     request: Request,
     recipe: &RecipeArgs,
     building: &Building,
-) -> Result<Project, Problem> {
+) -> Result<Project, CliError> {
     if args.json {
-        return Err(Problem::in_call(
+        return Err(CliError::in_call(
             "stdout belongs to the command, so there is no JSON; drop --json",
         ));
     }
     if recipe.executor != crate::args::Executor::Local {
-        return Err(Problem::in_call(
+        return Err(CliError::in_call(
             "this command runs on this machine; drop --executor, and use it inside `srun --pty`",
         ));
     }
@@ -35,16 +35,17 @@ fn request_for(name: Option<&str>, recipe: &RecipeArgs) -> Request {
     Request { targets: name.map(definition_of).into_iter().collect(), ..recipe.request() }
 }
 
-pub(super) fn run(args: &Args, call: &Run) -> Result<(), Problem> {
+pub(super) fn run(args: &Args, call: &Run) -> Result<(), CliError> {
     let request = request_for(call.target.as_deref(), &call.recipe);
     let mut project = open(args, request, &call.recipe, &call.building)?;
-    let visit = Visit::of_target(&mut project.plan, &project.host, std::env::current_dir()?)?;
+    let visit =
+        InteractiveRun::of_target(&mut project.plan, &project.host, std::env::current_dir()?)?;
     let options = project.options(&call.building)?;
     let (steps, interruption) = prepare(&project, &options)?;
     enter(&project, &visit, &steps, &options, interruption, &call.command)
 }
 
-pub(super) fn shell(args: &Args, call: &Shell) -> Result<(), Problem> {
+pub(super) fn shell(args: &Args, call: &Shell) -> Result<(), CliError> {
     let (name, request) = match &call.step {
         Some(name) if !call.failed => (name.clone(), request_for(Some(name), &call.recipe)),
         name => last_failure(args, name.as_deref(), &call.recipe)?,
@@ -52,14 +53,15 @@ pub(super) fn shell(args: &Args, call: &Shell) -> Result<(), Problem> {
     let mut project = open(args, request, &call.recipe, &call.building)?;
     let options = project.options(&call.building)?;
     let (visit, (steps, interruption), place) = if call.failed {
-        let visit = Visit::of_failure(&mut project.plan, &project.host, &project.store, &name);
+        let visit =
+            InteractiveRun::of_failure(&mut project.plan, &project.host, &project.store, &name);
         (
             visit.ok_or_else(|| nothing_kept(Some(&name)))?,
             (Vec::new(), Interruption::watch()?),
             "what is left of",
         )
     } else {
-        let visit = Visit::of_step(&mut project.plan, &project.host, &name)?;
+        let visit = InteractiveRun::of_step(&mut project.plan, &project.host, &name)?;
         (visit, prepare(&project, &options)?, "the sandbox of")
     };
     if call.command.is_empty() {
@@ -71,9 +73,9 @@ pub(super) fn shell(args: &Args, call: &Shell) -> Result<(), Problem> {
     enter(&project, &visit, &steps, &options, interruption, &call.command)
 }
 
-fn nothing_kept(name: Option<&str>) -> Problem {
+fn nothing_kept(name: Option<&str>) -> CliError {
     let which = name.map_or("this project".into(), |name| format!("`{name}`"));
-    Problem::failed(format!(
+    CliError::failed(format!(
         "nothing is kept of a failure of {which}; give the same -f and -p, or run it again where CI is not set"
     ))
 }
@@ -83,16 +85,16 @@ fn last_failure(
     args: &Args,
     name: Option<&str>,
     recipe: &RecipeArgs,
-) -> Result<(String, Request), Problem> {
+) -> Result<(String, Request), CliError> {
     let file = std::path::absolute(find_recipe(recipe.file.as_deref())?)?;
     let folder = mlb_store::resolve(file.parent().unwrap_or(&file))?.display().to_string();
     let store = Settings::load(args)?.store(&Sharing::default())?;
-    let is_meant = |remains: &Remains| {
-        remains.label.project == folder
-            && name.is_none_or(|name| definition_of(name) == remains.definition)
+    let is_meant = |failed_build: &FailedBuild| {
+        failed_build.label.project == folder
+            && name.is_none_or(|name| definition_of(name) == failed_build.definition)
     };
-    let mut all = store.all_remains()?.into_iter().map(|(remains, _)| remains);
-    let Remains { definition, params, .. } =
+    let mut all = store.failed_builds()?.into_iter().map(|(failed_build, _)| failed_build);
+    let FailedBuild { definition, params, .. } =
         all.find(is_meant).ok_or_else(|| nothing_kept(name))?;
     let params = params.into_iter().chain(recipe.params.clone()).collect();
     Ok((
@@ -105,11 +107,11 @@ fn last_failure(
 fn prepare(
     project: &Project,
     options: &Options,
-) -> Result<(Vec<StepReport>, Interruption), Problem> {
+) -> Result<(Vec<StepReport>, Interruption), CliError> {
     let interruption = Interruption::watch()?;
     let report = Progress::of_work_only().watch(project, options, &interruption.cancel);
     if let Some(signal) = interruption.signal() {
-        return Err(Problem::interrupted(signal));
+        return Err(CliError::interrupted(signal));
     }
     none_failed(&report).and_then(|()| none_missing(&report))?;
     Ok((report.steps, interruption))
@@ -117,19 +119,19 @@ fn prepare(
 
 fn enter(
     project: &Project,
-    visit: &Visit,
+    visit: &InteractiveRun,
     steps: &[StepReport],
     options: &Options,
     interruption: Interruption,
     command: &[String],
-) -> Result<(), Problem> {
+) -> Result<(), CliError> {
     let Project { plan, store, remotes, host, .. } = project;
-    let status = attach::attended(&interruption, visit.has_own_processes(plan), |attendance| {
-        let call = Call { command, attendance, on_event: &progress::show_warnings };
+    let status = attach::attended(&interruption, visit.has_own_processes(plan), |user_streams| {
+        let call = Call { command, user_streams, on_event: &progress::show_warnings };
         visit.enter((plan, steps), (store, remotes), host, options, &call)
     })?;
-    match status.map_err(|failure| Problem::failed(failure.message))? {
+    match status.map_err(|failure| CliError::failed(failure.message))? {
         0 => Ok(()),
-        status => Err(Problem::of_command(status, interruption.signal())),
+        status => Err(CliError::of_command(status, interruption.signal())),
     }
 }

@@ -147,7 +147,7 @@ impl Job<'_> {
             ignore = Dockerignore::parse(text).map_err(Failure::new)?;
         } else if let Some((real, Node::File(_))) = tree.follow(Path::new(DOCKERIGNORE)) {
             let file = RecipeFile::read(&path.join(real))
-                .map_err(|mistake| Failure::new(mistake.message))?;
+                .map_err(|diagnostic| Failure::new(diagnostic.message))?;
             ignore = Dockerignore::parse(&file.text).map_err(Failure::new)?;
         }
         Ok((Checkout { tree, path }, ignore))

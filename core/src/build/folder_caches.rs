@@ -13,10 +13,10 @@ use std::time::{Duration, UNIX_EPOCH};
 use fs_err as fs;
 use mlb_store::{
     CacheSettings, Capture, Checkout, Derivation, Draft, EPOCH, FAR_FUTURE, Import, Key, LONG_AGO,
-    Meta, Metadata, Node, Tree, Wardrobe, now_seconds,
+    Meta, Metadata, MetadataTable, Node, Tree, now_seconds,
 };
 
-use super::floor::Floor;
+use super::attempt_dir::AttemptDir;
 use super::host_caches::HostFolder;
 use super::secrets::Secrets;
 use super::{Failure, Job};
@@ -55,7 +55,7 @@ pub(super) struct FolderCache {
 
 /// The folder caches of one attempt.
 #[derive(Default)]
-pub(super) struct Lent<'a> {
+pub(super) struct CacheMounts<'a> {
     pub(super) mounts: Vec<Mount>,
     /// The inputs that must look new.
     pub(super) times: BTreeMap<PathBuf, i64>,
@@ -63,7 +63,7 @@ pub(super) struct Lent<'a> {
     host_folders: Vec<HostFolder>,
 }
 
-impl Lent<'_> {
+impl CacheMounts<'_> {
     /// The folders that the sandbox must leave, whatever becomes of the step.
     pub(super) fn kept(&self) -> Vec<PathBuf> {
         self.snapshots.iter().map(|(_, folder, _)| folder.clone()).collect()
@@ -196,9 +196,9 @@ impl Job<'_> {
     pub(super) fn lend<'c>(
         &self,
         caches: &'c [FolderCache],
-        floor: &Floor,
-    ) -> Result<Lent<'c>, Failure> {
-        let mut lent = Lent::default();
+        attempt_dir: &AttemptDir,
+    ) -> Result<CacheMounts<'c>, Failure> {
+        let mut lent = CacheMounts::default();
         if caches.is_empty() {
             return Ok(lent);
         }
@@ -211,18 +211,18 @@ impl Job<'_> {
             let (mounts, times) = match &cache.settings.path {
                 Some(path) => {
                     let (folder, mounts) =
-                        self.lend_host_folder(cache, path, inputs, (floor, name))?;
+                        self.lend_host_folder(cache, path, inputs, (attempt_dir, name))?;
                     let times: Vec<_> = folder.ledger.iter().flat_map(Ledger::times).collect();
                     lent.host_folders.push(folder);
                     (mounts, times)
                 }
                 None => {
                     let (snapshot, ledger) = self.starting_point(cache, inputs)?;
-                    let folder = floor.folder(name, 0o755)?;
+                    let folder = attempt_dir.folder(name, 0o755)?;
                     ledger.iter().try_for_each(|ledger| {
                         fs::write(folder.join(LEDGER), ledger.0.to_bytes())
                     })?;
-                    let mount = self.mount_of(cache, &snapshot, (floor, name))?;
+                    let mount = self.mount_of(cache, &snapshot, (attempt_dir, name))?;
                     lent.snapshots.push((cache, folder, snapshot));
                     (vec![mount], ledger.iter().flat_map(Ledger::times).collect())
                 }
@@ -244,7 +244,7 @@ impl Job<'_> {
         &self,
         cache: &FolderCache,
         snapshot: &Checkout,
-        (floor, name): (&Floor, &str),
+        (attempt_dir, name): (&AttemptDir, &str),
     ) -> io::Result<Mount> {
         let tree = snapshot.tree.child(FILES.as_ref()).and_then(Node::as_folder).cloned();
         let tree = tree.unwrap_or_else(|| Draft::default().finish());
@@ -252,7 +252,7 @@ impl Job<'_> {
         let files = Checkout { tree, path: snapshot.path.join(FILES) };
         Ok(Mount::new(
             &cache.target,
-            Source::Tree(floor.layers(&format!("{name}/{FILES}"), &files, wanted)?),
+            Source::Tree(attempt_dir.layers(&format!("{name}/{FILES}"), &files, wanted)?),
         ))
     }
 
@@ -369,8 +369,8 @@ impl Job<'_> {
     /// A cache that cannot be saved only costs time.
     pub(super) fn take_back(
         &self,
-        lent: &Lent,
-        floor: &Floor,
+        lent: &CacheMounts,
+        attempt_dir: &AttemptDir,
         secrets: &Secrets,
         has_succeeded: bool,
     ) {
@@ -397,7 +397,7 @@ impl Job<'_> {
             if let (Ok(inside), Some(base)) =
                 (path.strip_prefix(&self.step.view.place), &self.materials.base)
                 && let (written, Some(old)) =
-                    (floor.path.join(OUTPUT).join(inside), base.tree.at(inside))
+                    (attempt_dir.path.join(OUTPUT).join(inside), base.tree.at(inside))
                 && written.canonicalize().is_ok_and(|real| real == written)
                 && written.metadata().is_ok_and(|found| {
                     found.modified().ok() == Some(UNIX_EPOCH + Duration::from_secs(*time as u64))
@@ -415,10 +415,10 @@ impl Job<'_> {
         secrets: &Secrets,
         has_succeeded: bool,
     ) -> Result<(), Failure> {
-        let wardrobe = self
+        let metadata_table = self
             .step
             .runs_in_image()
-            .then(|| Wardrobe::load(&sandbox::wardrobe_of(folder)))
+            .then(|| MetadataTable::load(&sandbox::metadata_table_of(folder)))
             .transpose()?;
         let veto = |path: &Path| secrets.veto(&folder.join(path), path);
         let may_be_cut_short = |path: &Path, _| {
@@ -430,7 +430,7 @@ impl Job<'_> {
             folder,
             base: Some(&before.tree),
             is_overlay: self.confinement == Confinement::Namespaces,
-            metadata: wardrobe.as_ref().map_or(Metadata::Plain, Metadata::Whole),
+            metadata: metadata_table.as_ref().map_or(Metadata::Plain, Metadata::Whole),
             times: mlb_store::Times::Real,
             exclude: (!has_succeeded).then_some(&may_be_cut_short),
             veto: (!secrets.is_empty()).then_some(&veto),

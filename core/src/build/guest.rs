@@ -7,23 +7,24 @@ use std::sync::Arc;
 
 use mlb_store::{Checkout, Node, Tree};
 
-use super::floor::Floor;
+use super::attempt_dir::AttemptDir;
 use super::materials::Input;
 use super::saved_files::{self, WrittenFolder};
 use super::{Failure, Job};
 use crate::sandbox::layout::{self, SYSTEM_FOLDERS};
 use crate::sandbox::{
-    Attendance, Confinement, Ending, HELD_PLACES, Launcher, Mount, Request, Source, Visitor,
+    Confinement, Ending, HELD_PLACES, InteractiveMode, Launcher, Mount, Request, Source,
+    UserStreams,
 };
 
 /// They name the host's own programs and libraries.
 const NOT_FOR_IMAGES: [&str; 6] =
     ["PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "SHELL", "TMPDIR", "PWD"];
 
-pub(crate) struct Guest<'a> {
+pub(crate) struct InteractiveCommand<'a> {
     /// If it is empty, a shell.
     pub(crate) command: &'a [String],
-    pub(crate) attendance: &'a Attendance,
+    pub(crate) user_streams: &'a UserStreams,
 }
 
 fn quoted(word: &str) -> String {
@@ -49,17 +50,20 @@ impl Job<'_> {
     /// In the step's sandbox, or among its `remains`. What the guest does to a cache is thrown away.
     pub(crate) fn admit_guest(
         &self,
-        remains: Option<&Path>,
-        guest: &Guest,
+        failed_build: Option<&Path>,
+        guest: &InteractiveCommand,
     ) -> Result<i32, Failure> {
         let image = self.image()?;
         let image = image.as_ref();
-        let mut given = self.provisions(image)?;
+        let mut given = self.unkeyed_inputs(image)?;
         given.folder_caches.iter_mut().for_each(|cache| cache.keep_off_the_host());
         let fresh = self.store.scratch()?;
-        let floor = Floor { path: remains.unwrap_or(fresh.path()), confinement: self.confinement };
-        let lent = self.lend(&given.folder_caches, &floor)?;
-        let mut request = self.request(image, &floor, &given, &lent)?;
+        let attempt_dir = AttemptDir {
+            path: failed_build.unwrap_or(fresh.path()),
+            confinement: self.confinement,
+        };
+        let lent = self.lend(&given.folder_caches, &attempt_dir)?;
+        let mut request = self.request(image, &attempt_dir, &given, &lent)?;
 
         let script: Vec<_> = request.command.iter().map(|word| quoted(word)).collect();
         let env = &mut request.env;
@@ -68,20 +72,27 @@ impl Job<'_> {
         env.extend(self.host.variable("TERM").map(|kind| ("TERM".into(), kind.into())));
         request.command =
             if guest.command.is_empty() { shell(image) } else { guest.command.into() };
-        request.joins_caller = !guest.attendance.has_terminal;
-        request.visitor =
-            Some(if remains.is_some() { Visitor::AmongRemains } else { Visitor::InStep });
-        let status = self.with_caches(image, &given, Some(guest.attendance), |launcher| {
+        request.joins_caller = !guest.user_streams.has_terminal;
+        request.interactive = Some(if failed_build.is_some() {
+            InteractiveMode::InFailedBuild
+        } else {
+            InteractiveMode::InStep
+        });
+        let status = self.with_caches(image, &given, Some(guest.user_streams), |launcher| {
             self.attend(&request, launcher)
         });
-        if remains.is_some() {
-            super::remains::remove_secrets(request.written_folders(), &given.secrets)?;
+        if failed_build.is_some() {
+            super::failed_build::remove_secrets(request.written_folders(), &given.secrets)?;
         }
         status
     }
 
     /// The step's inputs at their places, with the caller's `folder`, home, variables and network.
-    pub(crate) fn host_guest(&self, folder: &Path, guest: &Guest) -> Result<i32, Failure> {
+    pub(crate) fn host_guest(
+        &self,
+        folder: &Path,
+        guest: &InteractiveCommand,
+    ) -> Result<i32, Failure> {
         // Not in scratch space, which is swept away if mlb is killed.
         let kept = self.store.folder_to_keep()?;
         let working = &kept.join(".running");
@@ -91,7 +102,7 @@ impl Job<'_> {
             written = self.written_folders(&request);
             request.kept = written.iter().map(|written| written.folder.clone()).collect();
             let launcher = Launcher {
-                attendance: Some(guest.attendance),
+                user_streams: Some(guest.user_streams),
                 on_wait: self.on_wait,
                 warn: self.warn,
                 ..Launcher::new(self.host, self.cancel)
@@ -131,11 +142,11 @@ impl Job<'_> {
         &self,
         working: &Path,
         folder: &Path,
-        guest: &Guest,
+        guest: &InteractiveCommand,
     ) -> Result<Request, Failure> {
-        let floor = Floor { path: working, confinement: self.confinement };
+        let attempt_dir = AttemptDir { path: working, confinement: self.confinement };
         let mut request = match &self.materials.base {
-            Some(image) => self.guest_in_image(image, &floor, folder)?,
+            Some(image) => self.guest_in_image(image, &attempt_dir, folder)?,
             None => {
                 let mut env: BTreeMap<_, _> = self.host.env.0.clone().into_iter().collect();
                 let path = self.host.variable("PATH").unwrap_or(layout::SYSTEM_PATH);
@@ -147,24 +158,24 @@ impl Job<'_> {
                 }
                 Request {
                     confinement: self.confinement,
-                    scratch: floor.path.into(),
-                    mounts: self.tree_mounts(&floor, |_| None)?,
+                    scratch: attempt_dir.path.into(),
+                    mounts: self.tree_mounts(&attempt_dir, |_| None)?,
                     workdir: folder.into(),
                     env,
-                    visitor: Some(Visitor::OnHost),
+                    interactive: Some(InteractiveMode::OnHost),
                     ..Request::default()
                 }
             }
         };
         request.command = guest.command.into();
-        request.joins_caller = !guest.attendance.has_terminal;
+        request.joins_caller = !guest.user_streams.has_terminal;
         Ok(request)
     }
 
     fn guest_in_image(
         &self,
         image: &Checkout,
-        floor: &Floor,
+        attempt_dir: &AttemptDir,
         folder: &Path,
     ) -> Result<Request, Failure> {
         let hides_image = |own: &Path| {
@@ -179,8 +190,8 @@ impl Job<'_> {
         for path in home.into_iter().chain(Some(folder).filter(|folder| !hides_image(folder))) {
             own.push(Mount::new(path, Source::Shared(fs_err::canonicalize(path)?)));
         }
-        let given = self.provisions(Some(image))?;
-        let mut request = self.request_in_image(image, floor, &given, &own)?;
+        let given = self.unkeyed_inputs(Some(image))?;
+        let mut request = self.request_in_image(image, attempt_dir, &given, &own)?;
         if hides_image(folder) {
             (self.warn)(format!(
                 "{} would hide the image's own, so the command does not see it",
@@ -198,6 +209,6 @@ impl Job<'_> {
                 && (name != "HOME" || home.is_some())
         };
         request.env.extend(self.host.env.0.clone().into_iter().filter(|(name, _)| is_passed(name)));
-        Ok(Request { visitor: Some(Visitor::InImage), ..request })
+        Ok(Request { interactive: Some(InteractiveMode::InImage), ..request })
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use fs_err as fs;
 use mlb_store::remove_all;
 
-use super::floor::Floor;
+use super::attempt_dir::AttemptDir;
 use super::folder_caches::{FILES, FolderCache, LEDGER, read_ledger};
 use super::{Failure, Job};
 use crate::caches::Tool;
@@ -67,7 +67,7 @@ impl Job<'_> {
         cache: &FolderCache,
         path: &Path,
         inputs: &Inputs,
-        (floor, name): (&Floor, &str),
+        (attempt_dir, name): (&AttemptDir, &str),
     ) -> Result<(HostFolder, Vec<Mount>), Failure> {
         let mut folder = HostFolder { name: cache.name.clone(), ledger: None, own: None };
         let target = &cache.target;
@@ -75,16 +75,16 @@ impl Job<'_> {
             // These may be shared with builds outside mlb, so nothing in them is mlb's to remove.
             Kind::Pip | Kind::SelfChecking if Tool::named(&cache.name) != Some(Tool::Bazel) => {
                 match (cache.kind, self.confinement) {
-                    _ if cache.starts_afresh => vec![floor.empty(name, 0o755, target)?],
+                    _ if cache.starts_afresh => vec![attempt_dir.empty(name, 0o755, target)?],
                     (Kind::Pip, Confinement::Namespaces) => {
                         vec![
                             shared(target, path)?,
-                            floor.empty(name, 0o755, &format!("{target}/wheels"))?,
+                            attempt_dir.empty(name, 0o755, &format!("{target}/wheels"))?,
                         ]
                     }
                     // Nothing can be covered, so only the downloads are shown.
                     (Kind::Pip, Confinement::None) => vec![
-                        floor.empty(name, 0o755, target)?,
+                        attempt_dir.empty(name, 0o755, target)?,
                         shared(format!("{target}/http"), &path.join("http"))?,
                         shared(format!("{target}/http-v2"), &path.join("http-v2"))?,
                     ],

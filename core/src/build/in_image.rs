@@ -9,8 +9,8 @@ use fs_err as fs;
 use mlb_store::{Checkout, Draft, EPOCH, File, Last, Meta, Node, Tree};
 
 use super::accounts::{Account, Accounts};
-use super::floor::Floor;
-use super::{Failure, Job, Provisions};
+use super::attempt_dir::AttemptDir;
+use super::{Failure, Job, UnkeyedInputs};
 use crate::dockerfile::action::{Action, Run, RunMount};
 use crate::host::image_settings::ImageSettings;
 use crate::host::network::NetworkSettings;
@@ -58,14 +58,14 @@ impl Job<'_> {
     pub(super) fn request_in_image(
         &self,
         image: &Checkout,
-        floor: &Floor,
-        given: &Provisions,
+        attempt_dir: &AttemptDir,
+        given: &UnkeyedInputs,
         caches: &[Mount],
     ) -> Result<Request, Failure> {
         let (spec, mut account) = (&self.step.spec, self.account(image)?);
         let mut process = match self.action {
-            Some(Action::Run(run)) => self.instruction(run, floor, given)?,
-            _ => self.script(image, &account, floor, given)?,
+            Some(Action::Run(run)) => self.instruction(run, attempt_dir, given)?,
+            _ => self.script(image, &account, attempt_dir, given)?,
         };
         let mut env = self.unkeyed_env(given);
         env.insert("HOME".into(), account.home.clone());
@@ -100,16 +100,16 @@ impl Job<'_> {
         }
 
         let mut wanted = self.as_seen(&image.tree);
-        if floor.confinement == Confinement::Namespaces {
+        if attempt_dir.confinement == Confinement::Namespaces {
             wanted = with_mount_points(&wanted, &mounts)?;
         }
         let upper = if self.step.view.is_image() { OUTPUT } else { "root" };
         let text = [process.command.join(" "), spec.run.clone()].concat();
         Ok(Request {
-            confinement: floor.confinement,
-            scratch: floor.path.into(),
+            confinement: attempt_dir.confinement,
+            scratch: attempt_dir.path.into(),
             image: Some(Image {
-                root: floor.layers(upper, image, Some(wanted))?,
+                root: attempt_dir.layers(upper, image, Some(wanted))?,
                 user: account.user,
                 ids: self.ids.clone(),
                 pool: (self.pool)()?,
@@ -142,8 +142,8 @@ impl Job<'_> {
         &self,
         image: &Checkout,
         account: &Account,
-        floor: &Floor,
-        given: &Provisions,
+        attempt_dir: &AttemptDir,
+        given: &UnkeyedInputs,
     ) -> io::Result<Process> {
         let (spec, view, config) = (&self.step.spec, &self.step.view, &self.materials.config);
         let own =
@@ -152,12 +152,14 @@ impl Job<'_> {
             Some(tree.with_meta(&|meta| (meta.uid, meta.gid) = (own.uid, own.gid)))
         };
         let script = format!("{IN_IMAGE}/run");
-        let mut mounts =
-            vec![Mount::file(&script, spec.run.as_str()), floor.empty("tmp", 0o1777, layout::TMP)?];
+        let mut mounts = vec![
+            Mount::file(&script, spec.run.as_str()),
+            attempt_dir.empty("tmp", 0o1777, layout::TMP)?,
+        ];
         for path in &self.step.host_paths {
             mounts.push(Mount::new(path, Source::Host(fs::canonicalize(path)?)));
         }
-        mounts.extend(self.tree_mounts(floor, writable)?);
+        mounts.extend(self.tree_mounts(attempt_dir, writable)?);
         mounts.extend(given.secrets.mounts(own));
         let workdir = match config.working_dir.as_str() {
             "" => view.workdir.clone(),
@@ -168,7 +170,7 @@ impl Job<'_> {
             && view.has_default_workdir
             && config.working_dir.is_empty()
         {
-            mounts.push(floor.empty("build", 0o755, &workdir)?);
+            mounts.push(attempt_dir.empty("build", 0o755, &workdir)?);
         }
 
         let mut env = BTreeMap::from([("SOURCE_DATE_EPOCH".into(), EPOCH.to_string())]);
@@ -190,8 +192,8 @@ impl Job<'_> {
     fn instruction(
         &self,
         run: &Run,
-        floor: &Floor,
-        given: &Provisions,
+        attempt_dir: &AttemptDir,
+        given: &UnkeyedInputs,
     ) -> Result<Process, Failure> {
         let (mut env, mut mounts) = (run.env.clone(), Vec::new());
         mounts.extend(run.program.clone().map(|(path, text)| Mount::program(path, text)));
@@ -217,7 +219,7 @@ impl Job<'_> {
                     let source = match tree.follow(Path::new(path)) {
                         Some((real, Node::Folder(tree))) => {
                             let wanted = Some(self.as_seen(&tree));
-                            Source::Tree(floor.layers(
+                            Source::Tree(attempt_dir.layers(
                                 &name,
                                 &Checkout { tree, path: top.join(real) },
                                 wanted,
@@ -230,8 +232,8 @@ impl Job<'_> {
                             Source::Host(top.join(real))
                         }
                         Some((real, Node::File(_))) => {
-                            fs::copy(top.join(real), floor.path.join(&name))?;
-                            Source::Writable(floor.path.join(&name))
+                            fs::copy(top.join(real), attempt_dir.path.join(&name))?;
+                            Source::Writable(attempt_dir.path.join(&name))
                         }
                         _ => {
                             return Err(Failure::new(format!(

@@ -21,7 +21,7 @@ pub(crate) struct Input<T> {
 
 /// `T` stands for a tree: its checkout, or its id where it may be on another machine.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Materials<T = Checkout> {
+pub(crate) struct ResolvedInputs<T = Checkout> {
     pub(crate) base: Option<T>,
     pub(crate) root: Option<T>,
     /// Those that are visible.
@@ -36,14 +36,14 @@ pub(crate) struct Materials<T = Checkout> {
     pub(crate) cache_writers: BTreeMap<String, Key>,
 }
 
-impl Materials<TreeId> {
+impl ResolvedInputs<TreeId> {
     pub(crate) fn trees(&self) -> Vec<TreeId> {
         let inputs = self.inputs.iter().map(|input| input.checkout);
         self.base.into_iter().chain(self.root).chain(inputs).collect()
     }
 
     /// There must be one for each of its `trees`.
-    pub(crate) fn with(self, checkouts: &HashMap<TreeId, Checkout>) -> Materials {
+    pub(crate) fn with(self, checkouts: &HashMap<TreeId, Checkout>) -> ResolvedInputs {
         let Self { base, root, inputs, runtime, outputs, base_output, config, cache_writers } =
             self;
         let of = |tree| checkouts[&tree].clone();
@@ -55,7 +55,7 @@ impl Materials<TreeId> {
             checkout: of(checkout),
         };
         let inputs = inputs.into_iter().map(input).collect();
-        Materials {
+        ResolvedInputs {
             base: base.map(of),
             root: root.map(of),
             inputs,
@@ -68,7 +68,7 @@ impl Materials<TreeId> {
     }
 }
 
-impl<T> Materials<T> {
+impl<T> ResolvedInputs<T> {
     /// `None` while the content of one is not here.
     pub(crate) fn gather<'o>(
         step: &Step,

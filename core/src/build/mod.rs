@@ -1,8 +1,9 @@
 //! Building one derivation: run its script in the sandbox, and take `$out` into the store.
 
 mod accounts;
+mod attempt_dir;
 mod copy;
-mod floor;
+mod failed_build;
 mod folder_caches;
 mod guest;
 mod host_caches;
@@ -11,7 +12,6 @@ mod log;
 mod materials;
 mod newer_inputs;
 mod on_host;
-mod remains;
 mod saved_files;
 mod secrets;
 mod tool_caches;
@@ -24,15 +24,15 @@ use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 
 use mlb_store::{
-    CacheSettings, CacheUse, Cancel, Capture, Checkout, Derivation, Import, Key, Metadata, Remains,
-    Remote, Store, Times, TreeId, Wardrobe,
+    CacheSettings, CacheUse, Cancel, Capture, Checkout, Derivation, FailedBuild, Import, Key,
+    Metadata, MetadataTable, Remote, Store, Times, TreeId,
 };
 
-use self::floor::Floor;
-use self::folder_caches::{FolderCache, Lent};
-pub(crate) use self::guest::Guest;
+use self::attempt_dir::AttemptDir;
+use self::folder_caches::{CacheMounts, FolderCache};
+pub(crate) use self::guest::InteractiveCommand;
 use self::log::Log;
-pub(crate) use self::materials::Materials;
+pub(crate) use self::materials::ResolvedInputs;
 pub(crate) use self::newer_inputs::is_header;
 use self::secrets::Secrets;
 use self::tool_caches::Endpoint;
@@ -40,6 +40,7 @@ use crate::caches::http::Server;
 use crate::caches::kind::Kind;
 use crate::caches::{self, AllSettings};
 use crate::dockerfile::action::{Action, RunMount};
+use crate::error::Failure;
 use crate::host::gpus::Gpus;
 use crate::host::ids::Ids;
 use crate::host::network::NetworkSettings;
@@ -48,48 +49,12 @@ use crate::host::tools::Tool;
 use crate::host::{Host, guard, machine};
 use crate::plan::Step;
 use crate::sandbox::{
-    Attendance, Confinement, Ending, Launcher, Mount, OUTPUT, Request, Standby, layout, wardrobe_of,
+    Confinement, Ending, Launcher, Mount, OUTPUT, PreforkedHelper, Request, UserStreams, layout,
+    metadata_table_of,
 };
 
 const ONE_ID: &str = "here a step has only one user id, so it can neither give a file to another user nor use sudo. Install \
     newuidmap (the package uidmap) and run `sudo usermod --add-subuids 100000-165535 --add-subgids 100000-165535 $USER`";
-
-/// Why a source or step has no result.
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-pub struct Failure {
-    pub message: String,
-    /// The end of its log.
-    pub tail: String,
-    pub log: Option<PathBuf>,
-    pub cancelled: bool,
-    /// What the step wrote is kept.
-    pub has_remains: bool,
-}
-
-impl Failure {
-    pub(crate) fn new(message: impl Into<String>) -> Self {
-        Self {
-            message: message.into(),
-            tail: String::new(),
-            log: None,
-            cancelled: false,
-            has_remains: false,
-        }
-    }
-}
-
-impl From<mlb_store::Error> for Failure {
-    fn from(error: mlb_store::Error) -> Self {
-        let cancelled = matches!(error, mlb_store::Error::Cancelled);
-        Self { cancelled, ..Self::new(error.to_string()) }
-    }
-}
-
-impl From<std::io::Error> for Failure {
-    fn from(error: std::io::Error) -> Self {
-        mlb_store::Error::from(error).into()
-    }
-}
 
 /// What a step may use.
 #[derive(Clone, Copy, Debug, Default)]
@@ -102,7 +67,7 @@ pub(crate) struct Share {
 }
 
 /// What a step gets from its caller, outside its key.
-struct Provisions {
+struct UnkeyedInputs {
     secrets: Secrets,
     network: NetworkSettings,
     folder_caches: Vec<FolderCache>,
@@ -133,7 +98,7 @@ pub(crate) struct Job<'a> {
     pub(crate) key: Key,
     pub(crate) derivation: &'a Derivation,
     pub(crate) action: Option<&'a Action>,
-    pub(crate) materials: &'a Materials,
+    pub(crate) materials: &'a ResolvedInputs,
     pub(crate) tools: &'a [&'a Tool],
     /// Trees that probably share files with the output.
     pub(crate) similar: Vec<TreeId>,
@@ -152,13 +117,13 @@ pub(crate) struct Job<'a> {
     /// It waits for its turn at a place.
     pub(crate) on_wait: &'a dyn Fn(),
     /// What is known ahead of the record of a failure. Without it, nothing is kept.
-    pub(crate) remains: Option<Remains>,
+    pub(crate) failed_build: Option<FailedBuild>,
     pub(crate) remotes: &'a [Remote],
     pub(crate) project_name: &'a str,
     pub(crate) project: &'a Path,
     pub(crate) system: &'a dyn Fn() -> &'a System,
     pub(crate) host: &'a Host,
-    pub(crate) standby: &'a Standby,
+    pub(crate) preforked_helper: &'a PreforkedHelper,
     pub(crate) store: &'a Store,
     pub(crate) cancel: &'a Cancel,
     pub(crate) warn: &'a (dyn Fn(String) + Sync),
@@ -201,7 +166,7 @@ impl Job<'_> {
         }
     }
 
-    fn provisions(&self, image: Option<&Checkout>) -> std::io::Result<Provisions> {
+    fn unkeyed_inputs(&self, image: Option<&Checkout>) -> std::io::Result<UnkeyedInputs> {
         let spec = &self.step.spec;
         let network = match (spec.network, image) {
             (false, _) => NetworkSettings::default(),
@@ -232,7 +197,7 @@ impl Job<'_> {
             // A script may go on after a rule has failed, whose half-written target would look up to date.
             cache_env.insert("GNUMAKEFLAGS".into(), "--eval=.DELETE_ON_ERROR:".into());
         }
-        Ok(Provisions {
+        Ok(UnkeyedInputs {
             secrets,
             network,
             folder_caches,
@@ -245,13 +210,13 @@ impl Job<'_> {
 
     /// In `image`, or else on the host's root.
     fn run(&self, image: Option<&Checkout>) -> Result<Checkout, Failure> {
-        let given = self.provisions(image)?;
+        let given = self.unkeyed_inputs(image)?;
         let redactor = &given.secrets.redactor;
         let file = self.store.create_log(self.key)?;
         let log_path = file.path().to_owned();
         let mut log = redactor.writer(Log::new(file, self.show));
-        if let Some(remains) = &self.remains {
-            self.store.drop_remains(&remains.label)?;
+        if let Some(failed_build) = &self.failed_build {
+            self.store.drop_failed_build(&failed_build.label)?;
         }
         let built = self.with_caches(image, &given, None, |launcher| {
             self.attempts(image, &given, launcher, &mut log)
@@ -313,14 +278,14 @@ impl Job<'_> {
     fn with_caches<T>(
         &self,
         image: Option<&Checkout>,
-        given: &Provisions,
-        attendance: Option<&Attendance>,
+        given: &UnkeyedInputs,
+        user_streams: Option<&UserStreams>,
         work: impl FnOnce(&Launcher) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
         let veto = |file: &Path| given.secrets.veto(file, Path::new(""));
         let mut server =
             Server::new(given.endpoint.prefix.clone(), self.entry_caches(image)?, &veto, self.warn);
-        server.is_read_only = attendance.is_some();
+        server.is_read_only = user_streams.is_some();
         let listener = given.listener.as_ref().map(TcpListener::try_clone).transpose()?;
         let (built, used) = server.during(|serve| {
             listener.into_iter().for_each(serve);
@@ -330,13 +295,13 @@ impl Job<'_> {
                 serve,
                 on_wait: self.on_wait,
                 warn: self.warn,
-                attendance,
-                standby: attendance.is_none().then_some(self.standby),
+                user_streams,
+                preforked_helper: user_streams.is_none().then_some(self.preforked_helper),
             })
         });
         for (tool, _) in used.iter().filter(|(_, used)| {
             built.is_ok()
-                && attendance.is_none()
+                && user_streams.is_none()
                 && self.action.is_none()
                 && used.hits + used.misses + used.written == 0
         }) {
@@ -353,14 +318,14 @@ impl Job<'_> {
     fn request(
         &self,
         image: Option<&Checkout>,
-        floor: &Floor,
-        given: &Provisions,
-        lent: &Lent,
+        attempt_dir: &AttemptDir,
+        given: &UnkeyedInputs,
+        lent: &CacheMounts,
     ) -> Result<Request, Failure> {
         let caches = [&*lent.mounts, &given.cache_mounts].concat();
         let mut request = match image {
-            Some(image) => self.request_in_image(image, floor, given, &caches)?,
-            None => self.request_on_host(floor, given, &caches)?,
+            Some(image) => self.request_in_image(image, attempt_dir, given, &caches)?,
+            None => self.request_on_host(attempt_dir, given, &caches)?,
         };
         if self.confinement == Confinement::Namespaces {
             // A remote's folder may be a dead mount, so it is looked at only where that matters.
@@ -380,7 +345,7 @@ impl Job<'_> {
             kept: lent.kept(),
             times,
             served_port: given.endpoint.port_inside,
-            keeps_remains: self.remains.is_some(),
+            keeps_failed_build: self.failed_build.is_some(),
             ..request
         })
     }
@@ -388,7 +353,7 @@ impl Job<'_> {
     fn attempts(
         &self,
         image: Option<&Checkout>,
-        given: &Provisions,
+        given: &UnkeyedInputs,
         launcher: &Launcher,
         log: &mut dyn Write,
     ) -> Result<Checkout, Failure> {
@@ -396,12 +361,12 @@ impl Job<'_> {
         let mut retries = 0;
         loop {
             let scratch = self.store.scratch()?;
-            let floor = Floor { path: scratch.path(), confinement: self.confinement };
-            let lent = self.lend(&given.folder_caches, &floor)?;
-            let request = self.request(image, &floor, given, &lent)?;
+            let attempt_dir = AttemptDir { path: scratch.path(), confinement: self.confinement };
+            let lent = self.lend(&given.folder_caches, &attempt_dir)?;
+            let request = self.request(image, &attempt_dir, given, &lent)?;
             let ending = launcher.run(&request, spec.timeout, log)?;
             if ending != Ending::NeverStarted {
-                self.take_back(&lent, &floor, &given.secrets, ending == Ending::Exited(0));
+                self.take_back(&lent, &attempt_dir, &given.secrets, ending == Ending::Exited(0));
             }
             let message = match ending {
                 Ending::Exited(0) => {
@@ -421,8 +386,8 @@ impl Job<'_> {
                 }
             };
             if retries == spec.retries {
-                let has_remains = self.keep_remains(scratch, &request, &given.secrets);
-                return Err(Failure { has_remains, ..Failure::new(message) });
+                let has_failed_build = self.keep_failed_build(scratch, &request, &given.secrets);
+                return Err(Failure { has_failed_build, ..Failure::new(message) });
             }
             retries += 1;
             writeln!(log, "mlb: {message}; retry {retries} of {}", spec.retries)?;
@@ -431,7 +396,7 @@ impl Job<'_> {
     }
 
     /// What comes before all variables that are in the key.
-    fn unkeyed_env(&self, given: &Provisions) -> BTreeMap<String, String> {
+    fn unkeyed_env(&self, given: &UnkeyedInputs) -> BTreeMap<String, String> {
         let passed = self.step.spec.pass_env.iter();
         let mut env = given.network.env.clone();
         if self.confinement == Confinement::None && self.share.gpus == 0 {
@@ -477,14 +442,15 @@ impl Job<'_> {
         secrets: &Secrets,
     ) -> Result<Checkout, Failure> {
         let (folder, image) = (&scratch.join(OUTPUT), image.filter(|_| self.step.view.is_image()));
-        let wardrobe = image.map(|_| Wardrobe::load(&wardrobe_of(folder))).transpose()?;
-        let metadata = match (wardrobe.as_ref().zip(image), self.ids) {
+        let metadata_table =
+            image.map(|_| MetadataTable::load(&metadata_table_of(folder))).transpose()?;
+        let metadata = match (metadata_table.as_ref().zip(image), self.ids) {
             (None, _) => Metadata::Plain,
-            (Some((wardrobe, image)), Ids::One) => {
+            (Some((metadata_table, image)), Ids::One) => {
                 let user = self.account(image)?.user;
-                Metadata::OneOwner(wardrobe, user.uid, user.gid)
+                Metadata::OneOwner(metadata_table, user.uid, user.gid)
             }
-            (Some((wardrobe, _)), _) => Metadata::Whole(wardrobe),
+            (Some((metadata_table, _)), _) => Metadata::Whole(metadata_table),
         };
         let globs = &self.step.spec.exclude;
         let exclude = |path: &Path, is_folder| globs.matches(path, is_folder);

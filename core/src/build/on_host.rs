@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 
-use super::floor::Floor;
-use super::{Job, Provisions};
+use super::attempt_dir::AttemptDir;
+use super::{Job, UnkeyedInputs};
 use crate::host::guard;
 use crate::host::network::NetworkSettings;
 use crate::host::system::is_system;
@@ -46,12 +46,12 @@ impl Job<'_> {
 
     pub(super) fn request_on_host(
         &self,
-        floor: &Floor,
-        given: &Provisions,
+        attempt_dir: &AttemptDir,
+        given: &UnkeyedInputs,
         caches: &[Mount],
     ) -> io::Result<Request> {
         let (spec, view, own) = (&self.step.spec, &self.step.view, self.own_folders());
-        let trees = self.tree_mounts(floor, |_| None)?;
+        let trees = self.tree_mounts(attempt_dir, |_| None)?;
         let (shown, host_paths) = self.shown_of_host(&given.network, &trees)?;
         let epoch = mlb_store::EPOCH.to_string();
         let fixed = [
@@ -71,7 +71,7 @@ impl Job<'_> {
             mounts.extend(
                 self.undeclared(&host_paths, &trees).map(|(path, stub)| Mount::program(path, stub)),
             );
-            mounts.push(floor.empty("var-tmp", 0o755, "/var/tmp")?);
+            mounts.push(attempt_dir.empty("var-tmp", 0o755, "/var/tmp")?);
         } else {
             env.insert("TMPDIR".into(), own.tmp.clone());
             mounts.push(Mount::empty(&own.extras));
@@ -94,7 +94,7 @@ impl Job<'_> {
 
         mounts.extend(shown);
         for (name, target) in [("tmp", &own.tmp), ("home", &own.home), ("build", &own.build)] {
-            mounts.push(floor.empty(name, 0o755, target)?);
+            mounts.push(attempt_dir.empty(name, 0o755, target)?);
         }
         let gpus = self.gpu_mounts(Path::new(&own.extras), &mut env);
         mounts.extend(
@@ -106,7 +106,7 @@ impl Job<'_> {
         mounts.push(Mount::file(&own.script, spec.run.as_str()));
         Ok(Request {
             confinement: self.confinement,
-            scratch: floor.path.into(),
+            scratch: attempt_dir.path.into(),
             image: None,
             mounts,
             network: spec.network,

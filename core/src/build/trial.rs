@@ -2,7 +2,7 @@
 
 use mlb_store::{Cancel, Checkout, Import, Store};
 
-use super::floor::Floor;
+use super::attempt_dir::AttemptDir;
 use super::in_image::with_mount_points;
 use crate::host::ids::Ids;
 use crate::sandbox::{Confinement, Ending, Image, Launcher, Mount, Request, Source, User, layout};
@@ -18,11 +18,12 @@ impl Trial<'_> {
     fn set_up(
         &self,
         confinement: Confinement,
-        request: impl FnOnce(&Floor) -> Result<Request, Failure>,
+        request: impl FnOnce(&AttemptDir) -> Result<Request, Failure>,
     ) -> Result<(), Failure> {
         let scratch = self.store.scratch()?;
-        let floor = Floor { path: scratch.path(), confinement };
-        let request = Request { confinement, scratch: floor.path.into(), ..request(&floor)? };
+        let attempt_dir = AttemptDir { path: scratch.path(), confinement };
+        let request =
+            Request { confinement, scratch: attempt_dir.path.into(), ..request(&attempt_dir)? };
         match Launcher::new(self.host, self.cancel).run(&request, None, &mut std::io::sink())? {
             Ending::NeverStarted => Err(mlb_store::Error::Cancelled.into()),
             _ => Ok(()),
@@ -34,8 +35,8 @@ impl Trial<'_> {
     }
 
     fn with_an_input(&self, confinement: Confinement) -> Result<(), Failure> {
-        self.set_up(confinement, |floor| {
-            let tree = Source::Tree(floor.layers("input", &self.empty_tree()?, None)?);
+        self.set_up(confinement, |attempt_dir| {
+            let tree = Source::Tree(attempt_dir.layers("input", &self.empty_tree()?, None)?);
             Ok(Request {
                 mounts: vec![Mount::new(layout::default_place(".trial"), tree)],
                 ..Request::default()
@@ -57,13 +58,17 @@ impl Trial<'_> {
 
     /// In an image.
     pub(crate) fn other_user(&self, ids: Ids) -> Result<(), Failure> {
-        self.set_up(Confinement::Namespaces, |floor| {
+        self.set_up(Confinement::Namespaces, |attempt_dir| {
             let empty = self.empty_tree()?;
             let image = Image {
-                root: floor.layers("root", &empty, Some(with_mount_points(&empty.tree, &[])?))?,
+                root: attempt_dir.layers(
+                    "root",
+                    &empty,
+                    Some(with_mount_points(&empty.tree, &[])?),
+                )?,
                 user: User { uid: layout::USER_ID, gid: layout::USER_ID, groups: Some(Vec::new()) },
                 ids,
-                pool: floor.path.into(),
+                pool: attempt_dir.path.into(),
                 unshared: Vec::new(),
                 litter: Vec::new(),
             };

@@ -11,7 +11,7 @@ use mlb_store::{Derivation, FileId, Output, Store};
 pub(crate) use self::instruction::history;
 use crate::Failure;
 use crate::dockerfile::action::Action;
-use crate::executor::facts::{Facts, Questions};
+use crate::executor::facts::{Facts, ProbeRequest};
 use crate::host::tools::{Tool, Toolbox};
 use crate::plan::instruction::Part;
 use crate::plan::{Node, NodeId, Step};
@@ -53,7 +53,7 @@ pub(crate) fn of_node(
     step: &Step,
     tools: &[&Tool],
     node: &Facts,
-    asked: &Questions,
+    asked: &ProbeRequest,
     asks_cpu: bool,
 ) -> Derivation {
     let mut facts = node.for_keys(node.has_one_id, |host| {

@@ -6,9 +6,9 @@ use mlb_testkit::Fuzzer;
 
 use super::Dockerfile;
 use super::state::State;
-use crate::mistake::Checked;
+use crate::error::Result;
 
-fn unfold(text: &str) -> Checked<()> {
+fn unfold(text: &str) -> Result<()> {
     let file = Dockerfile::parse(text)?;
     let arguments = file.arguments(Default::default())?;
     for stage in &file.stages {
@@ -71,7 +71,7 @@ fn dockerfiles() {
         let text = String::from_utf8_lossy(bytes);
         let outcome = unfold(&text);
         // A mistake is shown with its part of the text.
-        let span = outcome.as_ref().err().and_then(|mistake| mistake.span.clone());
+        let span = outcome.as_ref().err().and_then(|diagnostic| diagnostic.span.clone());
         assert!(span.is_none_or(|span| span.start <= span.end && span.end <= text.len()));
         outcome.is_ok()
     });

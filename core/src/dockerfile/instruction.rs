@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::lines::{Heredoc, Statement, heredoc_marker, json_list};
 use super::words;
-use crate::mistake::{Checked, Mistake, Span};
+use crate::error::{Diagnostic, Result, Span};
 
 const KEYWORDS: [&str; 18] = [
     "ADD",
@@ -90,7 +90,7 @@ pub(crate) struct Instruction {
 }
 
 impl Instruction {
-    pub(super) fn parse(statement: Statement, escape: char) -> Checked<Self> {
+    pub(super) fn parse(statement: Statement, escape: char) -> Result<Self> {
         const MAX_SUMMARY: usize = 60;
         let first_line = statement.heredocs.first().and_then(|heredoc| heredoc.raw.lines().next());
         let from = statement.flags.iter().filter(|(name, _)| name == "from");
@@ -116,7 +116,8 @@ impl Instruction {
             .collect::<Vec<_>>()
             .join("\n");
         let (line, span) = (statement.line, statement.span.clone());
-        let kind = Parser { statement, escape }.kind().map_err(|mistake| mistake.at(&span))?;
+        let kind =
+            Parser { statement, escape }.kind().map_err(|diagnostic| diagnostic.at(&span))?;
         Ok(Self { kind, summary, line, text, span })
     }
 
@@ -128,26 +129,30 @@ impl Instruction {
         self.text.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == variable)
     }
 
-    pub(crate) fn mistake(&self, message: impl Into<String>, remedy: impl Into<String>) -> Mistake {
-        Mistake::new(message, remedy).at(&self.span)
+    pub(crate) fn diagnostic(
+        &self,
+        message: impl std::fmt::Display,
+        remedy: impl std::fmt::Display,
+    ) -> Diagnostic {
+        Diagnostic::new(message, remedy).at(&self.span)
     }
 
-    pub(crate) fn locate(&self, mistake: Mistake) -> Mistake {
-        let is_located = mistake.span.is_some() || mistake.text.is_some();
-        if is_located { mistake } else { mistake.at(&self.span) }
+    pub(crate) fn locate(&self, diagnostic: Diagnostic) -> Diagnostic {
+        let is_located = diagnostic.span.is_some() || diagnostic.text.is_some();
+        if is_located { diagnostic } else { diagnostic.at(&self.span) }
     }
 }
 
-pub(super) fn unsupported(what: &str, remedy: &str) -> Mistake {
-    Mistake::new(format!("mlb does not support {what}"), remedy)
+pub(super) fn unsupported(what: &str, remedy: &str) -> Diagnostic {
+    Diagnostic::new(format!("mlb does not support {what}"), remedy)
 }
 
 /// A flag or option with no value is true.
-pub(super) fn boolean(name: &str, value: Option<&str>) -> Checked<bool> {
+pub(super) fn boolean(name: &str, value: Option<&str>) -> Result<bool> {
     match value.map(str::to_ascii_lowercase).as_deref() {
         None | Some("true" | "1") => Ok(true),
         Some("false" | "0") => Ok(false),
-        Some(_) => Err(Mistake::new(
+        Some(_) => Err(Diagnostic::new(
             format!("`{name}` is neither true nor false"),
             format!("write {name}=true"),
         )),
@@ -160,7 +165,7 @@ struct Parser {
 }
 
 impl Parser {
-    fn kind(mut self) -> Checked<Kind> {
+    fn kind(mut self) -> Result<Kind> {
         let (keyword, arguments) =
             (self.statement.keyword.clone(), self.statement.arguments.clone());
         if !KEYWORDS.contains(&keyword.as_str()) {
@@ -174,10 +179,10 @@ impl Parser {
                     format!("if this goes on from the line above, end that with `{}`", self.escape)
                 }
             };
-            return Err(Mistake::new(format!("unknown instruction `{keyword:.40}`"), remedy));
+            return Err(Diagnostic::new(format!("unknown instruction `{keyword:.40}`"), remedy));
         }
         if arguments.is_empty() {
-            return Err(Mistake::new(
+            return Err(Diagnostic::new(
                 format!("{keyword} needs an argument"),
                 "add one, or remove the line",
             ));
@@ -194,7 +199,7 @@ impl Parser {
             "SHELL" => match command_line(&arguments) {
                 CommandLine::Exec(words) if !words.is_empty() => Kind::Shell(words),
                 _ => {
-                    return Err(Mistake::new(
+                    return Err(Diagnostic::new(
                         "SHELL needs a JSON list",
                         r#"write SHELL ["/bin/bash", "-c"]"#,
                     ));
@@ -227,21 +232,21 @@ impl Parser {
             .collect()
     }
 
-    fn values(&mut self, name: &str) -> Checked<Vec<String>> {
+    fn values(&mut self, name: &str) -> Result<Vec<String>> {
         let lacking =
-            || Mistake::new(format!("--{name} needs a value"), format!("write --{name}=VALUE"));
+            || Diagnostic::new(format!("--{name} needs a value"), format!("write --{name}=VALUE"));
         self.take(name).into_iter().map(|value| value.ok_or_else(lacking)).collect()
     }
 
-    fn value(&mut self, name: &str) -> Checked<Option<String>> {
+    fn value(&mut self, name: &str) -> Result<Option<String>> {
         let mut values = self.values(name)?;
         match values.len() {
             0 | 1 => Ok(values.pop()),
-            _ => Err(Mistake::new(format!("--{name} is given twice"), "remove one")),
+            _ => Err(Diagnostic::new(format!("--{name} is given twice"), "remove one")),
         }
     }
 
-    fn switch(&mut self, name: &str) -> Checked<Option<bool>> {
+    fn switch(&mut self, name: &str) -> Result<Option<bool>> {
         self.take(name).pop().map(|value| boolean(name, value.as_deref())).transpose()
     }
 
@@ -252,7 +257,7 @@ impl Parser {
         }
     }
 
-    fn base(&mut self) -> Checked<Kind> {
+    fn base(&mut self) -> Result<Kind> {
         let platform = self.value("platform")?;
         let is_name = |name: &str| {
             name.starts_with(|c: char| c.is_ascii_alphabetic())
@@ -267,18 +272,18 @@ impl Parser {
             _ => {
                 let remedy =
                     "write FROM IMAGE, or FROM IMAGE AS NAME with a name that begins with a letter";
-                return Err(Mistake::new("this FROM cannot be read", remedy));
+                return Err(Diagnostic::new("this FROM cannot be read", remedy));
             }
         };
         Ok(Kind::From { base: base.into(), name, platform })
     }
 
-    fn pairs(&self) -> Checked<Vec<(String, String)>> {
+    fn pairs(&self) -> Result<Vec<(String, String)>> {
         let Statement { keyword, arguments, .. } = &self.statement;
         let refuse = || {
             let remedy =
                 format!("write {keyword} NAME=VALUE, with quotes around a value that has spaces");
-            Mistake::new("a name or a value is missing here", remedy)
+            Diagnostic::new("a name or a value is missing here", remedy)
         };
         let pairs: Vec<_> = words::split(arguments, self.escape).map(assignment).collect();
         if let [(name, None), _, ..] = &pairs[..] {
@@ -290,12 +295,12 @@ impl Parser {
         pairs.into_iter().map(|pair| whole(pair).ok_or_else(refuse)).collect()
     }
 
-    fn run(&mut self) -> Checked<Run> {
+    fn run(&mut self) -> Result<Run> {
         let network = match self.value("network")?.as_deref() {
             None | Some("default" | "host") => true,
             Some("none") => false,
             Some(other) => {
-                return Err(Mistake::unknown("network", other, ["default", "none", "host"]));
+                return Err(Diagnostic::unknown("network", other, ["default", "none", "host"]));
             }
         };
         if self.value("security")?.is_some_and(|mode| mode != "sandbox") {
@@ -324,18 +329,18 @@ impl Parser {
             }
         };
         if matches!(&command, CommandLine::Exec(words) if words.is_empty()) {
-            return Err(Mistake::new("RUN needs a command", "add one, or remove the line"));
+            return Err(Diagnostic::new("RUN needs a command", "add one, or remove the line"));
         }
         Ok(Run { command, program, mounts, network })
     }
 
-    fn copy(&mut self, is_add: bool) -> Checked<Copy> {
+    fn copy(&mut self, is_add: bool) -> Result<Copy> {
         let mut sources = self.list();
         let heredocs = std::mem::take(&mut self.statement.heredocs);
         let destination =
             sources.pop().filter(|last| !sources.is_empty() && heredoc_marker(last).is_none());
         let destination = destination.ok_or_else(|| {
-            Mistake::new(
+            Diagnostic::new(
                 "a source or the destination is missing here",
                 "write SOURCE... DESTINATION",
             )
@@ -363,7 +368,7 @@ impl Parser {
         Ok(copy)
     }
 
-    fn healthcheck(&mut self) -> Checked<Map<String, Value>> {
+    fn healthcheck(&mut self) -> Result<Map<String, Value>> {
         let arguments = &self.statement.arguments;
         let (kind, rest) = arguments.split_once(char::is_whitespace).unwrap_or((arguments, ""));
         let test = match (kind.to_ascii_uppercase().as_str(), command_line(rest.trim())) {
@@ -373,7 +378,7 @@ impl Parser {
                 [vec!["CMD".into()], words].concat()
             }
             _ => {
-                return Err(Mistake::new(
+                return Err(Diagnostic::new(
                     "this HEALTHCHECK has no command",
                     "write HEALTHCHECK CMD COMMAND, or HEALTHCHECK NONE",
                 ));
@@ -394,7 +399,7 @@ impl Parser {
                 _ => (nanoseconds(&text), "1m30s"),
             };
             let number: u64 = number.ok_or_else(|| {
-                Mistake::new(
+                Diagnostic::new(
                     format!("{text:?} is no value for --{flag}"),
                     format!("write it like {example}"),
                 )

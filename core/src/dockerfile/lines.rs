@@ -1,7 +1,7 @@
 //! From a Dockerfile's text to its statements: directives, comments, continued lines and heredocs.
 
 use super::words;
-use crate::mistake::{Checked, Mistake, Span};
+use crate::error::{Diagnostic, Result, Span};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Heredoc {
@@ -41,7 +41,7 @@ struct Line<'a> {
 }
 
 /// Also gives the escape character.
-pub(super) fn statements(text: &str) -> Checked<(Vec<Statement>, char)> {
+pub(super) fn statements(text: &str) -> Result<(Vec<Statement>, char)> {
     let mut start = 0;
     let lines = text.split_inclusive('\n').zip(1..).map(|(line, number)| {
         let (at, text) = (start, line.trim_end_matches(['\n', '\r']));
@@ -50,7 +50,7 @@ pub(super) fn statements(text: &str) -> Checked<(Vec<Statement>, char)> {
     });
     let lines: Vec<_> = lines.collect();
     if let Some(line) = lines.iter().find(|line| line.text.contains('\0')) {
-        return Err(Mistake::new("this line holds a NUL character", "save the file as UTF-8")
+        return Err(Diagnostic::new("this line holds a NUL character", "save the file as UTF-8")
             .at(&line.span));
     }
     let escape = directives(&lines)?;
@@ -88,7 +88,7 @@ pub(super) fn json_list(arguments: &str) -> Option<Vec<String>> {
 }
 
 /// They stand in the very first lines, as `# name=value`.
-fn directives(lines: &[Line]) -> Checked<char> {
+fn directives(lines: &[Line]) -> Result<char> {
     let mut escape = '\\';
     for line in lines {
         let comment = line.text.trim_start().strip_prefix('#');
@@ -96,7 +96,7 @@ fn directives(lines: &[Line]) -> Checked<char> {
             break;
         };
         let refuse =
-            |message: &str, remedy: &str| Err(Mistake::new(message, remedy).at(&line.span));
+            |message: &str, remedy: &str| Err(Diagnostic::new(message, remedy).at(&line.span));
         match (name.trim().to_ascii_lowercase().as_str(), value.trim()) {
             ("escape", "\\") | ("check", _) => {}
             ("escape", "`") => escape = '`',
@@ -142,7 +142,7 @@ pub(super) fn heredoc_marker(word: &str) -> Option<&str> {
     (!rest.contains('<')).then_some(rest)
 }
 
-fn read_heredocs(statement: &mut Statement, lines: &mut std::slice::Iter<Line>) -> Checked<()> {
+fn read_heredocs(statement: &mut Statement, lines: &mut std::slice::Iter<Line>) -> Result<()> {
     let mut words = words::split(&statement.arguments, '\\').peekable();
     while let Some(word) = words.next() {
         let Some(marker) = heredoc_marker(word) else { continue };
@@ -171,7 +171,7 @@ fn read_heredocs(statement: &mut Statement, lines: &mut std::slice::Iter<Line>) 
             None if attached.is_empty() => {}
             None => {
                 let remedy = format!("end it with a line that holds only {name}");
-                return Err(Mistake::new("this heredoc never ends", remedy).at(&statement.span));
+                return Err(Diagnostic::new("this heredoc never ends", remedy).at(&statement.span));
             }
         }
     }

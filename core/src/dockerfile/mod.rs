@@ -17,7 +17,7 @@ use mlb_fetchers::architecture;
 
 use self::instruction::{Instruction, Kind};
 use self::words::Expander;
-use crate::mistake::{Checked, Mistake};
+use crate::error::{Diagnostic, Result};
 
 const MAX_INSTRUCTIONS: usize = 1000;
 const MAX_STAGES: usize = 200;
@@ -45,25 +45,25 @@ pub(crate) struct Arguments {
     escape: char,
 }
 
-fn check_settings(bytes: usize) -> Checked<()> {
+fn check_settings(bytes: usize) -> Result<()> {
     if bytes > MAX_SETTINGS {
         let message =
             format!("variables, labels and ports may take {} MiB at most", MAX_SETTINGS >> 20);
-        return Err(Mistake::new(message, "put large values into files"));
+        return Err(Diagnostic::new(message, "put large values into files"));
     }
     Ok(())
 }
 
-fn misread(why: String) -> Mistake {
-    Mistake::new(why, "correct it, or put a backslash before a character that is meant as it is")
+fn misread(why: String) -> Diagnostic {
+    Diagnostic::new(why, "correct it, or put a backslash before a character that is meant as it is")
 }
 
 impl Dockerfile {
-    pub(crate) fn parse(text: &str) -> Checked<Self> {
+    pub(crate) fn parse(text: &str) -> Result<Self> {
         let (statements, escape) = lines::statements(text)?;
         if let Some(excess) = statements.get(MAX_INSTRUCTIONS) {
             let message = format!("a Dockerfile may have {MAX_INSTRUCTIONS} instructions at most");
-            return Err(Mistake::new(message, "join some of them").at(&excess.span));
+            return Err(Diagnostic::new(message, "join some of them").at(&excess.span));
         }
         let mut file = Self { stages: Vec::new(), preamble: Vec::new(), escape };
         for statement in statements {
@@ -71,7 +71,7 @@ impl Dockerfile {
             match (&instruction.kind, file.stages.last_mut()) {
                 (Kind::From { name, .. }, _) => {
                     if file.stages.len() == MAX_STAGES {
-                        return Err(instruction.mistake(
+                        return Err(instruction.diagnostic(
                             format!("a Dockerfile may have {MAX_STAGES} stages at most"),
                             "join some of them",
                         ));
@@ -82,7 +82,7 @@ impl Dockerfile {
                 (_, Some(stage)) => stage.instructions.push(instruction.into()),
                 (Kind::Arg(_), None) => file.preamble.push(instruction),
                 (_, None) => {
-                    return Err(instruction.mistake(
+                    return Err(instruction.diagnostic(
                         "only ARG may come before the first FROM",
                         "add a FROM above it",
                     ));
@@ -90,9 +90,8 @@ impl Dockerfile {
             }
         }
         if file.stages.is_empty() {
-            return Err(
-                Mistake::new("this Dockerfile has no FROM", "begin it with FROM IMAGE").at(&(0..0))
-            );
+            return Err(Diagnostic::new("this Dockerfile has no FROM", "begin it with FROM IMAGE")
+                .at(&(0..0)));
         }
         Ok(file)
     }
@@ -109,7 +108,7 @@ impl Dockerfile {
         lists.flatten().map(|(name, _)| name.as_str())
     }
 
-    pub(crate) fn arguments(&self, given: BTreeMap<String, String>) -> Checked<Arguments> {
+    pub(crate) fn arguments(&self, given: BTreeMap<String, String>) -> Result<Arguments> {
         let mut global = BTreeMap::new();
         for machine in ["BUILD", "TARGET"] {
             let platform = format!("linux/{}", architecture());
@@ -134,7 +133,7 @@ impl Dockerfile {
                         .transpose()?,
                 };
                 bytes += value.as_ref().map_or(0, String::len);
-                check_settings(bytes).map_err(|mistake| instruction.locate(mistake))?;
+                check_settings(bytes).map_err(|diagnostic| instruction.locate(diagnostic))?;
                 arguments.global.extend(value.map(|value| (name.clone(), value)));
             }
         }
@@ -155,7 +154,7 @@ impl Arguments {
         self.given.iter()
     }
 
-    fn expand(&self, word: &str, instruction: &Instruction) -> Checked<String> {
+    fn expand(&self, word: &str, instruction: &Instruction) -> Result<String> {
         let value_of = |name: &str| self.global.get(name).cloned();
         let expanded =
             Expander { escape: self.escape, reads_quotes: true, value_of: &value_of }.expand(word);
@@ -163,7 +162,7 @@ impl Arguments {
     }
 
     /// What a stage starts from.
-    pub(crate) fn base_of(&self, stage: &Stage) -> Checked<String> {
+    pub(crate) fn base_of(&self, stage: &Stage) -> Result<String> {
         let from = &stage.instructions[0];
         let Kind::From { base, platform, .. } = &from.kind else { return Ok(String::new()) };
         let platform = self.expand(platform.as_deref().unwrap_or_default(), from)?;
@@ -175,11 +174,11 @@ impl Arguments {
                 "this stage is for {platform}, and this machine is linux/{}",
                 architecture()
             );
-            return Err(from.mistake(message, "build it on such a machine"));
+            return Err(from.diagnostic(message, "build it on such a machine"));
         }
         let base = Some(self.expand(base, from)?).filter(|base| !base.is_empty());
         base.ok_or_else(|| {
-            from.mistake(
+            from.diagnostic(
                 "the name of this base is empty",
                 "give its ARG a value, above the first FROM",
             )

@@ -6,7 +6,7 @@ use super::action::{Origin, RunMount};
 use super::instruction::{boolean, unsupported};
 use super::state::State;
 use super::words::UNKNOWN;
-use crate::mistake::{Checked, Mistake};
+use crate::error::{Diagnostic, Result};
 use crate::sandbox::{Access, layout};
 
 struct Options(BTreeMap<String, Option<String>>);
@@ -16,16 +16,16 @@ impl Options {
         self.0.remove(name).flatten().filter(|value| !value.is_empty())
     }
 
-    fn switch(&mut self, name: &str) -> Checked<Option<bool>> {
+    fn switch(&mut self, name: &str) -> Result<Option<bool>> {
         let value = self.0.remove(name).filter(|value| value.as_deref() != Some(UNKNOWN));
         value.map(|value| boolean(name, value.as_deref())).transpose()
     }
 
-    fn is_read_only(&mut self) -> Checked<Option<bool>> {
+    fn is_read_only(&mut self) -> Result<Option<bool>> {
         Ok(self.switch("ro")?.or(self.switch("rw")?.map(|rw| !rw)))
     }
 
-    fn access(&mut self, mode: u32) -> Checked<Access> {
+    fn access(&mut self, mode: u32) -> Result<Access> {
         let mut number =
             |name, radix| self.text(name).map(|text| number(name, &text, radix)).transpose();
         let (uid, gid) = (number("uid", 10)?.unwrap_or(0), number("gid", 10)?.unwrap_or(0));
@@ -33,21 +33,21 @@ impl Options {
     }
 }
 
-pub(super) fn number(name: &str, text: &str, radix: u32) -> Checked<u32> {
+pub(super) fn number(name: &str, text: &str, radix: u32) -> Result<u32> {
     let (limit, example) = if radix == 8 { (0o7777, "0755") } else { (u32::MAX - 1, "1000") };
     let number = if text.contains(UNKNOWN) { Ok(0) } else { u32::from_str_radix(text, radix) };
     number.ok().filter(|number| *number <= limit).ok_or_else(|| {
-        Mistake::new(
+        Diagnostic::new(
             format!("{text:?} is no value for `{name}`"),
             format!("write a number such as {example}"),
         )
     })
 }
 
-pub(super) fn origin(from: Option<&str>) -> Checked<Origin> {
+pub(super) fn origin(from: Option<&str>) -> Result<Origin> {
     match from {
         None | Some("") => Ok(Origin::Context),
-        Some(from) if from.contains('$') => Err(Mistake::new(
+        Some(from) if from.contains('$') => Err(Diagnostic::new(
             "Docker expands no variable in `from`",
             format!("add a stage, as in FROM {from} AS other, and name that"),
         )),
@@ -55,7 +55,7 @@ pub(super) fn origin(from: Option<&str>) -> Checked<Origin> {
     }
 }
 
-pub(super) fn parse(written: &str, state: &State) -> Checked<RunMount> {
+pub(super) fn parse(written: &str, state: &State) -> Result<RunMount> {
     let mut options = Options(BTreeMap::new());
     for option in written.split(',').filter(|option| !option.is_empty()) {
         let (name, value) =
@@ -75,10 +75,10 @@ pub(super) fn parse(written: &str, state: &State) -> Checked<RunMount> {
     let written_target = options.text("target");
     let target = written_target.as_deref().map(|target| state.absolute(target));
     if target.as_deref() == Some("/") || target.as_deref().is_some_and(layout::is_kernels) {
-        return Err(Mistake::new("nothing can be mounted there", "name another target"));
+        return Err(Diagnostic::new("nothing can be mounted there", "name another target"));
     }
     let needed = || {
-        target.clone().ok_or_else(|| Mistake::new("this mount has no target", "add target=PATH"))
+        target.clone().ok_or_else(|| Diagnostic::new("this mount has no target", "add target=PATH"))
     };
     let mount = match kind.as_str() {
         "bind" => RunMount::Bind {
@@ -93,7 +93,7 @@ pub(super) fn parse(written: &str, state: &State) -> Checked<RunMount> {
             if let Some(other) =
                 options.text("sharing").filter(|sharing| !known.contains(&sharing.as_str()))
             {
-                return Err(Mistake::unknown("kind of sharing", &other, known));
+                return Err(Diagnostic::unknown("kind of sharing", &other, known));
             }
             RunMount::Cache {
                 id: options.text("id").map_or_else(needed, Ok)?,
@@ -106,7 +106,7 @@ pub(super) fn parse(written: &str, state: &State) -> Checked<RunMount> {
             let of_target =
                 target.as_deref().and_then(|target| target.rsplit('/').next()).map(Into::into);
             let id = options.text("id").or(options.text("source")).or(of_target);
-            let id = id.ok_or_else(|| Mistake::new("this secret has no id", "add id=NAME"))?;
+            let id = id.ok_or_else(|| Diagnostic::new("this secret has no id", "add id=NAME"))?;
             let variable = options.text("env");
             let usual = state.absolute(&format!(
                 "{}/{}",
@@ -132,7 +132,7 @@ pub(super) fn parse(written: &str, state: &State) -> Checked<RunMount> {
             ));
         }
         other => {
-            return Err(Mistake::unknown(
+            return Err(Diagnostic::unknown(
                 "type of mount",
                 other,
                 ["bind", "cache", "secret", "tmpfs"],

@@ -10,7 +10,7 @@ use super::instruction::{self, CommandLine, Instruction, Kind};
 use super::mount;
 use super::words::{Expander, UNKNOWN};
 use super::{Arguments, check_settings, misread};
-use crate::mistake::{Checked, Mistake};
+use crate::error::{Diagnostic, Result};
 use crate::sandbox::layout::SYSTEM_PATH;
 
 /// Docker's name for a download whose URL ends in none.
@@ -51,12 +51,12 @@ impl<'a> State<'a> {
     }
 
     /// Gives `None` for an instruction that changes nothing in the image.
-    pub(crate) fn apply(&mut self, instruction: &Instruction) -> Checked<Option<Action>> {
+    pub(crate) fn apply(&mut self, instruction: &Instruction) -> Result<Option<Action>> {
         self.growth.set(0);
         let action = self.act(&instruction.kind);
         action
             .and_then(|action| check_settings(self.size()).map(|()| action))
-            .map_err(|mistake| instruction.locate(mistake))
+            .map_err(|diagnostic| instruction.locate(diagnostic))
     }
 
     fn size(&self) -> usize {
@@ -70,7 +70,7 @@ impl<'a> State<'a> {
             .sum()
     }
 
-    fn act(&mut self, kind: &Kind) -> Checked<Option<Action>> {
+    fn act(&mut self, kind: &Kind) -> Result<Option<Action>> {
         match kind {
             Kind::From { .. } if !self.config.on_build.is_empty() => {
                 let remedy = format!(
@@ -123,8 +123,8 @@ impl<'a> State<'a> {
             Kind::Volume(paths) => {
                 for path in paths {
                     let path = Some(self.expand(path)?).filter(|path| !path.is_empty());
-                    let path =
-                        path.ok_or_else(|| Mistake::new("this VOLUME is empty", "name a folder"))?;
+                    let path = path
+                        .ok_or_else(|| Diagnostic::new("this VOLUME is empty", "name a folder"))?;
                     self.config.volumes.insert(path, Default::default());
                 }
             }
@@ -135,7 +135,7 @@ impl<'a> State<'a> {
         Ok(Some(self.configure()))
     }
 
-    fn expand_with(&self, text: &str, reads_quotes: bool) -> Checked<String> {
+    fn expand_with(&self, text: &str, reads_quotes: bool) -> Result<String> {
         let value_of = |name: &str| {
             self.variables.get(name).cloned().or((!self.is_base_known).then(|| UNKNOWN.into()))
         };
@@ -146,7 +146,7 @@ impl<'a> State<'a> {
         check_settings(self.growth.get()).map(|()| expanded)
     }
 
-    pub(super) fn expand(&self, word: &str) -> Checked<String> {
+    pub(super) fn expand(&self, word: &str) -> Result<String> {
         self.expand_with(word, true)
     }
 
@@ -159,11 +159,11 @@ impl<'a> State<'a> {
     }
 
     /// All are expanded before any is set.
-    fn pairs(&self, pairs: &[(String, String)]) -> Checked<Vec<(String, String)>> {
+    fn pairs(&self, pairs: &[(String, String)]) -> Result<Vec<(String, String)>> {
         pairs.iter().map(|(name, value)| Ok((self.expand(name)?, self.expand(value)?))).collect()
     }
 
-    fn declare(&mut self, declared: &[(String, Option<String>)]) -> Checked<()> {
+    fn declare(&mut self, declared: &[(String, Option<String>)]) -> Result<()> {
         for (name, default) in declared {
             let value = match (self.arguments.given.get(name), default) {
                 (Some(given), _) => Some(given.clone()),
@@ -183,7 +183,7 @@ impl<'a> State<'a> {
         }
     }
 
-    fn run(&self, run: &instruction::Run) -> Checked<action::Run> {
+    fn run(&self, run: &instruction::Run) -> Result<action::Run> {
         Ok(action::Run {
             command: self.words_of(&run.command),
             program: run.program.clone(),
@@ -194,11 +194,11 @@ impl<'a> State<'a> {
                 .mounts
                 .iter()
                 .map(|mount| mount::parse(mount, self))
-                .collect::<Checked<_>>()?,
+                .collect::<Result<_>>()?,
         })
     }
 
-    fn copy(&self, copy: &instruction::Copy) -> Checked<action::Copy> {
+    fn copy(&self, copy: &instruction::Copy) -> Result<action::Copy> {
         let optional = |word: &Option<String>| {
             let expanded = word.as_deref().map(|word| self.expand(word)).transpose()?;
             Ok(expanded.filter(|text| !text.is_empty()))
@@ -225,24 +225,24 @@ impl<'a> State<'a> {
     }
 }
 
-fn item(copy: &instruction::Copy, source: String, checksum: Option<&str>) -> Checked<Item> {
+fn item(copy: &instruction::Copy, source: String, checksum: Option<&str>) -> Result<Item> {
     let (address, fragment) = source.split_once('#').unwrap_or((&source, ""));
     let is_web = ["http://", "https://"].iter().any(|scheme| source.starts_with(scheme));
     let is_git = (is_web && address.ends_with(".git"))
         || ["git@", "git://", "ssh://"].iter().any(|start| source.starts_with(start));
     if (is_web || is_git) && !copy.is_add {
-        return Err(Mistake::new("COPY takes no URL", "use ADD"));
+        return Err(Diagnostic::new("COPY takes no URL", "use ADD"));
     }
     if (is_web || is_git)
         && (source.contains(UNKNOWN) || checksum.is_some_and(|sum| sum.contains(UNKNOWN)))
     {
-        return Err(Mistake::new(
+        return Err(Diagnostic::new(
             "this download is pinned before the build starts, and uses a variable that the Dockerfile does not set",
             "give that variable a value with ARG or ENV",
         ));
     }
     if checksum.is_some() && (is_git || !is_web) {
-        return Err(Mistake::new(
+        return Err(Diagnostic::new(
             "--checksum is for a file from the web",
             "remove it; mlb.lock pins a repository",
         ));
@@ -250,7 +250,7 @@ fn item(copy: &instruction::Copy, source: String, checksum: Option<&str>) -> Che
     let (origin, pattern) = if is_git {
         let (reference, folder) = fragment.split_once(':').unwrap_or((fragment, ""));
         if !reference.is_empty() && !mlb_fetchers::is_ref_name(reference) {
-            return Err(Mistake::new(
+            return Err(Diagnostic::new(
                 format!("{reference:?} is not a branch, tag or commit"),
                 "correct it",
             ));
@@ -261,8 +261,9 @@ fn item(copy: &instruction::Copy, source: String, checksum: Option<&str>) -> Che
             action::literal(folder),
         )
     } else if is_web {
-        let bad_sum =
-            || Mistake::new("this is not a sha256", "write --checksum=sha256: and 64 hex digits");
+        let bad_sum = || {
+            Diagnostic::new("this is not a sha256", "write --checksum=sha256: and 64 hex digits")
+        };
         let sha256 = checksum.map(|sum| Sha256::parse(sum).ok_or_else(bad_sum)).transpose()?;
         (Origin::Url { url: source.clone(), sha256 }, action::literal(&download_name(&source)?))
     } else {
@@ -273,13 +274,14 @@ fn item(copy: &instruction::Copy, source: String, checksum: Option<&str>) -> Che
     Ok(Item::Files { origin, pattern, unpacks })
 }
 
-pub(crate) fn download_name(url: &str) -> Checked<String> {
-    let name = UrlSource::check_address(url).map_err(|why| Mistake::new(why, "correct the URL"))?;
+pub(crate) fn download_name(url: &str) -> Result<String> {
+    let name =
+        UrlSource::check_address(url).map_err(|why| Diagnostic::new(why, "correct the URL"))?;
     Ok(name.unwrap_or_else(|| UNNAMED.into()))
 }
 
 /// Of `80`, `53/udp` or `8000-8003`; a host's address and port before it mean nothing in an image.
-fn ports(word: &str) -> Checked<impl Iterator<Item = String> + use<>> {
+fn ports(word: &str) -> Result<impl Iterator<Item = String> + use<>> {
     let word = if word.contains(UNKNOWN) { "0" } else { word };
     let (range, protocol) = word.split_once('/').unwrap_or((word, "tcp"));
     let (range, protocol) =
@@ -289,7 +291,7 @@ fn ports(word: &str) -> Checked<impl Iterator<Item = String> + use<>> {
         (Ok(first), Ok(last), "tcp" | "udp" | "sctp") if first <= last => {
             Ok((first..=last).map(move |port| format!("{port}/{protocol}")))
         }
-        _ => Err(Mistake::new(
+        _ => Err(Diagnostic::new(
             format!("{word:?} is not a port"),
             "write it like 8080, 53/udp or 8000-8010",
         )),

@@ -10,7 +10,7 @@ use std::sync::{Mutex, PoisonError};
 use mlb_store::Remote;
 use mlb_store::cloud::Variables;
 
-use super::facts::Questions;
+use super::facts::ProbeRequest;
 use crate::Host;
 use crate::host::{network, probe};
 use crate::plan::Step;
@@ -84,7 +84,7 @@ impl JobEnvironment {
     /// What a job needs beyond the common variables, to answer the questions and to run the step.
     pub(super) fn for_order(
         &self,
-        questions: &Questions,
+        questions: &ProbeRequest,
         step: Option<&Step>,
     ) -> BTreeMap<String, String> {
         let mut known = self.read_by_probes.lock().unwrap_or_else(PoisonError::into_inner);

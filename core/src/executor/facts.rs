@@ -13,7 +13,7 @@ use crate::host::{machine, packages, probe};
 use crate::{Failure, Host};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Questions {
+pub(crate) struct ProbeRequest {
     pub(crate) project: PathBuf,
     /// Each with its script.
     pub(crate) probes: BTreeMap<String, String>,
@@ -37,8 +37,8 @@ pub(crate) struct Facts {
 }
 
 impl Facts {
-    pub(crate) fn examine(questions: &Questions, host: &Host) -> Result<Self, Failure> {
-        let Questions { project, probes, tools, has_gpus } = questions;
+    pub(crate) fn examine(questions: &ProbeRequest, host: &Host) -> Result<Self, Failure> {
+        let ProbeRequest { project, probes, tools, has_gpus } = questions;
         // A node need not see the checkout.
         let nowhere = tempfile::tempdir()?;
         let sees_project = project.read_dir().is_ok_and(|mut entries| entries.next().is_some());

@@ -11,31 +11,31 @@ use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundK
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::order::Ticket;
+use super::order::JobToken;
 use crate::Failure;
 
 /// The ending of an order's name. Those of a job's own letters are numbers.
 pub(crate) const ORDER: &str = "order";
 
-pub(crate) struct Mailbox {
+pub(crate) struct MessageChannel {
     /// With the traffic of the handles before it.
     remote: Mutex<(Arc<Remote>, Traffic)>,
     key: LessSafeKey,
     run: FileId,
 }
 
-impl Mailbox {
-    pub(crate) fn new(remotes: &[Remote], ticket: &Ticket) -> Result<Self, Failure> {
+impl MessageChannel {
+    pub(crate) fn new(remotes: &[Remote], token: &JobToken) -> Result<Self, Failure> {
         let shared = remotes.iter().find(|remote| remote.is_writable()).ok_or_else(|| {
             Failure::new(
                 "jobs need a remote to push to; name a bucket or a shared folder with --remote",
             )
         })?;
-        let key = UnboundKey::new(&CHACHA20_POLY1305, &ticket.key).expect("it takes 32 bytes");
+        let key = UnboundKey::new(&CHACHA20_POLY1305, &token.key).expect("it takes 32 bytes");
         Ok(Self {
             remote: Mutex::new((shared.renewed().into(), Traffic::default())),
             key: LessSafeKey::new(key),
-            run: ticket.run,
+            run: token.run,
         })
     }
 
@@ -73,8 +73,8 @@ impl Mailbox {
         format!("{}/{tree}.{number}", self.parts_folder())
     }
 
-    pub(crate) fn send(&self, name: &str, letter: &impl Serialize) -> Result<(), Failure> {
-        Ok(self.send_bytes(name, serde_json::to_vec(letter).map_err(io::Error::from)?)?)
+    pub(crate) fn send(&self, name: &str, message: &impl Serialize) -> Result<(), Failure> {
+        Ok(self.send_bytes(name, serde_json::to_vec(message).map_err(io::Error::from)?)?)
     }
 
     pub(super) fn send_bytes(&self, name: &str, mut bytes: Vec<u8>) -> mlb_store::Result<()> {
@@ -90,7 +90,7 @@ impl Mailbox {
     }
 
     pub(super) fn read_bytes(&self, name: &str) -> mlb_store::Result<Option<Vec<u8>>> {
-        let Some(mut bytes) = self.with_remote(|remote| remote.letter(name))? else {
+        let Some(mut bytes) = self.with_remote(|remote| remote.message(name))? else {
             return Ok(None);
         };
         let text = bytes.split_last_chunk_mut().and_then(|(sealed, nonce)| {
@@ -120,18 +120,18 @@ impl Mailbox {
     /// Those of all the run's jobs.
     pub(crate) fn list(&self) -> Result<HashSet<String>, Failure> {
         let folder = format!("{:.16}", self.run);
-        Ok(self.with_remote(|remote| remote.letters_in(&folder))?.into_iter().collect())
+        Ok(self.with_remote(|remote| remote.messages_in(&folder))?.into_iter().collect())
     }
 
     /// Most jobs may not delete, and then the garbage collector does.
     pub(crate) fn discard(&self, names: &[String]) {
-        let _ = self.with_remote(|remote| remote.discard_letters(names));
+        let _ = self.with_remote(|remote| remote.discard_messages(names));
     }
 
     /// Those of one tree, or else of the whole run.
     pub(super) fn discard_parts(&self, tree: Option<FileId>) {
         let folder = self.parts_folder();
-        let mut names = self.with_remote(|remote| remote.letters_in(&folder)).unwrap_or_default();
+        let mut names = self.with_remote(|remote| remote.messages_in(&folder)).unwrap_or_default();
         names.retain(|name| tree.is_none_or(|tree| name.contains(&tree.to_string())));
         self.discard(&names);
     }

@@ -10,7 +10,7 @@ pub(crate) mod order;
 pub(crate) mod private_trees;
 pub(crate) mod slurm;
 
-use self::facts::{Facts, Questions};
+use self::facts::{Facts, ProbeRequest};
 use self::private_trees::PrivateTrees;
 use crate::realise::{Attempt, Context, Task};
 use crate::{Failure, Host};
@@ -29,7 +29,7 @@ pub(crate) trait Executor: Send + Sync {
     /// `None` stands for this machine. Without a step, it is where sources and params get their probes.
     fn pool_of(&self, step: Option<&str>, gpus: u32) -> Option<Pool>;
     /// What keys must say of a pool's nodes.
-    fn survey(&self, pool: &Pool, questions: &Questions, host: &Host) -> Result<Facts, Failure>;
+    fn survey(&self, pool: &Pool, questions: &ProbeRequest, host: &Host) -> Result<Facts, Failure>;
     fn build(&self, context: &Context, task: Task) -> Attempt;
     /// Whether a probe runs on this machine, wherever its steps do.
     fn is_local_probe(&self, name: &str) -> bool;
@@ -48,7 +48,7 @@ impl Executor for Local {
         None
     }
 
-    fn survey(&self, _: &Pool, questions: &Questions, host: &Host) -> Result<Facts, Failure> {
+    fn survey(&self, _: &Pool, questions: &ProbeRequest, host: &Host) -> Result<Facts, Failure> {
         Facts::examine(questions, host)
     }
 

@@ -6,23 +6,23 @@ use std::path::PathBuf;
 use mlb_store::{BuildResult, CacheUse, Derivation, FileId, Provenance, StepLabel, TreeId};
 use serde::{Deserialize, Serialize};
 
-use super::facts::{Facts, Questions};
+use super::facts::{Facts, ProbeRequest};
 use super::private_trees::EncryptedTree;
-use crate::build::Materials;
+use crate::build::ResolvedInputs;
 use crate::caches::AllSettings;
 use crate::dockerfile::action::Action;
 use crate::plan::Step;
 use crate::{Confinement, Failure};
 
 /// The variable that holds a job's ticket. It is a secret.
-pub const TICKET: &str = "MLB_JOB";
+pub const JOB_TOKEN: &str = "MLB_JOB";
 pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// How often a job is submitted again after it was lost through no fault of its step.
 const RETRIES: u32 = 3;
 
 /// All that a job needs to find its order.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Ticket {
+pub struct JobToken {
     pub(super) version: String,
     /// Each address, and whether to push to it. The first that is pushed to carries the letters.
     pub remotes: Vec<(String, bool)>,
@@ -35,7 +35,7 @@ pub struct Ticket {
     pub(crate) key: [u8; 32],
 }
 
-impl Ticket {
+impl JobToken {
     pub fn parse(text: &str) -> Result<Self, String> {
         // No message quotes it.
         let json: serde_json::Value = serde_json::from_str(text).unwrap_or_default();
@@ -51,7 +51,7 @@ impl Ticket {
 /// An order, with what the job must have for it and the cluster must not see.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct JobSpec {
-    pub(crate) order: Order,
+    pub(crate) order: JobKind,
     /// Those of the driver's that its step and probes read.
     pub(crate) variables: BTreeMap<String, String>,
     /// Only a job that builds gets it.
@@ -59,26 +59,26 @@ pub(crate) struct JobSpec {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Order {
-    Survey(Questions),
-    Build(Box<BuildOrder>),
+pub(crate) enum JobKind {
+    Survey(ProbeRequest),
+    Build(Box<BuildSpec>),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct BuildOrder {
+pub(crate) struct BuildSpec {
     pub(crate) name: String,
     pub(crate) label: StepLabel,
     pub(crate) step: Step,
     pub(crate) derivation: Derivation,
     pub(crate) action: Option<Action>,
-    pub(crate) materials: Materials<TreeId>,
+    pub(crate) materials: ResolvedInputs<TreeId>,
     /// Those of the materials that are not published.
     pub(crate) encrypted: Vec<EncryptedTree>,
     pub(crate) provenance: Provenance,
     /// In the order of the step's `PATH`.
     pub(crate) tools: Vec<String>,
     /// The node must give these answers, or the key would not describe it.
-    pub(crate) questions: Questions,
+    pub(crate) questions: ProbeRequest,
     pub(crate) asks_cpu: bool,
     pub(crate) answers: Derivation,
     pub(crate) caches: AllSettings,
@@ -88,7 +88,7 @@ pub(crate) struct BuildOrder {
 
 /// One of a job's letters, which are numbered from 1.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct News {
+pub(crate) struct StatusUpdate {
     /// Only in the first.
     pub(crate) node: Option<String>,
     /// In base64.
@@ -130,8 +130,8 @@ pub(crate) struct Delivery {
 /// How a job is getting on.
 pub(crate) enum Progress<'a> {
     Queued { job: &'a str, reason: &'a str },
-    News { job: &'a str, news: &'a News },
-    Trouble(String),
+    Update { job: &'a str, news: &'a StatusUpdate },
+    Warning(String),
 }
 
 /// Gives no `Lost`. `on_retry` is told why there is another attempt.

@@ -9,7 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use mlb_store::{Cancel, Checkout, FileId, Meter, Store, TreeId};
 use serde::{Deserialize, Serialize};
 
-use super::mail::Mailbox;
+use super::mail::MessageChannel;
 
 /// Where a tree's encrypted parts are on the remote.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -24,7 +24,7 @@ pub(crate) struct EncryptedTree {
 
 impl EncryptedTree {
     pub(crate) fn send(
-        mailbox: &Mailbox,
+        mailbox: &MessageChannel,
         checkout: &Checkout,
         base: Option<&Checkout>,
         meter: &Meter,
@@ -43,7 +43,7 @@ impl EncryptedTree {
 
     pub(crate) fn receive(
         &self,
-        mailbox: &Mailbox,
+        mailbox: &MessageChannel,
         store: &Store,
         base: Option<&Checkout>,
         meter: &Meter,
@@ -64,7 +64,7 @@ impl EncryptedTree {
 
 /// The encrypted trees that one process of a run knows of.
 pub(crate) struct PrivateTrees<'a> {
-    pub(crate) mailbox: &'a Mailbox,
+    pub(crate) mailbox: &'a MessageChannel,
     pub(crate) sent: &'a SentTrees,
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use mlb_fetchers::PathPattern;
 use mlb_store::secret::{MASK, is_secret_name};
-use mlb_store::{BuildResult, Derivation, Key, Provenance, Supply, Tree};
+use mlb_store::{BuildResult, Derivation, InputRef, Key, Provenance, Tree};
 
 use super::{Change, Files};
 use crate::derive::{DETAIL, hidden_part_of};
@@ -18,7 +18,7 @@ const OPAQUE: [&str; 3] = ["host packages", "salt", ".dockerignore"];
 /// The past, from whichever tier has it.
 pub(crate) trait Archive {
     fn result(&self, key: Key) -> Option<BuildResult>;
-    fn listing(&self, supply: Supply) -> Option<Arc<Tree>>;
+    fn listing(&self, supply: InputRef) -> Option<Arc<Tree>>;
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -88,7 +88,7 @@ impl<'a> Comparison<'a> {
         params.filter(|_| is_any).chain(own).chain(inputs).collect()
     }
 
-    fn of_input(&mut self, subject: &str, old: Supply, new: Supply) -> Change {
+    fn of_input(&mut self, subject: &str, old: InputRef, new: InputRef) -> Change {
         let mut change = Change::bare(subject, Some(""), Some(""));
         if old.tree != new.tree && (self.depth == Depth::Whole || new.key.is_none()) {
             let trees =

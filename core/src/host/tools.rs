@@ -10,7 +10,7 @@ use super::guard::{self, Inode, file_name};
 use super::installation::Installation;
 use super::system::is_system;
 use super::{Host, ask, is_program, shims};
-use crate::mistake::Checked;
+use crate::error::Result;
 use crate::recipe::value::Text;
 use crate::sandbox::layout::{SYSTEM_PATH, TOOLS};
 use crate::sandbox::{Mount, Source};
@@ -75,9 +75,9 @@ impl Toolbox {
     }
 
     /// `place` follows the tool's name in the message.
-    pub(crate) fn require(&self, name: &Text, place: &str) -> Checked<()> {
+    pub(crate) fn require(&self, name: &Text, place: &str) -> Result<()> {
         self.fault_of(&name.text).map_or(Ok(()), |why| {
-            Err(name.mistake(
+            Err(name.diagnostic(
                 format!("cannot use the tool `{}`{place}: {why}", name.text),
                 "install it, put it on PATH, or give its whole path",
             ))

@@ -20,8 +20,8 @@ use crate::dockerfile::instruction::Kind;
 use crate::dockerfile::state::{State, download_name};
 use crate::dockerfile::words::UNKNOWN;
 use crate::dockerfile::{Arguments, Dockerfile};
+use crate::error::{Diagnostic, Result};
 use crate::host::network::is_proxy_variable;
-use crate::mistake::{Checked, Mistake};
 use crate::recipe::RecipeFile;
 use crate::recipe::image::DockerfileSpec;
 use crate::recipe::source::IMAGE_FORMS;
@@ -76,15 +76,17 @@ impl Planner<'_> {
         mut spec: StepSpec,
         own: &DockerfileSpec,
         values: &Values,
-    ) -> Checked<Option<NodeId>> {
+    ) -> Result<Option<NodeId>> {
         let path = self.host.locate(&own.file.text, &self.recipe.folder);
         if !path.is_file() {
             let remedy =
                 "name a file of the project; a Dockerfile is read before any source is fetched";
-            return Err(own.file.mistake(format!("there is no file {}", path.display()), remedy));
+            return Err(own
+                .file
+                .diagnostic(format!("there is no file {}", path.display()), remedy));
         }
         let text = Arc::new(RecipeFile::read(&path.components().collect::<PathBuf>())?);
-        let in_file = |mistake: Mistake| mistake.within(&text);
+        let in_file = |diagnostic: Diagnostic| diagnostic.within(&text);
         let file = Dockerfile::parse(&text.text).map_err(in_file)?;
 
         let of_recipe = own
@@ -101,8 +103,11 @@ impl Planner<'_> {
             } else if is_proxy_variable(&name) {
                 spec.pass_env.push(Passed { name, value: Some(value) });
             } else {
-                let mistake = Mistake::unknown("ARG", &name, file.declared());
-                return Err(Mistake { span: written.map(|name| name.span.clone()), ..mistake });
+                let diagnostic = Diagnostic::unknown("ARG", &name, file.declared());
+                return Err(Diagnostic {
+                    span: written.map(|name| name.span.clone()),
+                    ..diagnostic
+                });
             }
         }
         let arguments = &Arc::new(file.arguments(given).map_err(in_file)?);
@@ -110,7 +115,7 @@ impl Planner<'_> {
             None => file.stages.len() - 1,
             Some(stage) => file.stage_named(&stage.text, usize::MAX).ok_or_else(|| {
                 let names = file.stages.iter().filter_map(|stage| stage.name.as_deref());
-                Mistake::unknown("stage", &stage.text, names).at(&stage.span)
+                Diagnostic::unknown("stage", &stage.text, names).at(&stage.span)
             })?,
         };
         let context = self.build_context(name, own, &path)?;
@@ -152,7 +157,7 @@ impl Planner<'_> {
         name: &Text,
         own: &DockerfileSpec,
         dockerfile: &Path,
-    ) -> Checked<BuildContext> {
+    ) -> Result<BuildContext> {
         let own_ignore = dockerfile.with_added_extension(&DOCKERIGNORE[1..]);
         if let Some((tree, inside)) =
             own.context_tree().filter(|(tree, _)| self.recipe.is_other(&tree.text, name))
@@ -166,7 +171,7 @@ impl Planner<'_> {
             None => dockerfile.parent().unwrap_or(dockerfile).to_owned(),
         };
         let path = path.canonicalize().ok().filter(|path| path.is_dir()).ok_or_else(|| {
-            written.mistake(
+            written.diagnostic(
                 format!("the context {} is not a folder", path.display()),
                 "name a folder, or a source",
             )
@@ -174,8 +179,9 @@ impl Planner<'_> {
         let files = [own_ignore, path.join(DOCKERIGNORE)];
         let mut ignore = Dockerignore::default();
         if let Some(file) = files.iter().find(|file| file.is_file()) {
-            ignore = Dockerignore::parse(&RecipeFile::read(file)?.text)
-                .map_err(|why| Mistake::new(format!("{}: {why}", file.display()), "correct it"))?;
+            ignore = Dockerignore::parse(&RecipeFile::read(file)?.text).map_err(|why| {
+                Diagnostic::new(format!("{}: {why}", file.display()), "correct it")
+            })?;
         }
         Ok(BuildContext::Folder(ContextFolder {
             path,
@@ -188,7 +194,7 @@ impl Planner<'_> {
 
 impl<'a> Unfolder<'a, '_, '_> {
     /// The `last` stage ends in a node that has the step's name and the image's config.
-    fn stage(&mut self, position: usize, is_last: bool) -> Checked<Unfolded<'a>> {
+    fn stage(&mut self, position: usize, is_last: bool) -> Result<Unfolded<'a>> {
         if let Some(known) = self.stages.get(&position) {
             return Ok(known.clone());
         }
@@ -200,7 +206,7 @@ impl<'a> Unfolder<'a, '_, '_> {
         let (chain, mut is_closed) = (Arc::new(chain), false);
         for (ordinal, instruction) in stage.instructions.iter().enumerate() {
             let Some(action) = state.apply(instruction)? else { continue };
-            let locate = |mistake| instruction.locate(mistake);
+            let locate = |diagnostic| instruction.locate(diagnostic);
             let mut origins = BTreeMap::new();
             for (origin, pattern) in action.reads() {
                 let reading = self.reading(origin, &pattern, position).map_err(locate)?;
@@ -236,7 +242,7 @@ impl<'a> Unfolder<'a, '_, '_> {
         Ok(self.stages.entry(position).or_insert(Unfolded { chain, state, tip }).clone())
     }
 
-    fn base(&mut self, position: usize) -> Checked<Unfolded<'a>> {
+    fn base(&mut self, position: usize) -> Result<Unfolded<'a>> {
         let stage = &self.file.stages[position];
         let (name, from) = (self.arguments.base_of(stage)?, &stage.instructions[0]);
         if let Some(earlier) = self.file.stage_named(&name, position) {
@@ -246,7 +252,7 @@ impl<'a> Unfolder<'a, '_, '_> {
         let tip = if is_scratch {
             None
         } else {
-            self.outside(&name, true).map_err(|mistake| from.locate(mistake))?
+            self.outside(&name, true).map_err(|diagnostic| from.locate(diagnostic))?
         };
         let chain = Chain {
             arguments: self.arguments.clone(),
@@ -262,7 +268,7 @@ impl<'a> Unfolder<'a, '_, '_> {
     }
 
     /// What a name that is no stage's stands for: an entry of `bases`, a source or step, or an image.
-    fn outside(&mut self, name: &str, is_base: bool) -> Checked<Option<NodeId>> {
+    fn outside(&mut self, name: &str, is_base: bool) -> Result<Option<NodeId>> {
         let reference = Reference::parse(name).ok();
         let is_meant = |base: &Text| {
             base.text == name
@@ -281,33 +287,28 @@ impl<'a> Unfolder<'a, '_, '_> {
         {
             let node = self.definition(name)?;
             if is_base && node.is_some_and(|node| !self.planner.nodes[node].is_image()) {
-                return Err(Mistake::new(
+                return Err(Diagnostic::new(
                     format!("`{name}` is not an image"),
                     "name an `image` source, or a step that extends one",
                 ));
             }
             return Ok(node);
         }
-        let image = ImageSource::parse(name).map_err(|why| Mistake::new(why, IMAGE_FORMS))?;
+        let image = ImageSource::parse(name).map_err(|why| Diagnostic::new(why, IMAGE_FORMS))?;
         self.add_pinned(name, Declared::Image(image)).map(Some)
     }
 
-    fn definition(&mut self, name: &str) -> Checked<Option<NodeId>> {
+    fn definition(&mut self, name: &str) -> Result<Option<NodeId>> {
         if self.planner.is_pinning {
             return Ok(None);
         }
         let position = self.planner.recipe.position(name)?;
         let ids =
-            self.planner.add_definitions(self.scope, &[position]).map_err(Mistake::in_recipe)?;
+            self.planner.add_definitions(self.scope, &[position]).map_err(Diagnostic::in_recipe)?;
         Ok(ids.get(name).copied())
     }
 
-    fn reading(
-        &mut self,
-        origin: &Origin,
-        pattern: &str,
-        stage: usize,
-    ) -> Checked<Option<Reading>> {
+    fn reading(&mut self, origin: &Origin, pattern: &str, stage: usize) -> Result<Option<Reading>> {
         let node = match origin {
             Origin::Context => return self.read_context(pattern),
             Origin::Named(name) => match name.parse().ok().or(self.file.stage_named(name, stage)) {
@@ -316,7 +317,7 @@ impl<'a> Unfolder<'a, '_, '_> {
                     self.outside(name, false)?
                 }
                 _ => {
-                    return Err(Mistake::new(
+                    return Err(Diagnostic::new(
                         format!("the stage `{name}` does not come before this one"),
                         "move it up",
                     ));
@@ -340,7 +341,7 @@ impl<'a> Unfolder<'a, '_, '_> {
         Ok(node.map(|node| Reading { node, context_at: None, own_ignore: None }))
     }
 
-    fn read_context(&mut self, written: &str) -> Checked<Option<Reading>> {
+    fn read_context(&mut self, written: &str) -> Result<Option<Reading>> {
         let folder = match &mut self.context {
             _ if self.planner.is_pinning => return Ok(None),
             BuildContext::Folder(folder) => folder,
@@ -364,10 +365,10 @@ impl<'a> Unfolder<'a, '_, '_> {
             let absent =
                 |why: &str| format!("{written} is {why} the context {}", folder.path.display());
             if !folder.ignore.spares_some_of(&path) {
-                return Err(Mistake::new(absent("ignored in"), "take it out of .dockerignore"));
+                return Err(Diagnostic::new(absent("ignored in"), "take it out of .dockerignore"));
             }
             if !is_behind_link && !folder.path.join(&path).exists() {
-                return Err(Mistake::new(
+                return Err(Diagnostic::new(
                     absent("not in"),
                     "correct the path, or name another context",
                 ));
@@ -403,9 +404,9 @@ impl<'a> Unfolder<'a, '_, '_> {
         Ok(folder.node.map(|node| Reading { node, context_at: None, own_ignore: None }))
     }
 
-    fn add_pinned(&mut self, name: &str, declared: Declared) -> Checked<NodeId> {
-        let upstream =
-            source::load(self.name, &declared, self.planner.recipe).map_err(Mistake::in_recipe)?;
+    fn add_pinned(&mut self, name: &str, declared: Declared) -> Result<NodeId> {
+        let upstream = source::load(self.name, &declared, self.planner.recipe)
+            .map_err(Diagnostic::in_recipe)?;
         let pinned = Pinned {
             declared,
             content: Content::Loaded(Box::new(upstream)),
@@ -434,7 +435,7 @@ impl<'a> Unfolder<'a, '_, '_> {
         base: Option<NodeId>,
         name: Option<String>,
         label: String,
-    ) -> Checked<Option<NodeId>> {
+    ) -> Result<Option<NodeId>> {
         if self.planner.is_pinning {
             return Ok(None);
         }

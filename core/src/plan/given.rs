@@ -8,7 +8,7 @@ use mlb_store::secret::{MASK, redact};
 use serde::{Deserialize, Serialize};
 
 use super::{Node, Plan};
-use crate::mistake::{Checked, Mistake};
+use crate::error::{Diagnostic, Result};
 use crate::recipe::RecipeFile;
 use crate::recipe::step::StepSpec;
 use crate::recipe::value::Text;
@@ -16,7 +16,7 @@ use crate::recipe::value::Text;
 /// What the steps that use a step need to know of it, beside its result.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Handover {
+pub struct StepExport {
     place: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     extends: Option<String>,
@@ -28,23 +28,23 @@ pub struct Handover {
 }
 
 #[derive(Clone, Debug, Deserialize)]
-pub(crate) struct GivenStep {
+pub(crate) struct ImportedStep {
     name: String,
     #[serde(default)]
     pub(super) params: BTreeMap<String, String>,
     key: Option<String>,
     output: Option<String>,
-    handover: Option<Handover>,
+    handover: Option<StepExport>,
 }
 
 #[derive(Debug, Default, Deserialize)]
-pub struct Given {
-    steps: Vec<GivenStep>,
+pub struct ImportedSteps {
+    steps: Vec<ImportedStep>,
 }
 
 /// The result that a given step stands for.
 #[derive(Clone)]
-pub(crate) struct Promise {
+pub(crate) struct ImportedResult {
     pub(crate) key: Key,
     pub(crate) output: String,
 }
@@ -57,13 +57,14 @@ pub(super) fn is_shown_as(value: &str, shown: &str) -> bool {
     value == shown || (shown.contains(MASK) && value.starts_with(start) && value.ends_with(end))
 }
 
-impl Given {
-    pub fn read(path: &Path) -> Checked<Self> {
+impl ImportedSteps {
+    pub fn read(path: &Path) -> Result<Self> {
         let remedy = "name a file that holds what `mlb realise --json` printed";
-        let text =
-            RecipeFile::read(path).map_err(|mistake| Mistake::new(mistake.message, remedy))?.text;
+        let text = RecipeFile::read(path)
+            .map_err(|diagnostic| Diagnostic::new(diagnostic.message, remedy))?
+            .text;
         let mut given: Self = serde_json::from_str(&text).map_err(|error| {
-            Mistake::new(format!("{} cannot be read: {error}", path.display()), remedy)
+            Diagnostic::new(format!("{} cannot be read: {error}", path.display()), remedy)
         })?;
         given.steps.retain(|step| step.output.is_some() && step.handover.is_some());
         Ok(given)
@@ -82,8 +83,8 @@ impl Given {
         &self,
         name: &Text,
         params: &BTreeMap<&str, &str>,
-    ) -> Checked<Option<&GivenStep>> {
-        let agrees = |step: &&GivenStep| {
+    ) -> Result<Option<&ImportedStep>> {
+        let agrees = |step: &&ImportedStep| {
             let is_other = |(name, value): (&String, &String)| {
                 params.get(name.as_str()).is_some_and(|own| !is_shown_as(own, value))
             };
@@ -97,7 +98,7 @@ impl Given {
             [] if listed().next().is_none() => Ok(None),
             [only] => Ok(Some(only)),
             _ => {
-                let describe = |step: &GivenStep| {
+                let describe = |step: &ImportedStep| {
                     step.params
                         .iter()
                         .map(|(name, value)| format!("{name}={value}"))
@@ -109,27 +110,31 @@ impl Given {
                     name.text,
                     listed().map(describe).collect::<Vec<_>>().join("; ")
                 );
-                Err(Mistake::new(message, "choose one of them with -p, or several with --matrix"))
+                Err(Diagnostic::new(
+                    message,
+                    "choose one of them with -p, or several with --matrix",
+                ))
             }
         }
     }
 }
 
-impl GivenStep {
+impl ImportedStep {
     /// It names no input, so nothing that it was built from is planned.
-    pub(super) fn spec(&self, name: &Text, given: &Given) -> Checked<StepSpec> {
+    pub(super) fn spec(&self, name: &Text, given: &ImportedSteps) -> Result<StepSpec> {
         let invalid = || {
-            Mistake::new(
+            Diagnostic::new(
                 format!("--from has an invalid entry for `{}`", name.text),
                 "write the file again",
             )
         };
         let key = self.key.as_deref().and_then(|key| key.parse().ok()).ok_or_else(invalid)?;
-        let Handover { place, extends, runtime, tools } = self.handover.clone().unwrap_or_default();
+        let StepExport { place, extends, runtime, tools } =
+            self.handover.clone().unwrap_or_default();
         let text = |text: String| Text { text, span: name.span.clone() };
         let runtime: Vec<_> = runtime.into_iter().map(text).collect();
         Ok(StepSpec {
-            promise: Some(Promise { key, output: self.output.clone().unwrap_or_default() }),
+            imported: Some(ImportedResult { key, output: self.output.clone().unwrap_or_default() }),
             place: Some(text(place))
                 .filter(|place| place.text.starts_with('/'))
                 .ok_or_else(invalid)
@@ -146,10 +151,10 @@ impl GivenStep {
 
 impl Plan {
     /// For the cached steps of the recipe.
-    pub(crate) fn handover(&self, node: &Node, linked_tools: &[String]) -> Option<Handover> {
+    pub(crate) fn handover(&self, node: &Node, linked_tools: &[String]) -> Option<StepExport> {
         node.step().filter(|step| step.spec.cache && node.name == node.definition)?;
         let name = |id: usize| self.nodes[id].name.clone();
-        Some(Handover {
+        Some(StepExport {
             place: node.place.clone(),
             extends: node
                 .base()

@@ -77,8 +77,8 @@ impl Part {
         let mut state = State::new(&self.chain.arguments, Some(base.unwrap_or_default()));
         let mut action = None;
         for instruction in &self.chain.instructions[..self.len] {
-            action = (state.apply(instruction)).map_err(|mistake| {
-                format!("line {}: {}; {}", instruction.line, mistake.message, mistake.remedy)
+            action = (state.apply(instruction)).map_err(|diagnostic| {
+                format!("line {}: {}; {}", instruction.line, diagnostic.message, diagnostic.remedy)
             })?;
         }
         let action = action.filter(|_| !self.closes).unwrap_or_else(|| state.configure());

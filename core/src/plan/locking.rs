@@ -7,7 +7,7 @@ use mlb_store::{FileId, TreeId};
 
 use super::source::Content;
 use super::{Axis, Node, Request, Work};
-use crate::mistake::{Checked, Mistake};
+use crate::error::{Diagnostic, Result};
 use crate::recipe::template::Variable;
 use crate::recipe::{self, Recipe};
 
@@ -32,11 +32,11 @@ pub(crate) struct Locking {
 }
 
 impl Locking {
-    pub(super) fn new(recipe: &Recipe, request: &Request) -> Checked<Self> {
+    pub(super) fn new(recipe: &Recipe, request: &Request) -> Result<Self> {
         let file = LockFile::in_folder(&recipe.folder);
         let lock = file.read().map_err(|error| {
             let (cause, remedy) = error.into_parts();
-            Mistake::new(cause, remedy)
+            Diagnostic::new(cause, remedy)
         })?;
         let recipe_name = recipe.file.file_name().unwrap_or_default().to_string_lossy();
         let mut locking = Self {
@@ -71,7 +71,7 @@ impl Locking {
                 for name in names {
                     if !locking.update(recipe, recipe.position(name)?)? {
                         let remedy = "name a pinned source, or a step with `network`; --rebuild runs any step again";
-                        return Err(Mistake::new(
+                        return Err(Diagnostic::new(
                             format!("`{name}` has nothing in the lock to update"),
                             remedy,
                         ));
@@ -83,7 +83,7 @@ impl Locking {
     }
 
     /// Says whether the definition is of a kind that can be updated.
-    fn update(&mut self, recipe: &Recipe, position: usize) -> Checked<bool> {
+    fn update(&mut self, recipe: &Recipe, position: usize) -> Result<bool> {
         let definition = &recipe.definitions[position];
         let name = &definition.name.text;
         match definition.read_unexpanded()?.0 {
@@ -162,14 +162,14 @@ impl Locking {
             .filter(|_| is_locked && !self.updates(&node.definition))
     }
 
-    pub(super) fn check(&self, nodes: &[Node]) -> Checked<()> {
+    pub(super) fn check(&self, nodes: &[Node]) -> Result<()> {
         if let Some(unused) = self
             .updated_sources
             .iter()
             .find(|name| nodes.iter().all(|node| node.definition != **name))
         {
             let remedy = format!("run `mlb lock --update {unused}`");
-            return Err(Mistake::new(
+            return Err(Diagnostic::new(
                 format!("the targets do not use `{unused}`, so this call cannot update it"),
                 remedy,
             ));
@@ -187,15 +187,15 @@ impl Locking {
     }
 }
 
-pub(crate) fn unpinned(node: &Node) -> Mistake {
-    Mistake::new(
+pub(crate) fn unpinned(node: &Node) -> Diagnostic {
+    Diagnostic::new(
         format!("mlb.lock has no pin for `{}` as it is now, and --locked adds none", node.title()),
         "run `mlb lock`",
     )
 }
 
 /// The params with `choices` that a source depends on, and whether nothing else can change its spec.
-pub(super) fn axes(recipe: &Recipe, source: usize) -> Checked<(Vec<Axis>, bool)> {
+pub(super) fn axes(recipe: &Recipe, source: usize) -> Result<(Vec<Axis>, bool)> {
     let mut pending = Vec::new();
     for (_, _, variables) in
         recipe::order::dependencies_first(recipe, &[source], recipe::Definition::read_unexpanded)?

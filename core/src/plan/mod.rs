@@ -19,7 +19,7 @@ use std::sync::Arc;
 use mlb_fetchers::PathSource;
 use mlb_store::StepLabel;
 
-use self::given::Given;
+use self::given::ImportedSteps;
 use self::instruction::Part;
 use self::locking::Locking;
 use self::planner::Planner;
@@ -27,13 +27,13 @@ use self::sites::{Site, Sites};
 use self::source::Pinned;
 use self::view::View;
 use crate::caches::AllSettings;
-use crate::executor::order::BuildOrder;
+use crate::error::{Diagnostic, Result};
+use crate::executor::order::BuildSpec;
 use crate::executor::slurm::Slurm;
 use crate::executor::{Executor, Local, Pool};
 use crate::host::Host;
 use crate::host::gpus::Gpus;
 use crate::host::tools::Toolbox;
-use crate::mistake::{Checked, Mistake};
 use crate::recipe::Recipe;
 use crate::recipe::sharing::Sharing;
 use crate::recipe::step::StepSpec;
@@ -58,7 +58,7 @@ pub struct Request {
     /// Refuse to add a pin.
     pub locked: bool,
     /// Steps to take as another job built them.
-    pub given: Given,
+    pub given: ImportedSteps,
 }
 
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
@@ -219,8 +219,9 @@ pub struct Plan {
 
 impl Plan {
     /// Runs the probes that the targets need, and examines their tools.
-    pub fn new(recipe: &Recipe, request: &Request, host: &Host) -> Checked<Self> {
-        Self::make(recipe, request, host, Arc::new(Local)).map_err(|mistake| recipe.settle(mistake))
+    pub fn new(recipe: &Recipe, request: &Request, host: &Host) -> Result<Self> {
+        Self::make(recipe, request, host, Arc::new(Local))
+            .map_err(|diagnostic| recipe.settle(diagnostic))
     }
 
     /// Plans for a cluster. It waits for the jobs that examine the nodes.
@@ -229,17 +230,17 @@ impl Plan {
         request: &Request,
         host: &Host,
         slurm: Arc<Slurm>,
-    ) -> Checked<Self> {
-        Self::make(recipe, request, host, slurm).map_err(|mistake| recipe.settle(mistake))
+    ) -> Result<Self> {
+        Self::make(recipe, request, host, slurm).map_err(|diagnostic| recipe.settle(diagnostic))
     }
 
     /// The recipe's remotes and trusted keys, ahead of its plan.
-    pub fn sharing_of(recipe: &Recipe, request: &Request, host: &Host) -> Checked<Sharing> {
+    pub fn sharing_of(recipe: &Recipe, request: &Request, host: &Host) -> Result<Sharing> {
         Planner::new(recipe, request, host, &Sites::new(recipe, host, &Local))?.sharing(request)
     }
 
     /// For a job, which knows the rest of the graph only by its order.
-    pub(crate) fn of_order(order: &BuildOrder, toolbox: Toolbox, gpus: Gpus) -> Self {
+    pub(crate) fn of_order(order: &BuildSpec, toolbox: Toolbox, gpus: Gpus) -> Self {
         let (params, shown_params, variant) = Default::default();
         let node = Node {
             name: order.name.clone(),
@@ -283,14 +284,14 @@ impl Plan {
         request: &Request,
         host: &Host,
         executor: Arc<dyn Executor>,
-    ) -> Checked<Self> {
+    ) -> Result<Self> {
         let sites = Sites::new(recipe, host, &*executor);
         let mut planner = Planner::new(recipe, request, host, &sites)?;
         if request.all_sources {
             planner.add_all_sources(request)?;
         } else {
             let named: Vec<_> =
-                request.targets.iter().map(|name| recipe.position(name)).collect::<Checked<_>>()?;
+                request.targets.iter().map(|name| recipe.position(name)).collect::<Result<_>>()?;
             planner.add_matrix(&request.params, &request.matrix, &named)?;
         }
         let Planner { nodes, targets, entries, locking, sharing, caches, mut warnings, .. } =
@@ -298,7 +299,7 @@ impl Plan {
         locking.check(&nodes)?;
         // A given step's tools are those that its tree links to, which only its users on the host need.
         let real =
-            || nodes.iter().filter_map(Node::step).filter(|step| step.spec.promise.is_none());
+            || nodes.iter().filter_map(Node::step).filter(|step| step.spec.imported.is_none());
         let seen =
             real().filter(|step| step.view.image().is_none()).flat_map(|step| step.view.visible());
         let declared = Vec::from_iter(
@@ -316,7 +317,7 @@ impl Plan {
             declared.iter().try_for_each(|tool| toolbox.require(tool, ""))?;
         }
         for (node, step) in nodes.iter().filter_map(|node| {
-            Some((node, node.step().filter(|step| step.spec.promise.is_none())?))
+            Some((node, node.step().filter(|step| step.spec.imported.is_none())?))
         }) {
             let facts = step.pool.as_ref().map(|pool| &sites[pool].facts);
             let (toolbox, place) = match facts {
@@ -330,7 +331,7 @@ impl Plan {
                     "`{}` has gpus, and a job that asked for one found none",
                     node.definition
                 );
-                return Err(Mistake::new(message, "check `[slurm.gpu]`, and the nodes' driver"));
+                return Err(Diagnostic::new(message, "check `[slurm.gpu]`, and the nodes' driver"));
             }
         }
         warnings.extend(toolbox.warnings());
@@ -362,11 +363,11 @@ impl Plan {
         Ok(plan)
     }
 
-    pub(crate) fn sole_target(&self) -> Checked<NodeId> {
+    pub(crate) fn sole_target(&self) -> Result<NodeId> {
         let names: Vec<_> = self.targets.iter().map(|id| self.nodes[*id].name.as_str()).collect();
         match self.targets[..] {
             [target] => Ok(target),
-            _ => Err(Mistake::new(
+            _ => Err(Diagnostic::new(
                 "this command takes one target",
                 format!("name one of: {}", names.join(", ")),
             )),
@@ -423,15 +424,15 @@ impl Plan {
     }
 }
 
-fn gpus_for(nodes: &[Node], host: &Host) -> Checked<Gpus> {
+fn gpus_for(nodes: &[Node], host: &Host) -> Result<Gpus> {
     let wishes = nodes.iter().filter_map(|node| {
         Some((node.step().filter(|step| step.pool.is_none())?.spec.gpus, &node.definition))
     });
     let Some((most @ 1.., name)) = wishes.max() else { return Ok(Gpus::default()) };
     let gpus =
-        Gpus::examine(host).map_err(|why| Mistake::new(why, "correct or remove that file"))?;
+        Gpus::examine(host).map_err(|why| Diagnostic::new(why, "correct or remove that file"))?;
     if gpus.count() < most {
-        return Err(Mistake::new(
+        return Err(Diagnostic::new(
             format!("`{name}` has gpus = {most}, and this machine offers {}", gpus.count()),
             "run it on another, or check the driver and CUDA_VISIBLE_DEVICES",
         ));

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use mlb_fetchers::Declared;
 use mlb_store::{FileId, StepLabel};
 
-use super::given::{Given, is_shown_as};
+use super::given::{ImportedSteps, is_shown_as};
 use super::locking::{self, Locking};
 use super::scope::Scope;
 use super::sites::Sites;
@@ -14,8 +14,8 @@ use super::source::{self, Content, Pinned};
 use super::view::View;
 use super::{Axis, MatrixEntry, Node, NodeId, Request, Step, Work};
 use crate::caches::AllSettings;
+use crate::error::{Diagnostic, Result};
 use crate::host::{Host, machine};
-use crate::mistake::{Checked, Mistake};
 use crate::recipe::sharing::Sharing;
 use crate::recipe::source::{Origin, SourceSpec};
 use crate::recipe::step::StepSpec;
@@ -30,7 +30,7 @@ const MAX_MATRIX: usize = 4096;
 fn combinations<'a>(
     params: &'a [(String, String)],
     matrix: &'a [Axis],
-) -> Checked<Vec<BTreeMap<&'a str, &'a str>>> {
+) -> Result<Vec<BTreeMap<&'a str, &'a str>>> {
     let mut entries = vec![
         params
             .iter()
@@ -39,13 +39,13 @@ fn combinations<'a>(
     ];
     for (name, values) in matrix {
         if entries.iter().any(|entry| entry.contains_key(name.as_str())) {
-            return Err(Mistake::new(
+            return Err(Diagnostic::new(
                 format!("`{name}` is given twice"),
                 format!("give all its values in one --matrix {name}=A,B"),
             ));
         }
         if entries.len() * values.len() > MAX_MATRIX {
-            return Err(Mistake::new(
+            return Err(Diagnostic::new(
                 format!("the matrix has more than {MAX_MATRIX} entries"),
                 "split it over several calls",
             ));
@@ -100,7 +100,7 @@ pub(super) struct Planner<'a> {
     ids: HashMap<(String, BTreeMap<String, String>), NodeId>,
     pub(super) sharing: Sharing,
     pub(super) caches: AllSettings,
-    given: &'a Given,
+    given: &'a ImportedSteps,
     pub(super) warnings: BTreeSet<String>,
     /// Only sources are planned.
     pub(super) is_pinning: bool,
@@ -118,7 +118,7 @@ impl<'a> Planner<'a> {
         request: &'a Request,
         host: &'a Host,
         sites: &'a Sites,
-    ) -> Checked<Self> {
+    ) -> Result<Self> {
         let (nodes, targets, ids, sharing, caches, warnings, project, axes, call_args, unfolding) =
             Default::default();
         let (locking, is_pinning) = (Locking::new(recipe, request)?, request.all_sources);
@@ -143,7 +143,7 @@ impl<'a> Planner<'a> {
         })
     }
 
-    fn scope<'s>(&mut self, given: BTreeMap<&'s str, &'s str>) -> Checked<Scope<'s>>
+    fn scope<'s>(&mut self, given: BTreeMap<&'s str, &'s str>) -> Result<Scope<'s>>
     where
         'a: 's,
     {
@@ -156,7 +156,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Without running a probe on a cluster, which it takes a remote to reach.
-    pub(super) fn sharing(&mut self, request: &Request) -> Checked<Sharing> {
+    pub(super) fn sharing(&mut self, request: &Request) -> Result<Sharing> {
         let recipe = self.recipe;
         let first =
             combinations(&request.params, &request.matrix)?.into_iter().next().unwrap_or_default();
@@ -164,7 +164,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Each pinned source, for every combination of the `choices` that it depends on.
-    pub(super) fn add_all_sources(&mut self, request: &Request) -> Checked<()> {
+    pub(super) fn add_all_sources(&mut self, request: &Request) -> Result<()> {
         let recipe = self.recipe;
         let mut scope = self.scope(combinations(&request.params, &[])?.remove(0))?;
         // The settings may need a param that only the loop below supplies.
@@ -194,7 +194,7 @@ impl<'a> Planner<'a> {
         params: &[(String, String)],
         matrix: &[Axis],
         named: &[usize],
-    ) -> Checked<()> {
+    ) -> Result<()> {
         let recipe = self.recipe;
         for given in combinations(params, matrix)? {
             let values = matrix
@@ -209,13 +209,13 @@ impl<'a> Planner<'a> {
                 Some(names) => names
                     .iter()
                     .map(|name| {
-                        recipe.position(&name.text).map_err(|mistake| mistake.at(&name.span))
+                        recipe.position(&name.text).map_err(|diagnostic| diagnostic.at(&name.span))
                     })
                     .collect(),
                 None => recipe.unused_steps(),
             }?;
             if roots.is_empty() {
-                return Err(Mistake::new(
+                return Err(Diagnostic::new(
                     "the recipe has no default target",
                     "name a target, or add a [step.NAME] with a `run`",
                 ));
@@ -258,7 +258,7 @@ impl<'a> Planner<'a> {
         &mut self,
         scope: &mut Scope,
         roots: &[usize],
-    ) -> Checked<HashMap<&'a str, NodeId>> {
+    ) -> Result<HashMap<&'a str, NodeId>> {
         let recipe = self.recipe;
         let mut needed = order::dependencies_first(recipe, roots, |definition| {
             let name = &definition.name;
@@ -297,7 +297,7 @@ impl<'a> Planner<'a> {
                     Some(_) if self.unfolding.contains(&name.text) => {
                         let message =
                             format!("the Dockerfile of `{}` names what depends on it", name.text);
-                        return Err(name.mistake(message, "remove one of these links"));
+                        return Err(name.diagnostic(message, "remove one of these links"));
                     }
                     Some(own) => {
                         self.unfolding.push(name.text.clone());
@@ -319,7 +319,7 @@ impl<'a> Planner<'a> {
         Ok(ids)
     }
 
-    pub(super) fn add_node(&mut self, scope: &Scope, draft: Draft) -> Checked<NodeId> {
+    pub(super) fn add_node(&mut self, scope: &Scope, draft: Draft) -> Result<NodeId> {
         let Draft {
             mut name,
             definition,
@@ -352,7 +352,7 @@ impl<'a> Planner<'a> {
                         "--from has `{}` for another `{param}` than `{name}` uses",
                         dependency.name
                     );
-                    return Err(Mistake::new(
+                    return Err(Diagnostic::new(
                         message,
                         format!("pass the same -p {param}=VALUE as the job that built it"),
                     ));
@@ -411,7 +411,7 @@ impl<'a> Planner<'a> {
         Ok(id)
     }
 
-    fn source(&self, spec: SourceSpec, ids: &HashMap<&str, NodeId>) -> Checked<Work> {
+    fn source(&self, spec: SourceSpec, ids: &HashMap<&str, NodeId>) -> Result<Work> {
         let (recipe, host) = (self.recipe, self.host);
         let (container, inside) = recipe
             .container_of(&spec)
@@ -444,13 +444,13 @@ impl<'a> Planner<'a> {
         spec: StepSpec,
         used: &BTreeSet<Variable>,
         ids: &HashMap<&str, NodeId>,
-    ) -> Checked<Work> {
+    ) -> Result<Work> {
         let view = View::new(name, &spec, &self.nodes, |name| ids[name.text.as_str()])?;
         let pool = self
             .sites
             .executor
             .pool_of(Some(&name.text), spec.gpus)
-            .filter(|_| spec.promise.is_none());
+            .filter(|_| spec.imported.is_none());
         let mut host_paths = Vec::new();
         for written in &spec.host_paths {
             let path: PathBuf =
@@ -458,11 +458,11 @@ impl<'a> Planner<'a> {
             if path.iter().any(|part| part == "..") || layout::would_be_covered_by(&path) {
                 let message = format!("{:?} cannot be shown to a step", written.text);
                 return Err(
-                    written.mistake(message, "name the one folder that it needs, without `..`")
+                    written.diagnostic(message, "name the one folder that it needs, without `..`")
                 );
             }
             if let (Err(error), None) = (path.metadata(), &pool) {
-                return Err(written.mistake(
+                return Err(written.diagnostic(
                     format!("cannot read the host's {}: {error}", path.display()),
                     "install it, or correct the path",
                 ));

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use mlb_store::secret::{MASK, Redactor, is_secret, redact, url_credentials};
 
 use super::sites::Sites;
+use crate::error::{Diagnostic, Result};
 use crate::executor::Pool;
 use crate::host::machine;
-use crate::mistake::{Checked, Mistake};
 use crate::recipe::reader::Reader;
 use crate::recipe::template::{Scalar, Template, Variable};
 
@@ -25,7 +25,7 @@ pub(super) struct Scope<'a> {
 
 impl<'a> Scope<'a> {
     /// Checks the given values at once, even those that no target uses.
-    pub(super) fn new(sites: &'a Sites<'a>, given: BTreeMap<&'a str, &'a str>) -> Checked<Self> {
+    pub(super) fn new(sites: &'a Sites<'a>, given: BTreeMap<&'a str, &'a str>) -> Result<Self> {
         let (params, secrets, passed) = Default::default();
         let mut scope = Self { sites, given: given.clone(), params, secrets, passed };
         for name in given.keys() {
@@ -37,12 +37,12 @@ impl<'a> Scope<'a> {
     /// Runs `read`, and also gives the variables that it used, directly or through a default.
     pub(super) fn read<T>(
         &mut self,
-        read: impl FnOnce(&mut Reader) -> Checked<T>,
-    ) -> Checked<(T, BTreeSet<Variable>)> {
+        read: impl FnOnce(&mut Reader) -> Result<T>,
+    ) -> Result<(T, BTreeSet<Variable>)> {
         self.read_for(self.sites.executor.pool_of(None, 0).as_ref(), read)
     }
 
-    fn host_fact(&self, variable: &Variable, pool: Option<&Pool>) -> Checked<Option<String>> {
+    fn host_fact(&self, variable: &Variable, pool: Option<&Pool>) -> Result<Option<String>> {
         Ok(match variable {
             Variable::Param(_) => None,
             Variable::Probe(name) => Some(self.sites.probe(name, pool)?),
@@ -57,14 +57,14 @@ impl<'a> Scope<'a> {
         pool: Option<&Pool>,
         param: &str,
         behind: &BTreeSet<Variable>,
-    ) -> Checked<()> {
+    ) -> Result<()> {
         let usual = self.sites.executor.pool_of(None, 0);
         for variable in behind.iter().filter(|_| pool != usual.as_ref()) {
             if self.host_fact(variable, pool)? != self.host_fact(variable, usual.as_ref())? {
                 let message = format!(
                     "the param `{param}` comes from a host fact that differs where a step with it runs"
                 );
-                return Err(Mistake::new(
+                return Err(Diagnostic::new(
                     message,
                     "set it with -p, or use the probe in the step itself",
                 ));
@@ -77,8 +77,8 @@ impl<'a> Scope<'a> {
     pub(super) fn read_for<T>(
         &mut self,
         pool: Option<&Pool>,
-        read: impl FnOnce(&mut Reader) -> Checked<T>,
-    ) -> Checked<(T, BTreeSet<Variable>)> {
+        read: impl FnOnce(&mut Reader) -> Result<T>,
+    ) -> Result<(T, BTreeSet<Variable>)> {
         let mut used = BTreeSet::new();
         let mut expand = |template: &Template| {
             let mut values = BTreeMap::new();
@@ -157,14 +157,14 @@ impl<'a> Scope<'a> {
         used.iter().filter_map(|variable| self.passed.get(variable)).map(String::as_str)
     }
 
-    fn param(&mut self, name: &str) -> Checked<(Scalar, BTreeSet<Variable>)> {
+    fn param(&mut self, name: &str) -> Result<(Scalar, BTreeSet<Variable>)> {
         if let Some(known) = self.params.get(name) {
             return Ok(known.clone());
         }
         let params = &self.sites.recipe.params;
         let param = params.iter().find(|param| param.name.text == name);
         let param = param.ok_or_else(|| {
-            Mistake::unknown("param", name, params.iter().map(|param| param.name.text.as_str()))
+            Diagnostic::unknown("param", name, params.iter().map(|param| param.name.text.as_str()))
         })?;
         let given = self.given.get(name).copied();
         if let (Some(given), None) = (given, param.literal_choices()) {

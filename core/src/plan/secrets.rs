@@ -6,14 +6,14 @@ use mlb_store::secret::Redactor;
 
 use super::{Node, Step};
 use crate::dockerfile::action::Action;
-use crate::mistake::Checked;
+use crate::error::Result;
 use crate::recipe::step::SecretSource;
 use crate::recipe::{Recipe, Spec};
 use crate::{Failure, Host};
 
 /// The files that `secrets` name, which no source may carry into an output. Steps that are not planned
 /// count too, so that a source is the same for every target.
-pub(super) fn files(recipe: &Recipe, nodes: &[Node], host: &Host) -> Checked<Vec<PathBuf>> {
+pub(super) fn files(recipe: &Recipe, nodes: &[Node], host: &Host) -> Result<Vec<PathBuf>> {
     let planned = nodes.iter().filter_map(Node::step).flat_map(|step| step.spec.secrets.clone());
     let mut secrets: Vec<_> = planned.collect();
     for definition in recipe.definitions.iter().filter(|definition| definition.has_secrets()) {

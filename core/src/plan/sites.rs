@@ -4,10 +4,10 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Node;
-use crate::executor::facts::{Facts, Questions};
+use crate::error::{Diagnostic, Result};
+use crate::executor::facts::{Facts, ProbeRequest};
 use crate::executor::{Executor, Pool};
 use crate::host::{Host, machine, probe};
-use crate::mistake::{Checked, Mistake};
 use crate::recipe::{Recipe, Spec};
 
 pub(crate) struct Site {
@@ -39,7 +39,7 @@ impl<'a> Sites<'a> {
         }
     }
 
-    pub(super) fn probe(&self, name: &str, pool: Option<&Pool>) -> Checked<String> {
+    pub(super) fn probe(&self, name: &str, pool: Option<&Pool>) -> Result<String> {
         let script = &self.recipe.probes[name];
         let own = || {
             let run = || probe::run(&script.text, &self.recipe.folder, self.host);
@@ -55,7 +55,7 @@ impl<'a> Sites<'a> {
                     && self.checked.borrow_mut().insert(name.into())
                     && own().ok() != self.answer_elsewhere(&script.text)
                 {
-                    return Err(script.mistake(
+                    return Err(script.diagnostic(
 format!("the probe `{name}` depends on the checkout, which the nodes do not see, or on the time"),
 format!("run it on the driver, with local_probes = [\"{name}\"] under [slurm]"),
 ));
@@ -64,14 +64,14 @@ format!("run it on the driver, with local_probes = [\"{name}\"] under [slurm]"),
             }
         };
         answer.map_err(|what| {
-            script.mistake(
+            script.diagnostic(
                 format!("the probe `{name}` {what}"),
                 "install what it asks about, or correct its command",
             )
         })
     }
 
-    pub(super) fn cpu(&self, pool: Option<&Pool>) -> Checked<String> {
+    pub(super) fn cpu(&self, pool: Option<&Pool>) -> Result<String> {
         let Some(pool) = pool else { return Ok(machine::cpu()) };
         self.with_site(pool, |site| site.facts.cpu.clone())
     }
@@ -82,7 +82,7 @@ format!("run it on the driver, with local_probes = [\"{name}\"] under [slurm]"),
     }
 
     /// A survey waits in a queue, so this one asks for all that may be needed later.
-    fn with_site<T>(&self, pool: &Pool, read: impl FnOnce(&Site) -> T) -> Checked<T> {
+    fn with_site<T>(&self, pool: &Pool, read: impl FnOnce(&Site) -> T) -> Result<T> {
         let mut pools = self.pools.borrow_mut();
         if !pools.contains_key(pool) {
             let probes = self
@@ -91,11 +91,11 @@ format!("run it on the driver, with local_probes = [\"{name}\"] under [slurm]"),
                 .iter()
                 .filter(|(name, _)| !self.executor.is_local_probe(name))
                 .map(|(name, script)| (name.clone(), script.text.clone()));
-            let mut questions = Questions {
+            let mut questions = ProbeRequest {
                 project: self.recipe.folder.clone(),
                 probes: probes.collect(),
                 has_gpus: pool.has_gpus,
-                ..Questions::default()
+                ..ProbeRequest::default()
             };
             for definition in &self.recipe.definitions {
                 if let Spec::Step(step) = definition.read_unexpanded()?.0 {
@@ -112,7 +112,7 @@ format!("run it on the driver, with local_probes = [\"{name}\"] under [slurm]"),
         self,
         nodes: &[Node],
         tools: &BTreeSet<String>,
-    ) -> Checked<BTreeMap<Pool, Site>> {
+    ) -> Result<BTreeMap<Pool, Site>> {
         let (mut sites, executor, host) = (self.pools.into_inner(), self.executor, self.host);
         let used: BTreeSet<_> =
             nodes.iter().filter_map(|node| node.step()?.pool.as_ref()).collect();
@@ -124,11 +124,11 @@ format!("run it on the driver, with local_probes = [\"{name}\"] under [slurm]"),
         let unknown: Vec<_> = used.into_iter().filter(|pool| !is_known(pool)).collect();
         let project = &self.recipe.folder;
         let surveyed = mlb_store::in_parallel(unknown.len(), &unknown, |(): &mut (), pool| {
-            let questions = Questions {
+            let questions = ProbeRequest {
                 project: project.clone(),
                 tools: tools.clone(),
                 has_gpus: pool.has_gpus,
-                ..Questions::default()
+                ..ProbeRequest::default()
             };
             survey(executor, pool, &questions, host)
         })?;
@@ -146,11 +146,11 @@ format!("run it on the driver, with local_probes = [\"{name}\"] under [slurm]"),
 fn survey(
     executor: &dyn Executor,
     pool: &Pool,
-    questions: &Questions,
+    questions: &ProbeRequest,
     host: &Host,
-) -> Checked<Site> {
+) -> Result<Site> {
     let facts = executor.survey(pool, questions, host).map_err(|failure| {
-        Mistake::new(
+        Diagnostic::new(
             format!("the nodes' facts cannot be read: {}", failure.message),
             "no key can be made without them",
         )
@@ -159,7 +159,7 @@ fn survey(
     if facts.arch != machine::ARCH {
         let message =
             format!("the nodes are {}, and this machine is {}", facts.arch, machine::ARCH);
-        return Err(Mistake::new(message, "run the driver on a machine like them"));
+        return Err(Diagnostic::new(message, "run the driver on a machine like them"));
     }
     Ok(Site { facts, probes: questions.probes.clone() })
 }

@@ -8,8 +8,8 @@ use mlb_fetchers::{
 };
 
 use super::NodeId;
+use crate::error::{Result, Span};
 use crate::host::{Host, ask};
-use crate::mistake::{Checked, Span};
 use crate::recipe::Recipe;
 use crate::recipe::source::{self, PackagesSpec, PathSpec};
 use crate::recipe::value::Text;
@@ -46,7 +46,7 @@ pub(super) fn path(
     spec: PathSpec,
     recipe: &Recipe,
     host: &Host,
-) -> Checked<PathSource> {
+) -> Result<PathSource> {
     let PathSpec { path, include, exclude, gitignore } = spec;
     let project = recipe.folder.clone();
     let written = host.locate(&path.text, &project);
@@ -58,7 +58,7 @@ pub(super) fn path(
     let found = found.map_err(|error| {
         let message =
             format!("cannot read {:?} for the source `{}`: {error}", path.text, name.text);
-        path.mistake(
+        path.diagnostic(
             message,
             "name a file or folder; a relative path starts at the recipe's folder",
         )
@@ -80,7 +80,7 @@ pub(super) fn packages(
     inside: Option<PathBuf>,
     recipe: &Recipe,
     host: &Host,
-) -> Checked<Declared> {
+) -> Result<Declared> {
     let list = match spec.list {
         source::List::Inline(lines) => List::Inline(lines),
         source::List::File(file) => List::File {
@@ -91,7 +91,7 @@ pub(super) fn packages(
     let ecosystem = match spec.ecosystem {
         source::Ecosystem::Pypi { python, index, deps } => {
             let unknown = || {
-                name.mistake(
+                name.diagnostic(
                     "there is no python3 on PATH to take the version from",
                     "add python = \"3.11\"",
                 )
@@ -119,9 +119,9 @@ fn host_python(recipe: &Recipe, host: &Host) -> Option<PythonVersion> {
 }
 
 /// Reads a source's file of packages from the project.
-pub(super) fn load(name: &Text, declared: &Declared, recipe: &Recipe) -> Checked<Upstream> {
+pub(super) fn load(name: &Text, declared: &Declared, recipe: &Recipe) -> Result<Upstream> {
     declared.load(&recipe.folder, false).map_err(|error| {
         let (cause, remedy) = error.into_parts();
-        name.mistake(format!("the source `{}`: {cause}", name.text), remedy)
+        name.diagnostic(format!("the source `{}`: {cause}", name.text), remedy)
     })
 }

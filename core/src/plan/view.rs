@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::{Node, NodeId};
-use crate::mistake::{Checked, Span};
+use crate::error::{Result, Span};
 use crate::recipe::step::StepSpec;
 use crate::recipe::value::Text;
 use crate::sandbox::layout;
@@ -40,15 +40,15 @@ fn root(
     nodes: &[Node],
     base: Option<NodeId>,
     id_of: impl Fn(&Text) -> NodeId,
-) -> Checked<Option<NodeId>> {
+) -> Result<Option<NodeId>> {
     let is_image = |id: &NodeId| nodes[*id].is_image();
     if let Some(root) = spec.root.as_ref().filter(|root| !is_image(&id_of(root))) {
         let remedy = "name an `image` source, or a step that extends one";
-        return Err(root.mistake(format!("`{}` is not an image", root.text), remedy));
+        return Err(root.diagnostic(format!("`{}` is not an image", root.text), remedy));
     }
     if let Some(image) = spec.runtime.iter().find(|name| is_image(&id_of(name))) {
         return Err(
-            image.mistake(format!("`{}` is an image", image.text), "make it the step's `root`")
+            image.diagnostic(format!("`{}` is an image", image.text), "make it the step's `root`")
         );
     }
     let image_base = base.filter(is_image);
@@ -59,20 +59,20 @@ fn root(
             "a step that extends the image `{}` runs in it, and not on `{}`",
             nodes[base].name, root.text
         );
-        return Err(root.mistake(message, "remove `root`"));
+        return Err(root.diagnostic(message, "remove `root`"));
     }
     let has_image = image_base.is_some() || spec.root.is_some();
     let in_image =
         spec.workdir.as_ref().filter(|workdir| workdir.tree.is_none()).map(|workdir| &workdir.span);
     match (has_image, spec.tools.first(), &spec.user, in_image) {
-        (true, Some(tool), ..) => Err(tool.mistake(
+        (true, Some(tool), ..) => Err(tool.diagnostic(
             "the host's programs cannot run in an image",
             "install it in the image, or give it as an input, whose bin/ is on PATH",
         )),
         (false, _, Some(user), _) => {
-            Err(user.mistake("only an image has other users", "give the step a `root`"))
+            Err(user.diagnostic("only an image has other users", "give the step a `root`"))
         }
-        (false, _, _, Some(span)) => Err(crate::Mistake::new(
+        (false, _, _, Some(span)) => Err(crate::Diagnostic::new(
             "without an image, a workdir is a folder of a source or step",
             "write NAME or NAME/folder, as in workdir = \"code/python\"",
         )
@@ -111,7 +111,7 @@ impl View {
         spec: &StepSpec,
         nodes: &[Node],
         id_of: impl Fn(&Text) -> NodeId,
-    ) -> Checked<Self> {
+    ) -> Result<Self> {
         let base = spec.extends.as_ref().map(&id_of);
         let root = root(spec, nodes, base, &id_of)?;
         let place = match (&spec.place, base) {
@@ -120,7 +120,7 @@ impl View {
                     "`{}` extends `{}`, whose place is {}",
                     name.text, nodes[base].name, nodes[base].place
                 );
-                return Err(place.mistake(
+                return Err(place.diagnostic(
                     message,
                     "remove `place` here, and set it on the first step of the chain",
                 ));
@@ -166,7 +166,7 @@ impl View {
                 let message =
                     format!("the step `{}` would see `{other}` and `{owner}` {clash}", name.text);
                 let remedy = "two trees need different places, unless one extends the other; change a `place`, or drop one of them";
-                return Err(crate::Mistake::new(message, remedy).at(span));
+                return Err(crate::Diagnostic::new(message, remedy).at(span));
             }
             taken.push((path, owner));
             Ok(())

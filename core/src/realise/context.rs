@@ -21,7 +21,7 @@ use crate::host::ids::Ids;
 use crate::host::system::System;
 use crate::host::{machine, packages};
 use crate::plan::{NodeId, Step};
-use crate::sandbox::{Confinement, Standby};
+use crate::sandbox::{Confinement, PreforkedHelper};
 use crate::{Failure, Host, Plan, derive};
 
 pub(crate) enum Outcome {
@@ -78,7 +78,7 @@ pub(crate) struct Context<'a> {
     pub(super) ids: OnceLock<Ids>,
     pub(super) confinement: OnceLock<Result<Confinement, Failure>>,
     pub(super) pool: OnceLock<Result<Scratch, Failure>>,
-    pub(super) standby: Standby,
+    pub(super) preforked_helper: PreforkedHelper,
     system: OnceLock<System>,
     packages: OnceLock<FileId>,
     histories: OnceLock<Vec<History>>,
@@ -96,7 +96,7 @@ impl<'a> Context<'a> {
     ) -> Self {
         let (pins, asked, troubles, ids, confinement, pool, system, packages, histories) =
             Default::default();
-        let (notes, unpushed_snapshots, standby, supplied) = Default::default();
+        let (notes, unpushed_snapshots, preforked_helper, supplied) = Default::default();
         let mut fetcher = Fetcher::new(store, &host.env, &plan.project, options.offline, cancel);
         fetcher.meters = options.meters.clone();
         Self {
@@ -116,7 +116,7 @@ impl<'a> Context<'a> {
             ids,
             confinement,
             pool,
-            standby,
+            preforked_helper,
             supplied,
             system,
             packages,
@@ -145,10 +145,10 @@ impl<'a> Context<'a> {
         has_one_id: bool,
     ) -> Result<Resolved<'a>, Failure> {
         let Plan { nodes, toolbox, gpus, .. } = self.plan;
-        if let Some(promise) = &step.spec.promise {
+        if let Some(imported) = &step.spec.imported {
             let (derivation, action, tools) = Default::default();
             return Ok(Resolved {
-                key: promise.key,
+                key: imported.key,
                 derivation,
                 action,
                 tools,

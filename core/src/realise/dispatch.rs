@@ -11,8 +11,8 @@ use super::context::{Attempt, Context, Outcome};
 use super::state::Binding;
 use super::{Event, JobReport, Status, Task};
 use crate::dockerfile::action::{Action, RunMount};
-use crate::executor::facts::Questions;
-use crate::executor::order::{self, BuildOrder, Delivery, Progress, Verdict};
+use crate::executor::facts::ProbeRequest;
+use crate::executor::order::{self, BuildSpec, Delivery, Progress, Verdict};
 use crate::executor::private_trees::{EncryptedTree, PrivateTrees};
 use crate::plan::instruction::Chain;
 use crate::plan::{NodeId, Step, Work};
@@ -20,7 +20,7 @@ use crate::recipe::template::Variable;
 use crate::{Failure, caches, derive};
 
 /// Submits one job, and waits for its end.
-type Submit<'a> = dyn Fn(BuildOrder, &mut dyn FnMut(Progress)) -> Result<Verdict, Failure> + 'a;
+type Submit<'a> = dyn Fn(BuildSpec, &mut dyn FnMut(Progress)) -> Result<Verdict, Failure> + 'a;
 
 /// The step without the secrets that it does not use. Every instruction of a Dockerfile lists them all.
 fn without_unused_secrets(step: &Step, action: Option<&Action>) -> Step {
@@ -59,13 +59,13 @@ impl Context<'_> {
         &self.plan.nodes[id].name
     }
 
-    fn order_for(&self, task: &Task, private: &PrivateTrees) -> BuildOrder {
+    fn order_for(&self, task: &Task, private: &PrivateTrees) -> BuildSpec {
         let (node, resolved) = (&self.plan.nodes[task.id], task.resolved);
         let site = self.plan.site_of(task.step).expect("only steps in a pool are dispatched");
         let tools: Vec<_> = resolved.tools.iter().map(|tool| tool.declared.clone()).collect();
         let (mut probes, asks_cpu) = (site.probes.clone(), task.step.used.contains(&Variable::Cpu));
         probes.retain(|name, _| task.step.used.contains(&Variable::Probe(name.clone())));
-        let questions = Questions {
+        let questions = ProbeRequest {
             project: self.plan.project.clone(),
             probes,
             tools: tools.iter().cloned().collect(),
@@ -73,7 +73,7 @@ impl Context<'_> {
         };
         let mut step = without_unused_secrets(task.step, resolved.action.as_ref());
         step.spec.secrets.iter_mut().for_each(|secret| secret.pack(self.host, &self.plan.project));
-        BuildOrder {
+        BuildSpec {
             name: node.name.clone(),
             label: node.label.clone(),
             answers: derive::of_node(&step, &resolved.tools, &site.facts, &questions, asks_cpu),
@@ -172,8 +172,8 @@ impl Context<'_> {
                         reason: &format!("job {job}: {reason}"),
                     });
                 }
-                Progress::Trouble(trouble) => self.warn(trouble),
-                Progress::News { job, news } => {
+                Progress::Warning(trouble) => self.warn(trouble),
+                Progress::Update { job, news } => {
                     if let Some(node) = &news.node {
                         report.node.clone_from(node);
                         (self.on_event)(Event::Placed { title, job, node });

@@ -12,8 +12,8 @@ use super::state::{Binding, Resolved};
 use super::tiers::Upload;
 use super::{Mode, Options, Task};
 use crate::executor::facts::Facts;
-use crate::executor::mail::{Mailbox, ORDER};
-use crate::executor::order::{BuildOrder, Delivery, JobSpec, Order, Ticket, Verdict};
+use crate::executor::mail::{MessageChannel, ORDER};
+use crate::executor::order::{BuildSpec, Delivery, JobKind, JobSpec, JobToken, Verdict};
 use crate::executor::private_trees::{EncryptedTree, PrivateTrees, SentTrees};
 use crate::host::gpus::Gpus;
 use crate::{Failure, Host, Plan, derive};
@@ -22,7 +22,7 @@ use crate::{Failure, Host, Plan, derive};
 const STEP: usize = 0;
 
 pub struct ClusterJob<'a> {
-    pub ticket: &'a Ticket,
+    pub token: &'a JobToken,
     pub node: &'a str,
     /// What the cluster gave it, where that is known. Memory is in bytes.
     pub cpus: Option<u32>,
@@ -37,19 +37,19 @@ pub struct ClusterJob<'a> {
 impl ClusterJob<'_> {
     /// Says if its order succeeded. It fails only if it cannot tell the driver.
     pub fn run(mut self) -> Result<bool, Failure> {
-        let (mailbox, outbox) = (Mailbox::new(self.remotes, self.ticket)?, Outbox::default());
-        let spec = persist(|| mailbox.read(&mailbox.name(self.ticket.job, ORDER)))?;
+        let (mailbox, outbox) = (MessageChannel::new(self.remotes, self.token)?, Outbox::default());
+        let spec = persist(|| mailbox.read(&mailbox.name(self.token.job, ORDER)))?;
         let JobSpec { order, variables, signing_key } =
             spec.ok_or_else(|| Failure::new("this node finds no order on the remote"))?;
         // What the cluster has set for this job comes before what it set for a driver that is one too.
         self.host.env.0 =
             variables.into_iter().chain(std::mem::take(&mut self.host.env.0)).collect();
         let store = (self.open_store)(signing_key.as_deref()).map_err(Failure::new)?;
-        outbox.during(&mailbox, self.ticket.job, self.node, || {
+        outbox.during(&mailbox, self.token.job, self.node, || {
             let verdict = match order {
-                Order::Survey(questions) => Facts::examine(&questions, &self.host)
+                JobKind::Survey(questions) => Facts::examine(&questions, &self.host)
                     .map(|facts| Verdict::Surveyed(facts.into())),
-                Order::Build(order) => self.build(*order, store, &mailbox, &outbox),
+                JobKind::Build(order) => self.build(*order, store, &mailbox, &outbox),
             };
             match verdict {
                 // The signal may have reached the script first.
@@ -64,7 +64,7 @@ impl ClusterJob<'_> {
     }
 
     /// Gives this machine's facts, if they are those that the key was made from.
-    fn check(&self, order: &BuildOrder) -> Result<Facts, Failure> {
+    fn check(&self, order: &BuildSpec) -> Result<Facts, Failure> {
         let facts = Facts::examine(&order.questions, &self.host)?;
         let tools: Vec<_> = order.tools.iter().filter_map(|name| facts.toolbox.get(name)).collect();
         let own = derive::of_node(&order.step, &tools, &facts, &order.questions, order.asks_cpu);
@@ -82,9 +82,9 @@ impl ClusterJob<'_> {
 
     fn build(
         &self,
-        order: BuildOrder,
+        order: BuildSpec,
         store: &Store,
-        mailbox: &Mailbox,
+        mailbox: &MessageChannel,
         outbox: &Outbox,
     ) -> Result<Verdict, Failure> {
         let facts = self.check(&order)?;
@@ -111,7 +111,7 @@ impl ClusterJob<'_> {
         let on_event = |event: super::Event| outbox.note(event);
         let context =
             Context::new(&plan, store, self.remotes, &self.host, &options, self.cancel, &on_event);
-        let BuildOrder {
+        let BuildSpec {
             step,
             derivation,
             action,

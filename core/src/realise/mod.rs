@@ -29,7 +29,7 @@ pub use self::job::ClusterJob;
 pub use self::report::{Activity, Event, JobReport, Report, Span, Status, StepReport};
 use self::scheduler::Scheduler;
 pub(crate) use self::steps::Task;
-pub use self::visit::{Call, Visit};
+pub use self::visit::{Call, InteractiveRun};
 use crate::{Confinement, Host, Plan};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,7 +84,7 @@ pub struct Options {
     /// Give each step an explanation.
     pub explain: bool,
     /// Keep what a step that fails has written.
-    pub keep_remains: bool,
+    pub keep_failed_build: bool,
     /// Gets each transfer.
     pub meters: Meters,
 }
@@ -101,7 +101,7 @@ impl Options {
             ignore_store: false,
             confinement: None,
             explain: false,
-            keep_remains: false,
+            keep_failed_build: false,
             meters: Meters::default(),
         }
     }

@@ -9,8 +9,8 @@ use mlb_store::{Cancel, FileId};
 
 use super::Event;
 use crate::Failure;
-use crate::executor::mail::Mailbox;
-use crate::executor::order::{News, Verdict};
+use crate::executor::mail::MessageChannel;
+use crate::executor::order::{StatusUpdate, Verdict};
 
 /// Of what a step prints between two letters, only this much of the end travels.
 const MAX_PRINTED: usize = 4 << 20;
@@ -49,25 +49,30 @@ impl Outbox {
         }
     }
 
-    fn take(&self) -> News {
+    fn take(&self) -> StatusUpdate {
         let (printed, warnings) = std::mem::take(&mut *self.pending());
-        News { printed: BASE64_STANDARD.encode(printed), warnings, ..News::default() }
+        StatusUpdate {
+            printed: BASE64_STANDARD.encode(printed),
+            warnings,
+            ..StatusUpdate::default()
+        }
     }
 
     /// Sends letters while `work` runs, more seldom as time goes by, and then its verdict.
     pub(super) fn during(
         &self,
-        mailbox: &Mailbox,
+        mailbox: &MessageChannel,
         job: FileId,
         node: &str,
         work: impl FnOnce() -> Verdict,
     ) -> Result<bool, Failure> {
-        let send = |number: u32, news: &News| mailbox.send(&mailbox.name(job, number), news);
+        let send =
+            |number: u32, news: &StatusUpdate| mailbox.send(&mailbox.name(job, number), news);
         let (started, done) = (Instant::now(), Cancel::default());
         let stream = || {
             // One that was not sent is sent again unchanged, as the driver may have got it after all.
             let (mut number, mut unsent) =
-                (1, Some(News { node: Some(node.into()), ..News::default() }));
+                (1, Some(StatusUpdate { node: Some(node.into()), ..StatusUpdate::default() }));
             loop {
                 if unsent.take_if(|news| send(number, news).is_ok()).is_some() {
                     number += 1;
@@ -96,7 +101,7 @@ impl Outbox {
         });
         let has_succeeded = verdict.is_success();
         for (number, news) in (first..)
-            .zip(unsent.into_iter().chain([News { verdict: Some(verdict), ..self.take() }]))
+            .zip(unsent.into_iter().chain([StatusUpdate { verdict: Some(verdict), ..self.take() }]))
         {
             persist(|| send(number, &news))?;
         }

@@ -53,10 +53,10 @@ impl<'a> Context<'a> {
     pub(super) fn refuse_to_pin(&self, id: NodeId, has_pin: bool) -> Failure {
         let node = &self.plan.nodes[id];
         self.pins.stale().insert(self.plan.locking.name_of(&node.definition));
-        let mistake = crate::plan::locking::unpinned(node);
+        let diagnostic = crate::plan::locking::unpinned(node);
         let stale = "mlb.lock is stale: local files have changed since they were pinned, and --locked keeps the pin";
-        let cause = if has_pin { stale } else { &mistake.message };
-        Failure::new(format!("{cause}; {}", mistake.remedy))
+        let cause = if has_pin { stale } else { &diagnostic.message };
+        Failure::new(format!("{cause}; {}", diagnostic.remedy))
     }
 
     /// Whether another run has written this entry since this one read the lock. An older pin has

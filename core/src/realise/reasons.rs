@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use mlb_store::{BuildResult, History, Key, Output, Provenance, Supply, Tree, TreeId};
+use mlb_store::{BuildResult, History, InputRef, Key, Output, Provenance, Tree, TreeId};
 
 use super::context::Context;
 use super::state::{Resolved, State};
@@ -20,7 +20,7 @@ impl Archive for Context<'_> {
         self.past_result(key).map(|(result, _)| result)
     }
 
-    fn listing(&self, Supply { tree, key }: Supply) -> Option<Arc<Tree>> {
+    fn listing(&self, InputRef { tree, key }: InputRef) -> Option<Arc<Tree>> {
         self.store.listing(tree).ok().flatten().or_else(|| {
             self.remotes.iter().find_map(|remote| match key {
                 Some(_) => remote.listing(self.store, tree).ok()?,
@@ -91,7 +91,7 @@ impl Context<'_> {
         &self,
         id: NodeId,
         resolved: &Resolved,
-        supply_of: impl Fn(NodeId) -> Option<Supply>,
+        supply_of: impl Fn(NodeId) -> Option<InputRef>,
     ) -> Provenance {
         let nodes = &self.plan.nodes;
         let inputs = (nodes[id].step().into_iter())
@@ -150,7 +150,7 @@ impl Context<'_> {
     }
 
     pub(super) fn differing_files(&self, before: TreeId, now: TreeId, key: Option<Key>) -> Files {
-        let [before, now] = [before, now].map(|tree| self.listing(Supply { tree, key }));
+        let [before, now] = [before, now].map(|tree| self.listing(InputRef { tree, key }));
         Files::of(before.zip(now).map(|(before, now)| now.differences(&before)).unwrap_or_default())
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use mlb_fetchers::ImageConfig;
 use mlb_store::{CacheUse, Checkout, Key, Output, OutputId, StepLabel, Traffic};
 
-use crate::{Explanation, Failure, Files, Handover, MatrixEntry};
+use crate::{Explanation, Failure, Files, MatrixEntry, StepExport};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
@@ -77,7 +77,7 @@ pub struct StepReport {
     pub output: Option<OutputId>,
     pub(crate) whole_output: Option<Output>,
     pub config: Option<ImageConfig>,
-    pub handover: Option<Handover>,
+    pub handover: Option<StepExport>,
     pub time: Duration,
     pub spans: Vec<Span>,
     /// For a hit: when it was built, in seconds since 1970.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mlb_fetchers::Pin;
-use mlb_store::{BuildResult, Checkout, Derivation, Key, Output, Sealed, Supply, TreeId};
+use mlb_store::{BuildResult, Checkout, Derivation, InputRef, Key, Output, Sealed, TreeId};
 
 use super::{Span, Status};
 use crate::Failure;
@@ -125,9 +125,9 @@ impl State<'_> {
         self.resolved.as_ref().map(|resolved| resolved.key).or_else(of_pin)
     }
 
-    pub(super) fn supply(&self) -> Option<Supply> {
+    pub(super) fn supply(&self) -> Option<InputRef> {
         let binding = self.binding.as_ref().filter(|_| self.has_output())?;
-        Some(Supply { tree: binding.output.own.tree, key: self.key() })
+        Some(InputRef { tree: binding.output.own.tree, key: self.key() })
     }
 
     pub(super) fn status(&self) -> Status {

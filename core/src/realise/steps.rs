@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use mlb_fetchers::ImageConfig;
-use mlb_store::{Checkout, Key, Output, PlacedTree, Presence, Provenance, Remains, TreeId};
+use mlb_store::{Checkout, FailedBuild, Key, Output, PlacedTree, Presence, Provenance, TreeId};
 
 use super::context::{Attempt, Context, Made, Outcome};
 use super::state::{Binding, Resolved};
 use super::{Event, Status};
-use crate::build::{Job, Materials, Share};
+use crate::build::{Job, ResolvedInputs, Share};
 use crate::dockerfile::action::Action;
 use crate::plan::{NodeId, Step};
 use crate::sandbox::Confinement;
@@ -21,7 +21,7 @@ pub(crate) struct Task<'a> {
     pub(crate) id: NodeId,
     pub(crate) step: &'a Step,
     pub(crate) resolved: &'a Resolved<'a>,
-    pub(super) materials: Materials<TreeId>,
+    pub(super) materials: ResolvedInputs<TreeId>,
     /// Of those materials that are here. On this machine, it needs all.
     pub(super) checkouts: HashMap<TreeId, Checkout>,
     pub(super) share: Share,
@@ -46,7 +46,7 @@ impl Context<'_> {
     pub(super) fn warm_up(&self, id: NodeId) {
         self.history(id);
         if self.confinement().is_ok() {
-            self.standby.fill(self.host);
+            self.preforked_helper.fill(self.host);
             self.system();
         }
     }
@@ -56,7 +56,7 @@ impl Context<'_> {
         id: NodeId,
         step: &Step,
         resolved: &Resolved,
-        materials: &Materials,
+        materials: &ResolvedInputs,
         (share, confinement): (Share, Confinement),
         work: impl FnOnce(Job) -> T,
     ) -> T {
@@ -78,7 +78,7 @@ impl Context<'_> {
                     reason: "another step, `mlb run` or `mlb shell` has one of its places",
                 })
             },
-            remains: self.options.keep_remains.then(|| Remains {
+            failed_build: self.options.keep_failed_build.then(|| FailedBuild {
                 label: self.plan.local_label(id),
                 definition: node.definition.clone(),
                 params: node
@@ -105,7 +105,7 @@ impl Context<'_> {
             project: &self.plan.project,
             system: &|| self.system(),
             host: self.host,
-            standby: &self.standby,
+            preforked_helper: &self.preforked_helper,
             store: self.store,
             cancel: self.cancel,
             warn: &|warning| self.warn(warning),
@@ -172,7 +172,7 @@ impl Context<'_> {
 fn output_config(
     step: &Step,
     resolved: &Resolved,
-    materials: &Materials,
+    materials: &ResolvedInputs,
 ) -> Result<Option<ImageConfig>, Failure> {
     let inherited = materials.base_output.as_ref().and_then(ImageConfig::of);
     match (&resolved.action, &step.spec.config) {

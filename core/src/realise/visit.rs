@@ -3,20 +3,20 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use mlb_store::{Cancel, Checkout, Isolation, Output, Presence, Remains, Remote, Store};
+use mlb_store::{Cancel, Checkout, FailedBuild, Isolation, Output, Presence, Remote, Store};
 
 use super::context::Context;
 use super::slots::Slots;
 use super::state::Resolved;
 use super::{Event, Options, StepReport};
-use crate::build::{Guest, Materials, Share};
+use crate::build::{InteractiveCommand, ResolvedInputs, Share};
+use crate::error::{Diagnostic, Result};
 use crate::host::gpus::Gpus;
-use crate::mistake::{Checked, Mistake};
 use crate::plan::view::View;
 use crate::plan::{NodeId, Step, Work};
 use crate::recipe::step::StepSpec;
 use crate::recipe::value::Text;
-use crate::sandbox::{Attendance, Confinement, layout};
+use crate::sandbox::{Confinement, UserStreams, layout};
 use crate::{Failure, Host, Plan};
 
 enum Purpose {
@@ -25,10 +25,10 @@ enum Purpose {
     /// Be where a step's script would start.
     Start,
     /// Be where it ended.
-    Remains(Remains, PathBuf),
+    FailedBuild(FailedBuild, PathBuf),
 }
 
-pub struct Visit {
+pub struct InteractiveRun {
     node: NodeId,
     purpose: Purpose,
 }
@@ -37,7 +37,7 @@ pub struct Visit {
 pub struct Call<'a> {
     /// If it is empty, a shell.
     pub command: &'a [String],
-    pub attendance: &'a Attendance,
+    pub user_streams: &'a UserStreams,
     pub on_event: &'a (dyn Fn(Event) + Sync),
 }
 
@@ -59,22 +59,22 @@ impl Plan {
     }
 }
 
-impl Visit {
+impl InteractiveRun {
     /// Makes a run of the plan bring in its target, with all that this needs.
-    pub fn of_target(plan: &mut Plan, host: &Host, folder: PathBuf) -> Checked<Self> {
+    pub fn of_target(plan: &mut Plan, host: &Host, folder: PathBuf) -> Result<Self> {
         let node = plan.sole_target()?;
         plan.also_wanted = plan.layers(node, false);
         if plan.image_under(node).is_some() {
             plan.gpus = Gpus::examine(host)
-                .map_err(|why| Mistake::new(why, "correct or remove that file"))?;
+                .map_err(|why| Diagnostic::new(why, "correct or remove that file"))?;
         }
         Ok(Self { node, purpose: Purpose::Use(folder) })
     }
 
     /// Makes a run of the plan bring in what a step sees, and not run that step.
-    pub fn of_step(plan: &mut Plan, host: &Host, name: &str) -> Checked<Self> {
+    pub fn of_step(plan: &mut Plan, host: &Host, name: &str) -> Result<Self> {
         let node = plan.commands_of(name).next_back().ok_or_else(|| {
-            Mistake::new(
+            Diagnostic::new(
                 format!("`{name}` is neither a step with a script nor a RUN"),
                 "name one; or look into an output with `mlb run TARGET -- sh`",
             )
@@ -88,10 +88,11 @@ impl Visit {
 
     /// Of the step that failed last, among those that `name` stands for. It needs no run.
     pub fn of_failure(plan: &mut Plan, host: &Host, store: &Store, name: &str) -> Option<Self> {
-        store.all_remains().ok()?.into_iter().find_map(|(remains, folder)| {
-            let node = plan.commands_of(name).find(|id| plan.local_label(*id) == remains.label)?;
+        store.failed_builds().ok()?.into_iter().find_map(|(failed_build, folder)| {
+            let node =
+                plan.commands_of(name).find(|id| plan.local_label(*id) == failed_build.label)?;
             plan.drop_absent_secrets(node, host);
-            Some(Self { node, purpose: Purpose::Remains(remains, folder) })
+            Some(Self { node, purpose: Purpose::FailedBuild(failed_build, folder) })
         })
     }
 
@@ -123,15 +124,19 @@ impl Visit {
                 .collect(),
             checkouts: found.filter_map(|(id, step)| Some((id, step.checkout.clone()?))).collect(),
         };
-        let guest = Guest { command: call.command, attendance: call.attendance };
+        let guest = InteractiveCommand { command: call.command, user_streams: call.user_streams };
         match (&self.purpose, plan.nodes[self.node].step()) {
             (Purpose::Use(folder), _) => context.use_target(self.node, &trees, folder, &guest),
             (Purpose::Start, Some(step)) => {
                 context.enter_step(self.node, step, &trees, context.confinement()?, None, &guest)
             }
-            (Purpose::Remains(remains, folder), Some(step)) => {
-                context.enter_remains(self.node, step, (remains, folder), &mut trees, &guest)
-            }
+            (Purpose::FailedBuild(failed_build, folder), Some(step)) => context.enter_failed_build(
+                self.node,
+                step,
+                (failed_build, folder),
+                &mut trees,
+                &guest,
+            ),
             (_, None) => unreachable!("only steps have commands"),
         }
     }
@@ -143,9 +148,10 @@ struct Trees {
 }
 
 impl Trees {
-    fn materials(&self, plan: &Plan, step: &Step) -> Result<Materials, Failure> {
+    fn materials(&self, plan: &Plan, step: &Step) -> Result<ResolvedInputs, Failure> {
         let checkout_of = |id| self.checkouts.get(&id).cloned();
-        let gathered = Materials::gather(step, &plan.nodes, |id| &self.outputs[&id], checkout_of);
+        let gathered =
+            ResolvedInputs::gather(step, &plan.nodes, |id| &self.outputs[&id], checkout_of);
         gathered.ok_or_else(|| {
             Failure::new("a tree that it needs is no longer in the store; run the step again")
         })
@@ -158,7 +164,7 @@ impl Context<'_> {
         id: NodeId,
         trees: &Trees,
         folder: &Path,
-        guest: &Guest,
+        guest: &InteractiveCommand,
     ) -> Result<i32, Failure> {
         let (plan, image) = (self.plan, self.plan.image_under(id));
         let mut placed = plan.layers(id, false);
@@ -205,38 +211,39 @@ impl Context<'_> {
         step: &Step,
         trees: &Trees,
         confinement: Confinement,
-        remains: Option<&Path>,
-        guest: &Guest,
+        failed_build: Option<&Path>,
+        guest: &InteractiveCommand,
     ) -> Result<i32, Failure> {
         let materials = trees.materials(self.plan, step)?;
         let resolved = self.resolve_step(step, |id| &trees.outputs[&id], false)?;
         let share: Share = Slots::new(None, self.plan.gpus.count()).take(&step.spec);
         self.with_job(id, step, &resolved, &materials, (share, confinement), |job| {
-            job.admit_guest(remains, guest)
+            job.admit_guest(failed_build, guest)
         })
     }
 
     /// With the inputs that it had then, whatever has been edited since.
-    fn enter_remains(
+    fn enter_failed_build(
         &self,
         id: NodeId,
         step: &Step,
-        (remains, folder): (&Remains, &Path),
+        (failed_build, folder): (&FailedBuild, &Path),
         trees: &mut Trees,
-        guest: &Guest,
+        guest: &InteractiveCommand,
     ) -> Result<i32, Failure> {
         let nodes = &self.plan.nodes;
         let busy = || Failure::new("another shell is in what it left; use that one, or end it");
-        let (written, _claim) = self.store.claim_remains(remains, folder)?.ok_or_else(busy)?;
+        let (written, _claim) =
+            self.store.claim_failed_build(failed_build, folder)?.ok_or_else(busy)?;
         for input in step.keyed_by() {
             let changed = || Failure::new("it has other inputs than when it failed; run it again");
-            let output = remains.inputs.get(&nodes[input].label.step).ok_or_else(changed)?;
+            let output = failed_build.inputs.get(&nodes[input].label.step).ok_or_else(changed)?;
             if let Presence::Whole(checkout) = self.store.checkout(output.own.tree)? {
                 trees.checkouts.insert(input, checkout);
             }
             trees.outputs.insert(input, output.clone());
         }
-        let confinement = match remains.isolation {
+        let confinement = match failed_build.isolation {
             Isolation::Unconfined => Confinement::None,
             _ => Confinement::Namespaces,
         };

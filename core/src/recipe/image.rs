@@ -8,7 +8,7 @@ use super::reader::Reader;
 use super::step;
 use super::value::{Table, Text, Value};
 use crate::dockerfile::words::Expander;
-use crate::mistake::{Checked, Mistake};
+use crate::error::{Diagnostic, Result};
 
 pub(super) const CONFIG_KEYS: &[&str] = &["env", "user", "workdir", "entrypoint", "cmd", "labels"];
 
@@ -24,7 +24,7 @@ pub(crate) struct ConfigSpec {
 }
 
 impl ConfigSpec {
-    pub(super) fn read(value: &Value, reader: &mut Reader) -> Checked<Self> {
+    pub(super) fn read(value: &Value, reader: &mut Reader) -> Result<Self> {
         let table = value.table()?;
         table.check_keys("config key", CONFIG_KEYS)?;
         let mut words = |key| {
@@ -51,7 +51,7 @@ impl ConfigSpec {
         };
         let remedy = "correct it, or write \\$ for the character itself";
         spec.apply(ImageConfig::default())
-            .map_err(|why| Mistake::new(why, remedy).at(&value.span))?;
+            .map_err(|why| Diagnostic::new(why, remedy).at(&value.span))?;
         Ok(spec)
     }
 
@@ -89,7 +89,7 @@ pub(crate) struct DockerfileSpec {
 }
 
 impl DockerfileSpec {
-    pub(super) fn read(file: &Value, table: &Table, reader: &mut Reader) -> Checked<Self> {
+    pub(super) fn read(file: &Value, table: &Table, reader: &mut Reader) -> Result<Self> {
         Ok(Self {
             file: reader.text(Some(file))?.unwrap_or(file.text()?),
             context: reader.text(table.get("context"))?,
@@ -108,7 +108,7 @@ impl DockerfileSpec {
 }
 
 /// The entries of a table of strings.
-pub(super) fn texts(table: Option<&Value>, reader: &mut Reader) -> Checked<Vec<(Text, Text)>> {
+pub(super) fn texts(table: Option<&Value>, reader: &mut Reader) -> Result<Vec<(Text, Text)>> {
     let mut entries = Vec::new();
     for (name, value) in table.map(Value::table).transpose()?.map_or(&[][..], Table::entries) {
         entries.extend(reader.text(Some(value))?.map(|value| (name.clone(), value)));

@@ -34,7 +34,7 @@ use self::step::StepSpec;
 use self::template::{Template, Variable};
 use self::value::{Table, Text, Value};
 use crate::caches::{self, AllSettings};
-use crate::mistake::{Checked, Mistake};
+use crate::error::{Diagnostic, Result};
 
 const MAX_SIZE: u64 = 8 << 20;
 const KEYS: &[&str] = &[
@@ -54,7 +54,7 @@ const KEYS: &[&str] = &[
 ];
 const CACHE_KEYS: &[&str] = &["max_size", "push", "path"];
 
-/// The text of a recipe, or of the user's configuration. The spans of [`Mistake`]s point into it.
+/// The text of a recipe, or of the user's configuration. The spans of [`Diagnostic`]s point into it.
 #[derive(Debug)]
 pub struct RecipeFile {
     pub path: PathBuf,
@@ -62,22 +62,22 @@ pub struct RecipeFile {
 }
 
 impl RecipeFile {
-    pub fn read(path: &Path) -> Checked<Self> {
+    pub fn read(path: &Path) -> Result<Self> {
         let mut bytes = Vec::new();
         std::fs::File::open(path)
             .and_then(|file| file.take(MAX_SIZE + 1).read_to_end(&mut bytes))
             .map_err(|error| {
-                Mistake::new(
+                Diagnostic::new(
                     format!("cannot read {}: {error}", path.display()),
                     "name a recipe with -f",
                 )
             })?;
         if bytes.len() as u64 > MAX_SIZE {
             let message = format!("{} is larger than {} MiB", path.display(), MAX_SIZE >> 20);
-            return Err(Mistake::new(message, "move long scripts into a source"));
+            return Err(Diagnostic::new(message, "move long scripts into a source"));
         }
         let text = String::from_utf8(bytes).map_err(|error| {
-            Mistake::new(
+            Diagnostic::new(
                 format!("{} is not UTF-8: {}", path.display(), error.utf8_error()),
                 "save it as UTF-8",
             )
@@ -121,11 +121,11 @@ impl Spec {
 
 impl Definition {
     /// Reads it without values, and also gives the variables that it uses.
-    pub(crate) fn read_unexpanded(&self) -> Checked<(Spec, BTreeSet<Variable>)> {
+    pub(crate) fn read_unexpanded(&self) -> Result<(Spec, BTreeSet<Variable>)> {
         Reader::unexpanded(|reader| self.read(reader))
     }
 
-    pub(crate) fn is_locked_source(&self) -> Checked<bool> {
+    pub(crate) fn is_locked_source(&self) -> Result<bool> {
         Ok(
             matches!(self.read_unexpanded()?.0, Spec::Source(source) if source.lock && !matches!(source.origin, source::Origin::Path(_))),
         )
@@ -139,7 +139,7 @@ impl Definition {
         self.is_step && self.table.get("dockerfile").is_some()
     }
 
-    pub(crate) fn gpus(&self, reader: &mut Reader) -> Checked<u32> {
+    pub(crate) fn gpus(&self, reader: &mut Reader) -> Result<u32> {
         step::gpus(&self.table, reader)
     }
 
@@ -149,7 +149,7 @@ impl Definition {
             .is_some_and(|value| value.text().is_ok_and(|text| text.text.contains(template::OPEN)))
     }
 
-    pub(crate) fn read(&self, reader: &mut Reader) -> Checked<Spec> {
+    pub(crate) fn read(&self, reader: &mut Reader) -> Result<Spec> {
         Ok(if self.is_step {
             Spec::Step(Box::new(StepSpec::read(&self.name, &self.table, reader)?))
         } else {
@@ -183,11 +183,11 @@ pub(crate) struct Settings {
 }
 
 impl Recipe {
-    pub fn parse(file: &RecipeFile) -> Checked<Self> {
+    pub fn parse(file: &RecipeFile) -> Result<Self> {
         let top = Table::parse(&file.text)?;
         if let Some(version) = top.get("version").filter(|version| version.as_integer() != Some(1))
         {
-            return Err(Mistake::new(
+            return Err(Diagnostic::new(
                 "this mlb reads recipes of version 1",
                 "upgrade mlb, or write `version = 1`",
             )
@@ -204,7 +204,7 @@ impl Recipe {
         let params = section("params")?
             .iter()
             .map(|(name, value)| Param::read(name, value))
-            .collect::<Checked<_>>()?;
+            .collect::<Result<_>>()?;
         let mut probes = BTreeMap::new();
         for (name, script) in section("probe")? {
             param::check_identifier(name)?;
@@ -232,13 +232,13 @@ impl Recipe {
         for (position, Definition { name, .. }) in definitions.iter().enumerate() {
             if positions.insert(name.text.clone(), position).is_some() {
                 let message = format!("`{}` names both a source and a step", name.text);
-                return Err(Mistake::new(message, "rename one of them").at(&name.span));
+                return Err(Diagnostic::new(message, "rename one of them").at(&name.span));
             }
         }
 
         let locate = |path: &Path| {
             fs_err::canonicalize(path)
-                .map_err(|error| Mistake::new(error.to_string(), "name a recipe with -f"))
+                .map_err(|error| Diagnostic::new(error.to_string(), "name a recipe with -f"))
         };
         // A recipe that is a symlink still belongs to the folder in which it was found.
         let folder = locate(
@@ -264,8 +264,8 @@ impl Recipe {
     }
 
     /// One that stands for a Dockerfile has no text to point to.
-    pub(crate) fn settle(&self, mistake: Mistake) -> Mistake {
-        if self.is_dockerfile { mistake.nowhere_in_recipe() } else { mistake }
+    pub(crate) fn settle(&self, diagnostic: Diagnostic) -> Diagnostic {
+        if self.is_dockerfile { diagnostic.nowhere_in_recipe() } else { diagnostic }
     }
 
     /// The folder that relative paths in the recipe start from.
@@ -273,12 +273,12 @@ impl Recipe {
         &self.folder
     }
 
-    pub(crate) fn position(&self, name: &str) -> Checked<usize> {
+    pub(crate) fn position(&self, name: &str) -> Result<usize> {
         let known = self.positions.keys().map(String::as_str);
         self.positions
             .get(name)
             .copied()
-            .ok_or_else(|| Mistake::unknown("source or step", name, known))
+            .ok_or_else(|| Diagnostic::unknown("source or step", name, known))
     }
 
     /// Whether it has a source or step of this name, other than `own`.
@@ -287,7 +287,7 @@ impl Recipe {
     }
 
     /// Whether a source or step is an image, as far as that can be told without values.
-    pub(crate) fn is_image(&self, name: &str) -> Checked<bool> {
+    pub(crate) fn is_image(&self, name: &str) -> Result<bool> {
         let mut name = name.to_owned();
         loop {
             match self.definitions[self.position(&name)?].read_unexpanded()?.0 {
@@ -313,7 +313,7 @@ impl Recipe {
         source.container().filter(|(name, _)| is_source(&name.text))
     }
 
-    pub(crate) fn settings(&self, reader: &mut Reader) -> Checked<Settings> {
+    pub(crate) fn settings(&self, reader: &mut Reader) -> Result<Settings> {
         Ok(Settings {
             name: reader
                 .text(self.top.get("name"))?
@@ -324,11 +324,11 @@ impl Recipe {
         })
     }
 
-    pub(crate) fn sharing(&self, reader: &mut Reader) -> Checked<Sharing> {
+    pub(crate) fn sharing(&self, reader: &mut Reader) -> Result<Sharing> {
         Sharing::read(&self.top, reader)
     }
 
-    fn cache_settings(&self, reader: &mut Reader) -> Checked<AllSettings> {
+    fn cache_settings(&self, reader: &mut Reader) -> Result<AllSettings> {
         let mut all = AllSettings::new();
         for (name, value) in
             self.top.get("cache").map(Value::table).transpose()?.map_or(&[][..], Table::entries)
@@ -352,7 +352,7 @@ impl Recipe {
     }
 
     /// Reads every part without values, which finds mistakes even in steps that no target needs.
-    fn check(&self) -> Checked<()> {
+    fn check(&self) -> Result<()> {
         for (position, param) in self.params.iter().enumerate() {
             param
                 .check(&mut |template| self.check_variables(template, &self.params[..position]))?;
@@ -361,46 +361,46 @@ impl Recipe {
             |template: &Template| self.check_variables(template, &self.params).map(|()| None);
         let mut reader = Reader::new(&mut unexpanded);
         for name in self.settings(&mut reader)?.default.unwrap_or_default() {
-            self.position(&name.text).map_err(|mistake| mistake.at(&name.span))?;
+            self.position(&name.text).map_err(|diagnostic| diagnostic.at(&name.span))?;
         }
         let placed =
             self.top.get("slurm").and_then(|slurm| slurm.table().ok()?.get("step")?.table().ok());
         for (name, _) in placed.map_or(&[][..], Table::entries) {
-            self.position(&name.text).map_err(|mistake| mistake.at(&name.span))?;
+            self.position(&name.text).map_err(|diagnostic| diagnostic.at(&name.span))?;
         }
         let all: Vec<_> = (0..self.definitions.len()).collect();
         order::dependencies_first(self, &all, |definition| Ok((definition.read(&mut reader)?, ())))
             .map(drop)
     }
 
-    fn check_variables(&self, template: &Template, params: &[Param]) -> Checked<()> {
+    fn check_variables(&self, template: &Template, params: &[Param]) -> Result<()> {
         let is_among =
             |params: &[Param], name: &str| params.iter().any(|param| param.name.text == name);
         for variable in template.variables()? {
-            let mistake = match &variable {
+            let diagnostic = match &variable {
                 Variable::Param(name) if is_among(params, name) => continue,
-                Variable::Param(name) if is_among(&self.params, name) => Mistake::new(
+                Variable::Param(name) if is_among(&self.params, name) => Diagnostic::new(
                     format!("`{name}` is used before it is defined"),
                     "a default may use only the params above it",
                 ),
-                Variable::Param(name) => Mistake::unknown(
+                Variable::Param(name) => Diagnostic::unknown(
                     "param",
                     name,
                     params.iter().map(|param| param.name.text.as_str()),
                 ),
                 Variable::Probe(name) if !self.probes.contains_key(name) => {
-                    Mistake::unknown("probe", name, self.probes.keys().map(String::as_str))
+                    Diagnostic::unknown("probe", name, self.probes.keys().map(String::as_str))
                 }
                 _ => continue,
             };
-            return Err(mistake.at(template.span()));
+            return Err(diagnostic.at(template.span()));
         }
         Ok(())
     }
 
     /// The cached steps that no other cached step uses. Only names that need no values count, so
     /// that choosing targets runs no probe.
-    pub(crate) fn unused_steps(&self) -> Checked<Vec<usize>> {
+    pub(crate) fn unused_steps(&self) -> Result<Vec<usize>> {
         let (mut cached, mut used) = (Vec::new(), HashSet::new());
         for (position, definition) in self.definitions.iter().enumerate() {
             let (spec, _) = definition.read_unexpanded()?;
@@ -417,7 +417,7 @@ impl Recipe {
 }
 
 /// A name is a folder under `/mlb`, a part of `PATH` and a word in scripts.
-fn check_name(name: &Text) -> Checked<()> {
+fn check_name(name: &Text) -> Result<()> {
     let text = &name.text;
     let allowed = |c: char| {
         "_-.+".contains(c)
@@ -431,7 +431,7 @@ fn check_name(name: &Text) -> Checked<()> {
     {
         let remedy =
             "use up to 100 bytes of letters, digits and `_-.+`, and start with neither `.` nor `-`";
-        return Err(Mistake::new(format!("{text:?} cannot be a name"), remedy).at(&name.span));
+        return Err(Diagnostic::new(format!("{text:?} cannot be a name"), remedy).at(&name.span));
     }
     Ok(())
 }

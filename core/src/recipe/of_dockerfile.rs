@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{Recipe, RecipeFile};
-use crate::mistake::{Checked, Mistake};
+use crate::error::{Diagnostic, Result};
 
 /// The step's name.
 const STEP: &str = "image";
@@ -33,13 +33,14 @@ impl RecipeFile {
 
 impl Recipe {
     /// Params then set its `ARG`s.
-    pub fn of_dockerfile(file: &RecipeFile, call: &DockerfileCall) -> Checked<Self> {
+    pub fn of_dockerfile(file: &RecipeFile, call: &DockerfileCall) -> Result<Self> {
         // No text from the call is an expression.
         let plain = |text: &str| toml::Value::from(text.replace("${{", "${{ '${{' }}"));
         let path = |path: &Path| {
             let absolute = std::path::absolute(path).unwrap_or_default();
-            let refuse =
-                || Mistake::new(format!("the path {} is not UTF-8", path.display()), "rename it");
+            let refuse = || {
+                Diagnostic::new(format!("the path {} is not UTF-8", path.display()), "rename it")
+            };
             absolute.to_str().map(plain).ok_or_else(refuse)
         };
         let table = |pairs: &[(String, String)]| -> toml::Value {
@@ -58,6 +59,6 @@ impl Recipe {
         step.extend(call.stage.as_deref().map(|stage| ("stage".into(), plain(stage))));
         let text = format!("step.{STEP} = {}", toml::Value::from(step));
         let recipe = Self::parse(&RecipeFile { path: file.path.clone(), text });
-        Ok(Self { is_dockerfile: true, ..recipe.map_err(Mistake::nowhere_in_recipe)? })
+        Ok(Self { is_dockerfile: true, ..recipe.map_err(Diagnostic::nowhere_in_recipe)? })
     }
 }

@@ -4,7 +4,7 @@ use std::vec;
 
 use super::value::Text;
 use super::{Definition, Recipe, Spec};
-use crate::mistake::Checked;
+use crate::error::Result;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Mark {
@@ -18,8 +18,8 @@ enum Mark {
 pub(crate) fn dependencies_first<T>(
     recipe: &Recipe,
     roots: &[usize],
-    mut read: impl FnMut(&Definition) -> Checked<(Spec, T)>,
-) -> Checked<Vec<(usize, Spec, T)>> {
+    mut read: impl FnMut(&Definition) -> Result<(Spec, T)>,
+) -> Result<Vec<(usize, Spec, T)>> {
     let mut marks = vec![Mark::New; recipe.definitions.len()];
     let mut order = Vec::new();
     let mut stack: Vec<((usize, Spec, T), vec::IntoIter<Text>)> = Vec::new();
@@ -39,7 +39,7 @@ pub(crate) fn dependencies_first<T>(
             }
             Some(Some(name)) => {
                 let position =
-                    recipe.position(&name.text).map_err(|mistake| mistake.at(&name.span))?;
+                    recipe.position(&name.text).map_err(|diagnostic| diagnostic.at(&name.span))?;
                 if marks[position] == Mark::Open {
                     let cycle = stack
                         .iter()
@@ -49,7 +49,7 @@ pub(crate) fn dependencies_first<T>(
                         .chain([position])
                         .map(|open| recipe.definitions[open].name.text.as_str())
                         .collect();
-                    return Err(name.mistake(
+                    return Err(name.diagnostic(
                         format!("these form a cycle: {}", names.join(" -> ")),
                         "remove one of these links",
                     ));

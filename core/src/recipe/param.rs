@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::reader::Reader;
 use super::template::{Scalar, Template, Variable};
 use super::value::{Kind, Text, Value};
-use crate::mistake::{Checked, Mistake};
+use crate::error::{Diagnostic, Result};
 
 pub(super) const KEYS: &[&str] = &["default", "choices", "help"];
 
@@ -18,10 +18,10 @@ pub(crate) struct Param {
 }
 
 impl Param {
-    pub(crate) fn read(name: &Text, value: &Value) -> Checked<Self> {
+    pub(crate) fn read(name: &Text, value: &Value) -> Result<Self> {
         check_identifier(name)?;
         if ["probe", "host"].contains(&name.text.as_str()) {
-            return Err(name.mistake(
+            return Err(name.diagnostic(
                 format!("`{}` already has a meaning in expressions", name.text),
                 "rename the param",
             ));
@@ -46,8 +46,8 @@ impl Param {
     /// Checks what can be known without values.
     pub(super) fn check(
         &self,
-        check_template: &mut dyn FnMut(&Template) -> Checked<()>,
-    ) -> Checked<()> {
+        check_template: &mut dyn FnMut(&Template) -> Result<()>,
+    ) -> Result<()> {
         let mut is_literal = true;
         let mut unexpanded = |template: &Template| {
             is_literal = false;
@@ -63,7 +63,7 @@ impl Param {
     }
 
     /// Its value: the one given in the call, or else its default.
-    pub(crate) fn value(&self, given: Option<&str>, reader: &mut Reader) -> Checked<Scalar> {
+    pub(crate) fn value(&self, given: Option<&str>, reader: &mut Reader) -> Result<Scalar> {
         let name = &self.name.text;
         let text = match given {
             Some(given) => given.to_owned(),
@@ -74,7 +74,7 @@ impl Param {
         Ok(match &self.default {
             Some(Value { kind: Kind::Bool(_), .. }) => {
                 Scalar::Bool(text.parse().map_err(|_| {
-                    self.name.mistake(
+                    self.name.diagnostic(
                         format!("`{name}` cannot be {text:?}"),
                         format!("pass -p {name}=true or -p {name}=false"),
                     )
@@ -96,25 +96,25 @@ impl Param {
             .then(|| choices.into_iter().map(|choice| choice.text).collect())
     }
 
-    pub(crate) fn default_variables(&self) -> Checked<BTreeSet<Variable>> {
+    pub(crate) fn default_variables(&self) -> Result<BTreeSet<Variable>> {
         Ok(Reader::unexpanded(|reader| reader.text(self.default.as_ref()))?.1)
     }
 
-    fn required(&self) -> Mistake {
+    fn required(&self) -> Diagnostic {
         let help = self.help.as_ref().map(|help| format!(" ({help})")).unwrap_or_default();
         let name = &self.name.text;
-        self.name.mistake(
+        self.name.diagnostic(
             format!("the param `{name}` is required{help}"),
             format!("pass -p {name}=VALUE, or give it a default"),
         )
     }
 
-    fn check_choice(&self, value: &str, choices: &[Text]) -> Checked<()> {
+    fn check_choice(&self, value: &str, choices: &[Text]) -> Result<()> {
         if choices.is_empty() || choices.iter().any(|choice| choice.text == value) {
             return Ok(());
         }
         let choices: Vec<_> = choices.iter().map(|choice| choice.text.as_str()).collect();
-        Err(self.name.mistake(
+        Err(self.name.diagnostic(
             format!("`{}` cannot be {value:?}", self.name.text),
             format!("use one of: {}", choices.join(", ")),
         ))
@@ -127,11 +127,11 @@ pub(super) fn is_identifier(text: &str) -> bool {
 }
 
 /// Params and probes must be words in an expression.
-pub(super) fn check_identifier(name: &Text) -> Checked<()> {
+pub(super) fn check_identifier(name: &Text) -> Result<()> {
     if is_identifier(&name.text) {
         return Ok(());
     }
-    Err(name.mistake(
+    Err(name.diagnostic(
         format!("{:?} cannot be used in an expression", name.text),
         "use ASCII letters, digits and `_`, and start with a letter",
     ))

@@ -6,10 +6,10 @@ use mlb_fetchers::Globs;
 
 use super::template::{OPEN, Template, Variable};
 use super::value::{Kind, Text, Value};
-use crate::mistake::Checked;
+use crate::error::Result;
 
 /// Gives `None` while a recipe is only being checked, and values are not known yet.
-type Expand<'a> = dyn FnMut(&Template) -> Checked<Option<String>> + 'a;
+type Expand<'a> = dyn FnMut(&Template) -> Result<Option<String>> + 'a;
 
 /// Each method takes the value of a key that may be absent. A string whose expansion is not known
 /// reads as absent too.
@@ -24,8 +24,8 @@ impl<'a> Reader<'a> {
 
     /// Reads without values, and also gives the variables that expressions use.
     pub(crate) fn unexpanded<T>(
-        read: impl FnOnce(&mut Reader) -> Checked<T>,
-    ) -> Checked<(T, BTreeSet<Variable>)> {
+        read: impl FnOnce(&mut Reader) -> Result<T>,
+    ) -> Result<(T, BTreeSet<Variable>)> {
         let mut used = BTreeSet::new();
         let mut note = |template: &Template| {
             template.variables().map(|variables| used.extend(variables)).map(|()| None)
@@ -33,7 +33,7 @@ impl<'a> Reader<'a> {
         Ok((read(&mut Reader::new(&mut note))?, used))
     }
 
-    pub(crate) fn text(&mut self, value: Option<&Value>) -> Checked<Option<Text>> {
+    pub(crate) fn text(&mut self, value: Option<&Value>) -> Result<Option<Text>> {
         let Some(written) = value.map(Value::scalar).transpose()? else {
             return Ok(None);
         };
@@ -44,7 +44,7 @@ impl<'a> Reader<'a> {
         Ok(expanded.map(|text| Text { text, span: written.span }))
     }
 
-    pub(crate) fn texts(&mut self, value: Option<&Value>) -> Checked<Vec<Text>> {
+    pub(crate) fn texts(&mut self, value: Option<&Value>) -> Result<Vec<Text>> {
         let items = value.map(Value::list).transpose()?.unwrap_or_default();
         items.iter().filter_map(|item| self.text(Some(item)).transpose()).collect()
     }
@@ -56,9 +56,9 @@ impl<'a> Reader<'a> {
         what: &str,
         examples: &str,
         parse: impl Fn(&str) -> Option<T>,
-    ) -> Checked<Option<T>> {
+    ) -> Result<Option<T>> {
         let refuse = |text: &Text| {
-            text.mistake(
+            text.diagnostic(
                 format!("{:?} is not {what}", text.text),
                 format!("write it like {examples}"),
             )
@@ -68,7 +68,7 @@ impl<'a> Reader<'a> {
             .transpose()
     }
 
-    pub(crate) fn flag(&mut self, value: Option<&Value>) -> Checked<Option<bool>> {
+    pub(crate) fn flag(&mut self, value: Option<&Value>) -> Result<Option<bool>> {
         match value {
             Some(value) if matches!(value.kind, Kind::List(_) | Kind::Table(_)) => {
                 Err(value.expected("true or false", "true"))
@@ -77,7 +77,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    pub(crate) fn globs(&mut self, value: Option<&Value>) -> Checked<Globs> {
+    pub(crate) fn globs(&mut self, value: Option<&Value>) -> Result<Globs> {
         let compile = |patterns: &[Text]| {
             Globs::new(patterns.iter().map(|pattern| pattern.text.clone()).collect())
         };
@@ -85,7 +85,7 @@ impl<'a> Reader<'a> {
         compile(&patterns).map_err(|error| {
             let bad =
                 patterns.chunks(1).find(|pattern| compile(pattern).is_err()).unwrap_or(&patterns);
-            bad[0].mistake(
+            bad[0].diagnostic(
                 error.to_string(),
                 "write patterns as in .gitignore, such as \"docs/**\" or \"*.o\"",
             )

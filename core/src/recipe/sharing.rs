@@ -8,7 +8,7 @@ use super::slurm::SlurmSettings;
 use super::template::Template;
 use super::units;
 use super::value::{Table, Value};
-use crate::mistake::{Checked, Mistake};
+use crate::error::{Diagnostic, Result};
 
 pub(super) const REMOTE_KEYS: &[&str] = &["url", "push"];
 
@@ -27,14 +27,14 @@ pub struct Sharing {
 }
 
 impl Sharing {
-    pub(super) fn read(top: &Table, reader: &mut Reader) -> Checked<Self> {
+    pub(super) fn read(top: &Table, reader: &mut Reader) -> Result<Self> {
         let require_sandbox = reader.flag(top.get("require_sandbox"))?.unwrap_or(false);
         let mut sharing = Self { require_sandbox, ..Self::default() };
         for entry in top.get("remote").map(Value::list).transpose()?.unwrap_or_default() {
             let table = entry.table()?;
             table.check_keys("remote key", REMOTE_KEYS)?;
             let url = table.get("url").ok_or_else(|| {
-                Mistake::new(
+                Diagnostic::new(
                     "this remote has no `url`",
                     "add url = \"s3://BUCKET/PATH\", or a folder",
                 )
@@ -48,7 +48,7 @@ impl Sharing {
         for key in reader.texts(top.get("trusted_keys"))? {
             // It may be a secret key, so its line is not shown.
             let refuse = || {
-                Mistake::new(
+                Diagnostic::new(
                     "one of `trusted_keys` is not a public key",
                     "use what `mlb key generate` printed",
                 )
@@ -82,7 +82,7 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn parse(file: &RecipeFile) -> Checked<Self> {
+    pub fn parse(file: &RecipeFile) -> Result<Self> {
         let top = Table::parse(&file.text)?;
         top.check_keys(
             "setting",
@@ -96,7 +96,7 @@ impl Config {
             ],
         )?;
         let mut refuse = |template: &Template| {
-            Err(Mistake::new("expressions work only in recipes", "write the value itself")
+            Err(Diagnostic::new("expressions work only in recipes", "write the value itself")
                 .at(template.span()))
         };
         let mut reader = Reader::new(&mut refuse);

@@ -7,7 +7,7 @@ use super::reader::Reader;
 use super::template::Template;
 use super::units;
 use super::value::{Table, Value};
-use crate::mistake::{Checked, Mistake};
+use crate::error::{Diagnostic, Result};
 
 pub(super) const PLACEMENT_KEYS: &[&str] = &["partition", "account", "constraint", "options"];
 pub(super) const KEYS: &[&str] = &["mlb", "store", "poll", "local_probes", "gpu", "step"];
@@ -31,7 +31,7 @@ pub struct SlurmSettings {
     pub(crate) poll: Option<Duration>,
 }
 
-fn options(table: &Table, further_keys: &[&str], reader: &mut Reader) -> Checked<Vec<String>> {
+fn options(table: &Table, further_keys: &[&str], reader: &mut Reader) -> Result<Vec<String>> {
     table.check_keys("slurm key", &[PLACEMENT_KEYS, further_keys].concat())?;
     let mut options = Vec::new();
     for key in ["partition", "account", "constraint"] {
@@ -40,7 +40,7 @@ fn options(table: &Table, further_keys: &[&str], reader: &mut Reader) -> Checked
     for option in reader.texts(table.get("options"))? {
         // sbatch would take any other word for the job's script.
         if !option.text.starts_with("--") || option.text == "--" {
-            return Err(option.mistake(
+            return Err(option.diagnostic(
                 "this is not a long option of sbatch",
                 "write each as one word, as in \"--qos=short\"",
             ));
@@ -51,12 +51,12 @@ fn options(table: &Table, further_keys: &[&str], reader: &mut Reader) -> Checked
 }
 
 impl SlurmSettings {
-    pub(super) fn read(top: &Table) -> Checked<Self> {
+    pub(super) fn read(top: &Table) -> Result<Self> {
         let Some(table) = top.get("slurm").map(Value::table).transpose()? else {
             return Ok(Self::default());
         };
         let mut refuse = |template: &Template| {
-            Err(Mistake::new("`[slurm]` takes no expressions", "write the value itself")
+            Err(Diagnostic::new("`[slurm]` takes no expressions", "write the value itself")
                 .at(template.span()))
         };
         let reader = &mut Reader::new(&mut refuse);

@@ -6,7 +6,7 @@ use mlb_fetchers::{
 
 use super::reader::Reader;
 use super::value::{Kind, Table, Text, Value};
-use crate::mistake::Checked;
+use crate::error::Result;
 
 /// Each kind of source, with the keys that it takes.
 pub(super) const KINDS: [&[&str]; 6] = [
@@ -60,13 +60,15 @@ pub(crate) struct SourceSpec {
 }
 
 impl SourceSpec {
-    pub(super) fn read(name: &Text, table: &Table, reader: &mut Reader) -> Checked<Self> {
+    pub(super) fn read(name: &Text, table: &Table, reader: &mut Reader) -> Result<Self> {
         let Some((keys, value)) = KINDS.iter().find_map(|keys| Some((keys, table.get(keys[0])?)))
         else {
             table.check_keys("source key", &KINDS.concat())?;
             let message = format!("the source `{}` does not say where it comes from", name.text);
-            return Err(name
-                .mistake(message, "add one of `path`, `url`, `git`, `image`, `pypi` and `conda`"));
+            return Err(name.diagnostic(
+                message,
+                "add one of `path`, `url`, `git`, `image`, `pypi` and `conda`",
+            ));
         };
         table.check_keys(&format!("key of a {} source", keys[0]), keys)?;
         let origin = match keys[0] {
@@ -100,16 +102,16 @@ impl SourceSpec {
     }
 }
 
-fn one_or_many(value: &Value, reader: &mut Reader) -> Checked<Vec<Text>> {
+fn one_or_many(value: &Value, reader: &mut Reader) -> Result<Vec<Text>> {
     match value.kind {
         Kind::List(_) => reader.texts(Some(value)),
         _ => Ok(reader.text(Some(value))?.into_iter().collect()),
     }
 }
 
-fn url(value: &Value, table: &Table, reader: &mut Reader) -> Checked<UrlSource> {
+fn url(value: &Value, table: &Table, reader: &mut Reader) -> Result<UrlSource> {
     let refuse = |at: &Value, message: &str, remedy: &str| {
-        Err(crate::Mistake::new(message, remedy).at(&at.span))
+        Err(crate::Diagnostic::new(message, remedy).at(&at.span))
     };
     if value.list().is_ok_and(<[_]>::is_empty) {
         return refuse(value, "this list has no URL", "add one");
@@ -120,7 +122,7 @@ fn url(value: &Value, table: &Table, reader: &mut Reader) -> Checked<UrlSource> 
         let remedy = "write an http://, https://, gs://, s3:// or file:// URL";
         names.extend(
             UrlSource::check_address(mirror.text.trim())
-                .map_err(|why| mirror.mistake(why, remedy))?,
+                .map_err(|why| mirror.diagnostic(why, remedy))?,
         );
     }
     let is_name = |text: &str| {
@@ -172,14 +174,14 @@ fn url(value: &Value, table: &Table, reader: &mut Reader) -> Checked<UrlSource> 
     })
 }
 
-fn image(value: &Value, reader: &mut Reader) -> Checked<ImageSource> {
+fn image(value: &Value, reader: &mut Reader) -> Result<ImageSource> {
     // Any name will do while its expressions have no values.
     let name = reader.text(Some(value))?.map_or("unknown".into(), |name| name.text);
     ImageSource::parse(name.trim())
-        .map_err(|why| crate::Mistake::new(why, IMAGE_FORMS).at(&value.span))
+        .map_err(|why| crate::Diagnostic::new(why, IMAGE_FORMS).at(&value.span))
 }
 
-fn git(value: &Value, table: &Table, reader: &mut Reader) -> Checked<GitSource> {
+fn git(value: &Value, table: &Table, reader: &mut Reader) -> Result<GitSource> {
     let is_address =
         |text: &str| (!text.is_empty() && !text.starts_with('-')).then(|| text.to_owned());
     let is_ref = |text: &str| mlb_fetchers::is_ref_name(text).then(|| text.to_owned());
@@ -206,12 +208,7 @@ fn git(value: &Value, table: &Table, reader: &mut Reader) -> Checked<GitSource> 
     })
 }
 
-fn packages(
-    kind: &str,
-    value: &Value,
-    table: &Table,
-    reader: &mut Reader,
-) -> Checked<PackagesSpec> {
+fn packages(kind: &str, value: &Value, table: &Table, reader: &mut Reader) -> Result<PackagesSpec> {
     let texts = |list: Vec<Text>| {
         list.into_iter().map(|item| item.text.trim().to_owned()).collect::<Vec<_>>()
     };

@@ -11,8 +11,8 @@ use super::param::is_identifier;
 use super::reader::Reader;
 use super::units;
 use super::value::{Kind, Table, Text, Value};
-use crate::mistake::{Checked, Span};
-use crate::plan::given::Promise;
+use crate::error::{Result, Span};
+use crate::plan::given::ImportedResult;
 use crate::sandbox::layout;
 
 /// Of every step.
@@ -39,7 +39,7 @@ pub(super) const SCRIPT_KEYS: &[&str] = &[
 pub(super) const DOCKERFILE_KEYS: &[&str] = &["context", "args", "stage", "bases", "inputs"];
 const SET_BY_MLB: [&str; 3] = ["out", "MLB_CPUS", "MLB_MEMORY"];
 
-pub(super) fn check_keys(table: &Table) -> Checked<()> {
+pub(super) fn check_keys(table: &Table) -> Result<()> {
     let (what, own) = match table.get("dockerfile") {
         Some(_) => ("key of a dockerfile step", DOCKERFILE_KEYS),
         None => ("step key", SCRIPT_KEYS),
@@ -93,7 +93,7 @@ pub(crate) struct StepSpec {
     pub(crate) caches: BTreeSet<String>,
     /// Another job has built it.
     #[serde(skip)]
-    pub(crate) promise: Option<Promise>,
+    pub(crate) imported: Option<ImportedResult>,
     /// With the trees that `workdir` and `runtime` name, and without repeats.
     pub(crate) inputs: Vec<Text>,
     pub(crate) extends: Option<Text>,
@@ -116,7 +116,7 @@ pub(crate) struct StepSpec {
 }
 
 impl StepSpec {
-    pub(super) fn read(name: &Text, table: &Table, reader: &mut Reader) -> Checked<Self> {
+    pub(super) fn read(name: &Text, table: &Table, reader: &mut Reader) -> Result<Self> {
         check_keys(table)?;
         let dockerfile = table
             .get("dockerfile")
@@ -125,7 +125,7 @@ impl StepSpec {
         let only_configures = table.get("config").and(table.get("extends")).is_some();
         let run = table.get("run").map(Value::text).transpose()?.map(|run| run.text);
         if run.is_none() && dockerfile.is_none() && !only_configures {
-            return Err(name.mistake(
+            return Err(name.diagnostic(
                 format!("the step `{}` has no `run`", name.text),
                 "add the script that fills $out, as in run = 'make'",
             ));
@@ -143,8 +143,8 @@ impl StepSpec {
             gpus: gpus(table, reader)?,
             caches: (reader.texts(table.get("caches"))?.into_iter())
                 .map(|name| super::check_name(&name).map(|()| name.text))
-                .collect::<Checked<_>>()?,
-            promise: None,
+                .collect::<Result<_>>()?,
+            imported: None,
             inputs: Vec::new(),
             extends: reader.text(table.get("extends"))?,
             place: reader.text(table.get("place"))?.map(place).transpose()?,
@@ -160,7 +160,7 @@ impl StepSpec {
                 .texts(table.get("pass_env"))?
                 .iter()
                 .map(passed)
-                .collect::<Checked<_>>()?,
+                .collect::<Result<_>>()?,
             secrets: secrets(table.get("secrets"), reader)?,
             timeout: reader.parsed(
                 table.get("timeout"),
@@ -197,7 +197,7 @@ impl StepSpec {
     }
 }
 
-pub(super) fn gpus(table: &Table, reader: &mut Reader) -> Checked<u32> {
+pub(super) fn gpus(table: &Table, reader: &mut Reader) -> Result<u32> {
     Ok(reader
         .parsed(table.get("gpus"), "a number of GPUs", "1", |text| text.parse().ok())?
         .unwrap_or(0))
@@ -209,9 +209,9 @@ fn normal_path(path: &str) -> Option<String> {
     parts.map(|part| (part != "..").then(|| format!("/{part}"))).collect()
 }
 
-fn place(place: Text) -> Checked<Text> {
+fn place(place: Text) -> Result<Text> {
     let refuse = |why: &str| {
-        place.mistake(
+        place.diagnostic(
             format!("{:?} cannot be a place: {why}", place.text),
             "use a path such as \"/opt/env\"",
         )
@@ -227,7 +227,7 @@ fn place(place: Text) -> Checked<Text> {
     Ok(Text { text, ..place })
 }
 
-fn workdir(workdir: Text) -> Checked<Workdir> {
+fn workdir(workdir: Text) -> Result<Workdir> {
     let (tree, inside) = workdir.text.split_once('/').unwrap_or((&workdir.text, ""));
     match normal_path(inside) {
         Some(inside) if !workdir.text.is_empty() && !matches!(tree, "." | "..") => {
@@ -238,28 +238,28 @@ fn workdir(workdir: Text) -> Checked<Workdir> {
                 span,
             })
         }
-        _ => Err(workdir.mistake(
+        _ => Err(workdir.diagnostic(
             format!("{:?} is not a folder of a source or step", workdir.text),
             "write NAME or NAME/folder, as in workdir = \"code/python\"",
         )),
     }
 }
 
-fn check_variable(name: &str, at: &Text) -> Checked<()> {
+fn check_variable(name: &str, at: &Text) -> Result<()> {
     if !is_identifier(name) {
         // The text may be a secret that was written where its name belongs.
-        return Err(at.mistake(
+        return Err(at.diagnostic(
             "this is not the name of a variable",
             "use ASCII letters, digits and `_`, and start with a letter",
         ));
     }
     if SET_BY_MLB.contains(&name) {
-        return Err(at.mistake(format!("mlb sets `{name}` itself"), "use another name"));
+        return Err(at.diagnostic(format!("mlb sets `{name}` itself"), "use another name"));
     }
     Ok(())
 }
 
-pub(super) fn env(table: Option<&Value>, reader: &mut Reader) -> Checked<BTreeMap<String, String>> {
+pub(super) fn env(table: Option<&Value>, reader: &mut Reader) -> Result<BTreeMap<String, String>> {
     let mut env = BTreeMap::new();
     for (name, value) in table.map(Value::table).transpose()?.map_or(&[][..], Table::entries) {
         check_variable(&name.text, name)?;
@@ -268,14 +268,14 @@ pub(super) fn env(table: Option<&Value>, reader: &mut Reader) -> Checked<BTreeMa
     Ok(env)
 }
 
-fn passed(entry: &Text) -> Checked<Passed> {
+fn passed(entry: &Text) -> Result<Passed> {
     let (name, value) = entry
         .text
         .split_once('=')
         .map_or((&*entry.text, None), |(name, value)| (name, Some(value)));
     check_variable(name, entry)?;
     if name == "PATH" {
-        return Err(entry.mistake(
+        return Err(entry.diagnostic(
             "PATH decides what a step runs, so it must be in the key",
             "declare `tools`, or set it in `env`",
         ));
@@ -284,7 +284,7 @@ fn passed(entry: &Text) -> Checked<Passed> {
 }
 
 /// A list, or a table that gives each an id.
-fn secrets(value: Option<&Value>, reader: &mut Reader) -> Checked<Vec<Secret>> {
+fn secrets(value: Option<&Value>, reader: &mut Reader) -> Result<Vec<Secret>> {
     if !value.is_some_and(|value| matches!(value.kind, Kind::Table(_))) {
         return reader.texts(value)?.iter().map(secret).collect();
     }
@@ -292,7 +292,7 @@ fn secrets(value: Option<&Value>, reader: &mut Reader) -> Checked<Vec<Secret>> {
     named.map(|(id, entry)| Ok(Secret { id: id.text, ..secret(&entry)? })).collect()
 }
 
-fn secret(entry: &Text) -> Checked<Secret> {
+fn secret(entry: &Text) -> Result<Secret> {
     let before_value = entry.text.split('=').next().unwrap_or_default();
     if before_value.contains(['/', '.']) {
         let id = entry.text.rsplit('/').next().unwrap_or_default().into();

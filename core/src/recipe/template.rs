@@ -8,7 +8,7 @@ use minijinja::{Environment, Expression, UndefinedBehavior};
 
 use super::typecheck::TypeCheck;
 use super::value::Text;
-use crate::mistake::{Checked, Mistake, Span};
+use crate::error::{Diagnostic, Result, Span};
 
 pub(crate) const OPEN: &str = "${{";
 const CLOSE: &str = "}}";
@@ -63,11 +63,11 @@ pub(crate) struct Template<'a> {
 }
 
 impl<'a> Template<'a> {
-    pub(crate) fn parse(source: &'a Text) -> Checked<Self> {
+    pub(crate) fn parse(source: &'a Text) -> Result<Self> {
         let mut template = Self { source, parts: Vec::new(), rest: &source.text };
         while let Some((before, after)) = template.rest.split_once(OPEN) {
             let end = closing(after).ok_or_else(|| {
-                source.mistake("this `${{` is never closed", "end the expression with `}}`")
+                source.diagnostic("this `${{` is never closed", "end the expression with `}}`")
             })?;
             let expression = ENVIRONMENT.compile_expression_owned(after[..end].to_owned());
             let expression = expression.map_err(|error| template.failed(&error))?;
@@ -81,7 +81,7 @@ impl<'a> Template<'a> {
         &self.source.span
     }
 
-    pub(crate) fn variables(&self) -> Checked<BTreeSet<Variable>> {
+    pub(crate) fn variables(&self) -> Result<BTreeSet<Variable>> {
         let mut variables = BTreeSet::new();
         for path in
             self.parts.iter().flat_map(|(.., expression)| expression.undeclared_variables(true))
@@ -90,12 +90,12 @@ impl<'a> Template<'a> {
             variables.insert(match (names.next().unwrap_or_default(), names.next()) {
                 ("probe", Some(name)) => Variable::Probe(name.into()),
                 ("probe", None) => {
-                    return Err(self.source.mistake("`probe` needs a name", "write probe.NAME"));
+                    return Err(self.source.diagnostic("`probe` needs a name", "write probe.NAME"));
                 }
                 ("host", Some("arch")) => Variable::Arch,
                 ("host", Some("cpu")) => Variable::Cpu,
                 ("host", name) => {
-                    return Err(Mistake::unknown(
+                    return Err(Diagnostic::unknown(
                         "host fact",
                         name.unwrap_or_default(),
                         ["arch", "cpu"],
@@ -108,12 +108,12 @@ impl<'a> Template<'a> {
         Ok(variables)
     }
 
-    pub(crate) fn render(&self, values: &BTreeMap<Variable, Scalar>) -> Checked<String> {
+    pub(crate) fn render(&self, values: &BTreeMap<Variable, Scalar>) -> Result<String> {
         let context = context(values);
         let mut text = String::new();
         for (before, source, expression) in &self.parts {
             let check = TypeCheck { environment: &ENVIRONMENT, context: &context };
-            check.check(source).map_err(|mistake| mistake.at(self.span()))?;
+            check.check(source).map_err(|diagnostic| diagnostic.at(self.span()))?;
             let value = expression.eval(context.clone()).map_err(|error| self.failed(&error))?;
             text += before;
             text += &match value.kind() {
@@ -123,17 +123,17 @@ impl<'a> Template<'a> {
                     let remedy = "make it give text: add an `else`, or `| join(',')` after a list";
                     return Err(self
                         .source
-                        .mistake(format!("this expression gives {kind}"), remedy));
+                        .diagnostic(format!("this expression gives {kind}"), remedy));
                 }
             };
         }
         Ok(text + self.rest)
     }
 
-    fn failed(&self, error: &minijinja::Error) -> Mistake {
+    fn failed(&self, error: &minijinja::Error) -> Diagnostic {
         let detail = error.detail().map(|detail| format!(": {detail}")).unwrap_or_default();
         let remedy = "write a Jinja expression, as in ${{ python | replace('.', '') }}";
-        self.source.mistake(format!("invalid expression: {}{detail}", error.kind()), remedy)
+        self.source.diagnostic(format!("invalid expression: {}{detail}", error.kind()), remedy)
     }
 }
 

@@ -8,14 +8,14 @@ use minijinja::machinery::{self, CodeGenerator};
 use minijinja::value::ValueKind;
 use minijinja::{AutoEscape, Environment, Value};
 
-use crate::mistake::{Checked, Mistake};
+use crate::error::{Diagnostic, Result};
 
 const LOOKS_FALSE: [&str; 4] = ["false", "no", "off", "0"];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Comparison {
     Equality,
-    Order,
+    Ordering,
     Membership,
 }
 
@@ -25,7 +25,7 @@ pub(super) struct TypeCheck<'a> {
 }
 
 impl TypeCheck<'_> {
-    pub(super) fn check(&self, source: &str) -> Checked<()> {
+    pub(super) fn check(&self, source: &str) -> Result<()> {
         machinery::parse_expr(source).map_or(Ok(()), |expression| self.visit(&expression))
     }
 
@@ -42,7 +42,7 @@ impl TypeCheck<'_> {
     }
 
     /// It looks only at the branches that are taken.
-    fn visit(&self, expression: &Expr) -> Checked<()> {
+    fn visit(&self, expression: &Expr) -> Result<()> {
         match expression {
             Expr::IfExpr(choice) => {
                 match (self.condition(&choice.test_expr)?, &choice.false_expr) {
@@ -62,7 +62,7 @@ impl TypeCheck<'_> {
                     }
                     BinOpKind::Eq | BinOpKind::Ne => Some(Comparison::Equality),
                     BinOpKind::Lt | BinOpKind::Lte | BinOpKind::Gt | BinOpKind::Gte => {
-                        Some(Comparison::Order)
+                        Some(Comparison::Ordering)
                     }
                     BinOpKind::In => Some(Comparison::Membership),
                     _ => None,
@@ -76,7 +76,7 @@ impl TypeCheck<'_> {
                     let comparison = match link.op {
                         CompareOpKind::Eq | CompareOpKind::Ne => Comparison::Equality,
                         CompareOpKind::In | CompareOpKind::NotIn => Comparison::Membership,
-                        _ => Comparison::Order,
+                        _ => Comparison::Ordering,
                     };
                     self.operands(left, &link.expr, Some(comparison))
                 })
@@ -104,21 +104,23 @@ impl TypeCheck<'_> {
         }
     }
 
-    fn condition(&self, expression: &Expr) -> Checked<bool> {
+    fn condition(&self, expression: &Expr) -> Result<bool> {
         self.visit(expression)?;
         let value = self.value(expression);
         match value.as_str() {
-            Some(text) if LOOKS_FALSE.contains(&text.to_lowercase().as_str()) => Err(Mistake::new(
-                format!(
-                    "this condition is the text {text:?}, and all text but \"\" counts as true"
-                ),
-                "give the param the default true or false without quotes, or compare it, as in flag == 'true'",
-            )),
+            Some(text) if LOOKS_FALSE.contains(&text.to_lowercase().as_str()) => {
+                Err(Diagnostic::new(
+                    format!(
+                        "this condition is the text {text:?}, and all text but \"\" counts as true"
+                    ),
+                    "give the param the default true or false without quotes, or compare it, as in flag == 'true'",
+                ))
+            }
             _ => Ok(value.is_true()),
         }
     }
 
-    fn operands(&self, left: &Expr, right: &Expr, comparison: Option<Comparison>) -> Checked<()> {
+    fn operands(&self, left: &Expr, right: &Expr, comparison: Option<Comparison>) -> Result<()> {
         self.visit(left).and_then(|()| self.visit(right))?;
         let Some(comparison) = comparison else { return Ok(()) };
         let (left, right) = (self.value(left), self.value(right));
@@ -128,7 +130,7 @@ impl TypeCheck<'_> {
                 let mut others = items.iter().filter(|_| !items.contains(&left));
                 others.try_for_each(|item| check_kinds(&left, item))
             }
-            (Comparison::Order, _) => {
+            (Comparison::Ordering, _) => {
                 check_kinds(&left, &right).and_then(|()| check_order(&left, &right))
             }
             (Comparison::Equality, _) => check_kinds(&left, &right),
@@ -137,7 +139,7 @@ impl TypeCheck<'_> {
     }
 }
 
-fn check_kinds(left: &Value, right: &Value) -> Checked<()> {
+fn check_kinds(left: &Value, right: &Value) -> Result<()> {
     let mismatch = [(left, right), (right, left)].into_iter().find_map(|(text, other)| {
         Some((text.as_str()?, other))
             .filter(|_| matches!(other.kind(), ValueKind::Number | ValueKind::Bool))
@@ -148,7 +150,7 @@ fn check_kinds(left: &Value, right: &Value) -> Checked<()> {
             || text.to_lowercase().parse::<bool>().is_ok()
     };
     mismatch.filter(is_confusable).map_or(Ok(()), |(text, other)| {
-        Err(Mistake::new(
+        Err(Diagnostic::new(
             format!(
                 "this compares the text {text:?} with the {} {other}, and text never equals that",
                 other.kind()
@@ -158,13 +160,13 @@ fn check_kinds(left: &Value, right: &Value) -> Checked<()> {
     })
 }
 
-fn check_order(left: &Value, right: &Value) -> Checked<()> {
+fn check_order(left: &Value, right: &Value) -> Result<()> {
     let numbers = |value: &Value| -> Option<Vec<u64>> {
         value.as_str()?.split('.').map(|part| part.parse().ok()).collect()
     };
     match numbers(left).zip(numbers(right)) {
         Some((first, second)) if first.cmp(&second) != left.as_str().cmp(&right.as_str()) => {
-            Err(Mistake::new(
+            Err(Diagnostic::new(
                 format!(
                     "this orders \"{left}\" and \"{right}\" as text, which is not their order as versions"
                 ),

@@ -3,7 +3,7 @@
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use crate::mistake::{Checked, Mistake, Span};
+use crate::error::{Diagnostic, Result, Span};
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Text {
@@ -12,8 +12,12 @@ pub(crate) struct Text {
 }
 
 impl Text {
-    pub(crate) fn mistake(&self, message: impl Into<String>, remedy: impl Into<String>) -> Mistake {
-        Mistake::new(message, remedy).at(&self.span)
+    pub(crate) fn diagnostic(
+        &self,
+        message: impl std::fmt::Display,
+        remedy: impl std::fmt::Display,
+    ) -> Diagnostic {
+        Diagnostic::new(message, remedy).at(&self.span)
     }
 }
 
@@ -47,7 +51,7 @@ impl Value {
         Self { kind, span: value.span() }
     }
 
-    pub(crate) fn expected(&self, what: &str, example: &str) -> Mistake {
+    pub(crate) fn expected(&self, what: &str, example: &str) -> Diagnostic {
         let found = match self.kind {
             Kind::String(_) => "a string",
             Kind::Bare(_) => "a number",
@@ -55,7 +59,7 @@ impl Value {
             Kind::List(_) => "a list",
             Kind::Table(_) => "a table",
         };
-        Mistake::new(format!("expected {what}, found {found}"), format!("write it as {example}"))
+        Diagnostic::new(format!("expected {what}, found {found}"), format!("write it as {example}"))
             .at(&self.span)
     }
 
@@ -67,10 +71,11 @@ impl Value {
     }
 
     /// A string as it was written, with no expression expanded.
-    pub(crate) fn text(&self) -> Checked<Text> {
+    pub(crate) fn text(&self) -> Result<Text> {
         match &self.kind {
             Kind::String(text) if text.contains('\0') => {
-                Err(Mistake::new("this string holds a NUL character", "remove it").at(&self.span))
+                Err(Diagnostic::new("this string holds a NUL character", "remove it")
+                    .at(&self.span))
             }
             Kind::String(text) => Ok(Text { text: text.clone(), span: self.span.clone() }),
             _ => Err(self.expected("a string", "\"...\"")),
@@ -78,7 +83,7 @@ impl Value {
     }
 
     /// Like `text`, but numbers and booleans stand for their spelling.
-    pub(crate) fn scalar(&self) -> Checked<Text> {
+    pub(crate) fn scalar(&self) -> Result<Text> {
         let text = match &self.kind {
             Kind::Bare(text) => text.clone(),
             Kind::Bool(flag) => flag.to_string(),
@@ -87,14 +92,14 @@ impl Value {
         Ok(Text { text, span: self.span.clone() })
     }
 
-    pub(crate) fn list(&self) -> Checked<&[Value]> {
+    pub(crate) fn list(&self) -> Result<&[Value]> {
         match &self.kind {
             Kind::List(items) => Ok(items),
             _ => Err(self.expected("a list", "[\"a\", \"b\"]")),
         }
     }
 
-    pub(crate) fn table(&self) -> Checked<&Table> {
+    pub(crate) fn table(&self) -> Result<&Table> {
         match &self.kind {
             Kind::Table(table) => Ok(table),
             _ => {
@@ -109,8 +114,8 @@ impl Value {
 pub(crate) struct Table(Vec<(Text, Value)>);
 
 impl Table {
-    pub(crate) fn parse(source: &str) -> Checked<Self> {
-        let table = DeTable::parse(source).map_err(|error| Mistake {
+    pub(crate) fn parse(source: &str) -> Result<Self> {
+        let table = DeTable::parse(source).map_err(|error| Diagnostic {
             message: format!("invalid TOML: {}", error.message()),
             remedy: "correct the syntax here; strings need quotes, and a script of several lines goes between ''' and '''".into(),
             span: error.span(),
@@ -139,10 +144,10 @@ impl Table {
         self.0.iter().find(|(name, _)| name.text == key).map(|(_, value)| value)
     }
 
-    pub(crate) fn check_keys(&self, what: &str, known: &[&str]) -> Checked<()> {
+    pub(crate) fn check_keys(&self, what: &str, known: &[&str]) -> Result<()> {
         let unknown = self.0.iter().find(|(key, _)| !known.contains(&key.text.as_str()));
         unknown.map_or(Ok(()), |(key, _)| {
-            Err(Mistake::unknown(what, &key.text, known.iter().copied()).at(&key.span))
+            Err(Diagnostic::unknown(what, &key.text, known.iter().copied()).at(&key.span))
         })
     }
 
@@ -151,7 +156,7 @@ impl Table {
     }
 
     /// This table, with the keys of `defaults` that it lacks. The tables under `merged` are joined.
-    pub(crate) fn over(&self, defaults: &Self, merged: &str) -> Checked<Self> {
+    pub(crate) fn over(&self, defaults: &Self, merged: &str) -> Result<Self> {
         let mut table = self.clone();
         for (key, default) in &defaults.0 {
             match table.0.iter_mut().find(|(own, _)| own.text == key.text) {

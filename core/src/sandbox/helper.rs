@@ -14,8 +14,8 @@ use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, Pid, Signal, WaitOptions};
 
 use super::{
-    AWAITING_STREAMS, Confinement, LISTENING, Request, STARTED, Visitor, namespaces, passing, sys,
-    unconfined,
+    AWAITING_STREAMS, Confinement, InteractiveMode, LISTENING, Request, STARTED, namespaces,
+    passing, sys, unconfined,
 };
 
 /// `make` takes this to remove a half-written file, which would look up to date in its cache.
@@ -29,7 +29,7 @@ static CALLERS_UMASK: OnceLock<Mode> = OnceLock::new();
 pub fn sandbox_main() -> ! {
     exit_with(read_line().and_then(|message| {
         let request: Request = serde_json::from_str(&message)?;
-        if request.visitor != Some(Visitor::OnHost) {
+        if request.interactive != Some(InteractiveMode::OnHost) {
             sys::close_inherited_files();
         }
         if request.joins_caller {
@@ -102,7 +102,7 @@ fn supervise(request: &Request) -> io::Result<i32> {
     let mut command = Command::new(program);
     command.args(arguments).envs(&request.env).current_dir(&request.workdir);
     let mut complaints = None;
-    if let Some(visitor) = request.visitor {
+    if let Some(interactive) = request.interactive {
         tell(AWAITING_STREAMS)?;
         let [stdin, stdout, stderr] = passing::receive(io::stdin())?;
         complaints = Some(std::fs::File::from(stderr.try_clone()?));
@@ -110,7 +110,9 @@ fn supervise(request: &Request) -> io::Result<i32> {
         if !request.joins_caller {
             sys::lead_session(&mut command);
         }
-        if let (Visitor::OnHost | Visitor::InImage, Some(umask)) = (visitor, CALLERS_UMASK.get()) {
+        if let (InteractiveMode::OnHost | InteractiveMode::InImage, Some(umask)) =
+            (interactive, CALLERS_UMASK.get())
+        {
             rustix::process::umask(*umask);
         }
     } else {

@@ -12,7 +12,7 @@ use mlb_store::Cancel;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-use super::spawn::{Spawned, Standby};
+use super::spawn::{PreforkedHelper, Spawned};
 use super::{
     AWAITING_IDS, AWAITING_PLACE, AWAITING_STREAMS, Confinement, HELD_PLACES, LISTENING, Request,
     STARTED, WARNING, passing,
@@ -32,7 +32,7 @@ pub(crate) enum Ending {
 }
 
 /// The user's end of a command that a person attends.
-pub struct Attendance {
+pub struct UserStreams {
     /// Its stdin, stdout and stderr.
     pub streams: [OwnedFd; 3],
     /// They are a terminal that was made for it.
@@ -55,8 +55,8 @@ pub(crate) struct Launcher<'a> {
     pub(crate) on_wait: &'a dyn Fn(),
     pub(crate) warn: &'a dyn Fn(String),
     /// For a request with a visitor.
-    pub(crate) attendance: Option<&'a Attendance>,
-    pub(crate) standby: Option<&'a Standby>,
+    pub(crate) user_streams: Option<&'a UserStreams>,
+    pub(crate) preforked_helper: Option<&'a PreforkedHelper>,
 }
 
 impl<'a> Launcher<'a> {
@@ -67,8 +67,8 @@ impl<'a> Launcher<'a> {
             serve: &drop,
             on_wait: &|| (),
             warn: &drop,
-            attendance: None,
-            standby: None,
+            user_streams: None,
+            preforked_helper: None,
         }
     }
 
@@ -93,9 +93,9 @@ impl<'a> Launcher<'a> {
         }
         let mut message = serde_json::to_vec(request)?;
         message.push(b'\n');
-        let standby = self.standby.filter(|_| !request.joins_caller);
-        let Spawned { mut helper, mut lifeline, mut printed } = standby
-            .and_then(Standby::take)
+        let preforked_helper = self.preforked_helper.filter(|_| !request.joins_caller);
+        let Spawned { mut helper, mut lifeline, mut printed } = preforked_helper
+            .and_then(PreforkedHelper::take)
             .map_or_else(|| Spawned::new(self.host, request.joins_caller), Ok)?;
 
         let mut stopped = None;
@@ -112,7 +112,7 @@ impl<'a> Launcher<'a> {
                 if (self.cancel.is_cancelled() || overdue.is_some()) && lifeline.take().is_some() {
                     stopped = Some(overdue.map_or(Ending::Cancelled, Ending::TimedOut));
                 }
-                for signal in self.attendance.iter().flat_map(|user| user.signals.try_iter()) {
+                for signal in self.user_streams.iter().flat_map(|user| user.signals.try_iter()) {
                     match (&mut lifeline, started) {
                         (_, Some(_)) if signal.is_for_job => {}
                         (Some(lifeline), Some(_)) => _ = lifeline.write_all(&[signal.number as u8]),
@@ -132,7 +132,9 @@ impl<'a> Launcher<'a> {
                     (bytes, Some(_), ..) => output.write_all(bytes)?,
                     ([STARTED], ..) => {
                         started = Some(Instant::now());
-                        standby.into_iter().for_each(|standby| standby.fill(self.host));
+                        preforked_helper
+                            .into_iter()
+                            .for_each(|preforked_helper| preforked_helper.fill(self.host));
                     }
                     ([AWAITING_PLACE], ..) => (self.on_wait)(),
                     ([LISTENING], _, _, Some(lifeline)) => {
@@ -140,7 +142,7 @@ impl<'a> Launcher<'a> {
                         (self.serve)(listener.into());
                     }
                     ([AWAITING_STREAMS], _, _, Some(lifeline)) => {
-                        let streams = self.attendance.iter().flat_map(|user| &user.streams);
+                        let streams = self.user_streams.iter().flat_map(|user| &user.streams);
                         passing::send(lifeline, &streams.map(AsFd::as_fd).collect::<Vec<_>>())?;
                     }
                     ([AWAITING_IDS], _, Some(image), Some(lifeline)) => {

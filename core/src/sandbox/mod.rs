@@ -28,9 +28,9 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use self::helper::sandbox_main;
-pub use self::launch::{Attendance, Signal};
 pub(crate) use self::launch::{Ending, Launcher};
-pub(crate) use self::spawn::Standby;
+pub use self::launch::{Signal, UserStreams};
+pub(crate) use self::spawn::PreforkedHelper;
 use crate::host::ids::Ids;
 
 /// The first argument that makes the binary act as the helper.
@@ -43,7 +43,7 @@ pub(crate) const HELD_PLACES: &str = "MLB_HELD_PLACES";
 pub(crate) const OUTPUT: &str = "out";
 
 /// After a step in an image, this file has the metadata that a folder of its scratch space had.
-pub(crate) fn wardrobe_of(folder: &Path) -> PathBuf {
+pub(crate) fn metadata_table_of(folder: &Path) -> PathBuf {
     folder.with_extension("wardrobe")
 }
 
@@ -83,18 +83,18 @@ pub(crate) struct Request {
     /// Without one, the sandbox is only set up.
     pub(crate) command: Vec<String>,
     /// If the command fails, all that it wrote stays in `scratch`.
-    pub(crate) keeps_remains: bool,
-    pub(crate) visitor: Option<Visitor>,
+    pub(crate) keeps_failed_build: bool,
+    pub(crate) interactive: Option<InteractiveMode>,
     /// The visitor stays in the caller's job, and so shares its terminal and what that signals.
     pub(crate) joins_caller: bool,
 }
 
 /// A command that gets the user's streams, and each byte on the lifeline as a signal.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Visitor {
+pub(crate) enum InteractiveMode {
     InStep,
     /// `scratch` holds what a failed command wrote.
-    AmongRemains,
+    InFailedBuild,
     /// It sees the host as it is, and the trees.
     OnHost,
     /// It sees an image, the trees, and some of the caller's folders.
@@ -127,8 +127,8 @@ pub(crate) struct User {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Layers {
     pub(crate) checkout: PathBuf,
-    /// The file of a `Dressing`. Unconfined, that is the whole tree.
-    pub(crate) dressing: Option<PathBuf>,
+    /// The file of a `MetadataLayer`. Unconfined, that is the whole tree.
+    pub(crate) metadata_layer: Option<PathBuf>,
     /// An empty folder that gets the changes.
     pub(crate) upper: PathBuf,
     /// The helper makes further folders by adding endings to this.
@@ -219,12 +219,13 @@ impl Request {
         Ok(())
     }
 
-    fn has_remains(&self) -> bool {
-        self.visitor == Some(Visitor::AmongRemains)
+    fn has_failed_build(&self) -> bool {
+        self.interactive == Some(InteractiveMode::InFailedBuild)
     }
 
-    fn leaves_remains(&self, status: i32) -> bool {
-        self.has_remains() || (status != 0 && self.keeps_remains && self.visitor.is_none())
+    fn leaves_failed_build(&self, status: i32) -> bool {
+        self.has_failed_build()
+            || (status != 0 && self.keeps_failed_build && self.interactive.is_none())
     }
 
     fn has_caches(&self) -> bool {

@@ -8,17 +8,17 @@ use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use fs_err::os::unix::fs::symlink;
-use mlb_store::Dressing;
+use mlb_store::MetadataLayer;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 
 use super::sys::{self, Depth};
-use super::{Image, Layers, Mount, Request, Source, layout, owners, wardrobe_of};
+use super::{Image, Layers, Mount, Request, Source, layout, metadata_table_of, owners};
 
 const HOST: &str = "/dev/.host";
 /// Where files are written before they are mounted over others.
 const FILES: &str = "/dev/.files";
 /// The ending of the layer between a checkout and its upper folder.
-const DRESSED: &str = "dressed";
+const METADATA_LAYER: &str = "dressed";
 pub(super) const SAFE: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
 fn on_host(path: impl AsRef<Path>) -> PathBuf {
@@ -33,18 +33,22 @@ fn context(what: impl std::fmt::Display) -> impl FnOnce(io::Error) -> io::Error 
 }
 
 /// Makes the layers that give trees their owners. It comes before the step has mounts of its own.
-pub(super) fn dress_trees(request: &Request, image: &Image) -> io::Result<()> {
+pub(super) fn write_metadata_layers(request: &Request, image: &Image) -> io::Result<()> {
     let mounted = request.mounts.iter().filter_map(|mount| match &mount.source {
         Source::Tree(layers) => Some(layers),
         _ => None,
     });
-    for Layers { checkout, dressing, upper, spare } in mounted.chain([&image.root]) {
-        let Some(dressing) = dressing.as_deref().map(Dressing::load).transpose()? else { continue };
-        let layer = spare.with_extension(DRESSED);
+    for Layers { checkout, metadata_layer, upper, spare } in mounted.chain([&image.root]) {
+        let Some(metadata_layer) =
+            metadata_layer.as_deref().map(MetadataLayer::load).transpose()?
+        else {
+            continue;
+        };
+        let layer = spare.with_extension(METADATA_LAYER);
         fs::create_dir(&layer)?;
-        dressing.fill(&layer, checkout, Some(&image.pool))?;
-        if !request.has_remains() || !wardrobe_of(upper).exists() {
-            dressing.dress_top(upper)?;
+        metadata_layer.fill(&layer, checkout, Some(&image.pool))?;
+        if !request.has_failed_build() || !metadata_table_of(upper).exists() {
+            metadata_layer.apply_to_top(upper)?;
         }
     }
     Ok(())
@@ -172,8 +176,8 @@ pub(super) fn overlay(
         Ok(name)
     };
     let (mut lower, upper, work) = (name(&layers.checkout)?, name(&layers.upper)?, name(&work)?);
-    if layers.dressing.is_some() {
-        lower = format!("{}:{lower}", name(&layers.spare.with_extension(DRESSED))?);
+    if layers.metadata_layer.is_some() {
+        lower = format!("{}:{lower}", name(&layers.spare.with_extension(METADATA_LAYER))?);
     }
     // `volatile` spares a sync of the whole filesystem: the store syncs what it keeps.
     let options = CString::new(format!(

@@ -9,7 +9,8 @@ use rustix::process::{getegid, geteuid};
 use rustix::thread::{CapabilitySet, UnshareFlags};
 
 use super::{
-    AWAITING_IDS, Image, Request, Visitor, helper, layout, mirror, mounts, owners, sys, unconfined,
+    AWAITING_IDS, Image, InteractiveMode, Request, helper, layout, mirror, mounts, owners, sys,
+    unconfined,
 };
 use crate::host::ids::Ids;
 
@@ -35,7 +36,7 @@ pub(super) fn run(request: &Request) -> io::Result<i32> {
     namespaces.set(UnshareFlags::NEWNET, !request.network);
     match &request.image {
         Some(image) => in_image(request, image, namespaces),
-        None if request.visitor == Some(Visitor::OnHost) => beside_host(request),
+        None if request.interactive == Some(InteractiveMode::OnHost) => beside_host(request),
         None => on_host(request, namespaces | UnshareFlags::NEWPID),
     }
 }
@@ -79,7 +80,7 @@ fn in_image(request: &Request, image: &Image, namespaces: UnshareFlags) -> io::R
         }
     }
     owners::around(request, image, || {
-        mounts::dress_trees(request, image)?;
+        mounts::write_metadata_layers(request, image)?;
         sys::unshare(UnshareFlags::NEWPID)?;
         helper::run_command(request, || {
             sys::unshare(namespaces)?;

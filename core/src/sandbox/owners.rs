@@ -6,10 +6,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use fs_err as fs;
-use mlb_store::{Wardrobe, remove_all};
+use mlb_store::{MetadataTable, remove_all};
 use rustix::process::{Gid, Uid};
 
-use super::{Access, Image, OUTPUT, Request, Source, User, wardrobe_of};
+use super::{Access, Image, OUTPUT, Request, Source, User, metadata_table_of};
 use crate::host::ids::Ids;
 
 pub(super) fn give(path: &Path, Access { mode, uid, gid }: Access) -> io::Result<()> {
@@ -32,22 +32,26 @@ pub(super) fn around(
         _ => Ok(()),
     });
     let prepared = prepared.and_then(|()| {
-        let mut undressed =
-            request.written_folders().into_iter().filter(|folder| wardrobe_of(folder).exists());
-        undressed.try_for_each(|folder| Wardrobe::load(&wardrobe_of(&folder))?.redress(&folder))
+        let mut undressed = request
+            .written_folders()
+            .into_iter()
+            .filter(|folder| metadata_table_of(folder).exists());
+        undressed.try_for_each(|folder| {
+            MetadataTable::load(&metadata_table_of(&folder))?.restore_owners(&folder)
+        })
     });
     let mut staying = Vec::new();
     let mut keep = |folder: &Path| {
-        Wardrobe::undress(folder)?.save(&wardrobe_of(folder))?;
-        staying.extend([folder.to_owned(), wardrobe_of(folder)]);
+        MetadataTable::take_owners(folder)?.save(&metadata_table_of(folder))?;
+        staying.extend([folder.to_owned(), metadata_table_of(folder)]);
         io::Result::Ok(())
     };
     let status = prepared.and_then(|()| run()).and_then(|status| {
         // mlb finds that such a cache is gone, and says so.
         request.kept.iter().for_each(|cache| _ = keep(cache));
-        if request.leaves_remains(status) {
+        if request.leaves_failed_build(status) {
             request.written_folders().iter().for_each(|folder| _ = keep(folder));
-        } else if status == 0 && request.visitor.is_none() && !request.command.is_empty() {
+        } else if status == 0 && request.interactive.is_none() && !request.command.is_empty() {
             keep(&request.scratch.join(OUTPUT))?;
         }
         Ok(status)

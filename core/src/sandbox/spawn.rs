@@ -39,9 +39,9 @@ impl Spawned {
 
 /// A helper that is started ahead of its step. Loading the binary is a tenth of a trivial step's time.
 #[derive(Default)]
-pub(crate) struct Standby(Mutex<Option<Spawned>>);
+pub(crate) struct PreforkedHelper(Mutex<Option<Spawned>>);
 
-impl Standby {
+impl PreforkedHelper {
     fn slot(&self) -> MutexGuard<'_, Option<Spawned>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -57,7 +57,7 @@ impl Standby {
     }
 }
 
-impl Drop for Standby {
+impl Drop for PreforkedHelper {
     fn drop(&mut self) {
         if let Some(mut spawned) = self.take() {
             let _ = spawned.helper.kill().and_then(|()| spawned.helper.wait());

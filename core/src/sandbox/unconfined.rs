@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use fs_err::os::unix::fs::symlink;
-use mlb_store::{Dressing, remove_all};
+use mlb_store::{MetadataLayer, remove_all};
 use rustix::fs::{CWD, FileType};
 use rustix::io::Errno;
 use rustix::process::{Gid, Pid, Signal, WaitOptions};
@@ -43,10 +43,10 @@ fn on_host(request: &Request) -> io::Result<i32> {
         return Ok(helper::STOPPED);
     };
     let output = request.scratch.join(OUTPUT);
-    let has_output = |status| status == 0 && request.visitor.is_none();
+    let has_output = |status| status == 0 && request.interactive.is_none();
     let is_wanted = |folder: &Path, status| {
         (folder == output && has_output(status))
-            || request.leaves_remains(status)
+            || request.leaves_failed_build(status)
             || request.kept.iter().any(|kept| folder.starts_with(kept))
     };
     let shared = SharedPlaces::of(&claims, request)?;
@@ -104,11 +104,11 @@ fn place(
         claims.note(target)?;
     }
     // Among remains, the folder around it may have what stood here last time.
-    if request.has_remains() && target.symlink_metadata().is_ok_and(|found| !found.is_dir()) {
+    if request.has_failed_build() && target.symlink_metadata().is_ok_and(|found| !found.is_dir()) {
         remove_all(target)?;
     }
-    let remains = source.behind().filter(|_| is_filled(source));
-    let (outcome, original) = match (source, remains) {
+    let failed_build = source.behind().filter(|_| is_filled(source));
+    let (outcome, original) = match (source, failed_build) {
         (_, Some(folder)) => (copy_all(folder, target, true), Some(folder)),
         (Source::Host(real) | Source::Shared(real), _) => {
             (put(&Source::Symlink(real.clone()), target), None)
@@ -118,7 +118,7 @@ fn place(
     };
     on_placed(original.map(PathBuf::as_path));
     outcome?;
-    if let Some(folder) = remains {
+    if let Some(folder) = failed_build {
         remove_all(folder).and_then(|()| fs::create_dir(folder))?;
     }
     claims.note(target)
@@ -184,9 +184,11 @@ fn put(source: &Source, target: &Path) -> io::Result<()> {
         Source::Empty(mode) => {
             fs::create_dir_all(target).and_then(|()| owners::give(target, Access::roots(*mode)))
         }
-        Source::Tree(Layers { checkout, dressing, .. }) => {
+        Source::Tree(Layers { checkout, metadata_layer, .. }) => {
             fs::create_dir_all(target)?;
-            dressing.iter().try_for_each(|file| Dressing::load(file)?.fill(target, checkout, None))
+            metadata_layer
+                .iter()
+                .try_for_each(|file| MetadataLayer::load(file)?.fill(target, checkout, None))
         }
         Source::File(content, access) => {
             // Closed to others before it holds what may be a secret.

@@ -12,7 +12,7 @@ use futures_util::StreamExt;
 use mlb_store::{Direction, Lock, Scratch, redact};
 
 use self::transport::Resume;
-pub(crate) use self::transport::{MAX_REDIRECTS, Trouble, file_name, local_path};
+pub(crate) use self::transport::{FetchError, MAX_REDIRECTS, file_name, local_path};
 use crate::error::Result;
 use crate::sha256::{self, Hasher};
 use crate::{Error, Fetcher, Sha256};
@@ -21,7 +21,7 @@ use crate::{Error, Fetcher, Sha256};
 pub(crate) const MAX_FAILURES: u32 = 4;
 const MAX_SIZE: u64 = 256 << 30;
 
-pub(crate) struct Wish<'a> {
+pub(crate) struct DownloadRequest<'a> {
     pub(crate) mirrors: &'a [String],
     pub(crate) sha256: Option<&'a Sha256>,
     /// URLs whose user and password also serve other files on the same host.
@@ -78,7 +78,7 @@ impl Drop for Partial {
 }
 
 impl Fetcher<'_> {
-    pub(crate) fn download(&self, wish: &Wish) -> Result<Download> {
+    pub(crate) fn download(&self, wish: &DownloadRequest) -> Result<Download> {
         let scratch = self.store.scratch()?;
         let mut partial = match wish.sha256.map(|sha256| format!("partial-{sha256}")) {
             Some(name) => {
@@ -102,7 +102,7 @@ impl Fetcher<'_> {
                         fs::rename(partial.file.path(), &path)?;
                         return Ok(Download { path, sha256, _scratch: scratch });
                     }
-                    Err(Trouble::Passing(cause)) => {
+                    Err(FetchError::Passing(cause)) => {
                         let cause = format!("cannot download {}: {cause}", wish.mirrors[mirror]);
                         (
                             Some(Error::new(
@@ -112,8 +112,8 @@ impl Fetcher<'_> {
                             true,
                         )
                     }
-                    Err(Trouble::Lasting(error @ Error::Store(_))) => return Err(error),
-                    Err(Trouble::Lasting(error)) => (Some(error), false),
+                    Err(FetchError::Lasting(error @ Error::Store(_))) => return Err(error),
+                    Err(FetchError::Lasting(error)) => (Some(error), false),
                 };
             }
             failures = if partial.len > furthest { 0 } else { failures + 1 };
@@ -127,10 +127,10 @@ impl Fetcher<'_> {
 
     fn attempt(
         &self,
-        wish: &Wish,
+        wish: &DownloadRequest,
         mirror: usize,
         partial: &mut Partial,
-    ) -> Result<Sha256, Trouble> {
+    ) -> Result<Sha256, FetchError> {
         let address = &wish.mirrors[mirror];
         // Without a digest to check the whole, only the same version of the file may be resumed.
         let version =

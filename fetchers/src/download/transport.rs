@@ -15,18 +15,18 @@ use percent_encoding::percent_decode_str;
 use reqwest::{StatusCode, header};
 use url::Url;
 
-use super::{Wish, netrc};
+use super::{DownloadRequest, netrc};
 use crate::{Error, Fetcher};
 
 pub(crate) const MAX_REDIRECTS: usize = 10;
 
-pub(crate) enum Trouble {
+pub(crate) enum FetchError {
     /// Another attempt may succeed.
     Passing(String),
     Lasting(Error),
 }
 
-impl<E: Into<Error>> From<E> for Trouble {
+impl<E: Into<Error>> From<E> for FetchError {
     fn from(error: E) -> Self {
         Self::Lasting(error.into())
     }
@@ -43,7 +43,7 @@ pub(super) struct Response {
     pub(super) resumed: bool,
     pub(super) version: Option<String>,
     pub(super) len: Option<u64>,
-    pub(super) body: BoxStream<'static, Result<Bytes, Trouble>>,
+    pub(super) body: BoxStream<'static, Result<Bytes, FetchError>>,
 }
 
 fn is_bucket(address: &str) -> bool {
@@ -84,13 +84,13 @@ pub(crate) fn local_path(address: &str) -> Option<std::path::PathBuf> {
     Url::parse(address).ok().filter(|url| url.scheme() == "file")?.to_file_path().ok()
 }
 
-fn lasting(address: &str, cause: impl std::fmt::Display, remedy: &str) -> Trouble {
+fn lasting(address: &str, cause: impl std::fmt::Display, remedy: &str) -> FetchError {
     Error::new(format!("cannot download {address}: {cause}"), remedy).into()
 }
 
 impl Fetcher<'_> {
     /// Waits for a server, until it has been silent for too long or the run is cancelled.
-    pub(crate) fn wait<T>(&self, future: impl Future<Output = T>) -> Result<T, Trouble> {
+    pub(crate) fn wait<T>(&self, future: impl Future<Output = T>) -> Result<T, FetchError> {
         self.wait_with_progress(future, &AtomicU64::new(0))
     }
 
@@ -99,11 +99,11 @@ impl Fetcher<'_> {
         &self,
         future: impl Future<Output = T>,
         sent: &AtomicU64,
-    ) -> Result<T, Trouble> {
-        let (mut started, patience) = (Instant::now(), self.stall_timeout());
+    ) -> Result<T, FetchError> {
+        let (mut started, stall_budget) = (Instant::now(), self.stall_timeout());
         cloud::block_on(async {
             let mut future = pin!(future);
-            while started.elapsed() <= patience {
+            while started.elapsed() <= stall_budget {
                 self.cancel.check()?;
                 if sent.swap(0, Ordering::Relaxed) > 0 {
                     started = Instant::now();
@@ -114,7 +114,7 @@ impl Fetcher<'_> {
                     return Ok(value);
                 }
             }
-            Err(Trouble::Passing(format!("it stalled for {patience:?}")))
+            Err(FetchError::Passing(format!("it stalled for {stall_budget:?}")))
         })
     }
 
@@ -122,8 +122,8 @@ impl Fetcher<'_> {
         &self,
         address: &str,
         resume: Option<Resume>,
-        wish: &Wish,
-    ) -> Result<Response, Trouble> {
+        wish: &DownloadRequest,
+    ) -> Result<Response, FetchError> {
         if is_bucket(address) {
             self.go_online(&redact(address))?;
             return self.open_object(address, resume);
@@ -136,7 +136,7 @@ impl Fetcher<'_> {
         self.open_http(address, url, resume, wish)
     }
 
-    fn open_object(&self, address: &str, resume: Option<Resume>) -> Result<Response, Trouble> {
+    fn open_object(&self, address: &str, resume: Option<Resume>) -> Result<Response, FetchError> {
         use object_store::Error as Refusal;
         let bucket = Bucket::open(address, self.variables)
             .map_err(|error| lasting(address, error, "correct your cloud settings"))?;
@@ -152,7 +152,7 @@ impl Fetcher<'_> {
                 len: Some(object.meta.size),
                 body: object
                     .into_stream()
-                    .map_err(|error| Trouble::Passing(cloud::describe(&error)))
+                    .map_err(|error| FetchError::Passing(cloud::describe(&error)))
                     .boxed(),
             }),
             Err(Refusal::NotFound { .. }) => Err(lasting(
@@ -171,7 +171,7 @@ impl Fetcher<'_> {
             {
                 self.open_object(address, None)
             }
-            Err(error) => Err(Trouble::Passing(cloud::summary(&error))),
+            Err(error) => Err(FetchError::Passing(cloud::summary(&error))),
         }
     }
 
@@ -181,8 +181,8 @@ impl Fetcher<'_> {
         address: &str,
         first: Url,
         resume: Option<Resume>,
-        wish: &Wish,
-    ) -> Result<Response, Trouble> {
+        wish: &DownloadRequest,
+    ) -> Result<Response, FetchError> {
         let mut url = first.clone();
         for _ in 0..=MAX_REDIRECTS {
             let response = self.send(&url, &first, resume.as_ref(), wish)?;
@@ -234,7 +234,7 @@ impl Fetcher<'_> {
             let len = response.content_length();
             let body = response
                 .bytes_stream()
-                .map_err(|error| Trouble::Passing(cloud::describe(&error.without_url())))
+                .map_err(|error| FetchError::Passing(cloud::describe(&error.without_url())))
                 .boxed();
             return Ok(Response { resumed, version, len, body });
         }
@@ -250,8 +250,8 @@ impl Fetcher<'_> {
         url: &Url,
         first: &Url,
         resume: Option<&Resume>,
-        wish: &Wish,
-    ) -> Result<reqwest::Response, Trouble> {
+        wish: &DownloadRequest,
+    ) -> Result<reqwest::Response, FetchError> {
         let known = [url.clone(), first.clone()]
             .into_iter()
             .chain(wish.logins.iter().filter_map(|login| Url::parse(login).ok()));
@@ -287,16 +287,16 @@ impl Fetcher<'_> {
                 cause if cause.contains("certificate") => {
                     lasting(first.as_str(), cause, "name the right CA bundle in SSL_CERT_FILE")
                 }
-                cause => Trouble::Passing(cause),
+                cause => FetchError::Passing(cause),
             }
         })
     }
 }
 
-fn refusal(address: &str, status: StatusCode) -> Trouble {
+fn refusal(address: &str, status: StatusCode) -> FetchError {
     let cause = format!("the server answered {status}");
     match status.as_u16() {
-        408 | 425 | 429 | 500.. => Trouble::Passing(cause),
+        408 | 425 | 429 | 500.. => FetchError::Passing(cause),
         401 | 403 => lasting(address, cause, "put a login for this host into ~/.netrc"),
         407 => lasting(address, cause, "put the proxy's login into its variable"),
         _ => lasting(address, cause, "correct the address, or add a mirror"),
@@ -313,7 +313,7 @@ fn open_file(path: &std::path::Path) -> std::io::Result<Response> {
         let mut block = Vec::with_capacity(1 << 20);
         match (&mut file).take(1 << 20).read_to_end(&mut block) {
             Ok(0) => None,
-            read => Some(read.map(|_| block.into()).map_err(Trouble::from)),
+            read => Some(read.map(|_| block.into()).map_err(FetchError::from)),
         }
     });
     Ok(Response {

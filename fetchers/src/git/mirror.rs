@@ -92,7 +92,7 @@ impl Origin {
             git.env("GIT_PROTOCOL_FROM_USER", "0");
         }
         // A server may be quiet for long while it packs.
-        let patience = format!(
+        let stall_budget = format!(
             "http.lowSpeedTime={}",
             fetcher.stall_timeout().as_secs().saturating_mul(4).max(1)
         );
@@ -101,7 +101,7 @@ impl Origin {
             "-c",
             "http.lowSpeedLimit=1",
             "-c",
-            &patience,
+            &stall_budget,
         ]);
         git.args([
             "-c",

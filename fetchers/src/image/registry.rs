@@ -16,7 +16,7 @@ use url::Url;
 use super::address::Reference;
 use super::credentials::Login;
 use super::manifest::{INDEX, MANIFEST, MAX_DOCUMENT};
-use crate::download::{Download, MAX_FAILURES, MAX_REDIRECTS, Trouble, Wish};
+use crate::download::{Download, DownloadRequest, FetchError, MAX_FAILURES, MAX_REDIRECTS};
 use crate::error::Result;
 use crate::{Error, Fetcher, Sha256};
 
@@ -86,7 +86,7 @@ impl<'a> Registry<'a> {
         let path = format!("blobs/sha256:{digest}");
         let download = |authorization: Option<&str>| {
             let mirrors = &[self.url(&path)?.into()];
-            self.fetcher.download(&Wish {
+            self.fetcher.download(&DownloadRequest {
                 mirrors,
                 sha256: Some(digest),
                 logins: &[],
@@ -186,15 +186,15 @@ impl<'a> Registry<'a> {
                     self.refusal(&answer)
                 }
                 Ok(Some(answer)) => return Ok(answer),
-                Err(Trouble::Lasting(error)) => return Err(error),
-                Err(Trouble::Passing(_))
+                Err(FetchError::Lasting(error)) => return Err(error),
+                Err(FetchError::Passing(_))
                     if is_first_contact
                         && self.may_use_plain_http(&url)
                         && !self.is_plain_http.swap(true, Ordering::Relaxed) =>
                 {
                     continue;
                 }
-                Err(Trouble::Passing(cause)) => Error::new(
+                Err(FetchError::Passing(cause)) => Error::new(
                     format!("cannot reach the registry of {}: {cause}", self.image),
                     "check the network and any proxy; name a registry without TLS in MLB_INSECURE_REGISTRIES",
                 ),
@@ -208,7 +208,12 @@ impl<'a> Registry<'a> {
     }
 
     /// Follows redirects. Only the registry itself gets the login.
-    fn follow(&self, method: &Method, mut url: Url, payload: Payload) -> Result<Answer, Trouble> {
+    fn follow(
+        &self,
+        method: &Method,
+        mut url: Url,
+        payload: Payload,
+    ) -> Result<Answer, FetchError> {
         let home = self.url("")?.origin();
         for _ in 0..=MAX_REDIRECTS {
             let mut request = self.fetcher.client()?.request(method.clone(), url.clone());
@@ -224,10 +229,10 @@ impl<'a> Registry<'a> {
                 None => return Ok(answer),
             }
         }
-        Err(Trouble::Passing(format!("it redirects more than {MAX_REDIRECTS} times")))
+        Err(FetchError::Passing(format!("it redirects more than {MAX_REDIRECTS} times")))
     }
 
-    fn send(&self, request: RequestBuilder, payload: Payload) -> Result<Answer, Trouble> {
+    fn send(&self, request: RequestBuilder, payload: Payload) -> Result<Answer, FetchError> {
         let sent = Arc::new(AtomicU64::new(0));
         let request = match payload {
             Payload::Nothing => request,
@@ -256,7 +261,7 @@ impl<'a> Registry<'a> {
                 let cause = format!("cannot trust the registry of {}: {cause}", self.image);
                 Error::new(cause, "name the right CA bundle in SSL_CERT_FILE").into()
             }
-            cause => Trouble::Passing(cause),
+            cause => FetchError::Passing(cause),
         };
         self.fetcher.requests.fetch_add(1, Ordering::Relaxed);
         let sending = async { request.send().await };
@@ -277,7 +282,7 @@ impl<'a> Registry<'a> {
     }
 
     /// Answers a challenge with the value for `Authorization`.
-    fn log_in(&self, denial: &Answer) -> Result<Option<String>, Trouble> {
+    fn log_in(&self, denial: &Answer) -> Result<Option<String>, FetchError> {
         let challenge = denial.header(header::WWW_AUTHENTICATE).unwrap_or_default();
         // Where the registry has sent us on, the host there gets no login.
         if denial.url.origin() != self.url("")?.origin() {
@@ -321,7 +326,7 @@ impl<'a> Registry<'a> {
         match json["token"].as_str().or(json["access_token"].as_str()) {
             Some(token) if answer.status.is_success() => Ok(Some(format!("Bearer {token}"))),
             _ if answer.status.is_server_error() => {
-                Err(Trouble::Passing(format!("its token server answered {}", answer.status)))
+                Err(FetchError::Passing(format!("its token server answered {}", answer.status)))
             }
             _ => Err(self.refusal(&answer).into()),
         }

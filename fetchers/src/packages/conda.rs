@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::Unsolved;
 use super::environment::Environment;
-use super::shelf::Located;
+use super::package_cache::Located;
 use super::target::ARCH;
 use crate::error::Result;
 use crate::pin::Package;

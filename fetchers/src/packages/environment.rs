@@ -2,7 +2,7 @@
 
 use yaml_rust2::{Yaml, YamlLoader};
 
-use super::shelf::Located;
+use super::package_cache::Located;
 use crate::error::Result;
 use crate::{Error, Sha256};
 

@@ -4,11 +4,11 @@ mod conda;
 mod environment;
 mod local;
 mod marker;
+pub(crate) mod package_cache;
 mod pip;
 mod pylock;
 mod pyproject;
 mod requirements;
-pub(crate) mod shelf;
 mod target;
 mod uv;
 
@@ -20,9 +20,9 @@ use mlb_store::secret::url_credentials;
 use mlb_store::{Checkout, FileId, TreeId, redact};
 
 pub use self::environment::Environment;
+use self::package_cache::{Located, PackageCache};
 pub use self::requirements::RequirementLine;
 use self::requirements::{Requirements, Term};
-use self::shelf::{Located, Shelf};
 pub use self::target::PythonVersion;
 use self::target::Target;
 use crate::error::Result;
@@ -324,16 +324,16 @@ impl Request {
         similar: &[TreeId],
     ) -> Result<(Identity, Checkout)> {
         let earlier = &earlier.map_or(Ok(Vec::new()), |pin| self.still_valid(fetcher, pin))?;
-        let mut shelf = Shelf::new(fetcher)?;
+        let mut package_cache = PackageCache::new(fetcher)?;
         let packages = match &self.wanted {
             Wanted::Exactly(files) => {
-                let files = shelf.with_known_digests(files, earlier)?;
-                shelf.download(&files, &[])?
+                let files = package_cache.with_known_digests(files, earlier)?;
+                package_cache.download(&files, &[])?
             }
             Wanted::Conda(environment) => {
                 let solve =
                     |kept: &[&Package]| conda::solve(fetcher, environment, self.source.glibc, kept);
-                shelf.download(
+                package_cache.download(
                     &keeping_versions(earlier, &environment.specs, conda::name_of, solve)?,
                     &environment.channels,
                 )?
@@ -343,7 +343,7 @@ impl Request {
                 let mut packages = if uv::is_preferred(fetcher)? {
                     let solve =
                         |kept: &[&Package]| uv::solve(fetcher, requirements, target, *deps, kept);
-                    shelf.download(
+                    package_cache.download(
                         &keeping_versions(
                             earlier,
                             &requirements.wanted,
@@ -354,7 +354,7 @@ impl Request {
                     )?
                 } else {
                     keeping_versions(earlier, &requirements.wanted, target::project_of, |kept| {
-                        pip::resolve(&mut shelf, requirements, target, *deps, kept)
+                        pip::resolve(&mut package_cache, requirements, target, *deps, kept)
                     })?
                 };
                 requirements.check_hashes(&packages)?;
@@ -362,7 +362,7 @@ impl Request {
                 packages
             }
         };
-        let checkout = self.assemble(shelf, &packages, similar)?;
+        let checkout = self.assemble(package_cache, &packages, similar)?;
         Ok((Identity::Packages(packages), checkout))
     }
 
@@ -373,32 +373,41 @@ impl Request {
         packages: &[Package],
         similar: &[TreeId],
     ) -> Result<Checkout> {
-        let mut shelf = Shelf::new(fetcher)?;
-        let missing = shelf.missing(packages)?;
+        let mut package_cache = PackageCache::new(fetcher)?;
+        let missing = package_cache.missing(packages)?;
         match &self.wanted {
             _ if missing.is_empty() => {}
-            Wanted::Exactly(files) => shelf.download_pinned(&missing, files, &[])?,
+            Wanted::Exactly(files) => package_cache.download_pinned(&missing, files, &[])?,
             Wanted::Conda(environment) => {
                 let files = conda::locate(fetcher, environment, self.source.glibc, packages)?;
-                shelf.download_pinned(&missing, &files, &environment.channels)?;
+                package_cache.download_pinned(&missing, &files, &environment.channels)?;
             }
             Wanted::Wheels { requirements, target, .. } if uv::is_preferred(fetcher)? => {
                 let files = uv::locate(fetcher, requirements, target, &missing)?;
-                shelf.download_pinned(&missing, &files, &uv::logins(fetcher, requirements))?;
+                package_cache.download_pinned(
+                    &missing,
+                    &files,
+                    &uv::logins(fetcher, requirements),
+                )?;
             }
             Wanted::Wheels { requirements, target, .. } => {
-                pip::fetch(&mut shelf, requirements, target, &missing)?
+                pip::fetch(&mut package_cache, requirements, target, &missing)?
             }
         }
-        self.assemble(shelf, packages, similar)
+        self.assemble(package_cache, packages, similar)
     }
 
-    fn assemble(&self, shelf: Shelf, packages: &[Package], similar: &[TreeId]) -> Result<Checkout> {
+    fn assemble(
+        &self,
+        package_cache: PackageCache,
+        packages: &[Package],
+        similar: &[TreeId],
+    ) -> Result<Checkout> {
         let explicit = match &self.source.ecosystem {
             Ecosystem::Conda { place, .. } => Some(conda::explicit_file(packages, place)),
             Ecosystem::Pypi { .. } => None,
         };
-        shelf.into_tree(packages, explicit, similar)
+        package_cache.into_tree(packages, explicit, similar)
     }
 }
 

@@ -2,8 +2,8 @@
 
 use fs_err as fs;
 
+use super::package_cache::PackageCache;
 use super::requirements::{self, Requirements};
-use super::shelf::Shelf;
 use super::target::{self, Target};
 use super::{Unsolved, is_file_name};
 use crate::error::Result;
@@ -48,8 +48,11 @@ struct Order<'a> {
 }
 
 /// Has pip download wheels, and puts them on the shelf. If it fails, gives what it said.
-fn download(shelf: &mut Shelf, order: &Order) -> Result<Result<Vec<Package>, Answer>> {
-    let fetcher = shelf.fetcher;
+fn download(
+    package_cache: &mut PackageCache,
+    order: &Order,
+) -> Result<Result<Vec<Package>, Answer>> {
+    let fetcher = package_cache.fetcher;
     fetcher.go_online("pip")?;
     let python = python(fetcher)?
         .ok_or_else(|| Error::new("neither pip nor uv was found", "install one of them"))?;
@@ -99,7 +102,7 @@ fn download(shelf: &mut Shelf, order: &Order) -> Result<Result<Vec<Package>, Ans
             ));
         }
         let sha256 = Sha256::of_file(&entry.path())?;
-        shelf.add(&entry.path(), sha256.clone())?;
+        package_cache.add(&entry.path(), sha256.clone())?;
         packages.push(Package { file, sha256 });
     }
     Ok(Ok(packages))
@@ -119,7 +122,7 @@ fn complaint(answer: &Answer) -> String {
 }
 
 pub(super) fn resolve(
-    shelf: &mut Shelf,
+    package_cache: &mut PackageCache,
     requirements: &Requirements,
     target: &Target,
     deps: bool,
@@ -130,7 +133,7 @@ pub(super) fn resolve(
         // Given the file itself, pip does not download it again to read its metadata. It cannot
         // join that with extras.
         constraints.push(
-            match shelf.find(&package.sha256)?.filter(|path| {
+            match package_cache.find(&package.sha256)?.filter(|path| {
                 path.ends_with(&package.file) && !requirements.has_extras(&package.file)
             }) {
                 Some(path) => format!(
@@ -148,7 +151,7 @@ pub(super) fn resolve(
         deps,
         target,
     };
-    download(shelf, &order)?.map_err(|answer| {
+    download(package_cache, &order)?.map_err(|answer| {
         let said = complaint(&answer);
         Unsolved::Conflict {
             error: Error::new(
@@ -161,7 +164,7 @@ pub(super) fn resolve(
 }
 
 pub(super) fn fetch(
-    shelf: &mut Shelf,
+    package_cache: &mut PackageCache,
     requirements: &Requirements,
     target: &Target,
     packages: &[&Package],
@@ -178,7 +181,7 @@ pub(super) fn fetch(
         deps: false,
         target,
     };
-    download(shelf, &order)?.map(drop).map_err(|answer| {
+    download(package_cache, &order)?.map(drop).map_err(|answer| {
         let cause =
             format!("pip cannot download the pinned wheels: {}", tool::quoted(&complaint(&answer)));
         Error::new(cause, "check your index, use a remote that has this source, or update its pin")

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::marker::{self, Environment};
-use super::shelf::Located;
+use super::package_cache::Located;
 use super::target::Target;
 use crate::error::Result;
 use crate::{Error, Sha256};

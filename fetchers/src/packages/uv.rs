@@ -2,8 +2,8 @@
 
 use fs_err as fs;
 
+use super::package_cache::Located;
 use super::requirements::Requirements;
-use super::shelf::Located;
 use super::target::{self, ARCH, Target};
 use super::{Unsolved, pip, pylock};
 use crate::error::Result;

@@ -144,7 +144,7 @@ pub struct Provenance {
     /// Without credentials.
     pub params: BTreeMap<String, String>,
     /// By the name of the fact that each gave.
-    pub inputs: BTreeMap<String, Supply>,
+    pub inputs: BTreeMap<String, InputRef>,
     /// The step's result before this one.
     pub predecessor: Option<Key>,
     /// Why it was built, in a few words.
@@ -153,12 +153,12 @@ pub struct Provenance {
 fields!(Provenance { params, inputs, predecessor, reason });
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Supply {
+pub struct InputRef {
     pub tree: TreeId,
     /// A `path` source has none.
     pub key: Option<Key>,
 }
-fields!(Supply { tree, key });
+fields!(InputRef { tree, key });
 
 impl Provenance {
     /// The `reason` of a result that is meant to replace whatever its key had.

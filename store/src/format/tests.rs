@@ -67,7 +67,7 @@ pub(super) fn result() -> BuildResult {
         build_millis: 1234,
         provenance: crate::Provenance {
             params: [("python".into(), "3.12".into())].into(),
-            inputs: [("input code".into(), crate::Supply { tree: TreeId([3; 32]), key: None })]
+            inputs: [("input code".into(), crate::InputRef { tree: TreeId([3; 32]), key: None })]
                 .into(),
             predecessor: Some(crate::Key([4; 32])),
             reason: Some("run changed".into()),

@@ -458,12 +458,12 @@ impl Tree {
         blobs.filter(|(_, blob)| seen.insert(*blob)).collect()
     }
 
-    fn visit<'a>(&'a self, path: &mut PathBuf, visitor: &mut impl FnMut(&Path, &'a Node)) {
+    fn visit<'a>(&'a self, path: &mut PathBuf, interactive: &mut impl FnMut(&Path, &'a Node)) {
         for (name, node) in &self.entries {
             path.push(name);
-            visitor(path, node);
+            interactive(path, node);
             if let Node::Folder(tree) = node {
-                tree.visit(path, visitor);
+                tree.visit(path, interactive);
             }
             path.pop();
         }

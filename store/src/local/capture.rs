@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use fs_err as fs;
 use rayon::prelude::*;
 
-use super::dressing::{Wardrobe, Worn};
+use super::metadata_layer::{FileMetadata, MetadataTable};
 use super::snapshot::{check_depth, name_of};
 use super::{Store, checkout, pyc};
 use crate::format::tree::{Blob, EPOCH, FAR_FUTURE, File, Meta, Name, Node, Symlink};
@@ -26,9 +26,9 @@ pub enum Metadata<'a> {
     /// Only the execute bit is kept.
     Plain,
     /// All is kept, as a root filesystem needs.
-    Whole(&'a Wardrobe),
+    Whole(&'a MetadataTable),
     /// The same, but the step saw one owner: what the base had keeps its own, and the rest gets this.
-    OneOwner(&'a Wardrobe, u32, u32),
+    OneOwner(&'a MetadataTable, u32, u32),
 }
 
 /// What becomes of the times of new and changed entries.
@@ -146,18 +146,19 @@ impl Walker<'_> {
     }
 
     /// The true metadata of an entry in a root filesystem.
-    fn worn(&self, relative: &Path, old: Option<&Meta>) -> Result<Option<Worn>> {
-        let (wardrobe, owner) = match self.capture.metadata {
+    fn file_metadata(&self, relative: &Path, old: Option<&Meta>) -> Result<Option<FileMetadata>> {
+        let (metadata_table, owner) = match self.capture.metadata {
             Metadata::Plain => return Ok(None),
-            Metadata::Whole(wardrobe) => (wardrobe, None),
-            Metadata::OneOwner(wardrobe, uid, gid) => {
-                (wardrobe, Some(old.map_or((uid, gid), |old| (old.uid, old.gid))))
+            Metadata::Whole(metadata_table) => (metadata_table, None),
+            Metadata::OneOwner(metadata_table, uid, gid) => {
+                (metadata_table, Some(old.map_or((uid, gid), |old| (old.uid, old.gid))))
             }
         };
-        let mut worn =
-            wardrobe.of(relative).ok_or_else(|| Error::Changed(relative.into()))?.clone();
-        (worn.meta.uid, worn.meta.gid) = owner.unwrap_or((worn.meta.uid, worn.meta.gid));
-        Ok(Some(worn))
+        let mut file_metadata =
+            metadata_table.of(relative).ok_or_else(|| Error::Changed(relative.into()))?.clone();
+        (file_metadata.meta.uid, file_metadata.meta.gid) =
+            owner.unwrap_or((file_metadata.meta.uid, file_metadata.meta.gid));
+        Ok(Some(file_metadata))
     }
 
     fn folder(
@@ -212,8 +213,9 @@ impl Walker<'_> {
                 };
             }
         }
-        let worn = self.worn(relative, base.map(|base| base.meta()))?;
-        let meta = worn.map_or(Meta::plain(0o755, EPOCH), |worn| worn.meta);
+        let file_metadata = self.file_metadata(relative, base.map(|base| base.meta()))?;
+        let meta =
+            file_metadata.map_or(Meta::plain(0o755, EPOCH), |file_metadata| file_metadata.meta);
         let at = |mtime| Meta { mtime, ..meta.clone() };
         Ok(match base {
             Some(base) if *base.entries() == entries && *base.meta() == at(base.meta().mtime) => {
@@ -260,10 +262,10 @@ impl Walker<'_> {
         } else {
             return Ok(None);
         };
-        if let Some(worn) = self.worn(relative, old.map(Node::meta))? {
-            found = found.with_meta(&|meta| *meta = Meta { mtime, ..worn.meta.clone() });
+        if let Some(file_metadata) = self.file_metadata(relative, old.map(Node::meta))? {
+            found = found.with_meta(&|meta| *meta = Meta { mtime, ..file_metadata.meta.clone() });
             if let Node::File(file) = &mut found {
-                file.link_label = worn.link_label;
+                file.link_label = file_metadata.link_label;
             }
         }
         // Opening a file for writing copies it up, whether or not anything is written, and parts it

@@ -115,14 +115,14 @@ impl Store {
             self.break_seal(tree.id());
         }
         if audit.is_clean() {
-            self.recall().note_clean(tree.id());
+            self.tree_cache().note_clean(tree.id());
         }
         Ok(audit)
     }
 
     /// For a donor, which a quick step has only just had as its base.
     pub(super) fn audit_unless_fresh(&self, tree: &Tree) -> Result<Audit> {
-        let is_fresh = self.recall().was_just_clean(tree.id());
+        let is_fresh = self.tree_cache().was_just_clean(tree.id());
         if is_fresh { Ok(Audit::default()) } else { self.audit(tree, Scrutiny::TrustSeal) }
     }
 
@@ -140,7 +140,7 @@ impl Store {
 
     /// Makes the next audit hash every file: a disk can lose bits without changing any time.
     pub(crate) fn break_seal(&self, id: TreeId) {
-        self.recall().forget(id);
+        self.tree_cache().forget(id);
         self.seal(id, SystemTime::UNIX_EPOCH);
     }
 }

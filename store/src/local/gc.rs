@@ -49,7 +49,7 @@ struct Item {
     keys: Vec<Key>,
     upstream: Option<String>,
     /// What a failed step left.
-    remains: Option<PathBuf>,
+    failed_build: Option<PathBuf>,
     /// Of all but the tree's files.
     own_size: u64,
     last_used: i64,
@@ -155,7 +155,7 @@ impl Store {
                 });
         }
         items.sort_by_key(|item| {
-            let goes_first = item.is_oversized || item.remains.is_some();
+            let goes_first = item.is_oversized || item.failed_build.is_some();
             (item.is_pinned_source && !limits.sources, !goes_first, item.last_used)
         });
         let max_size = limits.max_size.filter(|_| size > threshold);
@@ -277,19 +277,19 @@ impl Store {
             let (own_size, last_used) = measure(&self.path(Area::Upstream, &name))?;
             items.push(Item { upstream: Some(name), own_size, last_used, ..Item::default() });
         }
-        for path in self.remains_folders()? {
+        for path in self.failed_build_folders()? {
             // Its files may be dated years ahead.
             let last_used = if_found(fs::metadata(&path))?.as_ref().map_or(0, modified);
             let own_size = measure(&path)?.0;
-            items.push(Item { remains: Some(path), own_size, last_used, ..Item::default() });
+            items.push(Item { failed_build: Some(path), own_size, last_used, ..Item::default() });
         }
         Ok(items)
     }
 
     /// Says if it did: something may have come into use since the plan was made.
     fn remove(&self, item: &Item) -> Result<bool> {
-        if let Some(folder) = &item.remains {
-            return self.remove_remains(folder);
+        if let Some(folder) = &item.failed_build {
+            return self.remove_failed_build(folder);
         }
         let names =
             item.tree.iter().map(|tree| format!("tree-{tree}")).chain(item.upstream.clone());

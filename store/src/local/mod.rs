@@ -4,7 +4,7 @@ mod assembly;
 pub(crate) mod capture;
 pub(crate) mod checkout;
 pub(crate) mod copy_out;
-pub(crate) mod dressing;
+pub(crate) mod failed_build;
 mod file_memo;
 pub(crate) mod gc;
 pub(crate) mod import;
@@ -12,14 +12,14 @@ pub(crate) mod index;
 pub(crate) mod inspect;
 mod linking;
 pub(crate) mod lock;
+pub(crate) mod metadata_layer;
 mod parts;
 mod pyc;
-mod recall;
-pub(crate) mod remains;
 pub(crate) mod scratch;
 mod skeleton;
 pub(crate) mod snapshot;
 mod stat_cache;
+mod tree_cache;
 mod witnesses;
 
 use std::fmt::Display;
@@ -99,7 +99,7 @@ pub struct Store {
     root: PathBuf,
     pub(crate) trust: Trust,
     workspace: Mutex<Option<scratch::Workspace>>,
-    recall: Mutex<recall::Recall>,
+    tree_cache: Mutex<tree_cache::TreeCache>,
 }
 
 impl Store {
@@ -120,7 +120,7 @@ impl Store {
             root: fs::canonicalize(root)?,
             trust,
             workspace: Mutex::default(),
-            recall: Mutex::default(),
+            tree_cache: Mutex::default(),
         })
     }
 
@@ -242,16 +242,16 @@ impl Store {
     }
 
     pub fn listing(&self, id: TreeId) -> Result<Option<Arc<Tree>>> {
-        let (path, known) = (self.path(Area::Listings, id), self.recall().listing(id));
+        let (path, known) = (self.path(Area::Listings, id), self.tree_cache().listing(id));
         if known.is_some() && path.exists() {
             return Ok(known);
         }
         let tree = if_found(fs::read(path))?.and_then(|bytes| Arc::<Tree>::decode(&bytes).ok());
-        Ok(tree.filter(|tree| tree.id() == id).inspect(|tree| self.recall().note_listing(tree)))
+        Ok(tree.filter(|tree| tree.id() == id).inspect(|tree| self.tree_cache().note_listing(tree)))
     }
 
-    fn recall(&self) -> MutexGuard<'_, recall::Recall> {
-        self.recall.lock().unwrap_or_else(PoisonError::into_inner)
+    fn tree_cache(&self) -> MutexGuard<'_, tree_cache::TreeCache> {
+        self.tree_cache.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn checkout_path(&self, id: TreeId) -> PathBuf {

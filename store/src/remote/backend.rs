@@ -97,7 +97,7 @@ impl Backend {
         let len = (response.range.end - response.range.start) as usize;
         let (mut bytes, mut parts) = (Vec::with_capacity(len), response.into_stream());
         while let Some(part) = parts.try_next().await?.filter(|_| bytes.len() <= len) {
-            self.link.patience.note_bytes(part.len());
+            self.link.stall_budget.note_bytes(part.len());
             meter.advance(part.len() as u64);
             bytes.extend_from_slice(&part);
         }
@@ -187,8 +187,9 @@ impl Backend {
         }
         self.check_format()?;
         let listed = self.link.send(Access::Read, Duration::from_secs(20), async |objects| {
-            let listing =
-                objects.list(Some(&prefix.into())).inspect(|_| self.link.patience.note_bytes(LINE));
+            let listing = objects
+                .list(Some(&prefix.into()))
+                .inspect(|_| self.link.stall_budget.note_bytes(LINE));
             listing.map_ok(Object::from).try_collect::<Vec<_>>().await
         })?;
         let mut listed =

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use super::backend::Object;
-use super::census::{Census, ManifestEntry, ResultEntry};
+use super::inventory::{Inventory, ManifestEntry, ResultEntry};
 use super::{LOOKUPS, Remote, folder, layout, repack, unless_damaged};
 use crate::error::DAMAGED_PIN;
 use crate::format::codec::Record;
@@ -40,7 +40,7 @@ fn is_bloated(manifest: &ManifestEntry, limits: &Limits) -> bool {
 
 /// One look at a remote.
 struct Survey<'a> {
-    census: &'a Census,
+    inventory: &'a Inventory,
     /// By the remote's clock, which is the one that dated its objects.
     now: i64,
     /// The newest marker for the first digits of each key.
@@ -48,9 +48,9 @@ struct Survey<'a> {
 }
 
 impl<'a> Survey<'a> {
-    fn new(census: &'a Census, now: i64) -> Self {
+    fn new(inventory: &'a Inventory, now: i64) -> Self {
         let mut marked: HashMap<&str, i64> = HashMap::new();
-        for marker in census.under(layout::USED) {
+        for marker in inventory.under(layout::USED) {
             for key in layout::keys_in_marker(&marker.name) {
                 marked
                     .entry(key)
@@ -58,26 +58,26 @@ impl<'a> Survey<'a> {
                     .or_insert(marker.modified);
             }
         }
-        Self { census, now, marked }
+        Self { inventory, now, marked }
     }
 
     /// The batches of compile caches, whose ids are marked as used like keys.
     fn batches(&self) -> impl Iterator<Item = (Key, &'a Object)> {
-        let batches = self.census.objects.iter().filter(|object| layout::is_batch(&object.name));
+        let batches = self.inventory.objects.iter().filter(|object| layout::is_batch(&object.name));
         batches.filter_map(|batch| Some((layout::id_of(&batch.name)?, batch)))
     }
 
     /// Pins and pinned sources, then the most recently used results and batches that fit the limits.
     fn wanted(&self, limits: &Limits) -> HashSet<Key> {
         let mut by_key: HashMap<Key, Vec<&ResultEntry>> = HashMap::new();
-        self.census
+        self.inventory
             .results
             .iter()
             .for_each(|result| by_key.entry(result.key).or_default().push(result));
         let batches: HashMap<_, _> = self.batches().collect();
         batches.keys().for_each(|id| _ = by_key.entry(*id).or_default());
         let rank = |(key, results): (Key, Vec<&'a ResultEntry>)| {
-            let is_safe = self.census.pinned.contains(&key)
+            let is_safe = self.inventory.pinned.contains(&key)
                 || (!limits.sources && results.iter().any(|result| result.is_pinned_source));
             let objects =
                 results.iter().map(|result| &result.object).chain(batches.get(&key).copied());
@@ -94,9 +94,9 @@ impl<'a> Survey<'a> {
             std::cmp::Reverse((*is_safe, *last_used, *key))
         });
 
-        let manifests = self.census.manifests_by_tree();
+        let manifests = self.inventory.manifests_by_tree();
         let logs: HashMap<Key, u64> = self
-            .census
+            .inventory
             .under(layout::LOGS)
             .filter_map(|log| Some((layout::id_of(&log.name)?, log.size)))
             .collect();
@@ -142,21 +142,21 @@ impl<'a> Survey<'a> {
 
     fn manifests_of(&self, keys: &HashSet<Key>) -> Vec<&'a ManifestEntry> {
         let trees: HashSet<_> = self
-            .census
+            .inventory
             .results
             .iter()
             .filter(|result| keys.contains(&result.key))
             .map(|result| result.tree)
             .collect();
-        self.census.manifests.iter().filter(|manifest| trees.contains(&manifest.tree)).collect()
+        self.inventory.manifests.iter().filter(|manifest| trees.contains(&manifest.tree)).collect()
     }
 
     /// The objects that may go: those that `allowed` accepts, and that nothing which stays refers to.
     fn garbage(&self, wanted: &HashSet<Key>, allowed: impl Fn(&Object) -> bool) -> Vec<&'a Object> {
-        let census = self.census;
+        let inventory = self.inventory;
         let staying =
             |result: &&ResultEntry| wanted.contains(&result.key) || !allowed(&result.object);
-        let results: Vec<_> = census.results.iter().filter(staying).collect();
+        let results: Vec<_> = inventory.results.iter().filter(staying).collect();
         let mut needed: HashSet<String> = results
             .iter()
             .flat_map(|result| [result.object.name.clone(), layout::log(result.key)])
@@ -167,7 +167,7 @@ impl<'a> Survey<'a> {
         let mut trees: HashSet<_> = results.iter().map(|result| result.tree).collect();
 
         // A push is under way until its manifest is written, or it has been silent for an hour.
-        let written: HashMap<_, _> = census
+        let written: HashMap<_, _> = inventory
             .manifests
             .iter()
             .map(|manifest| {
@@ -176,7 +176,7 @@ impl<'a> Survey<'a> {
             .collect();
         let is_recent = |object: &Object| self.now - object.modified < HOUR;
         let mut any_push = false;
-        for push in census.pushes.iter().filter(|push| {
+        for push in inventory.pushes.iter().filter(|push| {
             is_recent(&push.object)
                 && written.get(&push.object.name).is_none_or(|time| *time < push.object.modified)
         }) {
@@ -189,7 +189,7 @@ impl<'a> Survey<'a> {
                     .chain([push.object.name.clone()]),
             );
         }
-        for manifest in census
+        for manifest in inventory
             .manifests
             .iter()
             .filter(|manifest| trees.contains(&manifest.tree) || !allowed(&manifest.object))
@@ -203,7 +203,7 @@ impl<'a> Survey<'a> {
             );
         }
         // On Google Cloud Storage, a push announces its packs only once a second.
-        let described: HashSet<_> = census
+        let described: HashSet<_> = inventory
             .manifests
             .iter()
             .flat_map(|manifest| &manifest.frames)
@@ -215,7 +215,7 @@ impl<'a> Survey<'a> {
                 && layout::id_of(&pack.name).is_some_and(|id| !described.contains(&id))
         };
         let had_result: HashSet<_> =
-            census.results.iter().map(|result| layout::log(result.key)).collect();
+            inventory.results.iter().map(|result| layout::log(result.key)).collect();
         let mut short_keys: HashSet<_> =
             results.iter().map(|result| layout::short(result.key)).collect();
         // An index is written after its batches, so it is of no use once all older ones are gone.
@@ -243,19 +243,21 @@ impl<'a> Survey<'a> {
         let mut garbage: Vec<&Object> =
             [layout::RESULTS, layout::MANIFESTS, layout::UNFINISHED, layout::LISTINGS]
                 .into_iter()
-                .flat_map(|folder| census.under(folder))
+                .flat_map(|folder| inventory.under(folder))
                 .collect();
-        garbage.extend(census.under(layout::PACKS).filter(|pack| !may_be_pushing(pack)));
-        garbage.extend(census.under(layout::ENTRIES).filter(|object| !may_name_a_batch(object)));
-        garbage.extend(census.under(layout::LOGS).filter(|log| {
+        garbage.extend(inventory.under(layout::PACKS).filter(|pack| !may_be_pushing(pack)));
+        garbage.extend(inventory.under(layout::ENTRIES).filter(|object| !may_name_a_batch(object)));
+        garbage.extend(inventory.under(layout::LOGS).filter(|log| {
             had_result.contains(&log.name) || self.now - log.modified > FAILURE_LOG_LIFE
         }));
         garbage.extend(
-            census.under(layout::LETTERS).filter(|letter| self.now - letter.modified > LETTER_LIFE),
+            inventory
+                .under(layout::LETTERS)
+                .filter(|message| self.now - message.modified > LETTER_LIFE),
         );
         // What mlb did not name is not mlb's to delete.
         garbage.retain(|object| layout::id_of::<Key>(&object.name).is_some());
-        garbage.extend(census.under(layout::USED).filter(|marker| !is_newest_marker(marker)));
+        garbage.extend(inventory.under(layout::USED).filter(|marker| !is_newest_marker(marker)));
         garbage.retain(|object| !needed.contains(&object.name) && allowed(object));
         garbage
     }
@@ -277,27 +279,27 @@ impl Remote {
         cancel: &Cancel,
     ) -> Result<Collected> {
         let grace = grace.max(LEAST_GRACE);
-        let mut census = self.census(Census::default(), cancel)?;
+        let mut inventory = self.inventory(Inventory::default(), cancel)?;
         let refuse = |why| Err(Error::NotCollectable { place: self.name(), why });
         if !self.backend.is_marked()? {
-            return if census.objects.is_empty() {
+            return if inventory.objects.is_empty() {
                 Ok(Collected::default())
             } else {
                 refuse("it lacks the marker of an mlb remote")
             };
         }
-        if census.damaged.iter().any(|(object, _)| object.name.starts_with(layout::ROOTS)) {
+        if inventory.damaged.iter().any(|(object, _)| object.name.starts_with(layout::ROOTS)) {
             return refuse(DAMAGED_PIN);
         }
         if limits.dry_run {
-            let survey = Survey::new(&census, fsutil::now_nanos());
+            let survey = Survey::new(&inventory, fsutil::now_nanos());
             let wanted = survey.wanted(limits);
             let (results, bytes) = tally(&survey.garbage(&wanted, |_| true));
             let sparse =
                 repack::sparse_packs(&survey.manifests_of(&wanted), store.trust.own_slot());
             let bytes = bytes
                 + sparse.iter().map(|(pack, used)| u64::from(pack.frames_len) - used).sum::<u64>();
-            let all: u64 = census.objects.iter().map(|object| object.size).sum();
+            let all: u64 = inventory.objects.iter().map(|object| object.size).sum();
             return Ok(Collected {
                 results,
                 bytes,
@@ -310,21 +312,21 @@ impl Remote {
             unless_damaged(self.read_in::<Condemned>(layout::CONDEMNED, Slot::Any))?
                 .unwrap_or_default();
         let now = self.publish(&condemned)?;
-        let survey = Survey::new(&census, now);
+        let survey = Survey::new(&inventory, now);
         let mut bloated = survey.manifests_of(&survey.wanted(limits));
         bloated.retain(|manifest| is_bloated(manifest, limits));
         if !bloated.is_empty() {
             self.compact(store, &bloated, cancel)?;
-            census = self.census(census, cancel)?;
+            inventory = self.inventory(inventory, cancel)?;
         }
-        let survey = Survey::new(&census, now);
+        let survey = Survey::new(&inventory, now);
         let kept = survey.manifests_of(&survey.wanted(limits));
         let sparse = repack::sparse_packs(&kept, store.trust.own_slot());
         if !sparse.is_empty() {
             self.repack(store, &kept, &sparse, cancel)?;
-            census = self.census(census, cancel)?;
+            inventory = self.inventory(inventory, cancel)?;
         }
-        let survey = Survey::new(&census, now);
+        let survey = Survey::new(&inventory, now);
         let garbage = survey.garbage(&survey.wanted(limits), |_| true);
         // What was written again since it was condemned starts afresh.
         let since = |object: &Object| {
@@ -344,8 +346,8 @@ impl Remote {
             Duration::ZERO
         };
         cancel.sleep(waited)?;
-        let census = self.census(census, cancel)?;
-        let survey = Survey::new(&census, announced.saturating_add(nanos(waited)));
+        let inventory = self.inventory(inventory, cancel)?;
+        let survey = Survey::new(&inventory, announced.saturating_add(nanos(waited)));
         // Another collector may have replaced the list that pushes read.
         let published: HashSet<_> = self
             .read_in::<CondemnedPacks>(layout::CONDEMNED_PACKS, Slot::Any)?
@@ -362,7 +364,7 @@ impl Remote {
                 && (!object.name.starts_with(layout::PACKS) || published.contains(&object.name))
         };
         let deleted = self.delete_in_order(survey.garbage(&survey.wanted(limits), is_due))?;
-        self.remove_latecomers(store, &census, &deleted, cancel)?;
+        self.remove_latecomers(store, &inventory, &deleted, cancel)?;
         let (results, bytes) = tally(&deleted);
         deleted.iter().for_each(|object| _ = condemned.since.remove(&object.name));
         self.publish(&condemned)?;
@@ -370,7 +372,7 @@ impl Remote {
             folder::remove_leftovers(root)?;
         }
         let size = |counts: &dyn Fn(&Object) -> bool| {
-            census
+            inventory
                 .objects
                 .iter()
                 .filter(|object| counts(object))
@@ -411,7 +413,7 @@ impl Remote {
     fn remove_latecomers(
         &self,
         store: &Store,
-        before: &Census,
+        before: &Inventory,
         deleted: &[&Object],
         cancel: &Cancel,
     ) -> Result<()> {

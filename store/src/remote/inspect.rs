@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use bytes::Bytes;
 
-use super::census::{Census, ManifestEntry};
+use super::inventory::{Inventory, ManifestEntry};
 use super::{MISSING, Remote, layout};
 use crate::format::chunker::{self, Chunk};
 use crate::format::codec::Malformed;
@@ -17,10 +17,11 @@ const PACK_READERS: usize = 4;
 
 impl Remote {
     pub fn stats(&self) -> Result<Stats> {
-        let census = Census { objects: self.backend.list(layout::VERSION)?, ..Census::default() };
+        let inventory =
+            Inventory { objects: self.backend.list(layout::VERSION)?, ..Inventory::default() };
         // A signed object stands in two slots.
         let distinct = |folder| {
-            census
+            inventory
                 .under(folder)
                 .filter_map(|object| object.name.split('.').next())
                 .collect::<HashSet<_>>()
@@ -30,7 +31,7 @@ impl Remote {
             results: distinct(layout::RESULTS),
             trees: distinct(layout::MANIFESTS),
             pins: distinct(layout::ROOTS),
-            bytes: census.objects.iter().map(|object| object.size).sum(),
+            bytes: inventory.objects.iter().map(|object| object.size).sum(),
             steps: Vec::new(),
         })
     }
@@ -38,11 +39,14 @@ impl Remote {
     /// Reads every record, and every chunk of the packs that results lead to. With `repair`, it
     /// deletes what is damaged and the results that rest on it, which the next push sends again.
     pub fn verify(&self, store: &Store, repair: bool) -> Result<Verdict> {
-        let census = self.census(Census::default(), &Cancel::default())?;
-        let mut problems: HashMap<String, String> =
-            census.damaged.iter().map(|(object, why)| (object.name.clone(), why.clone())).collect();
-        let manifests = census.manifests_by_tree();
-        let trees: HashSet<_> = census.results.iter().map(|result| result.tree).collect();
+        let inventory = self.inventory(Inventory::default(), &Cancel::default())?;
+        let mut problems: HashMap<String, String> = inventory
+            .damaged
+            .iter()
+            .map(|(object, why)| (object.name.clone(), why.clone()))
+            .collect();
+        let manifests = inventory.manifests_by_tree();
+        let trees: HashSet<_> = inventory.results.iter().map(|result| result.tree).collect();
         let frames = trees
             .iter()
             .filter_map(|tree| manifests.get(tree))
@@ -60,7 +64,7 @@ impl Remote {
 
         let damaged: Vec<_> = problems.keys().cloned().collect();
         let mut lost = Vec::new();
-        for result in &census.results {
+        for result in &inventory.results {
             let is_whole = |manifest: &&ManifestEntry| {
                 manifest
                     .frames
@@ -88,7 +92,7 @@ impl Remote {
         let mut problems: Vec<_> =
             problems.into_iter().map(|(object, why)| format!("{object} {why}")).collect();
         problems.sort();
-        let keys: HashSet<_> = census.results.iter().map(|result| result.key).collect();
+        let keys: HashSet<_> = inventory.results.iter().map(|result| result.key).collect();
         Ok(Verdict { results: keys.len() as u64, trees: trees.len() as u64, problems })
     }
 

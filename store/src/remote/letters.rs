@@ -27,19 +27,19 @@ impl Remote {
         self.backend.put(&object(name), bytes)
     }
 
-    pub fn letter(&self, name: &str) -> Result<Option<Vec<u8>>> {
+    pub fn message(&self, name: &str) -> Result<Option<Vec<u8>>> {
         Ok(self.backend.get(&object(name), MAX_RECORD)?.map(Vec::from))
     }
 
-    pub fn letters_in(&self, folder: &str) -> Result<Vec<String>> {
+    pub fn messages_in(&self, folder: &str) -> Result<Vec<String>> {
         let listed = self.backend.list(&object(folder))?;
         Ok(listed
             .iter()
-            .filter_map(|letter| Some(letter.name.strip_prefix(&object(""))?.to_owned()))
+            .filter_map(|message| Some(message.name.strip_prefix(&object(""))?.to_owned()))
             .collect())
     }
 
-    pub fn discard_letters(&self, names: &[String]) -> Result<()> {
+    pub fn discard_messages(&self, names: &[String]) -> Result<()> {
         self.backend.delete(&names.iter().map(|name| object(name)).collect::<Vec<_>>())
     }
 }

@@ -11,7 +11,7 @@ use object_store::prefix::PrefixStore;
 use object_store::{ClientOptions, ObjectStore};
 
 use super::address::Address;
-use super::patience::{PROMPT, Patience};
+use super::stall_budget::{PROMPT, StallBudget};
 use crate::cloud::{self, Bucket, Client, Variables};
 use crate::{Error, Result};
 
@@ -72,14 +72,14 @@ pub(super) struct Link {
     pub(super) address: Address,
     variables: Variables,
     connection: OnceLock<Result<Connection, String>>,
-    pub(super) patience: Arc<Patience>,
+    pub(super) stall_budget: Arc<StallBudget>,
     health: Mutex<Health>,
 }
 
 impl Link {
     pub(super) fn new(address: Address, variables: &Variables) -> Self {
-        let (connection, patience, health) = Default::default();
-        Self { address, variables: variables.clone(), connection, patience, health }
+        let (connection, stall_budget, health) = Default::default();
+        Self { address, variables: variables.clone(), connection, stall_budget, health }
     }
 
     pub(super) fn renewed(&self) -> Self {
@@ -115,7 +115,7 @@ impl Link {
         let connection =
             self.connection.get_or_init(|| self.connect().map_err(|error| error.to_string()));
         let connection = connection.as_ref().map_err(|cause| self.fail(Access::Read, cause))?;
-        if self.patience.is_spent() {
+        if self.stall_budget.is_spent() {
             return Err(self.fail(Access::Read, TOO_SLOW));
         }
         if self.health().resting_until[access as usize].is_some_and(|until| Instant::now() < until)
@@ -139,7 +139,7 @@ impl Link {
             return Err(self.fail(Access::Read, TOO_SLOW));
         };
         if Instant::now() < due {
-            self.patience.note_prompt_answer();
+            self.stall_budget.note_prompt_answer();
         }
         match answer {
             Ok(value) => Ok(Some(value)),
@@ -168,9 +168,9 @@ impl Link {
 
     async fn wait<T>(&self, future: impl Future<Output = T>, due: Instant) -> Option<T> {
         let mut future = pin!(future);
-        while !self.patience.is_spent() {
+        while !self.stall_budget.is_spent() {
             let answer = tokio::time::timeout(TICK, &mut future).await;
-            self.patience.charge(due);
+            self.stall_budget.charge(due);
             if let Ok(answer) = answer {
                 return Some(answer);
             }
@@ -207,8 +207,8 @@ impl Link {
 
     /// It sends nothing, and does not look at a folder.
     fn connect(&self) -> Result<Connection> {
-        let patience = self.patience.clone();
-        let progress = Arc::new(move |bytes| patience.note_bytes(bytes));
+        let stall_budget = self.stall_budget.clone();
+        let progress = Arc::new(move |bytes| stall_budget.note_bytes(bytes));
         Ok(match &self.address {
             Address::Folder(folder) => {
                 let prefix = object_store::path::Path::from_absolute_path(folder)

@@ -5,24 +5,24 @@
 
 mod address;
 mod backend;
-mod census;
 mod download;
 pub(crate) mod entries;
 mod folder;
 mod gc;
 mod hints;
 mod inspect;
+mod inventory;
 mod known;
 mod layout;
 mod letters;
 mod link;
 mod local_chunks;
 mod packer;
-mod patience;
 mod publish;
 mod repack;
 mod resume;
 mod roots;
+mod stall_budget;
 mod upload;
 
 #[cfg(test)]

@@ -34,7 +34,7 @@ pub enum Pushed {
 }
 
 /// What a tree on a remote rests on.
-pub(super) struct Footing {
+pub(super) struct PackRefs {
     pub(super) packs: Vec<Pack>,
     /// This push wrote all of it, under names that were free.
     pub(super) is_new: bool,
@@ -83,14 +83,14 @@ impl Remote {
         let similar = [history.similar_trees(label).as_slice(), similar].concat();
         for attempt in 1.. {
             let started = Instant::now();
-            let Some(footing) = self.send_tree(store, tree, &similar, meter, cancel)? else {
+            let Some(pack_refs) = self.send_tree(store, tree, &similar, meter, cancel)? else {
                 return Ok(Pushed::NoContent);
             };
             if let Some(lost) = self.write_result(store, result)? {
                 return Ok(lost);
             }
-            if (footing.is_new && started.elapsed() < LEAST_GRACE)
-                || self.stands_firm(store, tree, &footing)?
+            if (pack_refs.is_new && started.elapsed() < LEAST_GRACE)
+                || self.stands_firm(store, tree, &pack_refs)?
             {
                 break;
             }
@@ -135,14 +135,14 @@ impl Remote {
 
     /// The collector announces a pack, looks for results again, and then deletes. So if a pack is there
     /// and not announced now that the result is written, it stays.
-    fn stands_firm(&self, store: &Store, tree: TreeId, footing: &Footing) -> Result<bool> {
+    fn stands_firm(&self, store: &Store, tree: TreeId, pack_refs: &PackRefs) -> Result<bool> {
         if !self.read_condemned()? {
             return Ok(true);
         }
         let manifest = first_of(&store.trust.push_slots(), |slot| {
             self.backend.head(&layout::manifest(tree, slot))
         })?;
-        Ok(manifest.is_some() && self.unsound_packs(store, &footing.packs)?.is_empty())
+        Ok(manifest.is_some() && self.unsound_packs(store, &pack_refs.packs)?.is_empty())
     }
 
     /// Gives `None` if nobody has the tree's content.
@@ -153,11 +153,11 @@ impl Remote {
         similar: &[TreeId],
         meter: &Meter,
         cancel: &Cancel,
-    ) -> Result<Option<Footing>> {
+    ) -> Result<Option<PackRefs>> {
         let existing =
             unless_damaged(first_of(&store.trust.push_slots(), |slot| self.manifest(tree, slot)))?;
         let packs = existing.map(|manifest| manifest.packs());
-        let old_footing = |packs| Footing { packs, is_new: false };
+        let old_footing = |packs| PackRefs { packs, is_new: false };
         // A manifest without packs is written again, which takes it off the collector's list.
         if let Some(old) = packs.as_ref().filter(|packs| !packs.is_empty())
             && self.unsound_packs(store, old)?.is_empty()
@@ -169,8 +169,8 @@ impl Remote {
             Presence::Whole(checkout) => {
                 let own = packs.map(|_| tree);
                 let similar = [own.as_slice(), similar].concat();
-                let footing = self.upload(store, &checkout, &similar, meter, cancel)?;
-                Ok(Some(Footing { is_new: footing.is_new && own.is_none(), ..footing }))
+                let pack_refs = self.upload(store, &checkout, &similar, meter, cancel)?;
+                Ok(Some(PackRefs { is_new: pack_refs.is_new && own.is_none(), ..pack_refs }))
             }
             Presence::Absent => Ok(packs.filter(Vec::is_empty).map(old_footing)),
             Presence::Edited => Err(Error::ContentLost(tree)),

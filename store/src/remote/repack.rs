@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::census::ManifestEntry;
+use super::inventory::ManifestEntry;
 use super::packer::Packer;
 use super::resume::PushProgress;
 use super::{Remote, layout, unless_damaged};

@@ -12,7 +12,7 @@ use zstd::bulk::Compressor;
 
 use super::known::Known;
 use super::packer::Packer;
-use super::publish::Footing;
+use super::publish::PackRefs;
 use super::resume::PushProgress;
 use super::{Remote, layout};
 use crate::content::{self, SegmentHasher};
@@ -47,7 +47,7 @@ impl Remote {
         similar: &[TreeId],
         meter: &Meter,
         cancel: &Cancel,
-    ) -> Result<Footing> {
+    ) -> Result<PackRefs> {
         let tree = &checkout.tree;
         let files: (Vec<_>, Vec<_>) =
             tree.blobs().into_iter().map(|(path, blob)| (checkout.path.join(path), blob)).unzip();
@@ -89,7 +89,7 @@ impl Remote {
                 .put(&layout::manifest(tree.id(), slot), sealed.clone())
                 .inspect_err(|_| progress.save())?;
         }
-        Ok(Footing { packs: manifest.packs(), is_new: reused.is_empty() })
+        Ok(PackRefs { packs: manifest.packs(), is_new: reused.is_empty() })
     }
 }
 

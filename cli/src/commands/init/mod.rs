@@ -17,27 +17,27 @@ use std::path::Path;
 use mlb_core::{Recipe, RecipeFile};
 
 use self::survey::Survey;
+use crate::error::CliError;
 use crate::json::Reply;
-use crate::problem::Problem;
 use crate::terminal::note;
 
-pub(super) fn init(folder: &Path, reply: &mut Reply) -> Result<(), Problem> {
+pub(super) fn init(folder: &Path, reply: &mut Reply) -> Result<(), CliError> {
     let path = folder.join("mlb.toml");
     let path = path.strip_prefix(".").unwrap_or(&path);
     if path.symlink_metadata().is_ok() {
-        return Err(Problem::in_call(format!(
+        return Err(CliError::in_call(format!(
             "{} exists, and mlb init never overwrites it; edit it, or move it away to start again",
             path.display()
         )));
     }
     let cannot_write =
-        |error| Problem::in_call(format!("{error}; name a folder that you can write to"));
+        |error| CliError::in_call(format!("{error}; name a folder that you can write to"));
     fs_err::create_dir_all(folder).map_err(cannot_write)?;
 
     let mut survey = Survey::new(folder);
     let recipe::Written { text, targets } = recipe::write(&mut survey)?;
     let file = RecipeFile { path: path.to_owned(), text };
-    Recipe::parse(&file).map_err(|mistake| Problem::in_recipe(mistake, &file))?;
+    Recipe::parse(&file).map_err(|diagnostic| CliError::in_recipe(diagnostic, &file))?;
     let mut created = fs_err::File::create_new(path).map_err(cannot_write)?;
     created.write_all(file.text.as_bytes()).inspect_err(|_| {
         // Half a recipe would be in the way of the next attempt.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use mlb_fetchers::{RequirementLine, package_name};
 
 use super::survey::Survey;
-use crate::problem::Problem;
+use crate::error::CliError;
 
 /// It bounds files that include one another.
 const MAX_FILES: usize = 200;
@@ -26,7 +26,7 @@ pub(super) struct Needs {
 }
 
 impl Needs {
-    pub(super) fn of_lines(survey: &mut Survey, lines: &[String]) -> Result<Self, Problem> {
+    pub(super) fn of_lines(survey: &mut Survey, lines: &[String]) -> Result<Self, CliError> {
         Self::of_text(survey, &lines.join("\n"), Path::new(""), &mut 0)
     }
 
@@ -35,7 +35,7 @@ impl Needs {
         survey: &mut Survey,
         path: PathBuf,
         files_read: &mut usize,
-    ) -> Result<Self, Problem> {
+    ) -> Result<Self, CliError> {
         *files_read += 1;
         if *files_read > MAX_FILES {
             return Err(
@@ -63,7 +63,7 @@ impl Needs {
         text: &str,
         folder: &Path,
         files_read: &mut usize,
-    ) -> Result<Self, Problem> {
+    ) -> Result<Self, CliError> {
         let mut needs = Self::default();
         for line in RequirementLine::all_in(text) {
             match line {

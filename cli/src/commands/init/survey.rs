@@ -5,7 +5,7 @@ use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::problem::Problem;
+use crate::error::CliError;
 
 const MAX_SIZE: u64 = 8 << 20;
 
@@ -46,13 +46,13 @@ impl Survey {
         }
     }
 
-    pub(super) fn mistake_in(&self, file: impl AsRef<Path>, why: impl Display) -> Problem {
+    pub(super) fn mistake_in(&self, file: impl AsRef<Path>, why: impl Display) -> CliError {
         let path = self.folder.join(file);
         let path = path.strip_prefix(".").unwrap_or(&path).display();
-        Problem::in_call(format!("cannot use {path}: {why}; correct that, and run mlb init again"))
+        CliError::in_call(format!("cannot use {path}: {why}; correct that, and run mlb init again"))
     }
 
-    pub(super) fn read(&self, file: impl AsRef<Path>) -> Result<TextFile, Problem> {
+    pub(super) fn read(&self, file: impl AsRef<Path>) -> Result<TextFile, CliError> {
         if !self.has(&file) {
             return Err(self.mistake_in(file, "there is no such file"));
         }
@@ -66,7 +66,7 @@ impl Survey {
     }
 
     /// Empty if there is no such file.
-    pub(super) fn text_of(&self, file: &str) -> Result<String, Problem> {
+    pub(super) fn text_of(&self, file: &str) -> Result<String, CliError> {
         Ok(if self.has(file) { self.read(file)?.text } else { String::new() })
     }
 

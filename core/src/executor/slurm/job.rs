@@ -11,7 +11,7 @@ use super::watch::Standing;
 use super::{Slurm, random_id};
 use crate::Failure;
 use crate::executor::mail::ORDER;
-use crate::executor::order::{JobSpec, News, Progress, TICKET, Ticket, Verdict};
+use crate::executor::order::{JOB_TOKEN, JobSpec, JobToken, Progress, StatusUpdate, Verdict};
 
 const POLL: Duration = Duration::from_secs(10);
 /// For a job that is about to end, where only Slurm knows whether that is the step's fault.
@@ -89,9 +89,9 @@ impl<'a> Job<'a> {
         spec: &JobSpec,
     ) -> Result<Result<String, Verdict>, Failure> {
         let slurm = self.slurm;
-        let ticket = serde_json::to_string(&Ticket { job: self.name, ..slurm.ticket.clone() });
+        let token = serde_json::to_string(&JobToken { job: self.name, ..slurm.token.clone() });
         let mut env = slurm.sbatch_env.clone();
-        env.0.insert(TICKET.into(), ticket.map_err(std::io::Error::from)?);
+        env.0.insert(JOB_TOKEN.into(), token.map_err(std::io::Error::from)?);
         let later = |why: String| {
             slurm
                 .cancel
@@ -130,7 +130,7 @@ impl<'a> Job<'a> {
         if !ids.is_empty()
             && let Err(failure) = commands::cancel(&self.slurm.env, &ids)
         {
-            (self.tell)(Progress::Trouble(format!(
+            (self.tell)(Progress::Warning(format!(
                 "{}; run `scancel {}`",
                 failure.message,
                 ids.join(" ")
@@ -156,7 +156,7 @@ impl<'a> Job<'a> {
                 .into_iter()
                 .filter_map(Result::err)
             {
-                (self.tell)(Progress::Trouble(format!(
+                (self.tell)(Progress::Warning(format!(
                     "{}; still waiting for the jobs",
                     failure.message
                 )));
@@ -178,7 +178,7 @@ impl<'a> Job<'a> {
             // The last listing may be older than the job's end.
             let read = self.read_letters(id, outcome(id, &standing, &mut None).is_some());
             if let Err(failure) = &read {
-                (self.tell)(Progress::Trouble(failure.message.clone()));
+                (self.tell)(Progress::Warning(failure.message.clone()));
                 cancel.sleep(EAGER_POLL)?;
             } else {
                 last_heard = Instant::now();
@@ -198,7 +198,7 @@ impl<'a> Job<'a> {
         (self.tell)(match reason {
             "PartitionTimeLimit"
             | "QOSMaxWallDurationPerJobLimit"
-            | "AssocMaxWallDurationPerJobLimit" => Progress::Trouble(format!(
+            | "AssocMaxWallDurationPerJobLimit" => Progress::Warning(format!(
                 "job {job} cannot start ({reason}), as it asks for its step's `timeout` and 15 minutes; lower that, or give the step a --time of its own"
             )),
             _ => Progress::Queued { job, reason },
@@ -209,9 +209,10 @@ impl<'a> Job<'a> {
         let Slurm { watch, mailbox, .. } = self.slurm;
         while self.said.is_none() {
             let name = mailbox.name(self.name, self.letters_read + 1);
-            let news = (has_ended || watch.has_letter(&name)).then(|| mailbox.read::<News>(&name));
+            let news =
+                (has_ended || watch.has_letter(&name)).then(|| mailbox.read::<StatusUpdate>(&name));
             let Some(news) = news.transpose()?.flatten() else { break };
-            (self.tell)(Progress::News { job, news: &news });
+            (self.tell)(Progress::Update { job, news: &news });
             (self.letters_read, self.said) = (self.letters_read + 1, news.verdict);
             self.litter.push(name);
             if self.litter.len() >= MAX_READ_LETTERS {

@@ -14,9 +14,9 @@ use mlb_store::{Cancel, FileId, Remote, Traffic};
 use self::job::Job;
 use self::watch::Watch;
 use super::environment::JobEnvironment;
-use super::facts::{Facts, Questions};
-use super::mail::Mailbox;
-use super::order::{self, JobSpec, Order, Progress, Ticket, Verdict};
+use super::facts::{Facts, ProbeRequest};
+use super::mail::MessageChannel;
+use super::order::{self, JobKind, JobSpec, JobToken, Progress, Verdict};
 use super::private_trees::{PrivateTrees, SentTrees};
 use super::{Executor, Pool};
 use crate::realise::{Attempt, Context, Task};
@@ -37,8 +37,8 @@ pub struct Slurm {
     environment: JobEnvironment,
     signing_key: Option<String>,
     sent_trees: SentTrees,
-    ticket: Ticket,
-    mailbox: Mailbox,
+    token: JobToken,
+    mailbox: MessageChannel,
     watch: Watch,
     /// The controller gets one submission at a time.
     submitting: Mutex<()>,
@@ -87,7 +87,7 @@ impl Slurm {
         cancel: Cancel,
         on_event: fn(Event),
     ) -> Result<Self, Failure> {
-        let ticket = Ticket {
+        let token = JobToken {
             version: order::VERSION.into(),
             remotes: remotes
                 .iter()
@@ -110,7 +110,7 @@ impl Slurm {
             .extend(host.env.0.clone().into_iter().filter(|(name, _)| is_sbatch_setting(name)));
         sbatch_env.0.extend(for_jobs.variables);
         Ok(Self {
-            mailbox: Mailbox::new(remotes, &ticket)?,
+            mailbox: MessageChannel::new(remotes, &token)?,
             settings,
             mlb,
             env: host.env.clone(),
@@ -118,7 +118,7 @@ impl Slurm {
             environment,
             signing_key: for_jobs.signing_key,
             sent_trees: SentTrees::default(),
-            ticket,
+            token,
             watch: Watch::default(),
             submitting: Mutex::default(),
             is_winding_down: AtomicBool::default(),
@@ -170,13 +170,13 @@ impl Executor for Slurm {
         }
     }
 
-    fn survey(&self, pool: &Pool, questions: &Questions, _: &Host) -> Result<Facts, Failure> {
+    fn survey(&self, pool: &Pool, questions: &ProbeRequest, _: &Host) -> Result<Facts, Failure> {
         let gpu = Vec::from_iter(pool.has_gpus.then(|| "--gres=gpu:1".to_owned()));
         // A short job fits into the gaps of a schedule.
         let short = ["--job-name=mlb-survey", "--time=5"].map(String::from);
         let options = [&pool.general, &gpu, &pool.own, &short[..]].concat();
         let spec = JobSpec {
-            order: Order::Survey(questions.clone()),
+            order: JobKind::Survey(questions.clone()),
             variables: self.environment.for_order(questions, None),
             signing_key: None,
         };
@@ -185,8 +185,8 @@ impl Executor for Slurm {
                 title: "the nodes' facts",
                 reason: &format!("job {job}: {reason}"),
             }),
-            Progress::Trouble(trouble) => (self.on_event)(Event::Warning(&trouble)),
-            Progress::News { .. } => {}
+            Progress::Warning(trouble) => (self.on_event)(Event::Warning(&trouble)),
+            Progress::Update { .. } => {}
         };
         match order::with_retries(
             || Job::run(self, &options, &spec, &mut tell),
@@ -209,7 +209,7 @@ impl Executor for Slurm {
             let spec = JobSpec {
                 variables: self.environment.for_order(&order.questions, Some(&order.step)),
                 signing_key: self.signing_key.clone(),
-                order: Order::Build(order.into()),
+                order: JobKind::Build(order.into()),
             };
             Job::run(self, &options, &spec, tell)
         })

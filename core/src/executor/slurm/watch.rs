@@ -9,7 +9,7 @@ use mlb_store::cloud::Variables;
 
 use super::commands::{self, Entry};
 use crate::Failure;
-use crate::executor::mail::Mailbox;
+use crate::executor::mail::MessageChannel;
 
 #[derive(Clone)]
 pub(super) struct Watch(Arc<Mutex<Known>>);
@@ -75,7 +75,7 @@ impl Watch {
     }
 
     /// Waiting for the next look then adds about a twentieth to a job's time.
-    pub(super) fn look_for_letters(&self, mailbox: &Mailbox) -> Result<(), Failure> {
+    pub(super) fn look_for_letters(&self, mailbox: &MessageChannel) -> Result<(), Failure> {
         let pause = (self.known().last_submitted.elapsed() / 20)
             .clamp(Duration::from_millis(250), Duration::from_secs(5));
         if self.known().letters_answered.take_if(|at| at.elapsed() >= pause).is_none() {

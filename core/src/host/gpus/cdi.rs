@@ -48,7 +48,7 @@ pub(super) fn described(host: &Host, known: &[Gpu]) -> Result<Option<Vec<Gpu>>, 
         });
         files.sort();
         for file in files {
-            let text = RecipeFile::read(&file).map_err(|mistake| mistake.message)?.text;
+            let text = RecipeFile::read(&file).map_err(|diagnostic| diagnostic.message)?.text;
             if !text.contains("/gpu") {
                 continue;
             }

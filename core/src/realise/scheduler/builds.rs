@@ -1,7 +1,7 @@
 //! Starting the steps that have to run.
 
 use super::Scheduler;
-use crate::build::Materials;
+use crate::build::ResolvedInputs;
 use crate::caches;
 use crate::plan::NodeId;
 use crate::realise::context::Outcome;
@@ -33,7 +33,7 @@ impl Scheduler<'_, '_> {
     pub(super) fn warm_up_for(&mut self, id: NodeId) {
         let (context, step) = (self.context, self.nodes[id].step());
         let has_script = step.is_some_and(|step| {
-            step.runs_a_command() && step.spec.promise.is_none() && step.pool.is_none()
+            step.runs_a_command() && step.spec.imported.is_none() && step.pool.is_none()
         });
         if has_script && !std::mem::replace(&mut self.is_warm, true) {
             self.threads.spawn(move || context.warm_up(id));
@@ -66,7 +66,7 @@ impl Scheduler<'_, '_> {
             Some(state.bound().filter(|_| is_within_reach)?.output.own.tree)
         };
         let Some(mut materials) =
-            Materials::gather(step, self.nodes, |id| self.output_of(id), tree_of)
+            ResolvedInputs::gather(step, self.nodes, |id| self.output_of(id), tree_of)
         else {
             return;
         };

@@ -23,7 +23,7 @@ use super::state::{Binding, Phase, Resolved, State};
 use super::tiers::Upload;
 use super::{Activity, Event, Mode, Report, Span, Status};
 use crate::Failure;
-use crate::plan::given::Promise;
+use crate::plan::given::ImportedResult;
 use crate::plan::{Node, NodeId, Step, Work};
 
 /// How often to try for a key that another process is building.
@@ -146,7 +146,7 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         // A Dockerfile is a target with all its instructions.
         let is_it = |target: &NodeId| self.nodes[*target].definition == self.nodes[id].definition;
         self.context.options.rebuild
-            && self.promise(id).is_none()
+            && self.imported(id).is_none()
             && self.context.plan.targets.iter().any(is_it)
     }
 
@@ -256,12 +256,14 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
         }
     }
 
-    fn promise(&self, id: NodeId) -> Option<&'a Promise> {
-        self.nodes[id].step()?.spec.promise.as_ref()
+    fn imported(&self, id: NodeId) -> Option<&'a ImportedResult> {
+        self.nodes[id].step()?.spec.imported.as_ref()
     }
 
     fn hit(&mut self, id: NodeId, binding: Binding) {
-        if self.promise(id).is_some_and(|promise| promise.output != binding.output.id().to_string())
+        if self
+            .imported(id)
+            .is_some_and(|imported| imported.output != binding.output.id().to_string())
         {
             let title = self.nodes[id].title();
             self.context.warn(format!("`{title}` has the key that --from lists, but another job's output: that was pushed first"));
@@ -275,7 +277,7 @@ impl<'scope, 'a> Scheduler<'scope, 'a> {
     }
 
     fn miss(&mut self, id: NodeId) {
-        if self.promise(id).is_some() && self.context.options.mode == Mode::Build {
+        if self.imported(id).is_some() && self.context.options.mode == Mode::Build {
             let remedy =
                 "give the job that built it --push, and this one the same remote and trusted keys";
             return self.fail(

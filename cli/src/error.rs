@@ -1,7 +1,7 @@
 //! Why a command failed, as the user and the JSON see it.
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
-use mlb_core::{Mistake, RecipeFile};
+use mlb_core::{Diagnostic, RecipeFile};
 use mlb_store::Error;
 use rustix::io::Errno;
 
@@ -26,7 +26,7 @@ fn remedy_for(message: &str) -> &'static str {
 }
 
 #[derive(Debug)]
-pub(crate) struct Problem {
+pub(crate) struct CliError {
     pub(crate) status: u8,
     /// On one line, for the JSON.
     pub(crate) message: String,
@@ -35,7 +35,7 @@ pub(crate) struct Problem {
     pub(crate) dies_of_ctrl_c: bool,
 }
 
-impl Problem {
+impl CliError {
     fn new(status: u8, message: String) -> Self {
         let message = redact(&message) + remedy_for(&message);
         Self {
@@ -80,11 +80,11 @@ impl Problem {
         Self::new(128 + signal as u8, "interrupted; the steps that had finished are kept".into())
     }
 
-    pub(crate) fn in_recipe(mistake: Mistake, file: &RecipeFile) -> Self {
-        let Some(span) = mistake.span.clone() else {
-            return mistake.into();
+    pub(crate) fn in_recipe(diagnostic: Diagnostic, file: &RecipeFile) -> Self {
+        let Some(span) = diagnostic.span.clone() else {
+            return diagnostic.into();
         };
-        let file = mistake.file().unwrap_or(file);
+        let file = diagnostic.file().unwrap_or(file);
         let path = file.path.to_string_lossy();
         let line = file.text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1;
         // Redacting shortens the text, so the span is found again in it.
@@ -93,7 +93,7 @@ impl Problem {
             text.floor_char_boundary(redact(&file.text[..file.text.floor_char_boundary(at)]).len())
         };
         let span = moved(span.start)..moved(span.end).max(moved(span.start));
-        let (message, remedy) = (redact(&mistake.message), redact(&mistake.remedy));
+        let (message, remedy) = (redact(&diagnostic.message), redact(&diagnostic.remedy));
         let report = Group::with_title(Level::ERROR.primary_title(&message))
             .element(
                 Snippet::source(&text).path(&*path).annotation(AnnotationKind::Primary.span(span)),
@@ -109,13 +109,13 @@ impl Problem {
     }
 }
 
-impl From<Mistake> for Problem {
-    fn from(mistake: Mistake) -> Self {
-        Self::in_call(format!("{}; {}", mistake.message, mistake.remedy))
+impl From<Diagnostic> for CliError {
+    fn from(diagnostic: Diagnostic) -> Self {
+        Self::in_call(format!("{}; {}", diagnostic.message, diagnostic.remedy))
     }
 }
 
-impl From<Error> for Problem {
+impl From<Error> for CliError {
     fn from(error: Error) -> Self {
         let is_in_call = matches!(
             error,
@@ -125,7 +125,7 @@ impl From<Error> for Problem {
     }
 }
 
-impl From<std::io::Error> for Problem {
+impl From<std::io::Error> for CliError {
     fn from(error: std::io::Error) -> Self {
         Self::failed(error.to_string())
     }

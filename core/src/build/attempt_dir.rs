@@ -6,17 +6,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use fs_err as fs;
-use mlb_store::{Checkout, Dressing, Tree};
+use mlb_store::{Checkout, MetadataLayer, Tree};
 
 use super::Job;
 use crate::sandbox::{Confinement, Layers, Mount, OUTPUT, Source};
 
-pub(super) struct Floor<'a> {
+pub(super) struct AttemptDir<'a> {
     pub(super) path: &'a Path,
     pub(super) confinement: Confinement,
 }
 
-impl Floor<'_> {
+impl AttemptDir<'_> {
     pub(super) fn folder(&self, name: &str, mode: u32) -> io::Result<PathBuf> {
         let path = self.path.join(name);
         // Among a failed step's remains, it is there.
@@ -40,19 +40,21 @@ impl Floor<'_> {
         checkout: &Checkout,
         wanted: Option<Arc<Tree>>,
     ) -> io::Result<Layers> {
-        let dressing = match (self.confinement, wanted) {
+        let metadata_layer = match (self.confinement, wanted) {
             (Confinement::Namespaces, wanted) => {
-                wanted.map(|wanted| Dressing::over(&checkout.path, &wanted)).transpose()?
+                wanted.map(|wanted| MetadataLayer::over(&checkout.path, &wanted)).transpose()?
             }
-            (Confinement::None, Some(wanted)) => Some(Dressing::whole(&wanted)),
-            (Confinement::None, None) => Some(Dressing::as_checked_out(&checkout.tree)),
+            (Confinement::None, Some(wanted)) => Some(MetadataLayer::whole(&wanted)),
+            (Confinement::None, None) => Some(MetadataLayer::as_checked_out(&checkout.tree)),
         };
         let spare = self.path.join(name.replace('/', "-"));
         let file = spare.with_extension("dressing");
-        let dressing = dressing.map(|dressing| dressing.save(&file).map(|()| file)).transpose()?;
+        let metadata_layer = metadata_layer
+            .map(|metadata_layer| metadata_layer.save(&file).map(|()| file))
+            .transpose()?;
         Ok(Layers {
             checkout: checkout.path.clone(),
-            dressing,
+            metadata_layer,
             upper: self.folder(name, 0o755)?,
             spare,
         })
@@ -63,21 +65,21 @@ impl Job<'_> {
     /// `$out`, unless that is the root; then the inputs, and their other names.
     pub(super) fn tree_mounts(
         &self,
-        floor: &Floor,
+        attempt_dir: &AttemptDir,
         wanted: impl Fn(&Arc<Tree>) -> Option<Arc<Tree>>,
     ) -> io::Result<Vec<Mount>> {
         let view = &self.step.view;
         let mount = |name: &str, place: &str, checkout: &Checkout| {
             io::Result::Ok(Mount::new(
                 place,
-                Source::Tree(floor.layers(name, checkout, wanted(&checkout.tree))?),
+                Source::Tree(attempt_dir.layers(name, checkout, wanted(&checkout.tree))?),
             ))
         };
         let mut mounts = Vec::new();
         match &self.materials.base {
             _ if view.is_image() => {}
             Some(base) => mounts.push(mount(OUTPUT, &view.place, base)?),
-            None => mounts.push(floor.empty(OUTPUT, 0o755, &view.place)?),
+            None => mounts.push(attempt_dir.empty(OUTPUT, 0o755, &view.place)?),
         }
         for input in &self.materials.inputs {
             let name = format!("input-{:.16}", mlb_store::FileId::of(input.place.as_bytes()));

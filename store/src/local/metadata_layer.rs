@@ -25,9 +25,9 @@ use crate::format::tree::{File, Meta, Node, Xattrs};
 use crate::{FileId, Tree, fsutil};
 
 /// Entries to make with all their metadata.
-pub struct Dressing(Arc<Tree>);
+pub struct MetadataLayer(Arc<Tree>);
 
-impl Dressing {
+impl MetadataLayer {
     /// All of a tree, for a private copy.
     pub fn whole(wanted: &Arc<Tree>) -> Self {
         Self(wanted.clone())
@@ -55,12 +55,12 @@ impl Dressing {
     /// Fills the existing `folder`. A `pool` keeps each file that was copied, so that the next
     /// step only links it; they must then never be written to.
     pub fn fill(&self, folder: &Path, checkout: &Path, pool: Option<&Path>) -> io::Result<()> {
-        Tailor { top: folder, checkout, pool, linked: HashMap::new() }
+        LayerWriter { top: folder, checkout, pool, linked: HashMap::new() }
             .folder(&self.0, Path::new(""))
     }
 
     /// Gives a folder the metadata of the tree's top.
-    pub fn dress_top(&self, folder: &Path) -> io::Result<()> {
+    pub fn apply_to_top(&self, folder: &Path) -> io::Result<()> {
         dress(folder, self.0.meta(), false)
     }
 }
@@ -95,7 +95,7 @@ fn not_shown(folder: Option<&Path>, wanted: &Tree) -> io::Result<Arc<Tree>> {
     ))
 }
 
-struct Tailor<'a> {
+struct LayerWriter<'a> {
     top: &'a Path,
     checkout: &'a Path,
     pool: Option<&'a Path>,
@@ -103,7 +103,7 @@ struct Tailor<'a> {
     linked: HashMap<&'a File, PathBuf>,
 }
 
-impl<'a> Tailor<'a> {
+impl<'a> LayerWriter<'a> {
     fn folder(&mut self, tree: &'a Tree, relative: &Path) -> io::Result<()> {
         for (name, node) in tree.entries() {
             let relative = relative.join(name);
@@ -179,60 +179,61 @@ fn dress(path: &Path, meta: &Meta, is_symlink: bool) -> io::Result<()> {
 }
 
 #[derive(Clone)]
-pub(super) struct Worn {
+pub(super) struct FileMetadata {
     pub(super) meta: Meta,
     pub(super) link_label: Option<Box<[u8]>>,
 }
-fields!(Worn { meta, link_label });
+fields!(FileMetadata { meta, link_label });
 
 /// The metadata that each path under a folder had before it was undressed.
 #[derive(Default)]
-pub struct Wardrobe {
-    by_path: BTreeMap<Box<[u8]>, Worn>,
+pub struct MetadataTable {
+    by_path: BTreeMap<Box<[u8]>, FileMetadata>,
 }
-fields!(Wardrobe { by_path });
+fields!(MetadataTable { by_path });
 
-impl Record for Wardrobe {
+impl Record for MetadataTable {
     const TAG: &'static str = "mlb wardrobe 1\n";
 }
 
-impl Wardrobe {
+impl MetadataTable {
     /// Makes all under `folder` root's, readable and removable.
-    pub fn undress(folder: &Path) -> io::Result<Self> {
-        let mut wardrobe = Self::default();
-        let mut linked: HashMap<u64, Worn> = HashMap::new();
+    pub fn take_owners(folder: &Path) -> io::Result<Self> {
+        let mut metadata_table = Self::default();
+        let mut linked: HashMap<u64, FileMetadata> = HashMap::new();
         walk(folder, &mut |relative, path, found| {
             let key: Box<[u8]> = relative.as_os_str().as_bytes().into();
             let has_links = found.is_file() && found.nlink() > 1;
-            let worn = match linked.get(&found.ino()).filter(|_| has_links) {
+            let file_metadata = match linked.get(&found.ino()).filter(|_| has_links) {
                 Some(first) => first.clone(),
-                None => Worn {
+                None => FileMetadata {
                     meta: take_off(path, found)?,
                     link_label: has_links.then(|| key.clone()),
                 },
             };
-            linked.extend(has_links.then(|| (found.ino(), worn.clone())));
-            wardrobe.by_path.insert(key, worn);
+            linked.extend(has_links.then(|| (found.ino(), file_metadata.clone())));
+            metadata_table.by_path.insert(key, file_metadata);
             Ok(())
         })?;
-        Ok(wardrobe)
+        Ok(metadata_table)
     }
 
     /// Undoes `undress`, for the paths that are still there.
-    pub fn redress(&self, folder: &Path) -> io::Result<()> {
+    pub fn restore_owners(&self, folder: &Path) -> io::Result<()> {
         let mut listed = Vec::new();
         walk(folder, &mut |relative, path, found| {
-            listed
-                .extend(self.of(relative).map(|worn| (path.to_owned(), worn, found.is_symlink())));
+            listed.extend(
+                self.of(relative)
+                    .map(|file_metadata| (path.to_owned(), file_metadata, found.is_symlink())),
+            );
             Ok(())
         })?;
-        listed
-            .iter()
-            .rev()
-            .try_for_each(|(path, worn, is_symlink)| dress(path, &worn.meta, *is_symlink))
+        listed.iter().rev().try_for_each(|(path, file_metadata, is_symlink)| {
+            dress(path, &file_metadata.meta, *is_symlink)
+        })
     }
 
-    pub(super) fn of(&self, relative: &Path) -> Option<&Worn> {
+    pub(super) fn of(&self, relative: &Path) -> Option<&FileMetadata> {
         self.by_path.get(relative.as_os_str().as_bytes())
     }
 
@@ -245,10 +246,10 @@ impl Wardrobe {
     }
 }
 
-type Visitor<'a> = dyn FnMut(&Path, &Path, &Metadata) -> io::Result<()> + 'a;
+type InteractiveMode<'a> = dyn FnMut(&Path, &Path, &Metadata) -> io::Result<()> + 'a;
 
 /// Shows each entry by its relative and its whole path, in an order that is the same everywhere.
-fn walk(top: &Path, visit: &mut Visitor) -> io::Result<()> {
+fn walk(top: &Path, visit: &mut InteractiveMode) -> io::Result<()> {
     let mut pending = vec![(PathBuf::new(), fs::symlink_metadata(top)?)];
     while let Some((relative, found)) = pending.pop() {
         let path = top.join(&relative);

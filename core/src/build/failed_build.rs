@@ -5,24 +5,27 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
-use mlb_store::{Remains, Scratch, remove_all};
+use mlb_store::{FailedBuild, Scratch, remove_all};
 
 use super::secrets::Secrets;
 use super::{Failure, Job};
-use crate::sandbox::{Request, wardrobe_of};
+use crate::sandbox::{Request, metadata_table_of};
 
 impl Job<'_> {
     /// Says if they were kept. Trouble here must not hide why the step failed.
-    pub(super) fn keep_remains(
+    pub(super) fn keep_failed_build(
         &self,
         scratch: Scratch,
         request: &Request,
         secrets: &Secrets,
     ) -> bool {
-        let Some(remains) = &self.remains else { return false };
+        let Some(failed_build) = &self.failed_build else { return false };
         let kept = tidy(request, secrets).map_err(Failure::from).and_then(|entries| {
             let inputs = self.materials.outputs.clone();
-            Ok(self.store.keep_remains(Remains { inputs, entries, ..remains.clone() }, scratch)?)
+            Ok(self.store.keep_failed_build(
+                FailedBuild { inputs, entries, ..failed_build.clone() },
+                scratch,
+            )?)
         });
         let warn = |failure: &Failure| {
             (self.warn)(format!("what `{}` left is not kept: {}", self.name, failure.message))
@@ -36,7 +39,10 @@ fn tidy(request: &Request, secrets: &Secrets) -> io::Result<Vec<String>> {
     let (written, mut names) = (request.written_folders(), Vec::new());
     for entry in fs::read_dir(&request.scratch)? {
         let entry = entry?;
-        if written.iter().any(|folder| [folder, &wardrobe_of(folder)].contains(&&entry.path())) {
+        if written
+            .iter()
+            .any(|folder| [folder, &metadata_table_of(folder)].contains(&&entry.path()))
+        {
             names.extend(entry.file_name().into_string());
         } else {
             remove_all(&entry.path())?;

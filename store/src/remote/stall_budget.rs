@@ -12,7 +12,7 @@ const SLOWEST: f64 = 100e3;
 /// What a prompt answer earns, so that rare slow ones never add up.
 const REWARD: Duration = Duration::from_millis(50);
 
-pub(super) struct Patience(Mutex<Account>);
+pub(super) struct StallBudget(Mutex<Account>);
 
 struct Account {
     left: Duration,
@@ -20,13 +20,13 @@ struct Account {
     charged_until: Instant,
 }
 
-impl Default for Patience {
+impl Default for StallBudget {
     fn default() -> Self {
         Self(Mutex::new(Account { left: BUDGET, charged_until: Instant::now() }))
     }
 }
 
-impl Patience {
+impl StallBudget {
     fn account(&self) -> MutexGuard<'_, Account> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -39,7 +39,7 @@ pub(super) struct Push {
 }
 
 #[derive(Default)]
-pub(super) struct Census {
+pub(super) struct Inventory {
     pub(super) objects: Vec<Object>,
     pub(super) results: Vec<ResultEntry>,
     pub(super) manifests: Vec<ManifestEntry>,
@@ -49,7 +49,7 @@ pub(super) struct Census {
     pub(super) damaged: Vec<(Object, String)>,
 }
 
-impl Census {
+impl Inventory {
     pub(super) fn under<'a>(&'a self, folder: &'a str) -> impl Iterator<Item = &'a Object> {
         self.objects.iter().filter(move |object| object.name.starts_with(folder))
     }
@@ -65,12 +65,12 @@ impl Census {
 
 impl Remote {
     /// Reads only the objects that have changed since the `earlier` census.
-    pub(super) fn census(&self, earlier: Census, cancel: &Cancel) -> Result<Census> {
-        let mut census =
-            Census { objects: self.backend.list(layout::VERSION)?, ..Census::default() };
+    pub(super) fn inventory(&self, earlier: Inventory, cancel: &Cancel) -> Result<Inventory> {
+        let mut inventory =
+            Inventory { objects: self.backend.list(layout::VERSION)?, ..Inventory::default() };
         let mut damaged = Vec::new();
-        census.results = self.read_all(
-            &census,
+        inventory.results = self.read_all(
+            &inventory,
             layout::RESULTS,
             READERS,
             (earlier.results, |entry| &entry.object),
@@ -87,8 +87,8 @@ impl Remote {
                 }))
             },
         )?;
-        census.manifests = self.read_all(
-            &census,
+        inventory.manifests = self.read_all(
+            &inventory,
             layout::MANIFESTS,
             MANIFEST_READERS,
             (earlier.manifests, |entry| &entry.object),
@@ -105,8 +105,8 @@ impl Remote {
                 }))
             },
         )?;
-        census.pushes = self.read_all(
-            &census,
+        inventory.pushes = self.read_all(
+            &inventory,
             layout::UNFINISHED,
             READERS,
             (earlier.pushes, |push| &push.object),
@@ -122,7 +122,7 @@ impl Remote {
             },
         )?;
         let roots = self.read_all(
-            &census,
+            &inventory,
             layout::ROOTS,
             READERS,
             (Vec::new(), |(object, _): &(Object, Root)| object),
@@ -131,15 +131,15 @@ impl Remote {
                 Ok(self.read_in::<Root>(&object.name, slot)?.map(|root| (object.clone(), root)))
             },
         )?;
-        census.pinned = roots.into_iter().flat_map(|(_, root)| root.keys).collect();
-        census.damaged = damaged;
+        inventory.pinned = roots.into_iter().flat_map(|(_, root)| root.keys).collect();
+        inventory.damaged = damaged;
         // What could not be read may refer to anything.
-        self.read_denial().map_or(Ok(census), Err)
+        self.read_denial().map_or(Ok(inventory), Err)
     }
 
     fn read_all<T: Send>(
         &self,
-        census: &Census,
+        inventory: &Inventory,
         folder: &str,
         threads: usize,
         (earlier, object_of): (Vec<T>, fn(&T) -> &Object),
@@ -147,7 +147,7 @@ impl Remote {
         read: impl Fn(&Object, Slot) -> Result<Option<T>> + Sync,
     ) -> Result<Vec<T>> {
         let mut unread: HashMap<&str, &Object> =
-            census.under(folder).map(|object| (object.name.as_str(), object)).collect();
+            inventory.under(folder).map(|object| (object.name.as_str(), object)).collect();
         let is_unchanged = |entry: &T, unread: &HashMap<&str, &Object>| {
             unread.get(object_of(entry).name.as_str()) == Some(&object_of(entry))
         };

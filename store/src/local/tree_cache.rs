@@ -10,13 +10,13 @@ use crate::{Tree, TreeId};
 pub(super) const FRESH: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-pub(super) struct Recall {
+pub(super) struct TreeCache {
     /// Those that somebody holds anyway.
     listings: HashMap<TreeId, Weak<Tree>>,
     clean_at: HashMap<TreeId, Instant>,
 }
 
-impl Recall {
+impl TreeCache {
     pub(super) fn listing(&self, id: TreeId) -> Option<Arc<Tree>> {
         self.listings.get(&id)?.upgrade()
     }

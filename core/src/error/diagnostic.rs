@@ -1,3 +1,6 @@
+//! An error in the recipe, a Dockerfile or the call, with its place in the text.
+
+use std::fmt::Display;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -9,7 +12,7 @@ pub(crate) type Span = Range<usize>;
 /// Something wrong in the recipe or the call. It is found before any step runs.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
-pub struct Mistake {
+pub struct Diagnostic {
     pub message: String,
     pub remedy: String,
     pub span: Option<Range<usize>>,
@@ -23,11 +26,9 @@ pub(crate) enum Text {
     Other(Arc<RecipeFile>),
 }
 
-pub(crate) type Checked<T> = Result<T, Mistake>;
-
-impl Mistake {
-    pub fn new(message: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self { message: message.into(), remedy: remedy.into(), span: None, text: None }
+impl Diagnostic {
+    pub fn new(message: impl Display, remedy: impl Display) -> Self {
+        Self { message: message.to_string(), remedy: remedy.to_string(), span: None, text: None }
     }
 
     /// The file that its span points into, if that is not the recipe.

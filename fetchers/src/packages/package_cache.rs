@@ -8,7 +8,7 @@ use md5::{Digest, Md5};
 use mlb_store::{Checkout, Import, Scratch, Store, TreeId, redact};
 
 use super::is_file_name;
-use crate::download::Wish;
+use crate::download::DownloadRequest;
 use crate::error::Result;
 use crate::pin::Package;
 use crate::{Error, Fetcher, Sha256, sha256};
@@ -58,14 +58,14 @@ pub(crate) fn remember(store: &Store, packages: &[Package], checkout: &Checkout)
     Ok(())
 }
 
-pub(super) struct Shelf<'a> {
+pub(super) struct PackageCache<'a> {
     pub(super) fetcher: &'a Fetcher<'a>,
     scratch: Scratch,
     /// Files whose digests have been checked.
     files: BTreeMap<Sha256, PathBuf>,
 }
 
-impl<'a> Shelf<'a> {
+impl<'a> PackageCache<'a> {
     pub(super) fn new(fetcher: &'a Fetcher) -> Result<Self> {
         Ok(Self { fetcher, scratch: fetcher.store.scratch()?, files: BTreeMap::new() })
     }
@@ -126,7 +126,7 @@ impl<'a> Shelf<'a> {
         }
         let fetcher = self.fetcher;
         let downloads = mlb_store::in_parallel(DOWNLOADS, &lacking, |(): &mut (), located| {
-            let download = fetcher.download(&Wish {
+            let download = fetcher.download(&DownloadRequest {
                 authorization: None,
                 mirrors: std::slice::from_ref(&located.url),
                 sha256: located.sha256.as_ref(),

@@ -19,7 +19,7 @@ const WRITTEN: &str = "written";
 
 /// What it takes to set a failed step up again.
 #[derive(Clone, Debug)]
-pub struct Remains {
+pub struct FailedBuild {
     /// Its project is the recipe's folder.
     pub label: StepLabel,
     /// The step of the recipe that it is, or is a part of.
@@ -31,28 +31,28 @@ pub struct Remains {
     /// The names of what it wrote.
     pub entries: Vec<String>,
 }
-fields!(Remains { label, definition, params, isolation, inputs, entries });
+fields!(FailedBuild { label, definition, params, isolation, inputs, entries });
 
-impl Record for Remains {
+impl Record for FailedBuild {
     const TAG: &'static str = "mlb remains 1\n";
 }
 
 impl Store {
-    pub fn keep_remains(&self, remains: Remains, written: Scratch) -> Result<()> {
+    pub fn keep_failed_build(&self, failed_build: FailedBuild, written: Scratch) -> Result<()> {
         let folder = self.scratch()?;
         fs::rename(written.path(), folder.path().join(WRITTEN))?;
-        fs::write(folder.path().join(RECORD), remains.encode())?;
+        fs::write(folder.path().join(RECORD), failed_build.encode())?;
         fsutil::set_mode(folder.path(), 0o700)?;
         self.note_growth(gc::measure(folder.path())?.0);
         let path = self.path(Area::Failed, scratch::unique_name());
         crate::crash_point("remains written");
         fsutil::with_parent(&path, || fs::rename(folder.path(), &path))?;
-        let mut older = self.remains_folders()?.into_iter().skip(MAX_KEPT);
-        older.try_for_each(|folder| self.remove_remains(&folder).map(drop))
+        let mut older = self.failed_build_folders()?.into_iter().skip(MAX_KEPT);
+        older.try_for_each(|folder| self.remove_failed_build(&folder).map(drop))
     }
 
     /// The newest come first.
-    pub(super) fn remains_folders(&self) -> Result<Vec<PathBuf>> {
+    pub(super) fn failed_build_folders(&self) -> Result<Vec<PathBuf>> {
         Ok(self
             .names_in(Area::Failed)?
             .iter()
@@ -62,45 +62,47 @@ impl Store {
     }
 
     /// Each with its folder, and the newest first.
-    pub fn all_remains(&self) -> Result<Vec<(Remains, PathBuf)>> {
+    pub fn failed_builds(&self) -> Result<Vec<(FailedBuild, PathBuf)>> {
         let read = |folder: PathBuf| {
-            Some((Remains::decode(&fs::read(folder.join(RECORD)).ok()?).ok()?, folder))
+            Some((FailedBuild::decode(&fs::read(folder.join(RECORD)).ok()?).ok()?, folder))
         };
-        Ok(self.remains_folders()?.into_iter().filter_map(read).collect())
+        Ok(self.failed_build_folders()?.into_iter().filter_map(read).collect())
     }
 
-    fn lock_remains(&self, folder: &Path) -> Result<Option<Lock>> {
+    fn lock_failed_build(&self, folder: &Path) -> Result<Option<Lock>> {
         let name = folder.file_name().unwrap_or_default().display();
         Ok(Lock::try_acquire(self.path(Area::Locks, format!("failed-{name}")))?)
     }
 
     /// Gives what the step wrote, which nobody removes while the lock is held; or `None` if another has it.
-    pub fn claim_remains(
+    pub fn claim_failed_build(
         &self,
-        remains: &Remains,
+        failed_build: &FailedBuild,
         folder: &Path,
     ) -> Result<Option<(PathBuf, Lock)>> {
-        let Some(lock) = self.lock_remains(folder)? else { return Ok(None) };
+        let Some(lock) = self.lock_failed_build(folder)? else { return Ok(None) };
         // The last one to have them may have been killed.
         let written = folder.join(WRITTEN);
         for entry in fs::read_dir(&written)? {
             let entry = entry?;
-            if !remains.entries.iter().any(|name| entry.file_name() == **name) {
+            if !failed_build.entries.iter().any(|name| entry.file_name() == **name) {
                 fsutil::remove_all(&entry.path())?;
             }
         }
         Ok(Some((written, lock)))
     }
 
-    pub fn drop_remains(&self, label: &StepLabel) -> Result<()> {
-        let mut own =
-            self.all_remains()?.into_iter().filter(|(remains, _)| remains.label == *label);
-        own.try_for_each(|(_, folder)| self.remove_remains(&folder).map(drop))
+    pub fn drop_failed_build(&self, label: &StepLabel) -> Result<()> {
+        let mut own = self
+            .failed_builds()?
+            .into_iter()
+            .filter(|(failed_build, _)| failed_build.label == *label);
+        own.try_for_each(|(_, folder)| self.remove_failed_build(&folder).map(drop))
     }
 
     /// Says if it did. They are first moved away, so that nobody sees half of them.
-    pub(super) fn remove_remains(&self, folder: &Path) -> Result<bool> {
-        let Some(_lock) = self.lock_remains(folder)? else { return Ok(false) };
+    pub(super) fn remove_failed_build(&self, folder: &Path) -> Result<bool> {
+        let Some(_lock) = self.lock_failed_build(folder)? else { return Ok(false) };
         Ok(if_found(fs::rename(folder, self.scratch()?.path()))?.is_some())
     }
 }

@@ -1,0 +1,10 @@
+//! The crate's two kinds of error. A [`Diagnostic`] stops a run before it begins, and a [`Failure`] ends one step.
+
+mod diagnostic;
+mod failure;
+
+pub use self::diagnostic::Diagnostic;
+pub(crate) use self::diagnostic::Span;
+pub use self::failure::Failure;
+
+pub(crate) type Result<T, E = Diagnostic> = std::result::Result<T, E>;
