@@ -5,7 +5,7 @@ use std::path::Path;
 use mlb_store::{Cancel, Store};
 
 use crate::build::trial::Trial;
-use crate::host::ids::Ids;
+use crate::sandbox::ids::Ids;
 use crate::{Failure, Host};
 
 const SUBORDINATE_IDS: &str = "install newuidmap (the package uidmap), and run \
@@ -82,7 +82,7 @@ fn overlays(trial: &Trial) -> Check {
 }
 
 fn ids(trial: &Trial) -> Check {
-    match Ids::examine(trial.host) {
+    match Ids::examine(&trial.host.env) {
         Ids::One => Check::bad(
             "subuids",
             Health::Limited,

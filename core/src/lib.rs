@@ -20,7 +20,7 @@ mod sandbox;
 
 pub use caches::Service;
 pub use doctor::{Check, Health, check_sandbox};
-pub use error::{Diagnostic, Failure};
+pub use error::{Diagnostic, Failure, RecipeFile};
 pub use executor::order::{JOB_TOKEN, JobToken};
 pub use executor::slurm::{JobSettings, Slurm};
 pub use explain::{Change, Explanation, Files, printable};
@@ -36,5 +36,5 @@ pub use realise::{
 pub use recipe::sharing::{Config, RemoteEntry, Sharing};
 pub use recipe::slurm::SlurmSettings;
 pub use recipe::units::{duration as parse_duration, size as parse_size};
-pub use recipe::{DockerfileCall, Recipe, RecipeFile};
+pub use recipe::{DockerfileCall, Recipe};
 pub use sandbox::{Confinement, SANDBOX_ARGUMENT, Signal, UserStreams, sandbox_main};

@@ -10,8 +10,8 @@ use super::accounts::Accounts;
 use super::{Failure, Job};
 use crate::dockerfile::action::{Copy, Item, Origin};
 use crate::dockerfile::select::{Selected, select};
+use crate::error::RecipeFile;
 use crate::plan::instruction::DOCKERIGNORE;
-use crate::recipe::RecipeFile;
 
 /// Docker's mode for a download.
 const DOWNLOADED: u32 = 0o600;

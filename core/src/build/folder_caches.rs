@@ -23,9 +23,10 @@ use super::{Failure, Job};
 use crate::caches::kind::{Kind, built_packages};
 use crate::caches::ledger::Ledger;
 use crate::caches::tracking::{BuildFolder, Inputs};
-use crate::caches::{self, Settings, Tool};
+use crate::caches::{self, Tool};
 use crate::dockerfile::action::{Action, RunMount};
 use crate::host::guard;
+use crate::recipe::cache::Settings;
 use crate::sandbox::{self, Access, Confinement, Mount, OUTPUT, Source};
 
 const DEFAULT_MAX_SIZE: u64 = 10 << 30;

@@ -105,7 +105,7 @@ impl Job<'_> {
                 user_streams: Some(guest.user_streams),
                 on_wait: self.on_wait,
                 warn: self.warn,
-                ..Launcher::new(self.host, self.cancel)
+                ..Launcher::new(&self.host.executable, &self.host.env, self.cancel)
             };
             self.attend(&request, &launcher)
         });

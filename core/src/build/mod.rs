@@ -36,18 +36,19 @@ pub(crate) use self::materials::ResolvedInputs;
 pub(crate) use self::newer_inputs::is_header;
 use self::secrets::Secrets;
 use self::tool_caches::Endpoint;
+use crate::caches;
 use crate::caches::http::Server;
 use crate::caches::kind::Kind;
-use crate::caches::{self, AllSettings};
 use crate::dockerfile::action::{Action, RunMount};
 use crate::error::Failure;
 use crate::host::gpus::Gpus;
-use crate::host::ids::Ids;
 use crate::host::network::NetworkSettings;
 use crate::host::system::System;
 use crate::host::tools::Tool;
 use crate::host::{Host, guard, machine};
 use crate::plan::Step;
+use crate::recipe::cache::AllSettings;
+use crate::sandbox::ids::Ids;
 use crate::sandbox::{
     Confinement, Ending, Launcher, Mount, OUTPUT, PreforkedHelper, Request, UserStreams, layout,
     metadata_table_of,
@@ -290,7 +291,8 @@ impl Job<'_> {
         let (built, used) = server.during(|serve| {
             listener.into_iter().for_each(serve);
             work(&Launcher {
-                host: self.host,
+                executable: &self.host.executable,
+                env: &self.host.env,
                 cancel: self.cancel,
                 serve,
                 on_wait: self.on_wait,

@@ -11,7 +11,7 @@ use super::attempt_dir::AttemptDir;
 use super::{Job, UnkeyedInputs};
 use crate::host::guard;
 use crate::host::network::NetworkSettings;
-use crate::host::system::is_system;
+use crate::sandbox::layout::is_system;
 use crate::sandbox::layout::{self, EMPTY_WORKDIR, HOME, SCRIPT, SYSTEM_PATH, TMP, TOOLS};
 use crate::sandbox::{Access, Confinement, Mount, Request};
 

@@ -4,7 +4,7 @@ use mlb_store::{Cancel, Checkout, Import, Store};
 
 use super::attempt_dir::AttemptDir;
 use super::in_image::with_mount_points;
-use crate::host::ids::Ids;
+use crate::sandbox::ids::Ids;
 use crate::sandbox::{Confinement, Ending, Image, Launcher, Mount, Request, Source, User, layout};
 use crate::{Failure, Host};
 
@@ -24,7 +24,11 @@ impl Trial<'_> {
         let attempt_dir = AttemptDir { path: scratch.path(), confinement };
         let request =
             Request { confinement, scratch: attempt_dir.path.into(), ..request(&attempt_dir)? };
-        match Launcher::new(self.host, self.cancel).run(&request, None, &mut std::io::sink())? {
+        match Launcher::new(&self.host.executable, &self.host.env, self.cancel).run(
+            &request,
+            None,
+            &mut std::io::sink(),
+        )? {
             Ending::NeverStarted => Err(mlb_store::Error::Cancelled.into()),
             _ => Ok(()),
         }

@@ -7,9 +7,7 @@ mod peer;
 pub(crate) mod toolchain;
 pub(crate) mod tracking;
 
-use std::collections::BTreeMap;
 use std::net::TcpListener;
-use std::path::PathBuf;
 
 use mlb_store::{
     CacheSettings, CacheUse, Cancel, Derivation, EntryCache, FileId, Key, Remote, Store,
@@ -41,16 +39,6 @@ impl Tool {
         FileId::of(format!("{} {} {toolchain}", self.name(), store.requires_sandbox()).as_bytes())
     }
 }
-
-/// `[cache.NAME]`.
-#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Settings {
-    pub(crate) limits: CacheSettings,
-    /// A folder of the host's, in place of the store.
-    pub(crate) path: Option<PathBuf>,
-}
-
-pub(crate) type AllSettings = BTreeMap<String, Settings>;
 
 /// What every snapshot of a folder cache is filed under, beside facts of its own.
 pub(crate) fn snapshots_of(name: &str) -> Derivation {

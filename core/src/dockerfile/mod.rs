@@ -54,7 +54,7 @@ fn check_settings(bytes: usize) -> Result<()> {
     Ok(())
 }
 
-fn misread(why: String) -> Diagnostic {
+fn misread(why: impl std::fmt::Display) -> Diagnostic {
     Diagnostic::new(why, "correct it, or put a backslash before a character that is meant as it is")
 }
 

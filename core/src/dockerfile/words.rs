@@ -15,6 +15,29 @@ const MAX_NESTING: usize = 32;
 const MAX_EDITED: usize = 1024;
 const MAX_PATTERN: usize = 100;
 
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ExpandError {
+    #[error("a closing `{0}` is missing")]
+    Unclosed(char),
+    #[error("this expands to over {} KiB", MAX_WORD >> 10)]
+    TooLong,
+    #[error("`${{` needs a variable's name")]
+    NoName,
+    #[error("variables nest too deeply here")]
+    TooDeep,
+    #[error("Docker has no such change to `${{{0}}}`")]
+    UnknownModifier(String),
+    #[error("`{0}` is not set")]
+    Unset(String),
+    /// `${NAME:?message}` found no value.
+    #[error("`{0}`: {1}")]
+    Required(String, String),
+    #[error("a pattern may have {MAX_PATTERN} bytes, and the value that it changes {MAX_EDITED}")]
+    PatternTooLong,
+    #[error("{0}")]
+    BadPattern(String),
+}
+
 /// Cuts at white space outside quotes, and leaves each word as it is written.
 pub(super) fn split(text: &str, escape: char) -> impl Iterator<Item = &str> {
     let mut rest = text;
@@ -71,16 +94,16 @@ struct Part {
 }
 
 impl Expander<'_> {
-    pub(crate) fn expand(&self, word: &str) -> Result<String, String> {
+    pub(crate) fn expand(&self, word: &str) -> Result<String, ExpandError> {
         self.part(&mut word.chars().peekable(), Part { end: None, is_pattern: false, depth: 0 })
     }
 
-    fn part(&self, rest: &mut Rest, part: Part) -> Result<String, String> {
+    fn part(&self, rest: &mut Rest, part: Part) -> Result<String, ExpandError> {
         let (mut text, mut quote) = (String::new(), None);
         loop {
             let Some(next) = rest.next() else {
                 let open = quote.or(part.end);
-                return open.map_or(Ok(text), |open| Err(format!("a closing `{open}` is missing")));
+                return open.map_or(Ok(text), |open| Err(ExpandError::Unclosed(open)));
             };
             match quote {
                 Some(open) if next == open => quote = None,
@@ -98,7 +121,7 @@ impl Expander<'_> {
                 _ if next == '$' => {
                     text += &self.variable(rest, part.depth + 1)?;
                     if text.len() > MAX_WORD {
-                        return Err(format!("this expands to over {} KiB", MAX_WORD >> 10));
+                        return Err(ExpandError::TooLong);
                     }
                 }
                 _ => text.push(next),
@@ -107,21 +130,19 @@ impl Expander<'_> {
     }
 
     /// What follows a `$`.
-    fn variable(&self, rest: &mut Rest, depth: usize) -> Result<String, String> {
+    fn variable(&self, rest: &mut Rest, depth: usize) -> Result<String, ExpandError> {
         let is_braced = rest.next_if_eq(&'{').is_some();
         let name = name(rest);
         let value = (self.value_of)(&name);
         match (is_braced, name.is_empty()) {
             (false, true) => return Ok("$".into()),
             (false, false) => return Ok(value.unwrap_or_default()),
-            (true, true) => return Err("`${` needs a variable's name".into()),
-            (true, false) if depth > MAX_NESTING => {
-                return Err("variables nest too deeply here".into());
-            }
+            (true, true) => return Err(ExpandError::NoName),
+            (true, false) if depth > MAX_NESTING => return Err(ExpandError::TooDeep),
             (true, false) => {}
         }
         let minds_empty = rest.next_if_eq(&':').is_some();
-        let modifier = rest.next().ok_or("a closing `}` is missing")?;
+        let modifier = rest.next().ok_or(ExpandError::Unclosed('}'))?;
         let is_twice = "#%/".contains(modifier) && rest.next_if_eq(&modifier).is_some();
         let mut until =
             |end, is_pattern| self.part(rest, Part { end: Some(end), is_pattern, depth });
@@ -130,7 +151,7 @@ impl Expander<'_> {
             ('-' | '+' | '?', _) => (String::new(), until('}', false)?),
             ('#' | '%', false) => (until('}', true)?, String::new()),
             ('/', false) => (until('/', true)?, until('}', false)?),
-            _ => return Err(format!("Docker has no such change to `${{{name}}}`")),
+            _ => return Err(ExpandError::UnknownModifier(name)),
         };
         let value = value.filter(|value| !(minds_empty && value.is_empty()));
         Ok(match (modifier, value) {
@@ -139,8 +160,8 @@ impl Expander<'_> {
             }
             ('-' | '?', Some(value)) => value,
             ('-', None) | ('+', Some(_)) => word,
-            ('?', None) if word.is_empty() => return Err(format!("`{name}` is not set")),
-            ('?', None) => return Err(format!("`{name}`: {word}")),
+            ('?', None) if word.is_empty() => return Err(ExpandError::Unset(name)),
+            ('?', None) => return Err(ExpandError::Required(name, word)),
             (_, None) => String::new(),
             (_, Some(value)) => edit(&value, modifier, is_twice, &pattern, &word)?,
         })
@@ -165,15 +186,14 @@ fn edit(
     is_twice: bool,
     pattern: &str,
     with: &str,
-) -> Result<String, String> {
+) -> Result<String, ExpandError> {
     if value.len() > MAX_EDITED || pattern.len() > MAX_PATTERN {
-        return Err(format!(
-            "a pattern may have {MAX_PATTERN} bytes, and the value that it changes {MAX_EDITED}"
-        ));
+        return Err(ExpandError::PatternTooLong);
     }
     // Here a slash is like any other character, and there are no classes.
     let flat = |text: &str| text.replace('/', "\0");
-    let wildcard = Wildcard::new(&flat(pattern).replace("\\[", "[").replace('[', "\\["))?;
+    let wildcard = Wildcard::new(&flat(pattern).replace("\\[", "[").replace('[', "\\["))
+        .map_err(|why| ExpandError::BadPattern(why.to_string()))?;
     let fits = |text: &str| wildcard.matches(Path::new(&flat(text)));
     let cuts: Vec<_> = (0..=value.len()).filter(|at| value.is_char_boundary(*at)).collect();
     let pick = |mut cuts: Vec<&usize>, last: bool| {
@@ -221,7 +241,7 @@ mod tests {
             ("${v%.*} ${v%%.*} ${v#*.} ${p##*/}", "3.11 3 11.2 ç"),
             (r"${v/./} ${v//./_} ${p//\//-} ${v/1*/x}", "311.2 3_11_2 -a-b-ç 3.x"),
         ] {
-            assert_eq!(expander.expand(word).as_deref(), Ok(expected), "{word}");
+            assert_eq!(expander.expand(word).unwrap(), expected, "{word}");
         }
         let deep = "${a:-".repeat(10_000);
         for bad in ["${v", "'a", "${}", "${v:1}", "${none:?needed}", &deep] {

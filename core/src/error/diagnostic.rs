@@ -1,10 +1,10 @@
 //! An error in the recipe, a Dockerfile or the call, with its place in the text.
 
 use std::fmt::Display;
+use std::io::ErrorKind;
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-
-use crate::RecipeFile;
 
 /// A range of bytes in the text of the recipe or of a Dockerfile.
 pub(crate) type Span = Range<usize>;
@@ -78,5 +78,30 @@ impl Diagnostic {
             Some(_) => format!("use one of: {}", known.join(", ")),
         };
         Self::new(format!("unknown {what} `{name}`"), remedy)
+    }
+}
+
+/// A recipe, a Dockerfile or another file that a person wrote. A diagnostic's span is a range in `text`.
+#[derive(Debug)]
+pub struct RecipeFile {
+    pub path: PathBuf,
+    pub text: String,
+}
+
+impl RecipeFile {
+    pub fn read(path: &Path) -> Result<Self, Diagnostic> {
+        const MAX_SIZE: u64 = 8 << 20;
+        let shown = path.display();
+        let text = mlb_store::read_text(path, MAX_SIZE).map_err(|error| match error.kind() {
+            ErrorKind::FileTooLarge => Diagnostic::new(
+                format!("{shown} is larger than {} MiB", MAX_SIZE >> 20),
+                "move long scripts into a source",
+            ),
+            ErrorKind::InvalidData => {
+                Diagnostic::new(format!("{shown} is not UTF-8: {error}"), "save it as UTF-8")
+            }
+            _ => Diagnostic::new(format!("cannot read {shown}: {error}"), "name a recipe with -f"),
+        })?;
+        Ok(Self { path: path.to_owned(), text })
     }
 }

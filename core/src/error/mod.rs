@@ -3,8 +3,8 @@
 mod diagnostic;
 mod failure;
 
-pub use self::diagnostic::Diagnostic;
 pub(crate) use self::diagnostic::Span;
+pub use self::diagnostic::{Diagnostic, RecipeFile};
 pub use self::failure::Failure;
 
 pub(crate) type Result<T, E = Diagnostic> = std::result::Result<T, E>;

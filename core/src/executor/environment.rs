@@ -89,8 +89,8 @@ impl JobEnvironment {
     ) -> BTreeMap<String, String> {
         let mut known = self.read_by_probes.lock().unwrap_or_else(PoisonError::into_inner);
         let mut names = Vec::new();
-        for script in questions.probes.values() {
-            let find = || self.read_by(script, &questions.project);
+        for (probe, script) in &questions.probes {
+            let find = || self.read_by(probe, script, &questions.project);
             names.extend(known.entry(script.clone()).or_insert_with(find).clone());
         }
         if let Some(Step { spec, .. }) = step.filter(|step| step.runs_a_command()) {
@@ -112,14 +112,14 @@ impl JobEnvironment {
 
     /// Those that the script names. The programs that it starts may read others, so it also gets each
     /// without which it answers differently on this machine.
-    fn read_by(&self, script: &str, project: &Path) -> Vec<String> {
+    fn read_by(&self, probe: &str, script: &str, project: &Path) -> Vec<String> {
         let words: Vec<_> = script.split(|c: char| !c.is_alphanumeric() && c != '_').collect();
         let (named, others): (Vec<_>, Vec<_>) =
             self.withheld.0.keys().cloned().partition(|name| words.contains(&name.as_str()));
         let answer = |further: &[String]| {
             let mut env = self.common.clone();
             env.0.extend(self.values_of(&named).chain(self.values_of(further)));
-            probe::run(script, project, &Host { env, ..Host::default() }).ok()
+            probe::run(probe, script, project, &Host { env, ..Host::default() }).ok()
         };
         let expected = answer(&others);
         let is_enough = |further: &[String]| answer(further) == expected;

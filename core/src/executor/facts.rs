@@ -7,9 +7,9 @@ use mlb_store::FileId;
 use serde::{Deserialize, Serialize};
 
 use crate::host::gpus::Gpus;
-use crate::host::ids::Ids;
 use crate::host::tools::Toolbox;
 use crate::host::{machine, packages, probe};
+use crate::sandbox::ids::Ids;
 use crate::{Failure, Host};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -29,7 +29,7 @@ pub(crate) struct Facts {
     pub(crate) has_one_id: bool,
     pub(crate) sees_project: bool,
     pub(crate) gpu: Option<(String, String)>,
-    pub(crate) probes: BTreeMap<String, Result<String, String>>,
+    pub(crate) probes: BTreeMap<String, Result<String, probe::ProbeError>>,
     pub(crate) toolbox: Toolbox,
     /// Of the system, if there is a compiler among the tools.
     system_packages: Option<FileId>,
@@ -60,11 +60,11 @@ impl Facts {
             os: machine::OS_RELEASE.clone(),
             cpu: machine::cpu(),
             sees_project,
-            has_one_id: Ids::examine(host) == Ids::One,
+            has_one_id: Ids::examine(&host.env) == Ids::One,
             gpu: (gpus.count() > 0).then(|| (model.into(), driver.into())),
             probes: probes
                 .iter()
-                .map(|(name, script)| (name.clone(), probe::run(script, folder, host)))
+                .map(|(name, script)| (name.clone(), probe::run(name, script, folder, host)))
                 .collect(),
             system_packages,
             prefix_packages,

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use super::facts::{Facts, ProbeRequest};
 use super::private_trees::EncryptedTree;
 use crate::build::ResolvedInputs;
-use crate::caches::AllSettings;
 use crate::dockerfile::action::Action;
 use crate::plan::Step;
+use crate::recipe::cache::AllSettings;
 use crate::{Confinement, Failure};
 
 /// The variable that holds a job's ticket. It is a secret.

@@ -79,7 +79,7 @@ pub(crate) fn guarded_in(folder: &Path) -> Vec<(PathBuf, Inode)> {
 pub(crate) fn stub<'a>(declared: impl Iterator<Item = &'a str>) -> String {
     let taken: String = declared
         .filter(|name| is_guarded(name))
-        .map(|name| format!("|{}", super::tools::quoted(name)))
+        .map(|name| format!("|{}", super::quoted(name)))
         .collect();
     format!(
         r#"#!/bin/sh

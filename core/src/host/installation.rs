@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::system::is_system;
+use crate::sandbox::layout::is_system;
 
 /// One of these beside `bin` marks the prefix of an installation.
 const PREFIX_MARKS: [&str; 7] =

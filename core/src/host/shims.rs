@@ -8,6 +8,10 @@ use super::{Host, ask, is_program};
 
 const MAX_SCRIPT: u64 = 64 << 10;
 
+#[derive(Debug, thiserror::Error)]
+#[error("{} is a shim, and its version manager has no `{}` selected here", .0.display(), file_name(.0))]
+pub(super) struct UnresolvedShim(PathBuf);
+
 /// The start of a program's text, if it is a script.
 pub(super) fn script_text(program: &Path) -> Option<String> {
     let mut file = std::fs::File::open(program).ok()?;
@@ -25,7 +29,11 @@ pub(super) fn is_masquerade(found: &Path) -> bool {
 }
 
 /// The program that `found` would run in the project's folder: itself, unless it is a shim.
-pub(super) fn look_through(found: PathBuf, host: &Host, project: &Path) -> Result<PathBuf, String> {
+pub(super) fn look_through(
+    found: PathBuf,
+    host: &Host,
+    project: &Path,
+) -> Result<PathBuf, UnresolvedShim> {
     let name = file_name(&found);
     let script = script_text(&found);
     let mut question = if let Some(manager) = manager(&found, script.as_deref()) {
@@ -54,10 +62,7 @@ pub(super) fn look_through(found: PathBuf, host: &Host, project: &Path) -> Resul
     };
     match ask(question.current_dir(project), false) {
         Ok((true, answer)) if is_program(Path::new(&answer)) => Ok(answer.into()),
-        _ => Err(format!(
-            "{} is a shim, and its version manager has no `{name}` selected here",
-            found.display()
-        )),
+        _ => Err(UnresolvedShim(found)),
     }
 }
 

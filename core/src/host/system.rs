@@ -8,10 +8,6 @@ use super::guard::{self, Inode};
 use crate::sandbox::layout::{self, SYSTEM_FOLDERS, SYSTEM_PATH};
 use crate::sandbox::{Mount, Source};
 
-pub(crate) fn is_system(path: &Path) -> bool {
-    SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder))
-}
-
 /// Found once in a run, and only if a step has to be built.
 pub(crate) struct System {
     mounts: Vec<Mount>,

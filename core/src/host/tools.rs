@@ -8,11 +8,9 @@ use rayon::prelude::*;
 
 use super::guard::{self, Inode, file_name};
 use super::installation::Installation;
-use super::system::is_system;
-use super::{Host, ask, is_program, shims};
-use crate::error::Result;
-use crate::recipe::value::Text;
-use crate::sandbox::layout::{SYSTEM_PATH, TOOLS};
+use super::{Host, ask, is_program, quoted, shims};
+use crate::error::{Diagnostic, Result, Span};
+use crate::sandbox::layout::{SYSTEM_PATH, TOOLS, is_system};
 use crate::sandbox::{Mount, Source};
 
 /// How many programs one wrapper script may bring along.
@@ -47,8 +45,19 @@ pub(crate) struct Tool {
     pub(crate) programs: Vec<Program>,
 }
 
+/// Why a tool cannot be used. It holds only text, since a cluster's node sends it to the driver.
+#[derive(Debug, thiserror::Error, serde::Serialize, serde::Deserialize)]
+#[error("{0}")]
+pub(crate) struct ToolError(String);
+
+impl ToolError {
+    fn new(why: impl ToString) -> Self {
+        Self(why.to_string())
+    }
+}
+
 #[derive(Default, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Toolbox(BTreeMap<String, Result<Tool, String>>);
+pub(crate) struct Toolbox(BTreeMap<String, Result<Tool, ToolError>>);
 
 impl Toolbox {
     /// Keeps why a tool cannot be used, since a step that needs it may run elsewhere.
@@ -70,17 +79,18 @@ impl Toolbox {
         self.0.contains_key(declared)
     }
 
-    pub(crate) fn fault_of(&self, declared: &str) -> Option<&String> {
+    pub(crate) fn fault_of(&self, declared: &str) -> Option<&ToolError> {
         self.0.get(declared)?.as_ref().err()
     }
 
     /// `place` follows the tool's name in the message.
-    pub(crate) fn require(&self, name: &Text, place: &str) -> Result<()> {
-        self.fault_of(&name.text).map_or(Ok(()), |why| {
-            Err(name.diagnostic(
-                format!("cannot use the tool `{}`{place}: {why}", name.text),
+    pub(crate) fn require(&self, name: &str, span: &Span, place: &str) -> Result<()> {
+        self.fault_of(name).map_or(Ok(()), |why| {
+            Err(Diagnostic::new(
+                format!("cannot use the tool `{name}`{place}: {why}"),
                 "install it, put it on PATH, or give its whole path",
-            ))
+            )
+            .at(span))
         })
     }
 
@@ -107,16 +117,16 @@ struct Finder<'a> {
 }
 
 impl Finder<'_> {
-    fn tool(&self, declared: &str) -> Result<Tool, String> {
+    fn tool(&self, declared: &str) -> Result<Tool, ToolError> {
         let found = if declared.contains('/') {
             Some(self.host.locate(declared, self.project))
                 .filter(|path| is_program(path))
-                .ok_or("there is no executable file there")?
+                .ok_or(ToolError::new("there is no executable file there"))?
         } else {
-            self.by_name(declared).ok_or("it is not on PATH")?
+            self.by_name(declared).ok_or(ToolError::new("it is not on PATH"))?
         };
         let name = file_name(&found).to_owned();
-        let found = shims::look_through(found, self.host, self.project)?;
+        let found = shims::look_through(found, self.host, self.project).map_err(ToolError::new)?;
         let (in_venv, found) = match shims::base_of_venv(&found) {
             Some(base) => (Some(found), base),
             None => (None, found),
@@ -143,8 +153,8 @@ impl Finder<'_> {
         self.host.on_path(name).find(|found| !shims::is_masquerade(found))
     }
 
-    fn program(&self, name: String, found: &Path, is_on_path: bool) -> Result<Program, String> {
-        let real = fs_err::canonicalize(found).map_err(|error| error.to_string())?;
+    fn program(&self, name: String, found: &Path, is_on_path: bool) -> Result<Program, ToolError> {
+        let real = fs_err::canonicalize(found).map_err(ToolError::new)?;
         let installation = Installation::of(&real, self.home.as_deref(), self.project);
         // A single file gets a path that is the same on every machine.
         let path = match installation.entry_point(found) {
@@ -157,7 +167,7 @@ impl Finder<'_> {
         };
         Ok(Program {
             name,
-            content: mlb_store::hash_file(&real).map_err(|error| error.to_string())?,
+            content: mlb_store::hash_file(&real).map_err(ToolError::new)?,
             inode: Inode::of(&real),
             named_as: (!is_on_path && path != found && !is_visible(found))
                 .then(|| found.to_owned()),
@@ -217,7 +227,7 @@ impl Finder<'_> {
     }
 
     /// Whatever it prints: a tool that has no `--version` is still known by its content.
-    fn version(&self, program: &Program, found: &Path) -> Result<String, String> {
+    fn version(&self, program: &Program, found: &Path) -> Result<String, ToolError> {
         let is_own_path = program.installation != Installation::SingleFile
             && file_name(&program.path) == program.name;
         let command_path = if is_own_path { &program.path } else { found };
@@ -232,8 +242,9 @@ impl Finder<'_> {
                 true,
             )
         };
-        let (_, answer) = ask_version()
-            .map_err(|error| format!("`{} --version` failed: {error}", command_path.display()))?;
+        let (_, answer) = ask_version().map_err(|error| {
+            ToolError::new(format!("`{} --version` failed: {error}", command_path.display()))
+        })?;
         let answer = answer.replace(&*command_path.to_string_lossy(), &program.name);
         Ok(if answer.len() > MAX_VERSION {
             FileId::of(answer.as_bytes()).to_string()
@@ -321,9 +332,4 @@ impl Program {
 
 fn starter(at: PathBuf, program: &Path) -> Mount {
     Mount::program(at, format!("#!/bin/sh\nexec {} \"$@\"\n", quoted(&program.to_string_lossy())))
-}
-
-/// As one word for a shell.
-pub(crate) fn quoted(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
 }

@@ -3,14 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use mlb_store::Key;
 use mlb_store::secret::{MASK, redact};
 use serde::{Deserialize, Serialize};
 
 use super::{Node, Plan};
-use crate::error::{Diagnostic, Result};
-use crate::recipe::RecipeFile;
-use crate::recipe::step::StepSpec;
+use crate::error::{Diagnostic, RecipeFile, Result};
+use crate::recipe::step::{ImportedResult, StepSpec};
 use crate::recipe::value::Text;
 
 /// What the steps that use a step need to know of it, beside its result.
@@ -40,13 +38,6 @@ pub(crate) struct ImportedStep {
 #[derive(Debug, Default, Deserialize)]
 pub struct ImportedSteps {
     steps: Vec<ImportedStep>,
-}
-
-/// The result that a given step stands for.
-#[derive(Clone)]
-pub(crate) struct ImportedResult {
-    pub(crate) key: Key,
-    pub(crate) output: String,
 }
 
 /// Whether a param's value may be the one that a record shows, without its secrets.

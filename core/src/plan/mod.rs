@@ -26,7 +26,6 @@ use self::planner::Planner;
 use self::sites::{Site, Sites};
 use self::source::Pinned;
 use self::view::View;
-use crate::caches::AllSettings;
 use crate::error::{Diagnostic, Result};
 use crate::executor::order::BuildSpec;
 use crate::executor::slurm::Slurm;
@@ -35,6 +34,7 @@ use crate::host::Host;
 use crate::host::gpus::Gpus;
 use crate::host::tools::Toolbox;
 use crate::recipe::Recipe;
+use crate::recipe::cache::AllSettings;
 use crate::recipe::sharing::Sharing;
 use crate::recipe::step::StepSpec;
 use crate::recipe::template::Variable;
@@ -314,7 +314,7 @@ impl Plan {
             &recipe.folder,
         );
         if sites.is_empty() {
-            declared.iter().try_for_each(|tool| toolbox.require(tool, ""))?;
+            declared.iter().try_for_each(|tool| toolbox.require(&tool.text, &tool.span, ""))?;
         }
         for (node, step) in nodes.iter().filter_map(|node| {
             Some((node, node.step().filter(|step| step.spec.imported.is_none())?))
@@ -325,7 +325,10 @@ impl Plan {
                 Some(facts) if facts.sees_project => (&facts.toolbox, " on the nodes"),
                 Some(facts) => (&facts.toolbox, " on the nodes, which do not see the checkout"),
             };
-            step.spec.tools.iter().try_for_each(|tool| toolbox.require(tool, place))?;
+            step.spec
+                .tools
+                .iter()
+                .try_for_each(|tool| toolbox.require(&tool.text, &tool.span, place))?;
             if step.spec.gpus > 0 && facts.is_some_and(|facts| facts.gpu.is_none()) {
                 let message = format!(
                     "`{}` has gpus, and a job that asked for one found none",
@@ -429,8 +432,7 @@ fn gpus_for(nodes: &[Node], host: &Host) -> Result<Gpus> {
         Some((node.step().filter(|step| step.pool.is_none())?.spec.gpus, &node.definition))
     });
     let Some((most @ 1.., name)) = wishes.max() else { return Ok(Gpus::default()) };
-    let gpus =
-        Gpus::examine(host).map_err(|why| Diagnostic::new(why, "correct or remove that file"))?;
+    let gpus = Gpus::examine(host)?;
     if gpus.count() < most {
         return Err(Diagnostic::new(
             format!("`{name}` has gpus = {most}, and this machine offers {}", gpus.count()),

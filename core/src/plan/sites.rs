@@ -7,7 +7,8 @@ use super::Node;
 use crate::error::{Diagnostic, Result};
 use crate::executor::facts::{Facts, ProbeRequest};
 use crate::executor::{Executor, Pool};
-use crate::host::{Host, machine, probe};
+use crate::host::probe::{self, ProbeError};
+use crate::host::{Host, machine};
 use crate::recipe::{Recipe, Spec};
 
 pub(crate) struct Site {
@@ -21,7 +22,7 @@ pub(super) struct Sites<'a> {
     pub(super) recipe: &'a Recipe,
     pub(super) executor: &'a dyn Executor,
     host: &'a Host,
-    own_answers: RefCell<BTreeMap<String, Result<String, String>>>,
+    own_answers: RefCell<BTreeMap<String, Result<String, ProbeError>>>,
     /// The probes that were found not to need the checkout.
     checked: RefCell<BTreeSet<String>>,
     pools: RefCell<BTreeMap<Pool, Site>>,
@@ -42,7 +43,7 @@ impl<'a> Sites<'a> {
     pub(super) fn probe(&self, name: &str, pool: Option<&Pool>) -> Result<String> {
         let script = &self.recipe.probes[name];
         let own = || {
-            let run = || probe::run(&script.text, &self.recipe.folder, self.host);
+            let run = || probe::run(name, &script.text, &self.recipe.folder, self.host);
             self.own_answers.borrow_mut().entry(name.into()).or_insert_with(run).clone()
         };
         let answer = match pool.filter(|_| !self.executor.is_local_probe(name)) {
@@ -53,21 +54,18 @@ impl<'a> Sites<'a> {
                 })?;
                 if !sees_project
                     && self.checked.borrow_mut().insert(name.into())
-                    && own().ok() != self.answer_elsewhere(&script.text)
+                    && own().ok() != self.answer_elsewhere(name, &script.text)
                 {
                     return Err(script.diagnostic(
 format!("the probe `{name}` depends on the checkout, which the nodes do not see, or on the time"),
 format!("run it on the driver, with local_probes = [\"{name}\"] under [slurm]"),
 ));
                 }
-                answer.map_err(|what| format!("ran on a node, and {what}"))
+                answer.map_err(ProbeError::on_node)
             }
         };
         answer.map_err(|what| {
-            script.diagnostic(
-                format!("the probe `{name}` {what}"),
-                "install what it asks about, or correct its command",
-            )
+            script.diagnostic(format!("the probe `{name}` {what}"), ProbeError::HINT)
         })
     }
 
@@ -77,8 +75,8 @@ format!("run it on the driver, with local_probes = [\"{name}\"] under [slurm]"),
     }
 
     /// On this machine, in an empty folder.
-    fn answer_elsewhere(&self, script: &str) -> Option<String> {
-        probe::run(script, tempfile::tempdir().ok()?.path(), self.host).ok()
+    fn answer_elsewhere(&self, name: &str, script: &str) -> Option<String> {
+        probe::run(name, script, tempfile::tempdir().ok()?.path(), self.host).ok()
     }
 
     /// A survey waits in a queue, so this one asks for all that may be needed later.

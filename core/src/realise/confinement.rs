@@ -8,8 +8,8 @@ use rustix::thread::CapabilitySet;
 use super::context::Context;
 use crate::Failure;
 use crate::build::trial::Trial;
-use crate::host::ids::{Ids, is_root_with};
 use crate::sandbox::Confinement;
+use crate::sandbox::ids::{Ids, is_root_with};
 use crate::sandbox::layout::HOW_TO_ALLOW_NAMESPACES;
 
 impl From<Confinement> for Isolation {
@@ -23,7 +23,7 @@ impl From<Confinement> for Isolation {
 
 impl Context<'_> {
     pub(super) fn ids(&self) -> &Ids {
-        self.ids.get_or_init(|| Ids::examine(self.host))
+        self.ids.get_or_init(|| Ids::examine(&self.host.env))
     }
 
     pub(super) fn confinement(&self) -> Result<Confinement, Failure> {

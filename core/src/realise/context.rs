@@ -17,10 +17,10 @@ use super::state::{Binding, Resolved};
 use super::{Event, JobReport, Options};
 use crate::build::CacheUses;
 use crate::derive::HostFacts;
-use crate::host::ids::Ids;
 use crate::host::system::System;
 use crate::host::{machine, packages};
 use crate::plan::{NodeId, Step};
+use crate::sandbox::ids::Ids;
 use crate::sandbox::{Confinement, PreforkedHelper};
 use crate::{Failure, Host, Plan, derive};
 

@@ -46,7 +46,7 @@ impl Context<'_> {
     pub(super) fn warm_up(&self, id: NodeId) {
         self.history(id);
         if self.confinement().is_ok() {
-            self.preforked_helper.fill(self.host);
+            self.preforked_helper.fill(&self.host.executable);
             self.system();
         }
     }

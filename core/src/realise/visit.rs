@@ -65,8 +65,7 @@ impl InteractiveRun {
         let node = plan.sole_target()?;
         plan.also_wanted = plan.layers(node, false);
         if plan.image_under(node).is_some() {
-            plan.gpus = Gpus::examine(host)
-                .map_err(|why| Diagnostic::new(why, "correct or remove that file"))?;
+            plan.gpus = Gpus::examine(host)?;
         }
         Ok(Self { node, purpose: Purpose::Use(folder) })
     }

@@ -7,7 +7,7 @@ use mlb_fetchers::ImageConfig;
 use super::reader::Reader;
 use super::step;
 use super::value::{Table, Text, Value};
-use crate::dockerfile::words::Expander;
+use crate::dockerfile::words::{ExpandError, Expander};
 use crate::error::{Diagnostic, Result};
 
 pub(super) const CONFIG_KEYS: &[&str] = &["env", "user", "workdir", "entrypoint", "cmd", "labels"];
@@ -56,7 +56,7 @@ impl ConfigSpec {
     }
 
     /// In `env`, `$NAME` is the value that `config` had.
-    pub(crate) fn apply(&self, mut config: ImageConfig) -> Result<ImageConfig, String> {
+    pub(crate) fn apply(&self, mut config: ImageConfig) -> Result<ImageConfig, ExpandError> {
         let before = config.clone();
         let value_of = |name: &str| {
             let usual = (name == "PATH").then_some(crate::sandbox::layout::SYSTEM_PATH);

@@ -1,6 +1,7 @@
 //! `mlb.toml`. Parsing checks all that can be known without params and probes; the sources and
 //! steps are kept as written, and read again for each set of values.
 
+pub(crate) mod cache;
 pub(crate) mod image;
 mod of_dockerfile;
 pub(crate) mod order;
@@ -18,12 +19,11 @@ pub(crate) mod units;
 pub(crate) mod value;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use mlb_fetchers::Declared;
-use mlb_store::CacheSettings;
 
+use self::cache::AllSettings;
 pub use self::of_dockerfile::DockerfileCall;
 use self::param::Param;
 use self::reader::Reader;
@@ -33,10 +33,8 @@ use self::source::SourceSpec;
 use self::step::StepSpec;
 use self::template::{Template, Variable};
 use self::value::{Table, Text, Value};
-use crate::caches::{self, AllSettings};
-use crate::error::{Diagnostic, Result};
+use crate::error::{Diagnostic, RecipeFile, Result};
 
-const MAX_SIZE: u64 = 8 << 20;
 const KEYS: &[&str] = &[
     "version",
     "name",
@@ -52,41 +50,6 @@ const KEYS: &[&str] = &[
     "cache",
     "slurm",
 ];
-const CACHE_KEYS: &[&str] = &["max_size", "push", "path"];
-
-/// The text of a recipe, or of the user's configuration. The spans of [`Diagnostic`]s point into it.
-#[derive(Debug)]
-pub struct RecipeFile {
-    pub path: PathBuf,
-    pub text: String,
-}
-
-impl RecipeFile {
-    pub fn read(path: &Path) -> Result<Self> {
-        let mut bytes = Vec::new();
-        std::fs::File::open(path)
-            .and_then(|file| file.take(MAX_SIZE + 1).read_to_end(&mut bytes))
-            .map_err(|error| {
-                Diagnostic::new(
-                    format!("cannot read {}: {error}", path.display()),
-                    "name a recipe with -f",
-                )
-            })?;
-        if bytes.len() as u64 > MAX_SIZE {
-            let message = format!("{} is larger than {} MiB", path.display(), MAX_SIZE >> 20);
-            return Err(Diagnostic::new(message, "move long scripts into a source"));
-        }
-        let text = String::from_utf8(bytes).map_err(|error| {
-            Diagnostic::new(
-                format!("{} is not UTF-8: {}", path.display(), error.utf8_error()),
-                "save it as UTF-8",
-            )
-        })?;
-        // A carriage return would break a script, and change its key between checkouts.
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-        Ok(Self { path: path.to_owned(), text })
-    }
-}
 
 #[derive(Debug)]
 pub(crate) struct Definition {
@@ -320,35 +283,12 @@ impl Recipe {
                 .map_or_else(|| "default".into(), |name| name.text),
             default: self.top.get("default").map(|names| reader.texts(Some(names))).transpose()?,
             sharing: self.sharing(reader)?,
-            caches: self.cache_settings(reader)?,
+            caches: cache::read(&self.top, reader)?,
         })
     }
 
     pub(crate) fn sharing(&self, reader: &mut Reader) -> Result<Sharing> {
         Sharing::read(&self.top, reader)
-    }
-
-    fn cache_settings(&self, reader: &mut Reader) -> Result<AllSettings> {
-        let mut all = AllSettings::new();
-        for (name, value) in
-            self.top.get("cache").map(Value::table).transpose()?.map_or(&[][..], Table::entries)
-        {
-            let table = value.table()?;
-            table.check_keys("cache key", CACHE_KEYS)?;
-            let max_size =
-                reader.parsed(table.get("max_size"), "a size", "\"20G\"", units::size)?;
-            let is_private = reader.flag(table.get("push"))? == Some(false);
-            // An empty one lets a param turn it off.
-            let path = reader
-                .text(table.get("path"))?
-                .filter(|path| !path.text.is_empty())
-                .map(|path| path.text.into());
-            all.insert(
-                name.text.clone(),
-                caches::Settings { limits: CacheSettings { max_size, is_private }, path },
-            );
-        }
-        Ok(all)
     }
 
     /// Reads every part without values, which finds mistakes even in steps that no target needs.

@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Recipe, RecipeFile};
-use crate::error::{Diagnostic, Result};
+use super::Recipe;
+use crate::error::{Diagnostic, RecipeFile, Result};
 
 /// The step's name.
 const STEP: &str = "image";

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::{CACHE_KEYS, KEYS, image, param, sharing, slurm, source, step};
+use super::{KEYS, cache, image, param, sharing, slurm, source, step};
 
 #[test]
 fn the_schema_describes_exactly_the_keys_that_the_parser_takes() {
@@ -25,7 +25,7 @@ fn the_schema_describes_exactly_the_keys_that_the_parser_takes() {
     check(&schema, KEYS);
     check(&tables["param"], param::KEYS);
     check(&tables["remote"], sharing::REMOTE_KEYS);
-    check(&tables["cache"], CACHE_KEYS);
+    check(&tables["cache"], cache::KEYS);
     check(&tables["slurm"], &[slurm::PLACEMENT_KEYS, slurm::KEYS].concat());
     check(&tables["slurm_gpu"], slurm::PLACEMENT_KEYS);
     check(&tables["slurm_step"], &[slurm::PLACEMENT_KEYS, slurm::STEP_KEYS].concat());

@@ -2,13 +2,12 @@
 
 use mlb_store::PublicKey;
 
-use super::RecipeFile;
 use super::reader::Reader;
 use super::slurm::SlurmSettings;
 use super::template::Template;
 use super::units;
 use super::value::{Table, Value};
-use crate::error::{Diagnostic, Result};
+use crate::error::{Diagnostic, RecipeFile, Result};
 
 pub(super) const REMOTE_KEYS: &[&str] = &["url", "push"];
 

@@ -5,6 +5,7 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 
 use mlb_fetchers::Globs;
+use mlb_store::Key;
 
 use super::image::{self, ConfigSpec, DockerfileSpec};
 use super::param::is_identifier;
@@ -12,7 +13,6 @@ use super::reader::Reader;
 use super::units;
 use super::value::{Kind, Table, Text, Value};
 use crate::error::{Result, Span};
-use crate::plan::given::ImportedResult;
 use crate::sandbox::layout;
 
 /// Of every step.
@@ -77,6 +77,13 @@ pub(crate) struct Workdir {
     /// Empty, or starting with a slash.
     pub(crate) inside: String,
     pub(crate) span: Span,
+}
+
+/// The result of a step that another run has built, as `--from` names it.
+#[derive(Clone)]
+pub(crate) struct ImportedResult {
+    pub(crate) key: Key,
+    pub(crate) output: String,
 }
 
 #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]

@@ -144,6 +144,11 @@ impl Table {
         self.0.iter().find(|(name, _)| name.text == key).map(|(_, value)| value)
     }
 
+    /// The entries of the table under `key`, or none if the key is absent.
+    pub(crate) fn section(&self, key: &str) -> Result<&[(Text, Value)]> {
+        self.get(key).map_or(Ok(&[]), |value| value.table().map(Self::entries))
+    }
+
     pub(crate) fn check_keys(&self, what: &str, known: &[&str]) -> Result<()> {
         let unknown = self.0.iter().find(|(key, _)| !known.contains(&key.text.as_str()));
         unknown.map_or(Ok(()), |(key, _)| {

@@ -9,6 +9,7 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use mlb_store::Cancel;
+use mlb_store::cloud::Variables;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
@@ -17,7 +18,6 @@ use super::{
     AWAITING_IDS, AWAITING_PLACE, AWAITING_STREAMS, Confinement, HELD_PLACES, LISTENING, Request,
     STARTED, WARNING, passing,
 };
-use crate::Host;
 
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
@@ -47,7 +47,10 @@ pub struct Signal {
 }
 
 pub(crate) struct Launcher<'a> {
-    pub(crate) host: &'a Host,
+    /// The program that acts as the helper.
+    pub(crate) executable: &'a Path,
+    /// The variables of mlb's caller.
+    pub(crate) env: &'a Variables,
     pub(crate) cancel: &'a Cancel,
     /// Gets the listener for a request's `served_port`.
     pub(crate) serve: &'a dyn Fn(TcpListener),
@@ -60,9 +63,10 @@ pub(crate) struct Launcher<'a> {
 }
 
 impl<'a> Launcher<'a> {
-    pub(crate) fn new(host: &'a Host, cancel: &'a Cancel) -> Self {
+    pub(crate) fn new(executable: &'a Path, env: &'a Variables, cancel: &'a Cancel) -> Self {
         Self {
-            host,
+            executable,
+            env,
             cancel,
             serve: &drop,
             on_wait: &|| (),
@@ -81,8 +85,8 @@ impl<'a> Launcher<'a> {
         output: &mut dyn Write,
     ) -> io::Result<Ending> {
         let held = self
-            .host
-            .variable(HELD_PLACES)
+            .env
+            .get(HELD_PLACES)
             .filter(|_| request.confinement == Confinement::None && request.image.is_none());
         let is_needed =
             |place: &&str| request.mounts.iter().any(|mount| mount.target == Path::new(place));
@@ -96,7 +100,7 @@ impl<'a> Launcher<'a> {
         let preforked_helper = self.preforked_helper.filter(|_| !request.joins_caller);
         let Spawned { mut helper, mut lifeline, mut printed } = preforked_helper
             .and_then(PreforkedHelper::take)
-            .map_or_else(|| Spawned::new(self.host, request.joins_caller), Ok)?;
+            .map_or_else(|| Spawned::new(self.executable, request.joins_caller), Ok)?;
 
         let mut stopped = None;
         // Setting up, and waiting for a place, do not count against the timeout.
@@ -134,7 +138,7 @@ impl<'a> Launcher<'a> {
                         started = Some(Instant::now());
                         preforked_helper
                             .into_iter()
-                            .for_each(|preforked_helper| preforked_helper.fill(self.host));
+                            .for_each(|preforked_helper| preforked_helper.fill(self.executable));
                     }
                     ([AWAITING_PLACE], ..) => (self.on_wait)(),
                     ([LISTENING], _, _, Some(lifeline)) => {
@@ -146,7 +150,7 @@ impl<'a> Launcher<'a> {
                         passing::send(lifeline, &streams.map(AsFd::as_fd).collect::<Vec<_>>())?;
                     }
                     ([AWAITING_IDS], _, Some(image), Some(lifeline)) => {
-                        image.ids.grant(helper.id(), self.host)?;
+                        image.ids.grant(helper.id(), self.env)?;
                         lifeline.write_all(b"\n")?;
                     }
                     _ => {}

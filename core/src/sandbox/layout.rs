@@ -38,6 +38,10 @@ pub(crate) fn cache_folder(name: &str) -> String {
     format!("{PLACES}/.cache/{name}")
 }
 
+pub(crate) fn is_system(path: &Path) -> bool {
+    SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder))
+}
+
 pub(crate) fn is_kernels(path: &str) -> bool {
     path == "/dev" || ["/proc", "/sys"].iter().any(|kernel| Path::new(path).starts_with(kernel))
 }

@@ -6,6 +6,7 @@
 //! the step stopped or has died, the command's parent exits, and all that it started is killed.
 
 mod helper;
+pub(crate) mod ids;
 mod launch;
 pub(crate) mod layout;
 mod mirror;
@@ -15,6 +16,7 @@ mod owners;
 mod ownership;
 mod passing;
 mod places;
+pub(crate) mod programs;
 mod recorder;
 mod seccomp;
 mod shared_places;
@@ -28,10 +30,10 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use self::helper::sandbox_main;
+use self::ids::Ids;
 pub(crate) use self::launch::{Ending, Launcher};
 pub use self::launch::{Signal, UserStreams};
 pub(crate) use self::spawn::PreforkedHelper;
-use crate::host::ids::Ids;
 
 /// The first argument that makes the binary act as the helper.
 pub const SANDBOX_ARGUMENT: &str = "__sandbox";
@@ -268,7 +270,7 @@ impl Mount {
     /// Shows a path of the host, and the `real` one that its symlinks lead to. In the system's
     /// folders there is nothing to do.
     pub(crate) fn host_by_both_names(path: &Path, real: PathBuf) -> impl Iterator<Item = Self> {
-        let is_hidden = |mount: &Self| !crate::host::system::is_system(&mount.target);
+        let is_hidden = |mount: &Self| !layout::is_system(&mount.target);
         [Self::new(path, Source::Host(real.clone())), Self::host(real)]
             .into_iter()
             .filter(is_hidden)

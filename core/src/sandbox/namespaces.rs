@@ -8,11 +8,11 @@ use fs_err as fs;
 use rustix::process::{getegid, geteuid};
 use rustix::thread::{CapabilitySet, UnshareFlags};
 
+use super::ids::Ids;
 use super::{
     AWAITING_IDS, Image, InteractiveMode, Request, helper, layout, mirror, mounts, owners, sys,
     unconfined,
 };
-use crate::host::ids::Ids;
 
 /// What root may do in an image: as in a container, it cannot mount, and so cannot undo a mount.
 const CAPABILITIES: [CapabilitySet; 13] = [

@@ -9,8 +9,8 @@ use fs_err as fs;
 use mlb_store::{MetadataTable, remove_all};
 use rustix::process::{Gid, Uid};
 
+use super::ids::Ids;
 use super::{Access, Image, OUTPUT, Request, Source, User, metadata_table_of};
-use crate::host::ids::Ids;
 
 pub(super) fn give(path: &Path, Access { mode, uid, gid }: Access) -> io::Result<()> {
     if (uid, gid) != (0, 0) {

@@ -4,11 +4,11 @@ use std::io::{self, PipeReader};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::SANDBOX_ARGUMENT;
-use crate::Host;
 
 pub(super) struct Spawned {
     pub(super) helper: Child,
@@ -17,10 +17,10 @@ pub(super) struct Spawned {
 }
 
 impl Spawned {
-    pub(super) fn new(host: &Host, joins_caller: bool) -> io::Result<Self> {
+    pub(super) fn new(executable: &Path, joins_caller: bool) -> io::Result<Self> {
         let (lifeline_end, lifeline) = UnixStream::pair()?;
         let (printed, printed_end) = io::pipe()?;
-        let mut command = Command::new(&host.executable);
+        let mut command = Command::new(executable);
         if !joins_caller {
             // Ctrl-C then reaches only mlb, which knows what to keep.
             command.process_group(0);
@@ -46,9 +46,9 @@ impl PreforkedHelper {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn fill(&self, host: &Host) {
+    pub(crate) fn fill(&self, executable: &Path) {
         let mut slot = self.slot();
-        *slot = slot.take().or_else(|| Spawned::new(host, false).ok());
+        *slot = slot.take().or_else(|| Spawned::new(executable, false).ok());
     }
 
     pub(super) fn take(&self) -> Option<Spawned> {

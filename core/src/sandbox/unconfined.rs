@@ -12,12 +12,12 @@ use rustix::fs::{CWD, FileType};
 use rustix::io::Errno;
 use rustix::process::{Gid, Pid, Signal, WaitOptions};
 
+use super::ids::Ids;
 use super::places::Claims;
 use super::shared_places::SharedPlaces;
 use super::{
     Access, Image, Layers, Mount, OUTPUT, Request, Source, helper, layout, owners, recorder,
 };
-use crate::host::ids::Ids;
 
 pub(super) fn run(request: &Request) -> io::Result<i32> {
     match &request.image {

@@ -8,7 +8,7 @@ use std::process::Stdio;
 use mlb_store::cloud::Variables;
 
 use crate::Failure;
-use crate::host::tools::quoted;
+use crate::host::quoted;
 
 /// One line of the queue.
 #[derive(Clone)]

@@ -8,11 +8,12 @@ use mlb_store::{FileId, hash_file};
 use yaml_rust2::{Yaml, YamlLoader};
 
 use super::{Edits, Gpu};
+use crate::error::{Diagnostic, RecipeFile, Result};
 use crate::host::Host;
-use crate::recipe::RecipeFile;
 
 /// A later folder's spec replaces an earlier one's of the same kind.
 const FOLDERS: &str = "/etc/cdi:/var/run/cdi";
+const REMEDY: &str = "correct or remove that file";
 
 fn list(yaml: &Yaml) -> &[Yaml] {
     yaml.as_vec().map_or(&[], Vec::as_slice)
@@ -38,7 +39,7 @@ fn edits(own: &Yaml, shared: &Yaml) -> Edits {
 }
 
 /// The GPUs of the specs, if there are any. A spec names no model, so that comes from the `known` ones.
-pub(super) fn described(host: &Host, known: &[Gpu]) -> Result<Option<Vec<Gpu>>, String> {
+pub(super) fn described(host: &Host, known: &[Gpu]) -> Result<Option<Vec<Gpu>>> {
     let mut specs = BTreeMap::new();
     for folder in host.variable("MLB_CDI_DIRS").unwrap_or(FOLDERS).split(':') {
         let entries = Path::new(folder).read_dir().into_iter().flatten().flatten();
@@ -48,12 +49,14 @@ pub(super) fn described(host: &Host, known: &[Gpu]) -> Result<Option<Vec<Gpu>>, 
         });
         files.sort();
         for file in files {
-            let text = RecipeFile::read(&file).map_err(|diagnostic| diagnostic.message)?.text;
+            let text =
+                RecipeFile::read(&file).map_err(|error| Diagnostic::new(error, REMEDY))?.text;
             if !text.contains("/gpu") {
                 continue;
             }
-            let documents = YamlLoader::load_from_str(&text)
-                .map_err(|error| format!("{} cannot be read: {error}", file.display()))?;
+            let documents = YamlLoader::load_from_str(&text).map_err(|error| {
+                Diagnostic::new(format!("{} cannot be read: {error}", file.display()), REMEDY)
+            })?;
             let kind_of = |spec: Yaml| {
                 Some((
                     spec["kind"].as_str().filter(|kind| kind.ends_with("/gpu"))?.to_owned(),

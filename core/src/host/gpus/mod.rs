@@ -8,6 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::Host;
+use crate::error::Result;
 use crate::sandbox::{Confinement, Mount, Source};
 
 /// A step's share of them is a set of bits.
@@ -68,7 +69,7 @@ impl Gpu {
 }
 
 impl Gpus {
-    pub(crate) fn examine(host: &Host) -> Result<Self, String> {
+    pub(crate) fn examine(host: &Host) -> Result<Self> {
         let known = [vendors::nvidia(host), vendors::amd(Path::new("/"))].concat();
         let mut gpus = cdi::described(host, &known)?.unwrap_or(known);
         gpus.retain(|gpu| gpu.is_allowed(host));

@@ -23,8 +23,8 @@ use super::state::{Binding, Phase, Resolved, State};
 use super::tiers::Upload;
 use super::{Activity, Event, Mode, Report, Span, Status};
 use crate::Failure;
-use crate::plan::given::ImportedResult;
 use crate::plan::{Node, NodeId, Step, Work};
+use crate::recipe::step::ImportedResult;
 
 /// How often to try for a key that another process is building.
 const POLL: Duration = Duration::from_millis(50);

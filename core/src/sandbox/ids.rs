@@ -3,11 +3,12 @@
 use std::io;
 
 use fs_err as fs;
+use mlb_store::cloud::Variables;
 use rustix::process::{getegid, geteuid};
 use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
 
-use super::{Host, ask};
+use super::programs::{ask, on_path};
 
 /// Distributions use ids up to `nobody`.
 const HIGHEST_NEEDED: u32 = 65534;
@@ -39,7 +40,7 @@ pub(crate) fn is_root_with(needed: CapabilitySet) -> bool {
 }
 
 impl Ids {
-    pub(crate) fn examine(host: &Host) -> Self {
+    pub(crate) fn examine(env: &Variables) -> Self {
         let read = |path| fs::read_to_string(path).unwrap_or_default();
         if is_root_with(CapabilitySet::SETUID | CapabilitySet::SETGID | CapabilitySet::CHOWN) {
             let own =
@@ -52,12 +53,12 @@ impl Ids {
                 Self::One
             };
         }
-        if host.on_path("newuidmap").next().is_none() || host.variable("MLB_SUBUIDS") == Some("0") {
+        if on_path(env, "newuidmap").next().is_none() || env.get("MLB_SUBUIDS") == Some("0") {
             return Self::One;
         }
         let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
         let name =
-            ask(host.command("id").arg("-un"), false).map(|(_, name)| name).unwrap_or_default();
+            ask(env.command("id").arg("-un"), false).map(|(_, name)| name).unwrap_or_default();
         let names = [name, uid.to_string()];
         let maps = [("/etc/subuid", uid), ("/etc/subgid", gid)]
             .map(|(path, own)| subordinate_ranges(&read(path), &names, own));
@@ -69,7 +70,7 @@ impl Ids {
     }
 
     /// Gives them to a process that has just entered a user namespace.
-    pub(crate) fn grant(&self, process: u32, host: &Host) -> io::Result<()> {
+    pub(crate) fn grant(&self, process: u32, env: &Variables) -> io::Result<()> {
         let (Self::Own(maps) | Self::Subordinate(maps)) = self else { return Ok(()) };
         for (kind, ranges) in ["uid", "gid"].into_iter().zip(maps) {
             let lines: String = ranges
@@ -79,7 +80,7 @@ impl Ids {
             if matches!(self, Self::Own(_)) {
                 fs::write(format!("/proc/{process}/{kind}_map"), lines)?;
             } else if let (false, said) = ask(
-                host.command(format!("new{kind}map"))
+                env.command(format!("new{kind}map"))
                     .arg(process.to_string())
                     .args(lines.split_whitespace()),
                 true,
