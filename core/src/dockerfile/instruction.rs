@@ -1,5 +1,7 @@
 //! What each statement says, before any variable is expanded.
 
+use std::fmt::Display;
+
 use serde_json::{Map, Value, json};
 
 use super::lines::{Heredoc, Statement, heredoc_marker, json_list};
@@ -91,33 +93,13 @@ pub(crate) struct Instruction {
 
 impl Instruction {
     pub(super) fn parse(statement: Statement, escape: char) -> Result<Self> {
-        const MAX_SUMMARY: usize = 60;
-        let first_line = statement.heredocs.first().and_then(|heredoc| heredoc.raw.lines().next());
-        let from = statement.flags.iter().filter(|(name, _)| name == "from");
-        let from: String =
-            from.filter_map(|(_, stage)| Some(format!("--from={}", stage.as_ref()?))).collect();
-        let text = format!(
-            "{} {from} {} {}",
-            statement.keyword,
-            statement.arguments,
-            first_line.unwrap_or_default()
-        );
-        let text = mlb_store::redact(&text).split_whitespace().collect::<Vec<_>>().join(" ");
-        let mut summary: String =
-            text.chars().filter(|c| !c.is_control()).take(MAX_SUMMARY).collect();
-        summary.extend((summary.len() < text.len()).then_some('…'));
-        let flags = statement.flags.iter().filter_map(|(_, value)| value.as_deref());
-        let heredocs = statement.heredocs.iter().map(|heredoc| heredoc.raw.as_str());
-        let text = [&*statement.keyword]
-            .into_iter()
-            .chain(flags)
-            .chain([&*statement.arguments])
-            .chain(heredocs)
-            .collect::<Vec<_>>()
-            .join("\n");
+        let mut parts = vec![&*statement.keyword];
+        parts.extend(statement.flags.iter().filter_map(|(_, value)| value.as_deref()));
+        parts.push(&statement.arguments);
+        parts.extend(statement.heredocs.iter().map(|heredoc| heredoc.raw.as_str()));
+        let (text, summary) = (parts.join("\n"), summary(&statement));
         let (line, span) = (statement.line, statement.span.clone());
-        let kind =
-            Parser { statement, escape }.kind().map_err(|diagnostic| diagnostic.at(&span))?;
+        let kind = Parser { statement, escape }.kind().map_err(|error| error.at(&span))?;
         Ok(Self { kind, summary, line, text, span })
     }
 
@@ -129,11 +111,7 @@ impl Instruction {
         self.text.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == variable)
     }
 
-    pub(crate) fn diagnostic(
-        &self,
-        message: impl std::fmt::Display,
-        remedy: impl std::fmt::Display,
-    ) -> Diagnostic {
+    pub(crate) fn diagnostic(&self, message: impl Display, remedy: impl Display) -> Diagnostic {
         Diagnostic::new(message, remedy).at(&self.span)
     }
 
@@ -141,6 +119,18 @@ impl Instruction {
         let is_located = diagnostic.span.is_some() || diagnostic.text.is_some();
         if is_located { diagnostic } else { diagnostic.at(&self.span) }
     }
+}
+
+fn summary(Statement { keyword, flags, arguments, heredocs, .. }: &Statement) -> String {
+    const MAX_SUMMARY: usize = 60;
+    let first_line = heredocs.first().and_then(|heredoc| heredoc.raw.lines().next());
+    let stages = flags.iter().filter(|(name, _)| name == "from").flat_map(|(_, stage)| stage);
+    let from: String = stages.map(|stage| format!("--from={stage}")).collect();
+    let text = format!("{keyword} {from} {arguments} {}", first_line.unwrap_or_default());
+    let text = mlb_store::redact(&text).split_whitespace().collect::<Vec<_>>().join(" ");
+    let mut summary: String = text.chars().filter(|c| !c.is_control()).take(MAX_SUMMARY).collect();
+    summary.extend((summary.len() < text.len()).then_some('…'));
+    summary
 }
 
 pub(super) fn unsupported(what: &str, remedy: &str) -> Diagnostic {
@@ -169,13 +159,11 @@ impl Parser {
         let (keyword, arguments) =
             (self.statement.keyword.clone(), self.statement.arguments.clone());
         if !KEYWORDS.contains(&keyword.as_str()) {
-            let nearest =
-                KEYWORDS.iter().min_by_key(|known| strsim::damerau_levenshtein(known, &keyword));
-            let remedy = match nearest
-                .filter(|known| strsim::damerau_levenshtein(known, &keyword) <= 2)
-            {
-                Some(nearest) => format!("did you mean `{nearest}`?"),
-                None => {
+            let distances =
+                KEYWORDS.map(|known| (strsim::damerau_levenshtein(known, &keyword), known));
+            let remedy = match distances.into_iter().min() {
+                Some((..=2, nearest)) => format!("did you mean `{nearest}`?"),
+                _ => {
                     format!("if this goes on from the line above, end that with `{}`", self.escape)
                 }
             };
@@ -225,11 +213,8 @@ impl Parser {
 
     /// The value of each use of a flag. Whatever flag nobody takes is refused.
     fn take(&mut self, name: &str) -> Vec<Option<String>> {
-        self.statement
-            .flags
-            .extract_if(.., |(flag, _)| flag == name)
-            .map(|(_, value)| value)
-            .collect()
+        let uses = self.statement.flags.extract_if(.., |(flag, _)| flag == name);
+        uses.map(|(_, value)| value).collect()
     }
 
     fn values(&mut self, name: &str) -> Result<Vec<String>> {
@@ -428,16 +413,15 @@ fn nanoseconds(text: &str) -> Option<u64> {
         let (number, after) = rest.split_at(rest.find(|c| !is_numeric(c))?);
         let unit;
         (unit, rest) = after.split_at(after.find(is_numeric).unwrap_or(after.len()));
-        let scale = [
-            ("ns", 1.0),
-            ("us", 1e3),
-            ("µs", 1e3),
-            ("ms", 1e6),
-            ("s", 1e9),
-            ("m", 60e9),
-            ("h", 3600e9),
-        ];
-        let (_, scale) = scale.into_iter().find(|(known, _)| *known == unit)?;
+        let scale = match unit {
+            "ns" => 1.0,
+            "us" | "µs" => 1e3,
+            "ms" => 1e6,
+            "s" => 1e9,
+            "m" => 60e9,
+            "h" => 3600e9,
+            _ => return None,
+        };
         total = Some(total.unwrap_or(0.0) + number.parse::<f64>().ok()? * scale);
     }
     total.map(|total| total.round() as u64)

@@ -79,12 +79,8 @@ pub(super) fn statements(text: &str) -> Result<(Vec<Statement>, char)> {
 pub(super) fn json_list(arguments: &str) -> Option<Vec<String>> {
     let mut values = serde_json::Deserializer::from_str(arguments).into_iter();
     let list = values.next()?.ok()?;
-    arguments[values.byte_offset()..]
-        .trim_start()
-        .chars()
-        .next()
-        .is_none_or(|next| next == '#')
-        .then_some(list)
+    let rest = arguments[values.byte_offset()..].trim_start();
+    (rest.is_empty() || rest.starts_with('#')).then_some(list)
 }
 
 /// They stand in the very first lines, as `# name=value`.
@@ -148,11 +144,8 @@ fn read_heredocs(statement: &mut Statement, lines: &mut std::slice::Iter<Line>) 
         let Some(marker) = heredoc_marker(word) else { continue };
         let (drops_tabs, attached) =
             (marker.starts_with('-'), marker.strip_prefix('-').unwrap_or(marker));
-        let Some(written) =
-            Some(attached).filter(|name| !name.is_empty()).or(words.peek().copied())
-        else {
-            continue;
-        };
+        let written = Some(attached).filter(|name| !name.is_empty()).or(words.peek().copied());
+        let Some(written) = written else { continue };
         let name = words::unquoted(written, '\\');
         let ends = |line: &Line| {
             name == if drops_tabs { line.text.trim_start_matches('\t') } else { line.text }

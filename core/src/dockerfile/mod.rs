@@ -54,7 +54,7 @@ fn check_settings(bytes: usize) -> Result<()> {
     Ok(())
 }
 
-fn misread(why: impl std::fmt::Display) -> Diagnostic {
+fn bad_word(why: impl std::fmt::Display) -> Diagnostic {
     Diagnostic::new(why, "correct it, or put a backslash before a character that is meant as it is")
 }
 
@@ -110,14 +110,11 @@ impl Dockerfile {
 
     pub(crate) fn arguments(&self, given: BTreeMap<String, String>) -> Result<Arguments> {
         let mut global = BTreeMap::new();
+        let arch = architecture();
+        let platform = format!("linux/{arch}");
         for machine in ["BUILD", "TARGET"] {
-            let platform = format!("linux/{}", architecture());
-            let facts = [
-                ("PLATFORM", &*platform),
-                ("OS", "linux"),
-                ("ARCH", architecture()),
-                ("VARIANT", ""),
-            ];
+            let facts =
+                [("PLATFORM", &*platform), ("OS", "linux"), ("ARCH", arch), ("VARIANT", "")];
             global
                 .extend(facts.map(|(fact, value)| (format!("{machine}{fact}"), value.to_owned())));
         }
@@ -158,7 +155,7 @@ impl Arguments {
         let value_of = |name: &str| self.global.get(name).cloned();
         let expanded =
             Expander { escape: self.escape, reads_quotes: true, value_of: &value_of }.expand(word);
-        expanded.map_err(|why| instruction.locate(misread(why)))
+        expanded.map_err(|why| instruction.locate(bad_word(why)))
     }
 
     /// What a stage starts from.
@@ -167,13 +164,9 @@ impl Arguments {
         let Kind::From { base, platform, .. } = &from.kind else { return Ok(String::new()) };
         let platform = self.expand(platform.as_deref().unwrap_or_default(), from)?;
         let wanted = platform.strip_prefix("linux/").unwrap_or(&platform).split('/').next();
-        if ![Some(""), Some("linux"), Some(architecture()), Some(std::env::consts::ARCH)]
-            .contains(&wanted)
-        {
-            let message = format!(
-                "this stage is for {platform}, and this machine is linux/{}",
-                architecture()
-            );
+        let arch = architecture();
+        if !["", "linux", arch, std::env::consts::ARCH].map(Some).contains(&wanted) {
+            let message = format!("this stage is for {platform}, and this machine is linux/{arch}");
             return Err(from.diagnostic(message, "build it on such a machine"));
         }
         let base = Some(self.expand(base, from)?).filter(|base| !base.is_empty());

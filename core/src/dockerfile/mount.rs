@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use super::action::{Origin, RunMount};
 use super::instruction::{boolean, unsupported};
-use super::state::State;
 use super::words::UNKNOWN;
 use crate::error::{Diagnostic, Result};
-use crate::sandbox::{Access, layout};
+use crate::sandbox::Access;
+use crate::sandbox::layout::{self, SECRETS};
 
 struct Options(BTreeMap<String, Option<String>>);
 
@@ -55,7 +55,12 @@ pub(super) fn origin(from: Option<&str>) -> Result<Origin> {
     }
 }
 
-pub(super) fn parse(written: &str, state: &State) -> Result<RunMount> {
+/// Reads the value of one `--mount`. `expand` fills in variables, and `absolute` applies the `WORKDIR`.
+pub(super) fn parse(
+    written: &str,
+    expand: impl Fn(&str) -> Result<String>,
+    absolute: impl Fn(&str) -> String,
+) -> Result<RunMount> {
     let mut options = Options(BTreeMap::new());
     for option in written.split(',').filter(|option| !option.is_empty()) {
         let (name, value) =
@@ -68,12 +73,11 @@ pub(super) fn parse(written: &str, state: &State) -> Result<RunMount> {
             other => other.to_owned(),
         };
         let value =
-            value.map(|value| if name == "from" { Ok(value.into()) } else { state.expand(value) });
+            value.map(|value| if name == "from" { Ok(value.into()) } else { expand(value) });
         options.0.insert(name, value.transpose()?);
     }
     let kind = options.text("type").unwrap_or_else(|| "bind".into()).to_ascii_lowercase();
-    let written_target = options.text("target");
-    let target = written_target.as_deref().map(|target| state.absolute(target));
+    let target = options.text("target").map(|target| absolute(&target));
     if target.as_deref() == Some("/") || target.as_deref().is_some_and(layout::is_kernels) {
         return Err(Diagnostic::new("nothing can be mounted there", "name another target"));
     }
@@ -108,11 +112,7 @@ pub(super) fn parse(written: &str, state: &State) -> Result<RunMount> {
             let id = options.text("id").or(options.text("source")).or(of_target);
             let id = id.ok_or_else(|| Diagnostic::new("this secret has no id", "add id=NAME"))?;
             let variable = options.text("env");
-            let usual = state.absolute(&format!(
-                "{}/{}",
-                layout::SECRETS,
-                id.rsplit('/').next().unwrap_or(&id)
-            ));
+            let usual = absolute(&format!("{SECRETS}/{}", id.rsplit('/').next().unwrap_or(&id)));
             RunMount::Secret {
                 target: target.or(variable.is_none().then_some(usual)),
                 is_required: options.switch("required")?.unwrap_or(false),
@@ -132,11 +132,8 @@ pub(super) fn parse(written: &str, state: &State) -> Result<RunMount> {
             ));
         }
         other => {
-            return Err(Diagnostic::unknown(
-                "type of mount",
-                other,
-                ["bind", "cache", "secret", "tmpfs"],
-            ));
+            let known = ["bind", "cache", "secret", "tmpfs"];
+            return Err(Diagnostic::unknown("type of mount", other, known));
         }
     };
     match options.0.keys().next() {

@@ -9,7 +9,7 @@ use super::action::{self, Action, Item, Origin};
 use super::instruction::{self, CommandLine, Instruction, Kind};
 use super::mount;
 use super::words::{Expander, UNKNOWN};
-use super::{Arguments, check_settings, misread};
+use super::{Arguments, bad_word, check_settings};
 use crate::error::{Diagnostic, Result};
 use crate::sandbox::layout::SYSTEM_PATH;
 
@@ -62,12 +62,8 @@ impl<'a> State<'a> {
     fn size(&self) -> usize {
         let ImageConfig { labels, exposed_ports, volumes, working_dir, .. } = &self.config;
         let pairs = self.variables.iter().chain(labels).flat_map(|(name, value)| [name, value]);
-        pairs
-            .chain(exposed_ports.keys())
-            .chain(volumes.keys())
-            .chain([working_dir])
-            .map(String::len)
-            .sum()
+        let others = exposed_ports.keys().chain(volumes.keys()).chain([working_dir]);
+        pairs.chain(others).map(String::len).sum()
     }
 
     fn act(&mut self, kind: &Kind) -> Result<Option<Action>> {
@@ -140,18 +136,19 @@ impl<'a> State<'a> {
             self.variables.get(name).cloned().or((!self.is_base_known).then(|| UNKNOWN.into()))
         };
         let escape = if reads_quotes { self.arguments.escape } else { '\\' };
-        let expanded =
-            Expander { escape, reads_quotes, value_of: &value_of }.expand(text).map_err(misread)?;
+        let expanded = Expander { escape, reads_quotes, value_of: &value_of }
+            .expand(text)
+            .map_err(bad_word)?;
         self.growth.update(|growth| growth + expanded.len().saturating_sub(text.len()));
         check_settings(self.growth.get()).map(|()| expanded)
     }
 
-    pub(super) fn expand(&self, word: &str) -> Result<String> {
+    fn expand(&self, word: &str) -> Result<String> {
         self.expand_with(word, true)
     }
 
     /// A relative path starts at the `WORKDIR`.
-    pub(super) fn absolute(&self, path: &str) -> String {
+    fn absolute(&self, path: &str) -> String {
         let start = if path.starts_with('/') { "" } else { &self.config.working_dir };
         let is_certain = self.is_base_known || path.starts_with('/') || !start.is_empty();
         let whole = format!("{}/{path}", if is_certain { start } else { UNKNOWN });
@@ -184,17 +181,16 @@ impl<'a> State<'a> {
     }
 
     fn run(&self, run: &instruction::Run) -> Result<action::Run> {
+        let parse = |mount: &String| {
+            mount::parse(mount, |word| self.expand(word), |path| self.absolute(path))
+        };
         Ok(action::Run {
             command: self.words_of(&run.command),
             program: run.program.clone(),
             env: self.variables.clone(),
             user: self.config.user.clone(),
             workdir: self.absolute(""),
-            mounts: run
-                .mounts
-                .iter()
-                .map(|mount| mount::parse(mount, self))
-                .collect::<Result<_>>()?,
+            mounts: run.mounts.iter().map(parse).collect::<Result<_>>()?,
         })
     }
 
@@ -256,10 +252,8 @@ fn item(copy: &instruction::Copy, source: String, checksum: Option<&str>) -> Res
             ));
         }
         let reference = (!reference.is_empty()).then(|| reference.into());
-        (
-            Origin::Git { url: address.into(), reference, keeps_git: copy.keeps_git },
-            action::literal(folder),
-        )
+        let origin = Origin::Git { url: address.into(), reference, keeps_git: copy.keeps_git };
+        (origin, action::literal(folder))
     } else if is_web {
         let bad_sum = || {
             Diagnostic::new("this is not a sha256", "write --checksum=sha256: and 64 hex digits")
@@ -267,7 +261,7 @@ fn item(copy: &instruction::Copy, source: String, checksum: Option<&str>) -> Res
         let sha256 = checksum.map(|sum| Sha256::parse(sum).ok_or_else(bad_sum)).transpose()?;
         (Origin::Url { url: source.clone(), sha256 }, action::literal(&download_name(&source)?))
     } else {
-        PathPattern::new(&source).map_err(misread)?;
+        PathPattern::new(&source).map_err(bad_word)?;
         (mount::origin(copy.from.as_deref())?, source.clone())
     };
     let unpacks = !is_git && copy.unpack.unwrap_or(copy.is_add && !is_web);

@@ -1,9 +1,11 @@
 //! The guard against undeclared compilers and Pythons, which would shape an output without being
 //! in its key.
 
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+
+pub(crate) use super::file_name;
+use super::{paths_in, quoted};
 
 const COMPILERS: [&str; 20] = [
     "cc",
@@ -50,10 +52,6 @@ pub(crate) fn is_guarded(name: &str) -> bool {
     is_compiler(name) || is_python(name)
 }
 
-pub(crate) fn file_name(path: &Path) -> &str {
-    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
-}
-
 /// A program under all its names: installers make hard links as well as symlinks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Inode(u64, u64);
@@ -66,9 +64,8 @@ impl Inode {
 
 /// The real files behind the well-known programs in a folder.
 pub(crate) fn guarded_in(folder: &Path) -> Vec<(PathBuf, Inode)> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let named = entries.filter(|entry| entry.file_name().to_str().is_some_and(is_guarded));
-    let real = named.filter_map(|entry| entry.path().canonicalize().ok());
+    let named = paths_in(folder).filter(|path| is_guarded(file_name(path)));
+    let real = named.filter_map(|path| path.canonicalize().ok());
     // Behind a link to ccache or rustup is a program with other uses.
     let programs = real.filter(|real| is_guarded(file_name(real)) && real.is_file());
     programs.filter_map(|real| Some((real.clone(), Inode::of(&real)?))).collect()
@@ -77,10 +74,8 @@ pub(crate) fn guarded_in(folder: &Path) -> Vec<(PathBuf, Inode)> {
 /// The script that takes an undeclared program's place. Where its name is `declared`, but as
 /// another program, it asks for the whole path.
 pub(crate) fn stub<'a>(declared: impl Iterator<Item = &'a str>) -> String {
-    let taken: String = declared
-        .filter(|name| is_guarded(name))
-        .map(|name| format!("|{}", super::quoted(name)))
-        .collect();
+    let taken: String =
+        declared.filter(|name| is_guarded(name)).map(|name| format!("|{}", quoted(name))).collect();
     format!(
         r#"#!/bin/sh
 name=${{0##*/}}

@@ -26,11 +26,8 @@ impl Installation {
             return Self::System;
         }
         let is_shared = |folder: &Path| {
-            ["/tmp", "/var/tmp", "/opt", "/mnt", "/srv", "/home"]
-                .iter()
-                .any(|shared| Path::new(shared).starts_with(folder))
-                || project.starts_with(folder)
-                || home.is_some_and(|home| home.starts_with(folder))
+            let shared = ["/tmp", "/var/tmp", "/opt", "/mnt", "/srv", "/home"].map(Path::new);
+            shared.into_iter().chain([project]).chain(home).any(|path| path.starts_with(folder))
         };
         let is_in_home = |folder: &Path| folder.parent() == home;
         let Some(folder) = real.parent() else {
@@ -39,11 +36,8 @@ impl Installation {
         if let Some(prefix) =
             folder.parent().filter(|_| folder.ends_with("bin") || folder.ends_with("sbin"))
         {
-            let marks: Vec<_> = PREFIX_MARKS
-                .iter()
-                .map(|mark| prefix.join(mark))
-                .filter(|mark| mark.exists())
-                .collect();
+            let mut marks = PREFIX_MARKS.map(|mark| prefix.join(mark)).to_vec();
+            marks.retain(|mark| mark.exists());
             // Of the project, a step may see an environment that is installed there, and no sources.
             let is_environment = marks
                 .iter()
@@ -74,6 +68,10 @@ impl Installation {
         }
     }
 
+    pub(super) fn contains(&self, path: &Path) -> bool {
+        self.folders().iter().any(|folder| path.starts_with(folder))
+    }
+
     /// The first name on the way from `found` to the real file that works inside a step. The name
     /// matters: `clang++` is a link to `clang`, and acts by the name that it was called with.
     pub(crate) fn entry_point(&self, found: &Path) -> Option<PathBuf> {
@@ -84,7 +82,7 @@ impl Installation {
             std::iter::successors(in_real_folder(found), follow).take(MAX_LINKS).collect();
         let is_inside = |hop: &PathBuf| match self {
             Self::System => is_system(hop),
-            _ => self.folders().iter().any(|folder| hop.starts_with(folder)),
+            _ => self.contains(hop),
         };
         hops.into_iter().rev().take_while(is_inside).last()
     }

@@ -7,6 +7,8 @@ use std::sync::LazyLock;
 
 use mlb_store::FileId;
 
+use super::field;
+
 pub(crate) const ARCH: &str = std::env::consts::ARCH;
 
 /// As in `debian 12`.
@@ -18,11 +20,6 @@ pub(crate) static OS_RELEASE: LazyLock<String> = LazyLock::new(|| {
     let version = field("VERSION_ID").or(field("BUILD_ID")).or(field("VERSION_CODENAME"));
     format!("{} {}", field("ID").unwrap_or("linux"), version.unwrap_or("unknown"))
 });
-
-fn field<'a>(text: &'a str, name: &str, separator: char) -> Option<&'a str> {
-    let mut fields = text.lines().filter_map(|line| line.split_once(separator));
-    fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())
-}
 
 /// The processor's name and a digest of its model and features: virtual machines give one name to
 /// processors with different instructions.

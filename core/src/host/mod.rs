@@ -62,3 +62,18 @@ impl Host {
 pub(crate) fn quoted(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }
+
+/// The paths in a folder, or none if it cannot be read.
+fn paths_in(folder: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
+    std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+pub(crate) fn file_name(path: &Path) -> &str {
+    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
+/// The value on the first line of `text` that reads `name`, `separator`, value.
+fn field<'a>(text: &'a str, name: &str, separator: char) -> Option<&'a str> {
+    let mut fields = text.lines().filter_map(|line| line.split_once(separator));
+    fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())
+}

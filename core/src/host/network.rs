@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use mlb_store::Node;
 use mlb_store::secret::Redactor;
+use mlb_store::{Node, read_text};
 
 use super::Host;
 use super::image_settings::ImageSettings;
@@ -33,7 +33,7 @@ const SYSTEM_BUNDLES: [&str; 3] = [
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/ssl/ca-bundle.pem",
 ];
-const MAX_BUNDLE: u64 = 16 << 20;
+const MAX_FILE: u64 = 16 << 20;
 const VARIABLES: &[&str] = &[
     "no_proxy",
     "NO_PROXY",
@@ -125,9 +125,8 @@ impl NetworkSettings {
             });
         let files: BTreeSet<_> =
             of_host.filter_map(|path| fs::canonicalize(path).ok()).chain(of_image).collect();
-        let small = files
-            .iter()
-            .filter(|file| file.metadata().is_ok_and(|found| found.len() <= MAX_BUNDLE));
+        let small =
+            files.iter().filter(|file| file.metadata().is_ok_and(|found| found.len() <= MAX_FILE));
         let certificates: Vec<_> = small.filter_map(|file| fs::read(file).ok()).collect();
         if !certificates.is_empty() {
             let bundle = format!("{IN_IMAGE}/certificates.pem");
@@ -156,7 +155,7 @@ impl NetworkSettings {
         self.proxies
             .extend(proxies.iter().filter_map(|name| host.variable(name)).map(str::to_owned));
         for name in proxies.into_iter().chain(names.map(Into::into)) {
-            if let Some(value) = host.variable(&name).map(|value| self.follow(value)) {
+            if let Some(value) = host.variable(&name).map(|value| self.mount_named_files(value)) {
                 self.env.insert(name, value);
             }
         }
@@ -167,24 +166,22 @@ impl NetworkSettings {
         let in_home = |file| host.home().map(|home| home.join(file));
         let named = |variable| host.variable(variable).map(PathBuf::from);
         let config = named("XDG_CONFIG_HOME").or_else(|| in_home(".config"));
+        let pip = named("PIP_CONFIG_FILE").or(config.map(|config| config.join("pip/pip.conf")));
         let files = [
             (in_home(".pip/pip.conf"), PIP_KEYS),
-            (
-                named("PIP_CONFIG_FILE").or(config.map(|config| config.join("pip/pip.conf"))),
-                PIP_KEYS,
-            ),
+            (pip, PIP_KEYS),
             (named("CONDARC").or_else(|| in_home(".condarc")), CONDA_KEYS),
         ];
         for ((file, keys), target) in files.into_iter().zip(targets) {
-            if let Some(text) = file.and_then(|file| fs::read_to_string(file).ok()) {
-                let kept = self.follow(&only_keys(&text, keys));
+            if let Some(text) = file.and_then(|file| read_text(&file, MAX_FILE).ok()) {
+                let kept = self.mount_named_files(&only_keys(&text, keys));
                 self.mounts.push(Mount::file(target, kept));
             }
         }
     }
 
     /// Shows the files that a setting names, and gives the setting as the step needs it.
-    fn follow(&mut self, setting: &str) -> String {
+    fn mount_named_files(&mut self, setting: &str) -> String {
         let ends_word = |c: char| c.is_whitespace() || "=\"'".contains(c);
         // A whole value may be one path with spaces.
         let is_one_path = setting.starts_with('/') && Path::new(setting).exists();
@@ -202,13 +199,11 @@ impl NetworkSettings {
                     rewritten.extend([scheme, &target, &piece[word.len()..]]);
                     self.mounts.push(Mount::new(target, Source::Host(real)));
                 }
-                (real, _) => {
+                (Some(real), None) => {
                     rewritten += piece;
-                    self.mounts.extend(
-                        real.into_iter()
-                            .flat_map(|real| Mount::host_by_both_names(Path::new(path), real)),
-                    );
+                    self.mounts.extend(Mount::host_by_both_names(Path::new(path), real));
                 }
+                (None, _) => rewritten += piece,
             }
         }
         rewritten
@@ -226,12 +221,7 @@ fn only_keys(config: &str, keys: &[&str]) -> String {
         }
         keeping && !line.trim_start().starts_with(['#', ';'])
     };
-    config
-        .trim_start_matches('\u{feff}')
-        .lines()
-        .filter(&mut keep)
-        .map(|line| format!("{line}\n"))
-        .collect()
+    config.lines().filter(&mut keep).map(|line| format!("{line}\n")).collect()
 }
 
 /// Whether the settings of a step with `network` depend on this variable of the caller's.

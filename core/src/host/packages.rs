@@ -6,7 +6,7 @@ use std::path::Path;
 
 use mlb_store::FileId;
 
-use super::{Host, ask};
+use super::{Host, ask, paths_in};
 
 const TOOLCHAIN: [&str; 12] = [
     "gcc",
@@ -46,11 +46,7 @@ fn paragraphs(database: &str, name: &str, details: &[&str]) -> Vec<String> {
 }
 
 fn names_in(folder: &Path) -> impl Iterator<Item = String> {
-    fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.file_name().to_string_lossy().into_owned())
+    paths_in(folder).filter_map(|path| Some(path.file_name()?.to_string_lossy().into_owned()))
 }
 
 fn digest(mut packages: Vec<String>) -> FileId {

@@ -3,8 +3,7 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use super::guard::{self, file_name};
-use super::{Host, ask, is_program};
+use super::{Host, ask, field, file_name, guard, is_program};
 
 const MAX_SCRIPT: u64 = 64 << 10;
 
@@ -29,7 +28,7 @@ pub(super) fn is_masquerade(found: &Path) -> bool {
 }
 
 /// The program that `found` would run in the project's folder: itself, unless it is a shim.
-pub(super) fn look_through(
+pub(super) fn resolve(
     found: PathBuf,
     host: &Host,
     project: &Path,
@@ -40,15 +39,11 @@ pub(super) fn look_through(
         let mut command = host.command(manager);
         command.args(["which", name]);
         // A shim tells its manager where the root is, as in `export PYENV_ROOT="..."`.
-        let exports = script
-            .iter()
-            .flat_map(|text| text.lines())
-            .filter_map(|line| line.strip_prefix("export ")?.split_once('='));
-        command.envs(
-            exports
-                .filter(|(_, value)| !value.contains('$'))
-                .map(|(name, value)| (name, value.trim_matches('"'))),
-        );
+        let lines = script.iter().flat_map(|text| text.lines());
+        let exports = lines.filter_map(|line| line.strip_prefix("export ")?.split_once('='));
+        for (name, value) in exports.filter(|(_, value)| !value.contains('$')) {
+            command.env(name, value.trim_matches('"'));
+        }
         command
     } else if script.is_some()
         && guard::is_python(name)
@@ -69,15 +64,9 @@ pub(super) fn look_through(
 /// The Python that a venv was made from, if `found` is a venv's. A venv's own packages are in no
 /// key, and its path differs between machines.
 pub(super) fn base_of_venv(found: &Path) -> Option<PathBuf> {
-    let config = std::fs::read_to_string(found.parent()?.parent()?.join("pyvenv.cfg"))
-        .ok()
-        .filter(|_| guard::is_python(file_name(found)))?;
-    let home = config
-        .lines()
-        .filter_map(|line| line.split_once('='))
-        .find(|(key, _)| key.trim() == "home")?
-        .1
-        .trim();
+    let config =
+        mlb_store::read_text(&found.parent()?.parent()?.join("pyvenv.cfg"), MAX_SCRIPT).ok()?;
+    let home = field(&config, "home", '=').filter(|_| guard::is_python(file_name(found)))?;
     let real = found.canonicalize().ok()?;
     let same_content =
         |path: &PathBuf| mlb_store::hash_file(path).ok() == mlb_store::hash_file(&real).ok();
@@ -92,11 +81,8 @@ fn manager(found: &Path, script: Option<&str>) -> Option<PathBuf> {
     match script {
         // pyenv, rbenv and asdf end their shims with `exec MANAGER exec ...`.
         Some(script) => {
-            let (manager, _) = script
-                .lines()
-                .rev()
-                .find_map(|line| line.strip_prefix("exec "))?
-                .split_once(" exec ")?;
+            let command = script.lines().rev().find_map(|line| line.strip_prefix("exec "))?;
+            let (manager, _) = command.split_once(" exec ")?;
             found.parent()?.ends_with("shims").then(|| manager.trim_matches('"').into())
         }
         // The shims of mise and rustup are links to the manager itself.

@@ -5,7 +5,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::guard::{self, Inode};
-use crate::sandbox::layout::{self, SYSTEM_FOLDERS, SYSTEM_PATH};
+use super::paths_in;
+use crate::sandbox::layout::{self, HOST_NAME, SYSTEM_FOLDERS, SYSTEM_PATH};
 use crate::sandbox::{Mount, Source};
 
 /// Found once in a run, and only if a step has to be built.
@@ -31,18 +32,12 @@ impl System {
             "root:x:0:0::/root:/bin/bash\n{name}:x:{id}:{id}::{home}:/bin/bash\nnobody:x:65534:65534::/:/bin/false\n"
         );
         mounts.extend(replace("/etc/passwd", passwd));
-        mounts.extend(replace(
-            "/etc/group",
-            format!("root:x:0:\n{name}:x:{id}:\nnogroup:x:65534:\n"),
-        ));
-        mounts.extend(replace("/etc/hostname", format!("{}\n", layout::HOST_NAME)));
+        let group = format!("root:x:0:\n{name}:x:{id}:\nnogroup:x:65534:\n");
+        mounts.extend(replace("/etc/group", group));
+        mounts.extend(replace("/etc/hostname", format!("{HOST_NAME}\n")));
         mounts.extend(replace("/etc/machine-id", String::new()));
 
-        let toolkits = fs::read_dir("/usr/local")
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|entry| entry.path().join("bin"));
+        let toolkits = paths_in("/usr/local").map(|toolkit| toolkit.join("bin"));
         let mut folders: Vec<_> = SYSTEM_PATH
             .split(':')
             .map(PathBuf::from)
@@ -51,10 +46,8 @@ impl System {
             .collect();
         folders.sort();
         folders.dedup();
-        Self {
-            mounts,
-            guarded: folders.iter().flat_map(|folder| guard::guarded_in(folder)).collect(),
-        }
+        let guarded = folders.iter().flat_map(|folder| guard::guarded_in(folder)).collect();
+        Self { mounts, guarded }
     }
 
     pub(crate) fn mounts(&self, network: bool) -> Vec<Mount> {
@@ -69,11 +62,8 @@ pub(crate) fn name_files(network: bool) -> [(&'static str, String); 2] {
     let of_host = |file| {
         if network { fs::read_to_string(file).unwrap_or_default() } else { String::new() }
     };
-    let hosts = format!(
-        "127.0.0.1 localhost {}\n::1 localhost\n{}",
-        layout::HOST_NAME,
-        of_host("/etc/hosts")
-    );
+    let hosts =
+        format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n{}", of_host("/etc/hosts"));
     [("/etc/hosts", hosts), ("/etc/resolv.conf", of_host("/etc/resolv.conf"))]
 }
 

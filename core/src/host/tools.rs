@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use mlb_store::{FileId, Tree};
 use rayon::prelude::*;
 
-use super::guard::{self, Inode, file_name};
+use super::guard::{self, Inode};
 use super::installation::Installation;
-use super::{Host, ask, is_program, quoted, shims};
+use super::{Host, ask, file_name, is_program, paths_in, quoted, shims};
 use crate::error::{Diagnostic, Result, Span};
 use crate::sandbox::layout::{SYSTEM_PATH, TOOLS, is_system};
 use crate::sandbox::{Mount, Source};
@@ -118,6 +118,7 @@ struct Finder<'a> {
 
 impl Finder<'_> {
     fn tool(&self, declared: &str) -> Result<Tool, ToolError> {
+        let _span = tracing::debug_span!("examine a tool", tool = declared).entered();
         let found = if declared.contains('/') {
             Some(self.host.locate(declared, self.project))
                 .filter(|path| is_program(path))
@@ -126,7 +127,7 @@ impl Finder<'_> {
             self.by_name(declared).ok_or(ToolError::new("it is not on PATH"))?
         };
         let name = file_name(&found).to_owned();
-        let found = shims::look_through(found, self.host, self.project).map_err(ToolError::new)?;
+        let found = shims::resolve(found, self.host, self.project).map_err(ToolError::new)?;
         let (in_venv, found) = match shims::base_of_venv(&found) {
             Some(base) => (Some(found), base),
             None => (None, found),
@@ -135,11 +136,9 @@ impl Finder<'_> {
         let mut next = 0;
         while let Some(helpers) = programs.get(next).map(|program| self.run_by(program)) {
             for helper in helpers {
-                if programs.len() < MAX_PROGRAMS
-                    && programs
-                        .iter()
-                        .all(|known| (&known.name, known.inode) != (&helper.name, helper.inode))
-                {
+                let is_same =
+                    |known: &Program| known.name == helper.name && known.inode == helper.inode;
+                if programs.len() < MAX_PROGRAMS && !programs.iter().any(is_same) {
                     programs.push(helper);
                 }
             }
@@ -162,15 +161,12 @@ impl Finder<'_> {
             None if is_on_path => Path::new(TOOLS).join(&name),
             None => found.to_owned(),
         };
-        let is_visible = |path: &Path| {
-            is_system(path) || installation.folders().iter().any(|folder| path.starts_with(folder))
-        };
+        let is_visible = is_system(found) || installation.contains(found);
         Ok(Program {
             name,
             content: mlb_store::hash_file(&real).map_err(ToolError::new)?,
             inode: Inode::of(&real),
-            named_as: (!is_on_path && path != found && !is_visible(found))
-                .then(|| found.to_owned()),
+            named_as: (!is_on_path && path != found && !is_visible).then(|| found.to_owned()),
             path,
             installation,
             real,
@@ -185,17 +181,11 @@ impl Finder<'_> {
         // As in `$(dirname "$0")/../libexec/real` and `$prefix/lib/real`.
         let beside = |word: &str| {
             let tail = &word[word.rfind('}').unwrap_or(0)..];
-            let candidates = wrapper
-                .real
-                .ancestors()
-                .skip(1)
-                .take(2)
-                .map(|folder| Some(folder.join(tail.split_once('/')?.1)));
-            let is_inside = |path: &PathBuf| {
-                path.is_file()
-                    && wrapper.installation.folders().iter().any(|folder| path.starts_with(folder))
-            };
-            candidates.filter_map(|path| path?.canonicalize().ok()).find(is_inside)
+            let (_, relative) = tail.split_once('/')?;
+            let folders = wrapper.real.ancestors().skip(1).take(2);
+            let mut candidates =
+                folders.filter_map(|folder| folder.join(relative).canonicalize().ok());
+            candidates.find(|path| path.is_file() && wrapper.installation.contains(path))
         };
         let mut lines = script.lines();
         let shebang = lines.next().unwrap_or_default().trim_start_matches("#!");
@@ -216,8 +206,7 @@ impl Finder<'_> {
             {
                 self.program(name.into(), path, false).ok()
             } else if word == name && guard::is_guarded(name) {
-                let found =
-                    shims::look_through(self.by_name(name)?, self.host, self.project).ok()?;
+                let found = shims::resolve(self.by_name(name)?, self.host, self.project).ok()?;
                 self.program(name.into(), &found, true).ok()
             } else {
                 self.program(name.into(), &beside(word)?, false).ok()
@@ -233,24 +222,15 @@ impl Finder<'_> {
         let command_path = if is_own_path { &program.path } else { found };
         let ask_version = || {
             let folder = tempfile::tempdir()?;
-            ask(
-                self.host
-                    .command(command_path)
-                    .arg("--version")
-                    .env("LC_ALL", "C")
-                    .current_dir(&folder),
-                true,
-            )
+            let mut command = self.host.command(command_path);
+            ask(command.arg("--version").env("LC_ALL", "C").current_dir(&folder), true)
         };
         let (_, answer) = ask_version().map_err(|error| {
             ToolError::new(format!("`{} --version` failed: {error}", command_path.display()))
         })?;
         let answer = answer.replace(&*command_path.to_string_lossy(), &program.name);
-        Ok(if answer.len() > MAX_VERSION {
-            FileId::of(answer.as_bytes()).to_string()
-        } else {
-            answer
-        })
+        let is_long = answer.len() > MAX_VERSION;
+        Ok(if is_long { FileId::of(answer.as_bytes()).to_string() } else { answer })
     }
 }
 
@@ -264,9 +244,8 @@ impl Tool {
     /// Whether the tree has a symlink to this tool, or a copy of a Python, which still needs its library.
     pub(crate) fn is_linked_from(&self, tree: &Tree) -> bool {
         let leads_here = |target: &Path| {
-            self.programs
-                .iter()
-                .any(|program| target == program.path || Inode::of(target) == program.inode)
+            let inode = Inode::of(target);
+            self.programs.iter().any(|program| target == program.path || inode == program.inode)
         };
         let is_copied =
             |program: &Program| guard::is_python(&program.name) && tree.has_file(program.content);
@@ -296,7 +275,7 @@ impl Program {
             // Python and nvcc look for their files beside the path that they were started by, so a
             // script starts them. A program that acts by its name needs a link with that name.
             mounts.push(if file_name(&self.path) == self.name || guard::is_python(&self.name) {
-                starter(launcher, &self.path)
+                launch_script(launcher, &self.path)
             } else {
                 Mount::new(launcher, Source::Symlink(self.path.clone()))
             });
@@ -306,30 +285,20 @@ impl Program {
 
     /// Puts the other names that a compiler or Python has in its own folder on `PATH` too.
     pub(crate) fn aliases(&self) -> Vec<Mount> {
-        let folder = self
-            .path
-            .parent()
-            .filter(|_| self.is_on_path && !self.installation.folders().is_empty());
-        let siblings = folder
-            .and_then(|folder| folder.read_dir().ok())
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|entry| entry.path());
+        let has_folder = self.is_on_path && !self.installation.folders().is_empty();
+        let siblings = self.path.parent().filter(|_| has_folder).into_iter().flat_map(paths_in);
         let same = siblings
             .filter(|path| guard::is_guarded(file_name(path)) && Inode::of(path) == self.inode);
-        same.map(|path| starter(Path::new(TOOLS).join(file_name(&path)), &path)).collect()
+        same.map(|path| launch_script(Path::new(TOOLS).join(file_name(&path)), &path)).collect()
     }
 
     fn is_found_on_system_path(&self) -> bool {
-        let first = SYSTEM_PATH
-            .split(':')
-            .map(|folder| Path::new(folder).join(&self.name))
-            .find(|path| is_program(path));
-        first.is_some_and(|first| first == self.path)
+        let mut candidates =
+            SYSTEM_PATH.split(':').map(|folder| Path::new(folder).join(&self.name));
+        candidates.find(|path| is_program(path)).as_ref() == Some(&self.path)
     }
 }
 
-fn starter(at: PathBuf, program: &Path) -> Mount {
+fn launch_script(at: PathBuf, program: &Path) -> Mount {
     Mount::program(at, format!("#!/bin/sh\nexec {} \"$@\"\n", quoted(&program.to_string_lossy())))
 }

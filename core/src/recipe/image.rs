@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use mlb_fetchers::ImageConfig;
 
+use super::env;
 use super::reader::Reader;
-use super::step;
 use super::value::{Table, Text, Value};
 use crate::dockerfile::words::{ExpandError, Expander};
 use crate::error::{Diagnostic, Result};
@@ -27,27 +27,16 @@ impl ConfigSpec {
     pub(super) fn read(value: &Value, reader: &mut Reader) -> Result<Self> {
         let table = value.table()?;
         table.check_keys("config key", CONFIG_KEYS)?;
-        let mut words = |key| {
-            let list = table.get(key).map(|list| reader.texts(Some(list))).transpose()?;
-            Ok(list.map(|list| list.into_iter().map(|word| word.text).collect()))
-        };
-        let (entrypoint, cmd) = (words("entrypoint")?, words("cmd")?);
-        let is_absolute = |path: &str| path.starts_with('/').then(|| path.to_owned());
+        let mut words = |key| table.get(key).map(|list| reader.strings(Some(list))).transpose();
         let spec = Self {
-            env: step::env(table.get("env"), reader)?,
-            user: reader.text(table.get("user"))?.map(|user| user.text),
-            workdir: reader.parsed(
-                table.get("workdir"),
-                "an absolute path",
-                "\"/app\"",
-                is_absolute,
-            )?,
-            labels: texts(table.get("labels"), reader)?
-                .into_iter()
-                .map(|(name, text)| (name.text, text.text))
+            entrypoint: words("entrypoint")?,
+            cmd: words("cmd")?,
+            env: env::read(table, reader)?,
+            user: reader.string(table.get("user"))?,
+            workdir: reader.absolute_path(table.get("workdir"), "\"/app\"")?,
+            labels: (reader.pairs(table, "labels")?.into_iter())
+                .map(|(name, value)| (name.text, value.text))
                 .collect(),
-            entrypoint,
-            cmd,
         };
         let remedy = "correct it, or write \\$ for the character itself";
         spec.apply(ImageConfig::default())
@@ -93,25 +82,16 @@ impl DockerfileSpec {
         Ok(Self {
             file: reader.text(Some(file))?.unwrap_or(file.text()?),
             context: reader.text(table.get("context"))?,
-            args: texts(table.get("args"), reader)?,
+            args: reader.pairs(table, "args")?,
             stage: reader.text(table.get("stage"))?,
-            bases: texts(table.get("bases"), reader)?,
+            bases: reader.pairs(table, "bases")?,
         })
     }
 
     /// For `NAME/folder`: the name of what may be a source or step, and the folder in it.
     pub(crate) fn context_tree(&self) -> Option<(Text, &str)> {
-        let Text { text, span } = self.context.as_ref()?;
-        let (name, inside) = text.split_once('/').unwrap_or((text, ""));
-        Some((Text { text: name.into(), span: span.clone() }, inside))
+        let context = self.context.as_ref()?;
+        let (name, inside) = context.text.split_once('/').unwrap_or((&context.text, ""));
+        Some((context.with(name), inside))
     }
-}
-
-/// The entries of a table of strings.
-pub(super) fn texts(table: Option<&Value>, reader: &mut Reader) -> Result<Vec<(Text, Text)>> {
-    let mut entries = Vec::new();
-    for (name, value) in table.map(Value::table).transpose()?.map_or(&[][..], Table::entries) {
-        entries.extend(reader.text(Some(value))?.map(|value| (name.clone(), value)));
-    }
-    Ok(entries)
 }

@@ -2,6 +2,7 @@
 //! steps are kept as written, and read again for each set of values.
 
 pub(crate) mod cache;
+mod env;
 pub(crate) mod image;
 mod of_dockerfile;
 pub(crate) mod order;
@@ -29,7 +30,7 @@ use self::param::Param;
 use self::reader::Reader;
 use self::sharing::Sharing;
 use self::slurm::SlurmSettings;
-use self::source::SourceSpec;
+use self::source::{Origin, SourceSpec};
 use self::step::StepSpec;
 use self::template::{Template, Variable};
 use self::value::{Table, Text, Value};
@@ -89,9 +90,8 @@ impl Definition {
     }
 
     pub(crate) fn is_locked_source(&self) -> Result<bool> {
-        Ok(
-            matches!(self.read_unexpanded()?.0, Spec::Source(source) if source.lock && !matches!(source.origin, source::Origin::Path(_))),
-        )
+        let Spec::Source(source) = self.read_unexpanded()?.0 else { return Ok(false) };
+        Ok(source.lock && !matches!(source.origin, Origin::Path(_)))
     }
 
     pub(crate) fn has_secrets(&self) -> bool {
@@ -157,19 +157,10 @@ impl Recipe {
             .at(&version.span));
         }
         top.check_keys("key", KEYS)?;
-        let section = |name| {
-            top.get(name)
-                .map(Value::table)
-                .transpose()
-                .map(|table| table.map_or(&[][..], Table::entries))
-        };
-
-        let params = section("params")?
-            .iter()
-            .map(|(name, value)| Param::read(name, value))
-            .collect::<Result<_>>()?;
+        let params = top.section("params")?.iter().map(|(name, value)| Param::read(name, value));
+        let params = params.collect::<Result<_>>()?;
         let mut probes = BTreeMap::new();
-        for (name, script) in section("probe")? {
+        for (name, script) in top.section("probe")? {
             param::check_identifier(name)?;
             probes.insert(name.text.clone(), script.text()?);
         }
@@ -177,7 +168,7 @@ impl Recipe {
             top.get("defaults").map(Value::table).transpose()?.cloned().unwrap_or_default();
         step::check_keys(&defaults)?;
         let mut definitions = Vec::new();
-        for (is_step, entries) in [(false, section("source")?), (true, section("step")?)] {
+        for (is_step, entries) in [(false, top.section("source")?), (true, top.section("step")?)] {
             for (name, value) in entries {
                 check_name(name)?;
                 let table = match (is_step, value.table()?) {
@@ -199,17 +190,10 @@ impl Recipe {
             }
         }
 
-        let locate = |path: &Path| {
-            fs_err::canonicalize(path)
-                .map_err(|error| Diagnostic::new(error.to_string(), "name a recipe with -f"))
-        };
         // A recipe that is a symlink still belongs to the folder in which it was found.
-        let folder = locate(
-            file.path
-                .parent()
-                .filter(|parent| !parent.as_os_str().is_empty())
-                .unwrap_or(Path::new(".")),
-        )?;
+        let parent = file.path.parent().filter(|parent| !parent.as_os_str().is_empty());
+        let folder = fs_err::canonicalize(parent.unwrap_or(Path::new(".")))
+            .map_err(|error| Diagnostic::new(error, "name a recipe with -f"))?;
         let file = folder.join(file.path.file_name().unwrap_or_default());
         let recipe = Self {
             folder,
@@ -244,6 +228,11 @@ impl Recipe {
             .ok_or_else(|| Diagnostic::unknown("source or step", name, known))
     }
 
+    /// Like `position`, with an error that points to the name.
+    fn position_of(&self, name: &Text) -> Result<usize> {
+        self.position(&name.text).map_err(|diagnostic| diagnostic.at(&name.span))
+    }
+
     /// Whether it has a source or step of this name, other than `own`.
     pub(crate) fn is_other(&self, name: &str, own: &Text) -> bool {
         name != own.text && self.positions.contains_key(name)
@@ -255,10 +244,7 @@ impl Recipe {
         loop {
             match self.definitions[self.position(&name)?].read_unexpanded()?.0 {
                 Spec::Source(source) => {
-                    return Ok(matches!(
-                        source.origin,
-                        source::Origin::Declared(Declared::Image(_))
-                    ));
+                    return Ok(matches!(source.origin, Origin::Declared(Declared::Image(_))));
                 }
                 Spec::Step(step) => match step.extends {
                     Some(base) => name = base.text,
@@ -278,9 +264,7 @@ impl Recipe {
 
     pub(crate) fn settings(&self, reader: &mut Reader) -> Result<Settings> {
         Ok(Settings {
-            name: reader
-                .text(self.top.get("name"))?
-                .map_or_else(|| "default".into(), |name| name.text),
+            name: reader.string(self.top.get("name"))?.unwrap_or_else(|| "default".into()),
             default: self.top.get("default").map(|names| reader.texts(Some(names))).transpose()?,
             sharing: self.sharing(reader)?,
             caches: cache::read(&self.top, reader)?,
@@ -301,12 +285,11 @@ impl Recipe {
             |template: &Template| self.check_variables(template, &self.params).map(|()| None);
         let mut reader = Reader::new(&mut unexpanded);
         for name in self.settings(&mut reader)?.default.unwrap_or_default() {
-            self.position(&name.text).map_err(|diagnostic| diagnostic.at(&name.span))?;
+            self.position_of(&name)?;
         }
-        let placed =
-            self.top.get("slurm").and_then(|slurm| slurm.table().ok()?.get("step")?.table().ok());
-        for (name, _) in placed.map_or(&[][..], Table::entries) {
-            self.position(&name.text).map_err(|diagnostic| diagnostic.at(&name.span))?;
+        let placed = self.top.get("slurm").map(|slurm| slurm.table()?.section("step"));
+        for (name, _) in placed.transpose()?.unwrap_or_default() {
+            self.position_of(name)?;
         }
         let all: Vec<_> = (0..self.definitions.len()).collect();
         order::dependencies_first(self, &all, |definition| Ok((definition.read(&mut reader)?, ())))

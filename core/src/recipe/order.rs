@@ -38,17 +38,12 @@ pub(crate) fn dependencies_first<T>(
                 continue;
             }
             Some(Some(name)) => {
-                let position =
-                    recipe.position(&name.text).map_err(|diagnostic| diagnostic.at(&name.span))?;
+                let position = recipe.position_of(&name)?;
                 if marks[position] == Mark::Open {
-                    let cycle = stack
-                        .iter()
-                        .map(|((open, ..), _)| *open)
-                        .skip_while(|open| *open != position);
-                    let names: Vec<_> = cycle
-                        .chain([position])
-                        .map(|open| recipe.definitions[open].name.text.as_str())
-                        .collect();
+                    let open = stack.iter().map(|((open, ..), _)| *open);
+                    let cycle = open.skip_while(|open| *open != position).chain([position]);
+                    let names: Vec<_> =
+                        cycle.map(|open| &*recipe.definitions[open].name.text).collect();
                     return Err(name.diagnostic(
                         format!("these form a cycle: {}", names.join(" -> ")),
                         "remove one of these links",

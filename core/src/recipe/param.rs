@@ -27,12 +27,8 @@ impl Param {
             ));
         }
         let Kind::Table(table) = &value.kind else {
-            return Ok(Self {
-                name: name.clone(),
-                default: Some(value.clone()),
-                choices: None,
-                help: None,
-            });
+            let default = Some(value.clone());
+            return Ok(Self { name: name.clone(), default, choices: None, help: None });
         };
         table.check_keys("param key", KEYS)?;
         Ok(Self {
@@ -55,7 +51,7 @@ impl Param {
         };
         let mut reader = Reader::new(&mut unexpanded);
         let default = reader.text(self.default.as_ref())?;
-        let choices = reader.texts(self.choices.as_ref())?;
+        let choices = reader.strings(self.choices.as_ref())?;
         match default {
             Some(default) if is_literal => self.check_choice(&default.text, &choices),
             _ => Ok(()),
@@ -69,7 +65,7 @@ impl Param {
             Some(given) => given.to_owned(),
             None => reader.text(self.default.as_ref())?.ok_or_else(|| self.required())?.text,
         };
-        self.check_choice(&text, &reader.texts(self.choices.as_ref())?)?;
+        self.check_choice(&text, &reader.strings(self.choices.as_ref())?)?;
         // The default's type carries over, so that `-p debug=false` is not true in an `if`.
         Ok(match &self.default {
             Some(Value { kind: Kind::Bool(_), .. }) => {
@@ -91,9 +87,8 @@ impl Param {
     /// Its `choices`, if it has some and none is an expression.
     pub(crate) fn literal_choices(&self) -> Option<Vec<String>> {
         let (choices, variables) =
-            Reader::unexpanded(|reader| reader.texts(self.choices.as_ref())).ok()?;
-        (!choices.is_empty() && variables.is_empty())
-            .then(|| choices.into_iter().map(|choice| choice.text).collect())
+            Reader::unexpanded(|reader| reader.strings(self.choices.as_ref())).ok()?;
+        (!choices.is_empty() && variables.is_empty()).then_some(choices)
     }
 
     pub(crate) fn default_variables(&self) -> Result<BTreeSet<Variable>> {
@@ -109,11 +104,10 @@ impl Param {
         )
     }
 
-    fn check_choice(&self, value: &str, choices: &[Text]) -> Result<()> {
-        if choices.is_empty() || choices.iter().any(|choice| choice.text == value) {
+    fn check_choice(&self, value: &str, choices: &[String]) -> Result<()> {
+        if choices.is_empty() || choices.iter().any(|choice| choice == value) {
             return Ok(());
         }
-        let choices: Vec<_> = choices.iter().map(|choice| choice.text.as_str()).collect();
         Err(self.name.diagnostic(
             format!("`{}` cannot be {value:?}", self.name.text),
             format!("use one of: {}", choices.join(", ")),

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use mlb_fetchers::Globs;
 
 use super::template::{OPEN, Template, Variable};
-use super::value::{Kind, Text, Value};
+use super::value::{Kind, Table, Text, Value};
 use crate::error::Result;
 
 /// Gives `None` while a recipe is only being checked, and values are not known yet.
@@ -47,6 +47,34 @@ impl<'a> Reader<'a> {
     pub(crate) fn texts(&mut self, value: Option<&Value>) -> Result<Vec<Text>> {
         let items = value.map(Value::list).transpose()?.unwrap_or_default();
         items.iter().filter_map(|item| self.text(Some(item)).transpose()).collect()
+    }
+
+    /// Like `text`, without the position.
+    pub(super) fn string(&mut self, value: Option<&Value>) -> Result<Option<String>> {
+        Ok(self.text(value)?.map(|text| text.text))
+    }
+
+    pub(super) fn strings(&mut self, value: Option<&Value>) -> Result<Vec<String>> {
+        Ok(self.texts(value)?.into_iter().map(|text| text.text).collect())
+    }
+
+    /// The keys and values of a table of strings.
+    pub(super) fn pairs(&mut self, table: &Table, key: &str) -> Result<Vec<(Text, Text)>> {
+        let mut pairs = Vec::new();
+        for (name, value) in table.section(key)? {
+            pairs.extend(self.text(Some(value))?.map(|value| (name.clone(), value)));
+        }
+        Ok(pairs)
+    }
+
+    pub(super) fn absolute_path(
+        &mut self,
+        value: Option<&Value>,
+        example: &str,
+    ) -> Result<Option<String>> {
+        self.parsed(value, "an absolute path", example, |path| {
+            path.starts_with('/').then(|| path.into())
+        })
     }
 
     /// `parse` gives `None` for text that is not `what` it should be.

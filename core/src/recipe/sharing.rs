@@ -10,6 +10,8 @@ use super::value::{Table, Value};
 use crate::error::{Diagnostic, RecipeFile, Result};
 
 pub(super) const REMOTE_KEYS: &[&str] = &["url", "push"];
+const CONFIG_KEYS: &[&str] =
+    &["remote", "trusted_keys", "require_sandbox", "max_size", "instance_credentials", "slurm"];
 
 #[derive(Clone, Debug)]
 pub struct RemoteEntry {
@@ -40,9 +42,7 @@ impl Sharing {
                 .at(&entry.span)
             })?;
             let push = reader.flag(table.get("push"))?;
-            sharing
-                .remotes
-                .extend(reader.text(Some(url))?.map(|url| RemoteEntry { url: url.text, push }));
+            sharing.remotes.extend(reader.string(Some(url))?.map(|url| RemoteEntry { url, push }));
         }
         for key in reader.texts(top.get("trusted_keys"))? {
             // It may be a secret key, so its line is not shown.
@@ -83,17 +83,7 @@ pub struct Config {
 impl Config {
     pub fn parse(file: &RecipeFile) -> Result<Self> {
         let top = Table::parse(&file.text)?;
-        top.check_keys(
-            "setting",
-            &[
-                "remote",
-                "trusted_keys",
-                "require_sandbox",
-                "max_size",
-                "instance_credentials",
-                "slurm",
-            ],
-        )?;
+        top.check_keys("setting", CONFIG_KEYS)?;
         let mut refuse = |template: &Template| {
             Err(Diagnostic::new("expressions work only in recipes", "write the value itself")
                 .at(template.span()))

@@ -61,44 +61,23 @@ impl SlurmSettings {
         };
         let reader = &mut Reader::new(&mut refuse);
         let mut steps = BTreeMap::new();
-        for (name, step) in
-            table.get("step").map(Value::table).transpose()?.map_or(&[][..], Table::entries)
-        {
-            let (options, is_local) = (
-                options(step.table()?, STEP_KEYS, reader)?,
-                reader.flag(step.table()?.get("local"))?,
-            );
+        for (name, step) in table.section("step")? {
+            let options = options(step.table()?, STEP_KEYS, reader)?;
+            let is_local = reader.flag(step.table()?.get("local"))?;
             steps.insert(name.text.clone(), StepPlacement { options, is_local });
         }
-        let is_absolute = |path: &str| path.starts_with('/').then(|| path.to_owned());
-        let is_gentle =
+        let poll =
             |text: &str| units::duration(text).filter(|pause| (1..=120).contains(&pause.as_secs()));
         Ok(Self {
             general: options(table, KEYS, reader)?,
             gpu: table
                 .get("gpu")
-                .map(|gpu| options(gpu.table()?, &[], reader))
-                .transpose()?
-                .unwrap_or_default(),
+                .map_or(Ok(Vec::new()), |gpu| options(gpu.table()?, &[], reader))?,
             steps,
-            local_probes: reader
-                .texts(table.get("local_probes"))?
-                .into_iter()
-                .map(|name| name.text)
-                .collect(),
-            mlb: reader.text(table.get("mlb"))?.map(|path| path.text),
-            store: reader.parsed(
-                table.get("store"),
-                "an absolute path",
-                "\"/scratch/mlb-%u\"",
-                is_absolute,
-            )?,
-            poll: reader.parsed(
-                table.get("poll"),
-                "a duration from 1s to 2m",
-                "\"30s\"",
-                is_gentle,
-            )?,
+            local_probes: reader.strings(table.get("local_probes"))?,
+            mlb: reader.string(table.get("mlb"))?,
+            store: reader.absolute_path(table.get("store"), "\"/scratch/mlb-%u\"")?,
+            poll: reader.parsed(table.get("poll"), "a duration from 1s to 2m", "\"30s\"", poll)?,
         })
     }
 

@@ -5,8 +5,9 @@ use mlb_fetchers::{
 };
 
 use super::reader::Reader;
+use super::units::number;
 use super::value::{Kind, Table, Text, Value};
-use crate::error::Result;
+use crate::error::{Diagnostic, Result};
 
 /// Each kind of source, with the keys that it takes.
 pub(super) const KINDS: [&[&str]; 6] = [
@@ -83,11 +84,8 @@ impl SourceSpec {
             "image" => Origin::Declared(Declared::Image(image(value, reader)?)),
             kind => Origin::Packages(packages(kind, value, table, reader)?),
         };
-        Ok(Self {
-            name: name.clone(),
-            origin,
-            lock: reader.flag(table.get("lock"))?.unwrap_or(true),
-        })
+        let lock = reader.flag(table.get("lock"))?.unwrap_or(true);
+        Ok(Self { name: name.clone(), origin, lock })
     }
 
     /// For `NAME/file`: the name of what may be another source, and the path inside it.
@@ -97,8 +95,7 @@ impl SourceSpec {
         };
         let (name, inside) =
             file.text.strip_prefix("/mlb/").unwrap_or(&file.text).split_once('/')?;
-        (name != self.name.text)
-            .then(|| (Text { text: name.into(), span: file.span.clone() }, inside))
+        (name != self.name.text).then(|| (file.with(name), inside))
     }
 }
 
@@ -111,7 +108,7 @@ fn one_or_many(value: &Value, reader: &mut Reader) -> Result<Vec<Text>> {
 
 fn url(value: &Value, table: &Table, reader: &mut Reader) -> Result<UrlSource> {
     let refuse = |at: &Value, message: &str, remedy: &str| {
-        Err(crate::Diagnostic::new(message, remedy).at(&at.span))
+        Err(Diagnostic::new(message, remedy).at(&at.span))
     };
     if value.list().is_ok_and(<[_]>::is_empty) {
         return refuse(value, "this list has no URL", "add one");
@@ -120,10 +117,8 @@ fn url(value: &Value, table: &Table, reader: &mut Reader) -> Result<UrlSource> {
     let mut names = Vec::new();
     for mirror in &mirrors {
         let remedy = "write an http://, https://, gs://, s3:// or file:// URL";
-        names.extend(
-            UrlSource::check_address(mirror.text.trim())
-                .map_err(|why| mirror.diagnostic(why, remedy))?,
-        );
+        let name = UrlSource::check_address(mirror.text.trim());
+        names.extend(name.map_err(|why| mirror.diagnostic(why, remedy))?);
     }
     let is_name = |text: &str| {
         (!matches!(text, "" | "." | "..") && !text.contains('/')).then(|| text.to_owned())
@@ -131,9 +126,7 @@ fn url(value: &Value, table: &Table, reader: &mut Reader) -> Result<UrlSource> {
     let filename =
         reader.parsed(table.get("filename"), "a file name", "\"installer.sh\"", is_name)?;
     let executable = reader.flag(table.get("executable"))?.unwrap_or(false);
-    let strip = reader
-        .parsed(table.get("strip"), "a number of folders", "1", |text| text.parse().ok())?
-        .unwrap_or(0);
+    let strip = reader.parsed(table.get("strip"), "a number of folders", "1", number)?.unwrap_or(0);
     let shape = match (reader.flag(table.get("unpack"))?, table.get("unpack"), table.get("strip")) {
         (Some(true), ..) => match table.get("filename").or(table.get("executable")) {
             Some(key) => {
@@ -177,8 +170,7 @@ fn url(value: &Value, table: &Table, reader: &mut Reader) -> Result<UrlSource> {
 fn image(value: &Value, reader: &mut Reader) -> Result<ImageSource> {
     // Any name will do while its expressions have no values.
     let name = reader.text(Some(value))?.map_or("unknown".into(), |name| name.text);
-    ImageSource::parse(name.trim())
-        .map_err(|why| crate::Diagnostic::new(why, IMAGE_FORMS).at(&value.span))
+    ImageSource::parse(name.trim()).map_err(|why| Diagnostic::new(why, IMAGE_FORMS).at(&value.span))
 }
 
 fn git(value: &Value, table: &Table, reader: &mut Reader) -> Result<GitSource> {
@@ -203,15 +195,12 @@ fn git(value: &Value, table: &Table, reader: &mut Reader) -> Result<GitSource> {
         submodules: reader.flag(table.get("submodules"))?.unwrap_or(false),
         lfs: reader.flag(table.get("lfs"))?.unwrap_or(true),
         keep_git: reader.flag(table.get("keep_git"))?.unwrap_or(false),
-        depth: reader
-            .parsed(table.get("depth"), "a number of commits", "1", |text| text.parse().ok())?,
+        depth: reader.parsed(table.get("depth"), "a number of commits", "1", number)?,
     })
 }
 
 fn packages(kind: &str, value: &Value, table: &Table, reader: &mut Reader) -> Result<PackagesSpec> {
-    let texts = |list: Vec<Text>| {
-        list.into_iter().map(|item| item.text.trim().to_owned()).collect::<Vec<_>>()
-    };
+    let texts = |list: Vec<Text>| list.iter().map(|item| item.text.trim().to_owned()).collect();
     let list = match value.kind {
         Kind::List(_) => List::Inline(texts(reader.texts(Some(value))?)),
         _ => reader.text(Some(value))?.map_or(List::Inline(Vec::new()), List::File),

@@ -7,10 +7,10 @@ use std::time::Duration;
 use mlb_fetchers::Globs;
 use mlb_store::Key;
 
-use super::image::{self, ConfigSpec, DockerfileSpec};
-use super::param::is_identifier;
+use super::env;
+use super::image::{ConfigSpec, DockerfileSpec};
 use super::reader::Reader;
-use super::units;
+use super::units::{self, number};
 use super::value::{Kind, Table, Text, Value};
 use crate::error::{Result, Span};
 use crate::sandbox::layout;
@@ -37,7 +37,6 @@ pub(super) const SCRIPT_KEYS: &[&str] = &[
     "host_packages",
 ];
 pub(super) const DOCKERFILE_KEYS: &[&str] = &["context", "args", "stage", "bases", "inputs"];
-const SET_BY_MLB: [&str; 3] = ["out", "MLB_CPUS", "MLB_MEMORY"];
 
 pub(super) fn check_keys(table: &Table) -> Result<()> {
     let (what, own) = match table.get("dockerfile") {
@@ -158,7 +157,7 @@ impl StepSpec {
             workdir: reader.text(table.get("workdir"))?.map(workdir).transpose()?,
             runtime: reader.texts(table.get("runtime"))?,
             exclude: reader.globs(table.get("exclude"))?,
-            env: env(table.get("env"), reader)?,
+            env: env::read(table, reader)?,
             tools: reader.texts(table.get("tools"))?,
             host_paths: reader.texts(table.get("host_paths"))?,
             host_packages: reader.flag(table.get("host_packages"))?.unwrap_or(true),
@@ -168,7 +167,7 @@ impl StepSpec {
                 .iter()
                 .map(passed)
                 .collect::<Result<_>>()?,
-            secrets: secrets(table.get("secrets"), reader)?,
+            secrets: secrets(table, reader)?,
             timeout: reader.parsed(
                 table.get("timeout"),
                 "a duration",
@@ -176,11 +175,9 @@ impl StepSpec {
                 |text| units::duration(text).filter(|time| !time.is_zero()),
             )?,
             retries: reader
-                .parsed(table.get("retries"), "a number of retries", "2", |text| text.parse().ok())?
+                .parsed(table.get("retries"), "a number of retries", "2", number)?
                 .unwrap_or(0),
-            cpus: reader.parsed(table.get("cpus"), "a whole number of cores", "4", |text| {
-                text.parse().ok()
-            })?,
+            cpus: reader.parsed(table.get("cpus"), "a whole number of cores", "4", number)?,
             memory: reader.parsed(
                 table.get("memory"),
                 "an amount of memory",
@@ -205,9 +202,8 @@ impl StepSpec {
 }
 
 pub(super) fn gpus(table: &Table, reader: &mut Reader) -> Result<u32> {
-    Ok(reader
-        .parsed(table.get("gpus"), "a number of GPUs", "1", |text| text.parse().ok())?
-        .unwrap_or(0))
+    let count = reader.parsed(table.get("gpus"), "a number of GPUs", "1", number)?;
+    Ok(count.unwrap_or(0))
 }
 
 /// The parts of a path as `/a/b`, or `None` if one is `..`.
@@ -238,12 +234,8 @@ fn workdir(workdir: Text) -> Result<Workdir> {
     let (tree, inside) = workdir.text.split_once('/').unwrap_or((&workdir.text, ""));
     match normal_path(inside) {
         Some(inside) if !workdir.text.is_empty() && !matches!(tree, "." | "..") => {
-            let span = workdir.span.clone();
-            Ok(Workdir {
-                tree: (!tree.is_empty()).then(|| Text { text: tree.into(), span: span.clone() }),
-                inside,
-                span,
-            })
+            let tree = (!tree.is_empty()).then(|| workdir.with(tree));
+            Ok(Workdir { tree, inside, span: workdir.span })
         }
         _ => Err(workdir.diagnostic(
             format!("{:?} is not a folder of a source or step", workdir.text),
@@ -252,35 +244,12 @@ fn workdir(workdir: Text) -> Result<Workdir> {
     }
 }
 
-fn check_variable(name: &str, at: &Text) -> Result<()> {
-    if !is_identifier(name) {
-        // The text may be a secret that was written where its name belongs.
-        return Err(at.diagnostic(
-            "this is not the name of a variable",
-            "use ASCII letters, digits and `_`, and start with a letter",
-        ));
-    }
-    if SET_BY_MLB.contains(&name) {
-        return Err(at.diagnostic(format!("mlb sets `{name}` itself"), "use another name"));
-    }
-    Ok(())
-}
-
-pub(super) fn env(table: Option<&Value>, reader: &mut Reader) -> Result<BTreeMap<String, String>> {
-    let mut env = BTreeMap::new();
-    for (name, value) in table.map(Value::table).transpose()?.map_or(&[][..], Table::entries) {
-        check_variable(&name.text, name)?;
-        env.extend(reader.text(Some(value))?.map(|value| (name.text.clone(), value.text)));
-    }
-    Ok(env)
-}
-
 fn passed(entry: &Text) -> Result<Passed> {
     let (name, value) = entry
         .text
         .split_once('=')
         .map_or((&*entry.text, None), |(name, value)| (name, Some(value)));
-    check_variable(name, entry)?;
+    env::check_name(name, entry)?;
     if name == "PATH" {
         return Err(entry.diagnostic(
             "PATH decides what a step runs, so it must be in the key",
@@ -290,12 +259,13 @@ fn passed(entry: &Text) -> Result<Passed> {
     Ok(Passed { name: name.into(), value: value.map(Into::into) })
 }
 
-/// A list, or a table that gives each an id.
-fn secrets(value: Option<&Value>, reader: &mut Reader) -> Result<Vec<Secret>> {
+/// `secrets` is a list, or a table whose keys are the secrets' ids.
+fn secrets(table: &Table, reader: &mut Reader) -> Result<Vec<Secret>> {
+    let value = table.get("secrets");
     if !value.is_some_and(|value| matches!(value.kind, Kind::Table(_))) {
         return reader.texts(value)?.iter().map(secret).collect();
     }
-    let named = image::texts(value, reader)?.into_iter();
+    let named = reader.pairs(table, "secrets")?.into_iter();
     named.map(|(id, entry)| Ok(Secret { id: id.text, ..secret(&entry)? })).collect()
 }
 

@@ -95,12 +95,10 @@ impl<'a> Template<'a> {
                 ("host", Some("arch")) => Variable::Arch,
                 ("host", Some("cpu")) => Variable::Cpu,
                 ("host", name) => {
-                    return Err(Diagnostic::unknown(
-                        "host fact",
-                        name.unwrap_or_default(),
-                        ["arch", "cpu"],
-                    )
-                    .at(self.span()));
+                    let name = name.unwrap_or_default();
+                    return Err(
+                        Diagnostic::unknown("host fact", name, ["arch", "cpu"]).at(self.span())
+                    );
                 }
                 (name, _) => Variable::Param(name.into()),
             });
@@ -163,10 +161,9 @@ fn context(values: &BTreeMap<Variable, Scalar>) -> minijinja::Value {
             Scalar::Bool(flag) => Value::from(*flag),
         };
         match variable {
-            Variable::Param(name) => top.push((name.as_str(), value)),
-            Variable::Probe(name) => probes.push((name.as_str(), value)),
-            Variable::Arch => host.push(("arch", value)),
-            Variable::Cpu => host.push(("cpu", value)),
+            Variable::Param(_) => top.push((variable.name(), value)),
+            Variable::Probe(_) => probes.push((variable.name(), value)),
+            Variable::Arch | Variable::Cpu => host.push((variable.name(), value)),
         }
     }
     top.extend([("probe", Value::from_pairs(probes)), ("host", Value::from_pairs(host))]);

@@ -2,6 +2,10 @@
 
 use std::time::Duration;
 
+pub(super) fn number<T: std::str::FromStr>(text: &str) -> Option<T> {
+    text.parse().ok()
+}
+
 /// Splits `1.5G` into its number, its unit and what follows.
 fn quantity(text: &str) -> Option<(f64, String, &str)> {
     let (number, rest) =

@@ -1,5 +1,7 @@
 //! TOML values that remember where they were written.
 
+use std::fmt::Display;
+
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
@@ -12,12 +14,13 @@ pub(crate) struct Text {
 }
 
 impl Text {
-    pub(crate) fn diagnostic(
-        &self,
-        message: impl std::fmt::Display,
-        remedy: impl std::fmt::Display,
-    ) -> Diagnostic {
+    pub(crate) fn diagnostic(&self, message: impl Display, remedy: impl Display) -> Diagnostic {
         Diagnostic::new(message, remedy).at(&self.span)
+    }
+
+    /// Another string with the same position, such as a part of this one.
+    pub(super) fn with(&self, text: &str) -> Self {
+        Self { text: text.into(), span: self.span.clone() }
     }
 }
 
@@ -126,10 +129,8 @@ impl Table {
 
     fn convert(table: &DeTable, source: &str) -> Self {
         let entry = |(key, value): (&Spanned<toml::de::DeString>, _)| {
-            (
-                Text { text: key.get_ref().to_string(), span: key.span() },
-                Value::convert(value, source),
-            )
+            let key = Text { text: key.get_ref().to_string(), span: key.span() };
+            (key, Value::convert(value, source))
         };
         let mut entries: Vec<_> = table.iter().map(entry).collect();
         entries.sort_by_key(|(key, _)| key.span.start);

@@ -42,30 +42,26 @@ pub(crate) fn is_root_with(needed: CapabilitySet) -> bool {
 impl Ids {
     pub(crate) fn examine(env: &Variables) -> Self {
         let read = |path| fs::read_to_string(path).unwrap_or_default();
-        if is_root_with(CapabilitySet::SETUID | CapabilitySet::SETGID | CapabilitySet::CHOWN) {
-            let own =
-                ["/proc/self/uid_map", "/proc/self/gid_map"].map(|path| own_ranges(&read(path)));
-            let [uids, gids] = own;
-            let own = [uids, with_root_as(getegid().as_raw(), gids)];
-            return if own.iter().all(|ranges| is_enough(ranges)) {
-                Self::Own(own)
+        let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+        let ids =
+            if is_root_with(CapabilitySet::SETUID | CapabilitySet::SETGID | CapabilitySet::CHOWN) {
+                let [uids, gids] = ["/proc/self/uid_map", "/proc/self/gid_map"].map(read);
+                Self::Own([own_ranges(&uids), with_root_as(gid, own_ranges(&gids))])
+            } else if on_path(env, "newuidmap").next().is_some()
+                && env.get("MLB_SUBUIDS") != Some("0")
+            {
+                let (_, name) = ask(env.command("id").arg("-un"), false).unwrap_or_default();
+                let names = [name, uid.to_string()];
+                let ranges = |path, own| subordinate_ranges(&read(path), &names, own);
+                Self::Subordinate([ranges("/etc/subuid", uid), ranges("/etc/subgid", gid)])
             } else {
                 Self::One
             };
-        }
-        if on_path(env, "newuidmap").next().is_none() || env.get("MLB_SUBUIDS") == Some("0") {
-            return Self::One;
-        }
-        let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
-        let name =
-            ask(env.command("id").arg("-un"), false).map(|(_, name)| name).unwrap_or_default();
-        let names = [name, uid.to_string()];
-        let maps = [("/etc/subuid", uid), ("/etc/subgid", gid)]
-            .map(|(path, own)| subordinate_ranges(&read(path), &names, own));
-        if maps.iter().all(|ranges| is_enough(ranges)) {
-            Self::Subordinate(maps)
-        } else {
-            Self::One
+        match &ids {
+            Self::Own(maps) | Self::Subordinate(maps) if maps.iter().all(|map| is_enough(map)) => {
+                ids
+            }
+            _ => Self::One,
         }
     }
 
@@ -79,12 +75,11 @@ impl Ids {
                 .collect();
             if matches!(self, Self::Own(_)) {
                 fs::write(format!("/proc/{process}/{kind}_map"), lines)?;
-            } else if let (false, said) = ask(
-                env.command(format!("new{kind}map"))
-                    .arg(process.to_string())
-                    .args(lines.split_whitespace()),
-                true,
-            )? {
+                continue;
+            }
+            let mut command = env.command(format!("new{kind}map"));
+            command.arg(process.to_string()).args(lines.split_whitespace());
+            if let (false, said) = ask(&mut command, true)? {
                 return Err(io::Error::other(format!(
                     "{said}; correct /etc/sub{kind}, or set MLB_SUBUIDS=0 to build with one id"
                 )));
@@ -95,14 +90,10 @@ impl Ids {
 }
 
 fn own_ranges(map: &str) -> Vec<Range> {
-    let range = |line: &str| match line
-        .split_whitespace()
-        .map(str::parse)
-        .collect::<Result<Vec<u32>, _>>()
-        .ok()?[..]
-    {
-        [inside, _, count] => Some(Range { inside, outside: inside, count }),
-        _ => None,
+    let range = |line: &str| {
+        let mut numbers = line.split_whitespace().map(|number| number.parse().ok());
+        let inside = numbers.next()??;
+        Some(Range { inside, outside: inside, count: numbers.nth(1)?? })
     };
     map.lines().filter_map(range).collect()
 }
@@ -119,12 +110,13 @@ fn with_root_as(own: u32, ranges: Vec<Range>) -> Vec<Range> {
     for Range { inside, count, .. } in ranges {
         let end = inside.saturating_add(count);
         let parts = [inside.max(1)..end.min(own), inside.max(own.saturating_add(1))..end];
-        let parts = parts.into_iter().filter(|part| !part.is_empty());
-        swapped.extend(parts.map(|part| Range {
-            inside: part.start,
-            outside: part.start,
-            count: part.end - part.start,
-        }));
+        for part in parts.into_iter().filter(|part| !part.is_empty()) {
+            swapped.push(Range {
+                inside: part.start,
+                outside: part.start,
+                count: part.end - part.start,
+            });
+        }
     }
     swapped
 }

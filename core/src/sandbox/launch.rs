@@ -1,23 +1,27 @@
 //! mlb's side of the sandbox: start the helper, relay its output, and stop it when it must end.
 
-use std::io::{self, Read, Write};
+use std::io::{self, PipeReader, Read, Write};
 use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
+use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::Receiver;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use mlb_store::Cancel;
 use mlb_store::cloud::Variables;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+use tracing::{debug, debug_span};
 
-use super::spawn::{PreforkedHelper, Spawned};
-use super::{
-    AWAITING_IDS, AWAITING_PLACE, AWAITING_STREAMS, Confinement, HELD_PLACES, LISTENING, Request,
-    STARTED, WARNING, passing,
+use super::protocol::{
+    self, AWAITING_IDS, AWAITING_PLACE, AWAITING_STREAMS, LISTENING, PLACES_LOCKED, STARTED,
+    WARNING,
 };
+use super::{Confinement, HELD_PLACES, Request, SANDBOX_ARGUMENT};
 
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
@@ -97,12 +101,13 @@ impl<'a> Launcher<'a> {
         }
         let mut message = serde_json::to_vec(request)?;
         message.push(b'\n');
-        let preforked_helper = self.preforked_helper.filter(|_| !request.joins_caller);
-        let Spawned { mut helper, mut lifeline, mut printed } = preforked_helper
+        let preforked = self.preforked_helper.filter(|_| !request.joins_caller);
+        let Spawned { mut helper, mut lifeline, mut printed } = preforked
             .and_then(PreforkedHelper::take)
             .map_or_else(|| Spawned::new(self.executable, request.joins_caller), Ok)?;
+        let _span = debug_span!("sandbox", pid = helper.id(), ?request.confinement).entered();
 
-        let mut stopped = None;
+        let (mut stopped, mut wait) = (None, None);
         // Setting up, and waiting for a place, do not count against the timeout.
         let mut started: Option<Instant> = None;
         // The closure owns the lifeline, so the sandbox also ends on an early return.
@@ -136,18 +141,20 @@ impl<'a> Launcher<'a> {
                     (bytes, Some(_), ..) => output.write_all(bytes)?,
                     ([STARTED], ..) => {
                         started = Some(Instant::now());
-                        preforked_helper
-                            .into_iter()
-                            .for_each(|preforked_helper| preforked_helper.fill(self.executable));
+                        preforked.inspect(|next| next.fill(self.executable));
                     }
-                    ([AWAITING_PLACE], ..) => (self.on_wait)(),
+                    ([AWAITING_PLACE], ..) => match wait {
+                        None => wait = Some(debug_span!("wait for a place")),
+                        Some(_) => (self.on_wait)(),
+                    },
+                    ([PLACES_LOCKED], ..) => wait = None,
                     ([LISTENING], _, _, Some(lifeline)) => {
-                        let [listener] = passing::receive(lifeline)?;
+                        let [listener] = protocol::receive_files(lifeline)?;
                         (self.serve)(listener.into());
                     }
                     ([AWAITING_STREAMS], _, _, Some(lifeline)) => {
                         let streams = self.user_streams.iter().flat_map(|user| &user.streams);
-                        passing::send(lifeline, &streams.map(AsFd::as_fd).collect::<Vec<_>>())?;
+                        protocol::send_files(lifeline, &Vec::from_iter(streams.map(AsFd::as_fd)))?;
                     }
                     ([AWAITING_IDS], _, Some(image), Some(lifeline)) => {
                         image.ids.grant(helper.id(), self.env)?;
@@ -158,6 +165,7 @@ impl<'a> Launcher<'a> {
             }
         })();
         let ended = helper.wait_with_output()?;
+        debug!(status = ended.status.code(), ?stopped, "the sandbox helper has ended");
         let said = String::from_utf8_lossy(&ended.stderr);
         let (warnings, errors): (Vec<_>, Vec<_>) =
             said.lines().partition(|line| line.starts_with(WARNING));
@@ -176,5 +184,61 @@ impl<'a> Launcher<'a> {
                 Ending::Exited(code.unwrap_or(128 + ended.status.signal().unwrap_or(0)))
             }
         })
+    }
+}
+
+struct Spawned {
+    helper: Child,
+    lifeline: UnixStream,
+    printed: PipeReader,
+}
+
+impl Spawned {
+    fn new(executable: &Path, joins_caller: bool) -> io::Result<Self> {
+        let (lifeline_end, lifeline) = UnixStream::pair()?;
+        let (printed, printed_end) = io::pipe()?;
+        let mut command = Command::new(executable);
+        if !joins_caller {
+            // Ctrl-C then reaches only mlb, which knows what to keep.
+            command.process_group(0);
+        }
+        let helper = command
+            .arg0("mlb")
+            .arg(SANDBOX_ARGUMENT)
+            .env_clear()
+            .stdin(OwnedFd::from(lifeline_end))
+            .stdout(printed_end)
+            .stderr(Stdio::piped())
+            .spawn()?;
+        debug!(pid = helper.id(), "started a sandbox helper");
+        Ok(Self { helper, lifeline, printed })
+    }
+}
+
+/// A helper that is started ahead of its step. Loading the binary is a tenth of a trivial step's time.
+#[derive(Default)]
+pub(crate) struct PreforkedHelper(Mutex<Option<Spawned>>);
+
+impl PreforkedHelper {
+    fn slot(&self) -> MutexGuard<'_, Option<Spawned>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn fill(&self, executable: &Path) {
+        let mut slot = self.slot();
+        *slot = slot.take().or_else(|| Spawned::new(executable, false).ok());
+    }
+
+    fn take(&self) -> Option<Spawned> {
+        let mut spawned = self.slot().take()?;
+        matches!(spawned.helper.try_wait(), Ok(None)).then_some(spawned)
+    }
+}
+
+impl Drop for PreforkedHelper {
+    fn drop(&mut self) {
+        if let Some(mut spawned) = self.take() {
+            let _ = spawned.helper.kill().and_then(|()| spawned.helper.wait());
+        }
     }
 }

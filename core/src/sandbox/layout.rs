@@ -1,6 +1,6 @@
 //! The fixed names that every step sees. Changing one changes outputs, and so needs new key rules.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub(crate) const SYSTEM_FOLDERS: [&str; 8] =
     ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc"];
@@ -29,6 +29,11 @@ pub(crate) const USER_ID: u32 = 1000;
 
 pub(crate) const HOW_TO_ALLOW_NAMESPACES: &str = "allow user namespaces: on Ubuntu, set the sysctl \
     kernel.apparmor_restrict_unprivileged_userns to 0; in a container, run it with --privileged";
+
+/// Where an absolute path lies when `root` stands for `/`.
+pub(super) fn under(root: impl AsRef<Path>, path: &Path) -> PathBuf {
+    root.as_ref().join(path.strip_prefix("/").unwrap_or(path))
+}
 
 pub(crate) fn default_place(name: &str) -> String {
     format!("{PLACES}/{name}")

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use fs_err as fs;
 use rustix::mount::{self, MountPropagationFlags, UnmountFlags};
@@ -33,7 +33,7 @@ pub(super) fn enter_root(request: &Request) -> io::Result<()> {
         trees.iter().map(|(place, _)| place.as_path()).filter(|place| !place.is_dir()).collect();
     mirror(Path::new("/"), &root, &lacking)?;
     for (place, layers) in &trees {
-        let target = root.join(place.strip_prefix("/").unwrap_or(place));
+        let target = layout::under(&root, place);
         fs::create_dir_all(&target)?;
         mounts::overlay(layers, Path::to_owned, &target, mounts::SAFE)?;
     }
@@ -48,11 +48,8 @@ pub(super) fn enter_root(request: &Request) -> io::Result<()> {
 
 /// There a folder that takes no new files would do more harm than an empty one that stays.
 fn lies_among_users_files(place: &Path, request: &Request) -> bool {
-    let Some((around, found)) =
-        place.ancestors().find_map(|folder| Some((folder, folder.metadata().ok()?)))
-    else {
-        return false;
-    };
+    let nearest = place.ancestors().find_map(|folder| Some((folder, folder.metadata().ok()?)));
+    let Some((around, found)) = nearest else { return false };
     let mut own = request.env.get("HOME").map(Path::new).into_iter().chain([&*request.workdir]);
     let is_own = own
         .any(|own| own.parent().is_some() && (around.starts_with(own) || own.starts_with(around)));
@@ -64,7 +61,7 @@ fn lies_among_users_files(place: &Path, request: &Request) -> bool {
 fn mirror(folder: &Path, copy: &Path, lacking: &[&Path]) -> io::Result<()> {
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
-        let (path, target): (PathBuf, _) = (entry.path(), copy.join(entry.file_name()));
+        let (path, target) = (entry.path(), copy.join(entry.file_name()));
         if lacking.contains(&path.as_path()) {
             continue;
         }

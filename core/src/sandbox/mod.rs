@@ -5,6 +5,9 @@
 //! argument or on disk. That socket then stays open as a lifeline: when it closes, because mlb wants
 //! the step stopped or has died, the command's parent exits, and all that it started is killed.
 
+mod chroot;
+mod command;
+mod copy;
 mod helper;
 pub(crate) mod ids;
 mod launch;
@@ -13,15 +16,13 @@ mod mirror;
 mod mounts;
 mod namespaces;
 mod owners;
-mod ownership;
-mod passing;
 mod places;
 pub(crate) mod programs;
+mod protocol;
 mod recorder;
 mod seccomp;
-mod shared_places;
-mod spawn;
 mod sys;
+mod tracker;
 mod unconfined;
 
 use std::collections::BTreeMap;
@@ -31,9 +32,8 @@ use serde::{Deserialize, Serialize};
 
 pub use self::helper::sandbox_main;
 use self::ids::Ids;
-pub(crate) use self::launch::{Ending, Launcher};
+pub(crate) use self::launch::{Ending, Launcher, PreforkedHelper};
 pub use self::launch::{Signal, UserStreams};
-pub(crate) use self::spawn::PreforkedHelper;
 
 /// The first argument that makes the binary act as the helper.
 pub const SANDBOX_ARGUMENT: &str = "__sandbox";
@@ -48,15 +48,6 @@ pub(crate) const OUTPUT: &str = "out";
 pub(crate) fn metadata_table_of(folder: &Path) -> PathBuf {
     folder.with_extension("wardrobe")
 }
-
-/// What the helper writes to stdout before anything of the command's.
-const AWAITING_IDS: u8 = b'?';
-const AWAITING_STREAMS: u8 = b'<';
-const AWAITING_PLACE: u8 = b'.';
-const LISTENING: u8 = b'>';
-const STARTED: u8 = b'!';
-/// A line of the helper's stderr that begins with this is no error.
-const WARNING: &str = "warning: ";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Confinement {
@@ -210,11 +201,9 @@ impl Request {
             for path in secrets.iter().chain(tiers) {
                 let Ok(inside) = path.strip_prefix(folder) else { continue };
                 let target: PathBuf = mount.target.iter().chain(inside).collect();
-                covers.push(if path.is_dir() {
-                    Mount::empty(target)
-                } else {
-                    Mount::file(target, "")
-                });
+                let cover =
+                    if path.is_dir() { Mount::empty(target) } else { Mount::file(target, "") };
+                covers.push(cover);
             }
         }
         self.mounts.extend(covers);
@@ -270,10 +259,8 @@ impl Mount {
     /// Shows a path of the host, and the `real` one that its symlinks lead to. In the system's
     /// folders there is nothing to do.
     pub(crate) fn host_by_both_names(path: &Path, real: PathBuf) -> impl Iterator<Item = Self> {
-        let is_hidden = |mount: &Self| !layout::is_system(&mount.target);
-        [Self::new(path, Source::Host(real.clone())), Self::host(real)]
-            .into_iter()
-            .filter(is_hidden)
+        let both = [Self::new(path, Source::Host(real.clone())), Self::host(real)];
+        both.into_iter().filter(|mount| !layout::is_system(&mount.target))
     }
 
     pub(crate) fn file(target: impl Into<PathBuf>, content: impl Into<Vec<u8>>) -> Self {
@@ -284,7 +271,6 @@ impl Mount {
         Self::new(target, Source::File(script.into(), Access::roots(0o555)))
     }
 
-    /// Hides a folder of the host's.
     pub(crate) fn empty(target: impl Into<PathBuf>) -> Self {
         Self::new(target, Source::Empty(0o755))
     }

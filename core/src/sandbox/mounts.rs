@@ -22,8 +22,7 @@ const METADATA_LAYER: &str = "dressed";
 pub(super) const SAFE: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
 fn on_host(path: impl AsRef<Path>) -> PathBuf {
-    let path = path.as_ref();
-    Path::new(HOST).join(path.strip_prefix("/").unwrap_or(path))
+    layout::under(HOST, path.as_ref())
 }
 
 fn context(what: impl std::fmt::Display) -> impl FnOnce(io::Error) -> io::Error {
@@ -39,11 +38,8 @@ pub(super) fn write_metadata_layers(request: &Request, image: &Image) -> io::Res
         _ => None,
     });
     for Layers { checkout, metadata_layer, upper, spare } in mounted.chain([&image.root]) {
-        let Some(metadata_layer) =
-            metadata_layer.as_deref().map(MetadataLayer::load).transpose()?
-        else {
-            continue;
-        };
+        let Some(file) = metadata_layer else { continue };
+        let metadata_layer = MetadataLayer::load(file)?;
         let layer = spare.with_extension(METADATA_LAYER);
         fs::create_dir(&layer)?;
         metadata_layer.fill(&layer, checkout, Some(&image.pool))?;

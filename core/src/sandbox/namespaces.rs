@@ -3,16 +3,15 @@
 
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
+use std::os::fd::AsFd;
 
 use fs_err as fs;
 use rustix::process::{getegid, geteuid};
 use rustix::thread::{CapabilitySet, UnshareFlags};
 
 use super::ids::Ids;
-use super::{
-    AWAITING_IDS, Image, InteractiveMode, Request, helper, layout, mirror, mounts, owners, sys,
-    unconfined,
-};
+use super::protocol::{self, AWAITING_IDS, LISTENING, STOPPED};
+use super::{Image, InteractiveMode, Request, command, layout, mirror, mounts, owners, sys};
 
 /// What root may do in an image: as in a container, it cannot mount, and so cannot undo a mount.
 const CAPABILITIES: [CapabilitySet; 13] = [
@@ -46,7 +45,7 @@ fn on_host(request: &Request, namespaces: UnshareFlags) -> io::Result<i32> {
     if sys::unshare(namespaces).is_err() {
         become_only_user(0, 0, namespaces)?;
     }
-    helper::run_command(request, || {
+    command::run(request, || {
         enter(request)?;
         // This namespace does not own the mounts, so nothing in it can undo them.
         become_only_user(layout::USER_ID, layout::USER_ID, UnshareFlags::empty())?;
@@ -61,7 +60,7 @@ fn beside_host(request: &Request) -> io::Result<i32> {
     if is_mapped {
         become_only_user(0, 0, UnshareFlags::NEWNS)?;
     }
-    unconfined::run_to_the_last_process(request, || {
+    command::run_to_the_last_process(request, || {
         mirror::enter_root(request)?;
         if is_mapped { become_only_user(uid, gid, UnshareFlags::empty()) } else { Ok(()) }
     })
@@ -74,15 +73,15 @@ fn in_image(request: &Request, image: &Image, namespaces: UnshareFlags) -> io::R
     } else {
         sys::unshare(UnshareFlags::NEWUSER).map_err(denied)?;
         // Only a process outside can map more than one id.
-        helper::tell(AWAITING_IDS)?;
-        if helper::read_line()?.is_empty() {
-            return Ok(helper::STOPPED);
+        protocol::tell(AWAITING_IDS)?;
+        if io::stdin().read_line(&mut String::new())? == 0 {
+            return Ok(STOPPED);
         }
     }
-    owners::around(request, image, || {
+    owners::with_owners(request, image, || {
         mounts::write_metadata_layers(request, image)?;
         sys::unshare(UnshareFlags::NEWPID)?;
-        helper::run_command(request, || {
+        command::run(request, || {
             sys::unshare(namespaces)?;
             enter(request)?;
             owners::make_workdir(&request.workdir, image)?;
@@ -115,7 +114,10 @@ fn enter(request: &Request) -> io::Result<()> {
         sys::raise_loopback()?;
     }
     if let Some(port) = request.served_port {
-        helper::hand_over(&TcpListener::bind((Ipv4Addr::LOCALHOST, port))?)?;
+        // A listener stays in the network namespace where it was made, so mlb can serve the step on it.
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
+        protocol::send_files(io::stdin(), &[listener.as_fd()])?;
+        protocol::tell(LISTENING)?;
     }
     Ok(())
 }

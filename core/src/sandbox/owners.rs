@@ -8,6 +8,7 @@ use std::path::Path;
 use fs_err as fs;
 use mlb_store::{MetadataTable, remove_all};
 use rustix::process::{Gid, Uid};
+use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 use super::ids::Ids;
 use super::{Access, Image, OUTPUT, Request, Source, User, metadata_table_of};
@@ -19,7 +20,7 @@ pub(super) fn give(path: &Path, Access { mode, uid, gid }: Access) -> io::Result
     fs::set_permissions(path, PermissionsExt::from_mode(mode))
 }
 
-pub(super) fn around(
+pub(super) fn with_owners(
     request: &Request,
     image: &Image,
     run: impl FnOnce() -> io::Result<i32>,
@@ -32,12 +33,9 @@ pub(super) fn around(
         _ => Ok(()),
     });
     let prepared = prepared.and_then(|()| {
-        let mut undressed = request
-            .written_folders()
-            .into_iter()
-            .filter(|folder| metadata_table_of(folder).exists());
-        undressed.try_for_each(|folder| {
-            MetadataTable::load(&metadata_table_of(&folder))?.restore_owners(&folder)
+        let folders = request.written_folders();
+        folders.iter().filter(|folder| metadata_table_of(folder).exists()).try_for_each(|folder| {
+            MetadataTable::load(&metadata_table_of(folder))?.restore_owners(folder)
         })
     });
     let mut staying = Vec::new();
@@ -78,10 +76,9 @@ pub(super) fn become_user(user: &User) -> io::Result<()> {
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
     let groups =
         user.groups.as_ref().map(|groups| groups.iter().map(|gid| Gid::from_raw(*gid)).collect());
-    let changed = (groups
-        .map_or(Ok(()), |groups: Vec<_>| rustix::thread::set_thread_groups(&groups)))
-    .and_then(|()| rustix::thread::set_thread_res_gid(gid, gid, gid))
-    .and_then(|()| rustix::thread::set_thread_res_uid(uid, uid, uid));
+    let changed = (groups.map_or(Ok(()), |groups: Vec<_>| set_thread_groups(&groups)))
+        .and_then(|()| set_thread_res_gid(gid, gid, gid))
+        .and_then(|()| set_thread_res_uid(uid, uid, uid));
     changed.map_err(|errno| {
         io::Error::other(format!(
             "cannot become the user {}:{} ({errno}); an ordinary user needs that many ids in \

@@ -11,10 +11,11 @@ use fs_err as fs;
 use mlb_store::{FileId, remove_all};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::{AWAITING_PLACE, helper, layout};
+use super::layout;
+use super::protocol::{AWAITING_PLACE, PLACES_LOCKED, tell};
 
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
-const TICKS_WORTH_SAYING: u64 = 50;
+const TICKS_BEFORE_NOTICE: u64 = 50;
 
 struct Claim {
     /// While something is placed, it holds that thing's identity, so that a crash leaves a trace.
@@ -27,15 +28,13 @@ struct Claim {
 /// When this is dropped, the places in mlb's own folders are cleared.
 pub(super) struct Claims {
     places: BTreeMap<PathBuf, Claim>,
-    _around: Vec<fs::File>,
+    _ancestors: Vec<fs::File>,
 }
 
 impl Claims {
     /// Takes all the places at once or none, so no two steps wait for each other. Gives `None` if
     /// mlb stops the step meanwhile. Targets around others come first.
-    pub(super) fn await_turn<'a>(
-        targets: impl Iterator<Item = &'a Path>,
-    ) -> io::Result<Option<Self>> {
+    pub(super) fn acquire<'a>(targets: impl Iterator<Item = &'a Path>) -> io::Result<Option<Self>> {
         let mut outermost: Vec<&Path> = Vec::new();
         for target in targets {
             if !outermost.iter().any(|outer| target.starts_with(outer)) {
@@ -48,14 +47,15 @@ impl Claims {
             if let Some(around) = lock_all(&around, std::fs::File::try_lock_shared)?
                 && let Some(locks) = lock_all(&outermost, std::fs::File::try_lock)?
             {
-                let mut claims = Self { places: BTreeMap::new(), _around: around };
+                tell(PLACES_LOCKED)?;
+                let mut claims = Self { places: BTreeMap::new(), _ancestors: around };
                 for (place, lock) in outermost.into_iter().zip(locks) {
-                    claims.places.insert(place.to_owned(), Claim::vacant(place, lock)?);
+                    claims.places.insert(place.to_owned(), Claim::new(place, lock)?);
                 }
                 return Ok(Some(claims));
             }
-            if ticks == TICKS_WORTH_SAYING {
-                helper::tell(AWAITING_PLACE)?;
+            if ticks == 0 || ticks == TICKS_BEFORE_NOTICE {
+                tell(AWAITING_PLACE)?;
             }
             if poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], Some(&TICK)) == Ok(1) {
                 break;
@@ -65,9 +65,9 @@ impl Claims {
     }
 
     /// Records that a step's file or folder is at a target.
-    pub(super) fn note(&mut self, target: &Path) -> io::Result<()> {
+    pub(super) fn record(&mut self, target: &Path) -> io::Result<()> {
         let Some(claim) = self.places.get_mut(target) else { return Ok(()) };
-        claim.folder = claim.folder.take().or_else(|| keep_copies_out(target));
+        claim.folder = claim.folder.take().or_else(|| lock_against_copy_out(target));
         claim.mark(&identity(target)?)
     }
 
@@ -77,14 +77,14 @@ impl Claims {
 
     /// The places where a user may keep files too. Whoever fills one must clear it.
     pub(super) fn shared_with_user(&self) -> Vec<PathBuf> {
-        self.places.keys().filter(|place| !is_mlbs_own(place)).cloned().collect()
+        self.places.keys().filter(|place| !belongs_to_mlb(place)).cloned().collect()
     }
 }
 
 impl Drop for Claims {
     fn drop(&mut self) {
         for (place, claim) in &self.places {
-            if !is_mlbs_own(place) || clear(place, claim.was_there).is_ok() {
+            if !belongs_to_mlb(place) || clear(place, claim.was_there).is_ok() {
                 let _ = claim.mark("");
             }
         }
@@ -93,14 +93,14 @@ impl Drop for Claims {
 
 impl Claim {
     /// Refuses a place that holds anything, unless a crashed step left that where users keep nothing.
-    fn vacant(place: &Path, mut lock: fs::File) -> io::Result<Self> {
+    fn new(place: &Path, mut lock: fs::File) -> io::Result<Self> {
         let mut mark = String::new();
         lock.read_to_string(&mut mark)?;
         let is_left_over = identity(place).is_ok_and(|found| found == mark);
-        if is_left_over && is_mlbs_own(place) {
+        if is_left_over && belongs_to_mlb(place) {
             remove_all(place)?;
         }
-        let (was_there, folder) = (place.symlink_metadata().is_ok(), keep_copies_out(place));
+        let (was_there, folder) = (place.symlink_metadata().is_ok(), lock_against_copy_out(place));
         let is_empty = !place.is_symlink()
             && place.read_dir().is_ok_and(|mut entries| entries.next().is_none());
         if was_there && !is_empty {
@@ -131,12 +131,12 @@ impl Claim {
 }
 
 /// Whether it lies where users keep nothing.
-fn is_mlbs_own(place: &Path) -> bool {
+fn belongs_to_mlb(place: &Path) -> bool {
     place.starts_with(layout::PLACES) || place.starts_with(layout::SECRETS)
 }
 
 /// `-o` waits for this lock before it writes to a folder.
-fn keep_copies_out(place: &Path) -> Option<std::fs::File> {
+fn lock_against_copy_out(place: &Path) -> Option<std::fs::File> {
     let folder = (place.is_dir() && !place.is_symlink())
         .then(|| std::fs::File::open(place).ok())
         .flatten()?;
@@ -172,9 +172,7 @@ fn lock_all(
     for place in places {
         let path = Path::new(layout::LOCKS)
             .join(FileId::of(place.as_os_str().as_encoded_bytes()).to_string());
-        let open = |()| {
-            fs::OpenOptions::new().read(true).write(true).create(true).truncate(false).open(&path)
-        };
+        let open = |()| fs::File::options().read(true).write(true).create(true).open(&path);
         let lock = make_shared(layout::LOCKS.as_ref()).and_then(open);
         let lock = lock.map_err(|error| unwritable(Path::new(layout::PLACES), &error))?;
         let _ = lock.set_permissions(PermissionsExt::from_mode(0o666));

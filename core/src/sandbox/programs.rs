@@ -25,7 +25,7 @@ pub(crate) fn is_program(path: &Path) -> bool {
 /// Runs a program that should answer at once. Gives whether it succeeded, and the start of what it
 /// printed; with `with_stderr`, on either stream.
 pub(crate) fn ask(command: &mut Command, with_stderr: bool) -> io::Result<(bool, String)> {
-    const PATIENCE: Timespec = Timespec { tv_sec: 60, tv_nsec: 0 };
+    const TIMEOUT: Timespec = Timespec { tv_sec: 60, tv_nsec: 0 };
     const MAX_ANSWER: u64 = 4 << 20;
     // A file and not a pipe, which a server that the program leaves behind would keep open.
     let mut answer = tempfile::tempfile()?;
@@ -33,7 +33,7 @@ pub(crate) fn ask(command: &mut Command, with_stderr: bool) -> io::Result<(bool,
     let mut child =
         command.stdin(Stdio::null()).stdout(answer.try_clone()?).stderr(stderr).spawn()?;
     if let Ok(handle) = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())
-        && poll(&mut [PollFd::new(&handle, PollFlags::IN)], Some(&PATIENCE)) == Ok(0)
+        && poll(&mut [PollFd::new(&handle, PollFlags::IN)], Some(&TIMEOUT)) == Ok(0)
     {
         child.kill()?;
         child.wait()?;

@@ -8,8 +8,9 @@ use std::path::PathBuf;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
-use super::ownership::{Findings, Ownership};
-use super::{Request, WARNING, layout, passing, seccomp, sys, unconfined};
+use super::protocol::{self, WARNING};
+use super::tracker::{Findings, WriteTracker};
+use super::{Request, command, layout, seccomp, sys};
 
 /// How many paths a message names.
 const MAX_NAMED: usize = 5;
@@ -18,9 +19,9 @@ fn remedy() -> String {
     format!("use a `place` under {}, or else {}", layout::PLACES, layout::HOW_TO_ALLOW_NAMESPACES)
 }
 
-pub(super) fn run(request: &Request, ownership: &mut Ownership) -> io::Result<i32> {
+pub(super) fn run(request: &Request, tracker: &mut WriteTracker) -> io::Result<i32> {
     let (ours, theirs) = UnixStream::pair()?;
-    let child = unconfined::start(request, move || {
+    let child = command::start_as_reaper(request, move || {
         let listener = seccomp::install().map_err(|error| {
             io::Error::other(format!(
                 "without namespaces, a place outside {} needs seccomp notifications to tell the step's files from yours, and they are denied here ({error}); {}",
@@ -28,26 +29,26 @@ pub(super) fn run(request: &Request, ownership: &mut Ownership) -> io::Result<i3
                 remedy()
             ))
         })?;
-        passing::send(theirs, &[listener.as_fd()])?;
+        protocol::send_files(theirs, &[listener.as_fd()])?;
         request.set_times()
     })?;
     // The child has said why it sent none.
-    let Ok([listener]) = passing::receive(ours) else {
-        return unconfined::await_last_process(child);
+    let Ok([listener]) = protocol::receive_files(ours) else {
+        return command::await_last_process(child);
     };
     let (ended, running) = io::pipe()?;
     std::thread::scope(|scope| {
-        let recorder = scope.spawn(|| record(listener, ended, ownership));
-        let status = unconfined::await_last_process(child);
+        let recorder = scope.spawn(|| record(listener, ended, tracker));
+        let status = command::await_last_process(child);
         drop(running);
         recorder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(status)
     })
 }
 
 /// Answers the step's calls until the other end of `ended` is closed.
-fn record(listener: OwnedFd, ended: PipeReader, ownership: &mut Ownership) -> io::Result<()> {
+fn record(listener: OwnedFd, ended: PipeReader, tracker: &mut WriteTracker) -> io::Result<()> {
     loop {
-        let sources = [listener.as_fd(), ended.as_fd(), ownership.events()];
+        let sources = [listener.as_fd(), ended.as_fd(), tracker.events()];
         let mut polled = sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
         match poll(&mut polled, None) {
             Err(Errno::INTR) => continue,
@@ -58,15 +59,15 @@ fn record(listener: OwnedFd, ended: PipeReader, ownership: &mut Ownership) -> io
             return Ok(());
         }
         let held = if calls.contains(PollFlags::IN) { sys::receive_call(&listener)? } else { None };
-        ownership.read_events();
+        tracker.read_events();
         let Some(held) = held else { continue };
         let changes = seccomp::changes(&held);
-        let harmed = changes.iter().flatten().find_map(|change| ownership.admit(change).err());
+        let harmed = changes.iter().flatten().find_map(|change| tracker.admit(change).err());
         // If it no longer waits, the call never ran, and what was read of it means nothing.
         if sys::answer_call(&listener, &held, harmed.is_none())? {
-            ownership.findings.contested.extend(harmed);
+            tracker.findings.contested.extend(harmed);
             if let Err(error) = changes {
-                ownership.findings.unread = Some(error.to_string());
+                tracker.findings.unread = Some(error.to_string());
             }
         }
     }

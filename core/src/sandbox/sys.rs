@@ -10,7 +10,10 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use rustix::net::{AddressFamily, SocketType};
+use libc::{
+    AT_FDCWD, SECCOMP_SET_MODE_FILTER, SYS_close_range, SYS_mount_setattr, SYS_seccomp, syscall,
+};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::process::Pid;
 use rustix::thread::UnshareFlags;
 
@@ -25,6 +28,7 @@ pub(super) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
 
 /// Gives the child's id to the parent, and `None` to the child.
 pub(super) fn fork() -> io::Result<Option<Pid>> {
+    debug_assert!(std::fs::read_dir("/proc/self/task").map_or(1, Iterator::count) == 1);
     // SAFETY: with one thread, no lock can be held by a thread that the child would lack.
     checked(unsafe { libc::fork() }).map(Pid::from_raw)
 }
@@ -33,8 +37,7 @@ pub(super) fn fork() -> io::Result<Option<Pid>> {
 pub(super) fn lead_session(command: &mut Command) {
     let lead = || {
         rustix::process::setsid()?;
-        let stdin = rustix::stdio::stdin();
-        let _ = rustix::process::ioctl_tiocsctty(stdin);
+        let _ = rustix::process::ioctl_tiocsctty(rustix::stdio::stdin());
         Ok(())
     };
     // SAFETY: the closure only makes two system calls.
@@ -43,7 +46,7 @@ pub(super) fn lead_session(command: &mut Command) {
 
 /// What is sent to the caller's job is meant for the command. Unlike ignoring a signal, handling it
 /// is not inherited by a new program.
-pub(super) fn outlast_signals() {
+pub(super) fn survive_signals() {
     extern "C" fn nothing(_: libc::c_int) {}
     for signal in
         [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2]
@@ -60,7 +63,7 @@ pub(super) fn outlast_signals() {
 /// Whatever mlb's caller left open must not reach a step.
 pub(super) fn close_inherited_files() {
     // SAFETY: the helper has opened nothing yet, so nothing in it owns a descriptor above 2.
-    unsafe { libc::syscall(libc::SYS_close_range, 3_u32, u32::MAX, 0_u32) };
+    unsafe { syscall(SYS_close_range, 3_u32, u32::MAX, 0_u32) };
 }
 
 #[derive(PartialEq)]
@@ -81,25 +84,13 @@ pub(super) fn make_read_only(mount: &Path, depth: Depth) -> io::Result<()> {
     let size = size_of_val(&attributes);
     // SAFETY: both pointers are to live values of the types that mount_setattr(2) reads.
     let result = unsafe {
-        libc::syscall(
-            libc::SYS_mount_setattr,
-            libc::AT_FDCWD,
-            path.as_ptr(),
-            flags,
-            &raw const attributes,
-            size,
-        )
+        syscall(SYS_mount_setattr, AT_FDCWD, path.as_ptr(), flags, &raw const attributes, size)
     };
     checked(result).map(drop)
 }
 
 pub(super) fn raise_loopback() -> io::Result<()> {
-    let socket = rustix::net::socket_with(
-        AddressFamily::INET,
-        SocketType::DGRAM,
-        rustix::net::SocketFlags::CLOEXEC,
-        None,
-    )?;
+    let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
     let mut request = libc::ifreq {
         ifr_name: [0; libc::IFNAMSIZ],
         ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short },
@@ -119,14 +110,7 @@ pub(super) fn install_filter(program: &[libc::sock_filter]) -> io::Result<OwnedF
         let flags =
             flags | libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
         // SAFETY: the kernel only reads `program` and its instructions, which outlive the call.
-        checked(unsafe {
-            libc::syscall(
-                libc::SYS_seccomp,
-                libc::SECCOMP_SET_MODE_FILTER,
-                flags,
-                &raw const program,
-            )
-        })
+        checked(unsafe { syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &raw const program) })
     };
     // From Linux 5.19, a signal need not interrupt a call that is being answered.
     let listener = install(libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV).or_else(|_| install(0))?;

@@ -2,14 +2,14 @@
 //! Their hooks are not run.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use mlb_store::{FileId, hash_file};
 use yaml_rust2::{Yaml, YamlLoader};
 
 use super::{Edits, Gpu};
 use crate::error::{Diagnostic, RecipeFile, Result};
-use crate::host::Host;
+use crate::host::{Host, paths_in};
 
 /// A later folder's spec replaces an earlier one's of the same kind.
 const FOLDERS: &str = "/etc/cdi:/var/run/cdi";
@@ -42,11 +42,9 @@ fn edits(own: &Yaml, shared: &Yaml) -> Edits {
 pub(super) fn described(host: &Host, known: &[Gpu]) -> Result<Option<Vec<Gpu>>> {
     let mut specs = BTreeMap::new();
     for folder in host.variable("MLB_CDI_DIRS").unwrap_or(FOLDERS).split(':') {
-        let entries = Path::new(folder).read_dir().into_iter().flatten().flatten();
-        let mut files: Vec<PathBuf> = entries.map(|entry| entry.path()).collect();
-        files.retain(|file| {
-            file.extension().is_some_and(|ending| ending == "json" || ending == "yaml")
-        });
+        let is_spec =
+            |file: &PathBuf| file.extension().is_some_and(|end| end == "json" || end == "yaml");
+        let mut files: Vec<_> = paths_in(folder).filter(is_spec).collect();
         files.sort();
         for file in files {
             let text =
@@ -57,13 +55,11 @@ pub(super) fn described(host: &Host, known: &[Gpu]) -> Result<Option<Vec<Gpu>>> 
             let documents = YamlLoader::load_from_str(&text).map_err(|error| {
                 Diagnostic::new(format!("{} cannot be read: {error}", file.display()), REMEDY)
             })?;
-            let kind_of = |spec: Yaml| {
-                Some((
-                    spec["kind"].as_str().filter(|kind| kind.ends_with("/gpu"))?.to_owned(),
-                    spec,
-                ))
-            };
-            specs.extend(documents.into_iter().filter_map(kind_of));
+            for spec in documents {
+                if let Some(kind) = spec["kind"].as_str().filter(|kind| kind.ends_with("/gpu")) {
+                    specs.insert(kind.to_owned(), spec.clone());
+                }
+            }
         }
     }
     let mut gpus: Vec<Gpu> = Vec::new();
@@ -84,17 +80,10 @@ pub(super) fn described(host: &Host, known: &[Gpu]) -> Result<Option<Vec<Gpu>>> 
                 Some(gpu) => Gpu { edits, ..gpu.clone() },
                 None => {
                     let contents = edits.files.iter().filter_map(|(_, path)| hash_file(path).ok());
-                    let driver = FileId::of(
-                        contents.map(|id| id.to_string()).collect::<String>().as_bytes(),
-                    );
-                    Gpu {
-                        vendor: None,
-                        index: gpus.len(),
-                        uuid: None,
-                        model: kind.clone(),
-                        driver: driver.to_string(),
-                        edits,
-                    }
+                    let digests: String = contents.map(|id| id.to_string()).collect();
+                    let (model, driver) =
+                        (kind.clone(), FileId::of(digests.as_bytes()).to_string());
+                    Gpu { vendor: None, index: gpus.len(), uuid: None, model, driver, edits }
                 }
             });
         }

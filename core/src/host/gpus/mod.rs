@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::Host;
+use super::{Host, file_name, paths_in};
 use crate::error::Result;
 use crate::sandbox::{Confinement, Mount, Source};
 
@@ -115,25 +115,21 @@ impl Gpus {
         confinement: Confinement,
         env: &mut BTreeMap<String, String>,
     ) -> Vec<Mount> {
-        let gpus: Vec<_> = self
-            .0
-            .iter()
-            .enumerate()
-            .filter(|(bit, _)| chosen >> bit & 1 == 1)
-            .map(|(_, gpu)| gpu)
-            .collect();
+        let numbered = self.0.iter().enumerate();
+        let gpus: Vec<_> =
+            numbered.filter(|(bit, _)| chosen >> bit & 1 == 1).map(|(_, gpu)| gpu).collect();
         let mut sources: BTreeMap<PathBuf, Source> = BTreeMap::new();
         for edits in gpus.iter().map(|gpu| &gpu.edits) {
-            edits
-                .env
-                .iter()
-                .for_each(|(name, value)| _ = env.entry(name.clone()).or_insert(value.clone()));
+            for (name, value) in &edits.env {
+                env.entry(name.clone()).or_insert(value.clone());
+            }
             for (target, path) in edits.devices.iter().chain(&edits.files) {
                 let Ok(real) = path.canonicalize() else { continue };
                 let name = real.file_name().unwrap_or_default();
                 let target = if name.to_string_lossy().contains(".so") {
-                    let links = other_names(path, &real)
-                        .map(|link| (home.join("lib").join(link), Source::Symlink(name.into())));
+                    let links = other_names(path, &real).map(|link| {
+                        (home.join("lib").join(file_name(&link)), Source::Symlink(name.into()))
+                    });
                     sources.extend(links);
                     home.join("lib").join(name)
                 } else if target.parent().is_some_and(|folder| folder.ends_with("bin")) {
@@ -148,14 +144,9 @@ impl Gpus {
             [("LD_LIBRARY_PATH", home.join("lib")), ("PATH", home.join("bin"))]
         {
             if sources.keys().any(|target| target.starts_with(&folder)) {
-                let before = env
-                    .get(variable)
-                    .filter(|list| !list.is_empty())
-                    .map(|list| format!("{list}:"));
-                env.insert(
-                    variable.into(),
-                    format!("{}{}", before.unwrap_or_default(), folder.display()),
-                );
+                let list = env.entry(variable.into()).or_default();
+                let separator = if list.is_empty() { "" } else { ":" };
+                *list += &format!("{separator}{}", folder.display());
             }
         }
         // Without namespaces, the other GPUs are in sight.
@@ -171,22 +162,11 @@ impl Gpus {
 }
 
 /// Programs ask for a library by the symlinks beside it, such as `libcuda.so.1`.
-fn other_names(path: &Path, real: &Path) -> impl Iterator<Item = std::ffi::OsString> {
-    let stem = real
-        .file_name()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .split('.')
-        .next()
-        .unwrap_or_default()
-        .to_owned();
-    let beside =
-        path.parent().and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
-    let is_link = move |entry: &std::fs::DirEntry| {
-        let name = entry.file_name();
-        name.as_encoded_bytes().starts_with(stem.as_bytes())
-            && Some(&*name) != real.file_name()
-            && entry.path().canonicalize().is_ok_and(|target| target == real)
-    };
-    beside.filter(is_link).map(|entry| entry.file_name())
+fn other_names(path: &Path, real: &Path) -> impl Iterator<Item = PathBuf> {
+    let stem = file_name(real).split('.').next().unwrap_or_default();
+    path.parent().into_iter().flat_map(paths_in).filter(move |link| {
+        file_name(link).starts_with(stem)
+            && link.file_name() != real.file_name()
+            && link.canonicalize().is_ok_and(|target| target == real)
+    })
 }

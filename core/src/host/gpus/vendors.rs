@@ -4,7 +4,7 @@ use std::fs::read_to_string;
 use std::path::{Path, PathBuf};
 
 use super::{Edits, Gpu, Paths, Vendor};
-use crate::host::{Host, ask};
+use crate::host::{Host, ask, field, file_name, paths_in};
 
 const NVIDIA_DEVICES: [&str; 3] = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"];
 const NVIDIA_LIBRARIES: [&str; 5] =
@@ -30,11 +30,8 @@ pub(super) fn nvidia(host: &Host) -> Vec<Gpu> {
     let gpu = |(index, ((model, uuid), minor))| {
         let devices =
             [format!("/dev/nvidia{minor}")].into_iter().chain(NVIDIA_DEVICES.map(Into::into));
-        let edits = Edits {
-            devices: in_place(devices.map(Into::into)),
-            files: files.clone(),
-            env: Vec::new(),
-        };
+        let devices = in_place(devices.map(Into::into));
+        let edits = Edits { devices, files: files.clone(), env: Vec::new() };
         let driver = values("Driver Version").next().unwrap_or_default();
         Gpu { vendor: Some(Vendor::Nvidia), index, uuid: Some(uuid), model, driver, edits }
     };
@@ -43,9 +40,7 @@ pub(super) fn nvidia(host: &Host) -> Vec<Gpu> {
 
 /// Those in the first folder where the loader would find `libcuda`.
 fn nvidia_libraries(host: &Host) -> Vec<PathBuf> {
-    let cache = ask(host.command("/sbin/ldconfig").arg("-p"), false)
-        .map(|(_, list)| list)
-        .unwrap_or_default();
+    let (_, cache) = ask(host.command("/sbin/ldconfig").arg("-p"), false).unwrap_or_default();
     let cached = cache
         .lines()
         .filter_map(|line| line.split_once(" => "))
@@ -55,14 +50,10 @@ fn nvidia_libraries(host: &Host) -> Vec<PathBuf> {
     let folder = (named.filter(|folder| folder.is_absolute() && !folder.ends_with("stubs")))
         .chain(cached.filter_map(|(_, path)| Path::new(path).parent()))
         .find(|folder| folder.join(LIBCUDA).exists());
-    let entries = folder.and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
     let is_drivers = |name: &str| {
         name.contains(".so") && NVIDIA_LIBRARIES.iter().any(|start| name.starts_with(start))
     };
-    entries
-        .filter(|entry| entry.file_name().to_str().is_some_and(is_drivers))
-        .map(|entry| entry.path())
-        .collect()
+    folder.into_iter().flat_map(paths_in).filter(|path| is_drivers(file_name(path))).collect()
 }
 
 /// AMD's driver is all in the kernel; ROCm itself comes with the step's root or inputs.
@@ -78,20 +69,11 @@ pub(super) fn amd(root: &Path) -> Vec<Gpu> {
             .then(|| read(&format!("{folder}/properties")).unwrap_or_default())
     });
     let described = nodes.filter_map(|properties| {
-        let number = |name: &str| -> Option<u32> {
-            properties
-                .lines()
-                .find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
-        };
+        let number = |name| field(&properties, name, ' ')?.parse::<u32>().ok();
         // Processors are nodes too.
         let target = number("gfx_target_version").filter(|target| *target > 0)?;
-        let model = format!(
-            "gfx{}{:x}{:x} {:#x}",
-            target / 10_000,
-            target / 100 % 100,
-            target % 100,
-            number("device_id")?
-        );
+        let (major, minor, stepping) = (target / 10_000, target / 100 % 100, target % 100);
+        let model = format!("gfx{major}{minor:x}{stepping:x} {:#x}", number("device_id")?);
         let device = format!("dev/dri/renderD{}", number("drm_render_minor")?);
         root.join(&device).exists().then(|| (model, Path::new("/").join(device)))
     });

@@ -21,7 +21,7 @@ use rustix::fs::{AtFlags, CWD, StatxFlags};
 use rustix::io::Errno;
 
 use super::seccomp::Change;
-use super::{sys, unconfined};
+use super::{copy, sys};
 
 const MORE_INOTIFY: &str = "raise the sysctls under fs.inotify, or use a `place` under /mlb";
 
@@ -42,6 +42,10 @@ fn stamp_of(found: &Metadata) -> Stamp {
 
 fn entry_id(path: &Path) -> Option<EntryId> {
     Some((id_of(&path.parent()?.metadata().ok()?), path.file_name()?.to_owned()))
+}
+
+fn look_up(path: &Path) -> Option<(EntryId, Metadata)> {
+    entry_id(path).zip(path.symlink_metadata().ok())
 }
 
 fn mount_around(path: &Path) -> Option<u64> {
@@ -91,7 +95,7 @@ pub(super) struct Clearing<'a> {
     pub(super) keeps_folder: &'a dyn Fn(&Path) -> bool,
 }
 
-pub(super) struct Ownership {
+pub(super) struct WriteTracker {
     /// The folders around them are canonical.
     places: Vec<PathBuf>,
     entries: HashMap<EntryId, Entry>,
@@ -102,7 +106,7 @@ pub(super) struct Ownership {
     missed: Option<Errno>,
 }
 
-impl Ownership {
+impl WriteTracker {
     pub(super) fn new(places: Vec<PathBuf>) -> io::Result<Self> {
         let inotify =
             inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).map_err(|errno| {
@@ -127,7 +131,7 @@ impl Ownership {
     }
 
     fn note_copy(&mut self, path: &Path, original: Option<&Path>) {
-        let (Some(id), Ok(found)) = (entry_id(path), path.symlink_metadata()) else { return };
+        let Some((id, found)) = look_up(path) else { return };
         // A write under one name of a file would look like another's under the rest.
         let placed = (!found.is_dir() && found.nlink() == 1).then(|| stamp_of(&found));
         self.entries.insert(id, Entry { path: path.into(), placed, ..Entry::default() });
@@ -207,7 +211,7 @@ impl Ownership {
         for name in names_in(path) {
             let path = path.join(name);
             self.visit_moved(&path, ends_inside)?;
-            let (Some(id), Ok(found)) = (entry_id(&path), path.symlink_metadata()) else {
+            let Some((id, found)) = look_up(&path) else {
                 continue;
             };
             let closes = if is_inside { 0 } else { pending_closes(&path, &found) };
@@ -219,9 +223,8 @@ impl Ownership {
 
     /// An entry in a folder that has left the places is still kept up, as that folder is still watched.
     fn touch(&mut self, path: &Path, note: impl FnOnce(&mut Entry)) {
-        if let Some(id) =
-            entry_id(path).filter(|id| self.covers(path) || self.entries.contains_key(id))
-        {
+        let Some(id) = entry_id(path) else { return };
+        if self.covers(path) || self.entries.contains_key(&id) {
             note(self.claim(id, path));
         }
     }
@@ -286,9 +289,7 @@ impl Ownership {
 
     /// After an error it goes on, so that a full disk does not leave the place in use.
     fn take(&mut self, path: &Path, plan: &Clearing) -> io::Result<()> {
-        let (Some(id), Ok(found)) = (entry_id(path), path.symlink_metadata()) else {
-            return Ok(());
-        };
+        let Some((id, found)) = look_up(path) else { return Ok(()) };
         let entry = self.entries.remove(&id);
         let is_own = entry.as_ref().is_some_and(|entry| entry.is_intact(&found));
         let reported = self.findings.added.len();
@@ -304,7 +305,7 @@ impl Ownership {
                 _ if !is_own => Ok(()),
                 Some(to) if make_parent(&to).and_then(|()| fs::rename(path, &to)).is_ok() => Ok(()),
                 // It lies on another filesystem.
-                Some(to) => unconfined::copy_all(path, &to, true).and(fs::remove_file(path)),
+                Some(to) => copy::copy_all(path, &to, true).and(fs::remove_file(path)),
                 None => fs::remove_file(path),
             };
         }
