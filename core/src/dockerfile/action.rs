@@ -1,4 +1,4 @@
-//! What an instruction does, with every variable expanded. All of it goes into the instruction's key.
+//! What a Dockerfile instruction does, with its variables expanded. All of it is in its cache key.
 
 use std::collections::BTreeMap;
 
@@ -6,11 +6,11 @@ use mlb_fetchers::{ImageConfig, Sha256};
 
 use crate::sandbox::Access;
 
-/// A tree that an instruction reads.
+/// Where the files that an instruction reads come from.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Origin {
     Context,
-    /// A stage, a source or an image.
+    /// A stage, a source of the recipe, or an image.
     Named(String),
     Url {
         url: String,
@@ -45,7 +45,7 @@ impl std::fmt::Display for Origin {
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Action {
-    /// The files stay as they are, and the image has this config.
+    /// Replaces the image's config, and changes no file.
     Configure(Box<ImageConfig>),
     MakeFolder {
         path: String,
@@ -58,7 +58,7 @@ pub(crate) enum Action {
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Copy {
     pub(crate) items: Vec<Item>,
-    /// Absolute. It ends in a slash if it must be a folder.
+    /// An absolute path, which ends in a slash if it must be a folder.
     pub(crate) destination: String,
     pub(crate) owner: Option<String>,
     pub(crate) mode: Option<u32>,
@@ -73,7 +73,7 @@ pub(crate) enum Item {
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Run {
     pub(crate) command: Vec<String>,
-    /// The path and text of a program that the command needs.
+    /// The path and text of a `#!` heredoc, which the command runs as a file.
     pub(crate) program: Option<(String, String)>,
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) user: String,
@@ -108,7 +108,7 @@ pub(crate) enum RunMount {
 }
 
 impl Action {
-    /// Each tree that it reads, with a pattern for the part that it reads.
+    /// The origins that this action reads, each with a pattern for the part that is read.
     pub(crate) fn reads(&self) -> Vec<(&Origin, String)> {
         match self {
             Self::Configure(_) | Self::MakeFolder { .. } => Vec::new(),

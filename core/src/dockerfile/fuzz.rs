@@ -70,7 +70,7 @@ fn dockerfiles() {
     Fuzzer { seeds, words, rounds: (5000, 500_000) }.run(|bytes| {
         let text = String::from_utf8_lossy(bytes);
         let outcome = unfold(&text);
-        // A mistake is shown with its part of the text.
+        // An error is shown with its span, so that must lie within the text.
         let span = outcome.as_ref().err().and_then(|diagnostic| diagnostic.span.clone());
         assert!(span.is_none_or(|span| span.start <= span.end && span.end <= text.len()));
         outcome.is_ok()

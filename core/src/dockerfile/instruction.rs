@@ -1,4 +1,4 @@
-//! What each statement says, before any variable is expanded.
+//! Parses one Dockerfile statement into an instruction. Variables are not expanded yet.
 
 use std::fmt::Display;
 
@@ -84,7 +84,7 @@ pub(crate) enum Kind {
 #[derive(Debug)]
 pub(crate) struct Instruction {
     pub(crate) kind: Kind,
-    /// Its start, to show.
+    /// The start of the instruction, without secrets, for progress lines.
     pub(crate) summary: String,
     pub(crate) line: usize,
     text: String,
@@ -107,6 +107,7 @@ impl Instruction {
         mlb_store::FileId::of(self.text.as_bytes())
     }
 
+    /// Whether the variable's name is a word in the instruction's text.
     pub(crate) fn names(&self, variable: &str) -> bool {
         self.text.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == variable)
     }
@@ -115,6 +116,7 @@ impl Instruction {
         Diagnostic::new(message, remedy).at(&self.span)
     }
 
+    /// Points an error at this instruction, unless it has a position already.
     pub(crate) fn locate(&self, diagnostic: Diagnostic) -> Diagnostic {
         let is_located = diagnostic.span.is_some() || diagnostic.text.is_some();
         if is_located { diagnostic } else { diagnostic.at(&self.span) }
@@ -211,7 +213,7 @@ impl Parser {
         }
     }
 
-    /// The value of each use of a flag. Whatever flag nobody takes is refused.
+    /// Removes every use of a flag and returns the values. Flags that are left over are an error.
     fn take(&mut self, name: &str) -> Vec<Option<String>> {
         let uses = self.statement.flags.extract_if(.., |(flag, _)| flag == name);
         uses.map(|(_, value)| value).collect()
@@ -338,7 +340,7 @@ impl Parser {
             let was_due = std::mem::replace(&mut is_name_due, matches!(marker, Some("" | "-")));
             marker.is_none() && !(was_due && names_heredoc(word))
         });
-        // A layer of mlb's never depends on more than it must, so there is nothing for this to do.
+        // `--link` is accepted and ignored: mlb's layers already depend on no more than they must.
         self.switch("link")?;
         let (chown, chmod) = (self.value("chown")?, self.value("chmod")?);
         let mut copy =
@@ -400,12 +402,12 @@ fn assignment(word: &str) -> (String, Option<String>) {
         .map_or((word.into(), None), |(name, value)| (name.into(), Some(value.into())))
 }
 
-/// What is not a JSON list of strings is for the shell.
+/// A JSON list of strings is the exec form, and anything else is the shell form.
 fn command_line(arguments: &str) -> CommandLine {
     json_list(arguments).map_or_else(|| CommandLine::Shell(arguments.into()), CommandLine::Exec)
 }
 
-/// Of a duration as Go writes it.
+/// Parses a duration in Go's syntax, such as `1m30s`.
 fn nanoseconds(text: &str) -> Option<u64> {
     let is_numeric = |c: char| c.is_ascii_digit() || c == '.';
     let (mut rest, mut total) = (if text == "0" { "0s" } else { text }, None);

@@ -1,4 +1,4 @@
-//! From a Dockerfile's text to its statements: directives, comments, continued lines and heredocs.
+//! Splits a Dockerfile into statements, handling directives, comments, continued lines and heredocs.
 
 use super::words;
 use crate::error::{Diagnostic, Result, Span};
@@ -6,11 +6,11 @@ use crate::error::{Diagnostic, Result, Span};
 #[derive(Clone, Debug)]
 pub(crate) struct Heredoc {
     pub(super) name: String,
-    /// As written, up to the line that ends it.
+    /// The body as written, without the line that ends it.
     pub(super) raw: String,
     /// `<<-` drops the tabs that lines begin with.
     drops_tabs: bool,
-    /// Its name has no quotes.
+    /// Whether variables expand in the body. Quotes around the name turn that off.
     pub(super) expands: bool,
 }
 
@@ -24,7 +24,7 @@ impl Heredoc {
 }
 
 pub(super) struct Statement {
-    /// In capitals.
+    /// The instruction's name, in capitals.
     pub(super) keyword: String,
     /// Each `--name=value` before the arguments, without quotes.
     pub(super) flags: Vec<(String, Option<String>)>,
@@ -40,7 +40,7 @@ struct Line<'a> {
     text: &'a str,
 }
 
-/// Also gives the escape character.
+/// Returns the statements and the file's escape character.
 pub(super) fn statements(text: &str) -> Result<(Vec<Statement>, char)> {
     let mut start = 0;
     let lines = text.split_inclusive('\n').zip(1..).map(|(line, number)| {
@@ -75,7 +75,7 @@ pub(super) fn statements(text: &str) -> Result<(Vec<Statement>, char)> {
     Ok((statements, escape))
 }
 
-/// The exec form, which a comment may follow.
+/// Parses the exec form, `["a", "b"]`. A comment may follow it.
 pub(super) fn json_list(arguments: &str) -> Option<Vec<String>> {
     let mut values = serde_json::Deserializer::from_str(arguments).into_iter();
     let list = values.next()?.ok()?;
@@ -83,7 +83,7 @@ pub(super) fn json_list(arguments: &str) -> Option<Vec<String>> {
     (rest.is_empty() || rest.starts_with('#')).then_some(list)
 }
 
-/// They stand in the very first lines, as `# name=value`.
+/// Checks the `# name=value` lines at the very top, and returns the escape character.
 fn directives(lines: &[Line]) -> Result<char> {
     let mut escape = '\\';
     for line in lines {
@@ -160,7 +160,7 @@ fn read_heredocs(statement: &mut Statement, lines: &mut std::slice::Iter<Line>) 
                 drops_tabs,
                 name,
             }),
-            // As in `$((1 << 20))`.
+            // This `<<` is a shift, as in `$((1 << 20))`.
             None if attached.is_empty() => {}
             None => {
                 let remedy = format!("end it with a line that holds only {name}");

@@ -1,4 +1,4 @@
-//! Dockerfiles, by the rules of Docker's BuildKit. Nothing here touches a file.
+//! Parses and evaluates Dockerfiles by the rules of Docker's BuildKit. Nothing here touches a file.
 
 pub(crate) mod action;
 #[cfg(test)]
@@ -21,12 +21,13 @@ use crate::error::{Diagnostic, Result};
 
 const MAX_INSTRUCTIONS: usize = 1000;
 const MAX_STAGES: usize = 200;
-/// Of a stage's variables and config, which each of its instructions holds; and of what variables add to one instruction.
+/// Limits the bytes of a stage's variables and config, since each instruction keeps a copy, and the
+/// bytes that expanding variables may add to one instruction.
 const MAX_SETTINGS: usize = 1 << 20;
 
 pub(crate) struct Stage {
     pub(crate) name: Option<String>,
-    /// Its `FROM`, then the rest.
+    /// The stage's instructions, starting with its `FROM`.
     pub(crate) instructions: Vec<Arc<Instruction>>,
 }
 
@@ -37,7 +38,7 @@ pub(crate) struct Dockerfile {
     escape: char,
 }
 
-/// What every stage can draw on.
+/// The build arguments: those that the user gave, and the `ARG`s before the first `FROM`.
 #[derive(Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Arguments {
     given: BTreeMap<String, String>,
@@ -96,7 +97,7 @@ impl Dockerfile {
         Ok(file)
     }
 
-    /// The names of its `ARG`s.
+    /// The names of all `ARG`s in the file.
     pub(crate) fn declared(&self) -> impl Iterator<Item = &str> {
         let in_stages = self.stages.iter().flat_map(|stage| &stage.instructions).map(Arc::as_ref);
         let lists = self.preamble.iter().chain(in_stages).filter_map(|instruction| {
@@ -137,7 +138,7 @@ impl Dockerfile {
         Ok(arguments)
     }
 
-    /// Of two stages with one name, the later.
+    /// The index of the last stage with this name among the first `before` stages.
     pub(crate) fn stage_named(&self, name: &str, before: usize) -> Option<usize> {
         let is_named =
             |stage: &Stage| stage.name.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name));
@@ -158,7 +159,7 @@ impl Arguments {
         expanded.map_err(|why| instruction.locate(bad_word(why)))
     }
 
-    /// What a stage starts from.
+    /// The image or stage that a stage's `FROM` names, with variables expanded.
     pub(crate) fn base_of(&self, stage: &Stage) -> Result<String> {
         let from = &stage.instructions[0];
         let Kind::From { base, platform, .. } = &from.kind else { return Ok(String::new()) };

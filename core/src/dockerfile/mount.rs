@@ -1,4 +1,4 @@
-//! `RUN --mount=...`.
+//! Parses the options of `RUN --mount=...`.
 
 use std::collections::BTreeMap;
 
@@ -92,7 +92,7 @@ pub(super) fn parse(
             is_read_only: options.is_read_only()?.unwrap_or(true),
         },
         "cache" => {
-            // Steps always take turns at a cache, which each of these allows.
+            // mlb never lets two steps write to one cache folder, which satisfies every mode.
             let known = ["shared", "private", "locked"];
             if let Some(other) =
                 options.text("sharing").filter(|sharing| !known.contains(&sharing.as_str()))

@@ -1,4 +1,4 @@
-//! What the source of a `COPY` stands for in a tree.
+//! Finds the files in a tree that the source of a `COPY` matches.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -7,14 +7,14 @@ use mlb_fetchers::PathPattern;
 use mlb_store::{Last, Node, Tree};
 
 pub(crate) struct Selected {
-    /// As the pattern names it.
+    /// The path that matched the pattern.
     pub(crate) path: PathBuf,
-    /// Where that leads.
+    /// The same path with its symlinks resolved.
     pub(crate) real: PathBuf,
     pub(crate) node: Node,
 }
 
-/// Symlinks are followed inside the tree. One that leads nowhere stands for itself.
+/// Follows symlinks inside the tree. A dangling symlink is selected as the link itself.
 pub(crate) fn select(tree: &Arc<Tree>, pattern: &PathPattern) -> Vec<Selected> {
     let names_in = |folder: &Path| match tree.follow(folder) {
         Some((_, Node::Folder(folder))) => {

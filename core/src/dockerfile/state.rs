@@ -1,4 +1,4 @@
-//! The variables and config that a stage has reached, and what each instruction makes of them.
+//! Evaluates a stage's instructions one by one, and tracks its variables and image config.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -13,23 +13,23 @@ use super::{Arguments, bad_word, check_settings};
 use crate::error::{Diagnostic, Result};
 use crate::sandbox::layout::SYSTEM_PATH;
 
-/// Docker's name for a download whose URL ends in none.
+/// Docker's name for a download whose URL has no file name.
 const UNNAMED: &str = "__unnamed__";
 
 #[derive(Clone)]
 pub(crate) struct State<'a> {
     arguments: &'a Arguments,
     config: ImageConfig,
-    /// Of `ENV` and `ARG`, where the later one wins. Each stage begins with its base's `ENV`.
+    /// The values from `ENV` and `ARG`; the later one wins. A stage begins with its base's `ENV`.
     variables: BTreeMap<String, String>,
     is_base_known: bool,
     has_own_cmd: bool,
-    /// What variables have added to the current instruction.
+    /// How many bytes expansion has added to the current instruction.
     growth: Cell<usize>,
 }
 
 impl<'a> State<'a> {
-    /// Without the base's config, what may come from it expands to [`UNKNOWN`].
+    /// `base` is `None` before the base image is fetched. Its values then expand to [`UNKNOWN`].
     pub(crate) fn new(arguments: &'a Arguments, base: Option<ImageConfig>) -> Self {
         let is_base_known = base.is_some();
         let mut config = base.unwrap_or_default();
@@ -147,7 +147,7 @@ impl<'a> State<'a> {
         self.expand_with(word, true)
     }
 
-    /// A relative path starts at the `WORKDIR`.
+    /// Resolves a path against the `WORKDIR`.
     fn absolute(&self, path: &str) -> String {
         let start = if path.starts_with('/') { "" } else { &self.config.working_dir };
         let is_certain = self.is_base_known || path.starts_with('/') || !start.is_empty();
@@ -155,7 +155,7 @@ impl<'a> State<'a> {
         format!("/{}", clean_parts(&whole).join("/"))
     }
 
-    /// All are expanded before any is set.
+    /// Expands all pairs before any is set, so `ENV a=1 b=$a` sees the old `a`.
     fn pairs(&self, pairs: &[(String, String)]) -> Result<Vec<(String, String)>> {
         pairs.iter().map(|(name, value)| Ok((self.expand(name)?, self.expand(value)?))).collect()
     }
@@ -274,7 +274,7 @@ pub(crate) fn download_name(url: &str) -> Result<String> {
     Ok(name.unwrap_or_else(|| UNNAMED.into()))
 }
 
-/// Of `80`, `53/udp` or `8000-8003`; a host's address and port before it mean nothing in an image.
+/// Parses `80`, `53/udp` or `8000-8003`. A host address and port in front are ignored.
 fn ports(word: &str) -> Result<impl Iterator<Item = String> + use<>> {
     let word = if word.contains(UNKNOWN) { "0" } else { word };
     let (range, protocol) = word.split_once('/').unwrap_or((word, "tcp"));

@@ -1,4 +1,4 @@
-//! Quotes and variables in a Dockerfile's words.
+//! Splits a Dockerfile's arguments into words, and handles the quotes and variables in them.
 
 use std::iter::Peekable;
 use std::path::Path;
@@ -6,12 +6,12 @@ use std::str::Chars;
 
 use mlb_fetchers::Wildcard;
 
-/// Stands for the value of a variable that only the base image can tell, while a plan is made.
+/// A placeholder for a variable of the base image, while that image is not yet fetched.
 pub(crate) const UNKNOWN: &str = "\u{10fffd}";
-/// The kernel takes no longer variable or argument.
+/// Linux refuses a variable or argument that is longer than this.
 const MAX_WORD: usize = 128 << 10;
 const MAX_NESTING: usize = 32;
-/// Patterns are tried on every part of a value.
+/// `${v/pattern/text}` tries its pattern on every part of the value, so both must be small.
 const MAX_EDITED: usize = 1024;
 const MAX_PATTERN: usize = 100;
 
@@ -38,7 +38,7 @@ pub(crate) enum ExpandError {
     BadPattern(String),
 }
 
-/// Cuts at white space outside quotes, and leaves each word as it is written.
+/// Splits at white space outside quotes, and leaves each word as it is written.
 pub(super) fn split(text: &str, escape: char) -> impl Iterator<Item = &str> {
     let mut rest = text;
     std::iter::from_fn(move || {
@@ -78,14 +78,14 @@ pub(super) fn unquoted(word: &str, escape: char) -> String {
 #[derive(Clone, Copy)]
 pub(crate) struct Expander<'a> {
     pub(crate) escape: char,
-    /// In a heredoc, quotes are text.
+    /// False in a heredoc, where quotes are ordinary text.
     pub(crate) reads_quotes: bool,
     pub(crate) value_of: &'a dyn Fn(&str) -> Option<String>,
 }
 
 type Rest<'a> = Peekable<Chars<'a>>;
 
-/// Where a part of a word ends, and whether it is a pattern, whose escapes stay.
+/// How to read a part of a word: up to which character, and whether escapes stay, as in a pattern.
 #[derive(Clone, Copy)]
 struct Part {
     end: Option<char>,
@@ -129,7 +129,7 @@ impl Expander<'_> {
         }
     }
 
-    /// What follows a `$`.
+    /// Expands the variable that follows a `$`.
     fn variable(&self, rest: &mut Rest, depth: usize) -> Result<String, ExpandError> {
         let is_braced = rest.next_if_eq(&'{').is_some();
         let name = name(rest);
@@ -179,7 +179,8 @@ fn name(rest: &mut Rest) -> String {
     special.map_or(word, String::from)
 }
 
-/// `#` cuts a start, `%` an end, and `/` replaces. Written twice, they cut the most or replace all.
+/// Applies a shell-style modifier: `#` removes a prefix, `%` a suffix, and `/` replaces a match. When
+/// doubled, they remove the longest match or replace every match.
 fn edit(
     value: &str,
     modifier: char,
@@ -190,7 +191,7 @@ fn edit(
     if value.len() > MAX_EDITED || pattern.len() > MAX_PATTERN {
         return Err(ExpandError::PatternTooLong);
     }
-    // Here a slash is like any other character, and there are no classes.
+    // `Wildcard` matches paths. Here `/` and `[` are ordinary characters, so they are disguised.
     let flat = |text: &str| text.replace('/', "\0");
     let wildcard = Wildcard::new(&flat(pattern).replace("\\[", "[").replace('[', "\\["))
         .map_err(|why| ExpandError::BadPattern(why.to_string()))?;

@@ -1,4 +1,4 @@
-//! An error in the recipe, a Dockerfile or the call, with its place in the text.
+//! An error in a recipe, a Dockerfile or the command line, with its position in the text.
 
 use std::fmt::Display;
 use std::io::ErrorKind;
@@ -9,7 +9,7 @@ use std::sync::Arc;
 /// A range of bytes in the text of the recipe or of a Dockerfile.
 pub(crate) type Span = Range<usize>;
 
-/// Something wrong in the recipe or the call. It is found before any step runs.
+/// An error in what the user wrote, with a hint on how to fix it. It is found before any step runs.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Diagnostic {
@@ -19,7 +19,7 @@ pub struct Diagnostic {
     pub(crate) text: Option<Text>,
 }
 
-/// What a span points into. Until that is settled, it is whatever is being read.
+/// Which file a span points into. The first caller that knows sets it, and outer ones keep that.
 #[derive(Clone, Debug)]
 pub(crate) enum Text {
     Recipe,
@@ -31,7 +31,7 @@ impl Diagnostic {
         Self { message: message.to_string(), remedy: remedy.to_string(), span: None, text: None }
     }
 
-    /// The file that its span points into, if that is not the recipe.
+    /// The file that the span points into, if that is not the recipe.
     pub fn file(&self) -> Option<&RecipeFile> {
         match &self.text {
             Some(Text::Other(file)) => Some(file),
@@ -47,7 +47,7 @@ impl Diagnostic {
         Self { text: self.text.or(Some(Text::Recipe)), ..self }
     }
 
-    /// For a recipe that nobody wrote.
+    /// Drops a span that points into the recipe, for a generated recipe that the user never saw.
     pub(crate) fn nowhere_in_recipe(self) -> Self {
         Self { span: self.span.clone().filter(|_| self.file().is_some()), ..self }
     }
@@ -56,7 +56,7 @@ impl Diagnostic {
         Self { span: Some(span.clone()), ..self }
     }
 
-    /// For a name that is not among the `known` ones: suggests the nearest, or lists them.
+    /// The error for a name that is not among the `known` ones. It suggests the nearest, or lists them.
     pub(crate) fn unknown<'a>(
         what: &str,
         name: &str,

@@ -1,5 +1,5 @@
-//! The guard against undeclared compilers and Pythons, which would shape an output without being
-//! in its key.
+//! Blocks the compilers and Pythons that a step has not declared. They would shape its output without
+//! being in its cache key.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -31,7 +31,7 @@ const COMPILERS: [&str; 20] = [
 ];
 const PYTHONS: [&str; 2] = ["python", "pypy"];
 
-/// `gcc` for `x86_64-linux-gnu-gcc-12`, and `python` for `python3.11`.
+/// A program's name without target and version: `gcc` for `x86_64-linux-gnu-gcc-12`.
 fn family(name: &str) -> &str {
     let unversioned = name.trim_end_matches(|c: char| c.is_ascii_digit() || matches!(c, '.' | '-'));
     match unversioned.rsplit_once('-') {
@@ -52,7 +52,7 @@ pub(crate) fn is_guarded(name: &str) -> bool {
     is_compiler(name) || is_python(name)
 }
 
-/// A program under all its names: installers make hard links as well as symlinks.
+/// A file's device and inode. They identify a program under all its names, hard links included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Inode(u64, u64);
 
@@ -62,17 +62,17 @@ impl Inode {
     }
 }
 
-/// The real files behind the well-known programs in a folder.
+/// The real files behind the compilers and Pythons in a folder.
 pub(crate) fn guarded_in(folder: &Path) -> Vec<(PathBuf, Inode)> {
     let named = paths_in(folder).filter(|path| is_guarded(file_name(path)));
     let real = named.filter_map(|path| path.canonicalize().ok());
-    // Behind a link to ccache or rustup is a program with other uses.
+    // A link may lead to ccache or rustup, which have other uses and must not be blocked.
     let programs = real.filter(|real| is_guarded(file_name(real)) && real.is_file());
     programs.filter_map(|real| Some((real.clone(), Inode::of(&real)?))).collect()
 }
 
-/// The script that takes an undeclared program's place. Where its name is `declared`, but as
-/// another program, it asks for the whole path.
+/// The script that replaces an undeclared program, and tells the user to declare it. If another
+/// program of that name is `declared`, it suggests the whole path.
 pub(crate) fn stub<'a>(declared: impl Iterator<Item = &'a str>) -> String {
     let taken: String =
         declared.filter(|name| is_guarded(name)).map(|name| format!("|{}", quoted(name))).collect();
@@ -86,7 +86,7 @@ exit 127
     )
 }
 
-/// A well-known program that a log says was not found: it lies outside the system's folders.
+/// A compiler or Python that a log says was not found, as one outside the system's folders is.
 pub(crate) fn not_found_in(log: &str) -> Option<&str> {
     let complaints = log
         .lines()

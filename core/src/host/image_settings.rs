@@ -68,13 +68,13 @@ const FILES: [(&str, &[&str]); 5] = [
 ];
 const MAX_FILE: u64 = 1 << 20;
 
-/// What a command in an image runs with.
+/// The image that a command runs in, with the other places where its settings may come from.
 pub(crate) struct ImageSettings<'a> {
     pub(crate) image: &'a Checkout,
-    /// Its `env` has the variables of the step too.
+    /// The image's config, with the step's own variables added.
     pub(crate) config: &'a ImageConfig,
     pub(crate) home: &'a str,
-    /// It may set something and use it at once.
+    /// The step's script, which may configure a tool and use it at once.
     pub(crate) script: &'a str,
 }
 

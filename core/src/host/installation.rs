@@ -1,21 +1,21 @@
-//! How much of the host a step must see for a tool to work, and no more.
+//! Decides which of the host's folders a step must see for a tool to work, and no more.
 
 use std::path::{Path, PathBuf};
 
 use crate::sandbox::layout::is_system;
 
-/// One of these beside `bin` marks the prefix of an installation.
+/// A folder with `bin` and one of these is the prefix of an installation.
 const PREFIX_MARKS: [&str; 7] =
     ["lib", "lib64", "libexec", "include", "share", "conda-meta", "pyvenv.cfg"];
 const MAX_LINKS: usize = 40;
 
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Installation {
-    /// In the system's folders, which every step sees.
+    /// The program is in the system's folders, which every step sees.
     System,
-    /// These folders are shown at their own paths.
+    /// The program needs these folders, which are mounted at their own paths.
     Folders(Vec<PathBuf>),
-    /// The program stands alone, or among things that a step must not see.
+    /// Only the program is mounted: it stands alone, or among things that a step must not see.
     SingleFile,
 }
 
@@ -38,13 +38,13 @@ impl Installation {
         {
             let mut marks = PREFIX_MARKS.map(|mark| prefix.join(mark)).to_vec();
             marks.retain(|mark| mark.exists());
-            // Of the project, a step may see an environment that is installed there, and no sources.
+            // Inside the project, a step may see a venv or conda environment, but no source files.
             let is_environment = marks
                 .iter()
                 .any(|mark| mark.ends_with("conda-meta") || mark.ends_with("pyvenv.cfg"));
             let is_checkout =
                 prefix.starts_with(project) && home != Some(project) && !is_environment;
-            // `~/.local/share` holds keyrings, and `~/.cargo` has no mark but holds tokens.
+            // `~/.local/share` holds keyrings, so it is left out. `~/.cargo` holds tokens, but has no mark.
             return if is_in_home(prefix) && prefix.ends_with(".local") {
                 let libraries = marks.into_iter().filter(|mark| !mark.ends_with("share"));
                 Self::Folders(libraries.chain([folder.to_owned()]).collect())
@@ -72,7 +72,7 @@ impl Installation {
         self.folders().iter().any(|folder| path.starts_with(folder))
     }
 
-    /// The first name on the way from `found` to the real file that works inside a step. The name
+    /// The first path in the chain of symlinks from `found` that works inside a step. The name
     /// matters: `clang++` is a link to `clang`, and acts by the name that it was called with.
     pub(crate) fn entry_point(&self, found: &Path) -> Option<PathBuf> {
         let in_real_folder =

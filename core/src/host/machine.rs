@@ -11,7 +11,7 @@ use super::field;
 
 pub(crate) const ARCH: &str = std::env::consts::ARCH;
 
-/// As in `debian 12`.
+/// The distribution and its version, as in `debian 12`.
 pub(crate) static OS_RELEASE: LazyLock<String> = LazyLock::new(|| {
     let text = read_to_string("/etc/os-release")
         .or_else(|_| read_to_string("/usr/lib/os-release"))
@@ -35,7 +35,7 @@ pub(crate) fn cpu() -> String {
     )
 }
 
-/// The first compiler flag in `text` that asks for this very processor.
+/// The first compiler flag in `text` that builds for the current processor only.
 pub(crate) fn native_flag(text: &[u8]) -> Option<&'static str> {
     let flags = ["-march=native", "-mcpu=native", "target-cpu=native"];
     flags.into_iter().find(|flag| memchr::memmem::find(text, flag.as_bytes()).is_some())
@@ -52,7 +52,7 @@ pub(crate) fn cores() -> u32 {
     std::thread::available_parallelism().map_or(1, NonZero::get) as u32
 }
 
-/// In bytes: the machine's memory, or a container's limit where that is lower.
+/// The machine's memory in bytes, or a container's limit where that is lower.
 pub(crate) fn memory() -> u64 {
     let machine = rustix::system::sysinfo();
     #[allow(clippy::useless_conversion, reason = "these types differ between architectures")]

@@ -1,4 +1,4 @@
-//! What mlb needs to know of the machine that it runs on.
+//! Examines the machine that mlb runs on: its tools, GPUs, system folders and network settings.
 
 pub(crate) mod gpus;
 pub(crate) mod guard;
@@ -21,13 +21,13 @@ use mlb_store::cloud::Variables;
 use crate::sandbox::programs;
 pub(crate) use crate::sandbox::programs::{ask, is_program};
 
-/// The calling process.
+/// What core needs from the process that calls it. Core reads no variable by itself.
 #[derive(Debug, Default)]
 pub struct Host {
     pub env: Variables,
     /// A program that calls [`crate::sandbox_main`] when it is given [`crate::SANDBOX_ARGUMENT`].
     pub executable: PathBuf,
-    /// The signing key and the remotes' credentials, by their canonical paths.
+    /// The canonical paths of the signing key and the remotes' credentials, which steps must not see.
     pub secret_files: Vec<PathBuf>,
 }
 
@@ -58,7 +58,7 @@ impl Host {
     }
 }
 
-/// As one word for a shell.
+/// Quotes `text` as one word for a shell.
 pub(crate) fn quoted(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }

@@ -1,5 +1,5 @@
-//! The caller's proxy, certificate and mirror settings, for steps with `network`. They say how to
-//! reach packages, not which, so they stay out of keys.
+//! Passes the caller's proxy, certificate and mirror settings to steps with `network`. They say how
+//! to reach packages and not which ones, so they stay out of cache keys.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -14,7 +14,7 @@ use crate::sandbox::layout::{self, IN_IMAGE};
 use crate::sandbox::{Mount, Source};
 
 const PROXIES: [&str; 4] = ["http_proxy", "https_proxy", "ftp_proxy", "all_proxy"];
-/// Each names a file of certificates.
+/// Variables that name a file of CA certificates.
 const BUNDLES: &[&str] = &[
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
@@ -27,7 +27,7 @@ const BUNDLES: &[&str] = &[
     "CONDA_SSL_VERIFY",
     "MAMBA_SSL_VERIFY",
 ];
-/// Where distributions keep theirs.
+/// Where distributions keep their CA certificates.
 const SYSTEM_BUNDLES: [&str; 3] = [
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
@@ -87,9 +87,9 @@ pub(crate) struct NetworkSettings {
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) mounts: Vec<Mount>,
     proxies: Vec<String>,
-    /// The text of every setting.
+    /// The text of every setting, to be searched for passwords.
     texts: Vec<String>,
-    /// The host's files are shown under this folder, and not at their own paths.
+    /// If set, the host's files are mounted under this folder, and not at their own paths.
     shown_under: Option<String>,
 }
 
@@ -107,7 +107,7 @@ impl NetworkSettings {
         settings
     }
 
-    /// No file of the image is covered, and its own settings come before these.
+    /// The settings for a step in an image. They hide none of its files, and its `own` settings win.
     pub(crate) fn in_image(host: &Host, own: &ImageSettings) -> Self {
         let image = own.image;
         let mut settings =
@@ -161,7 +161,7 @@ impl NetworkSettings {
         }
     }
 
-    /// pip's older and newer file, and conda's, go to these `targets`.
+    /// Mounts filtered copies of `~/.pip/pip.conf`, pip's newer file and `.condarc` at the `targets`.
     fn take_configs(&mut self, host: &Host, targets: [PathBuf; 3]) {
         let in_home = |file| host.home().map(|home| home.join(file));
         let named = |variable| host.variable(variable).map(PathBuf::from);
@@ -180,7 +180,7 @@ impl NetworkSettings {
         }
     }
 
-    /// Shows the files that a setting names, and gives the setting as the step needs it.
+    /// Mounts the files that a setting names, and returns it with the paths that the step sees.
     fn mount_named_files(&mut self, setting: &str) -> String {
         let ends_word = |c: char| c.is_whitespace() || "=\"'".contains(c);
         // A whole value may be one path with spaces.
@@ -210,8 +210,8 @@ impl NetworkSettings {
     }
 }
 
-/// Keeps the headers of an INI or YAML file, and the given keys with their continuation lines.
-/// Other keys, such as pip's `user`, would change what a step builds.
+/// Keeps the headers of an INI or YAML file, and the given keys with their continuation lines. Other
+/// keys, such as pip's `user`, would change what a step builds.
 fn only_keys(config: &str, keys: &[&str]) -> String {
     let mut keeping = false;
     let mut keep = |line: &&str| {

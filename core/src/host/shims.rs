@@ -1,4 +1,4 @@
-//! Looking through what version managers and compiler caches put on `PATH`.
+//! Finds the real program behind a version manager's shim, a compiler cache's link or a venv.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -20,7 +20,7 @@ pub(super) fn script_text(program: &Path) -> Option<String> {
     Some(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// A link named like a compiler that leads to a compiler cache, which runs the next one on `PATH`.
+/// Whether `found` is named like a compiler but links to a compiler cache, such as ccache.
 pub(super) fn is_masquerade(found: &Path) -> bool {
     let real = found.canonicalize().unwrap_or_default();
     ["ccache", "sccache", "distcc", "icecc"].contains(&file_name(&real))
@@ -61,8 +61,8 @@ pub(super) fn resolve(
     }
 }
 
-/// The Python that a venv was made from, if `found` is a venv's. A venv's own packages are in no
-/// key, and its path differs between machines.
+/// The Python that a venv was made from, if `found` is in a venv. Steps get that one, since the
+/// venv's packages are in no cache key and its path differs between machines.
 pub(super) fn base_of_venv(found: &Path) -> Option<PathBuf> {
     let config =
         mlb_store::read_text(&found.parent()?.parent()?.join("pyvenv.cfg"), MAX_SCRIPT).ok()?;

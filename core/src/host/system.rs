@@ -1,4 +1,4 @@
-//! The host's system folders, as every step on the host's root sees them.
+//! Mounts the host's system folders, such as `/usr` and `/etc`, for steps that run without an image.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -9,7 +9,7 @@ use super::paths_in;
 use crate::sandbox::layout::{self, HOST_NAME, SYSTEM_FOLDERS, SYSTEM_PATH};
 use crate::sandbox::{Mount, Source};
 
-/// Found once in a run, and only if a step has to be built.
+/// The system's mounts, and the compilers and Pythons in them. It is examined at most once a run.
 pub(crate) struct System {
     mounts: Vec<Mount>,
     pub(crate) guarded: Vec<(PathBuf, Inode)>,
@@ -57,7 +57,7 @@ impl System {
     }
 }
 
-/// The files by which a step finds hosts, each with its content.
+/// The paths and contents of the files that resolve host names in a step.
 pub(crate) fn name_files(network: bool) -> [(&'static str, String); 2] {
     let of_host = |file| {
         if network { fs::read_to_string(file).unwrap_or_default() } else { String::new() }
@@ -67,7 +67,7 @@ pub(crate) fn name_files(network: bool) -> [(&'static str, String); 2] {
     [("/etc/hosts", hosts), ("/etc/resolv.conf", of_host("/etc/resolv.conf"))]
 }
 
-/// Covers a file that the host has. If it is a symlink, say into `/run`, its target is made.
+/// Mounts `content` over a file, if the host has it. For a symlink, the target is replaced.
 fn replace(file: &str, content: String) -> Option<Mount> {
     Some(Mount::file(fs::canonicalize(file).ok()?, content))
 }

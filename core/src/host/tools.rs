@@ -1,4 +1,5 @@
-//! Declared host programs: what each really is, what goes into keys, and what a step must see.
+//! Examines the host programs that a recipe declares as `tools`: which file each really is, what
+//! identifies it in a cache key, and what a step must see to run it.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -17,29 +18,29 @@ use crate::sandbox::{Mount, Source};
 const MAX_PROGRAMS: usize = 16;
 const MAX_VERSION: usize = 2000;
 
-/// One executable file.
+/// One executable file of a tool.
 #[derive(Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Program {
-    /// The name that it was found by.
+    /// The name that the program was found by.
     pub(crate) name: String,
-    /// Where a step runs it from.
+    /// The path that a step runs the program from.
     pub(crate) path: PathBuf,
     pub(crate) content: FileId,
     pub(crate) installation: Installation,
     real: PathBuf,
     inode: Option<Inode>,
-    /// A path that a script names it by, where that is not `path`.
+    /// The path by which a wrapper script calls the program, where that is not `path`.
     named_as: Option<PathBuf>,
-    /// Steps find it by its name.
+    /// Whether steps find the program on their `PATH`.
     is_on_path: bool,
 }
 
 #[derive(Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Tool {
-    /// As the recipe has it.
+    /// The name or path as the recipe writes it.
     pub(crate) declared: String,
     pub(crate) version: String,
-    /// It was found in a venv, and stands for the Python behind that.
+    /// Where the tool was found, if that was in a venv. `programs` then has the venv's base Python.
     in_venv: Option<PathBuf>,
     /// The tool, then the programs that it runs if it is a script.
     pub(crate) programs: Vec<Program>,
@@ -56,11 +57,12 @@ impl ToolError {
     }
 }
 
+/// The examined tools, by the name that the recipe declares.
 #[derive(Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Toolbox(BTreeMap<String, Result<Tool, ToolError>>);
 
 impl Toolbox {
-    /// Keeps why a tool cannot be used, since a step that needs it may run elsewhere.
+    /// Examines the tools in parallel. An unusable one is no error yet: its step may run elsewhere.
     pub(crate) fn examine<'a>(
         declared: impl Iterator<Item = &'a str>,
         host: &Host,
@@ -83,7 +85,7 @@ impl Toolbox {
         self.0.get(declared)?.as_ref().err()
     }
 
-    /// `place` follows the tool's name in the message.
+    /// Fails if the tool is unusable. `place`, such as " on the nodes", follows its name in the message.
     pub(crate) fn require(&self, name: &str, span: &Span, place: &str) -> Result<()> {
         self.fault_of(name).map_or(Ok(()), |why| {
             Err(Diagnostic::new(
@@ -174,11 +176,11 @@ impl Finder<'_> {
         })
     }
 
-    /// If it is a script: its interpreter and, for a shell script, the compilers that it wraps and
-    /// the files of its installation that it names.
+    /// The programs that a wrapper script runs: its interpreter and, for a shell script, the
+    /// compilers and the files of its own installation that it names. A binary has none.
     fn run_by(&self, wrapper: &Program) -> Vec<Program> {
         let script = shims::script_text(&wrapper.real).unwrap_or_default();
-        // As in `$(dirname "$0")/../libexec/real` and `$prefix/lib/real`.
+        // Finds the file in a word like `$(dirname "$0")/../libexec/real` or `$prefix/lib/real`.
         let beside = |word: &str| {
             let tail = &word[word.rfind('}').unwrap_or(0)..];
             let (_, relative) = tail.split_once('/')?;
@@ -215,7 +217,7 @@ impl Finder<'_> {
         words.filter(|word| seen.insert(*word)).filter_map(program).collect()
     }
 
-    /// Whatever it prints: a tool that has no `--version` is still known by its content.
+    /// What `--version` prints, even an error: a tool without that flag is known by its content.
     fn version(&self, program: &Program, found: &Path) -> Result<String, ToolError> {
         let is_own_path = program.installation != Installation::SingleFile
             && file_name(&program.path) == program.name;
@@ -258,7 +260,7 @@ impl Program {
         self.inode == Some(inode)
     }
 
-    /// What makes it work inside a step.
+    /// The mounts that make the program work inside a step.
     pub(crate) fn mounts(&self, has_system_path: bool) -> Vec<Mount> {
         let mut mounts: Vec<_> = self.installation.folders().iter().map(Mount::host).collect();
         if self.installation == Installation::SingleFile {
@@ -273,7 +275,7 @@ impl Program {
             && !(has_system_path && self.is_found_on_system_path())
         {
             // Python and nvcc look for their files beside the path that they were started by, so a
-            // script starts them. A program that acts by its name needs a link with that name.
+            // script starts them by that path. A program that acts by its name gets a symlink.
             mounts.push(if file_name(&self.path) == self.name || guard::is_python(&self.name) {
                 launch_script(launcher, &self.path)
             } else {
@@ -283,7 +285,7 @@ impl Program {
         mounts
     }
 
-    /// Puts the other names that a compiler or Python has in its own folder on `PATH` too.
+    /// Mounts that put the other names of a compiler or Python, from its own folder, on `PATH`.
     pub(crate) fn aliases(&self) -> Vec<Mount> {
         let has_folder = self.is_on_path && !self.installation.folders().is_empty();
         let siblings = self.path.parent().filter(|_| has_folder).into_iter().flat_map(paths_in);

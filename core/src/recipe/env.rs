@@ -11,7 +11,7 @@ const SET_BY_MLB: [&str; 3] = ["out", "MLB_CPUS", "MLB_MEMORY"];
 
 pub(super) fn check_name(name: &str, at: &Text) -> Result<()> {
     if !is_identifier(name) {
-        // The text may be a secret that was written where its name belongs.
+        // The text is not quoted, as it may be a secret that was written in place of a name.
         return Err(at.diagnostic(
             "this is not the name of a variable",
             "use ASCII letters, digits and `_`, and start with a letter",

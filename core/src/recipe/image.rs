@@ -1,4 +1,4 @@
-//! The keys of a step that concern images: `config`, and `dockerfile` with its companions.
+//! Reads the keys of a step that concern images: `config`, and `dockerfile` with its options.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ use crate::error::{Diagnostic, Result};
 
 pub(super) const CONFIG_KEYS: &[&str] = &["env", "user", "workdir", "entrypoint", "cmd", "labels"];
 
-/// What a step's `config` changes.
+/// The changes that a step's `config` makes to an image's config.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct ConfigSpec {
     env: BTreeMap<String, String>,
@@ -44,7 +44,7 @@ impl ConfigSpec {
         Ok(spec)
     }
 
-    /// In `env`, `$NAME` is the value that `config` had.
+    /// Returns `config` with the changes made. In `env`, `$NAME` is the variable's old value.
     pub(crate) fn apply(&self, mut config: ImageConfig) -> Result<ImageConfig, ExpandError> {
         let before = config.clone();
         let value_of = |name: &str| {
@@ -58,7 +58,7 @@ impl ConfigSpec {
         config.user = self.user.clone().unwrap_or(config.user);
         config.working_dir = self.workdir.clone().unwrap_or(config.working_dir);
         if let Some(entrypoint) = &self.entrypoint {
-            // The base's arguments were for another program.
+            // As in Docker, a new entrypoint drops the `cmd` that was meant for the old one.
             (config.entrypoint, config.cmd) = (entrypoint.clone(), Vec::new());
         }
         config.cmd = self.cmd.clone().unwrap_or(config.cmd);
@@ -73,7 +73,7 @@ pub(crate) struct DockerfileSpec {
     pub(crate) context: Option<Text>,
     pub(crate) args: Vec<(Text, Text)>,
     pub(crate) stage: Option<Text>,
-    /// What stands in for each of these names: a source, a step or an image.
+    /// Names that the Dockerfile uses, each with the source, step or image that replaces it.
     pub(crate) bases: Vec<(Text, Text)>,
 }
 
@@ -88,7 +88,7 @@ impl DockerfileSpec {
         })
     }
 
-    /// For `NAME/folder`: the name of what may be a source or step, and the folder in it.
+    /// Splits a `context` of the form `NAME/folder`. `NAME` may or may not be a source or step.
     pub(crate) fn context_tree(&self) -> Option<(Text, &str)> {
         let context = self.context.as_ref()?;
         let (name, inside) = context.text.split_once('/').unwrap_or((&context.text, ""));

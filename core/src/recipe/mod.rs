@@ -1,5 +1,6 @@
-//! `mlb.toml`. Parsing checks all that can be known without params and probes; the sources and
-//! steps are kept as written, and read again for each set of values.
+//! Reads a recipe, `mlb.toml`. Its strings may hold `${{ expressions }}` that use params and the
+//! output of probes (scripts that examine the machine). Parsing checks all that does not depend on
+//! those values. Sources and steps are kept as written, and read again for each set of values.
 
 pub(crate) mod cache;
 mod env;
@@ -52,6 +53,7 @@ const KEYS: &[&str] = &[
     "slurm",
 ];
 
+/// A source or step as it is written, with `[defaults]` applied.
 #[derive(Debug)]
 pub(crate) struct Definition {
     pub(crate) name: Text,
@@ -59,13 +61,14 @@ pub(crate) struct Definition {
     table: Table,
 }
 
+/// A source or step after its expressions are expanded.
 pub(crate) enum Spec {
     Source(Box<SourceSpec>),
     Step(Box<StepSpec>),
 }
 
 impl Spec {
-    /// The sources and steps that it names.
+    /// The sources and steps that this one uses. `own` is its own name.
     pub(crate) fn references(&self, recipe: &Recipe, own: &Text) -> Vec<Text> {
         match self {
             Self::Source(source) => {
@@ -84,7 +87,7 @@ impl Spec {
 }
 
 impl Definition {
-    /// Reads it without values, and also gives the variables that it uses.
+    /// Reads the definition without expanding expressions, and also returns the variables in them.
     pub(crate) fn read_unexpanded(&self) -> Result<(Spec, BTreeSet<Variable>)> {
         Reader::unexpanded(|reader| self.read(reader))
     }
@@ -123,14 +126,14 @@ impl Definition {
 
 #[derive(Debug)]
 pub struct Recipe {
-    /// Canonical, like `file`.
+    /// The canonical folder that holds `file`.
     pub(crate) folder: PathBuf,
     pub(crate) file: PathBuf,
-    /// It stands for a Dockerfile, and has no text that a mistake could point to.
+    /// Whether mlb generated the recipe for a Dockerfile that was named in its place.
     pub(crate) is_dockerfile: bool,
     pub(crate) params: Vec<Param>,
     pub(crate) probes: BTreeMap<String, Text>,
-    /// In the order of the text.
+    /// The sources and steps, in the order of the text.
     pub(crate) definitions: Vec<Definition>,
     positions: BTreeMap<String, usize>,
     top: Table,
@@ -210,7 +213,7 @@ impl Recipe {
         Ok(recipe)
     }
 
-    /// One that stands for a Dockerfile has no text to point to.
+    /// Drops the position of an error in a generated recipe, whose text the user never saw.
     pub(crate) fn settle(&self, diagnostic: Diagnostic) -> Diagnostic {
         if self.is_dockerfile { diagnostic.nowhere_in_recipe() } else { diagnostic }
     }
@@ -233,12 +236,12 @@ impl Recipe {
         self.position(&name.text).map_err(|diagnostic| diagnostic.at(&name.span))
     }
 
-    /// Whether it has a source or step of this name, other than `own`.
+    /// Whether the recipe has a source or step of this name, other than `own`.
     pub(crate) fn is_other(&self, name: &str, own: &Text) -> bool {
         name != own.text && self.positions.contains_key(name)
     }
 
-    /// Whether a source or step is an image, as far as that can be told without values.
+    /// Whether a source or step is an image, as far as that can be told without expanding anything.
     pub(crate) fn is_image(&self, name: &str) -> Result<bool> {
         let mut name = name.to_owned();
         loop {
@@ -254,7 +257,7 @@ impl Recipe {
         }
     }
 
-    /// The source that holds this one's file of packages, and the file's path in it.
+    /// For a list of packages that is a file in another source: that source, and the path in it.
     pub(crate) fn container_of<'s>(&self, source: &'s SourceSpec) -> Option<(Text, &'s str)> {
         let is_source = |name: &str| {
             self.positions.get(name).is_some_and(|position| !self.definitions[*position].is_step)
@@ -275,7 +278,7 @@ impl Recipe {
         Sharing::read(&self.top, reader)
     }
 
-    /// Reads every part without values, which finds mistakes even in steps that no target needs.
+    /// Reads every part without expanding it, to find errors even in steps that no target needs.
     fn check(&self) -> Result<()> {
         for (position, param) in self.params.iter().enumerate() {
             param
@@ -321,8 +324,8 @@ impl Recipe {
         Ok(())
     }
 
-    /// The cached steps that no other cached step uses. Only names that need no values count, so
-    /// that choosing targets runs no probe.
+    /// The cached steps that no other cached step uses: the default targets. A use by an expression
+    /// does not count, so that choosing targets runs no probe.
     pub(crate) fn unused_steps(&self) -> Result<Vec<usize>> {
         let (mut cached, mut used) = (Vec::new(), HashSet::new());
         for (position, definition) in self.definitions.iter().enumerate() {
@@ -339,7 +342,7 @@ impl Recipe {
     }
 }
 
-/// A name is a folder under `/mlb`, a part of `PATH` and a word in scripts.
+/// A name must work as a folder under `/mlb`, a part of `PATH` and a word in scripts.
 fn check_name(name: &Text) -> Result<()> {
     let text = &name.text;
     let allowed = |c: char| {

@@ -1,25 +1,25 @@
-//! A Dockerfile that is named in place of a recipe stands for a recipe with one step.
+//! Generates a recipe with one step, for a Dockerfile that the user names in place of a recipe.
 
 use std::path::{Path, PathBuf};
 
 use super::Recipe;
 use crate::error::{Diagnostic, RecipeFile, Result};
 
-/// The step's name.
+/// The name of the generated step.
 const STEP: &str = "image";
 
-/// The step's keys, as a call gives them.
+/// The command line's options for a Dockerfile, which become the keys of the generated step.
 #[derive(Debug, Default)]
 pub struct DockerfileCall {
     pub context: Option<PathBuf>,
     pub stage: Option<String>,
     pub bases: Vec<(String, String)>,
-    /// Each id, with a variable's name or a file's absolute path.
+    /// Each secret's id, with a variable's name or a file's absolute path.
     pub secrets: Vec<(String, String)>,
 }
 
 impl RecipeFile {
-    /// By its name, or else by its first instruction.
+    /// Guesses from the file's name, or else from its first instruction.
     pub fn is_dockerfile(&self) -> bool {
         let name = self.path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
         let first = self.text.lines().map(str::trim).find(|line| line.starts_with(|c| c != '#'));
@@ -32,9 +32,9 @@ impl RecipeFile {
 }
 
 impl Recipe {
-    /// Params then set its `ARG`s.
+    /// Generates the recipe. The params of a run then set the Dockerfile's `ARG`s.
     pub fn of_dockerfile(file: &RecipeFile, call: &DockerfileCall) -> Result<Self> {
-        // No text from the call is an expression.
+        // Escapes `${{`, since text from the command line is never an expression.
         let plain = |text: &str| toml::Value::from(text.replace("${{", "${{ '${{' }}"));
         let path = |path: &Path| {
             let absolute = std::path::absolute(path).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Walks the graph of names, and finds unknown ones and cycles.
+//! Sorts a recipe's sources and steps by their dependencies, and finds unknown names and cycles.
 
 use std::vec;
 
@@ -13,8 +13,8 @@ enum Mark {
     Done,
 }
 
-/// Reads the definitions that `roots` lead to, and lists each after all that it names. It keeps
-/// its own stack, so a chain of any length is fine.
+/// Reads the definitions that `roots` lead to, and lists each after all that it uses. It does not
+/// recurse, so a chain of any length is fine.
 pub(crate) fn dependencies_first<T>(
     recipe: &Recipe,
     roots: &[usize],

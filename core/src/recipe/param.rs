@@ -1,4 +1,4 @@
-//! `[params]`.
+//! Reads `[params]`: the values that a user sets with `-p NAME=VALUE`, and expressions use.
 
 use std::collections::BTreeSet;
 
@@ -39,7 +39,7 @@ impl Param {
         })
     }
 
-    /// Checks what can be known without values.
+    /// Checks all that does not depend on the values of other params.
     pub(super) fn check(
         &self,
         check_template: &mut dyn FnMut(&Template) -> Result<()>,
@@ -58,7 +58,7 @@ impl Param {
         }
     }
 
-    /// Its value: the one given in the call, or else its default.
+    /// The param's value: the one `given` on the command line, or else its default.
     pub(crate) fn value(&self, given: Option<&str>, reader: &mut Reader) -> Result<Scalar> {
         let name = &self.name.text;
         let text = match given {
@@ -84,7 +84,7 @@ impl Param {
         })
     }
 
-    /// Its `choices`, if it has some and none is an expression.
+    /// The param's `choices`, if it has some and they use no variable.
     pub(crate) fn literal_choices(&self) -> Option<Vec<String>> {
         let (choices, variables) =
             Reader::unexpanded(|reader| reader.strings(self.choices.as_ref())).ok()?;
@@ -120,7 +120,7 @@ pub(super) fn is_identifier(text: &str) -> bool {
         && text.chars().all(|c| c == '_' || c.is_ascii_alphanumeric())
 }
 
-/// Params and probes must be words in an expression.
+/// Checks that the name of a param or probe can be written in an expression.
 pub(super) fn check_identifier(name: &Text) -> Result<()> {
     if is_identifier(&name.text) {
         return Ok(());

@@ -1,4 +1,4 @@
-//! Reads values and expands the expressions in them.
+//! Reads TOML values of a recipe, and expands the `${{ expressions }}` in them.
 
 use std::collections::BTreeSet;
 
@@ -8,11 +8,10 @@ use super::template::{OPEN, Template, Variable};
 use super::value::{Kind, Table, Text, Value};
 use crate::error::Result;
 
-/// Gives `None` while a recipe is only being checked, and values are not known yet.
+/// Expands a string. It returns `None` while a recipe is only being checked, before values are known.
 type Expand<'a> = dyn FnMut(&Template) -> Result<Option<String>> + 'a;
 
-/// Each method takes the value of a key that may be absent. A string whose expansion is not known
-/// reads as absent too.
+/// Reads optional values. A missing key gives `None`, and so does a string that is not yet expanded.
 pub(crate) struct Reader<'a> {
     expand: &'a mut Expand<'a>,
 }
@@ -22,7 +21,7 @@ impl<'a> Reader<'a> {
         Self { expand }
     }
 
-    /// Reads without values, and also gives the variables that expressions use.
+    /// Runs `read` without expanding anything, and also returns the variables that expressions use.
     pub(crate) fn unexpanded<T>(
         read: impl FnOnce(&mut Reader) -> Result<T>,
     ) -> Result<(T, BTreeSet<Variable>)> {
@@ -77,7 +76,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// `parse` gives `None` for text that is not `what` it should be.
+    /// Reads a value with `parse`. If that gives `None`, the error says `what` was expected.
     pub(crate) fn parsed<T>(
         &mut self,
         value: Option<&Value>,

@@ -1,4 +1,4 @@
-//! Remotes and whose results to take, which a recipe and the user's configuration write alike.
+//! Reads the remote caches and the trusted signing keys, from a recipe or the user's configuration.
 
 use mlb_store::PublicKey;
 
@@ -16,7 +16,7 @@ const CONFIG_KEYS: &[&str] =
 #[derive(Clone, Debug)]
 pub struct RemoteEntry {
     pub url: String,
-    /// Always or never; without it, when the call asks for a push.
+    /// Whether to push always or never. `None` pushes when the command line asks for it.
     pub push: Option<bool>,
 }
 
@@ -45,7 +45,7 @@ impl Sharing {
             sharing.remotes.extend(reader.string(Some(url))?.map(|url| RemoteEntry { url, push }));
         }
         for key in reader.texts(top.get("trusted_keys"))? {
-            // It may be a secret key, so its line is not shown.
+            // The user may have pasted a secret key, so the error does not show the line.
             let refuse = || {
                 Diagnostic::new(
                     "one of `trusted_keys` is not a public key",

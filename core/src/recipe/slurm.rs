@@ -1,4 +1,4 @@
-//! `[slurm]`, which a recipe and the user's configuration write alike.
+//! Reads the `[slurm]` table, from a recipe or the user's configuration.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -19,7 +19,7 @@ pub(crate) struct StepPlacement {
     pub(crate) is_local: Option<bool>,
 }
 
-/// Each list holds arguments of sbatch, of which the later wins.
+/// How to submit jobs. `general`, `gpu` and `steps` hold arguments of sbatch; a later one wins.
 #[derive(Clone, Debug, Default)]
 pub struct SlurmSettings {
     pub(crate) general: Vec<String>,
@@ -81,7 +81,7 @@ impl SlurmSettings {
         })
     }
 
-    /// Where both say something, `other` wins.
+    /// Merges two sets of settings. Where both set something, `other` wins.
     pub fn with(mut self, other: &Self) -> Self {
         self.general.extend_from_slice(&other.general);
         self.gpu.extend_from_slice(&other.gpu);

@@ -1,4 +1,4 @@
-//! `[source.NAME]`.
+//! Reads a `[source.NAME]` table: files that come from a folder, URL, repository or registry.
 
 use mlb_fetchers::{
     Declared, GitSource, Globs, ImageSource, PythonVersion, Sha256, Shape, UrlSource,
@@ -9,7 +9,7 @@ use super::units::number;
 use super::value::{Kind, Table, Text, Value};
 use crate::error::{Diagnostic, Result};
 
-/// Each kind of source, with the keys that it takes.
+/// The keys that each kind of source takes. The first key names the kind.
 pub(super) const KINDS: [&[&str]; 6] = [
     &["path", "include", "exclude", "gitignore"],
     &["url", "sha256", "filename", "executable", "unpack", "strip", "lock"],
@@ -20,7 +20,7 @@ pub(super) const KINDS: [&[&str]; 6] = [
 ];
 pub(crate) const IMAGE_FORMS: &str =
     "write it like debian:12, example.org/team/app:1.0, oci:DIR[:TAG] or docker-archive:FILE";
-/// That of manylinux_2_28, which PyTorch and NumPy build for.
+/// The minor version of glibc in manylinux_2_28, which PyTorch and NumPy build for.
 const DEFAULT_GLIBC: u32 = 28;
 
 pub(crate) struct PathSpec {
@@ -48,9 +48,9 @@ pub(crate) struct PackagesSpec {
 
 pub(crate) enum Origin {
     Path(Box<PathSpec>),
-    /// Complete as it stands.
+    /// A URL, repository or image, which can be fetched as it is written.
     Declared(Declared),
-    /// It may still need the host's Python version, or a file of another source.
+    /// A list of packages, which may still need the host's Python version or another source's file.
     Packages(PackagesSpec),
 }
 
@@ -88,7 +88,7 @@ impl SourceSpec {
         Ok(Self { name: name.clone(), origin, lock })
     }
 
-    /// For `NAME/file`: the name of what may be another source, and the path inside it.
+    /// Splits a package file of the form `NAME/file`. `NAME` may or may not be another source.
     pub(crate) fn container(&self) -> Option<(Text, &str)> {
         let Origin::Packages(PackagesSpec { list: List::File(file), .. }) = &self.origin else {
             return None;
@@ -168,7 +168,7 @@ fn url(value: &Value, table: &Table, reader: &mut Reader) -> Result<UrlSource> {
 }
 
 fn image(value: &Value, reader: &mut Reader) -> Result<ImageSource> {
-    // Any name will do while its expressions have no values.
+    // While the recipe is only being checked, a placeholder stands for a name with an expression.
     let name = reader.text(Some(value))?.map_or("unknown".into(), |name| name.text);
     ImageSource::parse(name.trim()).map_err(|why| Diagnostic::new(why, IMAGE_FORMS).at(&value.span))
 }

@@ -1,4 +1,4 @@
-//! `[step.NAME]`.
+//! Reads a `[step.NAME]` table: a script or Dockerfile, with its inputs and resources.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
@@ -15,7 +15,7 @@ use super::value::{Kind, Table, Text, Value};
 use crate::error::{Result, Span};
 use crate::sandbox::layout;
 
-/// Of every step.
+/// The keys that both script steps and Dockerfile steps take.
 pub(super) const SHARED_KEYS: &[&str] = &[
     "network", "pass_env", "secrets", "timeout", "retries", "cpus", "memory", "gpus", "cache",
     "caches",
@@ -46,11 +46,11 @@ pub(super) fn check_keys(table: &Table) -> Result<()> {
     table.check_keys(what, &[own, SHARED_KEYS, &["dockerfile"]].concat())
 }
 
-/// A variable that reaches the step but not its key.
+/// A variable that the step gets, but that is not in its cache key.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Passed {
     pub(crate) name: String,
-    /// Without one, it has the caller's.
+    /// `None` takes the value from the caller's environment.
     pub(crate) value: Option<String>,
 }
 
@@ -58,22 +58,22 @@ pub(crate) struct Passed {
 pub(crate) enum SecretSource {
     Variable(Passed),
     File(String),
-    /// A file that the driver has read for a job.
+    /// The content of a file, read by the submitting machine for a cluster job.
     Packed(Vec<u8>),
 }
 
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Secret {
-    /// By default, the name of its variable or file.
+    /// The name that the step knows the secret by; by default, that of its variable or file.
     pub(crate) id: String,
     pub(crate) source: SecretSource,
 }
 
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Workdir {
-    /// Without one, it lies in the step's image.
+    /// The source or step that the folder is in. `None` stands for the step's image.
     pub(crate) tree: Option<Text>,
-    /// Empty, or starting with a slash.
+    /// The path inside the tree: empty, or starting with a slash.
     pub(crate) inside: String,
     pub(crate) span: Span,
 }
@@ -88,7 +88,7 @@ pub(crate) struct ImportedResult {
 #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct StepSpec {
     pub(crate) run: String,
-    /// It has a `run`, and does not only change its base's config.
+    /// False for a step that has no `run`, such as one that only changes its base's config.
     pub(crate) has_script: bool,
     #[serde(skip)]
     pub(crate) dockerfile: Option<DockerfileSpec>,
@@ -97,10 +97,10 @@ pub(crate) struct StepSpec {
     pub(crate) config: Option<ConfigSpec>,
     pub(crate) gpus: u32,
     pub(crate) caches: BTreeSet<String>,
-    /// Another job has built it.
+    /// Set if another run has built the step.
     #[serde(skip)]
     pub(crate) imported: Option<ImportedResult>,
-    /// With the trees that `workdir` and `runtime` name, and without repeats.
+    /// The step's `inputs` and the trees that `workdir` and `runtime` name, without repeats.
     pub(crate) inputs: Vec<Text>,
     pub(crate) extends: Option<Text>,
     pub(crate) place: Option<Text>,
@@ -139,7 +139,7 @@ impl StepSpec {
         let mut step = Self {
             has_script: run.is_some(),
             run: run.unwrap_or_default(),
-            // `[defaults]` may give a root to the very step that makes it.
+            // `[defaults]` gives its `root` to the step that builds that root too, which ignores it.
             root: reader.text(table.get("root"))?.filter(|root| root.text != name.text),
             user: reader.text(table.get("user"))?,
             config: table
@@ -206,7 +206,7 @@ pub(super) fn gpus(table: &Table, reader: &mut Reader) -> Result<u32> {
     Ok(count.unwrap_or(0))
 }
 
-/// The parts of a path as `/a/b`, or `None` if one is `..`.
+/// Normalises a path to `/a/b`, or returns `None` if it holds `..`.
 fn normal_path(path: &str) -> Option<String> {
     let parts = path.split('/').filter(|part| !matches!(*part, "" | "."));
     parts.map(|part| (part != "..").then(|| format!("/{part}"))).collect()

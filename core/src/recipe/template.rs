@@ -1,4 +1,4 @@
-//! `${{ expression }}` inside strings.
+//! Parses and evaluates the `${{ Jinja expressions }}` inside a recipe's strings.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
@@ -37,7 +37,7 @@ impl Variable {
     }
 }
 
-/// What an expression sees of a variable.
+/// The value of a variable in an expression.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Scalar {
     Text(String),
@@ -57,7 +57,7 @@ impl std::fmt::Display for Scalar {
 
 pub(crate) struct Template<'a> {
     source: &'a Text,
-    /// The text before each expression, the expression's own, and that compiled.
+    /// For each expression: the text before it, its source, and its compiled form.
     parts: Vec<(&'a str, &'a str, Expression<'static, 'static>)>,
     rest: &'a str,
 }

@@ -29,7 +29,7 @@ impl TypeCheck<'_> {
         machinery::parse_expr(source).map_or(Ok(()), |expression| self.visit(&expression))
     }
 
-    /// Undefined where it fails, which evaluating the whole expression then reports.
+    /// Evaluates a subexpression. A failure gives undefined, and is reported with the whole.
     fn value(&self, expression: &Expr) -> Value {
         let mut generator = CodeGenerator::new("", "");
         generator.compile_expr(expression);
@@ -41,7 +41,7 @@ impl TypeCheck<'_> {
         outcome.ok().and_then(|(value, _)| value).unwrap_or_default()
     }
 
-    /// It looks only at the branches that are taken.
+    /// Checks an expression, but only the branches that are taken.
     fn visit(&self, expression: &Expr) -> Result<()> {
         match expression {
             Expr::IfExpr(choice) => {

@@ -1,4 +1,4 @@
-//! Durations and sizes as people write them.
+//! Parses durations and sizes as people write them.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ fn quantity(text: &str) -> Option<(f64, String, &str)> {
     Some((number.parse().ok()?, unit.to_ascii_lowercase(), rest.trim_start()))
 }
 
-/// `90m`, `1h 30m` or `1.5h`. A bare number is refused: CI systems disagree on its unit.
+/// Parses `90m`, `1h 30m` or `1.5h`. A bare number is refused: CI systems disagree on its unit.
 pub fn duration(mut text: &str) -> Option<Duration> {
     let mut seconds = (!text.is_empty()).then_some(0.0)?;
     while !text.is_empty() {

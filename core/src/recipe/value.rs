@@ -1,4 +1,4 @@
-//! TOML values that remember where they were written.
+//! TOML values that remember where they were written, so that errors can point to them.
 
 use std::fmt::Display;
 
@@ -7,6 +7,7 @@ use toml::de::{DeTable, DeValue};
 
 use crate::error::{Diagnostic, Result, Span};
 
+/// A string with its position in the recipe.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Text {
     pub(crate) text: String,
@@ -112,7 +113,7 @@ impl Value {
     }
 }
 
-/// Entries in the order of the text.
+/// A table's entries, in the order of the text.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Table(Vec<(Text, Value)>);
 
@@ -161,7 +162,8 @@ impl Table {
         Self(self.0.iter().filter(|(key, _)| keys.contains(&key.text.as_str())).cloned().collect())
     }
 
-    /// This table, with the keys of `defaults` that it lacks. The tables under `merged` are joined.
+    /// Returns this table with the keys of `defaults` that it lacks. If both have a table under the
+    /// key `merged`, those two are joined in the same way.
     pub(crate) fn over(&self, defaults: &Self, merged: &str) -> Result<Self> {
         let mut table = self.clone();
         for (key, default) in &defaults.0 {

@@ -12,7 +12,7 @@ use super::{Image, Mount, Request, Source, command, layout, owners};
 
 pub(super) fn run(request: &Request, image: &Image) -> io::Result<i32> {
     let root = &image.root.upper;
-    // mlb made it, perhaps with another group.
+    // mlb made this folder, perhaps with another group.
     fs::os::unix::fs::chown(root, Some(0), Some(0))?;
     let whole = Source::Tree(image.root.clone());
     if !is_filled(&whole) {
@@ -22,7 +22,7 @@ pub(super) fn run(request: &Request, image: &Image) -> io::Result<i32> {
     let devices = layout::DEVICES.iter().map(|name| Path::new("/dev").join(name));
     let mut mounts = vec![Mount::empty("/dev"), Mount::new("/dev/shm", Source::Empty(0o1777))];
     mounts.extend(["/proc", "/sys"].map(|folder| Mount::new(folder, Source::Empty(0o555))));
-    // They lead nowhere, so a script that uses them fails, and does not write to an ordinary file.
+    // Without `/proc` these links dangle. A script that uses one then fails, and creates no file.
     for (number, name) in ["stdin", "stdout", "stderr"].iter().enumerate() {
         let link = Source::Symlink(format!("/proc/self/fd/{number}").into());
         mounts.push(Mount::new(format!("/dev/{name}"), link));
@@ -47,13 +47,13 @@ pub(super) fn run(request: &Request, image: &Image) -> io::Result<i32> {
 
 enum Undo {
     RemoveIfEmpty,
-    /// What is there goes to this place, or away.
+    /// Moves what is at the path back to this folder, or else removes it.
     Clear(Option<PathBuf>),
-    /// What the image has there waits in this place.
+    /// Moves the image's own entry back from where it was put aside.
     Restore(PathBuf),
 }
 
-/// What is in a copy of an image only for the time of a step.
+/// The stand-ins for mounts in a copy of an image, with how to take each out after the step.
 struct CopiedMounts<'a> {
     root: &'a Path,
     scratch: &'a Path,
@@ -100,7 +100,7 @@ impl CopiedMounts<'_> {
     }
 }
 
-/// A symlink in an image, followed from outside it, would lead to the host's files.
+/// This process is outside the `chroot`, so a symlink in the image would lead it to the host's files.
 fn check_no_symlink_above(path: &Path) -> io::Result<()> {
     let parent = path.parent().unwrap_or(path);
     if !parent.canonicalize().is_ok_and(|real| real == parent) {

@@ -1,4 +1,5 @@
-//! The helper process, and its child, which starts the command.
+//! Runs the step's command from the helper process. The helper forks a child, which enters the
+//! sandbox, starts the command, and stops it when mlb closes the helper's stdin.
 
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
@@ -17,7 +18,8 @@ use rustix::process::{
 use super::protocol::{self, AWAITING_STREAMS, STARTED, STOPPED, tell};
 use super::{Confinement, InteractiveMode, Request, sys};
 
-/// `make` takes this to remove a half-written file, which would look up to date in its cache.
+/// The time between SIGTERM and SIGKILL for a step with caches. `make` needs it to remove a
+/// half-written file, which would later look up to date.
 const GRACE: Duration = Duration::from_secs(3);
 const SETUP_FAILED: i32 = 125;
 
@@ -49,7 +51,7 @@ fn supervise(request: &Request) -> io::Result<i32> {
         rustix::process::setsid()?;
     }
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    // Unconfined, its death would end nothing else, so it waits for the lifeline.
+    // Without a PID namespace, dying with the helper would leave the command running.
     if request.confinement == Confinement::Namespaces {
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     }
@@ -87,7 +89,7 @@ fn supervise(request: &Request) -> io::Result<i32> {
         }
         (Err(error), Some(mut users_stderr)) => {
             writeln!(users_stderr, "error: cannot start {program}: {error}")?;
-            // As from a shell.
+            // These are the statuses that a shell gives.
             return Ok(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 });
         }
     };
@@ -116,7 +118,7 @@ fn supervise(request: &Request) -> io::Result<i32> {
     Ok(STOPPED)
 }
 
-/// Also reaps the orphans that the kernel hands to this process.
+/// Returns the child's status, and meanwhile reaps the orphans that the kernel hands over.
 fn wait_for(child: Pid) -> io::Result<i32> {
     loop {
         match rustix::process::wait(WaitOptions::empty()) {
@@ -130,7 +132,7 @@ fn wait_for(child: Pid) -> io::Result<i32> {
     }
 }
 
-/// Without a PID namespace, the helper adopts what the command leaves running, and kills it.
+/// Like `run`, without a PID namespace: the helper adopts what the command leaves running, and kills it.
 pub(super) fn run_to_the_last_process(
     request: &Request,
     enter: impl FnOnce() -> io::Result<()>,
@@ -159,7 +161,7 @@ pub(super) fn await_last_process(child: Pid) -> io::Result<i32> {
         let ids =
             processes.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
         let children = ids.filter(|id| parent_of(*id) == Some(own));
-        // One that has become another user cannot be killed.
+        // A process that has become another user cannot be killed.
         let killed = children.filter(|child| kill_process(*child, Signal::KILL).is_ok());
         if killed.count() == 0 {
             return status;
@@ -170,7 +172,7 @@ pub(super) fn await_last_process(child: Pid) -> io::Result<i32> {
 
 fn parent_of(process: Pid) -> Option<Pid> {
     let stat = std::fs::read(format!("/proc/{}/stat", process.as_raw_nonzero())).ok()?;
-    // The name before these fields may hold any byte.
+    // The process's name, in parentheses before these fields, may hold any byte.
     let fields = String::from_utf8_lossy(stat.rsplit(|byte| *byte == b')').next()?);
     Pid::from_raw(fields.split_whitespace().nth(1)?.parse().ok()?)
 }

@@ -11,7 +11,7 @@ use rustix::fs::{CWD, FileType, mknodat};
 
 use super::{Access, Layers, Source, owners};
 
-/// Whether it is a folder with what a failed step wrote. A cache's is always new, and so empty.
+/// Whether the source's folder holds what a failed step wrote. Otherwise it is new and empty.
 pub(super) fn is_filled(source: &Source) -> bool {
     source.behind().and_then(|folder| folder.read_dir().ok()?.next()).is_some()
 }
@@ -35,7 +35,7 @@ pub(super) fn put(source: &Source, target: &Path) -> io::Result<()> {
                 .try_for_each(|file| MetadataLayer::load(file)?.fill(target, checkout, None))
         }
         Source::File(content, access) => {
-            // Closed to others before it holds what may be a secret.
+            // The file is closed to other users before it gets what may be a secret.
             fs::File::create(target)?.set_permissions(PermissionsExt::from_mode(0o600))?;
             fs::write(target, content).and_then(|()| owners::give(target, *access))
         }
@@ -43,7 +43,8 @@ pub(super) fn put(source: &Source, target: &Path) -> io::Result<()> {
     }
 }
 
-/// Keeps modes and times. What `is_own` is first made readable, as a step may have closed it.
+/// Copies recursively, with modes and times. `is_own` marks a step's files, which are first made
+/// readable, as the step may have taken that permission away.
 pub(super) fn copy_all(from: &Path, to: &Path, is_own: bool) -> io::Result<()> {
     let found = fs::symlink_metadata(from)?;
     let kind = found.file_type();

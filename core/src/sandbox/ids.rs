@@ -1,4 +1,4 @@
-//! Which user and group ids a step in an image can have.
+//! Maps the user and group ids of a step in an image to those that the caller may use.
 
 use std::io;
 
@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use super::programs::{ask, on_path};
 
-/// Distributions use ids up to `nobody`.
+/// Distributions use ids up to that of `nobody`.
 const HIGHEST_NEEDED: u32 = 65534;
 
-/// Ids in a namespace, and where they begin outside it.
+/// One line of a `uid_map` or `gid_map`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Range {
     inside: u32,
@@ -23,10 +23,11 @@ pub(crate) struct Range {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Ids {
+    /// Only the caller's own id can be mapped, so every file in the image has one owner.
     One,
-    /// The caller is root, and has all ids.
+    /// The caller is root, and has all ids. The maps are for users and for groups.
     Own([Vec<Range>; 2]),
-    /// The caller stands for root, and its subordinate ids for the rest.
+    /// The caller is mapped to root, and its ranges in `/etc/subuid` and `/etc/subgid` to the rest.
     Subordinate([Vec<Range>; 2]),
 }
 
@@ -65,7 +66,7 @@ impl Ids {
         }
     }
 
-    /// Gives them to a process that has just entered a user namespace.
+    /// Writes the id maps of a process that has just entered a user namespace.
     pub(crate) fn grant(&self, process: u32, env: &Variables) -> io::Result<()> {
         let (Self::Own(maps) | Self::Subordinate(maps)) = self else { return Ok(()) };
         for (kind, ranges) in ["uid", "gid"].into_iter().zip(maps) {
@@ -98,7 +99,7 @@ fn own_ranges(map: &str) -> Vec<Range> {
     map.lines().filter_map(range).collect()
 }
 
-/// The store's files have the caller's group, so that changes places with group 0.
+/// Swaps the caller's group with group 0, so that the store's files appear to be root's.
 fn with_root_as(own: u32, ranges: Vec<Range>) -> Vec<Range> {
     if own == 0 {
         return ranges;

@@ -1,4 +1,5 @@
-//! mlb's side of the sandbox: start the helper, relay its output, and stop it when it must end.
+//! mlb's side of the sandbox: starts the helper process, relays its output, and stops it on a timeout
+//! or when cancelled. It stops it by closing the lifeline, the socket that is its stdin.
 
 use std::io::{self, PipeReader, Read, Write};
 use std::net::TcpListener;
@@ -27,26 +28,26 @@ const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Ending {
-    /// As a shell reports it: 128 plus the signal, if one ended the command.
+    /// The status as a shell reports it: 128 plus the signal, if one ended the command.
     Exited(i32),
     TimedOut(Duration),
     Cancelled,
-    /// The same, before the command began.
+    /// The run was cancelled before the command began.
     NeverStarted,
 }
 
-/// The user's end of a command that a person attends.
+/// The user's side of an interactive command.
 pub struct UserStreams {
-    /// Its stdin, stdout and stderr.
+    /// The command's stdin, stdout and stderr.
     pub streams: [OwnedFd; 3],
-    /// They are a terminal that was made for it.
+    /// Whether the streams are a pseudo-terminal that was made for the command.
     pub has_terminal: bool,
     pub signals: Receiver<Signal>,
 }
 
 pub struct Signal {
     pub number: i32,
-    /// The user's terminal has sent it to the whole job, so it need not be passed on.
+    /// The terminal sent the signal to the whole process group, so the command already has it.
     pub is_for_job: bool,
 }
 
@@ -56,12 +57,12 @@ pub(crate) struct Launcher<'a> {
     /// The variables of mlb's caller.
     pub(crate) env: &'a Variables,
     pub(crate) cancel: &'a Cancel,
-    /// Gets the listener for a request's `served_port`.
+    /// Is called with the listener for a request's `served_port`.
     pub(crate) serve: &'a dyn Fn(TcpListener),
-    /// Another holds a place that it needs.
+    /// Is called when the step has waited a while for a path that another step holds.
     pub(crate) on_wait: &'a dyn Fn(),
     pub(crate) warn: &'a dyn Fn(String),
-    /// For a request with a visitor.
+    /// The streams for an interactive request.
     pub(crate) user_streams: Option<&'a UserStreams>,
     pub(crate) preforked_helper: Option<&'a PreforkedHelper>,
 }
@@ -80,8 +81,8 @@ impl<'a> Launcher<'a> {
         }
     }
 
-    /// Returns once every process of the sandbox is gone. An error means that the command never ran,
-    /// or that `output` failed.
+    /// Runs a request, and returns once every process of the sandbox is gone. An error means that the
+    /// command never ran, or that `output` failed.
     pub(crate) fn run(
         &self,
         request: &Request,
@@ -129,7 +130,7 @@ impl<'a> Launcher<'a> {
                     }
                 }
                 match poll(&mut [PollFd::new(&printed, PollFlags::IN)], Some(&TICK)) {
-                    // What holds the pipe now is out of the helper's reach.
+                    // The helper is gone, and a process that it could not kill holds the pipe.
                     Ok(0) if helper.try_wait()?.is_some() => return Ok(()),
                     Ok(0) | Err(Errno::INTR) => continue,
                     ready => ready?,

@@ -1,4 +1,5 @@
-//! The fixed names that every step sees. Changing one changes outputs, and so needs new key rules.
+//! The fixed paths and names that every step sees. A step's inputs and output each appear at a path,
+//! their "place". Changing a name here changes outputs, and so needs new rules for keys.
 
 use std::path::{Path, PathBuf};
 
@@ -6,7 +7,7 @@ pub(crate) const SYSTEM_FOLDERS: [&str; 8] =
     ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc"];
 pub(crate) const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 pub(crate) const PLACES: &str = "/mlb";
-/// The place of an image.
+/// The place of a tree that is an image.
 pub(crate) const ROOT: &str = "/";
 pub(crate) const TOOLS: &str = "/mlb/.tools";
 pub(crate) const SCRIPT: &str = "/mlb/.run";
@@ -14,17 +15,17 @@ pub(crate) const SECRETS: &str = "/run/secrets";
 pub(crate) const EMPTY_WORKDIR: &str = "/build";
 pub(crate) const HOME: &str = "/home/mlb";
 pub(crate) const TMP: &str = "/tmp";
-/// What mlb brings into an image. It lies in the step's own `/dev`, and so in no output.
+/// The folder for what mlb adds to an image. It lies in the step's own `/dev`, and so in no output.
 pub(crate) const IN_IMAGE: &str = "/dev/.mlb";
-/// Without namespaces: the turns at places, and each step's own folders.
+/// Without namespaces, these hold the lock file of each place and each step's own folders.
 pub(super) const LOCKS: &str = "/mlb/.locks";
 pub(crate) const PRIVATE: &str = "/mlb/.steps";
 pub(super) const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
-/// Below the range that the kernel picks from, and known for nothing else.
+/// The port of a step's compile cache: below the ephemeral range, and not well known.
 pub(crate) const CACHE_PORT: u16 = 29_417;
 pub(crate) const HOST_NAME: &str = "mlb";
 pub(crate) const USER: &str = "mlb";
-/// Not root, whoever runs mlb: `tar` would try to set owners, and some build tools refuse root.
+/// Steps never run as root: `tar` would try to set owners, and some build tools refuse root.
 pub(crate) const USER_ID: u32 = 1000;
 
 pub(crate) const HOW_TO_ALLOW_NAMESPACES: &str = "allow user namespaces: on Ubuntu, set the sysctl \
@@ -47,6 +48,7 @@ pub(crate) fn is_system(path: &Path) -> bool {
     SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder))
 }
 
+/// Whether a path is `/dev`, or lies in `/proc` or `/sys`.
 pub(crate) fn is_kernels(path: &str) -> bool {
     path == "/dev" || ["/proc", "/sys"].iter().any(|kernel| Path::new(path).starts_with(kernel))
 }
@@ -57,7 +59,7 @@ pub(crate) fn would_be_covered_by(path: &Path) -> bool {
     own.iter().any(|own| Path::new(own).starts_with(path)) || path.starts_with("/proc")
 }
 
-/// Whether no tree may be placed at `path`.
+/// Whether the sandbox needs `path` for itself, so that no tree may be placed there.
 pub(crate) fn is_reserved(path: &str) -> bool {
     let is_needed = |needed: &str| Path::new(needed).starts_with(path);
     let is_kernel = ["/dev", "/sys"].iter().any(|kernel| Path::new(path).starts_with(kernel));

@@ -1,4 +1,4 @@
-//! The host as it is, with trees added at their places.
+//! Builds the root for `mlb run`: the host's files as they are, with built trees mounted among them.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -10,14 +10,14 @@ use rustix::mount::{self, MountPropagationFlags, UnmountFlags};
 use super::sys::{self, Depth};
 use super::{Request, Source, layout, mounts};
 
-/// A place that the host lacks cannot be made in the host's folders, so those around it are made anew,
-/// with the host's entries mounted in them.
+/// Enters that root. A mount point that the host lacks must not be made in the host's folders, so the
+/// folders above it are rebuilt in a tmpfs, with the host's entries mounted in them.
 pub(super) fn enter_root(request: &Request) -> io::Result<()> {
     mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
     let root = request.scratch.join("staging");
     fs::create_dir(&root)?;
     mounts::tmpfs(&root, c"mode=755")?;
-    // It lies inside one of the folders that it will show.
+    // The new root lies inside a folder that it will show, and must not contain itself.
     mount::mount_change(&root, MountPropagationFlags::UNBINDABLE)?;
 
     let mut trees = Vec::new();
@@ -37,7 +37,7 @@ pub(super) fn enter_root(request: &Request) -> io::Result<()> {
         fs::create_dir_all(&target)?;
         mounts::overlay(layers, Path::to_owned, &target, mounts::SAFE)?;
     }
-    // A new file in such a folder would be lost without a word.
+    // A file saved in a rebuilt folder would silently be lost with the tmpfs.
     sys::make_read_only(&root, Depth::OneMount)?;
     mount::mount_change(&root, MountPropagationFlags::PRIVATE)?;
     rustix::process::chdir(&root)?;
@@ -46,7 +46,8 @@ pub(super) fn enter_root(request: &Request) -> io::Result<()> {
     Ok(rustix::process::chdir("/")?)
 }
 
-/// There a folder that takes no new files would do more harm than an empty one that stays.
+/// Whether a mount point would lie in a folder where the user saves files. Rebuilding makes that
+/// folder read-only, so it does less harm to create the mount point on the host and leave it.
 fn lies_among_users_files(place: &Path, request: &Request) -> bool {
     let nearest = place.ancestors().find_map(|folder| Some((folder, folder.metadata().ok()?)));
     let Some((around, found)) = nearest else { return false };

@@ -1,9 +1,9 @@
-//! Runs a command in namespaces of its own, without root and without a daemon; or, where those are
-//! denied, on private copies.
+//! Runs a command in Linux namespaces of its own, without root and without a daemon. Where those are
+//! denied, it runs "unconfined", on private copies of what would have been mounted.
 //!
-//! mlb starts itself again as a helper and sends it a [`Request`] on stdin, so no secret is in an
-//! argument or on disk. That socket then stays open as a lifeline: when it closes, because mlb wants
-//! the step stopped or has died, the command's parent exits, and all that it started is killed.
+//! mlb starts itself again as a helper process and sends it a [`Request`] on stdin, so no secret is
+//! in an argument or on disk. That socket then stays open as a lifeline: when it closes, because mlb
+//! wants the step stopped or has died, the command and all that it started are killed.
 
 mod chroot;
 mod command;
@@ -38,13 +38,14 @@ pub use self::launch::{Signal, UserStreams};
 /// The first argument that makes the binary act as the helper.
 pub const SANDBOX_ARGUMENT: &str = "__sandbox";
 
-/// Without namespaces, `mlb run` lists in this variable the places that it holds.
+/// Without namespaces, `mlb run` lists the paths that it has locked in this variable. An mlb inside
+/// it then fails, and does not wait for them for ever.
 pub(crate) const HELD_PLACES: &str = "MLB_HELD_PLACES";
 
 /// The folder in a request's scratch space that holds what the step wrote.
 pub(crate) const OUTPUT: &str = "out";
 
-/// After a step in an image, this file has the metadata that a folder of its scratch space had.
+/// The file in which the helper saves a scratch folder's owners and modes after a step in an image.
 pub(crate) fn metadata_table_of(folder: &Path) -> PathBuf {
     folder.with_extension("wardrobe")
 }
@@ -56,55 +57,59 @@ pub enum Confinement {
     None,
 }
 
+/// All that the helper needs to run one command.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Request {
     pub(crate) confinement: Confinement,
+    /// A private folder in the store, for this run only.
     pub(crate) scratch: PathBuf,
-    /// Without one, the root is an empty folder; unconfined, it is the host's.
+    /// The root filesystem. Without an image it is an empty folder, or unconfined the host's root.
     pub(crate) image: Option<Image>,
-    /// In any order; of two at one target, the later wins.
+    /// The mounts, in any order. Of two at one target, the later wins.
     pub(crate) mounts: Vec<Mount>,
     /// Folders in `scratch` that hold caches, and that stay however the command ends.
     pub(crate) kept: Vec<PathBuf>,
-    /// Files that get these times before the command starts.
+    /// Modification times to give to files before the command starts.
     pub(crate) times: BTreeMap<PathBuf, i64>,
     pub(crate) network: bool,
-    /// On the step's own loopback, mlb serves this port.
+    /// A port on the step's own loopback that mlb serves.
     pub(crate) served_port: Option<u16>,
     pub(crate) workdir: PathBuf,
     pub(crate) env: BTreeMap<String, String>,
-    /// Without one, the sandbox is only set up.
+    /// The program and its arguments. If this is empty, the sandbox is only set up.
     pub(crate) command: Vec<String>,
     /// If the command fails, all that it wrote stays in `scratch`.
     pub(crate) keeps_failed_build: bool,
     pub(crate) interactive: Option<InteractiveMode>,
-    /// The visitor stays in the caller's job, and so shares its terminal and what that signals.
+    /// The command stays in the caller's process group, and shares its terminal and signals.
     pub(crate) joins_caller: bool,
 }
 
-/// A command that gets the user's streams, and each byte on the lifeline as a signal.
+/// Where an interactive command runs. It gets the user's streams, and each byte on the lifeline is a
+/// signal for it.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) enum InteractiveMode {
+    /// In the sandbox of a step, in place of its script.
     InStep,
-    /// `scratch` holds what a failed command wrote.
+    /// In a step whose `scratch` holds what a failed command wrote.
     InFailedBuild,
-    /// It sees the host as it is, and the trees.
+    /// On the host as it is, with trees added.
     OnHost,
-    /// It sees an image, the trees, and some of the caller's folders.
+    /// In an image, with trees and some of the caller's folders added.
     InImage,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Image {
-    /// It has every mount point, and no target passes through a symlink in it.
+    /// The image's files. Every mount point must exist in them, with no symlink on the way.
     pub(crate) root: Layers,
     pub(crate) user: User,
     pub(crate) ids: Ids,
-    /// Where dressed files are kept for later steps.
+    /// A folder that keeps files copied to give them owners, so that later steps need only link them.
     pub(crate) pool: PathBuf,
-    /// Files that must not be hard links into the store.
+    /// Files that must be copied before the command starts, and not be hard links into the store.
     pub(crate) unshared: Vec<PathBuf>,
-    /// Folders of earlier runs that only this helper can remove.
+    /// Scratch folders of earlier runs to remove. That needs the ids that only a helper has.
     pub(crate) litter: Vec<PathBuf>,
 }
 
@@ -112,19 +117,20 @@ pub(crate) struct Image {
 pub(crate) struct User {
     pub(crate) uid: u32,
     pub(crate) gid: u32,
-    /// `None` keeps the caller's, which may be what opens a GPU's device.
+    /// The supplementary groups. `None` keeps the caller's, which a GPU's device may need.
     pub(crate) groups: Option<Vec<u32>>,
 }
 
-/// A tree that can be written to without changing its checkout.
+/// The folders of an overlay, through which a step can write to a tree without changing the store.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Layers {
     pub(crate) checkout: PathBuf,
-    /// The file of a `MetadataLayer`. Unconfined, that is the whole tree.
+    /// A saved `MetadataLayer`: the entries whose owners or modes the checkout cannot show.
+    /// Unconfined, it lists the whole tree.
     pub(crate) metadata_layer: Option<PathBuf>,
     /// An empty folder that gets the changes.
     pub(crate) upper: PathBuf,
-    /// The helper makes further folders by adding endings to this.
+    /// A path from which the helper derives the names of its own folders, by adding extensions.
     pub(crate) spare: PathBuf,
 }
 
@@ -143,12 +149,12 @@ pub(crate) struct Access {
     pub(crate) gid: u32,
 }
 
-/// Paths on the host are canonical.
+/// What a mount shows. Paths on the host are canonical.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Source {
-    /// A file, folder or device, read-only.
+    /// A file, folder or device of the host, read-only.
     Host(PathBuf),
-    /// A folder or file in scratch space. In an image, it becomes the user's.
+    /// A folder or file in scratch space. In an image, the step's user becomes its owner.
     Writable(PathBuf),
     /// A folder of the host's that the step may change.
     Shared(PathBuf),
@@ -160,13 +166,14 @@ pub(crate) enum Source {
 }
 
 impl Access {
+    /// The mode, with root as the owner.
     pub(crate) const fn roots(mode: u32) -> Self {
         Self { mode, uid: 0, gid: 0 }
     }
 }
 
 impl Source {
-    /// Where that which a step writes to it goes.
+    /// The path in scratch space that receives what a step writes to this mount.
     pub(crate) fn behind(&self) -> Option<&PathBuf> {
         match self {
             Self::Writable(path) | Self::Tree(Layers { upper: path, .. }) => Some(path),
@@ -176,14 +183,15 @@ impl Source {
 }
 
 impl Request {
-    /// Those in `scratch` that get the command's writes, but for caches.
+    /// The folders in `scratch` that get the command's writes, other than caches.
     pub(crate) fn written_folders(&self) -> Vec<PathBuf> {
         let mounted = self.mounts.iter().filter_map(|mount| mount.source.behind());
         let all = mounted.chain(self.image.as_ref().map(|image| &image.root.upper));
         all.filter(|path| path.parent() == Some(&self.scratch) && path.is_dir()).cloned().collect()
     }
 
-    /// Hides the `secrets` in every folder of the host's that is shown, and the `tiers` in those that can be changed.
+    /// Hides the `secrets` in every mounted folder of the host. Also hides the `tiers` (the store and
+    /// the remotes that are folders) in each mounted folder that the step can write to.
     pub(crate) fn cover(&mut self, secrets: &[PathBuf], tiers: &[PathBuf]) -> std::io::Result<()> {
         let mut covers = Vec::new();
         for mount in &self.mounts {
@@ -227,7 +235,7 @@ impl Request {
         self.mounts.iter().any(|mount| matches!(mount.source, Source::Shared(_)))
     }
 
-    /// It comes after the mounts, some of which may cover such a file.
+    /// Applies `times`, after the mounts. A file that a mount has hidden is skipped.
     fn set_times(&self) -> std::io::Result<()> {
         use std::io::ErrorKind::{NotADirectory, NotFound, ReadOnlyFilesystem};
         self.times.iter().try_for_each(|(path, time)| match mlb_store::set_mtime(path, *time) {
@@ -238,7 +246,7 @@ impl Request {
         })
     }
 
-    /// Those around others come first.
+    /// The mounts, each before those inside it.
     fn mounts_in_order(&self) -> Vec<&Mount> {
         let mut mounts: Vec<_> = self.mounts.iter().collect();
         mounts.sort_by_key(|mount| mount.target.components().count());
@@ -251,13 +259,13 @@ impl Mount {
         Self { target: target.into(), source, is_read_only: false }
     }
 
-    /// Shows a canonical path of the host at that same path.
+    /// Mounts a canonical path of the host at that same path.
     pub(crate) fn host(path: impl AsRef<Path>) -> Self {
         Self::new(path.as_ref(), Source::Host(path.as_ref().to_owned()))
     }
 
-    /// Shows a path of the host, and the `real` one that its symlinks lead to. In the system's
-    /// folders there is nothing to do.
+    /// Mounts a path of the host and the `real` one that its symlinks lead to. Paths in the system's
+    /// folders are left out, since a step sees those anyway.
     pub(crate) fn host_by_both_names(path: &Path, real: PathBuf) -> impl Iterator<Item = Self> {
         let both = [Self::new(path, Source::Host(real.clone())), Self::host(real)];
         both.into_iter().filter(|mount| !layout::is_system(&mount.target))

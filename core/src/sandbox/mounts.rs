@@ -1,5 +1,5 @@
-//! Builds a step's root. The new root is entered first, with the host's under [`HOST`], so that a
-//! symlink on the way to a target resolves as it will for the step.
+//! Builds a step's root filesystem from mounts. The new root is entered first, with the host's under
+//! [`HOST`], so that a symlink on the way to a target resolves as it will for the step.
 
 use std::ffi::CString;
 use std::io::{self, ErrorKind};
@@ -17,7 +17,7 @@ use super::{Image, Layers, Mount, Request, Source, layout, metadata_table_of, ow
 const HOST: &str = "/dev/.host";
 /// Where files are written before they are mounted over others.
 const FILES: &str = "/dev/.files";
-/// The ending of the layer between a checkout and its upper folder.
+/// The extension of the overlay layer that lies between a checkout and its upper folder.
 const METADATA_LAYER: &str = "dressed";
 pub(super) const SAFE: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
@@ -31,7 +31,8 @@ fn context(what: impl std::fmt::Display) -> impl FnOnce(io::Error) -> io::Error 
     }
 }
 
-/// Makes the layers that give trees their owners. It comes before the step has mounts of its own.
+/// Writes the overlay layers that give files their owners, which the store's checkouts lack. It runs
+/// before the step has mounts of its own.
 pub(super) fn write_metadata_layers(request: &Request, image: &Image) -> io::Result<()> {
     let mounted = request.mounts.iter().filter_map(|mount| match &mount.source {
         Source::Tree(layers) => Some(layers),
@@ -76,7 +77,7 @@ fn pivot(request: &Request) -> io::Result<()> {
     let staging = request.scratch.join("staging");
     fs::create_dir(&staging)?;
     match &request.image {
-        // `sudo` is setuid.
+        // An image is mounted without `nosuid`, which would break `sudo`.
         Some(image) => overlay(&image.root, Path::to_owned, &staging, MountFlags::NODEV)
             .and_then(|()| tmpfs(&staging.join("dev"), c"mode=755"))?,
         None => tmpfs(&staging, c"mode=755")?,
@@ -130,7 +131,7 @@ fn kernel_folders(network: bool) -> io::Result<()> {
 fn apply(Mount { target, source, .. }: &Mount, number: usize) -> io::Result<()> {
     let bind = |path: &Path| {
         make_mount_point(target, on_host(path).is_dir())?;
-        // A user namespace may not leave out what is mounted inside a folder.
+        // The bind is recursive, since a user namespace may not uncover what a submount hides.
         Ok(mount::mount_bind_recursive(on_host(path), target)?)
     };
     match source {
@@ -163,7 +164,7 @@ pub(super) fn overlay(
 ) -> io::Result<()> {
     let work = layers.spare.with_extension("work");
     fs::create_dir(locate(&work))?;
-    // By descriptor, so that no character in the store's path can be read as an option.
+    // Folders are named by descriptor, so that a comma or colon in a path is not read as syntax.
     let mut open = Vec::new();
     let mut name = |path: &Path| -> io::Result<String> {
         let folder = fs::File::open(locate(path))?;
@@ -210,7 +211,7 @@ fn create(target: &Path, make: impl Fn() -> io::Result<()>) -> io::Result<()> {
 
 /// Covers a read-only folder with a writable one that has the same entries.
 fn reopen(folder: &Path) -> io::Result<()> {
-    // The working directory keeps the covered folder within reach.
+    // The old folder stays reachable as the working directory.
     rustix::process::chdir(folder)?;
     tmpfs(folder, c"mode=755")?;
     for entry in fs::read_dir(".")? {

@@ -1,4 +1,4 @@
-//! Running a request in namespaces. The helper's child is the first process of the step's PID
+//! Runs a request in Linux namespaces. The helper's child is the first process of the step's PID
 //! namespace, so the kernel ends all others when it exits.
 
 use std::io;
@@ -13,7 +13,7 @@ use super::ids::Ids;
 use super::protocol::{self, AWAITING_IDS, LISTENING, STOPPED};
 use super::{Image, InteractiveMode, Request, command, layout, mirror, mounts, owners, sys};
 
-/// What root may do in an image: as in a container, it cannot mount, and so cannot undo a mount.
+/// What root may do in an image. As in a container it cannot mount, and so cannot undo a mount.
 const CAPABILITIES: [CapabilitySet; 13] = [
     CapabilitySet::AUDIT_WRITE,
     CapabilitySet::CHOWN,
@@ -41,7 +41,7 @@ pub(super) fn run(request: &Request) -> io::Result<i32> {
 }
 
 fn on_host(request: &Request, namespaces: UnshareFlags) -> io::Result<i32> {
-    // Root mounts with its own rights, since in a user namespace it could not enter other users' folders.
+    // Root first tries without a user namespace, in which it could not enter other users' folders.
     if sys::unshare(namespaces).is_err() {
         become_only_user(0, 0, namespaces)?;
     }
@@ -53,7 +53,7 @@ fn on_host(request: &Request, namespaces: UnshareFlags) -> io::Result<i32> {
     })
 }
 
-/// The command is its caller, and shares all but the mounts.
+/// Runs the command of `mlb run` as the calling user, in a new mount namespace and no other.
 fn beside_host(request: &Request) -> io::Result<i32> {
     let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
     let is_mapped = sys::unshare(UnshareFlags::NEWNS).is_err();
@@ -66,13 +66,14 @@ fn beside_host(request: &Request) -> io::Result<i32> {
     })
 }
 
-/// The helper stays outside the step's mounts, as root of all its ids, to tidy up after it.
+/// Runs a step in an image. The helper stays outside the step's mounts, as root of the user
+/// namespace, so that it can clean up files of any owner afterwards.
 fn in_image(request: &Request, image: &Image, namespaces: UnshareFlags) -> io::Result<i32> {
     if image.ids == Ids::One {
         become_only_user(0, 0, UnshareFlags::empty())?;
     } else {
         sys::unshare(UnshareFlags::NEWUSER).map_err(denied)?;
-        // Only a process outside can map more than one id.
+        // Only a process outside the namespace can map more than one id, so mlb does that.
         protocol::tell(AWAITING_IDS)?;
         if io::stdin().read_line(&mut String::new())? == 0 {
             return Ok(STOPPED);
@@ -85,13 +86,13 @@ fn in_image(request: &Request, image: &Image, namespaces: UnshareFlags) -> io::R
             sys::unshare(namespaces)?;
             enter(request)?;
             owners::make_workdir(&request.workdir, image)?;
-            // Opening a file for writing copies it up.
+            // Opening a file for writing makes overlayfs copy it to the upper layer.
             for path in &image.unshared {
                 fs::OpenOptions::new().write(true).open(path)?;
             }
             let kept: CapabilitySet = CAPABILITIES.into_iter().collect();
             for capability in (0..64).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
-                // It fails for those that this kernel does not have.
+                // The query fails for a capability that this kernel does not have.
                 if !kept.contains(capability)
                     && rustix::thread::capability_is_in_bounding_set(capability).is_ok()
                 {

@@ -1,5 +1,5 @@
-//! Owners in an image: the helper sets them before the step, and takes them off afterwards, so that
-//! all that it leaves is the user's to read and remove.
+//! Handles file owners for a step in an image. The helper sets them before the step. Afterwards it
+//! saves them to a table and resets them, so that the user can read and remove all that is left.
 
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -45,7 +45,7 @@ pub(super) fn with_owners(
         io::Result::Ok(())
     };
     let status = prepared.and_then(|()| run()).and_then(|status| {
-        // mlb finds that such a cache is gone, and says so.
+        // An error is ignored here: mlb notices that the cache is gone, and says so.
         request.kept.iter().for_each(|cache| _ = keep(cache));
         if request.leaves_failed_build(status) {
             request.written_folders().iter().for_each(|folder| _ = keep(folder));
@@ -71,7 +71,7 @@ pub(super) fn make_workdir(workdir: &Path, image: &Image) -> io::Result<()> {
 }
 
 pub(super) fn become_user(user: &User) -> io::Result<()> {
-    // Any user may then open /dev/stdout.
+    // Lets the new user reopen /dev/stdout.
     rustix::fs::fchmod(io::stdout(), 0o666.into())?;
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
     let groups =

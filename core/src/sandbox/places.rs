@@ -1,5 +1,6 @@
-//! Without namespaces, a step's places are real paths of the host. Steps take turns at them, in
-//! whatever process and store, and mlb removes from them only what a step has put there.
+//! Locks a step's places: the paths at which its inputs and output appear. Without namespaces these
+//! are real paths of the host, so only one step on the machine can use each at a time. mlb removes
+//! from them only what a step has put there.
 
 use std::collections::BTreeMap;
 use std::fs::TryLockError;
@@ -18,22 +19,23 @@ const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 const TICKS_BEFORE_NOTICE: u64 = 50;
 
 struct Claim {
-    /// While something is placed, it holds that thing's identity, so that a crash leaves a trace.
+    /// The place's lock file. It holds the `identity` of what mlb has put there, so that a later step
+    /// can recognise what a crash left behind.
     lock: fs::File,
     folder: Option<std::fs::File>,
-    /// It is an empty folder that somebody has prepared.
+    /// Whether the place already existed as an empty folder, which must then stay.
     was_there: bool,
 }
 
-/// When this is dropped, the places in mlb's own folders are cleared.
+/// The locks on one step's places. Dropping this clears those under mlb's own folders.
 pub(super) struct Claims {
     places: BTreeMap<PathBuf, Claim>,
     _ancestors: Vec<fs::File>,
 }
 
 impl Claims {
-    /// Takes all the places at once or none, so no two steps wait for each other. Gives `None` if
-    /// mlb stops the step meanwhile. Targets around others come first.
+    /// Waits until it can lock all targets at once, so two steps never deadlock. Returns `None` if
+    /// mlb stops the step meanwhile. Each target must come before those inside it.
     pub(super) fn acquire<'a>(targets: impl Iterator<Item = &'a Path>) -> io::Result<Option<Self>> {
         let mut outermost: Vec<&Path> = Vec::new();
         for target in targets {
@@ -75,7 +77,7 @@ impl Claims {
         self.places.get(place).is_some_and(|claim| claim.was_there)
     }
 
-    /// The places where a user may keep files too. Whoever fills one must clear it.
+    /// The places where a user may keep files too. The caller must clear these itself.
     pub(super) fn shared_with_user(&self) -> Vec<PathBuf> {
         self.places.keys().filter(|place| !belongs_to_mlb(place)).cloned().collect()
     }
@@ -92,7 +94,8 @@ impl Drop for Claims {
 }
 
 impl Claim {
-    /// Refuses a place that holds anything, unless a crashed step left that where users keep nothing.
+    /// Checks that a locked place is empty. What a crashed step left is removed, but only from mlb's
+    /// own folders.
     fn new(place: &Path, mut lock: fs::File) -> io::Result<Self> {
         let mut mark = String::new();
         lock.read_to_string(&mut mark)?;
@@ -130,12 +133,12 @@ impl Claim {
     }
 }
 
-/// Whether it lies where users keep nothing.
+/// Whether a place lies in a folder where users keep no files.
 fn belongs_to_mlb(place: &Path) -> bool {
     place.starts_with(layout::PLACES) || place.starts_with(layout::SECRETS)
 }
 
-/// `-o` waits for this lock before it writes to a folder.
+/// Locks a folder, so that `mlb realise -o` waits before it copies a result into it.
 fn lock_against_copy_out(place: &Path) -> Option<std::fs::File> {
     let folder = (place.is_dir() && !place.is_symlink())
         .then(|| std::fs::File::open(place).ok())
@@ -143,7 +146,7 @@ fn lock_against_copy_out(place: &Path) -> Option<std::fs::File> {
     folder.lock().ok().map(|()| folder)
 }
 
-/// Whoever may use `/mlb` may use mlb's own folders in it, whoever came first.
+/// Creates a folder. mlb's own folders in `/mlb` are opened to all, since any user may need them next.
 fn make_shared(folder: &Path) -> io::Result<()> {
     fs::create_dir_all(folder)?;
     if folder.parent() == Some(Path::new(layout::PLACES))
@@ -185,7 +188,7 @@ fn lock_all(
     Ok(Some(locks))
 }
 
-/// An inode's number alone is soon given out again.
+/// Identifies a file by its inode and creation time, as an inode's number alone is soon reused.
 fn identity(path: &Path) -> io::Result<String> {
     let found = fs::symlink_metadata(path)?;
     Ok(format!("{} {:?}", found.ino(), found.created().ok()))

@@ -22,12 +22,12 @@ pub(crate) fn is_program(path: &Path) -> bool {
         .is_ok_and(|metadata| metadata.is_file() && metadata.permissions().mode() & 0o111 != 0)
 }
 
-/// Runs a program that should answer at once. Gives whether it succeeded, and the start of what it
-/// printed; with `with_stderr`, on either stream.
+/// Runs a program that should answer at once. Returns whether it succeeded, and the start of its
+/// stdout, mixed with its stderr if `with_stderr` is set.
 pub(crate) fn ask(command: &mut Command, with_stderr: bool) -> io::Result<(bool, String)> {
     const TIMEOUT: Timespec = Timespec { tv_sec: 60, tv_nsec: 0 };
     const MAX_ANSWER: u64 = 4 << 20;
-    // A file and not a pipe, which a server that the program leaves behind would keep open.
+    // Output goes to a file, since a daemon that the program starts would keep a pipe open.
     let mut answer = tempfile::tempfile()?;
     let stderr = if with_stderr { answer.try_clone()?.into() } else { Stdio::null() };
     let mut child =

@@ -1,4 +1,5 @@
-//! Running a step whose places others can write to, while its writes are recorded.
+//! Runs a step without namespaces in folders where the user may save files too. Each system call that
+//! changes a path is shown to a [`WriteTracker`] first, which can refuse it.
 
 use std::io::{self, PipeReader, Write};
 use std::os::fd::{AsFd, OwnedFd};
@@ -32,7 +33,7 @@ pub(super) fn run(request: &Request, tracker: &mut WriteTracker) -> io::Result<i
         protocol::send_files(theirs, &[listener.as_fd()])?;
         request.set_times()
     })?;
-    // The child has said why it sent none.
+    // If no listener comes, the child has printed why.
     let Ok([listener]) = protocol::receive_files(ours) else {
         return command::await_last_process(child);
     };
@@ -45,7 +46,7 @@ pub(super) fn run(request: &Request, tracker: &mut WriteTracker) -> io::Result<i
     })
 }
 
-/// Answers the step's calls until the other end of `ended` is closed.
+/// Answers the step's system calls until the other end of `ended` is closed.
 fn record(listener: OwnedFd, ended: PipeReader, tracker: &mut WriteTracker) -> io::Result<()> {
     loop {
         let sources = [listener.as_fd(), ended.as_fd(), tracker.events()];
@@ -63,7 +64,7 @@ fn record(listener: OwnedFd, ended: PipeReader, tracker: &mut WriteTracker) -> i
         let Some(held) = held else { continue };
         let changes = seccomp::changes(&held);
         let harmed = changes.iter().flatten().find_map(|change| tracker.admit(change).err());
-        // If it no longer waits, the call never ran, and what was read of it means nothing.
+        // If the thread no longer waits, its call never ran, and what was read of it is void.
         if sys::answer_call(&listener, &held, harmed.is_none())? {
             tracker.findings.contested.extend(harmed);
             if let Err(error) = changes {
@@ -83,7 +84,8 @@ fn named(mut paths: Vec<PathBuf>) -> String {
     }
 }
 
-/// Fails a step whose output would be in doubt. Where no output is taken, that is only a warning.
+/// Reports what others changed in the step's folders. Doubt about the result is an error if the step
+/// `has_output`, and otherwise a warning.
 pub(super) fn report(findings: Findings, has_output: bool) -> io::Result<()> {
     let Findings { added, contested, unread } = findings;
     let warn = |message: String| writeln!(io::stderr(), "{WARNING}{message}");

@@ -1,7 +1,7 @@
-//! A seccomp filter that holds up each system call that would change a path, and the reading of those
+//! A seccomp filter that pauses each system call that would change a path, and a decoder for those
 //! calls. This is how mlb tells, without namespaces, what a step wrote from what others did.
 //!
-//! It is no barrier: a call's arguments are read before it runs, and a hostile step could change them.
+//! It is no security barrier: arguments are read before the call runs, and could change after that.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -21,7 +21,7 @@ const ARCH: u32 = if cfg!(target_arch = "x86_64") { 0xc000_003e } else { 0xc000_
 /// Calls of the x32 ABI have this bit in their number.
 const X32: u32 = 0x4000_0000;
 const WRITE_FLAGS: i32 = libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC;
-/// The kernel's own limit.
+/// The kernel's limit on the symlinks in one path.
 const MAX_SYMLINKS: usize = 40;
 
 /// What a call is about to do. Paths are absolute, and no folder in them is a symlink.
@@ -37,13 +37,13 @@ pub(super) enum Change {
 #[derive(Clone, Copy)]
 enum Argument {
     Plain(usize),
-    /// At this position is a folder's descriptor, and at the next a path relative to it.
+    /// A folder's descriptor is at this position, and a path relative to it at the next.
     At(usize),
 }
 
 #[derive(Clone, Copy)]
 enum Call {
-    /// With the position of its flags.
+    /// The number is the position of the call's flags.
     Open(Argument, usize),
     Openat2,
     #[cfg(target_arch = "x86_64")]
@@ -86,12 +86,12 @@ const OLDER_CALLS: &[(libc::c_long, Call)] = &[
     (libc::SYS_rename, Call::Rename(Plain(0), Plain(1))),
     (libc::SYS_renameat, Call::Rename(At(0), At(2))),
 ];
-/// It is `renameat`, which the libc crate does not name for aarch64.
+/// Call 38 is `renameat`, which the libc crate does not name for aarch64.
 #[cfg(not(target_arch = "x86_64"))]
 const OLDER_CALLS: &[(libc::c_long, Call)] = &[(38, Call::Rename(At(0), At(2)))];
 
-/// From now on this thread, and all that it starts, waits at each such call for an answer on the
-/// listener that this gives.
+/// Installs the filter, and returns its listener. From now on this thread and its descendants wait at
+/// each filtered call for an answer on that listener.
 pub(super) fn install() -> io::Result<OwnedFd> {
     let op = |code: u32, k, jt, jf| libc::sock_filter { code: code as u16, jt, jf, k };
     // The offsets in `seccomp_data` are 0 for the number, 4 for the architecture, 16 for the arguments.
@@ -101,7 +101,7 @@ pub(super) fn install() -> io::Result<OwnedFd> {
     let (notify, allow) = (answer(libc::SECCOMP_RET_USER_NOTIF), answer(libc::SECCOMP_RET_ALLOW));
     let mut program = vec![load(4), op(BPF_JMP | BPF_JEQ, ARCH, 1, 0), notify];
     program.extend([load(0), unless(BPF_JGE, X32, 1), notify]);
-    // A ring would write files unseen. Programs fall back on ordinary calls.
+    // io_uring would write files unseen, so it is reported as absent. Programs then do without it.
     let absent = answer(libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32);
     program.extend([unless(BPF_JEQ, libc::SYS_io_uring_setup as u32, 1), absent]);
     for (number, call) in CALLS.iter().chain(OLDER_CALLS) {
@@ -119,7 +119,7 @@ pub(super) fn install() -> io::Result<OwnedFd> {
     sys::install_filter(&program)
 }
 
-/// What a held call would change. It fails if that cannot be told.
+/// Decodes what a paused call would change. An error means that this cannot be told.
 pub(super) fn changes(held: &libc::seccomp_notif) -> io::Result<Vec<Change>> {
     let (number, args) = (libc::c_long::from(held.data.nr), held.data.args);
     let known = CALLS.iter().chain(OLDER_CALLS).find(|(known, _)| *known == number);
@@ -149,7 +149,7 @@ pub(super) fn changes(held: &libc::seccomp_notif) -> io::Result<Vec<Change>> {
             let path = Some(up_to_nul(path)).filter(|path| !path.as_os_str().is_empty())?;
             Some(vec![Change::Create(caller.resolve(libc::AT_FDCWD, path, false)?)])
         }
-        // The file may then change under its other name.
+        // Linking counts as modifying the file, which may then change under its new name.
         Call::Link(from, to) => {
             Some(modify(from).into_iter().flatten().chain([Change::Create(name(to)?)]).collect())
         }
@@ -159,7 +159,7 @@ pub(super) fn changes(held: &libc::seccomp_notif) -> io::Result<Vec<Change>> {
         Call::Renameat2 if args[4] as u32 & libc::RENAME_EXCHANGE != 0 => {
             Some(vec![rename(At(0), At(2))?, rename(At(2), At(0))?])
         }
-        // `mv` tries this first. It will fail.
+        // `mv` tries RENAME_NOREPLACE first. That fails if the target exists, and changes nothing.
         Call::Renameat2
             if args[4] as u32 & libc::RENAME_NOREPLACE != 0
                 && name(At(2))?.symlink_metadata().is_ok() =>
@@ -178,7 +178,7 @@ fn up_to_nul(bytes: &[u8]) -> &Path {
 
 /// The thread that waits in a call.
 struct Caller {
-    /// Its folder in `/proc`.
+    /// The thread's folder in `/proc`.
     folder: PathBuf,
     memory: File,
     root: PathBuf,
@@ -186,7 +186,7 @@ struct Caller {
 }
 
 impl Caller {
-    /// Gives fewer bytes where its memory ends.
+    /// Reads the thread's memory. It returns fewer bytes where the mapping ends.
     fn read(&self, address: u64, len: usize) -> Vec<u8> {
         let mut bytes = vec![0; len];
         let len = self.memory.read_at(&mut bytes, address).unwrap_or(0);
@@ -203,8 +203,8 @@ impl Caller {
         self.resolve(descriptor, up_to_nul(&bytes), follows)
     }
 
-    /// As the kernel will for the caller, whose root, working folder and `/proc/self` are its own. An
-    /// empty path stands for the descriptor's file. `follows` is for a symlink at the end.
+    /// Resolves a path as the kernel will for this thread, with its root, working folder and
+    /// `/proc/self`. An empty path is the descriptor's file. `follows` applies to a final symlink.
     fn resolve(&self, descriptor: i32, path: &Path, follows: bool) -> Option<PathBuf> {
         let mut resolved = match descriptor {
             _ if path.is_absolute() => self.root.clone(),
@@ -232,7 +232,7 @@ impl Caller {
                     }
                     resolved.pop();
                     if target.is_absolute() {
-                        // The links in /proc are written as this process sees them.
+                        // The targets of links in /proc are relative to this process's root.
                         let is_magic = resolved.starts_with("/proc");
                         resolved = if is_magic { "/".into() } else { self.root.clone() };
                     }

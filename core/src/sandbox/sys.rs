@@ -26,14 +26,14 @@ pub(super) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
     Ok(unsafe { rustix::thread::unshare_unsafe(namespaces) }?)
 }
 
-/// Gives the child's id to the parent, and `None` to the child.
+/// Returns the child's id in the parent, and `None` in the child.
 pub(super) fn fork() -> io::Result<Option<Pid>> {
     debug_assert!(std::fs::read_dir("/proc/self/task").map_or(1, Iterator::count) == 1);
     // SAFETY: with one thread, no lock can be held by a thread that the child would lack.
     checked(unsafe { libc::fork() }).map(Pid::from_raw)
 }
 
-/// The command gets a session of its own, and controls its stdin if that is a terminal of no other.
+/// Gives the command a session of its own. If its stdin is a free terminal, it takes control of it.
 pub(super) fn lead_session(command: &mut Command) {
     let lead = || {
         rustix::process::setsid()?;
@@ -44,8 +44,8 @@ pub(super) fn lead_session(command: &mut Command) {
     unsafe { command.pre_exec(lead) };
 }
 
-/// What is sent to the caller's job is meant for the command. Unlike ignoring a signal, handling it
-/// is not inherited by a new program.
+/// Keeps the helper alive when the terminal signals the whole process group, which is meant for the
+/// command. It uses a handler, because the command would inherit an ignored signal.
 pub(super) fn survive_signals() {
     extern "C" fn nothing(_: libc::c_int) {}
     for signal in
@@ -60,7 +60,7 @@ pub(super) fn survive_signals() {
     }
 }
 
-/// Whatever mlb's caller left open must not reach a step.
+/// Closes the descriptors that mlb's caller left open, so that they do not reach a step.
 pub(super) fn close_inherited_files() {
     // SAFETY: the helper has opened nothing yet, so nothing in it owns a descriptor above 2.
     unsafe { syscall(SYS_close_range, 3_u32, u32::MAX, 0_u32) };
@@ -101,7 +101,7 @@ pub(super) fn raise_loopback() -> io::Result<()> {
         .map(drop)
 }
 
-/// Gives the filter's listener.
+/// Installs a seccomp filter, and returns the descriptor on which its calls arrive.
 pub(super) fn install_filter(program: &[libc::sock_filter]) -> io::Result<OwnedFd> {
     let program =
         libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
@@ -112,13 +112,13 @@ pub(super) fn install_filter(program: &[libc::sock_filter]) -> io::Result<OwnedF
         // SAFETY: the kernel only reads `program` and its instructions, which outlive the call.
         checked(unsafe { syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &raw const program) })
     };
-    // From Linux 5.19, a signal need not interrupt a call that is being answered.
+    // From Linux 5.19, this flag keeps a signal from interrupting a call that is being answered.
     let listener = install(libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV).or_else(|_| install(0))?;
     // SAFETY: the descriptor is new, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(listener as i32) })
 }
 
-/// A signal or its death may take a thread out of a held call at any time.
+/// Returns false if the paused thread has left its call, as it does on a signal or when it dies.
 fn unless_gone(result: libc::c_int) -> io::Result<bool> {
     match checked(result) {
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EINTR)) => Ok(false),
@@ -126,7 +126,7 @@ fn unless_gone(result: libc::c_int) -> io::Result<bool> {
     }
 }
 
-/// The next call that the filter holds.
+/// The next system call that the seccomp filter has paused.
 pub(super) fn receive_call(listener: &OwnedFd) -> io::Result<Option<libc::seccomp_notif>> {
     let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
     let mut held = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
@@ -136,7 +136,7 @@ pub(super) fn receive_call(listener: &OwnedFd) -> io::Result<Option<libc::seccom
     Ok(unless_gone(result)?.then_some(held))
 }
 
-/// Lets a held call run, or fails it with EACCES. Says whether its thread was still waiting.
+/// Lets a paused call run, or fails it with EACCES. Returns whether its thread was still waiting.
 pub(super) fn answer_call(
     listener: &OwnedFd,
     held: &libc::seccomp_notif,
@@ -161,7 +161,7 @@ pub(super) fn answer_call(
     }
 }
 
-/// The kernel grants a read lease only on a file that nobody has open for writing.
+/// Tries to take a read lease, which the kernel grants only if nobody has the file open for writing.
 pub(super) fn may_be_open_for_writing(path: &Path) -> bool {
     const F_SETSIG: libc::c_int = 10;
     let Ok(file) = std::fs::File::open(path) else { return true };

@@ -1,9 +1,9 @@
-//! Without namespaces, a place outside `/mlb` is a folder in which the user may save files too. This
-//! keeps track of which entries there mlb has placed or the step has written, so that only those are
-//! taken into a result or removed.
+//! Tells a step's files from the user's. Without namespaces, a step's input or output may be placed
+//! in a real folder outside `/mlb`, where the user may save files too. Only the entries that mlb put
+//! there or the step wrote may be taken into a result or removed.
 //!
-//! The step's system calls say what it is about to do. inotify says what was done, but not by whom, so
-//! an event that no call of the step's accounts for is someone else's.
+//! The step's system calls say what it is about to do. inotify says what was done, but not by whom,
+//! so an event that no call of the step accounts for is someone else's.
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -57,14 +57,14 @@ fn names_in(folder: &Path) -> Vec<OsString> {
     folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name()).collect()
 }
 
-/// A name that mlb or the step has used.
+/// A directory entry that mlb or the step has used.
 #[derive(Default)]
 struct Entry {
-    /// For messages.
+    /// The entry's path, for messages only.
     path: PathBuf,
-    /// Of a file that mlb has placed, until the step touches it.
+    /// The stamp of a file that mlb has placed, until the step touches it.
     placed: Option<Stamp>,
-    /// How many events of each kind the step's calls still account for.
+    /// How many inotify events of each kind the step's own calls will still cause.
     closes: u32,
     arrivals: u32,
     removals: u32,
@@ -80,29 +80,29 @@ impl Entry {
 /// What others have done in the places.
 #[derive(Default)]
 pub(super) struct Findings {
-    /// They are no part of the step's trees.
+    /// Entries that others added. They are no part of the step's result.
     pub(super) added: Vec<PathBuf>,
-    /// Both the step and someone else had a use for these, so its trees are not what it alone would make.
+    /// Entries that both the step and someone else used, so the result cannot be trusted.
     pub(super) contested: Vec<PathBuf>,
-    /// Why some of the step's calls could not be read. What looks like another's may then be its own.
+    /// Why some of the step's calls could not be decoded. Its own files may then look like another's.
     pub(super) unread: Option<String>,
 }
 
 /// What becomes of the entries that are taken out of the places.
 pub(super) struct Clearing<'a> {
-    /// Where a path goes, if it is still needed.
+    /// Returns where to move a path, or `None` to remove it.
     pub(super) destination: &'a dyn Fn(&Path) -> Option<PathBuf>,
     pub(super) keeps_folder: &'a dyn Fn(&Path) -> bool,
 }
 
 pub(super) struct WriteTracker {
-    /// The folders around them are canonical.
+    /// The tracked folders. Their parents are canonical.
     places: Vec<PathBuf>,
     entries: HashMap<EntryId, Entry>,
     inotify: OwnedFd,
     watched: HashMap<i32, FileId>,
     pub(super) findings: Findings,
-    /// Why some events were missed. What looks like the step's own may then be another's.
+    /// Why some inotify events were missed. Another's files may then look like the step's own.
     missed: Option<Errno>,
 }
 
@@ -120,8 +120,8 @@ impl WriteTracker {
         self.places.iter().any(|place| path.starts_with(place))
     }
 
-    /// mlb has made `path` and the folders on the way to it, as a copy of `original` if there is one.
-    /// Copying takes time, so what the original lacks is not taken for mlb's.
+    /// Records that mlb has made `path` and the folders above it, as a copy of `original` if given.
+    /// Only entries that the original has count, since the user may save a file during the copy.
     pub(super) fn note_placed(&mut self, path: &Path, original: Option<&Path>) {
         let covered: Vec<_> = path.ancestors().skip(1).filter(|path| self.covers(path)).collect();
         covered.into_iter().for_each(|folder| self.note_copy(folder, None));
@@ -132,7 +132,7 @@ impl WriteTracker {
 
     fn note_copy(&mut self, path: &Path, original: Option<&Path>) {
         let Some((id, found)) = look_up(path) else { return };
-        // A write under one name of a file would look like another's under the rest.
+        // A hard-linked file gets no stamp: the step's write under one name would change them all.
         let placed = (!found.is_dir() && found.nlink() == 1).then(|| stamp_of(&found));
         self.entries.insert(id, Entry { path: path.into(), placed, ..Entry::default() });
         if let Some(original) = original.filter(|_| found.is_dir()) {
@@ -142,7 +142,7 @@ impl WriteTracker {
         }
     }
 
-    /// Notes what the step is about to do. Gives the path of someone else's that this would harm, if any.
+    /// Records what the step is about to do. If that would harm another's entry, its path is the error.
     pub(super) fn admit(&mut self, change: &Change) -> Result<(), PathBuf> {
         match change {
             Change::Open { path, flags } => {
@@ -160,7 +160,7 @@ impl WriteTracker {
                     });
                 }
             }
-            // As `mkdir -p` does: the step would have made this folder itself.
+            // The step found the folder there, as `mkdir -p` may, and would otherwise have made it.
             Change::Create(path) if path.is_dir() && !path.is_symlink() => self.touch(path, |_| ()),
             Change::Create(path) => self.check(path).map(|()| self.touch(path, |_| ()))?,
             Change::Modify(path) | Change::Remove(path) if path.symlink_metadata().is_err() => {}
@@ -168,7 +168,7 @@ impl WriteTracker {
             Change::Remove(path) => {
                 self.check(path).map(|()| self.touch(path, |entry| entry.removals += 1))?
             }
-            // It will fail, and so must account for no event.
+            // A rename across mounts fails, and so causes no event.
             Change::Rename { from, to } if mount_around(from) != mount_around(to) => {}
             Change::Rename { from, to } => {
                 let Ok(found) = from.symlink_metadata() else { return Ok(()) };
@@ -200,7 +200,7 @@ impl WriteTracker {
         if entry.is_some_and(|entry| entry.is_intact(&found)) { Ok(()) } else { Err(path.into()) }
     }
 
-    /// All that is in a folder moves with it. What comes from outside becomes the step's.
+    /// Checks and claims all that moves with a folder. What comes from outside becomes the step's.
     fn visit_moved(&mut self, path: &Path, ends_inside: bool) -> Result<(), PathBuf> {
         self.check(path)?;
         let is_inside = self.covers(path);
@@ -221,7 +221,7 @@ impl WriteTracker {
         Ok(())
     }
 
-    /// An entry in a folder that has left the places is still kept up, as that folder is still watched.
+    /// Claims a path and updates its entry, also if its folder has moved out but is still watched.
     fn touch(&mut self, path: &Path, note: impl FnOnce(&mut Entry)) {
         let Some(id) = entry_id(path) else { return };
         if self.covers(path) || self.entries.contains_key(&id) {
@@ -229,7 +229,7 @@ impl WriteTracker {
         }
     }
 
-    /// From now on the step may change the entry, so events and not its stamp show what others do to it.
+    /// Marks an entry as the step's. Its stamp is useless from now on, so inotify watches it instead.
     fn claim(&mut self, id: EntryId, path: &Path) -> &mut Entry {
         let events = WatchFlags::CLOSE_WRITE | WatchFlags::MOVE | WatchFlags::DELETE;
         match inotify::add_watch(&self.inotify, path.parent().unwrap_or(path), events) {
@@ -243,12 +243,12 @@ impl WriteTracker {
         entry
     }
 
-    /// It is readable when there are events.
+    /// A descriptor that is readable when inotify has events.
     pub(super) fn events(&self) -> BorrowedFd<'_> {
         self.inotify.as_fd()
     }
 
-    /// It must come before each `admit`, so that no call accounts for an event that came before it.
+    /// Handles pending events. Call it before each `admit`, so that no call explains an earlier event.
     pub(super) fn read_events(&mut self) {
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut reader = inotify::Reader::new(&self.inotify, &mut buffer);
@@ -270,8 +270,8 @@ impl WriteTracker {
         }
     }
 
-    /// Takes all that is mlb's or the step's out of the places, one entry at a time, so that a file
-    /// which is saved meanwhile stays too.
+    /// Takes the entries of mlb and the step out of the places. It goes one entry at a time, so that
+    /// a file which the user saves meanwhile stays.
     pub(super) fn clear(mut self, plan: &Clearing) -> io::Result<Findings> {
         self.read_events();
         if let Some(errno) = self.missed {
@@ -287,7 +287,7 @@ impl WriteTracker {
         taken.into_iter().collect::<io::Result<()>>().map(|()| self.findings)
     }
 
-    /// After an error it goes on, so that a full disk does not leave the place in use.
+    /// Takes one path out, recursively. It goes on after an error, so that the place is freed on a full disk.
     fn take(&mut self, path: &Path, plan: &Clearing) -> io::Result<()> {
         let Some((id, found)) = look_up(path) else { return Ok(()) };
         let entry = self.entries.remove(&id);
@@ -304,13 +304,13 @@ impl WriteTracker {
             return match to {
                 _ if !is_own => Ok(()),
                 Some(to) if make_parent(&to).and_then(|()| fs::rename(path, &to)).is_ok() => Ok(()),
-                // It lies on another filesystem.
+                // The rename failed, as it does across filesystems.
                 Some(to) => copy::copy_all(path, &to, true).and(fs::remove_file(path)),
                 None => fs::remove_file(path),
             };
         }
         if is_own && found.mode() & 0o700 != 0o700 {
-            // The step has closed it, or it is another user's and open to all.
+            // The step may have removed these permissions. It fails harmlessly for another user's folder.
             let _ = fs::set_permissions(path, PermissionsExt::from_mode(found.mode() | 0o700));
         }
         let mut outcome = Ok(());
@@ -318,10 +318,10 @@ impl WriteTracker {
             outcome = outcome.and(self.take(&path.join(name), plan));
         }
         if !is_own {
-            // The folder's name stands for all that is in it.
+            // Only the folder is reported, and not each entry in it.
             self.findings.added.truncate(reported + 1);
         } else if !(plan.keeps_folder)(path) {
-            // This fails if it holds something of another's.
+            // This fails, as it should, if the folder holds another's file.
             let _ = fs::remove_dir(path);
         }
         if let Some(to) = to.filter(|_| is_own) {
@@ -333,7 +333,7 @@ impl WriteTracker {
     }
 }
 
-/// How often a file from outside the places may yet be closed after writing. Only the kernel knows.
+/// How many more close events a file that is moved in may cause: none, or any number if it is open.
 fn pending_closes(path: &Path, found: &Metadata) -> u32 {
     if found.is_file() && sys::may_be_open_for_writing(path) { u32::MAX } else { 0 }
 }

@@ -1,5 +1,5 @@
-//! Running a request without namespaces. What would be mounted is put at its target for the time of
-//! the step: on the host, or in a private copy of the image, which the step enters by `chroot`.
+//! Runs a request without namespaces. What would be mounted is copied or linked to its target, its
+//! "place", for the time of the step. This file does so on the host, and `chroot` in an image.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -64,7 +64,7 @@ fn on_host(request: &Request) -> io::Result<i32> {
             None => (claims.was_there(target), target),
         };
         if fs::symlink_metadata(left).is_ok_and(|found| found.is_dir()) {
-            // It may lie on another filesystem.
+            // A rename fails across filesystems.
             if must_stay || fs::rename(left, folder).is_err() {
                 copy_all(left, folder, true)?;
             }
@@ -78,20 +78,20 @@ fn on_host(request: &Request) -> io::Result<i32> {
     Ok(status)
 }
 
-/// Puts what would be mounted at its target. `on_placed` is told of the folder that it is a copy of,
-/// also if the copy has failed halfway.
+/// Puts what would be mounted at its target. It then calls `on_placed` with the folder that was
+/// copied, if any, even if the copy has failed halfway.
 fn place(
     Mount { target, source, .. }: &Mount,
     request: &Request,
     claims: &mut Claims,
     on_placed: &mut dyn FnMut(Option<&Path>),
 ) -> io::Result<()> {
-    // A crash while it is being filled must leave a trace.
+    // The folder is recorded before it is filled, so that it is recognised after a crash.
     if matches!(source, Source::Tree(_) | Source::Writable(_) | Source::Empty(_)) {
         fs::create_dir_all(target)?;
         claims.record(target)?;
     }
-    // Among remains, the folder around it may have what stood here last time.
+    // The files of a failed build may include the stand-in that was put here last time.
     if request.has_failed_build() && target.symlink_metadata().is_ok_and(|found| !found.is_dir()) {
         remove_all(target)?;
     }
@@ -114,9 +114,9 @@ fn place(
 
 /// The places outside `/mlb`, in which the user may save files while the step runs.
 struct SharedPlaces {
-    /// Each as it is written, and with the symlinks around it resolved, as the step's calls show it.
+    /// Each place as it is written, and with its parent resolved, as the step's system calls show it.
     places: Vec<(PathBuf, PathBuf)>,
-    /// What is the step's goes here first, and then on like the content of any other place.
+    /// The step's own files are moved here first, to part them from the user's.
     staging: PathBuf,
 }
 
@@ -130,7 +130,7 @@ impl SharedPlaces {
         let places =
             claims.shared_with_user().into_iter().map(with_real).collect::<io::Result<_>>()?;
         let staging = request.scratch.join("staging");
-        // Among a failed step's remains, an earlier shell may have left one.
+        // An earlier shell in a failed build may have left this folder.
         remove_all(&staging)?;
         Ok(Self { places, staging })
     }
@@ -140,19 +140,19 @@ impl SharedPlaces {
         (!real.is_empty()).then(|| WriteTracker::new(real)).transpose()
     }
 
-    /// Nothing can be saved in a place that is only a file or a symlink.
+    /// Whether any place is a folder. A user can save nothing in a file or a symlink.
     fn has_a_folder(&self) -> bool {
         self.places.iter().any(|(_, real)| real.is_dir() && !real.is_symlink())
     }
 
-    /// `None` for a path in none of these places.
+    /// Resolves a path as `places` does. Returns `None` if it is in none of them.
     fn real(&self, path: &Path) -> Option<PathBuf> {
         self.places.iter().find_map(|(place, real)| {
             Some(real.iter().chain(path.strip_prefix(place).ok()?).collect())
         })
     }
 
-    /// What is the step's at the `wanted` targets is staged, and the rest of it is removed.
+    /// Moves the step's files at the `wanted` targets to `staging`, and removes its other files.
     fn clear(
         &self,
         tracker: WriteTracker,

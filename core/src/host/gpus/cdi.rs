@@ -1,5 +1,5 @@
-//! The Container Device Interface: specs in which a vendor's tools list what a container needs.
-//! Their hooks are not run.
+//! Reads Container Device Interface (CDI) specs, in which a GPU vendor's tools list the devices and
+//! files that a container needs. The specs' hooks are not run.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -38,7 +38,7 @@ fn edits(own: &Yaml, shared: &Yaml) -> Edits {
     }
 }
 
-/// The GPUs of the specs, if there are any. A spec names no model, so that comes from the `known` ones.
+/// The GPUs that the specs list, if any. A spec names no model, so that comes from the `known` GPUs.
 pub(super) fn described(host: &Host, known: &[Gpu]) -> Result<Option<Vec<Gpu>>> {
     let mut specs = BTreeMap::new();
     for folder in host.variable("MLB_CDI_DIRS").unwrap_or(FOLDERS).split(':') {
@@ -68,7 +68,7 @@ pub(super) fn described(host: &Host, known: &[Gpu]) -> Result<Option<Vec<Gpu>>> 
             list(&spec["devices"]).iter().filter(|device| device["name"].as_str() != Some("all"))
         {
             let edits = edits(device, spec);
-            // A spec has each GPU under several names, and may outlast it.
+            // A spec lists each GPU under several names, and may list one that was removed.
             let is_there = edits.devices.first().is_some_and(|(_, path)| path.exists());
             if !is_there || gpus.iter().any(|gpu| gpu.edits.devices == edits.devices) {
                 continue;

@@ -1,4 +1,4 @@
-//! The host's GPUs: what goes into keys, and the devices and driver files that a step needs.
+//! The host's GPUs: their model and driver for cache keys, and the devices and files that a step needs.
 
 mod cdi;
 mod vendors;
@@ -11,12 +11,13 @@ use super::{Host, file_name, paths_in};
 use crate::error::Result;
 use crate::sandbox::{Confinement, Mount, Source};
 
-/// A step's share of them is a set of bits.
+/// The GPUs that a step gets are the bits of a `u64`.
 const MAX_GPUS: usize = 64;
 
-/// Each path in the step, with the host's.
+/// Pairs of a path inside the step and the host's path behind it.
 type Paths = Vec<(PathBuf, PathBuf)>;
 
+/// What to add to a step for a GPU. The Container Device Interface calls these "edits".
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Edits {
     devices: Paths,
@@ -33,21 +34,21 @@ enum Vendor {
 #[derive(Clone, Debug, PartialEq)]
 struct Gpu {
     vendor: Option<Vendor>,
-    /// Its position among the vendor's, and its lasting name if it has one.
+    /// The GPU's position among those of its vendor.
     index: usize,
     uuid: Option<String>,
     model: String,
     driver: String,
-    /// Its own device comes first.
+    /// What a step needs to use the GPU. The first device is the GPU's own.
     edits: Edits,
 }
 
-/// All of one model, so that any of them fits a key.
+/// The GPUs that steps may use. All are of one model, so a cache key holds whichever a step gets.
 #[derive(Debug, Default)]
 pub(crate) struct Gpus(Vec<Gpu>);
 
 impl Vendor {
-    /// Slurm and users choose GPUs with this.
+    /// The variable with which Slurm and users choose GPUs.
     fn variable(self) -> &'static str {
         match self {
             Self::Nvidia => "CUDA_VISIBLE_DEVICES",
@@ -95,19 +96,19 @@ impl Gpus {
         ))
     }
 
-    /// For a step that has none, where their devices cannot be hidden.
+    /// Variables that hide all GPUs from a step, for when the devices themselves cannot be hidden.
     pub(crate) fn hiding() -> [(String, String); 2] {
         [Vendor::Nvidia, Vendor::Amd].map(|vendor| (vendor.variable().into(), String::new()))
     }
 
-    /// Whether a device is open only to a group.
+    /// Whether a device is closed to other users, so that a step must keep the caller's groups.
     pub(crate) fn need_callers_groups(&self) -> bool {
         let mut devices = self.0.iter().flat_map(|gpu| &gpu.edits.devices);
         devices.any(|(_, path)| path.metadata().is_ok_and(|found| found.mode() & 0o006 != 0o006))
     }
 
-    /// For the GPUs whose bits are set. The driver's libraries and programs go under `home`, where
-    /// any distribution finds them.
+    /// Returns the mounts for the GPUs whose bits are set in `chosen`. The driver's libraries and
+    /// programs go under `home`, and `env` is extended so that any distribution finds them there.
     pub(crate) fn mounts(
         &self,
         chosen: u64,
@@ -149,7 +150,7 @@ impl Gpus {
                 *list += &format!("{separator}{}", folder.display());
             }
         }
-        // Without namespaces, the other GPUs are in sight.
+        // Without namespaces the step sees every GPU's device, so a variable names its own.
         if let (Some(vendor), Confinement::None) =
             (gpus.first().and_then(|gpu| gpu.vendor), confinement)
         {
@@ -161,7 +162,7 @@ impl Gpus {
     }
 }
 
-/// Programs ask for a library by the symlinks beside it, such as `libcuda.so.1`.
+/// The symlinks beside a library, such as `libcuda.so.1`. Programs load it by those names.
 fn other_names(path: &Path, real: &Path) -> impl Iterator<Item = PathBuf> {
     let stem = file_name(real).split('.').next().unwrap_or_default();
     path.parent().into_iter().flat_map(paths_in).filter(move |link| {

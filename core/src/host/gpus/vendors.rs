@@ -1,4 +1,4 @@
-//! What NVIDIA's and AMD's drivers say of their GPUs.
+//! Lists GPUs by asking NVIDIA's and AMD's drivers.
 
 use std::fs::read_to_string;
 use std::path::{Path, PathBuf};
@@ -38,7 +38,7 @@ pub(super) fn nvidia(host: &Host) -> Vec<Gpu> {
     described.enumerate().map(gpu).collect()
 }
 
-/// Those in the first folder where the loader would find `libcuda`.
+/// The driver's libraries, from the first folder in which the loader would find `libcuda`.
 fn nvidia_libraries(host: &Host) -> Vec<PathBuf> {
     let (_, cache) = ask(host.command("/sbin/ldconfig").arg("-p"), false).unwrap_or_default();
     let cached = cache
@@ -46,7 +46,7 @@ fn nvidia_libraries(host: &Host) -> Vec<PathBuf> {
         .filter_map(|line| line.split_once(" => "))
         .filter(|(name, _)| name.contains(LIBCUDA) && name.contains("64"));
     let named = host.variable("LD_LIBRARY_PATH").unwrap_or_default().split(':').map(Path::new);
-    // A CUDA toolkit has stubs of these.
+    // A CUDA toolkit's `stubs` folder has libraries of the same names that do nothing.
     let folder = (named.filter(|folder| folder.is_absolute() && !folder.ends_with("stubs")))
         .chain(cached.filter_map(|(_, path)| Path::new(path).parent()))
         .find(|folder| folder.join(LIBCUDA).exists());
@@ -56,7 +56,7 @@ fn nvidia_libraries(host: &Host) -> Vec<PathBuf> {
     folder.into_iter().flat_map(paths_in).filter(|path| is_drivers(file_name(path))).collect()
 }
 
-/// AMD's driver is all in the kernel; ROCm itself comes with the step's root or inputs.
+/// Reads AMD's GPUs from sysfs. They need no host library: ROCm comes with the step's root or inputs.
 pub(super) fn amd(root: &Path) -> Vec<Gpu> {
     let read = |path: &str| read_to_string(root.join(path)).ok().map(|text| text.trim().to_owned());
     let driver = read("sys/module/amdgpu/version")
@@ -70,7 +70,7 @@ pub(super) fn amd(root: &Path) -> Vec<Gpu> {
     });
     let described = nodes.filter_map(|properties| {
         let number = |name| field(&properties, name, ' ')?.parse::<u32>().ok();
-        // Processors are nodes too.
+        // CPUs are listed as nodes too, with the target 0.
         let target = number("gfx_target_version").filter(|target| *target > 0)?;
         let (major, minor, stepping) = (target / 10_000, target / 100 % 100, target % 100);
         let model = format!("gfx{major}{minor:x}{stepping:x} {:#x}", number("device_id")?);
