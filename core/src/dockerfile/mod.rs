@@ -6,6 +6,7 @@ mod fuzz;
 pub(crate) mod instruction;
 mod lines;
 mod mount;
+mod parser;
 pub(crate) mod select;
 pub(crate) mod state;
 pub(crate) mod words;
@@ -68,7 +69,7 @@ impl Dockerfile {
         }
         let mut file = Self { stages: Vec::new(), preamble: Vec::new(), escape };
         for statement in statements {
-            let instruction = Instruction::parse(statement, escape)?;
+            let instruction = parser::parse(statement, escape)?;
             match (&instruction.kind, file.stages.last_mut()) {
                 (Kind::From { name, .. }, _) => {
                     if file.stages.len() == MAX_STAGES {

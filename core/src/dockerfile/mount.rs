@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::action::{Origin, RunMount};
-use super::instruction::{boolean, unsupported};
+use super::parser::{boolean, unsupported};
 use super::words::UNKNOWN;
 use crate::error::{Diagnostic, Result};
 use crate::sandbox::Access;

@@ -7,9 +7,8 @@ use mlb_fetchers::{ImageConfig, PathPattern, Sha256, UrlSource, clean_parts};
 
 use super::action::{self, Action, Item, Origin};
 use super::instruction::{self, CommandLine, Instruction, Kind};
-use super::mount;
 use super::words::{Expander, UNKNOWN};
-use super::{Arguments, bad_word, check_settings};
+use super::{Arguments, bad_word, check_settings, mount, parser};
 use crate::error::{Diagnostic, Result};
 use crate::sandbox::layout::SYSTEM_PATH;
 
@@ -73,7 +72,7 @@ impl<'a> State<'a> {
                     "use a base without them, and write them out: {}",
                     self.config.on_build.join("; ")
                 );
-                return Err(instruction::unsupported("a base with ONBUILD instructions", &remedy));
+                return Err(parser::unsupported("a base with ONBUILD instructions", &remedy));
             }
             Kind::From { .. } => {
                 self.has_own_cmd = false;
