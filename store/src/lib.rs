@@ -4,29 +4,21 @@
 //! stable interface.
 
 pub mod cloud;
-mod content;
-mod crash;
-mod diff;
-mod draft;
-mod entry_cache;
+mod compile_cache;
 mod error;
 mod format;
-mod fsutil;
 mod local;
-mod meter;
+mod maintenance;
 mod remote;
 pub mod secret;
 #[cfg(test)]
 mod testing;
-mod text;
+mod transfer;
+mod tree;
 mod trust;
-mod workers;
+mod util;
 
-pub use content::hash_file;
-pub use crash::crash_point;
-pub use diff::Difference;
-pub use draft::{Draft, Found, Last};
-pub use entry_cache::{CacheSettings, CacheUse, EntryCache};
+pub use compile_cache::{CacheSettings, CacheUse, EntryCache};
 pub use error::{Error, Result, io_hint, some_paths};
 pub use format::history::{History, StepLabel};
 pub use format::id::{FileId, Key, OutputId, TreeId};
@@ -36,9 +28,6 @@ pub use format::result::{
 pub use format::sealed::Sealed;
 pub use format::tree::{
     Blob, Device, EPOCH, FAR_FUTURE, File, LONG_AGO, Meta, Node, Symlink, Tree,
-};
-pub use fsutil::{
-    copy_mtime, far_ahead, now_seconds, random, remove_all, remove_named_like, resolve, set_mtime,
 };
 pub use local::Store;
 pub use local::capture::{Capture, Metadata, Times};
@@ -53,9 +42,19 @@ pub use local::lock::Lock;
 pub use local::metadata_layer::{MetadataLayer, MetadataTable};
 pub use local::scratch::Scratch;
 pub use local::snapshot::{Entry, Selection};
-pub use meter::{Direction, Meter, Meters, Reading};
-pub use remote::{Permission, Pushed, Remote, Traffic};
+pub use remote::{Permission, Remote, Traffic};
 pub use secret::redact;
-pub use text::{decode_text, read_text};
+pub use transfer::publish::Pushed;
+use tree::content;
+pub use tree::content::hash_file;
+pub use tree::diff::Difference;
+pub use tree::draft::{Draft, Found, Last};
 pub use trust::{PublicKey, SecretKey, Trust};
-pub use workers::{Cancel, in_parallel};
+pub use util::crash::crash_point;
+pub use util::fsutil::{
+    copy_mtime, far_ahead, now_seconds, random, remove_all, remove_named_like, resolve, set_mtime,
+};
+pub use util::meter::{Direction, Meter, Meters, Reading};
+pub use util::text::{decode_text, read_text};
+pub use util::workers::{Cancel, in_parallel};
+use util::{fsutil, workers};

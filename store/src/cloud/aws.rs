@@ -1,10 +1,11 @@
 //! S3 and compatible servers, with credentials from where the AWS tools look for them.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use object_store::aws::{AmazonS3Builder, AwsCredential};
 use object_store::{CredentialProvider, ObjectStore, StaticCredentialProvider};
+use parking_lot::Mutex;
 use serde::Deserialize;
 
 use super::{Client, INSTANCE_CREDENTIALS, Variables, checked_endpoint, failed, no_retries};
@@ -175,7 +176,7 @@ impl ProfileCredentials {
                 .map(Arc::new)
                 .ok_or_else(|| format!("the AWS profile {:?} has no keys", profile.name));
         };
-        let mut cached = self.from_process.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut cached = self.from_process.lock();
         let now = fsutil::now_seconds();
         if let Some((credential, _)) = cached.as_ref().filter(|(_, until)| now < *until) {
             return Ok(credential.clone());

@@ -56,6 +56,17 @@ macro_rules! fields {
 }
 pub(crate) use fields;
 
+/// Like `fields!`, and also makes the struct a [`Record`] with this tag.
+macro_rules! record {
+    ($tag:literal, $type:ty { $($field:ident),+ }) => {
+        $crate::format::codec::fields!($type { $($field),+ });
+        impl $crate::format::codec::Record for $type {
+            const TAG: &'static str = $tag;
+        }
+    };
+}
+pub(crate) use record;
+
 fn take<'a>(input: &mut &'a [u8], len: usize) -> Decoded<&'a [u8]> {
     input.split_off(..len).ok_or(Malformed("is cut short"))
 }

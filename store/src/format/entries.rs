@@ -1,6 +1,6 @@
 //! The index of a compile cache on a remote.
 
-use super::codec::{Record, fields};
+use super::codec::{fields, record};
 use super::id::{FileId, PackId};
 use super::tree::Blob;
 
@@ -30,8 +30,4 @@ pub(crate) struct EntryIndex {
     pub(crate) scope: FileId,
     pub(crate) entries: Vec<Entry>,
 }
-fields!(EntryIndex { scope, entries });
-
-impl Record for EntryIndex {
-    const TAG: &'static str = "mlb entries 1\n";
-}
+record!("mlb entries 1\n", EntryIndex { scope, entries });

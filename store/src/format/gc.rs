@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::codec::{Record, fields};
+use super::codec::record;
 use super::id::PackId;
 use super::pack::Pack;
 
@@ -11,22 +11,14 @@ use super::pack::Pack;
 pub(crate) struct CondemnedPacks {
     pub(crate) packs: Vec<PackId>,
 }
-fields!(CondemnedPacks { packs });
-
-impl Record for CondemnedPacks {
-    const TAG: &'static str = "mlb condemned packs 1\n";
-}
+record!("mlb condemned packs 1\n", CondemnedPacks { packs });
 
 /// Every object that is to go, and when that was first announced, in nanoseconds by the remote's clock.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Condemned {
     pub(crate) since: BTreeMap<String, i64>,
 }
-fields!(Condemned { since });
-
-impl Record for Condemned {
-    const TAG: &'static str = "mlb condemned 1\n";
-}
+record!("mlb condemned 1\n", Condemned { since });
 
 /// The packs that a push has written so far. The collector spares them, and if the push is
 /// interrupted, the next one goes on from them.
@@ -34,8 +26,4 @@ impl Record for Condemned {
 pub(crate) struct Unfinished {
     pub(crate) packs: Vec<Pack>,
 }
-fields!(Unfinished { packs });
-
-impl Record for Unfinished {
-    const TAG: &'static str = "mlb unfinished 1\n";
-}
+record!("mlb unfinished 1\n", Unfinished { packs });

@@ -1,6 +1,6 @@
 //! What a step gave lately. History only saves work and explains misses: it never decides a hit.
 
-use super::codec::{Record, fields};
+use super::codec::{fields, record};
 use super::id::{FileId, Key, TreeId, digest};
 
 const MAX_VARIANTS: usize = 32;
@@ -39,11 +39,7 @@ fields!(Entry { variant, key, failed, tree });
 pub struct History {
     entries: Vec<Entry>,
 }
-fields!(History { entries });
-
-impl Record for History {
-    const TAG: &'static str = "mlb history 1\n";
-}
+record!("mlb history 1\n", History { entries });
 
 impl History {
     /// Without a tree (it was not downloaded), the variant keeps its last one.

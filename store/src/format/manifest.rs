@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io::Read;
 use std::sync::Arc;
 
-use super::codec::{self, Decoded, Field, Malformed, Record, ensure, fields};
+use super::codec::{self, Decoded, Field, Malformed, ensure, fields, record};
 use super::id::{FileId, TreeId};
 use super::pack::{FRAME_SIZE, Frame, Pack};
 use super::tree::{Blob, Tree};
@@ -116,11 +116,7 @@ impl Manifest {
 pub(crate) struct CompressedManifest {
     zstd: Box<[u8]>,
 }
-fields!(CompressedManifest { zstd });
-
-impl Record for CompressedManifest {
-    const TAG: &'static str = "mlb manifest 1\n";
-}
+record!("mlb manifest 1\n", CompressedManifest { zstd });
 
 impl CompressedManifest {
     pub(crate) fn open(&self, tree: TreeId) -> Decoded<Manifest> {

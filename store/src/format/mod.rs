@@ -14,6 +14,11 @@ pub(crate) mod root;
 pub(crate) mod sealed;
 pub(crate) mod tree;
 
+/// The file at the top of a store, which holds the version of the store's layout.
+pub(crate) const STORE_MARKER: &str = ".mlb-store";
+/// The same for a remote.
+pub(crate) const REMOTE_MARKER: &str = ".mlb-remote";
+
 #[cfg(test)]
 mod fuzz;
 #[cfg(test)]

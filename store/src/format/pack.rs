@@ -7,7 +7,7 @@ use zstd::bulk::{Compressor, Decompressor};
 use zstd::zstd_safe::CParameter;
 
 use super::chunker::{CHUNKER, Chunk};
-use super::codec::{Decoded, Malformed, Record, ensure, fields};
+use super::codec::{Decoded, Malformed, Record, ensure, fields, record};
 use super::id::{FileId, PackId};
 
 /// A frame holds at most this many bytes before compression.
@@ -100,11 +100,7 @@ pub(crate) struct PackIndex {
     chunker: String,
     frames: Vec<IndexedFrame>,
 }
-fields!(PackIndex { codec, chunker, frames });
-
-impl Record for PackIndex {
-    const TAG: &'static str = "mlb pack 1\n";
-}
+record!("mlb pack 1\n", PackIndex { codec, chunker, frames });
 
 impl PackIndex {
     pub(crate) fn new(frames: Vec<IndexedFrame>) -> Self {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::codec::{Decoded, Field, Malformed, Record, fields};
+use super::codec::{Decoded, Field, Malformed, fields, record};
 use super::history::StepLabel;
 use super::id::{Key, OutputId, TreeId, digest};
 
@@ -127,16 +127,10 @@ pub struct BuildResult {
     pub build_millis: u64,
     pub provenance: Provenance,
 }
-fields!(BuildResult {
-    derivation,
-    output,
-    size,
-    isolation,
-    label,
-    built_at,
-    build_millis,
-    provenance
-});
+record!(
+    "mlb result 1\n",
+    BuildResult { derivation, output, size, isolation, label, built_at, build_millis, provenance }
+);
 
 /// What explains a result, and never decides a hit.
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -171,8 +165,4 @@ impl Provenance {
     pub fn local_sources(&self) -> impl Iterator<Item = TreeId> {
         self.inputs.values().filter(|input| input.key.is_none()).map(|input| input.tree)
     }
-}
-
-impl Record for BuildResult {
-    const TAG: &'static str = "mlb result 1\n";
 }

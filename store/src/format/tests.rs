@@ -9,7 +9,7 @@ use std::sync::Arc;
 use ed25519_dalek::{Signer, SigningKey};
 use proptest::prelude::*;
 
-use super::chunker::{self, Chunk};
+use super::chunker::Chunk;
 use super::codec::{Malformed, Record, read_whole};
 use super::gc::{Condemned, CondemnedPacks, Unfinished};
 use super::id::PackId;
@@ -139,7 +139,8 @@ fn cut_points_are_pinned_and_ignore_block_boundaries() {
     let (path, bytes) = (folder.path().join("file"), noise(1, 3 << 20));
     fs_err::write(&path, &bytes).unwrap();
     let file = fs_err::File::open(&path).unwrap();
-    let chunks = chunker::cut(&file, 0..bytes.len() as u64, &mut Vec::new(), |_| {}).unwrap();
+    let chunks =
+        content::cut_chunks(&file, 0..bytes.len() as u64, &mut Vec::new(), |_| {}).unwrap();
     let lens: Vec<_> = chunks.iter().map(|chunk| chunk.len as usize).collect();
     let in_one_piece = fastcdc::v2020::FastCDC::new(&bytes, 8 << 10, 16 << 10, 64 << 10);
     assert_eq!(lens, in_one_piece.map(|chunk| chunk.length).collect::<Vec<_>>());

@@ -60,7 +60,7 @@ impl Store {
         if self.listing(id)?.is_some() && self.audit(tree, Scrutiny::TrustSeal)?.is_clean() {
             return Ok(self.checkout_of(tree));
         }
-        self.tree_cache().forget(id);
+        self.tree_cache.lock().forget(id);
         let scratch = self.scratch()?;
         let root = scratch.path().join("new");
         fs::create_dir(&root)?;
@@ -114,8 +114,8 @@ impl Store {
         self.note_growth(listing.len() as u64 + written);
         self.write_file(&self.path(Area::Listings, id), &listing, Durability::Synced)?;
         self.seal(id, SystemTime::now());
-        self.tree_cache().note_listing(tree);
-        self.tree_cache().note_clean(id);
+        self.tree_cache.lock().note_listing(tree);
+        self.tree_cache.lock().note_clean(id);
         if tree.size() - written >= WORTH_A_WITNESS {
             self.add_witness(id)?;
         }

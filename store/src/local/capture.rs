@@ -6,15 +6,16 @@ use std::ffi::{OsStr, OsString};
 use std::fs::Metadata as Stat;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use fs_err as fs;
+use parking_lot::Mutex;
 use rayon::prelude::*;
 
 use super::metadata_layer::{FileMetadata, MetadataTable};
-use super::snapshot::{check_depth, name_of};
 use super::{Store, checkout, pyc};
 use crate::format::tree::{Blob, EPOCH, FAR_FUTURE, File, Meta, Name, Node, Symlink};
+use crate::tree::draft::{check_depth, name_of};
 use crate::{Checkout, Error, Result, Tree, TreeId, content, fsutil};
 
 type Exclude<'a> = dyn Fn(&Path, bool) -> bool + Sync + 'a;
@@ -65,7 +66,7 @@ impl Store {
             written: Mutex::default(),
         };
         let tree = walker.folder(Path::new(""), capture.base, &Sources::default(), 0)?;
-        let written = walker.written.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let written = walker.written.into_inner();
         let base = capture.base.map(|base| base.id());
         self.assemble(&tree, &[base.as_slice(), capture.similar].concat(), |gaps| {
             gaps.blobs.par_iter().try_for_each(|(path, blob)| {
@@ -295,7 +296,7 @@ impl Walker<'_> {
             pyc::correct(path, &source)?;
         }
         let blob = content::hash_blob(path, metadata.len())?;
-        self.written.lock().unwrap_or_else(PoisonError::into_inner).insert(blob, path.to_owned());
+        self.written.lock().insert(blob, path.to_owned());
         Ok(blob)
     }
 

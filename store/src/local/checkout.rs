@@ -9,10 +9,11 @@ use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock};
 use std::time::SystemTime;
 
 use fs_err as fs;
+use parking_lot::Mutex;
 use rayon::prelude::*;
 
 use super::{Area, Store};
@@ -108,21 +109,21 @@ impl Store {
             found: Mutex::default(),
         };
         auditor.folder(tree, Path::new(""))?;
-        let audit = auditor.found.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let audit = auditor.found.into_inner();
         if audit.is_clean() && auditor.hashed.into_inner() {
             self.seal(tree.id(), started);
         } else if !audit.wrong.is_empty() {
             self.break_seal(tree.id());
         }
         if audit.is_clean() {
-            self.tree_cache().note_clean(tree.id());
+            self.tree_cache.lock().note_clean(tree.id());
         }
         Ok(audit)
     }
 
     /// For a donor, which a quick step has only just had as its base.
     pub(super) fn audit_unless_fresh(&self, tree: &Tree) -> Result<Audit> {
-        let is_fresh = self.tree_cache().was_just_clean(tree.id());
+        let is_fresh = self.tree_cache.lock().was_just_clean(tree.id());
         if is_fresh { Ok(Audit::default()) } else { self.audit(tree, Scrutiny::TrustSeal) }
     }
 
@@ -140,7 +141,7 @@ impl Store {
 
     /// Makes the next audit hash every file: a disk can lose bits without changing any time.
     pub(crate) fn break_seal(&self, id: TreeId) {
-        self.tree_cache().forget(id);
+        self.tree_cache.lock().forget(id);
         self.seal(id, SystemTime::UNIX_EPOCH);
     }
 }
@@ -177,7 +178,7 @@ impl Auditor<'_> {
     }
 
     fn note(&self, change: impl FnOnce(&mut Audit)) {
-        change(&mut self.found.lock().unwrap_or_else(PoisonError::into_inner));
+        change(&mut self.found.lock());
     }
 
     fn wrong(&self, path: PathBuf) {

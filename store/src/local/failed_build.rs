@@ -8,7 +8,7 @@ use fs_err as fs;
 use super::lock::Lock;
 use super::scratch::{self, Scratch};
 use super::{Area, Store, gc};
-use crate::format::codec::{Record, fields};
+use crate::format::codec::{Record, record};
 use crate::fsutil::{self, if_found};
 use crate::{Isolation, Output, Result, StepLabel};
 
@@ -31,11 +31,7 @@ pub struct FailedBuild {
     /// The names of what it wrote.
     pub entries: Vec<String>,
 }
-fields!(FailedBuild { label, definition, params, isolation, inputs, entries });
-
-impl Record for FailedBuild {
-    const TAG: &'static str = "mlb remains 1\n";
-}
+record!("mlb remains 1\n", FailedBuild { label, definition, params, isolation, inputs, entries });
 
 impl Store {
     pub fn keep_failed_build(&self, failed_build: FailedBuild, written: Scratch) -> Result<()> {

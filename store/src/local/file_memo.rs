@@ -7,18 +7,14 @@ use fs_err as fs;
 
 use super::stat_cache::Fingerprint;
 use super::{Area, Durability, Store};
-use crate::format::codec::{Record, fields};
+use crate::format::codec::{Record, record};
 use crate::{FileId, Sealed, fsutil};
 
 struct FileMemo {
     fingerprint: Fingerprint,
     value: String,
 }
-fields!(FileMemo { fingerprint, value });
-
-impl Record for FileMemo {
-    const TAG: &'static str = "mlb file memo 1\n";
-}
+record!("mlb file memo 1\n", FileMemo { fingerprint, value });
 
 impl Store {
     /// Gives what `compute` gave for this state of the file, and calls it only if that is not

@@ -10,8 +10,8 @@ use fs_err as fs;
 use rayon::prelude::*;
 
 use super::Store;
-use crate::draft::{Draft, MAX_PATH, refuse};
 use crate::format::tree::{Blob, EPOCH, FOLDER_WEIGHT, File, Meta, Node, Symlink, XATTR_WEIGHT};
+use crate::tree::draft::{Draft, MAX_PATH, refuse};
 use crate::{Cancel, Checkout, FileId, Result, Scratch, TreeId, content, fsutil};
 
 /// A CUDA toolkit has some 20,000 entries and 10 GiB.

@@ -13,7 +13,7 @@ use fs_err as fs;
 
 use super::lock::Lock;
 use super::{Area, Durability, Store, scratch};
-use crate::format::codec::{self, Field, Record, fields};
+use crate::format::codec::{self, Field, Record, fields, record};
 use crate::{
     BuildResult, Error, History, Isolation, Key, Result, StepLabel, TreeId, crash_point, fsutil,
 };
@@ -42,11 +42,7 @@ struct Journal {
     time: i64,
     uses: Vec<Use>,
 }
-fields!(Journal { time, uses });
-
-impl Record for Journal {
-    const TAG: &'static str = "mlb journal 1\n";
-}
+record!("mlb journal 1\n", Journal { time, uses });
 
 pub(super) struct Entry {
     label: StepLabel,
@@ -56,7 +52,7 @@ pub(super) struct Entry {
     /// Nanoseconds since 1970, like a journal's time.
     pub(super) last_used: i64,
 }
-fields!(Entry { label, tree, isolation, size, last_used });
+record!("mlb index entry 1\n", Entry { label, tree, isolation, size, last_used });
 
 impl Entry {
     fn new(result: &BuildResult, last_used: i64) -> Self {
@@ -76,10 +72,6 @@ impl Entry {
 
 /// Every result, and when each tree was last used.
 type LastUses = (Vec<(Key, Entry)>, HashMap<TreeId, i64>);
-
-impl Record for Entry {
-    const TAG: &'static str = "mlb index entry 1\n";
-}
 
 /// What the store knows of one step of one project.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

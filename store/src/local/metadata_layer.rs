@@ -20,7 +20,7 @@ use rayon::prelude::*;
 use rustix::fs::{CWD, Mode, XattrFlags};
 
 use super::checkout;
-use crate::format::codec::{Field, Record, fields};
+use crate::format::codec::{Field, Record, fields, record};
 use crate::format::tree::{File, Meta, Node, Xattrs};
 use crate::{FileId, Tree, fsutil};
 
@@ -190,11 +190,7 @@ fields!(FileMetadata { meta, link_label });
 pub struct MetadataTable {
     by_path: BTreeMap<Box<[u8]>, FileMetadata>,
 }
-fields!(MetadataTable { by_path });
-
-impl Record for MetadataTable {
-    const TAG: &'static str = "mlb wardrobe 1\n";
-}
+record!("mlb wardrobe 1\n", MetadataTable { by_path });
 
 impl MetadataTable {
     /// Makes all under `folder` root's, readable and removable.

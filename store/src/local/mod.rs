@@ -25,20 +25,21 @@ mod witnesses;
 use std::fmt::Display;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use fs_err as fs;
+use parking_lot::Mutex;
 
 pub(crate) use self::assembly::Gaps;
 use self::lock::Lock;
+use crate::format::STORE_MARKER as MARKER;
 use crate::format::codec::Record;
 use crate::format::id::PackId;
 use crate::format::tree::File;
 use crate::fsutil::{self, if_found};
 use crate::{BuildResult, Cancel, Error, Key, Result, Sealed, Tree, TreeId, Trust, crash_point};
 
-const MARKER: &str = ".mlb-store";
 const FORMAT: &str = "mlb store 1\n";
 
 /// Stands before a result that did not come from elsewhere.
@@ -242,16 +243,14 @@ impl Store {
     }
 
     pub fn listing(&self, id: TreeId) -> Result<Option<Arc<Tree>>> {
-        let (path, known) = (self.path(Area::Listings, id), self.tree_cache().listing(id));
+        let (path, known) = (self.path(Area::Listings, id), self.tree_cache.lock().listing(id));
         if known.is_some() && path.exists() {
             return Ok(known);
         }
         let tree = if_found(fs::read(path))?.and_then(|bytes| Arc::<Tree>::decode(&bytes).ok());
-        Ok(tree.filter(|tree| tree.id() == id).inspect(|tree| self.tree_cache().note_listing(tree)))
-    }
-
-    fn tree_cache(&self) -> MutexGuard<'_, tree_cache::TreeCache> {
-        self.tree_cache.lock().unwrap_or_else(PoisonError::into_inner)
+        Ok(tree
+            .filter(|tree| tree.id() == id)
+            .inspect(|tree| self.tree_cache.lock().note_listing(tree)))
     }
 
     pub(crate) fn checkout_path(&self, id: TreeId) -> PathBuf {

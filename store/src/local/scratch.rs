@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::PoisonError;
 use std::sync::mpsc::{self, SyncSender};
 use std::thread::{self, JoinHandle};
 
@@ -149,7 +148,7 @@ impl Store {
     }
 
     fn with_workspace<T>(&self, work: impl FnOnce(&mut Workspace) -> Result<T>) -> Result<T> {
-        let mut guard = self.workspace.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut guard = self.workspace.lock();
         let workspace = match &mut *guard {
             Some(workspace) => workspace,
             empty => empty.insert(self.new_workspace()?),

@@ -7,16 +7,19 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use fs_err as fs;
+use parking_lot::Mutex;
 use rayon::prelude::*;
 
 use super::scratch::Scratch;
 use super::stat_cache::{Fingerprint, Seen, StatCache};
 use super::{Store, checkout, copy_out};
-use crate::format::tree::{Blob, EPOCH, File, LONG_AGO, MAX_DEPTH, Meta, Name, Node, Symlink};
-use crate::{Cancel, Checkout, Error, FileId, Result, Tree, TreeId, content, fsutil, remote};
+use crate::format::tree::{Blob, EPOCH, File, LONG_AGO, Meta, Name, Node, Symlink};
+use crate::format::{REMOTE_MARKER, STORE_MARKER};
+use crate::tree::draft::{check_depth, name_of};
+use crate::{Cancel, Checkout, Error, FileId, Result, Tree, TreeId, content, fsutil};
 
 /// How often to start over when files change under the scan.
 const ATTEMPTS: u32 = 3;
@@ -108,12 +111,12 @@ impl Store {
             };
             let taken = scanner.folder(Path::new(""), selection, 0).and_then(|entries| {
                 let tree = Tree::new(Meta::plain(0o755, EPOCH), entries.unwrap_or_default());
-                let staged = scanner.staged.lock().unwrap_or_else(PoisonError::into_inner);
+                let staged = scanner.staged.lock();
                 Ok((take(&tree, cache.tree, &staged)?, tree.id()))
             });
             match taken {
                 Ok((taken, tree)) => {
-                    let files = scanner.seen.into_inner().unwrap_or_else(PoisonError::into_inner);
+                    let files = scanner.seen.into_inner();
                     if cache.tree != Some(tree)
                         || files.iter().any(|seen| !known.contains_key(&seen.fingerprint))
                     {
@@ -155,25 +158,10 @@ fn is_race(error: &Error) -> bool {
     }
 }
 
-pub(crate) fn check_depth(path: &Path, depth: usize) -> Result<()> {
-    if depth > MAX_DEPTH {
-        let why = format!("folders may nest {MAX_DEPTH} deep at most; exclude it");
-        return Err(Error::Unstorable { path: path.iter().take(4).collect(), why });
-    }
-    Ok(())
-}
-
-pub(crate) fn name_of(path: &Path) -> Result<Name> {
-    Name::new(path.file_name().unwrap_or_default()).map_err(|_| Error::Unstorable {
-        path: path.to_owned(),
-        why: "its name is longer than 255 bytes; rename or exclude it".into(),
-    })
-}
-
 /// Stores, remotes and copied outputs change with every build, and must not feed the next one.
 fn marks_mlb_folder(name: &OsStr, folder: &Path) -> bool {
-    name == super::MARKER
-        || name == remote::MARKER
+    name == STORE_MARKER
+        || name == REMOTE_MARKER
         || (name == copy_out::MARKER && copy_out::is_marked(folder))
 }
 
@@ -263,7 +251,7 @@ impl Scanner<'_> {
         if Fingerprint::of(path, &fs::metadata(&from)?) != Fingerprint::of(path, metadata) {
             return Err(Error::Changed(from));
         }
-        self.staged.lock().unwrap_or_else(PoisonError::into_inner).insert(blob, copy);
+        self.staged.lock().insert(blob, copy);
         Ok(blob.id)
     }
 
@@ -277,7 +265,7 @@ impl Scanner<'_> {
             }
         };
         if fingerprint.had_settled_by(self.started) {
-            let mut seen = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut seen = self.seen.lock();
             seen.push(Seen { fingerprint, content: id });
         }
         Ok(Blob { id, size })

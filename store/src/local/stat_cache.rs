@@ -9,7 +9,7 @@ use std::path::Path;
 use fs_err as fs;
 
 use super::{Area, Durability, Store};
-use crate::format::codec::{Record, fields};
+use crate::format::codec::{Record, fields, record};
 use crate::{FileId, Result, Sealed, TreeId, fsutil};
 
 /// One state of one file. Its change time moves on every write, and no user can set it back.
@@ -59,11 +59,7 @@ pub(super) struct StatCache {
     pub(super) tree: Option<TreeId>,
     pub(super) files: Vec<Seen>,
 }
-fields!(StatCache { tree, files });
-
-impl Record for StatCache {
-    const TAG: &'static str = "mlb stat cache 1\n";
-}
+record!("mlb stat cache 1\n", StatCache { tree, files });
 
 impl StatCache {
     pub(super) fn load(store: &Store, source: FileId) -> Self {

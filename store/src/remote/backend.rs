@@ -3,7 +3,6 @@
 use std::io;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -12,6 +11,7 @@ use object_store::path::Path as ObjectPath;
 use object_store::{
     GetOptions, GetResult, GetResultPayload, ObjectMeta, ObjectStoreExt, PutMode, PutPayload,
 };
+use parking_lot::Mutex;
 
 use super::address::Address;
 use super::layout::{FORMAT, MARKER};
@@ -21,14 +21,14 @@ use crate::format::codec::Malformed;
 use crate::{Error, Meter, Result, crash_point};
 
 /// The limit on results, hints, roots and logs.
-pub(super) const MAX_RECORD: u64 = 16 << 20;
+pub(crate) const MAX_RECORD: u64 = 16 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Object {
-    pub(super) name: String,
-    pub(super) size: u64,
+pub(crate) struct Object {
+    pub(crate) name: String,
+    pub(crate) size: u64,
     /// Nanoseconds since 1970, by the remote's clock.
-    pub(super) modified: i64,
+    pub(crate) modified: i64,
 }
 
 impl From<ObjectMeta> for Object {
@@ -49,7 +49,7 @@ enum Marker {
     Present,
 }
 
-pub(super) struct Backend {
+pub(crate) struct Backend {
     pub(super) link: Link,
     may_create: bool,
     marker: Mutex<Marker>,
@@ -69,14 +69,14 @@ impl Backend {
         Self { link, may_create, marker: Mutex::default() }
     }
 
-    pub(super) fn folder(&self) -> Option<&Path> {
+    pub(crate) fn folder(&self) -> Option<&Path> {
         match &self.link.address {
             Address::Folder(folder) => Some(folder),
             _ => None,
         }
     }
 
-    pub(super) fn damaged(&self, object: &str, why: Malformed) -> Error {
+    pub(crate) fn damaged(&self, object: &str, why: Malformed) -> Error {
         self.link.count(|traffic| traffic.errors += 1);
         Error::Damaged { remote: self.link.address.name(), object: object.into(), why }
     }
@@ -104,7 +104,7 @@ impl Backend {
         Ok(bytes.into())
     }
 
-    pub(super) fn get(&self, object: &str, limit: u64) -> Result<Option<Bytes>> {
+    pub(crate) fn get(&self, object: &str, limit: u64) -> Result<Option<Bytes>> {
         self.check_format()?;
         self.get_unchecked(object, limit)
     }
@@ -124,11 +124,11 @@ impl Backend {
     }
 
     /// Reads part of an object that should have `size` bytes.
-    pub(super) fn get_range(&self, object: &str, range: Range<u64>, size: u64) -> Result<Bytes> {
+    pub(crate) fn get_range(&self, object: &str, range: Range<u64>, size: u64) -> Result<Bytes> {
         self.get_range_metered(object, range, size, &Meter::default())
     }
 
-    pub(super) fn get_range_metered(
+    pub(crate) fn get_range_metered(
         &self,
         object: &str,
         range: Range<u64>,
@@ -170,14 +170,14 @@ impl Backend {
         Ok(bytes.slice((range.start - start) as usize..(range.end - start) as usize))
     }
 
-    pub(super) fn head(&self, object: &str) -> Result<Option<Object>> {
+    pub(crate) fn head(&self, object: &str) -> Result<Option<Object>> {
         self.link.send(Access::Read, Duration::ZERO, async |objects| {
             Ok(objects.head(&object.into()).await?.into())
         })
     }
 
     /// Every object in a folder of the layout, by name.
-    pub(super) fn list(&self, prefix: &str) -> Result<Vec<Object>> {
+    pub(crate) fn list(&self, prefix: &str) -> Result<Vec<Object>> {
         /// What a line of a listing is worth, as a sign of life.
         const LINE: usize = 1000;
         if matches!(self.link.address, Address::Web(_)) {
@@ -198,7 +198,7 @@ impl Backend {
         Ok(listed)
     }
 
-    pub(super) fn delete(&self, names: &[String]) -> Result<()> {
+    pub(crate) fn delete(&self, names: &[String]) -> Result<()> {
         for batch in names.chunks(500) {
             self.link.send(Access::Write, Duration::from_secs(60), async |objects| {
                 let paths: Vec<_> =
@@ -216,19 +216,19 @@ impl Backend {
         Ok(())
     }
 
-    pub(super) fn put(&self, object: &str, payload: impl Into<PutPayload>) -> Result<()> {
+    pub(crate) fn put(&self, object: &str, payload: impl Into<PutPayload>) -> Result<()> {
         self.mark()?;
         self.write(object, payload.into(), PutMode::Overwrite).map(drop)
     }
 
     /// Writes an object unless it exists, and says if it did. A server that ignores the condition
     /// overwrites, and either of two valid results is right.
-    pub(super) fn create(&self, object: &str, payload: impl Into<PutPayload>) -> Result<bool> {
+    pub(crate) fn create(&self, object: &str, payload: impl Into<PutPayload>) -> Result<bool> {
         self.mark()?;
         self.write(object, payload.into(), PutMode::Create)
     }
 
-    pub(super) fn write(&self, object: &str, payload: PutPayload, mode: PutMode) -> Result<bool> {
+    pub(crate) fn write(&self, object: &str, payload: PutPayload, mode: PutMode) -> Result<bool> {
         let len = payload.content_length() as u64;
         let in_folder = || self.folder().map(|root| (root.to_owned(), object.to_owned()));
         let written =
@@ -265,7 +265,7 @@ impl Backend {
 
     /// Reads the marker once, before anything else.
     fn check_format(&self) -> Result<Marker> {
-        let mut marker = self.marker.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut marker = self.marker.lock();
         if *marker == Marker::Unread {
             let found =
                 super::unless_damaged(self.get_unchecked(MARKER, 1 << 10))?.unwrap_or_default();
@@ -289,7 +289,7 @@ impl Backend {
         Ok(*marker)
     }
 
-    pub(super) fn is_marked(&self) -> Result<bool> {
+    pub(crate) fn is_marked(&self) -> Result<bool> {
         Ok(self.check_format()? == Marker::Present)
     }
 
@@ -301,7 +301,7 @@ impl Backend {
             }
             self.write(MARKER, FORMAT.into(), PutMode::Create)
                 .and_then(|created| if created { Ok(true) } else { self.rewrite_marker() })?;
-            *self.marker.lock().unwrap_or_else(PoisonError::into_inner) = Marker::Present;
+            *self.marker.lock() = Marker::Present;
         }
         Ok(())
     }

@@ -13,7 +13,7 @@ use crate::fsutil;
 const SETGID: u32 = 0o2000;
 
 /// A new remote inside a group's folder belongs to that group.
-pub(super) fn create(root: &Path) -> io::Result<()> {
+pub(crate) fn create(root: &Path) -> io::Result<()> {
     let Some(around) =
         root.ancestors().find(|folder| folder.exists()).filter(|around| *around != root)
     else {
@@ -42,12 +42,12 @@ fn make_folders(root: &Path, folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-pub(super) fn prepare(root: &Path, object: &str) -> io::Result<()> {
+pub(crate) fn prepare(root: &Path, object: &str) -> io::Result<()> {
     make_folders(root, root.join(object).parent().unwrap_or(root))
 }
 
 /// Whoever may read the remote's folder may read the object.
-pub(super) fn share(root: &Path, object: &str) {
+pub(crate) fn share(root: &Path, object: &str) {
     if let Ok(metadata) = fs::metadata(root) {
         let _ = fsutil::set_mode(&root.join(object), metadata.mode() & 0o666);
     }
@@ -59,7 +59,7 @@ fn is_staged(name: &str) -> bool {
 }
 
 /// Removes the `NAME#N` files of writers that were killed, which listings do not show.
-pub(super) fn remove_leftovers(root: &Path) -> io::Result<()> {
+pub(crate) fn remove_leftovers(root: &Path) -> io::Result<()> {
     sweep(root, &|name| name == layout::VERSION || name.starts_with(layout::MARKER))
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io::Read;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::backend::MAX_RECORD;
@@ -17,20 +17,16 @@ const FRESH: Duration = Duration::from_secs(5);
 const MAX_LISTING: u64 = 8 << 20;
 
 #[derive(Default)]
-pub(super) struct Hints {
+pub(crate) struct Hints {
     histories: HashMap<String, (Instant, History)>,
     sent_listings: HashSet<TreeId>,
-}
-
-fn lock(hints: &Mutex<Hints>) -> MutexGuard<'_, Hints> {
-    hints.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Remote {
     pub fn history(&self, store: &Store, label: &StepLabel) -> Result<History> {
         let name = label.history_name();
         {
-            let histories = &mut lock(&self.hints).histories;
+            let histories = &mut self.hints.lock().histories;
             histories.retain(|_, (read_at, _)| read_at.elapsed() < FRESH);
             if let Some((_, history)) = histories.get(&name) {
                 return Ok(history.clone());
@@ -41,11 +37,11 @@ impl Remote {
             self.read_in::<History>(&layout::history(label, slot), slot)
         });
         let history = unless_damaged(found)?.unwrap_or_default();
-        lock(&self.hints).histories.entry(name).or_insert((read_at, history.clone()));
+        self.hints.lock().histories.entry(name).or_insert((read_at, history.clone()));
         Ok(history)
     }
 
-    pub(super) fn put_history(
+    pub(crate) fn put_history(
         &self,
         store: &Store,
         label: &StepLabel,
@@ -55,7 +51,8 @@ impl Remote {
         for slot in store.trust.own_slot().and_any() {
             self.backend.put(&layout::history(label, slot), hint.clone())?;
         }
-        lock(&self.hints)
+        self.hints
+            .lock()
             .histories
             .entry(label.history_name())
             .and_modify(|known| known.1 = history);
@@ -63,9 +60,9 @@ impl Remote {
     }
 
     /// `path` sources are never pushed, so without this no other machine could say which file changed.
-    pub(super) fn put_listings(&self, store: &Store, result: &BuildResult) -> Result<()> {
+    pub(crate) fn put_listings(&self, store: &Store, result: &BuildResult) -> Result<()> {
         for tree in result.provenance.local_sources() {
-            if lock(&self.hints).sent_listings.insert(tree)
+            if self.hints.lock().sent_listings.insert(tree)
                 && let Some(listing) = store.listing(tree)?.map(|tree| tree.encode())
                 && listing.len() as u64 <= MAX_LISTING
             {

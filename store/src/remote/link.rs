@@ -2,13 +2,14 @@
 
 use std::io;
 use std::pin::pin;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use object_store::http::HttpBuilder;
 use object_store::local::LocalFileSystem;
 use object_store::prefix::PrefixStore;
 use object_store::{ClientOptions, ObjectStore};
+use parking_lot::Mutex;
 
 use super::address::Address;
 use super::stall_budget::{PROMPT, StallBudget};
@@ -86,22 +87,18 @@ impl Link {
         Self::new(self.address.clone(), &self.variables)
     }
 
-    fn health(&self) -> MutexGuard<'_, Health> {
-        self.health.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub(super) fn traffic(&self) -> Traffic {
-        self.health().traffic
+        self.health.lock().traffic
     }
 
     pub(super) fn count(&self, update: impl FnOnce(&mut Traffic)) {
-        update(&mut self.health().traffic);
+        update(&mut self.health.lock().traffic);
     }
 
     /// S3 denies a read of an absent object to those who may not list, so a denied read is a miss.
     /// This says if there has been one.
     pub(super) fn read_denial(&self) -> Option<Error> {
-        self.health().read_denial.clone().map(|cause| self.error(Access::Read, cause))
+        self.health.lock().read_denial.clone().map(|cause| self.error(Access::Read, cause))
     }
 
     /// Gives `None` where the object does not exist. The request is late after `allowance` more
@@ -118,7 +115,8 @@ impl Link {
         if self.stall_budget.is_spent() {
             return Err(self.fail(Access::Read, TOO_SLOW));
         }
-        if self.health().resting_until[access as usize].is_some_and(|until| Instant::now() < until)
+        if self.health.lock().resting_until[access as usize]
+            .is_some_and(|until| Instant::now() < until)
         {
             return Err(self.given_up(access));
         }
@@ -154,7 +152,7 @@ impl Link {
                     cloud::summary(&error),
                     connection.if_denied
                 );
-                let mut health = self.health();
+                let mut health = self.health.lock();
                 health.traffic.errors += 1;
                 if access == Access::Read {
                     health.read_denial.get_or_insert(cause);
@@ -180,7 +178,7 @@ impl Link {
 
     /// A remote that cannot be read is not worth writing to.
     pub(super) fn fail(&self, access: Access, cause: &str) -> Error {
-        let mut health = self.health();
+        let mut health = self.health.lock();
         health.traffic.errors += u64::from(
             health.resting_until[access as usize].is_none_or(|until| until <= Instant::now()),
         );
@@ -191,7 +189,7 @@ impl Link {
     }
 
     fn given_up(&self, access: Access) -> Error {
-        match self.health().causes.clone() {
+        match self.health.lock().causes.clone() {
             [_, Some(cause)] if access == Access::Write => self.error(access, cause),
             [cause, _] => self.error(Access::Read, cause.unwrap_or_default()),
         }

@@ -4,42 +4,26 @@
 //! content. A pull believes nothing: each file is checked against the digest in its tree.
 
 mod address;
-mod backend;
-mod download;
-pub(crate) mod entries;
-mod folder;
-mod gc;
+pub(crate) mod backend;
+pub(crate) mod folder;
 mod hints;
-mod inspect;
-mod inventory;
-mod known;
-mod layout;
-mod letters;
+pub(crate) mod layout;
 mod link;
-mod local_chunks;
-mod packer;
-mod publish;
-mod repack;
-mod resume;
+mod messages;
 mod roots;
 mod stall_budget;
-mod upload;
-
-#[cfg(test)]
-mod fuzz;
-#[cfg(test)]
-mod tests;
 
 use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
+
+use parking_lot::Mutex;
 
 use self::address::Address;
 use self::backend::{Backend, MAX_RECORD};
-pub(crate) use self::layout::MARKER;
+use self::layout::MARKER;
 use self::link::Link;
 pub use self::link::Traffic;
-pub use self::publish::Pushed;
+
 use crate::cloud::Variables;
 use crate::format::codec::{Decoded, Malformed, Record, ensure};
 use crate::format::id::PackId;
@@ -49,8 +33,8 @@ use crate::trust::Slot;
 use crate::{BuildResult, Error, Key, Result, Sealed, Store, TreeId, workers};
 
 /// How many small requests are in flight at once.
-const LOOKUPS: usize = 16;
-const MISSING: Malformed = Malformed("is missing");
+pub(crate) const LOOKUPS: usize = 16;
+pub(crate) const MISSING: Malformed = Malformed("is missing");
 
 /// What a command may do to a remote.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,10 +46,10 @@ pub enum Permission {
 }
 
 pub struct Remote {
-    backend: Backend,
+    pub(crate) backend: Backend,
     permission: Permission,
     /// As last read by a push.
-    condemned: Mutex<Option<HashSet<PackId>>>,
+    pub(crate) condemned: Mutex<Option<HashSet<PackId>>>,
     used: Mutex<BTreeSet<Key>>,
     hints: Mutex<hints::Hints>,
 }
@@ -154,7 +138,7 @@ impl Remote {
         self.holds_in(store, tree, &store.trust.pull_slots())
     }
 
-    fn holds_in(&self, store: &Store, tree: TreeId, slots: &[Slot]) -> Result<bool> {
+    pub(crate) fn holds_in(&self, store: &Store, tree: TreeId, slots: &[Slot]) -> Result<bool> {
         for &slot in slots {
             if let Some(manifest) = unless_damaged(self.manifest(tree, slot))?
                 && self.unsound_packs(store, &manifest.packs())?.is_empty()
@@ -165,7 +149,7 @@ impl Remote {
         Ok(false)
     }
 
-    fn read<T>(
+    pub(crate) fn read<T>(
         &self,
         object: &str,
         limit: u64,
@@ -178,17 +162,17 @@ impl Remote {
     }
 
     /// Reads a record that must be signed by the owner of its slot.
-    fn read_in<T: Record>(&self, object: &str, slot: Slot) -> Result<Option<T>> {
+    pub(crate) fn read_in<T: Record>(&self, object: &str, slot: Slot) -> Result<Option<T>> {
         self.read(object, MAX_MANIFEST, |bytes| Ok(admitted(Sealed::decode(bytes)?, slot)?.record))
     }
 
-    fn result_in(&self, key: Key, slot: Slot) -> Result<Option<Sealed<BuildResult>>> {
+    pub(crate) fn result_in(&self, key: Key, slot: Slot) -> Result<Option<Sealed<BuildResult>>> {
         self.read(&layout::result(key, slot), MAX_RECORD, |bytes| {
             admitted(Sealed::decode_for(key, bytes)?, slot)
         })
     }
 
-    fn manifest(&self, tree: TreeId, slot: Slot) -> Result<Option<Manifest>> {
+    pub(crate) fn manifest(&self, tree: TreeId, slot: Slot) -> Result<Option<Manifest>> {
         let object = layout::manifest(tree, slot);
         let stored = self.read_in::<CompressedManifest>(&object, slot)?;
         stored
@@ -196,16 +180,16 @@ impl Remote {
             .transpose()
     }
 
-    fn pack_index(&self, store: &Store, pack: &Pack) -> Result<PackIndex> {
+    pub(crate) fn pack_index(&self, store: &Store, pack: &Pack) -> Result<PackIndex> {
         let object = layout::pack(pack.id);
         let bytes = self.backend.get_range(&object, pack.index_range(), pack.size())?;
         pack.decode_index(&bytes).map_err(|why| self.blame(store, pack, why))
     }
 
     /// Those of `packs` that are missing, cut, known to be damaged or, during a push, condemned.
-    fn unsound_packs(&self, store: &Store, packs: &[Pack]) -> Result<Vec<Pack>> {
+    pub(crate) fn unsound_packs(&self, store: &Store, packs: &[Pack]) -> Result<Vec<Pack>> {
         let is_condemned = |pack: &Pack| {
-            let condemned = self.condemned.lock().unwrap_or_else(PoisonError::into_inner);
+            let condemned = self.condemned.lock();
             condemned.as_ref().is_some_and(|condemned| condemned.contains(&pack.id))
         };
         let unsound = workers::in_parallel(LOOKUPS, packs, |(): &mut (), pack| -> Result<_> {
@@ -221,7 +205,7 @@ impl Remote {
     }
 
     /// Reports damage inside a pack, and remembers it for the next push.
-    fn blame(&self, store: &Store, pack: &Pack, why: Malformed) -> Error {
+    pub(crate) fn blame(&self, store: &Store, pack: &Pack, why: Malformed) -> Error {
         match store.note_damaged_pack(pack.id) {
             Ok(()) => self.backend.damaged(&layout::pack(pack.id), why),
             Err(error) => error,
@@ -234,7 +218,10 @@ fn admitted<T>(sealed: Sealed<T>, slot: Slot) -> Decoded<Sealed<T>> {
 }
 
 /// What the first slot has. Damage in one is reported only if no later one makes up for it.
-fn first_of<T>(slots: &[Slot], read: impl Fn(Slot) -> Result<Option<T>>) -> Result<Option<T>> {
+pub(crate) fn first_of<T>(
+    slots: &[Slot],
+    read: impl Fn(Slot) -> Result<Option<T>>,
+) -> Result<Option<T>> {
     let mut damage = None;
     for &slot in slots {
         match read(slot) {
@@ -247,7 +234,7 @@ fn first_of<T>(slots: &[Slot], read: impl Fn(Slot) -> Result<Option<T>>) -> Resu
 }
 
 /// To a push, a damaged object is an absent one.
-fn unless_damaged<T>(result: Result<Option<T>>) -> Result<Option<T>> {
+pub(crate) fn unless_damaged<T>(result: Result<Option<T>>) -> Result<Option<T>> {
     match result {
         Err(Error::Damaged { .. }) => Ok(None),
         other => other,

@@ -1,21 +1,19 @@
 //! Telling a remote what to keep: use markers, pins and evictions.
 
-use std::sync::PoisonError;
-
 use super::{LOOKUPS, Permission, Remote, layout};
 use crate::format::codec::Record;
 use crate::format::root::Root;
 use crate::{Key, Result, Store, workers};
 
 impl Remote {
-    pub(super) fn note_use(&self, key: Key) {
-        self.used.lock().unwrap_or_else(PoisonError::into_inner).insert(key);
+    pub(crate) fn note_use(&self, key: Key) {
+        self.used.lock().insert(key);
     }
 
     /// Tells the garbage collector of the results that this run took or found. Readers often may
     /// not write, so failing to is no error.
     pub fn mark_use(&self, store: &Store) {
-        let used = std::mem::take(&mut *self.used.lock().unwrap_or_else(PoisonError::into_inner));
+        let used = std::mem::take(&mut *self.used.lock());
         if self.permission == Permission::Nothing {
             return;
         }

@@ -1,8 +1,9 @@
 //! How long a remote may keep a run waiting. A timeout for each request would be paid again for
 //! every step, so there is one budget: it drains while any request is late, and refills as data moves.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 const BUDGET: Duration = Duration::from_secs(8);
 /// A request is late after this.
@@ -27,19 +28,15 @@ impl Default for StallBudget {
 }
 
 impl StallBudget {
-    fn account(&self) -> MutexGuard<'_, Account> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub(super) fn is_spent(&self) -> bool {
-        self.account().left.is_zero()
+        self.0.lock().left.is_zero()
     }
 
     /// Charges for a request if it is past `due`, and then for its first moments too.
     pub(super) fn charge(&self, due: Instant) {
         // A longer gap between two charges means that this process was stopped or asleep.
         const MAX_CHARGE: Duration = Duration::from_secs(1);
-        let (mut account, now) = (self.account(), Instant::now());
+        let (mut account, now) = (self.0.lock(), Instant::now());
         if now > due {
             account.left = account.left.saturating_sub(
                 (now - account.charged_until.max(due - PROMPT).min(now)).min(MAX_CHARGE),
@@ -57,7 +54,7 @@ impl StallBudget {
     }
 
     fn refill(&self, earned: Duration) {
-        let mut account = self.account();
+        let mut account = self.0.lock();
         if !account.left.is_zero() {
             account.left = (account.left + earned).min(BUDGET);
         }

@@ -5,11 +5,11 @@ use std::path::Path;
 use fs_err as fs;
 use mlb_testkit::Fuzzer;
 
-use super::layout;
 use super::tests::Bed;
 use crate::format::codec::{Record, read_whole};
 use crate::format::manifest::Manifest;
 use crate::format::tests::{body, root_filesystem};
+use crate::remote::layout;
 use crate::testing::noise;
 use crate::trust::Slot;
 use crate::*;

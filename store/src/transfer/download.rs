@@ -9,14 +9,14 @@ use fs_err as fs;
 use fs_err::os::unix::fs::FileExt;
 use rayon::prelude::*;
 
-use super::local_chunks::{self, LocalFrame};
+use super::local_chunks::{self, LocalFrame, LocalSearch, Piece};
 use super::resume::PullProgress;
-use super::{Remote, first_of, layout};
 use crate::format::codec::Malformed;
 use crate::format::manifest::{self, Extent, Manifest};
 use crate::format::pack::{Frame, FrameReader};
 use crate::format::tree::Blob;
 use crate::local::Gaps;
+use crate::remote::{Remote, first_of, layout};
 use crate::{
     Cancel, Checkout, Error, FileId, Meter, Result, Store, TreeId, content, crash_point, fsutil,
     workers,
@@ -31,17 +31,10 @@ const WAITING_THREADS: usize = 3;
 const MAX_THREADS: usize = 16;
 
 /// A file that is to be written.
-pub(super) struct Wanted<'a> {
-    pub(super) path: PathBuf,
-    pub(super) blob: Blob,
+struct Wanted<'a> {
+    path: PathBuf,
+    blob: Blob,
     extents: &'a [Extent],
-}
-
-/// Part of a frame, and where it goes.
-pub(super) struct Piece {
-    pub(super) extent: Extent,
-    file: usize,
-    offset: u64,
 }
 
 enum Job<'a> {
@@ -88,13 +81,13 @@ impl Remote {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Download<'a> {
-    pub(super) remote: &'a Remote,
-    pub(super) store: &'a Store,
-    pub(super) manifest: &'a Manifest,
+struct Download<'a> {
+    remote: &'a Remote,
+    store: &'a Store,
+    manifest: &'a Manifest,
     meter: &'a Meter,
     takes_local_parts: bool,
-    pub(super) cancel: &'a Cancel,
+    cancel: &'a Cancel,
 }
 
 impl Download<'_> {
@@ -169,7 +162,10 @@ impl Download<'_> {
         pieces.retain(|frame, _| !progress.has(&self.manifest.frames[*frame]));
         let kept: Vec<_> =
             present.iter().map(|(blob, path)| (gaps.root.join(path), extents[blob])).collect();
-        let local = self.local_frames(&pieces, &wanted, spare, &kept)?;
+        let Self { remote, store, manifest, cancel, .. } = *self;
+        let search = LocalSearch { remote, store, manifest, cancel };
+        let wanted_bytes = wanted.iter().map(|file| file.blob.size).sum();
+        let local = search.local_frames(&pieces, wanted_bytes, spare, &kept)?;
 
         let missing: Vec<_> =
             pieces.keys().copied().filter(|frame| !local.frames.contains_key(frame)).collect();

@@ -2,11 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::backend::Object;
-use super::{Remote, layout};
 use crate::format::gc::Unfinished;
 use crate::format::pack::{Frame, Pack};
 use crate::format::root::Root;
+use crate::remote::backend::Object;
+use crate::remote::{Remote, layout};
 use crate::trust::Slot;
 use crate::{Cancel, Error, Isolation, Key, Result, TreeId, workers};
 

@@ -3,11 +3,11 @@
 use std::collections::{HashMap, HashSet};
 
 use super::inventory::ManifestEntry;
-use super::packer::Packer;
-use super::resume::PushProgress;
-use super::{Remote, layout, unless_damaged};
 use crate::format::codec::Record;
 use crate::format::pack::{Frame, FrameReader, Pack};
+use crate::remote::{Remote, layout, unless_damaged};
+use crate::transfer::packer::Packer;
+use crate::transfer::resume::PushProgress;
 use crate::trust::Slot;
 use crate::{Cancel, Meter, Result, Store};
 

@@ -3,11 +3,11 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{LOOKUPS, Remote, first_of, unless_damaged};
 use crate::format::chunker::{self, Chunk};
 use crate::format::manifest::{Extent, MAX_SIMILAR, Manifest};
 use crate::format::pack::{Frame, Pack};
 use crate::format::tree::Blob;
+use crate::remote::{LOOKUPS, Remote, first_of, unless_damaged};
 use crate::{Result, Store, TreeId, workers};
 
 /// Fewer bytes than this are sent for less than it costs to ask about them.

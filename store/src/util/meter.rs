@@ -1,8 +1,10 @@
 //! How far the transfers of a run have come, for whoever wants to show it.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
+
+use parking_lot::Mutex;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Direction {
@@ -34,7 +36,7 @@ impl Meter {
     pub fn begin(&self, total: Option<u64>) {
         self.done.store(0, Relaxed);
         self.total.store(total.unwrap_or(0), Relaxed);
-        *self.began.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now());
+        *self.began.lock() = Some(Instant::now());
     }
 
     pub fn advance(&self, bytes: u64) {
@@ -43,7 +45,7 @@ impl Meter {
 
     /// `None` until it is known that there is something to move.
     pub fn read(&self) -> Option<Reading> {
-        let began = (*self.began.lock().unwrap_or_else(PoisonError::into_inner))?;
+        let began = (*self.began.lock())?;
         let total = Some(self.total.load(Relaxed)).filter(|total| *total > 0);
         // What is sent again counts twice.
         Some(Reading { began, done: self.done.load(Relaxed).min(total.unwrap_or(u64::MAX)), total })
@@ -57,14 +59,14 @@ pub struct Meters(Arc<Mutex<Vec<Weak<Meter>>>>);
 impl Meters {
     pub fn add(&self, direction: Direction, name: &str) -> Arc<Meter> {
         let meter = Arc::new(Meter { name: name.into(), direction, ..Meter::default() });
-        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = self.0.lock();
         all.retain(|meter| meter.strong_count() > 0);
         all.push(Arc::downgrade(&meter));
         meter
     }
 
     pub fn under_way(&self) -> Vec<Arc<Meter>> {
-        let all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let all = self.0.lock();
         all.iter().filter_map(Weak::upgrade).collect()
     }
 }

@@ -1,17 +1,16 @@
 //! Publishing results, with their logs.
 
 use std::io::{Read, Seek, SeekFrom, Write};
-use std::sync::PoisonError;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use fs_err as fs;
 
-use super::backend::MAX_RECORD;
-use super::gc::LEAST_GRACE;
-use super::{Remote, first_of, layout, unless_damaged};
+use crate::remote::backend::MAX_RECORD;
+
 use crate::format::codec::{Malformed, Record};
 use crate::format::gc::CondemnedPacks;
 use crate::format::pack::Pack;
+use crate::remote::{Remote, first_of, layout, unless_damaged};
 use crate::trust::Slot;
 use crate::{
     BuildResult, Cancel, Error, Key, Meter, Presence, Result, Sealed, StepLabel, Store, TreeId,
@@ -22,6 +21,8 @@ use crate::{
 const MAX_LOG: u64 = 8 << 20;
 /// How often to send a tree whose packs the garbage collector takes meanwhile.
 const ATTEMPTS: u32 = 3;
+/// What a push has written less than this ago is never deleted, so a quick one need not check.
+pub(crate) const LEAST_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Pushed {
@@ -34,7 +35,7 @@ pub enum Pushed {
 }
 
 /// What a tree on a remote rests on.
-pub(super) struct PackRefs {
+pub(crate) struct PackRefs {
     pub(super) packs: Vec<Pack>,
     /// This push wrote all of it, under names that were free.
     pub(super) is_new: bool,
@@ -61,7 +62,7 @@ impl Remote {
         let sealed = || Sealed { is_own: true, ..store.trust.seal(result.record.clone()) };
         let result = &if result.is_own { sealed() } else { result.clone() };
         let (key, tree) = (result.record.derivation.key(), result.record.output.own.tree);
-        if self.condemned.lock().unwrap_or_else(PoisonError::into_inner).is_none() {
+        if self.condemned.lock().is_none() {
             self.read_condemned()?;
         }
         if let Some(settled) = self.defer_to_existing(store, result, Slot::of(result))? {
@@ -128,8 +129,7 @@ impl Remote {
         let found = self.read_in::<CondemnedPacks>(layout::CONDEMNED_PACKS, Slot::Any);
         let has_run = !matches!(found, Ok(None));
         let condemned = unless_damaged(found)?.unwrap_or_default();
-        *self.condemned.lock().unwrap_or_else(PoisonError::into_inner) =
-            Some(condemned.packs.into_iter().collect());
+        *self.condemned.lock() = Some(condemned.packs.into_iter().collect());
         Ok(has_run)
     }
 

@@ -3,23 +3,23 @@
 use std::collections::HashSet;
 use std::io::Write;
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use fs_err as fs;
+use parking_lot::Mutex;
 
-use super::{Remote, first_of, layout, unless_damaged};
 use crate::format::codec::Record;
 use crate::format::gc::Unfinished;
 use crate::format::pack::{Frame, PACK_SIZE, Pack};
 use crate::format::tree::Blob;
+use crate::remote::{Remote, first_of, layout, unless_damaged};
 use crate::{Result, Store, TreeId, fsutil};
 
 /// Google Cloud Storage takes one write a second to an object.
 const BETWEEN_WRITES: Duration = Duration::from_millis(1100);
 
 /// Tells the remote which packs a push has written, so that any machine can go on from them.
-pub(super) struct PushProgress<'a> {
+pub(crate) struct PushProgress<'a> {
     remote: &'a Remote,
     store: &'a Store,
     tree: TreeId,
@@ -28,12 +28,12 @@ pub(super) struct PushProgress<'a> {
 }
 
 impl<'a> PushProgress<'a> {
-    pub(super) fn new(remote: &'a Remote, store: &'a Store, tree: TreeId) -> Self {
+    pub(crate) fn new(remote: &'a Remote, store: &'a Store, tree: TreeId) -> Self {
         Self { remote, store, tree, written: Mutex::default() }
     }
 
     /// Takes over the packs of an earlier push of the same tree, and gives them.
-    pub(super) fn resume(&self) -> Result<Vec<Pack>> {
+    pub(crate) fn resume(&self) -> Result<Vec<Pack>> {
         let read =
             |slot| self.remote.read_in::<Unfinished>(&layout::unfinished(self.tree, slot), slot);
         let mut packs = unless_damaged(first_of(&self.store.trust.push_slots(), read))?
@@ -42,13 +42,13 @@ impl<'a> PushProgress<'a> {
         packs.retain(Pack::is_within_limits);
         let unsound = self.remote.unsound_packs(self.store, &packs)?;
         packs.retain(|pack| !unsound.contains(pack));
-        self.written.lock().unwrap_or_else(PoisonError::into_inner).0.clone_from(&packs);
+        self.written.lock().0.clone_from(&packs);
         Ok(packs)
     }
 
     /// Comes before the pack is written, so that the garbage collector never finds it unexplained.
-    pub(super) fn announce(&self, pack: Pack) -> Result<()> {
-        let mut written = self.written.lock().unwrap_or_else(PoisonError::into_inner);
+    pub(crate) fn announce(&self, pack: Pack) -> Result<()> {
+        let mut written = self.written.lock();
         written.0.push(pack);
         // A push of one small pack is over too soon to matter.
         let is_small = written.0.len() == 1 && (pack.frames_len as usize) < PACK_SIZE / 2;
@@ -64,8 +64,8 @@ impl<'a> PushProgress<'a> {
     }
 
     /// For a push that ends early.
-    pub(super) fn save(&self) {
-        let written = self.written.lock().unwrap_or_else(PoisonError::into_inner);
+    pub(crate) fn save(&self) {
+        let written = self.written.lock();
         if written.1.is_some() {
             let _ = self.write(&written.0);
         }
@@ -82,7 +82,7 @@ impl<'a> PushProgress<'a> {
 
 /// A folder in the store with the files of a download, and a list of the frames that are in them.
 /// Nothing in it is believed: a resumed download checks every file at the end.
-pub(super) struct PullProgress {
+pub(crate) struct PullProgress {
     folder: PathBuf,
     earlier: HashSet<String>,
     list: fs::File,
@@ -94,7 +94,7 @@ fn line(frame: &Frame) -> String {
 
 impl PullProgress {
     /// The caller holds the tree's lock.
-    pub(super) fn open(store: &Store, tree: TreeId) -> Result<Self> {
+    pub(crate) fn open(store: &Store, tree: TreeId) -> Result<Self> {
         let folder = store.upstream_path(&format!("tree-{tree}"))?;
         fs::create_dir_all(&folder)?;
         let list = fs::OpenOptions::new().append(true).create(true).open(folder.join("frames"))?;
@@ -103,23 +103,23 @@ impl PullProgress {
         Ok(Self { folder, earlier, list })
     }
 
-    pub(super) fn path_of(&self, blob: Blob) -> PathBuf {
+    pub(crate) fn path_of(&self, blob: Blob) -> PathBuf {
         self.folder.join(format!("{}-{}", blob.id, blob.size))
     }
 
-    pub(super) fn is_resumed(&self) -> bool {
+    pub(crate) fn is_resumed(&self) -> bool {
         !self.earlier.is_empty()
     }
 
-    pub(super) fn has(&self, frame: &Frame) -> bool {
+    pub(crate) fn has(&self, frame: &Frame) -> bool {
         self.is_resumed() && self.earlier.contains(&line(frame))
     }
 
-    pub(super) fn note(&self, frame: &Frame) -> Result<()> {
+    pub(crate) fn note(&self, frame: &Frame) -> Result<()> {
         Ok((&self.list).write_all(format!("{}\n", line(frame)).as_bytes())?)
     }
 
-    pub(super) fn discard(self) -> Result<()> {
+    pub(crate) fn discard(self) -> Result<()> {
         Ok(fsutil::remove_all(&self.folder)?)
     }
 }

@@ -5,14 +5,13 @@ use std::path::{Path, PathBuf};
 
 use fs_err::File;
 
-use super::download::{Download, Piece, Wanted};
-use super::{LOOKUPS, first_of, unless_damaged};
 use crate::format::chunker::{self, Chunk};
-use crate::format::manifest::{self, Extent};
+use crate::format::manifest::{self, Extent, Manifest};
 use crate::format::pack::{FRAME_SIZE, Pack};
 use crate::format::tree::Blob;
 use crate::local::Gaps;
-use crate::{Result, Store, TreeId, content, workers};
+use crate::remote::{LOOKUPS, first_of, unless_damaged};
+use crate::{Cancel, Remote, Result, Store, TreeId, content, workers};
 
 /// Cutting local files is much cheaper than downloading, but not free: at most this many bytes are
 /// searched for each that is wanted.
@@ -22,6 +21,13 @@ const SEARCH_RATIO_IF_DESCRIBED: u64 = 8;
 const WORTH_A_MANIFEST: u64 = 32 << 20;
 /// Fewer bytes than this are downloaded for less than the chunk indexes would cost.
 const WORTH_SEARCHING: u64 = 64 << 10;
+
+/// Part of a frame, and where it goes.
+pub(super) struct Piece {
+    pub(super) extent: Extent,
+    pub(super) file: usize,
+    pub(super) offset: u64,
+}
 
 /// Bytes of a local file, and their offset in a frame.
 #[derive(Clone, Copy)]
@@ -79,7 +85,15 @@ pub(super) fn spare_files(
     Ok(spare.into_iter().map(|(_, path, blob)| (path, blob)).collect())
 }
 
-impl Download<'_> {
+/// A search for the bytes that a download of this manifest would fetch.
+pub(super) struct LocalSearch<'a> {
+    pub(super) remote: &'a Remote,
+    pub(super) store: &'a Store,
+    pub(super) manifest: &'a Manifest,
+    pub(super) cancel: &'a Cancel,
+}
+
+impl LocalSearch<'_> {
     /// Adds the parts of wanted frames that a local file holds, as a manifest says.
     fn note_parts(
         &self,
@@ -108,7 +122,7 @@ impl Download<'_> {
     pub(super) fn local_frames(
         &self,
         pieces: &BTreeMap<usize, Vec<Piece>>,
-        wanted: &[Wanted],
+        wanted_bytes: u64,
         mut spare: Vec<(PathBuf, Blob)>,
         kept: &[(PathBuf, &[Extent])],
     ) -> Result<LocalFrames> {
@@ -154,7 +168,7 @@ impl Download<'_> {
         if described.iter().map(|blob| blob.size).sum::<u64>() > left * SEARCH_RATIO_IF_DESCRIBED {
             spare.retain(|(_, blob)| !described.contains(blob));
         }
-        let wanted_bytes: u64 = wanted.iter().map(|file| file.blob.size).sum();
+
         let in_spare = self.cut_spare(
             spare,
             wanted_bytes.min(left).saturating_mul(SEARCH_RATIO),
@@ -206,7 +220,7 @@ impl Download<'_> {
                 // A spare file that cannot be read only has no chunks to give.
                 let file = File::open(&paths[*file]).ok();
                 Ok(file
-                    .and_then(|file| chunker::cut(&file, range.clone(), buffer, |_| {}).ok())
+                    .and_then(|file| content::cut_chunks(&file, range.clone(), buffer, |_| {}).ok())
                     .unwrap_or_default())
             },
         )?;

@@ -14,7 +14,6 @@ use super::known::Known;
 use super::packer::Packer;
 use super::publish::PackRefs;
 use super::resume::PushProgress;
-use super::{Remote, layout};
 use crate::content::{self, SegmentHasher};
 use crate::format::chunker::{self, Chunk};
 use crate::format::codec::Record;
@@ -22,6 +21,7 @@ use crate::format::manifest::{self, Extent, MAX_INLINE, Manifest};
 use crate::format::pack::{self, FRAME_SIZE, Frame, PACK_SIZE};
 use crate::format::tree::Blob;
 use crate::local::checkout::Scrutiny;
+use crate::remote::{Remote, layout};
 use crate::{Cancel, Checkout, Error, FileId, Meter, Result, Store, Tree, TreeId, workers};
 
 /// Bytes for each core that are cut and then compressed in one turn: few enough to stay in the page
@@ -40,7 +40,7 @@ struct Span {
 
 impl Remote {
     /// Writes a tree's packs and manifest.
-    pub(super) fn upload(
+    pub(crate) fn upload(
         &self,
         store: &Store,
         checkout: &Checkout,
@@ -329,11 +329,12 @@ impl Sender<'_> {
         self.cancel.check()?;
         let file = File::open(&self.paths[span.file])?;
         let mut hasher = hash.then(|| SegmentHasher::new(span.offset, self.blobs[span.file].size));
-        let chunks = chunker::cut(&file, span.offset..span.offset + span.len, buffer, |bytes| {
-            if let Some(hasher) = &mut hasher {
-                hasher.update(bytes);
-            }
-        })?;
+        let chunks =
+            content::cut_chunks(&file, span.offset..span.offset + span.len, buffer, |bytes| {
+                if let Some(hasher) = &mut hasher {
+                    hasher.update(bytes);
+                }
+            })?;
         Ok((chunks, hasher.map(|hasher| hasher.finish())))
     }
 

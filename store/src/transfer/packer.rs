@@ -1,17 +1,18 @@
 //! Gathers compressed frames into packs, and uploads them while more are being compressed.
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::{mem, thread};
 
 use bytes::Bytes;
 use object_store::PutPayload;
+use parking_lot::Mutex;
 
 use super::resume::PushProgress;
-use super::{Remote, layout};
 use crate::format::chunker::Chunk;
 use crate::format::id::PackId;
 use crate::format::pack::{Frame, IndexedFrame, PACK_FRAMES, PACK_SIZE, PackIndex};
+use crate::remote::{Remote, layout};
 use crate::{Error, Result, fsutil, workers};
 
 /// Memory holds this many packs, and the one being filled.
@@ -25,14 +26,14 @@ struct OpenPack {
     len: usize,
 }
 
-pub(super) struct Packer {
+pub(crate) struct Packer {
     open: Mutex<OpenPack>,
     full: SyncSender<OpenPack>,
 }
 
 impl Packer {
     /// Runs `produce`, and gives where each frame that it added lies, in the order of their numbers.
-    pub(super) fn run<T>(
+    pub(crate) fn run<T>(
         remote: &Remote,
         progress: &PushProgress,
         produce: impl FnOnce(&Self) -> Result<T>,
@@ -57,8 +58,8 @@ impl Packer {
     }
 
     /// Blocks while every uploader is busy.
-    pub(super) fn add(&self, number: usize, stored: Bytes, chunks: Vec<Chunk>) -> Result<()> {
-        let mut open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
+    pub(crate) fn add(&self, number: usize, stored: Bytes, chunks: Vec<Chunk>) -> Result<()> {
+        let mut open = self.open.lock();
         open.numbers.push(number);
         open.index.push(IndexedFrame { stored_len: stored.len() as u32, chunks });
         open.len += stored.len();
@@ -70,7 +71,7 @@ impl Packer {
     }
 
     fn flush(&self) -> Result<()> {
-        let mut open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut open = self.open.lock();
         if open.parts.is_empty() { Ok(()) } else { self.hand_over(&mut open) }
     }
 
@@ -85,7 +86,7 @@ fn upload_all(
     progress: &PushProgress,
     queue: &Mutex<Receiver<OpenPack>>,
 ) -> Result<Vec<(usize, Frame)>> {
-    let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).recv();
+    let next = || queue.lock().recv();
     let mut located = Vec::new();
     while let Ok(open) = next() {
         let id = PackId(fsutil::random()?);

@@ -3,18 +3,21 @@
 //! In the store, an entry is a file with its content and then its digest, in a folder that says
 //! where it came from. Losing one only costs time, so none is synced, and each is checked when read.
 
+mod batches;
+
 use std::collections::{BTreeMap, HashSet};
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::SystemTime;
 
 use fs_err as fs;
 use fs_err::os::unix::fs::FileExt;
+use parking_lot::Mutex;
 
+use self::batches::{BATCH, BatchWriter, Catalogue};
 use crate::format::tree::Blob;
-use crate::remote::entries::{BATCH, BatchWriter, Catalogue};
 use crate::{Error, FileId, Remote, Result, Store, content, fsutil};
 
 const DEFAULT_MAX_SIZE: u64 = 20 << 30;
@@ -57,10 +60,6 @@ struct Unpushed {
     is_new: BTreeMap<FileId, bool>,
     bytes: u64,
     seen: HashSet<FileId>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// An entry's content, if it is there and whole.
@@ -118,7 +117,7 @@ impl<'a> EntryCache<'a> {
         let name = FileId::of(name.as_bytes());
         let found =
             self.local(name).or_else(|| self.download(name).and_then(|()| self.local(name)));
-        let mut used = lock(&self.used);
+        let mut used = self.used.lock();
         *(if found.is_some() { &mut used.hits } else { &mut used.misses }) += 1;
         found
     }
@@ -140,7 +139,7 @@ impl<'a> EntryCache<'a> {
     }
 
     fn note_unpushed(&self, name: FileId, size: u64, is_new: bool) {
-        let mut unpushed = lock(&self.unpushed);
+        let mut unpushed = self.unpushed.lock();
         if unpushed.seen.insert(name) || is_new {
             unpushed.is_new.insert(name, is_new);
             unpushed.bytes += size;
@@ -188,7 +187,7 @@ impl<'a> EntryCache<'a> {
                 .map_or(Ok(()), |why| Err(Error::Unstorable { path: "a cache entry".into(), why }))
         })?;
         self.note_unpushed(name, size, true);
-        lock(&self.used).written += 1;
+        self.used.lock().written += 1;
         Ok(())
     }
 
@@ -198,13 +197,13 @@ impl<'a> EntryCache<'a> {
     }
 
     pub fn has_full_batch(&self) -> bool {
-        lock(&self.unpushed).bytes >= BATCH as u64
+        self.unpushed.lock().bytes >= BATCH as u64
     }
 
     /// Sends each writable remote the own entries in use that it lacks.
     pub fn push(&self) {
         let names = {
-            let mut unpushed = lock(&self.unpushed);
+            let mut unpushed = self.unpushed.lock();
             unpushed.bytes = 0;
             std::mem::take(&mut unpushed.is_new)
         };
@@ -231,7 +230,7 @@ impl<'a> EntryCache<'a> {
     /// Pushes what is left, and keeps the cache to its size.
     pub fn close(&self) -> CacheUse {
         self.push();
-        let used = *lock(&self.used);
+        let used = *self.used.lock();
         let writable = self.remotes.iter().filter(|(remote, _)| remote.is_writable());
         for (remote, _) in writable.filter(|_| used.written > 0 && !self.settings.is_private) {
             // A bucket's policy may forbid deleting, and the collector then does this work.

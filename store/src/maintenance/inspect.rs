@@ -5,10 +5,10 @@ use std::collections::{HashMap, HashSet};
 use bytes::Bytes;
 
 use super::inventory::{Inventory, ManifestEntry};
-use super::{MISSING, Remote, layout};
 use crate::format::chunker::{self, Chunk};
 use crate::format::codec::Malformed;
 use crate::format::pack::{FrameReader, Pack, PackIndex};
+use crate::remote::{MISSING, Remote, layout};
 use crate::trust::Slot;
 use crate::{Cancel, Error, Result, Stats, Store, Verdict, workers};
 

@@ -5,8 +5,8 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use crate::format::tree::{EPOCH, Meta, Name, Node};
-use crate::local::snapshot::{check_depth, name_of};
+use crate::format::tree::{EPOCH, MAX_DEPTH, Meta, Name, Node};
+
 use crate::{Error, Result, Tree};
 
 /// It leaves room for the store's own path within the kernel's limit.
@@ -44,6 +44,21 @@ pub(crate) fn refuse(path: &Path, why: impl Into<String>) -> Error {
         path: path.to_string_lossy().chars().take(200).collect::<String>().into(),
         why: why.into(),
     }
+}
+
+pub(crate) fn check_depth(path: &Path, depth: usize) -> Result<()> {
+    if depth > MAX_DEPTH {
+        let why = format!("folders may nest {MAX_DEPTH} deep at most; exclude it");
+        return Err(Error::Unstorable { path: path.iter().take(4).collect(), why });
+    }
+    Ok(())
+}
+
+pub(crate) fn name_of(path: &Path) -> Result<Name> {
+    Name::new(path.file_name().unwrap_or_default()).map_err(|_| Error::Unstorable {
+        path: path.to_owned(),
+        why: "its name is longer than 255 bytes; rename or exclude it".into(),
+    })
 }
 
 fn parts(path: &Path) -> impl Iterator<Item = &OsStr> {

@@ -6,29 +6,29 @@
 use std::collections::HashMap;
 use std::io::{Read, Write};
 
-use super::backend::Object;
-use super::{LOOKUPS, Remote, layout, unless_damaged};
 use crate::format::codec::{Malformed, Record};
 use crate::format::entries::{Entry, EntryIndex, Piece};
 use crate::format::id::PackId;
 use crate::format::tree::Blob;
+use crate::remote::backend::Object;
+use crate::remote::{LOOKUPS, Remote, layout, unless_damaged};
 use crate::trust::Slot;
 use crate::{FileId, Key, Result, Sealed, Store, fsutil, workers};
 
 const FRAME: u64 = 4 << 20;
-pub(crate) const BATCH: usize = 32 << 20;
+pub(super) const BATCH: usize = 32 << 20;
 /// Beyond this many indexes in a slot, a writer joins the smaller half, so a reader needs few requests.
 const MAX_INDEXES: usize = 32;
 
 /// What a remote has of one cache, as far as the store believes it.
 #[derive(Default)]
-pub(crate) struct Catalogue {
+pub(super) struct Catalogue {
     entries: HashMap<FileId, (Entry, Slot)>,
     batch_sizes: HashMap<PackId, u64>,
 }
 
 impl Catalogue {
-    pub(crate) fn get(&self, name: FileId) -> Option<&(Entry, Slot)> {
+    pub(super) fn get(&self, name: FileId) -> Option<&(Entry, Slot)> {
         self.entries.get(&name)
     }
 
@@ -54,7 +54,7 @@ impl Catalogue {
 }
 
 /// Fills batches, and announces their entries when it is finished.
-pub(crate) struct BatchWriter<'a> {
+pub(super) struct BatchWriter<'a> {
     remote: &'a Remote,
     scope: FileId,
     id: PackId,
@@ -63,7 +63,7 @@ pub(crate) struct BatchWriter<'a> {
 }
 
 impl<'a> BatchWriter<'a> {
-    pub(crate) fn new(remote: &'a Remote, scope: FileId) -> Result<Self> {
+    pub(super) fn new(remote: &'a Remote, scope: FileId) -> Result<Self> {
         Ok(Self {
             remote,
             scope,
@@ -73,7 +73,7 @@ impl<'a> BatchWriter<'a> {
         })
     }
 
-    pub(crate) fn add(&mut self, name: FileId, content: Blob, from: &mut impl Read) -> Result<()> {
+    pub(super) fn add(&mut self, name: FileId, content: Blob, from: &mut impl Read) -> Result<()> {
         let (mut pieces, mut raw) = (Vec::new(), Vec::new());
         while from.take(FRAME).read_to_end(&mut raw)? > 0 {
             if self.bytes.len() >= BATCH {
@@ -97,7 +97,7 @@ impl<'a> BatchWriter<'a> {
         self.remote.backend.put(&layout::batch(self.scope, id), std::mem::take(&mut self.bytes))
     }
 
-    pub(crate) fn finish(mut self, store: &Store) -> Result<()> {
+    pub(super) fn finish(mut self, store: &Store) -> Result<()> {
         if self.entries.is_empty() {
             return Ok(());
         }
@@ -129,7 +129,7 @@ impl Remote {
         })
     }
 
-    pub(crate) fn catalogue(&self, store: &Store, scope: FileId) -> Result<Catalogue> {
+    pub(super) fn catalogue(&self, store: &Store, scope: FileId) -> Result<Catalogue> {
         let (slots, mut may_look_again) = (store.trust.result_slots(), true);
         loop {
             let objects = self.backend.list(&layout::entries(scope))?;
@@ -148,7 +148,7 @@ impl Remote {
     }
 
     /// Fails, perhaps after it has written some, unless the bytes are those that the index names.
-    pub(crate) fn read_entry(
+    pub(super) fn read_entry(
         &self,
         scope: FileId,
         catalogue: &Catalogue,
@@ -180,7 +180,7 @@ impl Remote {
     }
 
     /// Drops the oldest batches beyond `max_size`, and joins indexes where there are many.
-    pub(crate) fn tidy_entries(
+    pub(super) fn tidy_entries(
         &self,
         store: &Store,
         scope: FileId,

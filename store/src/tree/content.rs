@@ -1,13 +1,16 @@
 //! Hashing and copying file contents. A large file is shared among all cores.
 
 use std::io;
+use std::ops::Range;
 use std::path::Path;
 
 use blake3::hazmat::{self, ChainingValue, HasherExt, Mode};
+use fastcdc::v2020::FastCDC;
 use fs_err::File;
 use fs_err::os::unix::fs::FileExt;
 use rayon::prelude::*;
 
+use crate::format::chunker::{AVERAGE, Chunk, MAX, MIN};
 use crate::format::id::FileId;
 use crate::format::tree::Blob;
 use crate::{Error, Result, fsutil};
@@ -127,6 +130,39 @@ pub(crate) fn copy_verified(from: &Path, to: &Path, expected: Blob) -> Result<()
     } else {
         Err(Error::Changed(from.to_owned()))
     }
+}
+
+/// Cuts a range of a file into chunks, and shows its bytes to `observe` on the way.
+pub(crate) fn cut_chunks(
+    file: &File,
+    range: Range<u64>,
+    buffer: &mut Vec<u8>,
+    mut observe: impl FnMut(&[u8]),
+) -> Result<Vec<Chunk>> {
+    buffer.resize(BLOCK as usize + MAX, 0);
+    let mut chunks = Vec::new();
+    let (mut offset, mut held) = (range.start, 0);
+    while offset < range.end {
+        let wanted = BLOCK.min(range.end - offset) as usize;
+        let block = &mut buffer[held..held + wanted];
+        read_exact_at(file, block, offset)?;
+        observe(block);
+        offset += wanted as u64;
+        held += wanted;
+
+        // A cut may depend on up to MAX bytes, so fewer wait for the next block.
+        let needed = if offset < range.end { MAX } else { 1 };
+        let cutter = FastCDC::new(&buffer[..held], MIN, AVERAGE, MAX);
+        let mut start = 0;
+        while held - start >= needed {
+            let (_, end) = cutter.cut(start, held - start);
+            chunks.push(Chunk::of(&buffer[start..end]));
+            start = end;
+        }
+        buffer.copy_within(start..held, 0);
+        held -= start;
+    }
+    Ok(chunks)
 }
 
 #[cfg(test)]

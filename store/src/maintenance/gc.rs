@@ -1,0 +1,244 @@
+//! Collecting a remote's garbage, beside pushes and pulls and without a lock.
+//!
+//! The collector publishes what it condemns, and pushes treat condemned packs as absent. After the
+//! grace period it looks at everything again, and deletes only what is still unwanted and what no
+//! remaining object refers to: results, then manifests, then packs.
+
+use std::collections::{BTreeMap, HashSet};
+use std::time::Duration;
+
+use super::inventory::Inventory;
+use super::repack;
+use super::survey::{Survey, is_bloated, nanos};
+use crate::error::DAMAGED_PIN;
+use crate::format::codec::Record;
+use crate::format::gc::{Condemned, CondemnedPacks};
+use crate::remote::backend::Object;
+use crate::remote::{LOOKUPS, Remote, folder, layout, unless_damaged};
+use crate::transfer::publish::LEAST_GRACE;
+use crate::trust::Slot;
+use crate::{
+    Cancel, Collected, Error, Key, Limits, Result, Sealed, Store, TreeId, fsutil, workers,
+};
+
+/// A shorter grace period is waited out. A longer one is left to a later run.
+const WORTH_WAITING: Duration = Duration::from_secs(60);
+
+/// The number of results among the objects, and their bytes.
+fn tally(objects: &[&Object]) -> (u64, u64) {
+    let results = objects.iter().filter(|object| object.name.starts_with(layout::RESULTS));
+    let keys: HashSet<Key> = results.filter_map(|object| layout::id_of(&object.name)).collect();
+    (keys.len() as u64, objects.iter().map(|object| object.size).sum())
+}
+
+impl Remote {
+    pub fn collect(
+        &self,
+        store: &Store,
+        limits: &Limits,
+        grace: Duration,
+        cancel: &Cancel,
+    ) -> Result<Collected> {
+        let grace = grace.max(LEAST_GRACE);
+        let mut inventory = self.inventory(Inventory::default(), cancel)?;
+        let refuse = |why| Err(Error::NotCollectable { place: self.name(), why });
+        if !self.backend.is_marked()? {
+            return if inventory.objects.is_empty() {
+                Ok(Collected::default())
+            } else {
+                refuse("it lacks the marker of an mlb remote")
+            };
+        }
+        if inventory.damaged.iter().any(|(object, _)| object.name.starts_with(layout::ROOTS)) {
+            return refuse(DAMAGED_PIN);
+        }
+        if limits.dry_run {
+            let survey = Survey::new(&inventory, fsutil::now_nanos());
+            let wanted = survey.wanted(limits);
+            let (results, bytes) = tally(&survey.garbage(&wanted, |_| true));
+            let sparse =
+                repack::sparse_packs(&survey.manifests_of(&wanted), store.trust.own_slot());
+            let bytes = bytes
+                + sparse.iter().map(|(pack, used)| u64::from(pack.frames_len) - used).sum::<u64>();
+            let all: u64 = inventory.objects.iter().map(|object| object.size).sum();
+            return Ok(Collected {
+                results,
+                bytes,
+                bytes_left: all.saturating_sub(bytes),
+                bytes_condemned: 0,
+            });
+        }
+
+        let mut condemned =
+            unless_damaged(self.read_in::<Condemned>(layout::CONDEMNED, Slot::Any))?
+                .unwrap_or_default();
+        let now = self.publish(&condemned)?;
+        let survey = Survey::new(&inventory, now);
+        let mut bloated = survey.manifests_of(&survey.wanted(limits));
+        bloated.retain(|manifest| is_bloated(manifest, limits));
+        if !bloated.is_empty() {
+            self.compact(store, &bloated, cancel)?;
+            inventory = self.inventory(inventory, cancel)?;
+        }
+        let survey = Survey::new(&inventory, now);
+        let kept = survey.manifests_of(&survey.wanted(limits));
+        let sparse = repack::sparse_packs(&kept, store.trust.own_slot());
+        if !sparse.is_empty() {
+            self.repack(store, &kept, &sparse, cancel)?;
+            inventory = self.inventory(inventory, cancel)?;
+        }
+        let survey = Survey::new(&inventory, now);
+        let garbage = survey.garbage(&survey.wanted(limits), |_| true);
+        // What was written again since it was condemned starts afresh.
+        let since = |object: &Object| {
+            condemned.since.get(&object.name).copied().filter(|since| object.modified <= *since)
+        };
+        let mut sentences: BTreeMap<_, _> = garbage
+            .iter()
+            .map(|object| (object.name.clone(), since(object).unwrap_or(i64::MAX)))
+            .collect();
+        let announced = self.publish(&Condemned { since: sentences.clone() })?;
+        sentences.values_mut().for_each(|since| *since = announced.min(*since));
+        condemned.since = sentences;
+
+        let waited = if grace <= WORTH_WAITING && !condemned.since.is_empty() {
+            grace
+        } else {
+            Duration::ZERO
+        };
+        cancel.sleep(waited)?;
+        let inventory = self.inventory(inventory, cancel)?;
+        let survey = Survey::new(&inventory, announced.saturating_add(nanos(waited)));
+        // Another collector may have replaced the list that pushes read.
+        let published: HashSet<_> = self
+            .read_in::<CondemnedPacks>(layout::CONDEMNED_PACKS, Slot::Any)?
+            .unwrap_or_default()
+            .packs
+            .into_iter()
+            .map(layout::pack)
+            .collect();
+        let is_due = |object: &Object| {
+            let served = |since: &i64| {
+                object.modified <= *since && survey.now.saturating_sub(*since) >= nanos(grace)
+            };
+            condemned.since.get(&object.name).is_some_and(served)
+                && (!object.name.starts_with(layout::PACKS) || published.contains(&object.name))
+        };
+        let deleted = self.delete_in_order(survey.garbage(&survey.wanted(limits), is_due))?;
+        self.remove_latecomers(store, &inventory, &deleted, cancel)?;
+        let (results, bytes) = tally(&deleted);
+        deleted.iter().for_each(|object| _ = condemned.since.remove(&object.name));
+        self.publish(&condemned)?;
+        if let Some(root) = self.folder() {
+            folder::remove_leftovers(root)?;
+        }
+        let size = |counts: &dyn Fn(&Object) -> bool| {
+            inventory
+                .objects
+                .iter()
+                .filter(|object| counts(object))
+                .map(|object| object.size)
+                .sum::<u64>()
+        };
+        Ok(Collected {
+            results,
+            bytes,
+            bytes_left: size(&|_| true) - bytes,
+            bytes_condemned: size(&|object| condemned.since.contains_key(&object.name)),
+        })
+    }
+
+    /// Gives the time by the remote's clock.
+    fn publish(&self, condemned: &Condemned) -> Result<i64> {
+        let names = condemned.since.keys().filter(|name| name.starts_with(layout::PACKS));
+        let packs =
+            CondemnedPacks { packs: names.filter_map(|name| layout::id_of(name)).collect() };
+        self.backend.put(layout::CONDEMNED_PACKS, Sealed::unsigned(packs).encode())?;
+        self.backend.put(
+            layout::CONDEMNED,
+            Sealed::unsigned(Condemned { since: condemned.since.clone() }).encode(),
+        )?;
+        // A listing's times are finer than those of a single object's headers.
+        let folder = layout::CONDEMNED.rsplit_once('/').map_or("", |(folder, _)| folder);
+        Ok(self
+            .backend
+            .list(folder)?
+            .iter()
+            .map(|object| object.modified)
+            .max()
+            .unwrap_or_else(fsutil::now_nanos))
+    }
+
+    /// A push checks its content after it has written its result. One that found all in place just
+    /// before the deletion has left a result, which this finds.
+    fn remove_latecomers(
+        &self,
+        store: &Store,
+        before: &Inventory,
+        deleted: &[&Object],
+        cancel: &Cancel,
+    ) -> Result<()> {
+        let manifests = deleted.iter().filter(|object| object.name.starts_with(layout::MANIFESTS));
+        let trees: HashSet<TreeId> =
+            manifests.filter_map(|object| layout::id_of(&object.name)).collect();
+        if trees.is_empty() {
+            return Ok(());
+        }
+        let known: HashSet<_> =
+            before.under(layout::RESULTS).map(|object| (&object.name, object.modified)).collect();
+        for object in self.backend.list(layout::RESULTS)? {
+            cancel.check()?;
+            let place = layout::id_of(&object.name).zip(layout::slot_of(&object.name));
+            if let Some((key, slot)) =
+                place.filter(|_| !known.contains(&(&object.name, object.modified)))
+                && let Some(result) = unless_damaged(self.result_in(key, slot))?
+                && trees.contains(&result.record.output.own.tree)
+                && !self.holds_in(store, result.record.output.own.tree, &slot.and_any())?
+            {
+                self.backend.delete(&[object.name])?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Stops short of content if a push has just written one of the records again.
+    fn delete_in_order<'a>(&self, garbage: Vec<&'a Object>) -> Result<Vec<&'a Object>> {
+        let mut deleted = Vec::new();
+        for folder in [
+            layout::RESULTS,
+            layout::MANIFESTS,
+            layout::PACKS,
+            layout::ENTRIES,
+            layout::LOGS,
+            layout::LISTINGS,
+            layout::UNFINISHED,
+            layout::USED,
+            layout::LETTERS,
+        ] {
+            let objects: Vec<_> =
+                garbage.iter().copied().filter(|object| object.name.starts_with(folder)).collect();
+            let is_unchanged = |(): &mut (), object: &&Object| -> Result<bool> {
+                let may_be_replaced = [layout::RESULTS, layout::MANIFESTS].contains(&folder);
+                Ok(!may_be_replaced
+                    || self
+                        .backend
+                        .head(&object.name)?
+                        .is_none_or(|now| now.modified <= object.modified))
+            };
+            let unchanged = workers::in_parallel(LOOKUPS, &objects, is_unchanged)?;
+            let due: Vec<_> = objects
+                .iter()
+                .zip(&unchanged)
+                .filter(|(_, unchanged)| **unchanged)
+                .map(|(object, _)| *object)
+                .collect();
+            self.backend
+                .delete(&due.iter().map(|object| object.name.clone()).collect::<Vec<_>>())?;
+            deleted.extend(due);
+            if unchanged.contains(&false) {
+                break;
+            }
+        }
+        Ok(deleted)
+    }
+}

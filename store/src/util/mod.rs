@@ -1,0 +1,7 @@
+//! Helpers for files, text, threads and progress, which know nothing of trees or stores.
+
+pub(crate) mod crash;
+pub(crate) mod fsutil;
+pub(crate) mod meter;
+pub(crate) mod text;
+pub(crate) mod workers;
