@@ -1,13 +1,10 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::format::codec::Malformed;
+use crate::format::codec::DecodeError;
 use crate::format::id::TreeId;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
-
-pub(crate) const DAMAGED_PIN: &str =
-    "a pin is damaged; run `mlb cache verify --repair`, and pin again what it kept";
 
 /// What the user can do about an I/O error that is the machine's fault, such as a full disk.
 pub fn io_hint(error: &io::Error) -> Option<&'static str> {
@@ -39,7 +36,7 @@ pub enum Error {
     Io(#[from] io::Error),
 
     #[error("the tree {0}; split it, or exclude a part")]
-    TooLarge(Malformed),
+    TooLarge(DecodeError),
 
     #[error(
         "{0} holds other files and is not an mlb store; \
@@ -78,13 +75,28 @@ pub enum Error {
     Unreachable { remote: String, access: &'static str, cause: String },
 
     #[error("remote {remote} is damaged: {object} {why}; the next push from this store repairs it")]
-    Damaged { remote: String, object: String, why: Malformed },
+    Damaged { remote: String, object: String, why: DecodeError },
+
+    /// Look-ups turn this into a miss. A push reports it, since it must not replace the object.
+    #[error("remote {remote} has {object} from a newer mlb, which is left as it is; upgrade mlb")]
+    Newer { remote: String, object: String },
 
     #[error("nothing was collected in {place}, as {why}")]
-    NotCollectable { place: String, why: &'static str },
+    NotCollectable { place: String, why: GcBlocker },
 
     #[error("interrupted")]
     Cancelled,
+}
+
+/// Why a garbage collector cannot tell what is still needed.
+#[derive(Debug, thiserror::Error)]
+pub enum GcBlocker {
+    #[error("a pin is damaged; run `mlb cache verify --repair`, and pin again what it kept")]
+    DamagedPin,
+    #[error("it lacks the marker of an mlb remote")]
+    NoMarker,
+    #[error("a newer mlb wrote {}, which may need anything there; upgrade mlb", some_paths(.0))]
+    Newer(Vec<String>),
 }
 
 impl Error {

@@ -9,7 +9,7 @@ use fs_err::os::unix::fs::OpenOptionsExt;
 
 use crate::format::codec::Record;
 use crate::format::sealed::Signature;
-use crate::{BuildResult, Isolation, Sealed, fsutil};
+use crate::{BuildResult, Isolation, Sealed, decode_text, fsutil};
 
 const PUBLIC: &str = "mlb-public-";
 const SECRET: &str = "mlb-secret-";
@@ -19,11 +19,7 @@ fn hex(bytes: [u8; 32]) -> impl fmt::Display {
 }
 
 fn parse_hex(text: &str, prefix: &str) -> Option<[u8; 32]> {
-    Some(
-        blake3::Hash::from_hex(text.trim_start_matches('\u{feff}').trim().strip_prefix(prefix)?)
-            .ok()?
-            .into(),
-    )
+    Some(blake3::Hash::from_hex(text.trim().strip_prefix(prefix)?).ok()?.into())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +27,8 @@ pub struct PublicKey(pub(crate) [u8; 32]);
 
 impl PublicKey {
     pub fn parse(text: &str) -> Option<Self> {
-        parse_hex(text, PUBLIC).filter(|bytes| VerifyingKey::from_bytes(bytes).is_ok()).map(Self)
+        let key = parse_hex(&decode_text(text.as_bytes(), u64::MAX).ok()?, PUBLIC);
+        key.filter(|bytes| VerifyingKey::from_bytes(bytes).is_ok()).map(Self)
     }
 }
 
@@ -56,7 +53,8 @@ impl SecretKey {
     }
 
     pub fn parse(text: &str) -> Option<Self> {
-        parse_hex(text, SECRET).map(|seed| Self(SigningKey::from_bytes(&seed)))
+        parse_hex(&decode_text(text.as_bytes(), u64::MAX).ok()?, SECRET)
+            .map(|seed| Self(SigningKey::from_bytes(&seed)))
     }
 
     pub fn public(&self) -> PublicKey {

@@ -70,10 +70,20 @@ pub(super) fn verify(args: &Args, repair: bool, reply: &mut Reply) -> Result<(),
         verdicts.collect::<Result<_, CliError>>()?
     };
     reply.set_traffic(remotes.iter().map(Remote::traffic).sum());
-    let as_json = |(place, verdict): &(String, Verdict)| json!({"place": place, "results": verdict.results, "trees": verdict.trees, "problems": verdict.problems});
+    let as_json = |(place, verdict): &(String, Verdict)| {
+        let mut tier = json!({"place": place, "results": verdict.results, "trees": verdict.trees, "problems": verdict.problems});
+        if !verdict.newer.is_empty() {
+            tier["newer"] = json!(verdict.newer);
+        }
+        tier
+    };
     reply.set("tiers", tiers.iter().map(as_json).collect::<Value>());
-    for (place, Verdict { results, trees, problems }) in tiers.iter().filter(|_| !args.json) {
+    for (place, Verdict { results, trees, problems, newer }) in tiers.iter().filter(|_| !args.json)
+    {
         problems.iter().for_each(print);
+        for object in newer {
+            print(format_args!("{object} is from a newer mlb; upgrade mlb to check it"));
+        }
         let found = counted(problems.len() as u64, "problem");
         let repaired = if repair && !problems.is_empty() { " repaired" } else { "" };
         print(format_args!(

@@ -32,6 +32,7 @@ mod local_changes;
 mod lock;
 mod machines;
 mod model;
+mod newer_formats;
 mod oci;
 mod packages;
 mod power_loss;

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 
 use super::{Client, INSTANCE_CREDENTIALS, Variables, checked_endpoint, failed, no_retries};
-use crate::{Error, Result, fsutil};
+use crate::{Error, Result, fsutil, read_text};
 
 /// Credentials are renewed this many seconds before they expire.
 const MARGIN: i64 = 300;
@@ -110,9 +110,9 @@ impl Profile {
             variables.file("AWS_CONFIG_FILE", ".aws/config"),
             variables.file("AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials"),
         ] {
-            let text = file.and_then(|file| std::fs::read_to_string(file).ok()).unwrap_or_default();
+            let text = file.and_then(|file| read_text(&file, u64::MAX).ok()).unwrap_or_default();
             let mut is_ours = false;
-            for line in text.trim_start_matches('\u{feff}').lines().map(str::trim) {
+            for line in text.lines().map(str::trim) {
                 if let Some((header, _)) =
                     line.strip_prefix('[').and_then(|line| line.split_once(']'))
                 {
@@ -168,32 +168,33 @@ impl std::fmt::Debug for ProfileCredentials {
     }
 }
 
+/// Why a profile gave no credentials. It quotes no output of the process, which may hold a secret.
+#[derive(Debug, thiserror::Error)]
+enum ProfileError {
+    #[error("the AWS profile {0:?} has no keys")]
+    NoKeys(String),
+    #[error(
+        "the credential process of the AWS profile {profile:?} {how}; run it by hand to see why"
+    )]
+    Process { profile: String, how: String },
+}
+
 impl ProfileCredentials {
-    fn current(&self) -> Result<Arc<AwsCredential>, String> {
+    fn current(&self) -> Result<Arc<AwsCredential>, ProfileError> {
         let profile = Profile::read(&self.variables);
         let Some(process) = profile.process() else {
-            return keys(|key| profile.get(key))
-                .map(Arc::new)
-                .ok_or_else(|| format!("the AWS profile {:?} has no keys", profile.name));
+            let keys = keys(|key| profile.get(key)).map(Arc::new);
+            return keys.ok_or(ProfileError::NoKeys(profile.name));
         };
         let mut cached = self.from_process.lock();
         let now = fsutil::now_seconds();
         if let Some((credential, _)) = cached.as_ref().filter(|(_, until)| now < *until) {
             return Ok(credential.clone());
         }
-        // Neither stream is quoted in an error, as either may hold a secret.
-        let failed = |how: String| {
-            format!(
-                "the credential process of the AWS profile {:?} {how}; run it by hand to see why",
-                profile.name
-            )
-        };
-        let output = self
-            .variables
-            .command("/bin/sh")
-            .args(["-c", process])
-            .output()
-            .map_err(|error| failed(error.to_string()))?;
+        let _span = tracing::debug_span!("credential_process", profile = profile.name).entered();
+        let failed = |how| ProfileError::Process { profile: profile.name.clone(), how };
+        let output = self.variables.command("/bin/sh").args(["-c", process]).output();
+        let output = output.map_err(|error| failed(error.to_string()))?;
         if !output.status.success() {
             return Err(failed(format!("ended with {}", output.status)));
         }

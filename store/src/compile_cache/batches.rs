@@ -11,7 +11,7 @@ use crate::format::entries::{Entry, EntryIndex, Piece};
 use crate::format::id::PackId;
 use crate::format::tree::Blob;
 use crate::remote::backend::Object;
-use crate::remote::{LOOKUPS, Remote, layout, unless_damaged};
+use crate::remote::{LOOKUPS, Remote, layout, unless_damaged, unless_unreadable};
 use crate::trust::Slot;
 use crate::{FileId, Key, Result, Sealed, Store, fsutil, workers};
 
@@ -117,14 +117,15 @@ impl Remote {
         self.backend.put(&name, sealed.encode())
     }
 
-    /// Gives `None` for an index that has gone, or is damaged.
+    /// Reads indexes, and gives `None` for one that is gone or whose error `forgive` drops.
     fn read_indexes(
         &self,
         scope: FileId,
         indexes: &[(&Object, Slot)],
+        forgive: fn(Result<Option<EntryIndex>>) -> Result<Option<EntryIndex>>,
     ) -> Result<Vec<Option<Vec<Entry>>>> {
         workers::in_parallel(LOOKUPS, indexes, |(): &mut (), (object, slot)| {
-            let index = unless_damaged(self.read_in::<EntryIndex>(&object.name, *slot))?;
+            let index = forgive(self.read_in(&object.name, *slot))?;
             Ok(index.filter(|index| index.scope == scope).map(|index| index.entries))
         })
     }
@@ -135,7 +136,7 @@ impl Remote {
             let objects = self.backend.list(&layout::entries(scope))?;
             let (mut catalogue, indexes) =
                 (Catalogue::of_batches(&objects), in_slots(&objects, &slots));
-            let read = self.read_indexes(scope, &indexes)?;
+            let read = self.read_indexes(scope, &indexes, unless_unreadable)?;
             // A writer may have just joined it with others.
             if read.contains(&None) && std::mem::take(&mut may_look_again) {
                 continue;
@@ -157,8 +158,10 @@ impl Remote {
     ) -> Result<()> {
         let mut hasher = blake3::Hasher::new();
         let damaged = || {
-            self.backend
-                .damaged(&layout::entries(scope), Malformed("holds an entry that fails its digest"))
+            self.backend.unreadable(
+                &layout::entries(scope),
+                Malformed("holds an entry that fails its digest"),
+            )
         };
         for Piece { batch, offset, len } in &entry.pieces {
             let range = u64::from(*offset)..u64::from(*offset) + u64::from(*len);
@@ -194,7 +197,11 @@ impl Remote {
             layout::is_batch(&object.name) && max_size.is_some_and(|limit| size > limit)
         };
         let excess: Vec<_> = objects.extract_if(.., is_excess).map(|object| object.name).collect();
-        self.backend.delete(&excess)?;
+        if !excess.is_empty() {
+            // This fails on an index from a newer mlb, which may need any batch.
+            self.read_indexes(scope, &all_indexes(&objects).collect::<Vec<_>>(), unless_damaged)?;
+            self.backend.delete(&excess)?;
+        }
 
         for slot in store.trust.own_slot().and_any() {
             let mut indexes = in_slots(&objects, &[slot]);
@@ -204,10 +211,8 @@ impl Remote {
             indexes.sort_by_key(|(index, _)| index.size);
             indexes.truncate(indexes.len() - MAX_INDEXES / 2);
             let mut joined = Catalogue::of_batches(&objects);
-            self.read_indexes(scope, &indexes)?
-                .into_iter()
-                .flatten()
-                .for_each(|entries| joined.add(entries, slot));
+            let read = self.read_indexes(scope, &indexes, unless_damaged)?;
+            read.into_iter().flatten().for_each(|entries| joined.add(entries, slot));
             let entries = joined.entries.into_values().map(|(entry, _)| entry).collect();
             self.put_index(store, EntryIndex { scope, entries }, slot)?;
             self.backend
@@ -218,7 +223,9 @@ impl Remote {
 }
 
 fn in_slots<'a>(objects: &'a [Object], slots: &[Slot]) -> Vec<(&'a Object, Slot)> {
-    let with_slot =
-        objects.iter().filter_map(|object| Some((object, layout::slot_of(&object.name)?)));
-    with_slot.filter(|(_, slot)| slots.contains(slot)).collect()
+    all_indexes(objects).filter(|(_, slot)| slots.contains(slot)).collect()
+}
+
+fn all_indexes(objects: &[Object]) -> impl Iterator<Item = (&Object, Slot)> {
+    objects.iter().filter_map(|object| Some((object, layout::slot_of(&object.name)?)))
 }

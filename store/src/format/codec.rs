@@ -1,13 +1,37 @@
 //! The canonical encoding: each value has exactly one, and the decoder refuses any other.
 
 use std::collections::BTreeMap;
+use std::io::Read;
 
-/// What is wrong with an object, worded to follow its name.
+pub(crate) use DecodeError::{Malformed, Newer};
+
+/// The tags of the records that this version shares with others, without their version numbers.
+const KINDS: [&str; 11] = [
+    "condemned",
+    "condemned packs",
+    "entries",
+    "history",
+    "listing",
+    "manifest",
+    "pack",
+    "result",
+    "root",
+    "sealed",
+    "unfinished",
+];
+
+/// Why bytes could not be decoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct Malformed(pub(crate) &'static str);
+pub enum DecodeError {
+    /// The bytes are damaged. The text is worded to follow the object's name.
+    #[error("{0}")]
+    Malformed(&'static str),
+    /// The bytes use a kind, version, codec or variant that only a later mlb knows.
+    #[error("is from a newer mlb")]
+    Newer,
+}
 
-pub(crate) type Decoded<T> = Result<T, Malformed>;
+pub(crate) type Decoded<T> = Result<T, DecodeError>;
 
 pub(crate) fn ensure(holds: bool, otherwise: &'static str) -> Decoded<()> {
     holds.then_some(()).ok_or(Malformed(otherwise))
@@ -28,16 +52,54 @@ pub(crate) trait Record: Field {
         out
     }
 
+    /// Decodes bytes that no checksum vouches for. An unknown variant in them counts as damage.
     fn decode(bytes: &[u8]) -> Decoded<Self> {
-        let body = bytes.strip_prefix(Self::TAG.as_bytes());
-        read_whole(body.ok_or(Malformed("is of an unknown kind or version"))?)
+        read_whole(strip_tag(bytes, Self::TAG)?).map_err(|why| match why {
+            Newer => Malformed("holds an unknown kind of entry"),
+            damage => damage,
+        })
     }
+
+    /// Decodes bytes that have passed a checksum, so whatever is unknown in them was meant.
+    fn decode_checked(bytes: &[u8]) -> Decoded<Self> {
+        if parse_tag(bytes).is_some_and(|(kind, _)| !KINDS.contains(&kind))
+            && !bytes.starts_with(Self::TAG.as_bytes())
+        {
+            return Err(Newer);
+        }
+        read_whole(strip_tag(bytes, Self::TAG)?)
+    }
+}
+
+/// The kind and version in a first line such as `mlb result 1`.
+fn parse_tag(bytes: &[u8]) -> Option<(&str, u32)> {
+    let line = &bytes[..bytes.iter().take(64).position(|byte| *byte == b'\n')?];
+    let (kind, version) = str::from_utf8(line).ok()?.strip_prefix("mlb ")?.rsplit_once(' ')?;
+    Some((kind, version.parse().ok()?))
+}
+
+/// The bytes after `tag`. The same kind with a higher version is [`Newer`], and all else is damage.
+pub(crate) fn strip_tag<'a>(bytes: &'a [u8], tag: &str) -> Decoded<&'a [u8]> {
+    bytes.strip_prefix(tag.as_bytes()).ok_or_else(|| {
+        match parse_tag(bytes).zip(parse_tag(tag.as_bytes())) {
+            Some((found, own)) if found.0 == own.0 && found.1 > own.1 => Newer,
+            _ => Malformed("is of an unknown kind or version"),
+        }
+    })
 }
 
 pub(crate) fn read_whole<T: Field>(mut input: &[u8]) -> Decoded<T> {
     let value = T::read(&mut input)?;
     ensure(input.is_empty(), "has bytes past its end")?;
     Ok(value)
+}
+
+/// Decompresses up to `limit` bytes of zstd. The buffer grows as they arrive, so a forged size
+/// allocates nothing.
+pub(crate) fn decompress(zstd: &[u8], limit: u64) -> Decoded<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read = zstd::Decoder::new(zstd).and_then(|zstd| zstd.take(limit).read_to_end(&mut bytes));
+    read.map(|_| bytes).or(Err(Malformed("does not decompress")))
 }
 
 /// Encodes a struct as the listed fields, in that order.

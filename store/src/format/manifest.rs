@@ -1,7 +1,7 @@
 //! Manifests: a tree's listing, and where in packs each of its files lies.
 
 use std::collections::HashSet;
-use std::io::Read;
+
 use std::sync::Arc;
 
 use super::codec::{self, Decoded, Field, Malformed, ensure, fields, record};
@@ -124,12 +124,7 @@ impl CompressedManifest {
         let size = size
             .filter(|size| *size <= MAX_MANIFEST)
             .ok_or(Malformed("does not decompress to 512 MiB or less"))?;
-        // It grows as bytes arrive, so a forged size allocates nothing.
-        let mut bytes = Vec::new();
-        zstd::Decoder::new(&*self.zstd)
-            .and_then(|decoder| decoder.take(size).read_to_end(&mut bytes))
-            .map_err(|_| Malformed("does not decompress"))?;
-        let manifest: Manifest = codec::read_whole(&bytes)?;
+        let manifest: Manifest = codec::read_whole(&codec::decompress(&self.zstd, size)?)?;
         ensure(manifest.tree.id() == tree, "describes another tree")?;
         ensure(manifest.similar.len() <= MAX_SIMILAR, "names too many similar trees")?;
         ensure(manifest.is_consistent(), "points outside its packs")?;

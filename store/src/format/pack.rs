@@ -7,7 +7,7 @@ use zstd::bulk::{Compressor, Decompressor};
 use zstd::zstd_safe::CParameter;
 
 use super::chunker::{CHUNKER, Chunk};
-use super::codec::{Decoded, Malformed, Record, ensure, fields, record};
+use super::codec::{Decoded, Malformed, Newer, Record, ensure, fields, record};
 use super::id::{FileId, PackId};
 
 /// A frame holds at most this many bytes before compression.
@@ -70,8 +70,10 @@ impl Pack {
 
     pub(crate) fn decode_index(&self, bytes: &[u8]) -> Decoded<PackIndex> {
         ensure(FileId::of(bytes) == self.index_digest, "has an altered index")?;
-        let index = PackIndex::decode(bytes)?;
-        ensure(index.codec == CODEC, "uses an unknown compression")?;
+        let index = PackIndex::decode_checked(bytes)?;
+        if index.codec != CODEC || index.chunker != CHUNKER {
+            return Err(Newer);
+        }
         let stored: u64 = index.frames.iter().map(|frame| u64::from(frame.stored_len)).sum();
         let fits =
             |frame: &IndexedFrame| frame.stored_len > 0 && frame.raw_len() <= FRAME_SIZE.into();
@@ -105,6 +107,13 @@ record!("mlb pack 1\n", PackIndex { codec, chunker, frames });
 impl PackIndex {
     pub(crate) fn new(frames: Vec<IndexedFrame>) -> Self {
         Self { codec: CODEC.into(), chunker: CHUNKER.into(), frames }
+    }
+
+    /// The bytes with which every index of this version begins: its tag, codec and chunker.
+    pub(crate) fn header() -> Vec<u8> {
+        let mut bytes = Self::new(Vec::new()).encode();
+        bytes.pop();
+        bytes
     }
 
     /// The pack that this index describes, and the bytes that follow its frames.

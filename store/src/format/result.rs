@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::codec::{Decoded, Field, Malformed, fields, record};
+use super::codec::{Decoded, Field, Newer, fields, record};
 use super::history::StepLabel;
 use super::id::{Key, OutputId, TreeId, digest};
 
@@ -108,8 +108,7 @@ impl Field for Isolation {
 
     fn read(input: &mut &[u8]) -> Decoded<Self> {
         let kinds = [Self::Namespaces, Self::Unconfined, Self::Fetched, Self::FetchedUnlocked];
-        let kind = kinds.get(usize::read(input)?).copied();
-        kind.ok_or(Malformed("names an unknown kind of isolation"))
+        kinds.get(usize::read(input)?).copied().ok_or(Newer)
     }
 }
 

@@ -2,9 +2,11 @@
 
 use ed25519_dalek::VerifyingKey;
 
-use super::codec::{self, Decoded, Field, Malformed, Record, ensure, fields};
+use super::codec::{self, Decoded, Field, Record, ensure, fields};
 use super::id::{FileId, Key};
 use super::result::BuildResult;
+
+const TAG: &str = "mlb sealed 1\n";
 
 /// Ed25519 over the record's stored bytes. Those begin with the record's tag, so a signature on
 /// one kind of record is none on another.
@@ -62,16 +64,29 @@ impl<T: Record> Field for Sealed<T> {
     }
 
     fn read(input: &mut &[u8]) -> Decoded<Self> {
-        let record = codec::read_bytes(input)?;
-        ensure(FileId::read(input)? == FileId::of(record), "fails its checksum")?;
-        let signature = Option::<Signature>::read(input)?;
-        if signature.as_ref().is_some_and(|signature| !signature.covers(record)) {
-            return Err(Malformed("has an invalid signature"));
-        }
-        Ok(Self { record: T::decode(record)?, signature, is_own: false })
+        let Sealed { record, signature, is_own } = read_envelope(input)?;
+        Ok(Self { record: T::decode_checked(record)?, signature, is_own })
     }
 }
 
 impl<T: Record> Record for Sealed<T> {
-    const TAG: &'static str = "mlb sealed 1\n";
+    const TAG: &'static str = TAG;
+
+    fn decode(bytes: &[u8]) -> Decoded<Self> {
+        codec::read_whole(codec::strip_tag(bytes, TAG)?)
+    }
+}
+
+/// Checks an envelope's checksum and signature, and leaves the record in it undecoded.
+pub(crate) fn open_envelope(bytes: &[u8]) -> Decoded<Sealed<&[u8]>> {
+    read_envelope(&mut codec::strip_tag(bytes, TAG)?)
+}
+
+fn read_envelope<'a>(input: &mut &'a [u8]) -> Decoded<Sealed<&'a [u8]>> {
+    let record = codec::read_bytes(input)?;
+    ensure(FileId::read(input)? == FileId::of(record), "fails its checksum")?;
+    let signature = Option::<Signature>::read(input)?;
+    let is_valid = signature.as_ref().is_none_or(|signature| signature.covers(record));
+    ensure(is_valid, "has an invalid signature")?;
+    Ok(Sealed { record, signature, is_own: false })
 }

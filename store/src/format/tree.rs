@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::codec::{self, Decoded, Field, MAX_ITEMS, Malformed, Record, TOO_MANY, ensure, fields};
+use super::codec::{self, Decoded, Field, MAX_ITEMS, Newer, Record, TOO_MANY, ensure, fields};
 use super::id::{FileId, TreeId};
 
 /// 1980-01-02, the time of everything in a new tree. Zip refuses 1970, and the extra day keeps it
@@ -271,7 +271,7 @@ impl Node {
             3 => Self::Fifo(Field::read(input)?),
             4 => Self::CharDevice(Field::read(input)?),
             5 => Self::BlockDevice(Field::read(input)?),
-            _ => return Err(Malformed("holds an unknown kind of entry")),
+            _ => return Err(Newer),
         };
         *count += node.weight();
         ensure(*count <= MAX_ITEMS, TOO_MANY).map(|()| node)

@@ -54,6 +54,7 @@ impl Store {
         fill: impl FnOnce(&Gaps) -> Result<()>,
     ) -> Result<Checkout> {
         let id = tree.id();
+        let _span = tracing::debug_span!("assemble", tree = %id).entered();
         tree.check_limits().map_err(Error::TooLarge)?;
         self.lease(id)?;
         let _lock = self.lock_tree(id)?;

@@ -49,12 +49,7 @@ impl Store {
 
     /// The newest come first.
     pub(super) fn failed_build_folders(&self) -> Result<Vec<PathBuf>> {
-        Ok(self
-            .names_in(Area::Failed)?
-            .iter()
-            .rev()
-            .map(|name| self.path(Area::Failed, name))
-            .collect())
+        Ok(self.paths_in(Area::Failed)?.into_iter().rev().collect())
     }
 
     /// Each with its folder, and the newest first.

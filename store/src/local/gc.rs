@@ -11,8 +11,8 @@ use fs_err as fs;
 
 use super::lock::Lock;
 use super::{Area, Durability, Store, checkout};
-use crate::error::DAMAGED_PIN;
-use crate::format::codec::Record;
+use crate::error::GcBlocker;
+use crate::format::codec::{Decoded, Record};
 use crate::format::root::Root;
 use crate::format::tree::File;
 use crate::fsutil::{self, if_found};
@@ -81,6 +81,11 @@ pub(super) fn measure(path: &Path) -> Result<(u64, i64)> {
     Ok(total)
 }
 
+/// Gives `None` if the pin's file is gone, and otherwise the outcome of decoding its keys.
+pub(super) fn read_pin(path: &Path) -> Result<Option<Decoded<Vec<Key>>>> {
+    Ok(if_found(fs::read(path))?.map(|bytes| Ok(Sealed::<Root>::decode(&bytes)?.record.keys)))
+}
+
 impl Store {
     /// Keeps these results from the garbage collector, in place of any that had this name.
     pub fn pin(&self, name: &str, keys: Vec<Key>) -> Result<()> {
@@ -103,8 +108,11 @@ impl Store {
             return Ok(false);
         };
         let had_result = self.path(Area::Results, key).exists();
-        item.tree = item.tree.filter(|_| item.keys.len() == 1);
         self.remove_records(key)?;
+        if !self.newer_objects()?.is_empty() {
+            return Ok(had_result);
+        }
+        item.tree = item.tree.filter(|_| item.keys.len() == 1);
         self.remove(&Item { keys: Vec::new(), ..item })?;
         self.remove_unlinked_objects()?;
         Ok(had_result)
@@ -125,10 +133,10 @@ impl Store {
         if estimate.is_some_and(|size| size <= limit) {
             return Ok(None);
         }
-        let Some(turn) = Lock::try_acquire(self.path(Area::Locks, "gc"))? else { return Ok(None) };
+        let Some(lock) = Lock::try_acquire(self.path(Area::Locks, "gc"))? else { return Ok(None) };
         let limits =
             Limits { max_size: Some((limit as f64 * TRIMMED) as u64), ..Limits::default() };
-        Ok(Some(self.collect_above(&turn, &limits, limit)?).filter(|collected| collected.bytes > 0))
+        Ok(Some(self.collect_above(&lock, &limits, limit)?).filter(|collected| collected.bytes > 0))
     }
 
     pub fn collect(&self, limits: &Limits) -> Result<Collected> {
@@ -136,7 +144,8 @@ impl Store {
     }
 
     /// The size limit applies only to a store that is larger than `threshold`.
-    fn collect_above(&self, _turn: &Lock, limits: &Limits, threshold: u64) -> Result<Collected> {
+    fn collect_above(&self, _lock: &Lock, limits: &Limits, threshold: u64) -> Result<Collected> {
+        let _span = tracing::debug_span!("collect").entered();
         let mut items = self.items()?;
         // Trees share files, so one frees only those that no other has.
         let mut holders: HashMap<File, u32> = HashMap::new();
@@ -201,23 +210,19 @@ impl Store {
         Ok(collected)
     }
 
-    /// The file of each pin, and its keys unless it is damaged.
-    pub(super) fn pins(&self) -> Result<Vec<(PathBuf, Option<Vec<Key>>)>> {
-        let mut pins = Vec::new();
-        for path in self.names_in(Area::Roots)?.into_iter().map(|name| self.path(Area::Roots, name))
-        {
-            pins.extend(if_found(fs::read(&path))?.map(|bytes| {
-                (path, Sealed::<Root>::decode(&bytes).ok().map(|root| root.record.keys))
-            }));
-        }
-        Ok(pins)
-    }
-
+    /// The keys of all pins. It fails if the collector cannot know everything that must stay.
     fn pinned(&self) -> Result<HashSet<Key>> {
-        let keys: Option<Vec<_>> = self.pins()?.into_iter().map(|(_, keys)| keys).collect();
-        let damaged =
-            || Error::NotCollectable { place: self.root.display().to_string(), why: DAMAGED_PIN };
-        Ok(keys.ok_or_else(damaged)?.into_iter().flatten().collect())
+        let blocked = |why| Error::NotCollectable { place: self.root.display().to_string(), why };
+        let newer = self.newer_objects()?;
+        if !newer.is_empty() {
+            return Err(blocked(GcBlocker::Newer(newer)));
+        }
+        let mut keys = HashSet::new();
+        for path in self.paths_in(Area::Roots)? {
+            let pin = read_pin(&path)?.transpose().map_err(|_| blocked(GcBlocker::DamagedPin))?;
+            keys.extend(pin.into_iter().flatten());
+        }
+        Ok(keys)
     }
 
     /// Each tree with its results, and each other thing that takes space.
@@ -334,8 +339,7 @@ impl Store {
 
     /// An object that no checkout links to. One that is linked meanwhile only loses its name here.
     fn remove_unlinked_objects(&self) -> Result<()> {
-        for shard in self.names_in(Area::Objects)? {
-            let shard = self.path(Area::Objects, shard);
+        for shard in self.paths_in(Area::Objects)? {
             let (_, objects) = checkout::list(&shard)?;
             objects
                 .iter()
@@ -356,14 +360,13 @@ impl Store {
     fn remove_stale_hints(&self) -> Result<()> {
         const DAY: Duration = Duration::from_secs(24 * 3600);
         for (area, life) in [(Area::Reported, DAY), (Area::Sources, 90 * DAY)] {
-            for path in self.names_in(area)?.into_iter().map(|name| self.path(area, name)) {
+            for path in self.paths_in(area)? {
                 if fsutil::now_nanos() - measure(&path)?.1 > life.as_nanos() as i64 {
                     fsutil::remove_all(&path)?;
                 }
             }
         }
-        let pointers =
-            self.names_in(Area::Upstream)?.into_iter().map(|name| self.path(Area::Upstream, name));
+        let pointers = self.paths_in(Area::Upstream)?.into_iter();
         Ok(pointers
             .filter(|path| path.is_symlink() && !path.exists())
             .try_for_each(|path| fsutil::remove_all(&path))?)

@@ -23,7 +23,7 @@ const TREE: &str = "tree/";
 const HISTORY: &str = "history/";
 const MAX_JOURNALS: usize = 100;
 /// How long to wait for the index when it is only wanted for hints.
-const PATIENCE: Duration = Duration::from_secs(1);
+const HINT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// One step's part in one run.
 #[derive(Clone, Debug)]
@@ -103,19 +103,14 @@ impl Store {
 
     /// The history of each step. It is empty if the index is busy or cannot be used.
     pub fn histories(&self, labels: &[StepLabel]) -> Vec<History> {
-        let read = || {
-            let deadline = Instant::now() + PATIENCE;
-            while Instant::now() < deadline {
-                if let Some(lock) = Lock::try_acquire(self.index_lock()).ok()? {
-                    let all =
-                        |index: &Index| labels.iter().map(|label| index.history(label)).collect();
-                    return self.with_index(&lock, all).ok();
-                }
-                std::thread::sleep(Duration::from_millis(5));
-            }
-            None
-        };
-        read().unwrap_or_else(|| vec![History::default(); labels.len()])
+        let deadline = Instant::now() + HINT_TIMEOUT;
+        let lock = Lock::poll(self.index_lock(), || {
+            std::thread::sleep(Duration::from_millis(5));
+            if Instant::now() < deadline { Ok(()) } else { Err(Error::Cancelled) }
+        });
+        let all = |index: &Index| labels.iter().map(|label| index.history(label)).collect();
+        lock.and_then(|lock| self.with_index(&lock, all))
+            .unwrap_or_else(|_| vec![History::default(); labels.len()])
     }
 
     pub(super) fn usage(&self) -> Result<Vec<StepUsage>> {
@@ -177,6 +172,7 @@ impl Store {
         // sled may panic on a damaged file.
         match catch_unwind(AssertUnwindSafe(attempt)) {
             Ok(Err(Error::Index(_))) | Err(_) => {
+                tracing::debug!("the index is damaged; rebuilding it");
                 fsutil::remove_all(&self.area(Area::Index))?;
                 attempt()
             }
@@ -204,7 +200,7 @@ impl<'a> Index<'a> {
             .path(store.area(Area::Index))
             .cache_capacity(16 << 20)
             .flush_every_ms(None);
-        let deadline = Instant::now() + 5 * PATIENCE;
+        let deadline = Instant::now() + 5 * HINT_TIMEOUT;
         let db = loop {
             match config.open() {
                 // sled's own lock can outlive the last holder's handle by a moment.

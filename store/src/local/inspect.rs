@@ -8,7 +8,8 @@ use fs_err as fs;
 use rayon::prelude::*;
 
 use super::checkout::{self, Scrutiny};
-use super::{Area, Store};
+use super::{Area, Store, gc};
+use crate::format::codec::Malformed;
 use crate::{Key, Presence, Result, StepUsage, TreeId, content, fsutil};
 
 #[derive(Debug, Default)]
@@ -27,14 +28,16 @@ pub struct Verdict {
     pub results: u64,
     pub trees: u64,
     pub problems: Vec<String>,
+    /// The objects that a newer mlb wrote. They are neither checked nor repaired.
+    pub newer: Vec<String>,
 }
 
 impl Store {
     pub fn stats(&self) -> Result<Stats> {
         let steps = self.usage()?;
         let mut bytes = 0;
-        for shard in self.names_in(Area::Objects)? {
-            let (_, objects) = checkout::list(&self.path(Area::Objects, shard))?;
+        for shard in self.paths_in(Area::Objects)? {
+            let (_, objects) = checkout::list(&shard)?;
             bytes += objects.iter().map(|(_, object)| object.len()).sum::<u64>();
         }
         Ok(Stats {
@@ -49,21 +52,23 @@ impl Store {
     /// Hashes everything. With `repair`, it mends what it can and removes the rest, which is then
     /// downloaded or built again when it is needed.
     pub fn verify(&self, repair: bool) -> Result<Verdict> {
-        let mut verdict = Verdict::default();
+        let mut verdict = Verdict { newer: self.newer_objects()?, ..Verdict::default() };
+        let mut damaged = Vec::new();
         for key in self.ids_in::<Key>(Area::Results)? {
             verdict.results += 1;
-            if self.any_result(key)?.is_none() && self.path(Area::Results, key).exists() {
+            if let Some(Err(Malformed(_))) = self.read_result(key)? {
                 verdict.problems.push(format!("result {key} is damaged"));
-                if repair {
-                    fsutil::remove_all(&self.path(Area::Results, key))?;
-                }
+                damaged.push(self.path(Area::Results, key));
             }
         }
-        for (path, _) in self.pins()?.into_iter().filter(|(_, keys)| keys.is_none()) {
-            verdict.problems.push(format!("the pin {} is damaged", path.display()));
-            if repair {
-                fsutil::remove_all(&path)?;
+        for path in self.paths_in(Area::Roots)? {
+            if let Some(Err(Malformed(_))) = gc::read_pin(&path)? {
+                verdict.problems.push(format!("the pin {} is damaged", path.display()));
+                damaged.push(path);
             }
+        }
+        if repair {
+            damaged.iter().try_for_each(|path| fsutil::remove_all(path))?;
         }
         let mut hashed = HashSet::new();
         for id in self.ids_in::<TreeId>(Area::Listings)? {
@@ -78,8 +83,7 @@ impl Store {
                 fsutil::remove_all(&self.checkout_path(id))?;
             }
         }
-        for shard in self.names_in(Area::Objects)? {
-            let shard = self.path(Area::Objects, shard);
+        for shard in self.paths_in(Area::Objects)? {
             let (_, objects) = checkout::list(&shard)?;
             let unhashed = objects.par_iter().filter(|(_, object)| !hashed.contains(&object.ino()));
             let paths = unhashed.map(|(name, _)| shard.join(name));
@@ -97,8 +101,9 @@ impl Store {
     fn verify_tree(&self, id: TreeId, hashed: &mut HashSet<u64>) -> Result<Option<String>> {
         let _lock = self.lock_tree(id)?;
         let Some(tree) = self.listing(id)? else {
-            let was_collected = self.unchecked_path(id).is_none();
-            return Ok((!was_collected).then(|| format!("the listing of tree {id} is damaged")));
+            let is_damaged = self.unchecked_path(id).is_some()
+                && !self.is_newer(Area::Listings, &id.to_string())?;
+            return Ok(is_damaged.then(|| format!("the listing of tree {id} is damaged")));
         };
         let root = self.checkout_path(id);
         let audit = self.audit(&tree, Scrutiny::TrustOnly(hashed))?;

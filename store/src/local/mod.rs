@@ -13,6 +13,7 @@ pub(crate) mod inspect;
 mod linking;
 pub(crate) mod lock;
 pub(crate) mod metadata_layer;
+mod newer;
 mod parts;
 mod pyc;
 pub(crate) mod scratch;
@@ -34,7 +35,7 @@ use parking_lot::Mutex;
 pub(crate) use self::assembly::Gaps;
 use self::lock::Lock;
 use crate::format::STORE_MARKER as MARKER;
-use crate::format::codec::Record;
+use crate::format::codec::{self, Decoded, Newer, Record};
 use crate::format::id::PackId;
 use crate::format::tree::File;
 use crate::fsutil::{self, if_found};
@@ -43,50 +44,38 @@ use crate::{BuildResult, Cancel, Error, Key, Result, Sealed, Tree, TreeId, Trust
 const FORMAT: &str = "mlb store 1\n";
 
 /// Stands before a result that did not come from elsewhere.
-const BUILT_HERE: &[u8] = b"mlb built here 1\n";
+const BUILT_HERE: &str = "mlb built here 1\n";
 
-/// Every folder of a store.
-#[derive(Clone, Copy)]
-enum Area {
-    Results,
-    Listings,
-    Checkouts,
-    Objects,
-    Logs,
-    Failed,
-    Saved,
-    Roots,
-    Reported,
-    Sources,
-    Upstream,
-    Damaged,
-    Index,
-    Journal,
-    Locks,
-    Tmp,
-}
+/// The name of one of the folders at the top of a store.
+#[derive(Clone, Copy, PartialEq)]
+struct Area(&'static str);
 
-impl Area {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Results => "results",
-            Self::Listings => "listings",
-            Self::Checkouts => "trees",
-            Self::Objects => "objects",
-            Self::Roots => "roots",
-            Self::Reported => "reported",
-            Self::Logs => "logs",
-            Self::Failed => "failed",
-            Self::Saved => "saved",
-            Self::Sources => "sources",
-            Self::Upstream => "upstream",
-            Self::Damaged => "damaged",
-            Self::Index => "index",
-            Self::Journal => "journal",
-            Self::Locks => "locks",
-            Self::Tmp => "tmp",
+macro_rules! areas {
+    ($($area:ident = $name:literal,)+) => {
+        #[allow(non_upper_case_globals, reason = "they are used like an enum's variants")]
+        impl Area {
+            $(const $area: Self = Self($name);)+
+            const NAMES: &[&str] = &[$($name),+];
         }
-    }
+    };
+}
+areas! {
+    Results = "results",
+    Listings = "listings",
+    Checkouts = "trees",
+    Objects = "objects",
+    Logs = "logs",
+    Failed = "failed",
+    Saved = "saved",
+    Roots = "roots",
+    Reported = "reported",
+    Sources = "sources",
+    Upstream = "upstream",
+    Damaged = "damaged",
+    Index = "index",
+    Journal = "journal",
+    Locks = "locks",
+    Tmp = "tmp",
 }
 
 /// Whether a write must outlast a power cut, or is only a hint.
@@ -154,24 +143,32 @@ impl Store {
     }
 
     fn any_result(&self, key: Key) -> Result<Option<Sealed<BuildResult>>> {
-        let bytes = if_found(fs::read(self.path(Area::Results, key)))?.unwrap_or_default();
-        let own = bytes.strip_prefix(BUILT_HERE);
-        Ok(Sealed::decode_for(key, own.unwrap_or(&bytes))
-            .ok()
-            .map(|result| Sealed { is_own: own.is_some(), ..result }))
+        Ok(self.read_result(key)?.and_then(Result::ok))
+    }
+
+    /// Gives `None` if the key has no file, and otherwise the outcome of decoding that file.
+    fn read_result(&self, key: Key) -> Result<Option<Decoded<Sealed<BuildResult>>>> {
+        let decode = |bytes: Vec<u8>| match codec::strip_tag(&bytes, BUILT_HERE) {
+            Ok(rest) => Ok(Sealed { is_own: true, ..Sealed::decode_for(key, rest)? }),
+            Err(Newer) => Err(Newer),
+            Err(_) => Sealed::decode_for(key, &bytes),
+        };
+        Ok(if_found(fs::read(self.path(Area::Results, key)))?.map(decode))
     }
 
     /// Call this only once the output is in the store or on a remote.
     pub fn put_result(&self, result: &Sealed<BuildResult>) -> Result<()> {
-        let path = self.path(Area::Results, result.record.derivation.key());
-        let bytes = [if result.is_own { BUILT_HERE } else { b"" }, &result.encode()].concat();
+        let key = result.record.derivation.key();
+        if matches!(self.read_result(key), Ok(Some(Err(Newer)))) {
+            tracing::debug!(%key, "keeping the result of a newer mlb");
+            return Ok(());
+        }
+        // A result from a remote needs no sync: it can be fetched again, and damage is noticed.
+        let (prefix, durability) =
+            if result.is_own { (BUILT_HERE, Durability::Synced) } else { ("", Durability::Hint) };
+        let bytes = [prefix.as_bytes(), &result.encode()].concat();
         self.note_growth(bytes.len() as u64);
-        // A result from a remote can be had again, and a damaged one is noticed.
-        self.write_file(
-            &path,
-            &bytes,
-            if result.is_own { Durability::Synced } else { Durability::Hint },
-        )
+        self.write_file(&self.path(Area::Results, key), &bytes, durability)
     }
 
     pub fn log_path(&self, key: Key) -> PathBuf {
@@ -206,12 +203,7 @@ impl Store {
 
     /// Waits for the sole use of an `upstream_path`.
     pub fn lock_upstream(&self, name: &str, cancel: &Cancel) -> Result<Lock> {
-        loop {
-            if let Some(lock) = Lock::try_acquire(self.path(Area::Locks, name))? {
-                return Ok(lock);
-            }
-            cancel.sleep(Duration::from_millis(20))?;
-        }
+        Lock::poll(self.path(Area::Locks, name), || cancel.sleep(Duration::from_millis(20)))
     }
 
     /// Held while a tree's checkout is made, replaced or removed.
@@ -258,7 +250,7 @@ impl Store {
     }
 
     fn area(&self, area: Area) -> PathBuf {
-        self.root.join(area.name())
+        self.root.join(area.0)
     }
 
     fn path(&self, area: Area, name: impl Display) -> PathBuf {
@@ -274,12 +266,11 @@ impl Store {
     }
 
     fn names_in(&self, area: Area) -> Result<Vec<String>> {
-        let mut names = Vec::new();
-        for entry in if_found(fs::read_dir(self.area(area)))?.into_iter().flatten() {
-            names.extend(entry?.file_name().into_string());
-        }
-        names.sort();
-        Ok(names)
+        names_in(&self.area(area))
+    }
+
+    fn paths_in(&self, area: Area) -> Result<Vec<PathBuf>> {
+        Ok(self.names_in(area)?.iter().map(|name| self.path(area, name)).collect())
     }
 
     fn ids_in<T: std::str::FromStr>(&self, area: Area) -> Result<Vec<T>> {
@@ -302,6 +293,16 @@ impl Store {
         }
         Ok(())
     }
+}
+
+/// The sorted names in a folder, which need not exist.
+fn names_in(folder: &Path) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for entry in if_found(fs::read_dir(folder))?.into_iter().flatten() {
+        names.extend(entry?.file_name().into_string());
+    }
+    names.sort();
+    Ok(names)
 }
 
 /// mlb deletes things inside a store, so it never adopts a folder that holds other files.

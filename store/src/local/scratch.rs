@@ -116,12 +116,7 @@ impl Store {
     /// The trees that living processes use.
     pub(super) fn leased(&self) -> Result<HashSet<TreeId>> {
         let mut trees = HashSet::new();
-        for workspace in self
-            .names_in(Area::Tmp)?
-            .into_iter()
-            .map(|name| self.path(Area::Tmp, name))
-            .filter(|path| path.is_dir())
-        {
+        for workspace in self.paths_in(Area::Tmp)?.into_iter().filter(|path| path.is_dir()) {
             if Lock::try_acquire(workspace.with_extension("lock"))?.is_none() {
                 let leases = fsutil::if_found(fs::read_to_string(workspace.join(LEASES)))?
                     .unwrap_or_default();
@@ -133,7 +128,7 @@ impl Store {
 
     /// What dead processes left that could not be swept away, as it belongs to subordinate ids.
     pub fn stuck_scratch(&self) -> Result<Vec<PathBuf>> {
-        let paths = self.names_in(Area::Tmp)?.into_iter().map(|name| self.path(Area::Tmp, name));
+        let paths = self.paths_in(Area::Tmp)?.into_iter();
         let is_abandoned = |path: &PathBuf| {
             path.is_dir() && matches!(Lock::try_acquire(path.with_extension("lock")), Ok(Some(_)))
         };

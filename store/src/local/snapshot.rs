@@ -94,6 +94,7 @@ impl Store {
         cancel: &Cancel,
         take: impl Fn(&Arc<Tree>, Option<TreeId>, &Staged) -> Result<T>,
     ) -> Result<T> {
+        let _span = tracing::debug_span!("snapshot", name).entered();
         let source = FileId::of(&[root.as_os_str().as_bytes(), b"\0", name.as_bytes()].concat());
         let cache = StatCache::load(self, source);
         let mut known = cache.by_fingerprint();
@@ -124,7 +125,10 @@ impl Store {
                     }
                     return Ok(taken);
                 }
-                Err(error) if attempt < ATTEMPTS && is_race(&error) => known.clear(),
+                Err(error) if attempt < ATTEMPTS && is_race(&error) => {
+                    tracing::debug!(attempt, %error, "files changed during the snapshot; retrying");
+                    known.clear();
+                }
                 Err(error) => return Err(error),
             }
             attempt += 1;

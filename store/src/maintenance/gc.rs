@@ -10,11 +10,11 @@ use std::time::Duration;
 use super::inventory::Inventory;
 use super::repack;
 use super::survey::{Survey, is_bloated, nanos};
-use crate::error::DAMAGED_PIN;
+use crate::error::GcBlocker;
 use crate::format::codec::Record;
 use crate::format::gc::{Condemned, CondemnedPacks};
 use crate::remote::backend::Object;
-use crate::remote::{LOOKUPS, Remote, folder, layout, unless_damaged};
+use crate::remote::{LOOKUPS, Remote, folder, layout, unless_damaged, unless_unreadable};
 use crate::transfer::publish::LEAST_GRACE;
 use crate::trust::Slot;
 use crate::{
@@ -40,17 +40,17 @@ impl Remote {
         cancel: &Cancel,
     ) -> Result<Collected> {
         let grace = grace.max(LEAST_GRACE);
-        let mut inventory = self.inventory(Inventory::default(), cancel)?;
+        let mut inventory = self.collectable_inventory(Inventory::default(), cancel)?;
         let refuse = |why| Err(Error::NotCollectable { place: self.name(), why });
         if !self.backend.is_marked()? {
             return if inventory.objects.is_empty() {
                 Ok(Collected::default())
             } else {
-                refuse("it lacks the marker of an mlb remote")
+                refuse(GcBlocker::NoMarker)
             };
         }
-        if inventory.damaged.iter().any(|(object, _)| object.name.starts_with(layout::ROOTS)) {
-            return refuse(DAMAGED_PIN);
+        if inventory.damaged.keys().any(|name| name.starts_with(layout::ROOTS)) {
+            return refuse(GcBlocker::DamagedPin);
         }
         if limits.dry_run {
             let survey = Survey::new(&inventory, fsutil::now_nanos());
@@ -78,14 +78,14 @@ impl Remote {
         bloated.retain(|manifest| is_bloated(manifest, limits));
         if !bloated.is_empty() {
             self.compact(store, &bloated, cancel)?;
-            inventory = self.inventory(inventory, cancel)?;
+            inventory = self.collectable_inventory(inventory, cancel)?;
         }
         let survey = Survey::new(&inventory, now);
         let kept = survey.manifests_of(&survey.wanted(limits));
         let sparse = repack::sparse_packs(&kept, store.trust.own_slot());
         if !sparse.is_empty() {
             self.repack(store, &kept, &sparse, cancel)?;
-            inventory = self.inventory(inventory, cancel)?;
+            inventory = self.collectable_inventory(inventory, cancel)?;
         }
         let survey = Survey::new(&inventory, now);
         let garbage = survey.garbage(&survey.wanted(limits), |_| true);
@@ -93,13 +93,13 @@ impl Remote {
         let since = |object: &Object| {
             condemned.since.get(&object.name).copied().filter(|since| object.modified <= *since)
         };
-        let mut sentences: BTreeMap<_, _> = garbage
+        let mut schedule: BTreeMap<_, _> = garbage
             .iter()
             .map(|object| (object.name.clone(), since(object).unwrap_or(i64::MAX)))
             .collect();
-        let announced = self.publish(&Condemned { since: sentences.clone() })?;
-        sentences.values_mut().for_each(|since| *since = announced.min(*since));
-        condemned.since = sentences;
+        let announced = self.publish(&Condemned { since: schedule.clone() })?;
+        schedule.values_mut().for_each(|since| *since = announced.min(*since));
+        condemned.since = schedule;
 
         let waited = if grace <= WORTH_WAITING && !condemned.since.is_empty() {
             grace
@@ -107,21 +107,17 @@ impl Remote {
             Duration::ZERO
         };
         cancel.sleep(waited)?;
-        let inventory = self.inventory(inventory, cancel)?;
+        let inventory = self.collectable_inventory(inventory, cancel)?;
         let survey = Survey::new(&inventory, announced.saturating_add(nanos(waited)));
         // Another collector may have replaced the list that pushes read.
-        let published: HashSet<_> = self
-            .read_in::<CondemnedPacks>(layout::CONDEMNED_PACKS, Slot::Any)?
-            .unwrap_or_default()
-            .packs
-            .into_iter()
-            .map(layout::pack)
-            .collect();
+        let published = self.read_in::<CondemnedPacks>(layout::CONDEMNED_PACKS, Slot::Any)?;
+        let published: HashSet<_> =
+            published.unwrap_or_default().packs.into_iter().map(layout::pack).collect();
         let is_due = |object: &Object| {
-            let served = |since: &i64| {
+            let is_past_grace = |since: &i64| {
                 object.modified <= *since && survey.now.saturating_sub(*since) >= nanos(grace)
             };
-            condemned.since.get(&object.name).is_some_and(served)
+            condemned.since.get(&object.name).is_some_and(is_past_grace)
                 && (!object.name.starts_with(layout::PACKS) || published.contains(&object.name))
         };
         let deleted = self.delete_in_order(survey.garbage(&survey.wanted(limits), is_due))?;
@@ -133,12 +129,8 @@ impl Remote {
             folder::remove_leftovers(root)?;
         }
         let size = |counts: &dyn Fn(&Object) -> bool| {
-            inventory
-                .objects
-                .iter()
-                .filter(|object| counts(object))
-                .map(|object| object.size)
-                .sum::<u64>()
+            let counted = inventory.objects.iter().filter(|object| counts(object));
+            counted.map(|object| object.size).sum::<u64>()
         };
         Ok(Collected {
             results,
@@ -148,7 +140,17 @@ impl Remote {
         })
     }
 
-    /// Gives the time by the remote's clock.
+    /// Takes an inventory, and fails if a newer mlb wrote any of it, as that may refer to anything.
+    fn collectable_inventory(&self, earlier: Inventory, cancel: &Cancel) -> Result<Inventory> {
+        let inventory = self.inventory(earlier, cancel)?;
+        if inventory.newer.is_empty() {
+            return Ok(inventory);
+        }
+        let why = GcBlocker::Newer(inventory.newer.into_iter().collect());
+        Err(Error::NotCollectable { place: self.name(), why })
+    }
+
+    /// Writes the lists of what is condemned, and gives the time by the remote's clock.
     fn publish(&self, condemned: &Condemned) -> Result<i64> {
         let names = condemned.since.keys().filter(|name| name.starts_with(layout::PACKS));
         let packs =
@@ -159,14 +161,8 @@ impl Remote {
             Sealed::unsigned(Condemned { since: condemned.since.clone() }).encode(),
         )?;
         // A listing's times are finer than those of a single object's headers.
-        let folder = layout::CONDEMNED.rsplit_once('/').map_or("", |(folder, _)| folder);
-        Ok(self
-            .backend
-            .list(folder)?
-            .iter()
-            .map(|object| object.modified)
-            .max()
-            .unwrap_or_else(fsutil::now_nanos))
+        let written = self.backend.list(layout::GC)?.iter().map(|object| object.modified).max();
+        Ok(written.unwrap_or_else(fsutil::now_nanos))
     }
 
     /// A push checks its content after it has written its result. One that found all in place just
@@ -191,9 +187,9 @@ impl Remote {
             let place = layout::id_of(&object.name).zip(layout::slot_of(&object.name));
             if let Some((key, slot)) =
                 place.filter(|_| !known.contains(&(&object.name, object.modified)))
-                && let Some(result) = unless_damaged(self.result_in(key, slot))?
+                && let Some(result) = unless_unreadable(self.result_in(key, slot))?
                 && trees.contains(&result.record.output.own.tree)
-                && !self.holds_in(store, result.record.output.own.tree, &slot.and_any())?
+                && self.surely_lacks(store, result.record.output.own.tree, slot)?
             {
                 self.backend.delete(&[object.name])?;
             }
@@ -217,21 +213,14 @@ impl Remote {
         ] {
             let objects: Vec<_> =
                 garbage.iter().copied().filter(|object| object.name.starts_with(folder)).collect();
+            let may_be_replaced = [layout::RESULTS, layout::MANIFESTS].contains(&folder);
             let is_unchanged = |(): &mut (), object: &&Object| -> Result<bool> {
-                let may_be_replaced = [layout::RESULTS, layout::MANIFESTS].contains(&folder);
-                Ok(!may_be_replaced
-                    || self
-                        .backend
-                        .head(&object.name)?
-                        .is_none_or(|now| now.modified <= object.modified))
+                let now = if may_be_replaced { self.backend.head(&object.name)? } else { None };
+                Ok(now.is_none_or(|now| now.modified <= object.modified))
             };
             let unchanged = workers::in_parallel(LOOKUPS, &objects, is_unchanged)?;
-            let due: Vec<_> = objects
-                .iter()
-                .zip(&unchanged)
-                .filter(|(_, unchanged)| **unchanged)
-                .map(|(object, _)| *object)
-                .collect();
+            let due = objects.iter().zip(&unchanged).filter(|(_, unchanged)| **unchanged);
+            let due: Vec<_> = due.map(|(object, _)| *object).collect();
             self.backend
                 .delete(&due.iter().map(|object| object.name.clone()).collect::<Vec<_>>())?;
             deleted.extend(due);

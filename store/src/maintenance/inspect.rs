@@ -1,37 +1,33 @@
 //! Counting and checking all that a remote holds.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use bytes::Bytes;
 
-use super::inventory::{Inventory, ManifestEntry};
+use super::inventory::Inventory;
 use crate::format::chunker::{self, Chunk};
 use crate::format::codec::Malformed;
-use crate::format::pack::{FrameReader, Pack, PackIndex};
-use crate::remote::{MISSING, Remote, layout};
+use crate::format::pack::{Frame, FrameReader, Pack, PackIndex};
+use crate::remote::{MISSING, Remote, layout, unless_newer};
 use crate::trust::Slot;
-use crate::{Cancel, Error, Result, Stats, Store, Verdict, workers};
+use crate::{Cancel, Error, Result, Stats, Store, TreeId, Verdict, workers};
 
 /// Each holds a whole pack in memory.
 const PACK_READERS: usize = 4;
 
 impl Remote {
     pub fn stats(&self) -> Result<Stats> {
-        let inventory =
-            Inventory { objects: self.backend.list(layout::VERSION)?, ..Inventory::default() };
-        // A signed object stands in two slots.
+        let objects = self.backend.list(layout::VERSION)?;
+        // A signed object is stored under two names, which differ only after the dot.
         let distinct = |folder| {
-            inventory
-                .under(folder)
-                .filter_map(|object| object.name.split('.').next())
-                .collect::<HashSet<_>>()
-                .len() as u64
+            let inside = objects.iter().filter(|object| object.name.starts_with(folder));
+            inside.map(|object| object.name.split('.').next()).collect::<HashSet<_>>().len() as u64
         };
         Ok(Stats {
             results: distinct(layout::RESULTS),
             trees: distinct(layout::MANIFESTS),
             pins: distinct(layout::ROOTS),
-            bytes: inventory.objects.iter().map(|object| object.size).sum(),
+            bytes: objects.iter().map(|object| object.size).sum(),
             steps: Vec::new(),
         })
     }
@@ -40,60 +36,62 @@ impl Remote {
     /// deletes what is damaged and the results that rest on it, which the next push sends again.
     pub fn verify(&self, store: &Store, repair: bool) -> Result<Verdict> {
         let inventory = self.inventory(Inventory::default(), &Cancel::default())?;
-        let mut problems: HashMap<String, String> = inventory
-            .damaged
-            .iter()
-            .map(|(object, why)| (object.name.clone(), why.clone()))
-            .collect();
+        let mut problems = inventory.damaged.clone();
         let manifests = inventory.manifests_by_tree();
         let trees: HashSet<_> = inventory.results.iter().map(|result| result.tree).collect();
-        let frames = trees
-            .iter()
-            .filter_map(|tree| manifests.get(tree))
-            .flatten()
-            .flat_map(|manifest| &manifest.frames);
-        let packs: Vec<Pack> =
-            frames.map(|frame| frame.pack).collect::<HashSet<_>>().into_iter().collect();
+        let in_use = trees.iter().filter_map(|tree| manifests.get(tree)).flatten();
+        let packs = in_use.flat_map(|manifest| &manifest.frames).map(|frame| frame.pack);
+        let packs: Vec<Pack> = packs.collect::<HashSet<_>>().into_iter().collect();
         let findings = workers::in_parallel(PACK_READERS, &packs, |reader, pack| {
             match self.read_pack(store, pack, reader) {
-                Err(Error::Damaged { object, why, .. }) => Ok(Some((object, why.to_string()))),
-                checked => checked.map(|_| None),
+                Err(Error::Damaged { object, why, .. }) => Ok(Some((object, why))),
+                checked => unless_newer(checked.map(|_| None)),
             }
         })?;
         problems.extend(findings.into_iter().flatten());
 
-        let damaged: Vec<_> = problems.keys().cloned().collect();
+        let mut damaged: Vec<_> = problems.keys().cloned().collect();
         let mut lost = Vec::new();
         for result in &inventory.results {
-            let is_whole = |manifest: &&ManifestEntry| {
-                manifest
-                    .frames
-                    .iter()
-                    .all(|frame| !problems.contains_key(&layout::pack(frame.pack.id)))
-            };
+            let is_sound = |frame: &Frame| !problems.contains_key(&layout::pack(frame.pack.id));
             let listed = manifests.get(&result.tree).map_or(&[][..], Vec::as_slice);
-            let slots = layout::slot_of(&result.object.name).unwrap_or(Slot::Any).and_any();
-            // A listing is no snapshot: a push may have written the manifest just after it was passed.
-            if listed.iter().any(is_whole) || self.holds_in(store, result.tree, &slots)? {
+            let slot = layout::slot_of(&result.object.name).unwrap_or(Slot::Any);
+            // A push may have written the manifest just after the listing passed its name.
+            if listed.iter().any(|manifest| manifest.frames.iter().all(is_sound))
+                || !self.surely_lacks(store, result.tree, slot)?
+            {
                 continue;
             }
             if listed.is_empty() {
-                problems
-                    .entry(layout::manifest(result.tree, slots[0]))
-                    .or_insert(MISSING.to_string());
+                problems.entry(layout::manifest(result.tree, slot)).or_insert(MISSING);
             }
             lost.push(result.object.name.clone());
         }
         if repair {
             self.backend.delete(&lost)?;
-            // A manifest that names a deleted pack stays useful to the push that repairs it.
+            // A newer mlb's records may need the sound frames of a damaged pack.
+            let newer = inventory
+                .newer
+                .first()
+                .filter(|_| damaged.iter().any(|name| name.starts_with(layout::PACKS)));
+            damaged.retain(|name| newer.is_none() || !name.starts_with(layout::PACKS));
+            // A manifest that names a deleted pack stays, as it helps the push that repairs it.
             self.backend.delete(&damaged)?;
+            if let Some(object) = newer {
+                return Err(Error::Newer { remote: self.name(), object: object.clone() });
+            }
         }
         let mut problems: Vec<_> =
             problems.into_iter().map(|(object, why)| format!("{object} {why}")).collect();
         problems.sort();
         let keys: HashSet<_> = inventory.results.iter().map(|result| result.key).collect();
-        Ok(Verdict { results: keys.len() as u64, trees: trees.len() as u64, problems })
+        let newer = inventory.newer.into_iter().collect();
+        Ok(Verdict { results: keys.len() as u64, trees: trees.len() as u64, problems, newer })
+    }
+
+    /// Whether a result in this slot has lost its tree. A manifest from a newer mlb counts as whole.
+    pub(super) fn surely_lacks(&self, store: &Store, tree: TreeId, slot: Slot) -> Result<bool> {
+        Ok(unless_newer(self.holds_in(store, tree, &slot.and_any()).map(Some))? == Some(false))
     }
 
     /// A pack's index and frames, with every chunk checked.

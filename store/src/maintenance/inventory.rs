@@ -1,12 +1,14 @@
 //! All that a remote holds, and what refers to what. Only this costs more as the remote grows.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
-use crate::format::gc::Unfinished;
+use crate::format::codec::{DecodeError, Record};
+use crate::format::entries::EntryIndex;
+use crate::format::gc::{Condemned, CondemnedPacks, Unfinished};
 use crate::format::pack::{Frame, Pack};
 use crate::format::root::Root;
 use crate::remote::backend::Object;
-use crate::remote::{Remote, layout};
+use crate::remote::{Remote, layout, unless_damaged};
 use crate::trust::Slot;
 use crate::{Cancel, Error, Isolation, Key, Result, TreeId, workers};
 
@@ -45,8 +47,13 @@ pub(super) struct Inventory {
     pub(super) manifests: Vec<ManifestEntry>,
     pub(super) pushes: Vec<Push>,
     pub(super) pinned: HashSet<Key>,
-    /// Each object that cannot be read, and why.
-    pub(super) damaged: Vec<(Object, String)>,
+    /// The name of each damaged result, manifest and pin, with what is wrong.
+    pub(super) damaged: HashMap<String, DecodeError>,
+    /// The names of the objects and folders that only a newer mlb can read.
+    pub(super) newer: BTreeSet<String>,
+    /// The objects that were found not to be newer. Packs and cache indexes are never rewritten,
+    /// so they need no second look.
+    probed: HashSet<String>,
 }
 
 impl Inventory {
@@ -61,115 +68,123 @@ impl Inventory {
             .for_each(|manifest| by_tree.entry(manifest.tree).or_default().push(manifest));
         by_tree
     }
-}
 
-impl Remote {
-    /// Reads only the objects that have changed since the `earlier` census.
-    pub(super) fn inventory(&self, earlier: Inventory, cancel: &Cancel) -> Result<Inventory> {
-        let mut inventory =
-            Inventory { objects: self.backend.list(layout::VERSION)?, ..Inventory::default() };
-        let mut damaged = Vec::new();
-        inventory.results = self.read_all(
-            &inventory,
-            layout::RESULTS,
-            READERS,
-            (earlier.results, |entry| &entry.object),
-            &mut damaged,
-            |object, slot| {
-                cancel.check()?;
-                let Some(key) = layout::id_of(&object.name) else { return Ok(None) };
-                Ok(self.result_in(key, slot)?.map(|sealed| ResultEntry {
-                    object: object.clone(),
-                    key,
-                    tree: sealed.record.output.own.tree,
-                    is_pinned_source: sealed.record.isolation == Isolation::Fetched,
-                    sources: sealed.record.provenance.local_sources().collect(),
-                }))
-            },
-        )?;
-        inventory.manifests = self.read_all(
-            &inventory,
-            layout::MANIFESTS,
-            MANIFEST_READERS,
-            (earlier.manifests, |entry| &entry.object),
-            &mut damaged,
-            |object, slot| {
-                cancel.check()?;
-                let Some(tree) = layout::id_of(&object.name) else { return Ok(None) };
-                Ok(self.manifest(tree, slot)?.map(|manifest| ManifestEntry {
-                    object: object.clone(),
-                    tree,
-                    slot,
-                    own_size: manifest.own_size(),
-                    frames: manifest.frames,
-                }))
-            },
-        )?;
-        inventory.pushes = self.read_all(
-            &inventory,
-            layout::UNFINISHED,
-            READERS,
-            (earlier.pushes, |push| &push.object),
-            &mut Vec::new(),
-            |object, slot| {
-                let found = layout::id_of(&object.name)
-                    .zip(self.read_in::<Unfinished>(&object.name, slot)?);
-                Ok(found.map(|(tree, unfinished)| Push {
-                    object: object.clone(),
-                    tree,
-                    packs: unfinished.packs,
-                }))
-            },
-        )?;
-        let roots = self.read_all(
-            &inventory,
-            layout::ROOTS,
-            READERS,
-            (Vec::new(), |(object, _): &(Object, Root)| object),
-            &mut damaged,
-            |object, slot| {
-                Ok(self.read_in::<Root>(&object.name, slot)?.map(|root| (object.clone(), root)))
-            },
-        )?;
-        inventory.pinned = roots.into_iter().flat_map(|(_, root)| root.keys).collect();
-        inventory.damaged = damaged;
-        // What could not be read may refer to anything.
-        self.read_denial().map_or(Ok(inventory), Err)
-    }
-
+    /// Reads the objects in a folder, and notes those that are damaged or newer. An `earlier` entry
+    /// is kept if its object has not changed.
     fn read_all<T: Send>(
-        &self,
-        inventory: &Inventory,
+        &mut self,
         folder: &str,
-        threads: usize,
-        (earlier, object_of): (Vec<T>, fn(&T) -> &Object),
-        damaged: &mut Vec<(Object, String)>,
-        read: impl Fn(&Object, Slot) -> Result<Option<T>> + Sync,
+        mut earlier: Vec<T>,
+        object_of: fn(&T) -> &Object,
+        read: impl Fn(Object, Slot) -> Result<Option<T>> + Sync,
     ) -> Result<Vec<T>> {
-        let mut unread: HashMap<&str, &Object> =
-            inventory.under(folder).map(|object| (object.name.as_str(), object)).collect();
-        let is_unchanged = |entry: &T, unread: &HashMap<&str, &Object>| {
-            unread.get(object_of(entry).name.as_str()) == Some(&object_of(entry))
-        };
-        let mut entries: Vec<T> =
-            earlier.into_iter().filter(|entry| is_unchanged(entry, &unread)).collect();
-        entries.iter().for_each(|entry| _ = unread.remove(object_of(entry).name.as_str()));
-        let unread: Vec<_> = unread
-            .into_values()
-            .filter_map(|object| Some((object, layout::slot_of(&object.name)?)))
-            .collect();
-        let answers = workers::in_parallel(threads, &unread, |(): &mut (), (object, slot)| {
-            match read(object, *slot) {
-                Err(Error::Damaged { why, .. }) => Ok(Err(((*object).clone(), why.to_string()))),
+        let mut unread: HashSet<Object> = self.under(folder).cloned().collect();
+        earlier.retain(|entry| unread.remove(object_of(entry)));
+        let unread: Vec<_> = unread.into_iter().collect();
+        let threads = if folder == layout::MANIFESTS { MANIFEST_READERS } else { READERS };
+        let answers = workers::in_parallel(threads, &unread, |(): &mut (), object| {
+            let Some(slot) = layout::slot_of(&object.name) else { return Ok(Ok(None)) };
+            match read(object.clone(), slot) {
+                Err(Error::Damaged { why, .. }) => Ok(Err(why)),
+                Err(Error::Newer { .. }) => Ok(Err(DecodeError::Newer)),
                 answer => answer.map(Ok),
             }
         })?;
-        for answer in answers {
+        for (Object { name, .. }, answer) in unread.into_iter().zip(answers) {
             match answer {
-                Ok(entry) => entries.extend(entry),
-                Err(damage) => damaged.push(damage),
+                Ok(entry) => earlier.extend(entry),
+                Err(DecodeError::Newer) => _ = self.newer.insert(name),
+                // A push's note is only a help, and expires.
+                Err(_) if folder == layout::UNFINISHED => {}
+                Err(why) => _ = self.damaged.insert(name, why),
             }
         }
-        Ok(entries)
+        Ok(earlier)
+    }
+}
+
+impl Remote {
+    /// Lists the remote, and reads the records that have changed since the `earlier` inventory.
+    pub(super) fn inventory(&self, earlier: Inventory, cancel: &Cancel) -> Result<Inventory> {
+        let objects = self.backend.list(layout::VERSION)?;
+        let Inventory { results, manifests, pushes, probed, .. } = earlier;
+        let mut all = Inventory { objects, probed, ..Inventory::default() };
+        let read_result = |object: Object, slot| {
+            cancel.check()?;
+            let Some(key) = layout::id_of(&object.name) else { return Ok(None) };
+            Ok(self.result_in(key, slot)?.map(|sealed| ResultEntry {
+                object,
+                key,
+                tree: sealed.record.output.own.tree,
+                is_pinned_source: sealed.record.isolation == Isolation::Fetched,
+                sources: sealed.record.provenance.local_sources().collect(),
+            }))
+        };
+        let read_manifest = |object: Object, slot| {
+            cancel.check()?;
+            let Some(tree) = layout::id_of(&object.name) else { return Ok(None) };
+            Ok(self.manifest(tree, slot)?.map(|manifest| {
+                let own_size = manifest.own_size();
+                ManifestEntry { object, tree, slot, own_size, frames: manifest.frames }
+            }))
+        };
+        let read_push = |object: Object, slot| {
+            let found = layout::id_of(&object.name).zip(self.read_in(&object.name, slot)?);
+            Ok(found.map(|(tree, Unfinished { packs })| Push { object, tree, packs }))
+        };
+        let read_pin = |object: Object, slot| {
+            Ok(self.read_in::<Root>(&object.name, slot)?.map(|root| (object, root.keys)))
+        };
+        all.results = all.read_all(layout::RESULTS, results, |old| &old.object, read_result)?;
+        all.manifests =
+            all.read_all(layout::MANIFESTS, manifests, |old| &old.object, read_manifest)?;
+        all.pushes = all.read_all(layout::UNFINISHED, pushes, |old| &old.object, read_push)?;
+        let pins = all.read_all(layout::ROOTS, Vec::new(), |(object, _)| object, read_pin)?;
+        all.pinned = pins.into_iter().flat_map(|(_, keys)| keys).collect();
+        self.find_other_newer(&mut all, cancel)?;
+        // An object whose read was denied may refer to anything.
+        self.read_denial().map_or(Ok(all), Err)
+    }
+
+    /// Looks for a newer mlb's work in the names, and in the objects that are not otherwise read.
+    fn find_other_newer(&self, all: &mut Inventory, cancel: &Cancel) -> Result<()> {
+        let frames = all.manifests.iter().flat_map(|manifest| &manifest.frames);
+        let packs: HashMap<_, _> = frames.map(|frame| (frame.pack.id, frame.pack)).collect();
+        let probe = |Object { name, size, .. }: &Object| {
+            let slot = layout::slot_of(name).filter(|_| name.starts_with(layout::ENTRIES));
+            let pack = layout::id_of(name).and_then(|id| packs.get(&id));
+            Ok(match (name.as_str(), slot, pack) {
+                _ if layout::is_newer_name(name) => true,
+                (layout::CONDEMNED, ..) => self.is_newer::<Condemned>(name, Slot::Any)?,
+                (layout::CONDEMNED_PACKS, ..) => {
+                    self.is_newer::<CondemnedPacks>(name, Slot::Any)?
+                }
+                _ if all.probed.contains(name) => false,
+                (_, Some(slot), _) => self.is_newer::<EntryIndex>(name, slot)?,
+                (_, _, Some(pack)) if pack.size() == *size => self.is_newer_pack(pack)?,
+                _ => false,
+            })
+        };
+        let answers = workers::in_parallel(READERS, &all.objects, |(): &mut (), object| {
+            cancel.check().and_then(|()| unless_damaged(probe(object).map(Some)))
+        })?;
+        for (object, is_newer) in all.objects.iter().zip(answers) {
+            let name = object.name.clone();
+            _ = if is_newer == Some(true) {
+                all.newer.insert(name)
+            } else {
+                all.probed.insert(name)
+            };
+        }
+        let folders = self.backend.top_folders()?.into_iter();
+        all.newer.extend(folders.filter(|folder| layout::is_later_layout(folder)));
+        Ok(())
+    }
+
+    fn is_newer<T: Record>(&self, object: &str, slot: Slot) -> Result<bool> {
+        match self.read_in::<T>(object, slot) {
+            Err(Error::Newer { .. }) => Ok(true),
+            read => read.map(|_| false),
+        }
     }
 }

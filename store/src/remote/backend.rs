@@ -7,23 +7,26 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use object_store::Error::{AlreadyExists, Generic, NotFound, NotSupported, Precondition};
 use object_store::path::Path as ObjectPath;
 use object_store::{
-    GetOptions, GetResult, GetResultPayload, ObjectMeta, ObjectStoreExt, PutMode, PutPayload,
+    GetOptions, GetResult, GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode,
+    PutPayload,
 };
 use parking_lot::Mutex;
+use tracing::Span;
 
 use super::address::Address;
 use super::layout::{FORMAT, MARKER};
 use super::link::{Access, Link};
 use super::{MISSING, folder};
-use crate::format::codec::Malformed;
+use crate::format::codec::{DecodeError, Malformed, Newer};
 use crate::{Error, Meter, Result, crash_point};
 
 /// The limit on results, hints, roots and logs.
 pub(crate) const MAX_RECORD: u64 = 16 << 20;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Object {
     pub(crate) name: String,
     pub(crate) size: u64,
@@ -59,8 +62,7 @@ pub(crate) struct Backend {
 async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> object_store::Result<T> {
-    let failed =
-        |error: io::Error| object_store::Error::Generic { store: "folder", source: error.into() };
+    let failed = |error: io::Error| Generic { store: "folder", source: error.into() };
     tokio::task::spawn_blocking(work).await?.map_err(failed)
 }
 
@@ -76,7 +78,12 @@ impl Backend {
         }
     }
 
-    pub(crate) fn damaged(&self, object: &str, why: Malformed) -> Error {
+    /// The error for an object that cannot be decoded. One from a newer mlb is not counted as damage.
+    pub(crate) fn unreadable(&self, object: &str, why: DecodeError) -> Error {
+        if why == Newer {
+            tracing::debug!(object, "an object is from a newer mlb");
+            return Error::Newer { remote: self.link.address.name(), object: object.into() };
+        }
         self.link.count(|traffic| traffic.errors += 1);
         Error::Damaged { remote: self.link.address.name(), object: object.into(), why }
     }
@@ -91,10 +98,11 @@ impl Backend {
     }
 
     async fn body(&self, response: GetResult, meter: &Meter) -> object_store::Result<Bytes> {
+        let len = (response.range.end - response.range.start) as usize;
+        Span::current().record("bytes", len);
         if matches!(response.payload, GetResultPayload::File(..)) {
             return response.bytes().await.inspect(|bytes| meter.advance(bytes.len() as u64));
         }
-        let len = (response.range.end - response.range.start) as usize;
         let (mut bytes, mut parts) = (Vec::with_capacity(len), response.into_stream());
         while let Some(part) = parts.try_next().await?.filter(|_| bytes.len() <= len) {
             self.link.stall_budget.note_bytes(part.len());
@@ -110,14 +118,14 @@ impl Backend {
     }
 
     fn get_unchecked(&self, object: &str, limit: u64) -> Result<Option<Bytes>> {
-        let found = self.link.send(Access::Read, Duration::ZERO, async |objects| {
+        let found = self.link.send("GET", object, Duration::ZERO, async |objects| {
             let response = objects.get(&object.into()).await?;
             if response.meta.size > limit {
                 return Ok(Err(Malformed("is larger than any valid one")));
             }
             self.body(response, &Meter::default()).await.map(Ok)
         })?;
-        let bytes = found.transpose().map_err(|why| self.damaged(object, why))?;
+        let bytes = found.transpose().map_err(|why| self.unreadable(object, why))?;
         self.link
             .count(|traffic| traffic.bytes_down += bytes.as_ref().map_or(0, Bytes::len) as u64);
         Ok(bytes)
@@ -135,34 +143,25 @@ impl Backend {
         size: u64,
         meter: &Meter,
     ) -> Result<Bytes> {
-        let found = self.link.send(
-            Access::Read,
-            self.allowance(Access::Read, range.end - range.start),
-            async |objects| {
-                let path = ObjectPath::from(object);
-                let response = match objects
-                    .get_opts(&path, GetOptions::new().with_range(Some(range.clone())))
-                    .await
-                {
-                    // A web server that ignores ranges.
-                    Err(object_store::Error::NotSupported { .. }) => objects.get(&path).await?,
-                    // A range past the end is an error like any other, but says nothing of the remote.
-                    Err(object_store::Error::Generic { .. })
-                        if objects.head(&path).await?.size != size =>
-                    {
-                        return Ok(None);
-                    }
-                    response => response?,
-                };
-                if response.meta.size != size {
-                    return Ok(None);
-                }
-                Ok(Some((response.range.start, self.body(response, meter).await?)))
-            },
-        )?;
-        let wrong_size = || self.damaged(object, Malformed("has the wrong size"));
+        let allowance = self.allowance(Access::Read, range.end - range.start);
+        let found = self.link.send("GET", object, allowance, async |objects| {
+            let path = ObjectPath::from(object);
+            let options = GetOptions::new().with_range(Some(range.clone()));
+            let response = match objects.get_opts(&path, options).await {
+                // Some web servers ignore ranges.
+                Err(NotSupported { .. }) => objects.get(&path).await?,
+                // A range past the end fails like an outage, but only means that the object is cut.
+                Err(Generic { .. }) if objects.head(&path).await?.size != size => return Ok(None),
+                response => response?,
+            };
+            if response.meta.size != size {
+                return Ok(None);
+            }
+            Ok(Some((response.range.start, self.body(response, meter).await?)))
+        })?;
+        let wrong_size = || self.unreadable(object, Malformed("has the wrong size"));
         let (start, bytes) =
-            found.ok_or_else(|| self.damaged(object, MISSING))?.ok_or_else(wrong_size)?;
+            found.ok_or_else(|| self.unreadable(object, MISSING))?.ok_or_else(wrong_size)?;
         self.link.count(|traffic| traffic.bytes_down += bytes.len() as u64);
         if start > range.start || start + (bytes.len() as u64) < range.end {
             return Err(wrong_size());
@@ -171,7 +170,7 @@ impl Backend {
     }
 
     pub(crate) fn head(&self, object: &str) -> Result<Option<Object>> {
-        self.link.send(Access::Read, Duration::ZERO, async |objects| {
+        self.link.send("HEAD", object, Duration::ZERO, async |objects| {
             Ok(objects.head(&object.into()).await?.into())
         })
     }
@@ -186,7 +185,7 @@ impl Backend {
             ));
         }
         self.check_format()?;
-        let listed = self.link.send(Access::Read, Duration::from_secs(20), async |objects| {
+        let listed = self.link.send("LIST", prefix, Duration::from_secs(20), async |objects| {
             let listing = objects
                 .list(Some(&prefix.into()))
                 .inspect(|_| self.link.stall_budget.note_bytes(LINE));
@@ -198,19 +197,31 @@ impl Backend {
         Ok(listed)
     }
 
+    /// The names of the folders at the top of the remote.
+    pub(crate) fn top_folders(&self) -> Result<Vec<String>> {
+        let list = async |objects: &dyn ObjectStore| objects.list_with_delimiter(None).await;
+        let listed = self.link.send("LIST", "", Duration::from_secs(20), list)?;
+        Ok(listed.iter().flat_map(|top| &top.common_prefixes).map(ToString::to_string).collect())
+    }
+
     pub(crate) fn delete(&self, names: &[String]) -> Result<()> {
         for batch in names.chunks(500) {
-            self.link.send(Access::Write, Duration::from_secs(60), async |objects| {
-                let paths: Vec<_> =
-                    batch.iter().map(|name| Ok(ObjectPath::from(name.as_str()))).collect();
-                let mut deleted = objects.delete_stream(stream::iter(paths).boxed());
-                while let Some(outcome) = deleted.next().await {
-                    if !matches!(outcome, Err(object_store::Error::NotFound { .. })) {
-                        outcome?;
+            self.link.send(
+                "DELETE",
+                &batch.join(" "),
+                Duration::from_secs(60),
+                async |objects| {
+                    let paths: Vec<_> =
+                        batch.iter().map(|name| Ok(ObjectPath::from(name.as_str()))).collect();
+                    let mut deleted = objects.delete_stream(stream::iter(paths).boxed());
+                    while let Some(outcome) = deleted.next().await {
+                        if !matches!(outcome, Err(NotFound { .. })) {
+                            outcome?;
+                        }
                     }
-                }
-                Ok(())
-            })?;
+                    Ok(())
+                },
+            )?;
             crash_point("remote objects deleted");
         }
         Ok(())
@@ -232,17 +243,17 @@ impl Backend {
         let len = payload.content_length() as u64;
         let in_folder = || self.folder().map(|root| (root.to_owned(), object.to_owned()));
         let written =
-            self.link.send(Access::Write, self.allowance(Access::Write, len), async |objects| {
+            self.link.send("PUT", object, self.allowance(Access::Write, len), async |objects| {
+                Span::current().record("bytes", len);
                 if let Some((root, object)) = in_folder() {
                     off_thread(move || folder::prepare(&root, &object)).await?;
                 }
                 crash_point("remote folder made");
                 let path = ObjectPath::from(object);
                 match objects.put_opts(&path, payload.clone(), mode.clone().into()).await {
-                    Err(
-                        object_store::Error::AlreadyExists { .. }
-                        | object_store::Error::Precondition { .. },
-                    ) if mode == PutMode::Create => return Ok(false),
+                    Err(AlreadyExists { .. } | Precondition { .. }) if mode == PutMode::Create => {
+                        return Ok(false);
+                    }
                     // SMB and FUSE mounts may lack the hard link that this takes, and old servers the condition.
                     Err(error)
                         if mode == PutMode::Create

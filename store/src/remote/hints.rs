@@ -1,13 +1,13 @@
 //! What a remote keeps only to save work and to explain misses: histories, and the listings of sources.
 
 use std::collections::{HashMap, HashSet};
-use std::io::Read;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::backend::MAX_RECORD;
-use super::{Remote, first_of, layout, unless_damaged};
-use crate::format::codec::{Malformed, Record, ensure};
+use super::{Remote, first_of, layout, unless_newer, unless_unreadable};
+use crate::format::codec::{self, Record, ensure};
 use crate::{BuildResult, History, Result, StepLabel, Store, Tree, TreeId};
 
 /// A quick step's push reuses the history that was read to explain its miss. A slow one's must not,
@@ -36,7 +36,7 @@ impl Remote {
         let found = first_of(&store.trust.push_slots(), |slot| {
             self.read_in::<History>(&layout::history(label, slot), slot)
         });
-        let history = unless_damaged(found)?.unwrap_or_default();
+        let history = unless_unreadable(found)?.unwrap_or_default();
         self.hints.lock().histories.entry(name).or_insert((read_at, history.clone()));
         Ok(history)
     }
@@ -74,19 +74,16 @@ impl Remote {
 
     /// Of a `path` source that a pushed result was built from.
     pub fn source_listing(&self, id: TreeId) -> Result<Option<Arc<Tree>>> {
-        self.read(&layout::listing(id), MAX_RECORD, |bytes| {
-            let mut listing = Vec::new();
-            zstd::Decoder::new(bytes)
-                .and_then(|decoder| decoder.take(MAX_LISTING).read_to_end(&mut listing))
-                .map_err(|_| Malformed("does not decompress"))?;
-            let tree = Arc::<Tree>::decode(&listing)?;
+        unless_newer(self.read(&layout::listing(id), MAX_RECORD, |bytes| {
+            let tree = Arc::<Tree>::decode(&codec::decompress(bytes, MAX_LISTING)?)?;
             ensure(tree.id() == id, "describes another tree").map(|()| tree)
-        })
+        }))
     }
 
     /// Of a tree that was pushed.
     pub fn listing(&self, store: &Store, id: TreeId) -> Result<Option<Arc<Tree>>> {
-        let manifest = first_of(&store.trust.pull_slots(), |slot| self.manifest(id, slot))?;
+        let manifest =
+            unless_newer(first_of(&store.trust.pull_slots(), |slot| self.manifest(id, slot)))?;
         Ok(manifest.map(|manifest| manifest.tree))
     }
 }

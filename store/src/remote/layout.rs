@@ -14,12 +14,14 @@ pub(crate) const PACKS: &str = "v1/packs";
 pub(crate) const MANIFESTS: &str = "v1/manifests";
 pub(crate) const RESULTS: &str = "v1/results";
 pub(crate) const ENTRIES: &str = "v1/entries";
+const HISTORY: &str = "v1/history";
 pub(crate) const ROOTS: &str = "v1/roots";
 pub(crate) const LOGS: &str = "v1/logs";
 pub(crate) const LISTINGS: &str = "v1/listings";
 pub(crate) const UNFINISHED: &str = "v1/unfinished";
 pub(crate) const LETTERS: &str = "v1/letters";
 pub(crate) const USED: &str = "v1/used";
+pub(crate) const GC: &str = "v1/gc";
 pub(crate) const CONDEMNED: &str = "v1/gc/condemned";
 pub(crate) const CONDEMNED_PACKS: &str = "v1/gc/condemned-packs";
 
@@ -66,7 +68,7 @@ pub(crate) fn result(key: Key, slot: Slot) -> String {
 }
 
 pub(crate) fn history(label: &StepLabel, slot: Slot) -> String {
-    format!("v1/history/{}.{slot}", label.history_name())
+    format!("{HISTORY}/{}.{slot}", label.history_name())
 }
 
 pub(crate) fn root(name: &str, slot: Slot) -> String {
@@ -101,4 +103,26 @@ pub(crate) fn id_of<T: std::str::FromStr>(object: &str) -> Option<T> {
 
 pub(crate) fn slot_of(object: &str) -> Option<Slot> {
     Slot::parse(object.rsplit('.').next()?)
+}
+
+/// Whether a folder at the top of a remote, such as `v2`, holds the objects of a later layout.
+pub(crate) fn is_later_layout(folder: &str) -> bool {
+    folder.strip_prefix('v').and_then(|number| number.parse::<u32>().ok()).is_some_and(|n| n > 1)
+}
+
+/// Whether an object under `v1` has a name that only a newer mlb gives: it is in an unknown folder,
+/// or has an unknown ending after a digest. Other stray files are not mlb's, and are ignored.
+pub(crate) fn is_newer_name(object: &str) -> bool {
+    let Some((end_of_area, _)) = object.match_indices('/').nth(1) else { return false };
+    let ending = object.rsplit('/').next().and_then(|name| Some(name.split_once('.')?.1));
+    let is_slot = ending.and_then(Slot::parse).is_some();
+    let has_known_ending = match &object[..end_of_area] {
+        PACKS => ending.is_none(),
+        LOGS => ending == Some("zst"),
+        ENTRIES => is_slot || ending == Some("batch"),
+        MANIFESTS | RESULTS | HISTORY | ROOTS | LISTINGS | UNFINISHED => is_slot,
+        LETTERS | USED | GC => true,
+        _ => return true,
+    };
+    !has_known_ending && id_of::<Key>(object).is_some()
 }

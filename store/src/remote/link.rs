@@ -10,6 +10,8 @@ use object_store::local::LocalFileSystem;
 use object_store::prefix::PrefixStore;
 use object_store::{ClientOptions, ObjectStore};
 use parking_lot::Mutex;
+use tracing::field::Empty;
+use tracing::{Span, debug, debug_span};
 
 use super::address::Address;
 use super::stall_budget::{PROMPT, StallBudget};
@@ -72,7 +74,7 @@ struct Connection {
 pub(super) struct Link {
     pub(super) address: Address,
     variables: Variables,
-    connection: OnceLock<Result<Connection, String>>,
+    connection: OnceLock<Result<Connection>>,
     pub(super) stall_budget: Arc<StallBudget>,
     health: Mutex<Health>,
 }
@@ -101,17 +103,38 @@ impl Link {
         self.health.lock().read_denial.clone().map(|cause| self.error(Access::Read, cause))
     }
 
-    /// Gives `None` where the object does not exist. The request is late after `allowance` more
-    /// than usual.
+    /// Sends and logs a request, and gives `None` if the object does not exist. The request may take
+    /// `allowance` longer than usual before it counts as late. It may record `bytes` in its span.
     pub(super) fn send<T>(
+        &self,
+        method: &str,
+        object: &str,
+        allowance: Duration,
+        request: impl AsyncFn(&dyn ObjectStore) -> object_store::Result<T>,
+    ) -> Result<Option<T>> {
+        let span = debug_span!(
+            "request",
+            remote = self.address.name(),
+            method,
+            object,
+            bytes = Empty,
+            outcome = Empty
+        );
+        let access = if matches!(method, "PUT" | "DELETE") { Access::Write } else { Access::Read };
+        let answer = span.in_scope(|| self.send_with_retries(access, allowance, request));
+        answer.inspect_err(|error| _ = span.record("outcome", error.to_string()))
+    }
+
+    fn send_with_retries<T>(
         &self,
         access: Access,
         allowance: Duration,
         request: impl AsyncFn(&dyn ObjectStore) -> object_store::Result<T>,
     ) -> Result<Option<T>> {
+        let outcome = |outcome: &str| _ = Span::current().record("outcome", outcome);
+        let connection = self.connection.get_or_init(|| self.connect());
         let connection =
-            self.connection.get_or_init(|| self.connect().map_err(|error| error.to_string()));
-        let connection = connection.as_ref().map_err(|cause| self.fail(Access::Read, cause))?;
+            connection.as_ref().map_err(|cause| self.fail(Access::Read, &cause.to_string()))?;
         if self.stall_budget.is_spent() {
             return Err(self.fail(Access::Read, TOO_SLOW));
         }
@@ -127,6 +150,7 @@ impl Link {
                 self.count(|traffic| traffic.requests += 1);
                 match (request(&*connection.objects).await, pauses.next()) {
                     (Err(error), Some(pause)) if may_pass(&error) => {
+                        debug!(cause = cloud::summary(&error), ?pause, "retrying a request");
                         tokio::time::sleep(pause).await
                     }
                     (answer, _) => return answer,
@@ -140,11 +164,17 @@ impl Link {
             self.stall_budget.note_prompt_answer();
         }
         match answer {
-            Ok(value) => Ok(Some(value)),
+            Ok(value) => {
+                outcome("ok");
+                Ok(Some(value))
+            }
             Err(error) if error.to_string().contains("NoSuchBucket") => {
                 Err(self.fail(Access::Read, "there is no such bucket; create it"))
             }
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(object_store::Error::NotFound { .. }) => {
+                outcome("not found");
+                Ok(None)
+            }
             Err(error) if is_denial(&error) => {
                 // A denial is quick and credentials may be renewed, so the next request is still sent.
                 let cause = format!(
@@ -155,6 +185,7 @@ impl Link {
                 let mut health = self.health.lock();
                 health.traffic.errors += 1;
                 if access == Access::Read {
+                    outcome("denied");
                     health.read_denial.get_or_insert(cause);
                     return Ok(None);
                 }

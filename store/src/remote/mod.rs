@@ -23,9 +23,10 @@ use self::backend::{Backend, MAX_RECORD};
 use self::layout::MARKER;
 use self::link::Link;
 pub use self::link::Traffic;
+use crate::format::sealed::open_envelope;
 
 use crate::cloud::Variables;
-use crate::format::codec::{Decoded, Malformed, Record, ensure};
+use crate::format::codec::{DecodeError, Decoded, Malformed, Newer, Record, ensure};
 use crate::format::id::PackId;
 use crate::format::manifest::{CompressedManifest, MAX_MANIFEST, Manifest};
 use crate::format::pack::{Pack, PackIndex};
@@ -34,7 +35,7 @@ use crate::{BuildResult, Error, Key, Result, Sealed, Store, TreeId, workers};
 
 /// How many small requests are in flight at once.
 pub(crate) const LOOKUPS: usize = 16;
-pub(crate) const MISSING: Malformed = Malformed("is missing");
+pub(crate) const MISSING: DecodeError = Malformed("is missing");
 
 /// What a command may do to a remote.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,10 +118,10 @@ impl Remote {
 
     /// A result that the store believes. Reading it is neither a hit nor a use.
     pub fn past_result(&self, store: &Store, key: Key) -> Result<Option<Sealed<BuildResult>>> {
-        first_of(&store.trust.result_slots(), |slot| {
+        unless_newer(first_of(&store.trust.result_slots(), |slot| {
             let result = self.result_in(key, slot)?;
             Ok(result.filter(|result| store.trust.is_confined_enough(&result.record)))
-        })
+        }))
     }
 
     /// A result that the store believes.
@@ -135,18 +136,19 @@ impl Remote {
 
     /// Whether the remote has all of a tree, as far as can be told without downloading it.
     pub fn holds(&self, store: &Store, tree: TreeId) -> Result<bool> {
-        self.holds_in(store, tree, &store.trust.pull_slots())
+        Ok(unless_newer(self.holds_in(store, tree, &store.trust.pull_slots()).map(Some))?
+            == Some(true))
     }
 
+    /// Like `holds`, for these slots. It fails with [`Error::Newer`] if only a newer mlb could tell.
     pub(crate) fn holds_in(&self, store: &Store, tree: TreeId, slots: &[Slot]) -> Result<bool> {
-        for &slot in slots {
-            if let Some(manifest) = unless_damaged(self.manifest(tree, slot))?
-                && self.unsound_packs(store, &manifest.packs())?.is_empty()
-            {
-                return Ok(true);
+        let whole = first_of(slots, |slot| match unless_damaged(self.manifest(tree, slot))? {
+            Some(manifest) => {
+                Ok(self.unsound_packs(store, &manifest.packs())?.is_empty().then_some(()))
             }
-        }
-        Ok(false)
+            None => Ok(None),
+        });
+        Ok(whole?.is_some())
     }
 
     pub(crate) fn read<T>(
@@ -157,18 +159,18 @@ impl Remote {
     ) -> Result<Option<T>> {
         let bytes = self.backend.get(object, limit)?;
         bytes
-            .map(|bytes| decode(&bytes).map_err(|why| self.backend.damaged(object, why)))
+            .map(|bytes| decode(&bytes).map_err(|why| self.backend.unreadable(object, why)))
             .transpose()
     }
 
     /// Reads a record that must be signed by the owner of its slot.
     pub(crate) fn read_in<T: Record>(&self, object: &str, slot: Slot) -> Result<Option<T>> {
-        self.read(object, MAX_MANIFEST, |bytes| Ok(admitted(Sealed::decode(bytes)?, slot)?.record))
+        self.read(object, MAX_MANIFEST, |bytes| Ok(admitted(bytes, slot, Sealed::decode)?.record))
     }
 
     pub(crate) fn result_in(&self, key: Key, slot: Slot) -> Result<Option<Sealed<BuildResult>>> {
         self.read(&layout::result(key, slot), MAX_RECORD, |bytes| {
-            admitted(Sealed::decode_for(key, bytes)?, slot)
+            admitted(bytes, slot, |bytes| Sealed::decode_for(key, bytes))
         })
     }
 
@@ -176,14 +178,26 @@ impl Remote {
         let object = layout::manifest(tree, slot);
         let stored = self.read_in::<CompressedManifest>(&object, slot)?;
         stored
-            .map(|stored| stored.open(tree).map_err(|why| self.backend.damaged(&object, why)))
+            .map(|stored| stored.open(tree).map_err(|why| self.backend.unreadable(&object, why)))
             .transpose()
     }
 
     pub(crate) fn pack_index(&self, store: &Store, pack: &Pack) -> Result<PackIndex> {
-        let object = layout::pack(pack.id);
-        let bytes = self.backend.get_range(&object, pack.index_range(), pack.size())?;
-        pack.decode_index(&bytes).map_err(|why| self.blame(store, pack, why))
+        self.read_index(pack)?.map_err(|why| self.report(store, pack, why))
+    }
+
+    fn read_index(&self, pack: &Pack) -> Result<Decoded<PackIndex>> {
+        let bytes =
+            self.backend.get_range(&layout::pack(pack.id), pack.index_range(), pack.size())?;
+        Ok(pack.decode_index(&bytes))
+    }
+
+    /// Whether a pack's index says that a newer mlb wrote it. Mostly its first bytes tell.
+    pub(crate) fn is_newer_pack(&self, pack: &Pack) -> Result<bool> {
+        let (header, index) = (PackIndex::header(), pack.index_range());
+        let start = index.start..index.end.min(index.start + header.len() as u64);
+        let found = self.backend.get_range(&layout::pack(pack.id), start, pack.size())?;
+        Ok(found != header && self.read_index(pack)? == Err(Newer))
     }
 
     /// Those of `packs` that are missing, cut, known to be damaged or, during a push, condemned.
@@ -204,39 +218,68 @@ impl Remote {
         Ok(unsound.into_iter().flatten().collect())
     }
 
-    /// Reports damage inside a pack, and remembers it for the next push.
-    pub(crate) fn blame(&self, store: &Store, pack: &Pack, why: Malformed) -> Error {
-        match store.note_damaged_pack(pack.id) {
-            Ok(()) => self.backend.damaged(&layout::pack(pack.id), why),
+    /// The error for a pack whose frames gave the wrong bytes. That is damage, unless the pack has
+    /// a codec that only a newer mlb knows.
+    pub(crate) fn blame(&self, store: &Store, pack: &Pack, why: DecodeError) -> Error {
+        match self.is_newer_pack(pack) {
+            Ok(is_newer) => self.report(store, pack, if is_newer { Newer } else { why }),
             Err(error) => error,
         }
     }
+
+    /// Remembers damage inside a pack for the next push, and gives the error.
+    fn report(&self, store: &Store, pack: &Pack, why: DecodeError) -> Error {
+        let noted = if why == Newer { Ok(()) } else { store.note_damaged_pack(pack.id) };
+        noted.err().unwrap_or_else(|| self.backend.unreadable(&layout::pack(pack.id), why))
+    }
 }
 
-fn admitted<T>(sealed: Sealed<T>, slot: Slot) -> Decoded<Sealed<T>> {
-    ensure(slot.admits(&sealed), "lacks the signature that its name promises").map(|()| sealed)
+/// Decodes a sealed record, and checks that it has the signature of its slot's owner. So must a
+/// newer record, or anybody could block a signer's slot with one.
+fn admitted<T>(
+    bytes: &[u8],
+    slot: Slot,
+    decode: impl Fn(&[u8]) -> Decoded<Sealed<T>>,
+) -> Decoded<Sealed<T>> {
+    let decoded = decode(bytes);
+    let is_admitted = match &decoded {
+        Ok(sealed) => slot.admits(sealed),
+        Err(Newer) => open_envelope(bytes).map_or(true, |envelope| slot.admits(&envelope)),
+        Err(_) => true,
+    };
+    ensure(is_admitted, "lacks the signature that its name promises").and(decoded)
 }
 
-/// What the first slot has. Damage in one is reported only if no later one makes up for it.
+/// The first object found in any of the slots. One that cannot be read is reported only if no later
+/// slot makes up for it.
 pub(crate) fn first_of<T>(
     slots: &[Slot],
     read: impl Fn(Slot) -> Result<Option<T>>,
 ) -> Result<Option<T>> {
-    let mut damage = None;
+    let mut unreadable = None;
     for &slot in slots {
         match read(slot) {
             Ok(None) => {}
-            Err(error @ Error::Damaged { .. }) => damage = damage.or(Some(error)),
+            Err(error @ (Error::Damaged { .. } | Error::Newer { .. })) => {
+                _ = unreadable.get_or_insert(error)
+            }
             found => return found,
         }
     }
-    damage.map_or(Ok(None), Err)
+    unreadable.map_or(Ok(None), Err)
 }
 
-/// To a push, a damaged object is an absent one.
+/// Takes a damaged object as absent. This is for callers that go on to replace or delete.
 pub(crate) fn unless_damaged<T>(result: Result<Option<T>>) -> Result<Option<T>> {
-    match result {
-        Err(Error::Damaged { .. }) => Ok(None),
-        other => other,
-    }
+    if let Err(Error::Damaged { .. }) = result { Ok(None) } else { result }
+}
+
+/// Takes an object from a newer mlb as absent. This is for look-ups, where it is a miss.
+pub(crate) fn unless_newer<T>(result: Result<Option<T>>) -> Result<Option<T>> {
+    if let Err(Error::Newer { .. }) = result { Ok(None) } else { result }
+}
+
+/// Takes both as absent. This is for objects that are read only to save work.
+pub(crate) fn unless_unreadable<T>(result: Result<Option<T>>) -> Result<Option<T>> {
+    unless_newer(unless_damaged(result))
 }

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 /// Gives each value with its name, which is empty where it has none.
 pub(super) fn values_in(text: &str) -> Vec<(String, String)> {
-    let text = text.trim_start_matches('\u{feff}');
+    let text = &crate::decode_text(text.as_bytes(), u64::MAX).unwrap_or_default();
     let mut values = Vec::new();
     match serde_json::from_str(text) {
         Ok(json @ (Value::Object(_) | Value::Array(_))) => of_json("", &json, &mut values),

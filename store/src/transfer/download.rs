@@ -16,7 +16,7 @@ use crate::format::manifest::{self, Extent, Manifest};
 use crate::format::pack::{Frame, FrameReader};
 use crate::format::tree::Blob;
 use crate::local::Gaps;
-use crate::remote::{Remote, first_of, layout};
+use crate::remote::{Remote, first_of, layout, unless_newer};
 use crate::{
     Cancel, Checkout, Error, FileId, Meter, Result, Store, TreeId, content, crash_point, fsutil,
     workers,
@@ -66,17 +66,20 @@ impl Remote {
                 Download { remote: self, store, manifest, meter, cancel, takes_local_parts: true };
             store.assemble(&manifest.tree, &similar, |gaps| download.fill(gaps, &similar))
         };
-        first_of(&store.trust.pull_slots(), |slot| {
+        let _span = tracing::debug_span!("pull", %tree).entered();
+        unless_newer(first_of(&store.trust.pull_slots(), |slot| {
             let Some(manifest) = self.manifest(tree, slot)? else { return Ok(None) };
             match pull(&manifest) {
                 // The garbage collector may have moved its frames meanwhile.
-                Err(damage @ Error::Damaged { .. }) => pull(
-                    &self.manifest(tree, slot)?.filter(|newer| *newer != manifest).ok_or(damage)?,
-                ),
+                Err(damage @ Error::Damaged { .. }) => {
+                    tracing::debug!(%damage, "retrying the pull if its manifest has changed");
+                    let current = self.manifest(tree, slot)?.filter(|current| *current != manifest);
+                    pull(&current.ok_or(damage)?)
+                }
                 pulled => pulled,
             }
             .map(Some)
-        })
+        }))
     }
 }
 
@@ -112,13 +115,16 @@ impl Download<'_> {
                 })?;
                 progress.discard()
             }
-            Err(Error::Changed(_)) if progress.is_resumed() => {
-                progress.discard().and_then(|()| self.fill(gaps, similar))
+            Err(Error::Changed(_)) if progress.is_resumed() || self.takes_local_parts => {
+                // What an earlier attempt left is suspected first, and then the local files.
+                let takes_local_parts = self.takes_local_parts && progress.is_resumed();
+                tracing::debug!(takes_local_parts, "a file came out wrong; retrying the download");
+                progress.discard()?;
+                Self { takes_local_parts, ..*self }.fill(gaps, similar)
             }
-            Err(Error::Changed(_)) if self.takes_local_parts => progress
-                .discard()
-                .and_then(|()| Self { takes_local_parts: false, ..*self }.fill(gaps, similar)),
-            Err(damage @ Error::Damaged { .. }) => progress.discard().and(Err(damage)),
+            Err(error @ (Error::Damaged { .. } | Error::Newer { .. })) => {
+                progress.discard().and(Err(error))
+            }
             Err(Error::Io(full)) if full.kind() == io::ErrorKind::StorageFull => {
                 progress.discard().and(Err(full.into()))
             }
@@ -283,7 +289,7 @@ impl Download<'_> {
         let manifest = || {
             self.remote
                 .backend
-                .damaged(&format!("the manifest of {}", self.manifest.tree.id()), why)
+                .unreadable(&format!("the manifest of {}", self.manifest.tree.id()), why)
         };
         Err(blamed.into_iter().next().unwrap_or_else(manifest))
     }

@@ -7,7 +7,7 @@ use crate::format::chunker::{self, Chunk};
 use crate::format::manifest::{Extent, MAX_SIMILAR, Manifest};
 use crate::format::pack::{Frame, Pack};
 use crate::format::tree::Blob;
-use crate::remote::{LOOKUPS, Remote, first_of, unless_damaged};
+use crate::remote::{LOOKUPS, Remote, first_of, unless_unreadable};
 use crate::{Result, Store, TreeId, workers};
 
 /// Fewer bytes than this are sent for less than it costs to ask about them.
@@ -42,7 +42,7 @@ impl Known {
                 break;
             }
             if let Some(manifest) =
-                unless_damaged(first_of(&slots, |slot| remote.manifest(tree, slot)))?
+                unless_unreadable(first_of(&slots, |slot| remote.manifest(tree, slot)))?
             {
                 let mut packs = manifest.packs();
                 let unsound = remote.unsound_packs(store, &packs)?;
@@ -93,7 +93,7 @@ impl Known {
             affordable
         });
         let indexes = workers::in_parallel(LOOKUPS, &packs, |(): &mut (), pack| {
-            unless_damaged(remote.pack_index(store, pack).map(Some))
+            unless_unreadable(remote.pack_index(store, pack).map(Some))
         })?;
         for (pack, index) in packs.into_iter().zip(indexes) {
             for (frame, chunks) in index.iter().flat_map(|index| index.frames(pack)) {

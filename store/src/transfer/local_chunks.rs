@@ -10,7 +10,7 @@ use crate::format::manifest::{self, Extent, Manifest};
 use crate::format::pack::{FRAME_SIZE, Pack};
 use crate::format::tree::Blob;
 use crate::local::Gaps;
-use crate::remote::{LOOKUPS, first_of, unless_damaged};
+use crate::remote::{LOOKUPS, first_of, unless_newer, unless_unreadable};
 use crate::{Cancel, Remote, Result, Store, TreeId, content, workers};
 
 /// Cutting local files is much cheaper than downloading, but not free: at most this many bytes are
@@ -150,7 +150,7 @@ impl LocalSearch<'_> {
         {
             let found =
                 first_of(&self.store.trust.pull_slots(), |slot| self.remote.manifest(id, slot));
-            let Some(old) = unless_damaged(found)? else { continue };
+            let Some(old) = unless_unreadable(found)? else { continue };
             for ((_, blob), extents) in old.tree.blobs().iter().zip(&old.extents) {
                 if let Some(path) = spare_paths.get(blob).filter(|_| described.insert(*blob)) {
                     let position_of = |frame: usize| wanted_frames.get(&old.frames[frame]).copied();
@@ -182,12 +182,13 @@ impl LocalSearch<'_> {
         let packs: Vec<Pack> =
             positions.keys().map(|frame| frame.pack).collect::<HashSet<_>>().into_iter().collect();
         let found = workers::in_parallel(LOOKUPS, &packs, |(): &mut (), pack| -> Result<_> {
-            let index = self.remote.pack_index(self.store, pack)?;
-            let found = index.frames(*pack).filter_map(|(frame, chunks)| {
-                let position = *positions.get(&frame)?;
-                let in_kept = in_kept.get(&position).map_or(&[][..], Vec::as_slice);
-                Some((position, locate(chunks, &pieces[&position], in_kept, &in_spare)?))
-            });
+            let index = unless_newer(self.remote.pack_index(self.store, pack).map(Some))?;
+            let found =
+                index.iter().flat_map(|index| index.frames(*pack)).filter_map(|(frame, chunks)| {
+                    let position = *positions.get(&frame)?;
+                    let in_kept = in_kept.get(&position).map_or(&[][..], Vec::as_slice);
+                    Some((position, locate(chunks, &pieces[&position], in_kept, &in_spare)?))
+                });
             Ok(found.collect::<Vec<_>>())
         })?;
         local.frames.extend(found.into_iter().flatten());

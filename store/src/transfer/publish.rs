@@ -7,10 +7,10 @@ use fs_err as fs;
 
 use crate::remote::backend::MAX_RECORD;
 
-use crate::format::codec::{Malformed, Record};
+use crate::format::codec::{self, Malformed, Record};
 use crate::format::gc::CondemnedPacks;
 use crate::format::pack::Pack;
-use crate::remote::{Remote, first_of, layout, unless_damaged};
+use crate::remote::{Remote, first_of, layout, unless_damaged, unless_newer};
 use crate::trust::Slot;
 use crate::{
     BuildResult, Cancel, Error, Key, Meter, Presence, Result, Sealed, StepLabel, Store, TreeId,
@@ -62,6 +62,7 @@ impl Remote {
         let sealed = || Sealed { is_own: true, ..store.trust.seal(result.record.clone()) };
         let result = &if result.is_own { sealed() } else { result.clone() };
         let (key, tree) = (result.record.derivation.key(), result.record.output.own.tree);
+        let _span = tracing::debug_span!("push", %key).entered();
         if self.condemned.lock().is_none() {
             self.read_condemned()?;
         }
@@ -69,13 +70,11 @@ impl Remote {
             self.note_use(key);
             return Ok(settled);
         }
-        for slot in store
-            .trust
-            .result_slots()
-            .into_iter()
-            .filter(|slot| ![Slot::Any, Slot::of(result)].contains(slot))
-        {
-            if let Some(lost @ Pushed::Lost(_)) = self.defer_to_existing(store, result, slot)? {
+        let is_anothers = |slot: &Slot| ![Slot::Any, Slot::of(result)].contains(slot);
+        for slot in store.trust.result_slots().into_iter().filter(is_anothers) {
+            if let Some(lost @ Pushed::Lost(_)) =
+                unless_newer(self.defer_to_existing(store, result, slot))?
+            {
                 return Ok(lost);
             }
         }
@@ -95,8 +94,9 @@ impl Remote {
             {
                 break;
             }
+            tracing::debug!(attempt, "the garbage collector took part of the tree during the push");
             if attempt == ATTEMPTS {
-                return Err(self.backend.damaged(
+                return Err(self.backend.unreadable(
                     &layout::manifest(tree, store.trust.own_slot()),
                     Malformed("or one of its packs was collected at once"),
                 ));
@@ -157,12 +157,12 @@ impl Remote {
         let existing =
             unless_damaged(first_of(&store.trust.push_slots(), |slot| self.manifest(tree, slot)))?;
         let packs = existing.map(|manifest| manifest.packs());
-        let old_footing = |packs| PackRefs { packs, is_new: false };
+        let old_refs = |packs| PackRefs { packs, is_new: false };
         // A manifest without packs is written again, which takes it off the collector's list.
         if let Some(old) = packs.as_ref().filter(|packs| !packs.is_empty())
             && self.unsound_packs(store, old)?.is_empty()
         {
-            return Ok(packs.map(old_footing));
+            return Ok(packs.map(old_refs));
         }
         match store.checkout(tree)? {
             // The tree's own manifest, if only some of its packs are lost, spares the rest.
@@ -172,7 +172,7 @@ impl Remote {
                 let pack_refs = self.upload(store, &checkout, &similar, meter, cancel)?;
                 Ok(Some(PackRefs { is_new: pack_refs.is_new && own.is_none(), ..pack_refs }))
             }
-            Presence::Absent => Ok(packs.filter(Vec::is_empty).map(old_footing)),
+            Presence::Absent => Ok(packs.filter(Vec::is_empty).map(old_refs)),
             Presence::Edited => Err(Error::ContentLost(tree)),
         }
     }
@@ -182,10 +182,13 @@ impl Remote {
         let key = result.record.derivation.key();
         for slot in Slot::of(result).and_any() {
             if !self.backend.create(&layout::result(key, slot), result.encode())? {
-                match self.defer_to_existing(store, result, slot)? {
-                    Some(lost @ Pushed::Lost(_)) => return Ok(Some(lost)),
-                    Some(_) => self.note_use(key),
-                    None => self.backend.put(&layout::result(key, slot), result.encode())?,
+                match self.defer_to_existing(store, result, slot) {
+                    // A signer's own slot is written, and only the spare copy has no place.
+                    Err(Error::Newer { .. }) if slot != Slot::of(result) => {}
+                    Err(error) => return Err(error),
+                    Ok(Some(lost @ Pushed::Lost(_))) => return Ok(Some(lost)),
+                    Ok(Some(_)) => self.note_use(key),
+                    Ok(None) => self.backend.put(&layout::result(key, slot), result.encode())?,
                 }
             }
         }
@@ -200,16 +203,14 @@ impl Remote {
         ours: &Sealed<BuildResult>,
         slot: Slot,
     ) -> Result<Option<Pushed>> {
-        if ours.record.derivation.cache_name().is_some() {
-            return Ok(None);
-        }
         let Some(theirs) = unless_damaged(self.result_in(ours.record.derivation.key(), slot))?
         else {
             return Ok(None);
         };
         let slots = if slot == Slot::Any { vec![slot] } else { store.trust.push_slots() };
         // Otherwise those who require the sandbox could never share this key.
-        let gives_way = !store.trust.is_confined_enough(&theirs.record)
+        let gives_way = ours.record.derivation.cache_name().is_some()
+            || !store.trust.is_confined_enough(&theirs.record)
             || (ours.is_own && supersedes(&ours.record, &theirs.record));
         if gives_way || !self.holds_in(store, theirs.record.output.own.tree, &slots)? {
             return Ok(None);
@@ -220,9 +221,9 @@ impl Remote {
 
     /// The log of a result that the remote has must stay that result's.
     pub fn push_log_of_failure(&self, store: &Store, key: Key) -> Result<()> {
-        match unless_damaged(self.result_in(key, Slot::Any))? {
-            None => self.push_log(store, key),
-            Some(_) => Ok(()),
+        match unless_damaged(self.result_in(key, Slot::Any)) {
+            Ok(None) => self.push_log(store, key),
+            found => unless_newer(found).map(drop),
         }
     }
 
@@ -241,12 +242,8 @@ impl Remote {
 
     /// Copies the key's log into the store, and says if the remote had one.
     pub fn pull_log(&self, store: &Store, key: Key) -> Result<bool> {
-        let log = self.read(&layout::log(key), MAX_RECORD, |bytes| {
-            let mut log = Vec::new();
-            let read = zstd::Decoder::new(bytes)
-                .and_then(|decoder| decoder.take(MAX_LOG).read_to_end(&mut log));
-            read.map(|_| log).map_err(|_| Malformed("does not decompress"))
-        })?;
+        let log =
+            self.read(&layout::log(key), MAX_RECORD, |bytes| codec::decompress(bytes, MAX_LOG))?;
         if let Some(log) = &log {
             let mut file = store.create_log(key)?;
             file.write_all(log)?;

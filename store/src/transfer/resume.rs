@@ -12,7 +12,7 @@ use crate::format::codec::Record;
 use crate::format::gc::Unfinished;
 use crate::format::pack::{Frame, PACK_SIZE, Pack};
 use crate::format::tree::Blob;
-use crate::remote::{Remote, first_of, layout, unless_damaged};
+use crate::remote::{Remote, first_of, layout, unless_unreadable};
 use crate::{Result, Store, TreeId, fsutil};
 
 /// Google Cloud Storage takes one write a second to an object.
@@ -36,7 +36,7 @@ impl<'a> PushProgress<'a> {
     pub(crate) fn resume(&self) -> Result<Vec<Pack>> {
         let read =
             |slot| self.remote.read_in::<Unfinished>(&layout::unfinished(self.tree, slot), slot);
-        let mut packs = unless_damaged(first_of(&self.store.trust.push_slots(), read))?
+        let mut packs = unless_unreadable(first_of(&self.store.trust.push_slots(), read))?
             .unwrap_or_default()
             .packs;
         packs.retain(Pack::is_within_limits);

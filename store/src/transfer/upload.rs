@@ -21,7 +21,8 @@ use crate::format::manifest::{self, Extent, MAX_INLINE, Manifest};
 use crate::format::pack::{self, FRAME_SIZE, Frame, PACK_SIZE};
 use crate::format::tree::Blob;
 use crate::local::checkout::Scrutiny;
-use crate::remote::{Remote, layout};
+use crate::remote::{Remote, layout, unless_damaged, unless_newer};
+use crate::trust::Slot;
 use crate::{Cancel, Checkout, Error, FileId, Meter, Result, Store, Tree, TreeId, workers};
 
 /// Bytes for each core that are cut and then compressed in one turn: few enough to stay in the page
@@ -85,11 +86,21 @@ impl Remote {
         }
         let sealed = Bytes::from(store.trust.seal(manifest.compress()?).encode());
         for slot in store.trust.own_slot().and_any() {
-            self.backend
-                .put(&layout::manifest(tree.id(), slot), sealed.clone())
-                .inspect_err(|_| progress.save())?;
+            self.put_manifest(tree.id(), slot, sealed.clone()).inspect_err(|_| progress.save())?;
         }
         Ok(PackRefs { packs: manifest.packs(), is_new: reused.is_empty() })
+    }
+
+    /// Writes a manifest, unless a newer mlb has written one in its place.
+    fn put_manifest(&self, tree: TreeId, slot: Slot, sealed: Bytes) -> Result<()> {
+        let object = layout::manifest(tree, slot);
+        if self.backend.create(&object, sealed.clone())? {
+            return Ok(());
+        }
+        match unless_damaged(self.manifest(tree, slot)) {
+            Ok(_) => self.backend.put(&object, sealed),
+            failed => unless_newer(failed).map(drop),
+        }
     }
 }
 

@@ -73,7 +73,8 @@ impl OutputFolder {
         fs::create_dir_all(&self.0)?;
         // Parallel runs take turns, where the filesystem can lock a folder.
         let turn = fs::File::open(&self.0)?;
-        let _ = turn.lock();
+        let _ =
+            tracing::debug_span!("lock_wait", path = %self.0.display()).in_scope(|| turn.lock());
         self.check()?;
         let marker = Marker::read(&self.0);
         let changes = Changes::find(&self.0, &marker, trees, store)?;
