@@ -21,7 +21,7 @@ pub fn io_hint(error: &io::Error) -> Option<&'static str> {
     }
 }
 
-/// The first few of some paths, for a message.
+/// Lists the first few paths for a message, and counts the rest.
 pub fn some_paths(paths: &[impl AsRef<Path>]) -> String {
     const SHOWN: usize = 5;
     let shown = paths.iter().take(SHOWN).map(|path| path.as_ref().display().to_string());
@@ -31,7 +31,7 @@ pub fn some_paths(paths: &[impl AsRef<Path>]) -> String {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// Raised through `fs_err`, so the message names the path.
+    /// File operations go through `fs_err`, so the message names the path.
     #[error(transparent)]
     Io(#[from] io::Error),
 

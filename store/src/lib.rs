@@ -1,7 +1,7 @@
-//! Content-addressed trees and results: their formats, the local store, and remotes.
+//! Content-addressed file trees and build results: their formats, the local store, and remotes
+//! (shared caches in a folder, a bucket or on a web server).
 //!
-//! This crate knows nothing of recipes or processes. It serves the `mlb` binary and is not a
-//! stable interface.
+//! This crate knows nothing of recipes. It serves the `mlb` binary and is not a stable interface.
 
 pub mod cloud;
 mod compile_cache;

@@ -1,4 +1,4 @@
-//! Shared by this crate's tests.
+//! Helpers for this crate's tests.
 
 use proptest::test_runner::{Config, RngSeed};
 
@@ -6,7 +6,7 @@ pub(crate) fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
-/// Bytes that do not compress, the same for each seed.
+/// Incompressible bytes, which depend only on the seed.
 pub(crate) fn noise(seed: u8, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     blake3::Hasher::new().update(&[seed]).finalize_xof().fill(&mut bytes);

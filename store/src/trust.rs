@@ -1,4 +1,4 @@
-//! Whom a store believes, and the key with which it signs what it has built.
+//! Which signers' results a store accepts, and the key with which it signs what it has built.
 
 use std::fmt;
 use std::io::{self, Write};
@@ -38,11 +38,11 @@ impl fmt::Display for PublicKey {
     }
 }
 
-/// It has neither `Debug` nor `Display`, so it cannot be printed by accident.
+/// A signing key. It has neither `Debug` nor `Display`, so it cannot be printed by accident.
 pub struct SecretKey(SigningKey);
 
 impl SecretKey {
-    /// Writes a new key to a file that does not exist yet, for its owner alone.
+    /// Writes a new key to a file that must not exist yet, readable only by its owner.
     pub fn generate(path: &Path) -> io::Result<Self> {
         let seed = fsutil::random()?;
         let mut file =
@@ -62,10 +62,11 @@ impl SecretKey {
     }
 }
 
-/// On a remote, each signer has its own name for an object, so that nobody can take its place.
+/// The ending of an object's name on a remote. Each signer writes under its own public key, so that
+/// a stranger's object cannot take the place of a trusted one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Slot {
-    /// For those who ask for no signature.
+    /// The slot for readers that have no trusted keys.
     Any,
     Signer(PublicKey),
 }
@@ -90,7 +91,7 @@ impl Slot {
         self == Self::Any || self == Self::of(sealed)
     }
 
-    /// What is signed also goes where those without trusted keys look.
+    /// The slots to write to: a signed object is also copied to `Any`.
     pub(crate) fn and_any(self) -> Vec<Self> {
         if self == Self::Any { vec![self] } else { vec![self, Self::Any] }
     }
@@ -108,9 +109,10 @@ impl fmt::Display for Slot {
 #[derive(Default)]
 pub struct Trust {
     pub signing_key: Option<SecretKey>,
-    /// If there are none, everybody is believed. Otherwise these are, and the signing key.
+    /// With no keys here, every result is accepted. Otherwise these or the signing key must sign
+    /// it.
     pub trusted_keys: Vec<PublicKey>,
-    /// What was built unconfined is a miss.
+    /// Whether a result that was built without the sandbox counts as a miss.
     pub requires_sandbox: bool,
 }
 
@@ -128,12 +130,12 @@ impl Trust {
         self.trusted_keys.iter().copied().chain(own).map(Slot::Signer).collect()
     }
 
-    /// Where results are looked for.
+    /// The slots in which results are looked up.
     pub(crate) fn result_slots(&self) -> Vec<Slot> {
         if self.trusted_keys.is_empty() { vec![Slot::Any] } else { self.signers() }
     }
 
-    /// Where a pull looks for manifests. Anybody's will do, since every byte is checked.
+    /// The slots whose manifests a pull uses. Anybody's will do, since every byte is checked.
     pub(crate) fn pull_slots(&self) -> Vec<Slot> {
         if self.trusted_keys.is_empty() {
             vec![Slot::Any]
@@ -142,8 +144,8 @@ impl Trust {
         }
     }
 
-    /// Whose manifests and hints a push builds on. A signer must not, on a stranger's word, leave
-    /// out chunks that its readers will need.
+    /// The slots whose manifests and histories a push relies on. A signer ignores `Any`, where a
+    /// stranger could claim that chunks are already uploaded.
     pub(crate) fn push_slots(&self) -> Vec<Slot> {
         if self.signing_key.is_some() { self.signers() } else { self.pull_slots() }
     }

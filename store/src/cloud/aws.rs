@@ -133,7 +133,7 @@ impl Profile {
         self.get("aws_access_key_id").is_some() || self.process().is_some()
     }
 
-    /// The AWS CLI does single sign-on and assumes roles, and prints what a `credential_process` would.
+    /// The command that prints credentials. For single sign-on and roles, that is the AWS CLI.
     fn process(&self) -> Option<&str> {
         let needs_cli =
             ["role_arn", "sso_session", "sso_start_url"].iter().any(|key| self.get(key).is_some());
@@ -220,7 +220,8 @@ impl CredentialProvider for ProfileCredentials {
     type Credential = AwsCredential;
 
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
-        // A credential process that hangs must not stop the clock that times the request.
+        // This runs off the async threads, so that a hanging process cannot stop the request's
+        // timer.
         let this = self.clone();
         tokio::task::spawn_blocking(move || this.current()).await?.map_err(|why| {
             object_store::Error::Unauthenticated { path: String::new(), source: why.into() }

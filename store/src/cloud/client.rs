@@ -1,4 +1,4 @@
-//! The HTTP client under `object_store`, which says how far each upload has come.
+//! The HTTP client for `object_store`. It reports upload progress, so a slow link is not given up.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use object_store::client::{
 
 const SLICE: usize = 64 << 10;
 
-/// Is told of bytes as they are sent.
+/// A callback that gets the number of bytes in each slice that is sent.
 pub(crate) type Progress = Arc<dyn Fn(usize) + Send + Sync>;
 
 /// One client serves a bucket and its token requests, so certificates are loaded once.
@@ -53,7 +53,7 @@ impl HttpService for Client {
             self.inner.request(parts.method, parts.uri.to_string()).headers(parts.headers);
         request = match body.as_bytes() {
             Some(bytes) => request.body(bytes.clone()),
-            // Its `is_empty` gives the opposite answer for a payload.
+            // The body's `is_empty` gives the wrong answer for a payload, so its length is used.
             None if body.content_length() == 0 => request.body(Bytes::new()),
             None => {
                 let slices = |bytes: Bytes| {

@@ -28,7 +28,7 @@ pub(super) fn open(
         let scheme = if host.contains("://") { "" } else { "http://" };
         builder = builder.with_base_url(&checked_endpoint(&format!("{scheme}{host}"))?);
     }
-    // As in Google's own libraries, an emulator does not get the user's standing credentials.
+    // As in Google's own libraries, an emulator is not sent the user's gcloud credentials.
     let of_gcloud = file_of_gcloud(variables).filter(|file| emulator.is_none() && file.exists());
     let file = variables.get("GOOGLE_APPLICATION_CREDENTIALS").map(Into::into).or(of_gcloud);
     let bearer = |token: &str| {

@@ -1,7 +1,7 @@
-//! Reaching buckets and web servers, for remotes and for sources.
+//! Clients for buckets and web servers, used for remotes and for sources.
 //!
-//! Left to itself, `object_store` asks a cloud's metadata address whenever it has no credentials.
-//! Here it does so only with `MLB_INSTANCE_CREDENTIALS=1`; otherwise requests go unsigned.
+//! By default, `object_store` asks a cloud's metadata address whenever it has no credentials. Here
+//! it does so only with `MLB_INSTANCE_CREDENTIALS=1`; otherwise requests go unsigned.
 
 mod aws;
 mod client;
@@ -21,12 +21,12 @@ use crate::{Error, Result, redact};
 
 const INSTANCE_CREDENTIALS: &str = "MLB_INSTANCE_CREDENTIALS";
 
-/// The caller's variables.
+/// The environment variables with which mlb was started.
 #[derive(Clone, Debug, Default)]
 pub struct Variables(pub BTreeMap<String, String>);
 
 impl Variables {
-    /// An empty variable counts as unset.
+    /// A variable's value. An empty variable counts as unset.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
@@ -49,7 +49,7 @@ impl Variables {
             self.file("AWS_CONFIG_FILE", ".aws/config"),
             self.file("AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials"),
             google::file_of_gcloud(self),
-            // These also hold cached tokens, and files that are replaced while a step runs.
+            // These folders also hold cached tokens, and files that are replaced while a step runs.
             self.get("HOME").map(|home| PathBuf::from(home).join(".aws")),
             self.get("HOME").map(|home| PathBuf::from(home).join(".config/gcloud")),
         ];
@@ -84,10 +84,10 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     RUNTIME.block_on(future)
 }
 
-/// It trusts the system's certificates (or `SSL_CERT_FILE`), follows the proxy variables, and never
-/// decompresses a response.
+/// An HTTP client that trusts the system's certificates (or `SSL_CERT_FILE`), follows the proxy
+/// variables, and never decompresses a response.
 pub fn http_client(redirects: reqwest::redirect::Policy) -> Result<reqwest::Client> {
-    // It fails only if this has been done already.
+    // This fails only if a provider is installed already.
     #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds far faster")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let builder = || {
@@ -101,7 +101,7 @@ pub fn http_client(redirects: reqwest::redirect::Policy) -> Result<reqwest::Clie
     client.map_err(|error| Error::Cloud(describe(&error)))
 }
 
-/// An error with its causes, and without credentials.
+/// Renders an error and its causes on one line, without credentials.
 pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
     const MAX_LEN: usize = 500;
     let mut text = String::new();
@@ -114,7 +114,7 @@ pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
     redact(&text).split_whitespace().collect::<Vec<_>>().join(" ").chars().take(MAX_LEN).collect()
 }
 
-/// The cause, without the request's URL and timing and without a server's page of XML.
+/// Renders only an error's cause, without the request's URL and timing or a server's page of XML.
 pub fn summary(error: &object_store::Error) -> String {
     let text = describe(error);
     let text = text.split_once("s - ").map_or(&*text, |(_, cause)| cause);
@@ -127,7 +127,7 @@ pub fn summary(error: &object_store::Error) -> String {
     format!("{status}{}", code.unwrap_or_default()).trim_end_matches([' ', ':']).to_owned()
 }
 
-/// Callers retry and time out by their own rules.
+/// Turns off the retries of `object_store`, since callers retry and time out by their own rules.
 pub(crate) fn no_retries() -> RetryConfig {
     RetryConfig { max_retries: 0, retry_timeout: Duration::ZERO, ..RetryConfig::default() }
 }
@@ -136,13 +136,13 @@ pub struct Bucket {
     pub objects: Arc<dyn ObjectStore>,
     /// What follows the bucket's name in the address.
     pub path: object_store::path::Path,
-    /// What to tell a user who is refused.
+    /// The advice for a user who is denied access.
     pub if_denied: String,
 }
 
 impl Bucket {
-    /// For an `s3://` or `gs://` address, which is taken literally and not percent-decoded. It sends
-    /// no request.
+    /// Prepares a client for an `s3://` or `gs://` address (not percent-decoded), and sends
+    /// nothing.
     pub fn open(address: &str, variables: &Variables) -> Result<Self> {
         Self::open_with(address, variables, Arc::new(|_| {}))
     }
@@ -182,7 +182,7 @@ fn failed(error: object_store::Error) -> Error {
     Error::Cloud(describe(&error))
 }
 
-/// An endpoint is checked here, since `object_store` panics on a request that it cannot build.
+/// Checks an endpoint early, since `object_store` panics on a request that it cannot build.
 fn checked_endpoint(endpoint: &str) -> Result<String> {
     match url::Url::parse(endpoint.trim()) {
         Ok(url) if matches!(url.scheme(), "http" | "https") => {

@@ -1,7 +1,7 @@
-//! The entries of a compile cache on a remote: batches, and indexes that say what lies where in them.
+//! A compile cache on a remote: batches of entries, and indexes that say where each entry lies.
 //!
-//! Every object has a name of its own, so the entries of concurrent writers add up. A reader takes
-//! the indexes, and then only the entries that it is asked for.
+//! Every object has a random name, so concurrent writers never overwrite each other. A reader
+//! downloads the indexes, and then only the entries that it is asked for.
 
 use std::collections::HashMap;
 use std::io::{Read, Write};
@@ -17,10 +17,10 @@ use crate::{FileId, Key, Result, Sealed, Store, fsutil, workers};
 
 const FRAME: u64 = 4 << 20;
 pub(super) const BATCH: usize = 32 << 20;
-/// Beyond this many indexes in a slot, a writer joins the smaller half, so a reader needs few requests.
+/// Beyond this many indexes of one signer, a writer merges the smaller ones, to save requests.
 const MAX_INDEXES: usize = 32;
 
-/// What a remote has of one cache, as far as the store believes it.
+/// The entries of one cache on a remote, from the indexes that the store trusts.
 #[derive(Default)]
 pub(super) struct Catalogue {
     entries: HashMap<FileId, (Entry, Slot)>,
@@ -39,7 +39,7 @@ impl Catalogue {
         Self { batch_sizes: batch_sizes.collect(), ..Self::default() }
     }
 
-    /// Passes over the entries whose batches are gone.
+    /// Adds an index's entries, except those whose batches are gone.
     fn add(&mut self, entries: Vec<Entry>, slot: Slot) {
         for entry in entries {
             let is_whole =
@@ -53,7 +53,7 @@ impl Catalogue {
     }
 }
 
-/// Fills batches, and announces their entries when it is finished.
+/// Uploads entries in batches, and then the index that makes them visible.
 pub(super) struct BatchWriter<'a> {
     remote: &'a Remote,
     scope: FileId,
@@ -109,7 +109,7 @@ impl<'a> BatchWriter<'a> {
 }
 
 impl Remote {
-    /// What anybody may write is never signed: a joined index holds strangers' entries.
+    /// Writes an index. One in `Slot::Any` is never signed, since it may merge strangers' entries.
     fn put_index(&self, store: &Store, index: EntryIndex, slot: Slot) -> Result<()> {
         let name = layout::entry_index(index.scope, PackId(fsutil::random()?), slot);
         let sealed =
@@ -137,7 +137,7 @@ impl Remote {
             let (mut catalogue, indexes) =
                 (Catalogue::of_batches(&objects), in_slots(&objects, &slots));
             let read = self.read_indexes(scope, &indexes, unless_unreadable)?;
-            // A writer may have just joined it with others.
+            // An index may be gone because a writer has just merged it, so list once more.
             if read.contains(&None) && std::mem::take(&mut may_look_again) {
                 continue;
             }
@@ -148,7 +148,8 @@ impl Remote {
         }
     }
 
-    /// Fails, perhaps after it has written some, unless the bytes are those that the index names.
+    /// Downloads an entry. If it fails its digest, some bytes may already have been written to
+    /// `to`.
     pub(super) fn read_entry(
         &self,
         scope: FileId,
@@ -182,7 +183,7 @@ impl Remote {
         if found == entry.content { Ok(()) } else { Err(damaged()) }
     }
 
-    /// Drops the oldest batches beyond `max_size`, and joins indexes where there are many.
+    /// Drops the oldest batches beyond `max_size`, and merges indexes where there are many.
     pub(super) fn tidy_entries(
         &self,
         store: &Store,

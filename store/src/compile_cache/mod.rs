@@ -1,7 +1,8 @@
-//! A compile cache: small entries that a tool names, kept in the store and carried by remotes.
+//! A compile cache for tools such as ccache: small named entries, in the store and on remotes.
 //!
 //! In the store, an entry is a file with its content and then its digest, in a folder that says
-//! where it came from. Losing one only costs time, so none is synced, and each is checked when read.
+//! where it came from. Losing one only costs time, so none is synced, and each is checked when
+//! read.
 
 mod batches;
 
@@ -21,18 +22,18 @@ use crate::format::tree::Blob;
 use crate::{Error, FileId, Remote, Result, Store, content, fsutil};
 
 const DEFAULT_MAX_SIZE: u64 = 20 << 30;
-/// The folder of what this store's own steps wrote. The others are named by their slots.
+/// The folder for entries written here. Downloaded ones are in a folder named after their signer.
 const OWN: &str = "own";
 const DIGEST: u64 = 32;
 
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct CacheSettings {
     pub max_size: Option<u64>,
-    /// It stays on this machine.
+    /// Whether the cache stays on this machine, and is never pushed.
     pub is_private: bool,
 }
 
-/// Counted in entries.
+/// How many entries were found, missed and written.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct CacheUse {
     pub hits: u64,
@@ -42,7 +43,7 @@ pub struct CacheUse {
 
 pub struct EntryCache<'a> {
     store: &'a Store,
-    /// A digest of the tool and toolchain that it is for.
+    /// A digest of the tool and toolchain that the cache is for.
     scope: FileId,
     folder: PathBuf,
     settings: CacheSettings,
@@ -56,13 +57,14 @@ pub struct EntryCache<'a> {
 /// This store's own entries that have come into use since the last push.
 #[derive(Default)]
 struct Unpushed {
-    /// Whether each was just written. The tool writes anew what a remote has, if that is damaged or dated.
+    /// Whether each was just written. A new entry is pushed even if the remote has one by that
+    /// name, since the tool rewrites an entry that it finds damaged or stale.
     is_new: BTreeMap<FileId, bool>,
     bytes: u64,
     seen: HashSet<FileId>,
 }
 
-/// An entry's content, if it is there and whole.
+/// Opens an entry's content, if it is there and has its digest.
 fn open(path: &Path) -> Option<(io::Take<fs::File>, Blob)> {
     let file = fs::File::open(path).ok()?;
     let (size, mut digest) =
@@ -99,7 +101,7 @@ impl<'a> EntryCache<'a> {
         [OWN.into()].into_iter().chain(believed.map(|slot| slot.to_string()))
     }
 
-    /// Trouble with a remote is a miss and a warning.
+    /// Turns an error into a warning and a miss.
     fn or_warn<T>(&self, outcome: Result<T>) -> Option<T> {
         outcome.inspect_err(|error| (self.warn)(error.to_string())).ok()
     }
@@ -112,7 +114,7 @@ impl<'a> EntryCache<'a> {
         })
     }
 
-    /// From the store, or else the first remote that has it.
+    /// Gets an entry from the store, or else from the first remote that has it.
     pub fn get(&self, name: &str) -> Option<io::Take<fs::File>> {
         let name = FileId::of(name.as_bytes());
         let found =
@@ -122,7 +124,7 @@ impl<'a> EntryCache<'a> {
         found
     }
 
-    /// Whether the store has it, which is not counted.
+    /// Whether the store has an entry. This is not counted as a hit or a miss.
     pub fn has(&self, name: &str) -> bool {
         self.local(FileId::of(name.as_bytes())).is_some()
     }
@@ -170,7 +172,8 @@ impl<'a> EntryCache<'a> {
         written.inspect_err(|_: &Error| _ = fs::remove_file(&temporary))
     }
 
-    /// Reads exactly `size` bytes. `veto` gets their file, and may give a reason not to keep them.
+    /// Stores an entry of exactly `size` bytes. `veto` gets its file, and may give a reason to
+    /// refuse.
     pub fn put(
         &self,
         name: &str,
@@ -200,7 +203,7 @@ impl<'a> EntryCache<'a> {
         self.unpushed.lock().bytes >= BATCH as u64
     }
 
-    /// Sends each writable remote the own entries in use that it lacks.
+    /// Uploads this store's own entries that were used, to each writable remote that lacks them.
     pub fn push(&self) {
         let names = {
             let mut unpushed = self.unpushed.lock();
@@ -240,12 +243,12 @@ impl<'a> EntryCache<'a> {
         used
     }
 
-    /// Keeps the store's share of it to its size, least recently used first.
+    /// Trims the cache in the store to its size limit, least recently used first.
     pub fn trim(&self) {
         self.or_warn(self.try_to_trim());
     }
 
-    /// A note of the size spares most runs a look at every entry.
+    /// The size is kept in a file, so that most runs need not look at every entry.
     fn try_to_trim(&self) -> Result<()> {
         let growth = self.growth.swap(0, Ordering::Relaxed);
         if growth == 0 {

@@ -1,5 +1,5 @@
-//! Content-defined chunks. Other cut points would still be read correctly, but would share nothing
-//! with what remotes already hold.
+//! Content-defined chunks, the unit in which files share bytes. With other parameters, new pushes
+//! would share nothing with what remotes already hold.
 
 use super::codec::fields;
 
@@ -9,7 +9,7 @@ pub(crate) const MIN: usize = 8 << 10;
 pub(crate) const AVERAGE: usize = 16 << 10;
 pub(crate) const MAX: usize = 64 << 10;
 
-/// Half a digest is enough: it only finds bytes, and whole files are checked by their own digests.
+/// A chunk's length and half its digest. That is enough, since whole files are checked later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Chunk {
     pub(crate) len: u32,
@@ -25,7 +25,7 @@ impl Chunk {
     }
 }
 
-/// Pairs each chunk with its offset, given the first one's.
+/// Pairs each chunk with its offset, starting at `start`.
 pub(crate) fn with_offsets(chunks: &[Chunk], start: u64) -> impl Iterator<Item = (u64, Chunk)> {
     chunks.iter().scan(start, |next, chunk| {
         let offset = *next;

@@ -1,4 +1,4 @@
-//! The canonical encoding: each value has exactly one, and the decoder refuses any other.
+//! The binary encoding of records. Each value has exactly one, and the decoder refuses any other.
 
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -143,7 +143,7 @@ pub(crate) fn read_bytes<'a>(input: &mut &'a [u8]) -> Decoded<&'a [u8]> {
     take(input, len)
 }
 
-/// In one list, and in one tree with all its folders.
+/// The most items in one list, and the most entries in one tree with all its folders.
 pub(crate) const MAX_ITEMS: u64 = 5_000_000;
 pub(crate) const TOO_MANY: &str = "has over 5,000,000 entries, with a folder counted as 10";
 
@@ -261,7 +261,7 @@ impl<T: Field> Field for Vec<T> {
         self.iter().for_each(|item| item.write(out));
     }
 
-    // Grows as items arrive, so a forged count allocates nothing.
+    // The vector grows as items arrive, so a forged count allocates nothing.
     fn read(input: &mut &[u8]) -> Decoded<Self> {
         (0..read_count(input)?).map(|_| T::read(input)).collect()
     }

@@ -1,4 +1,5 @@
-//! The index of a compile cache on a remote.
+//! The index of a compile cache on a remote. It says where each entry lies in the batches, which
+//! are objects that hold many entries.
 
 use super::codec::{fields, record};
 use super::id::{FileId, PackId};
@@ -15,10 +16,10 @@ fields!(Piece { batch, offset, len });
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Entry {
-    /// The digest of the name that the tool knows it by.
+    /// The digest of the name that the tool (such as ccache) gave the entry.
     pub(crate) name: FileId,
     pub(crate) content: Blob,
-    /// Of two with one name, the later counts.
+    /// When it was written, in nanoseconds. Of two entries with one name, the later is used.
     pub(crate) written: i64,
     pub(crate) pieces: Vec<Piece>,
 }
@@ -26,7 +27,7 @@ fields!(Entry { name, content, written, pieces });
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct EntryIndex {
-    /// So that a signed index cannot be moved to another toolchain's cache.
+    /// A digest of the toolchain, so that a signed index cannot be moved to another one's cache.
     pub(crate) scope: FileId,
     pub(crate) entries: Vec<Entry>,
 }

@@ -1,4 +1,4 @@
-//! No bytes make a decoder panic or take much memory, and what it accepts has no second encoding.
+//! Checks that no input makes a decoder panic or take much memory, and that encodings are unique.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use crate::*;
 
 const ROUNDS: (usize, usize) = (3000, 500_000);
 
-/// Without the envelope, whose checksum would keep every change from the decoder.
+/// Fuzzes values without their envelope, whose checksum would reject every mutation early.
 fn fuzz<T: Field>(seeds: &[T], rounds: (usize, usize), use_it: impl Fn(T)) {
     Fuzzer { seeds: seeds.iter().map(body).collect(), words: &[], rounds }.run(|bytes| {
         let Ok(value) = read_whole::<T>(bytes) else { return false };

@@ -1,4 +1,4 @@
-//! What a remote's garbage collector and its pushes tell one another.
+//! The records through which a remote's garbage collector and concurrent pushes coordinate.
 
 use std::collections::BTreeMap;
 
@@ -6,14 +6,14 @@ use super::codec::record;
 use super::id::PackId;
 use super::pack::Pack;
 
-/// Packs that may be deleted at any moment. A push treats them as absent.
+/// Packs that the collector may delete at any moment. A push treats them as absent.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct CondemnedPacks {
     pub(crate) packs: Vec<PackId>,
 }
 record!("mlb condemned packs 1\n", CondemnedPacks { packs });
 
-/// Every object that is to go, and when that was first announced, in nanoseconds by the remote's clock.
+/// Each object that is due for deletion, and since when, in nanoseconds by the remote's clock.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Condemned {
     pub(crate) since: BTreeMap<String, i64>,

@@ -1,4 +1,4 @@
-//! What a step gave lately. History only saves work and explains misses: it never decides a hit.
+//! A step's latest results. They save transfers and explain misses, but never decide a hit.
 
 use super::codec::{fields, record};
 use super::id::{FileId, Key, TreeId, digest};
@@ -10,7 +10,7 @@ const MAX_VARIANTS: usize = 32;
 pub struct StepLabel {
     pub project: String,
     pub step: String,
-    /// A digest of the params that the step uses, which tells the entries of a matrix apart.
+    /// A digest of the params that the step uses. Each set of values is a variant of the step.
     pub variant: FileId,
 }
 fields!(StepLabel { project, step, variant });
@@ -26,9 +26,9 @@ impl StepLabel {
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Entry {
     variant: FileId,
-    /// Of its last result.
+    /// The key of the variant's last result.
     key: Option<Key>,
-    /// Of a later attempt that failed.
+    /// The key of a later attempt that failed.
     failed: Option<Key>,
     tree: Option<TreeId>,
 }
@@ -42,7 +42,7 @@ pub struct History {
 record!("mlb history 1\n", History { entries });
 
 impl History {
-    /// Without a tree (it was not downloaded), the variant keeps its last one.
+    /// Records a result. If its tree was not downloaded, the variant keeps its previous tree.
     pub(crate) fn record(&mut self, label: &StepLabel, key: Key, tree: Option<TreeId>) {
         let entry = self.renew(label);
         (entry.key, entry.failed, entry.tree) = (Some(key), None, tree.or(entry.tree));
@@ -62,17 +62,17 @@ impl History {
         &mut self.entries[0]
     }
 
-    /// Of this variant's last result.
+    /// The key of this variant's last result.
     pub fn last_key(&self, label: &StepLabel) -> Option<Key> {
         self.entry(label)?.key
     }
 
-    /// Of the last result of any variant.
+    /// The key of the newest result of any variant.
     pub fn newest_key(&self) -> Option<Key> {
         self.entries.iter().find_map(|entry| entry.key)
     }
 
-    /// Of this variant's last run, if that failed.
+    /// The key of this variant's last run, if that failed.
     pub fn failed_key(&self, label: &StepLabel) -> Option<Key> {
         self.entry(label)?.failed
     }

@@ -67,11 +67,12 @@ id! {
     pub OutputId
 }
 id! {
-    /// The digest of a derivation.
+    /// The cache key of a step: the digest of its derivation, which lists all that decides its
+    /// output.
     pub Key
 }
 id! {
-    /// Random, so that a new pack never takes the name of a damaged or condemned one.
+    /// The name of a pack. It is random, so a new pack never replaces one that is being deleted.
     pub(crate) PackId
 }
 

@@ -1,4 +1,4 @@
-//! Manifests: a tree's listing, and where in packs each of its files lies.
+//! Manifests, which describe a tree on a remote: its listing, and where in packs each file lies.
 
 use std::collections::HashSet;
 
@@ -9,10 +9,10 @@ use super::id::{FileId, TreeId};
 use super::pack::{FRAME_SIZE, Frame, Pack};
 use super::tree::{Blob, Tree};
 
-/// Before compression.
+/// The limit on a manifest's size before compression.
 pub(crate) const MAX_MANIFEST: u64 = 512 << 20;
 
-/// Each costs a pull some work for every file.
+/// The limit on a manifest's similar trees, since a pull searches all the files of each.
 pub(crate) const MAX_SIMILAR: usize = 12;
 
 pub(crate) const MAX_INLINE: u64 = 32 << 10;
@@ -40,13 +40,12 @@ pub(crate) fn with_file_offsets(extents: &[Extent]) -> impl Iterator<Item = (u64
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Manifest {
     pub(crate) tree: Arc<Tree>,
-    /// Trees that it shares chunks with: whoever has one of them need not download those.
+    /// Trees that share chunks with this one. A store that has one need not download those chunks.
     pub(crate) similar: Vec<TreeId>,
     pub(crate) frames: Vec<Frame>,
     /// The extents of each of the tree's `blobs`.
     pub(crate) extents: Vec<Vec<Extent>>,
-    /// In place of frames and extents, a small tree has its `blobs` here, one after another. That
-    /// saves a request each way.
+    /// A small tree's contents, end to end, in place of frames and extents. This saves a request.
     pub(crate) inline: Option<Box<[u8]>>,
 }
 fields!(Manifest { tree, similar, frames, extents, inline });
@@ -58,7 +57,7 @@ impl Manifest {
         packs.filter(|pack| seen.insert(*pack)).collect()
     }
 
-    /// The share of its frames' stored bytes that belongs to its files.
+    /// The compressed size of the tree's own bytes. Its frames may also hold those of other trees.
     pub(crate) fn own_size(&self) -> u64 {
         let mut used = vec![0; self.frames.len()];
         self.extents
@@ -112,7 +111,7 @@ impl Manifest {
     }
 }
 
-/// A manifest as it is stored, and signed.
+/// A manifest in the form in which it is stored and signed.
 pub(crate) struct CompressedManifest {
     zstd: Box<[u8]>,
 }

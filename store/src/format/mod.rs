@@ -1,5 +1,5 @@
-//! Everything that is hashed, signed or kept for good. `docs/formats.md` describes each encoding,
-//! and `tests` pins it: a change here changes what existing stores and remotes mean.
+//! Everything that is hashed, signed or stored for good. `docs/formats.md` describes each encoding
+//! and how formats may grow. `tests` pins them, as a change alters what existing stores mean.
 
 pub(crate) mod chunker;
 pub(crate) mod codec;
@@ -16,7 +16,7 @@ pub(crate) mod tree;
 
 /// The file at the top of a store, which holds the version of the store's layout.
 pub(crate) const STORE_MARKER: &str = ".mlb-store";
-/// The same for a remote.
+/// The file at the top of a remote, which holds the version of the remote's layout.
 pub(crate) const REMOTE_MARKER: &str = ".mlb-remote";
 
 #[cfg(test)]

@@ -1,4 +1,5 @@
-//! Packs: compressed frames of chunks, then the index of those chunks, then the index's length.
+//! Packs, the objects that hold file contents on a remote. A pack has zstd frames of chunks, then
+//! the index of those chunks, then the index's length.
 
 use std::io;
 use std::ops::Range;
@@ -14,7 +15,7 @@ use super::id::{FileId, PackId};
 pub(crate) const FRAME_SIZE: u32 = 4 << 20;
 /// A pack is closed once its frames reach this size.
 pub(crate) const PACK_SIZE: usize = 32 << 20;
-/// Or once it has this many, which bounds the index of a pack that compresses very well.
+/// A pack is also closed at this many frames, which bounds the index if they compress very well.
 pub(crate) const PACK_FRAMES: usize = 128;
 const MAX_INDEX: u32 = 64 << 20;
 const CODEC: &str = "zstd";
@@ -27,7 +28,7 @@ pub(crate) fn compressor() -> io::Result<Compressor<'static>> {
     Ok(compressor)
 }
 
-/// Decompresses frames into one buffer that it keeps.
+/// Decompresses frames into a buffer that it reuses.
 #[derive(Default)]
 pub(crate) struct FrameReader {
     decompressor: Decompressor<'static>,
@@ -116,7 +117,7 @@ impl PackIndex {
         bytes
     }
 
-    /// The pack that this index describes, and the bytes that follow its frames.
+    /// Gives the pack that this index describes, and the bytes to write after its frames.
     pub(crate) fn close(&self, id: PackId) -> (Pack, Vec<u8>) {
         let mut tail = self.encode();
         let pack = Pack {
@@ -143,7 +144,7 @@ impl PackIndex {
     }
 }
 
-/// Where a frame lies.
+/// The position of a frame in its pack, and its size with and without compression.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Frame {
     pub(crate) pack: Pack,

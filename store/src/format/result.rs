@@ -1,4 +1,4 @@
-//! Derivations, outputs, and the results that bind one to the other.
+//! Derivations (what goes into a step), outputs (what comes out), and results, which pair the two.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,7 +13,7 @@ pub struct Derivation {
 }
 fields!(Derivation { facts });
 
-/// The fact that makes a result the snapshot of a folder cache.
+/// The fact that marks a result as the snapshot of a step's cache folder.
 const CACHE: &str = "snapshot of cache";
 
 impl Derivation {
@@ -25,7 +25,7 @@ impl Derivation {
         self.facts.get(CACHE).map(String::as_str)
     }
 
-    /// Only the facts whose names begin with one of these.
+    /// A copy with only the facts whose names begin with one of `starts`.
     pub fn part(&self, starts: &[&str]) -> Self {
         let mut part = self.clone();
         part.facts.retain(|name, _| starts.iter().any(|start| name.starts_with(start)));
@@ -44,7 +44,7 @@ impl Derivation {
         self.facts.iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
 
-    /// Without the facts whose names begin with one of these.
+    /// A copy without the facts whose names begin with one of `starts`.
     pub fn without(&self, starts: &[&str]) -> Self {
         let mut rest = self.clone();
         rest.facts.retain(|name, _| !starts.iter().any(|start| name.starts_with(start)));
@@ -78,7 +78,7 @@ fields!(PlacedTree { tree, place, image_config });
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Output {
     pub own: PlacedTree,
-    /// What must be in place wherever the tree is used, with all that those trees need in turn.
+    /// The other trees that must be mounted wherever this one is used, including indirect ones.
     pub runtime: BTreeMap<String, PlacedTree>,
     /// The declared host tools that the tree links to, as a venv links to its Python.
     pub linked_tools: Vec<String>,
@@ -97,7 +97,7 @@ pub enum Isolation {
     Unconfined,
     /// No script ran: the output is a pinned source.
     Fetched,
-    /// Likewise, but no lock holds the source, so nobody will ask for it once upstream has moved on.
+    /// The output is a source that no lock file pins, so it is useless once upstream has changed.
     FetchedUnlocked,
 }
 
@@ -112,7 +112,7 @@ impl Field for Isolation {
     }
 }
 
-/// It holds its whole derivation, so a result filed under the wrong key is always noticed.
+/// The record of one build. It holds its whole derivation, so a wrong key is always noticed.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct BuildResult {
     pub derivation: Derivation,
@@ -121,7 +121,7 @@ pub struct BuildResult {
     pub size: u64,
     pub isolation: Isolation,
     pub label: StepLabel,
-    /// Seconds since 1970.
+    /// When it was built, in seconds since 1970.
     pub built_at: i64,
     pub build_millis: u64,
     pub provenance: Provenance,
@@ -131,14 +131,14 @@ record!(
     BuildResult { derivation, output, size, isolation, label, built_at, build_millis, provenance }
 );
 
-/// What explains a result, and never decides a hit.
+/// How a result came about. This is only for explanations, and never decides a hit.
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Provenance {
-    /// Without credentials.
+    /// The values of the step's params, without credentials.
     pub params: BTreeMap<String, String>,
-    /// By the name of the fact that each gave.
+    /// The step's inputs, each by the name of its fact in the derivation.
     pub inputs: BTreeMap<String, InputRef>,
-    /// The step's result before this one.
+    /// The key of the step's previous result.
     pub predecessor: Option<Key>,
     /// Why it was built, in a few words.
     pub reason: Option<String>,
@@ -148,13 +148,13 @@ fields!(Provenance { params, inputs, predecessor, reason });
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct InputRef {
     pub tree: TreeId,
-    /// A `path` source has none.
+    /// The key of the input's result. A `path` source (a folder of the user's) has none.
     pub key: Option<Key>,
 }
 fields!(InputRef { tree, key });
 
 impl Provenance {
-    /// The `reason` of a result that is meant to replace whatever its key had.
+    /// The `reason` of a result that is meant to replace the key's existing one.
     pub const REBUILD: &str = "a rebuild was asked for, without folder caches";
 
     pub fn is_rebuild(&self) -> bool {

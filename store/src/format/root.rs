@@ -1,4 +1,4 @@
-//! Roots: named sets of results that are to be kept.
+//! Roots, which `mlb cache pin` writes: named sets of results that the garbage collector keeps.
 
 use super::codec::record;
 use super::id::{FileId, Key};
@@ -11,7 +11,7 @@ pub(crate) struct Root {
 record!("mlb root 1\n", Root { name, keys });
 
 impl Root {
-    /// A name may be any text.
+    /// The root's file is named by a digest, since its name may be any text.
     pub(crate) fn file_name(name: &str) -> FileId {
         FileId::of(name.as_bytes())
     }

@@ -1,4 +1,4 @@
-//! The envelope of every record that travels: a checksum, and a signature if it has one.
+//! The envelope around every record that is shared: a checksum, and optionally a signature.
 
 use ed25519_dalek::VerifyingKey;
 
@@ -8,8 +8,8 @@ use super::result::BuildResult;
 
 const TAG: &str = "mlb sealed 1\n";
 
-/// Ed25519 over the record's stored bytes. Those begin with the record's tag, so a signature on
-/// one kind of record is none on another.
+/// An Ed25519 signature over a record's bytes. Those begin with the record's tag, so it cannot be
+/// reused for another kind of record.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Signature {
     pub(crate) signer: [u8; 32],
@@ -29,7 +29,8 @@ impl Signature {
 pub struct Sealed<T> {
     pub record: T,
     pub(crate) signature: Option<Signature>,
-    /// This store built it, and so believes it and may sign it. That does not travel.
+    /// Whether this store built it, and so trusts it and may sign it. This is never sent to a
+    /// remote.
     pub(crate) is_own: bool,
 }
 

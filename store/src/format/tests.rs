@@ -25,7 +25,7 @@ pub(crate) fn name(text: &str) -> Name {
     Name::new(OsStr::new(text)).unwrap()
 }
 
-/// One entry of every kind.
+/// A tree with one entry of every kind.
 pub(crate) fn root_filesystem() -> Arc<Tree> {
     let capability = BTreeMap::from([(b"security.capability"[..].into(), [1, 2][..].into())]);
     let setuid = Meta { mode: 0o4755, uid: 0, gid: 27, mtime: -1, xattrs: capability };

@@ -9,19 +9,19 @@ use std::sync::Arc;
 use super::codec::{self, Decoded, Field, MAX_ITEMS, Newer, Record, TOO_MANY, ensure, fields};
 use super::id::{FileId, TreeId};
 
-/// 1980-01-02, the time of everything in a new tree. Zip refuses 1970, and the extra day keeps it
-/// inside 1980 in every time zone.
+/// 1980-01-02, the modification time of everything in a new tree. Zip cannot store dates before
+/// 1980, and the extra day covers every time zone.
 pub const EPOCH: i64 = 315_619_200;
-/// Before the time of any source, and still one that zip takes.
+/// A time before that of any source file, which zip can still store.
 pub const LONG_AGO: i64 = EPOCH - 3600;
-/// 2100-01-01, which stands for every time that lies over a year ahead.
+/// 2100-01-01, which is stored in place of any time that lies over a year ahead.
 pub const FAR_FUTURE: i64 = 4_102_444_800;
 pub(crate) const MAX_DEPTH: usize = 256;
 pub(crate) const FOLDER_WEIGHT: u64 = 10;
 pub(crate) const XATTR_WEIGHT: u64 = 3;
-/// The kernel's limit, also on a symlink's target.
+/// The kernel's limit on a path, and on a symlink's target.
 const MAX_PATH: u64 = 4095;
-/// Of all paths in a tree together. Deep folders make them far longer than their listing.
+/// The limit on all of a tree's paths together. Deep folders make them far longer than its listing.
 const MAX_PATH_BYTES: u64 = 1 << 30;
 
 /// One component of a path. It cannot lead out of its folder.
@@ -68,25 +68,25 @@ pub struct Meta {
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
-    /// Whole seconds since 1970.
+    /// The modification time, in whole seconds since 1970.
     pub mtime: i64,
     pub xattrs: Xattrs,
 }
 fields!(Meta { mode, uid, gid, mtime, xattrs });
 
 impl Meta {
-    /// Metadata as it is outside root filesystems: one owner and no xattrs.
+    /// The metadata of a tree that is not a root filesystem: owned by root, without xattrs.
     pub fn plain(mode: u32, mtime: i64) -> Self {
         Self { mode, uid: 0, gid: 0, mtime, xattrs: BTreeMap::new() }
     }
 
-    /// Other xattrs belong to one machine, or would steer an overlay.
+    /// Whether an xattr is stored. Others are specific to one machine, or would control overlayfs.
     pub fn keeps_xattr(name: &[u8]) -> bool {
         name == b"security.capability"
             || (name.starts_with(b"user.") && !name.starts_with(b"user.overlay."))
     }
 
-    /// In a checkout, nothing is setuid, open to others' writes, or closed to the store's owner.
+    /// The mode of the file on disk in the store: never setuid or world-writable, always readable.
     pub(crate) fn file_mode(&self) -> u32 {
         (self.mode & 0o775) | 0o400
     }
@@ -96,7 +96,7 @@ impl Meta {
     }
 
     pub(crate) fn xattr_bytes(&self) -> usize {
-        /// What memory spends on each, beside its bytes.
+        /// The memory that each xattr takes beside its bytes.
         const OVERHEAD: usize = 64;
         self.xattrs.iter().map(|(name, value)| name.len() + value.len() + OVERHEAD).sum()
     }
@@ -118,14 +118,15 @@ fields!(Blob { id, size });
 pub struct File {
     pub meta: Meta,
     pub blob: Blob,
-    /// Equal files with the same label are hard links to one another. Unlike a path to a first
-    /// link, a label stays true when a later layer removes that link.
+    /// Equal files with the same label are hard links to one another. Unlike a path to the first
+    /// link, a label stays valid when a later layer removes that link.
     pub link_label: Option<Box<[u8]>>,
 }
 fields!(File { meta, blob, link_label });
 
 impl File {
-    /// A digest of what a checkout does not show of it, if there is any such thing.
+    /// A digest of the file, if it has an owner, xattrs or a link label, which its stored copy
+    /// lacks.
     pub(crate) fn hidden_part(&self) -> Option<FileId> {
         let mut bytes = Vec::new();
         (self.link_label.is_some() || !self.meta.is_roots_alone()).then(|| {
@@ -134,7 +135,7 @@ impl File {
         })
     }
 
-    /// Keeps only the owner's execute bit of `mode`, so that no umask reaches a digest.
+    /// A file with mode 644 or 755, by the owner's execute bit, so that no umask affects a digest.
     pub fn plain(blob: Blob, mode: u32, mtime: i64) -> Self {
         let mode = if mode & 0o100 == 0 { 0o644 } else { 0o755 };
         Self { meta: Meta::plain(mode, mtime), blob, link_label: None }
@@ -195,14 +196,14 @@ impl Node {
         }
     }
 
-    /// It covers all that is in a folder.
+    /// The entry's digest, which for a folder covers all that is in it.
     pub fn digest(&self) -> FileId {
         let mut bytes = Vec::new();
         self.write(|folder, out| folder.id.write(out), &mut bytes);
         FileId::of(&bytes)
     }
 
-    /// The same with changed metadata, also for all that is in a folder.
+    /// A copy with `change` applied to its metadata, and to that of all that is in it.
     pub fn with_meta(&self, change: &impl Fn(&mut Meta)) -> Self {
         let mut node = self.clone();
         match &mut node {
@@ -217,18 +218,18 @@ impl Node {
         node
     }
 
-    /// What it counts for in the limit on entries, without what is in it. It follows what memory holds.
+    /// How much the entry itself counts towards the limit on entries, roughly by its use of memory.
     pub(crate) fn weight(&self) -> u64 {
         self.meta().xattrs.len() as u64 * XATTR_WEIGHT
             + self.as_folder().map_or(1, |_| FOLDER_WEIGHT)
     }
 
-    /// Only root can make one, so a checkout has none.
+    /// Whether it is a device. Only root can make one, so trees on disk leave them out.
     pub(crate) fn is_device(&self) -> bool {
         matches!(self, Self::CharDevice(_) | Self::BlockDevice(_))
     }
 
-    /// Whether it has its true metadata in a checkout, for those who see the store's owner as root.
+    /// Whether its stored copy has the true metadata, in a sandbox that maps the user to root.
     pub(crate) fn is_shown_by_checkout(&self) -> bool {
         let meta = self.meta();
         meta.is_roots_alone()
@@ -278,7 +279,7 @@ impl Node {
     }
 }
 
-/// Of all that is in a tree.
+/// Totals over all the paths in a tree, for checking its limits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 struct Paths {
     count: u64,
@@ -312,7 +313,7 @@ pub struct Tree {
 }
 
 impl TreeId {
-    /// Whether it names a new tree with nothing in it.
+    /// Whether this is the digest of an empty tree with default metadata.
     pub fn is_empty(self) -> bool {
         self == Tree::new(Meta::plain(0o755, EPOCH), BTreeMap::new()).id
     }
@@ -361,7 +362,7 @@ impl Tree {
         Record::decode(bytes).ok()
     }
 
-    /// The sum of its files' sizes.
+    /// The sum of the sizes of the tree's files.
     pub fn size(&self) -> u64 {
         self.size
     }
@@ -376,7 +377,7 @@ impl Tree {
         self.files_count
     }
 
-    /// The targets of its symlinks that are absolute paths.
+    /// The targets of the tree's symlinks that are absolute paths.
     pub fn absolute_link_targets(&self) -> HashSet<&Path> {
         let mut targets = HashSet::new();
         self.visit(&mut PathBuf::new(), &mut |_, node| {
@@ -404,7 +405,7 @@ impl Tree {
         &self.entries
     }
 
-    /// Its entries, in the order of their names.
+    /// The folder's entries, in the order of their names.
     pub fn children(&self) -> impl Iterator<Item = (&Path, &Node)> {
         self.entries.iter().map(|(name, node)| (name.as_ref(), node))
     }
@@ -422,13 +423,13 @@ impl Tree {
         Self::new(meta, entries.collect())
     }
 
-    /// The time for what a step changes in it: just past its newest, leaving out the far future.
+    /// The modification time for files that a step changes in this tree: just after the newest one.
     pub fn next_time(&self) -> i64 {
         // Zip keeps times in steps of two seconds.
         self.newest + 2
     }
 
-    /// How deep the folders in it nest.
+    /// How deeply the tree's folders nest.
     pub(crate) fn depth(&self) -> usize {
         let folders = self.entries.values().filter_map(Node::as_folder);
         folders.map(|folder| folder.depth() + 1).max().unwrap_or(0)
@@ -469,7 +470,8 @@ impl Tree {
         }
     }
 
-    /// The digest covers subfolders by their digests, and a listing spells them out.
+    /// Encodes the folder. `write_folder` writes a subfolder: as its digest, or in full for a
+    /// listing.
     fn write_with(&self, write_folder: fn(&Tree, &mut Vec<u8>), out: &mut Vec<u8>) {
         self.meta.write(out);
         self.entries.len().write(out);

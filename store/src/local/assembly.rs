@@ -1,5 +1,5 @@
-//! The one way in which a tree enters the store: link what is already here, have the caller fill
-//! the gaps, sync, rename, sync.
+//! The one way in which a tree enters the store: hard-link the files that are already here, have
+//! the caller write the missing ones, sync, rename into place, and write the listing.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -21,7 +21,7 @@ use crate::format::codec::Record;
 use crate::format::tree::{Blob, File};
 use crate::{Checkout, Error, Result, Tree, TreeId, crash_point, fsutil};
 
-/// Up to this many files are synced one by one, which spares waiting for what others wrote.
+/// Up to this many files are synced one by one. More use `syncfs`, which also waits for others.
 const SYNC_SINGLY: usize = 32;
 
 /// The contents that the store lacks. The caller writes each to `root/path`, and checks its digest.
@@ -36,7 +36,7 @@ impl Gaps<'_> {
     /// A path under `root` for each content that is already there.
     pub(crate) fn present(&self) -> HashMap<Blob, PathBuf> {
         let unwritten: HashSet<_> = self.new.iter().map(|(path, _)| path.as_path()).collect();
-        // The further names of a file are made last.
+        // Additional hard links are made last, so they do not exist yet.
         let files = skeleton::Files::of(self.tree).distinct.into_iter();
         files
             .filter(|(path, _)| !unwritten.contains(path.as_path()))
@@ -107,7 +107,7 @@ impl Store {
         fsutil::with_parent(&checkout.path, || fs::rename(&root, &checkout.path))?;
         crash_point("checkout renamed");
         fsutil::sync_path(&self.area(Area::Checkouts))?;
-        // Unlinking an old checkout moves change times, so that comes before the seal.
+        // Removing the old checkout moves ctimes, so it must precede the time recorded as verified.
         drop(scratch);
         self.recheck_linked(&checkout, &new, linked_at)?;
         let listing = tree.encode();
@@ -123,7 +123,7 @@ impl Store {
         Ok(checkout)
     }
 
-    /// The linked files were audited before the gaps were filled, which may have taken minutes.
+    /// Rechecks the linked files that have changed since their audit, which may be minutes ago.
     fn recheck_linked(&self, checkout: &Checkout, new: &[&Entry], since: SystemTime) -> Result<()> {
         if since.elapsed().is_ok_and(|time| time < FRESH)
             || new.len() as u64 == checkout.tree.files_count()
@@ -192,8 +192,7 @@ fn write_new(
     new.par_iter().try_for_each(|(path, file)| skeleton::apply(&file.meta, &root.join(path)))
 }
 
-/// File contents must be on disk before a seal vouches for them. Names need less care: an audit
-/// notices one that a power cut lost.
+/// Syncs the new files, since later audits trust them unhashed. Audits do notice lost names.
 fn sync_new(new: &[&Entry], root: &Path) -> io::Result<()> {
     if new.len() <= SYNC_SINGLY {
         return new.par_iter().try_for_each(|(path, _)| fsutil::sync_path(&root.join(path)));

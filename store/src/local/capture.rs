@@ -1,5 +1,5 @@
-//! Taking what a step wrote as a tree. The folder is a whole output or, so that only what changed
-//! is hashed, the upper layer of an overlay on a base. Its files are moved, not copied.
+//! Storing what a step wrote as a tree. The folder is either the whole output, or the upper layer
+//! of an overlay on a base tree, so that only changes are hashed. Files are moved, not copied.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{OsStr, OsString};
@@ -21,37 +21,38 @@ use crate::{Checkout, Error, Result, Tree, TreeId, content, fsutil};
 type Exclude<'a> = dyn Fn(&Path, bool) -> bool + Sync + 'a;
 type Veto<'a> = dyn Fn(&Path) -> std::io::Result<Option<String>> + Sync + 'a;
 
-/// What becomes of modes, owners, xattrs and hard links.
+/// How much is kept of modes, owners, xattrs and hard links.
 #[derive(Clone, Copy)]
 pub enum Metadata<'a> {
     /// Only the execute bit is kept.
     Plain,
     /// All is kept, as a root filesystem needs.
     Whole(&'a MetadataTable),
-    /// The same, but the step saw one owner: what the base had keeps its own, and the rest gets this.
+    /// Like `Whole`, but the step had one user id. Old entries keep their owner, and new ones get
+    /// this.
     OneOwner(&'a MetadataTable, u32, u32),
 }
 
-/// What becomes of the times of new and changed entries.
+/// Which modification times new and changed entries get.
 #[derive(Clone, Copy)]
 pub enum Times<'a> {
-    /// For a cache, whose tools go by them.
+    /// Their real times, which the tools that use a cache folder rely on.
     Real,
-    /// Just past the base's newest, and for these files so many seconds later.
+    /// A time just after the base tree's newest, plus the given seconds for the listed files.
     Fixed(&'a HashMap<PathBuf, i64>),
 }
 
 pub struct Capture<'a> {
-    /// On the store's filesystem. It is taken apart.
+    /// The folder to store. It must be on the store's filesystem, and its files are moved away.
     pub folder: &'a Path,
     pub base: Option<&'a Arc<Tree>>,
-    /// The folder holds only what differs from the base.
+    /// Whether the folder holds only what differs from the base.
     pub is_overlay: bool,
     pub metadata: Metadata<'a>,
     pub times: Times<'a>,
     /// Whether to drop a path, given whether it is a folder. It applies to the base too.
     pub exclude: Option<&'a Exclude<'a>>,
-    /// Gets the relative path of each new file, symlink and folder, and may give a reason to store nothing.
+    /// A check of each new entry's relative path. If it gives a reason, nothing is stored.
     pub veto: Option<&'a Veto<'a>>,
     /// Trees that probably share files with this one.
     pub similar: &'a [TreeId],
@@ -84,7 +85,7 @@ impl Store {
     }
 }
 
-/// Whether a file can move into the store as it is: the user's own, without other links, xattrs or ACLs.
+/// Whether a file can be moved into the store: it is the user's, without links, xattrs or ACLs.
 fn is_ordinary(path: &Path) -> Result<bool> {
     let mut names = [0; 256];
     let has_xattrs = match rustix::fs::llistxattr(path, &mut names) {
@@ -97,13 +98,13 @@ fn is_ordinary(path: &Path) -> Result<bool> {
     Ok(!has_xattrs && found.nlink() == 1 && (found.uid(), found.gid()) == user)
 }
 
-/// An overlay marks a folder that was removed and made again.
+/// Whether overlayfs has marked a folder as opaque, because it was removed and made again.
 fn hides_base(folder: &Path) -> bool {
     let mut value = [0; 1];
     rustix::fs::lgetxattr(folder, "user.overlay.opaque", &mut value).is_ok() && value == *b"y"
 }
 
-/// The files of the folder around a `__pycache__`.
+/// The files of a `__pycache__` folder's parent, which are the sources of its `.pyc` files.
 #[derive(Default)]
 struct Sources<'a> {
     stored: Option<&'a BTreeMap<Name, Node>>,
@@ -178,7 +179,7 @@ impl Walker<'_> {
         let below = base.filter(|_| !hides_base(&path));
         let mut entries = match below {
             Some(below) if self.capture.is_overlay => self.kept(below, relative),
-            // The step never saw the devices.
+            // Devices are never put on disk, so the step cannot have removed them.
             Some(below) => (below.entries().iter())
                 .filter(|(name, node)| {
                     node.is_device() && !self.excludes(&relative.join(name), false)
@@ -241,8 +242,8 @@ impl Walker<'_> {
         entries
     }
 
-    /// Gives `None` for a device, which is how an overlay marks a removal, and for a socket, which
-    /// means nothing without its process.
+    /// Captures an entry that is not a folder. Devices (overlayfs's deletions) and sockets give
+    /// `None`.
     fn leaf(
         &self,
         relative: &Path,
@@ -269,8 +270,8 @@ impl Walker<'_> {
                 file.link_label = file_metadata.link_label;
             }
         }
-        // Opening a file for writing copies it up, whether or not anything is written, and parts it
-        // from its other names.
+        // overlayfs copies a file up when it is opened for writing, even if nothing is written, and
+        // that breaks its hard links. So an otherwise equal file counts as unchanged.
         let is_unchanged = |old: &&Node| match (old, &found) {
             (Node::File(old), Node::File(new)) if old.link_label.is_some() => {
                 (&old.meta, old.blob) == (&new.meta, new.blob)

@@ -1,7 +1,8 @@
-//! Checkouts: trees on disk, and noticing when somebody has edited one.
+//! Checkouts, which are trees on disk, and audits, which notice when somebody has edited one.
 //!
-//! The time of a tree's listing is its *seal*: a moment at which its checkout was right. A file
-//! whose change time (which no user can set back) is no later than that needs no hashing.
+//! Hashing every file on every use would be slow. So the modification time of a tree's listing
+//! records the last moment at which the checkout was known to be right: its *seal*. A file whose
+//! ctime (which no user can set back) is no later than that is not hashed.
 
 use std::collections::HashSet;
 use std::fs::Metadata;
@@ -35,7 +36,7 @@ pub enum Presence {
     Edited,
 }
 
-/// How far an audit believes what the filesystem says of a file.
+/// Which files an audit takes as unchanged without hashing them.
 #[derive(Clone, Copy)]
 pub(crate) enum Scrutiny<'a> {
     TrustSeal,
@@ -45,9 +46,9 @@ pub(crate) enum Scrutiny<'a> {
 
 #[derive(Default)]
 pub(crate) struct Audit {
-    /// Missing or altered entries, relative to the checkout. A folder stands for all that it held.
+    /// Missing or altered entries, relative to the checkout. A folder stands for all that is in it.
     wrong: HashSet<PathBuf>,
-    /// Something was added, or a folder's mode or time is off.
+    /// Whether something was added, or a folder's mode or time is wrong.
     untidy: bool,
 }
 
@@ -66,7 +67,7 @@ impl Audit {
 }
 
 impl Store {
-    /// Checks a tree's checkout, and mends it if the right bytes are still at hand.
+    /// Checks a tree's checkout, and mends it if the store has the right bytes elsewhere.
     pub fn checkout(&self, id: TreeId) -> Result<Presence> {
         self.lease(id)?;
         let Some(tree) = self.listing(id)? else {
@@ -121,7 +122,8 @@ impl Store {
         Ok(audit)
     }
 
-    /// For a donor, which a quick step has only just had as its base.
+    /// Audits a tree, unless this process found it clean a moment ago, as in a chain of quick
+    /// steps.
     pub(super) fn audit_unless_fresh(&self, tree: &Tree) -> Result<Audit> {
         let is_fresh = self.tree_cache.lock().was_just_clean(tree.id());
         if is_fresh { Ok(Audit::default()) } else { self.audit(tree, Scrutiny::TrustSeal) }
@@ -134,7 +136,7 @@ impl Store {
     }
 
     pub(super) fn seal(&self, id: TreeId, at: SystemTime) {
-        // With an older seal, the next audit only hashes more.
+        // If this fails, the older seal only makes the next audit hash more.
         let listing = std::fs::File::open(self.path(Area::Listings, id));
         let _ = listing.and_then(|listing| listing.set_modified(at));
     }
@@ -164,7 +166,7 @@ struct Auditor<'a> {
     root: PathBuf,
     seal: i64,
     is_vouched_for: &'a (dyn Fn(&Path, &File, &Metadata) -> bool + Sync),
-    /// The seal did not cover every file.
+    /// Whether any file had changed since the seal.
     hashed: AtomicBool,
     found: Mutex<Audit>,
 }
@@ -245,7 +247,7 @@ pub(super) fn list(path: &Path) -> io::Result<(Metadata, Vec<(std::ffi::OsString
     let examine = |entry: &fs::DirEntry| {
         Ok(fsutil::if_found(entry.metadata())?.map(|found| (entry.file_name(), found)))
     };
-    // The sandbox's helper lists folders too, and must not start the pool's threads.
+    // The sandbox's helper process calls this before it forks, and must not start rayon's threads.
     let listed = match rayon::current_thread_index() {
         Some(_) => entries
             .par_iter()

@@ -1,4 +1,4 @@
-//! What failed steps left in their folders, kept so that their owners can look at it.
+//! The files that failed steps left, kept so that the user can inspect them.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use crate::format::codec::{Record, record};
 use crate::fsutil::{self, if_found};
 use crate::{Isolation, Output, Result, StepLabel};
 
-/// A failed build may be very large, and mostly only the last is of interest.
+/// How many failed builds are kept. One may be very large, and mostly only the last matters.
 const MAX_KEPT: usize = 5;
 const RECORD: &str = "remains";
 const WRITTEN: &str = "written";
@@ -20,15 +20,15 @@ const WRITTEN: &str = "written";
 /// What it takes to set a failed step up again.
 #[derive(Clone, Debug)]
 pub struct FailedBuild {
-    /// Its project is the recipe's folder.
+    /// The step that failed. Here `project` is the path of the recipe's folder.
     pub label: StepLabel,
-    /// The step of the recipe that it is, or is a part of.
+    /// The name of the step in the recipe, which for a Dockerfile's instruction is the whole build.
     pub definition: String,
     pub params: BTreeMap<String, String>,
     pub isolation: Isolation,
-    /// By the labels of the step's dependencies.
+    /// The outputs of the step's dependencies, by their labels.
     pub inputs: BTreeMap<String, Output>,
-    /// The names of what it wrote.
+    /// The names of the top-level entries that the step wrote.
     pub entries: Vec<String>,
 }
 record!("mlb remains 1\n", FailedBuild { label, definition, params, isolation, inputs, entries });
@@ -47,12 +47,12 @@ impl Store {
         older.try_for_each(|folder| self.remove_failed_build(&folder).map(drop))
     }
 
-    /// The newest come first.
+    /// The folders of the failed builds, newest first.
     pub(super) fn failed_build_folders(&self) -> Result<Vec<PathBuf>> {
         Ok(self.paths_in(Area::Failed)?.into_iter().rev().collect())
     }
 
-    /// Each with its folder, and the newest first.
+    /// Each failed build with its folder, newest first.
     pub fn failed_builds(&self) -> Result<Vec<(FailedBuild, PathBuf)>> {
         let read = |folder: PathBuf| {
             Some((FailedBuild::decode(&fs::read(folder.join(RECORD)).ok()?).ok()?, folder))
@@ -65,14 +65,14 @@ impl Store {
         Ok(Lock::try_acquire(self.path(Area::Locks, format!("failed-{name}")))?)
     }
 
-    /// Gives what the step wrote, which nobody removes while the lock is held; or `None` if another has it.
+    /// Locks a failed build against removal and gives its files' folder, or `None` if it is in use.
     pub fn claim_failed_build(
         &self,
         failed_build: &FailedBuild,
         folder: &Path,
     ) -> Result<Option<(PathBuf, Lock)>> {
         let Some(lock) = self.lock_failed_build(folder)? else { return Ok(None) };
-        // The last one to have them may have been killed.
+        // A process that used this folder and was killed may have left extra entries.
         let written = folder.join(WRITTEN);
         for entry in fs::read_dir(&written)? {
             let entry = entry?;
@@ -91,7 +91,7 @@ impl Store {
         own.try_for_each(|(_, folder)| self.remove_failed_build(&folder).map(drop))
     }
 
-    /// Says if it did. They are first moved away, so that nobody sees half of them.
+    /// Removes a failed build unless it is in use, and says whether it did. One rename hides it.
     pub(super) fn remove_failed_build(&self, folder: &Path) -> Result<bool> {
         let Some(_lock) = self.lock_failed_build(folder)? else { return Ok(false) };
         Ok(if_found(fs::rename(folder, self.scratch()?.path()))?.is_some())

@@ -17,8 +17,8 @@ struct FileMemo {
 record!("mlb file memo 1\n", FileMemo { fingerprint, value });
 
 impl Store {
-    /// Gives what `compute` gave for this state of the file, and calls it only if that is not
-    /// known. `purpose` tells apart the values that are computed from one file.
+    /// Gives what `compute` returned for this state of the file, and calls it only if that is not
+    /// cached. `purpose` tells apart the values that are computed from one file.
     pub fn memoize<E: From<std::io::Error>>(
         &self,
         file: &Path,

@@ -1,4 +1,4 @@
-//! Keeping the store small: least recently used first, and never what is pinned or in use.
+//! The store's garbage collector. It removes the least recently used, unless pinned or in use.
 
 use std::collections::{HashMap, HashSet};
 use std::io::ErrorKind::{NotFound, PermissionDenied};
@@ -20,14 +20,15 @@ use crate::{Error, Key, Result, Sealed, TreeId, crash_point};
 
 /// When a store passes its configured size, it is trimmed to this share of it.
 const TRIMMED: f64 = 0.8;
-/// Lines with the size that was last measured, and what has been added since.
+/// A file of numbers, one to a line: the size last measured, and each addition since.
 const SIZE_ESTIMATE: &str = "size";
 
 #[derive(Clone, Debug, Default)]
 pub struct Limits {
     pub max_size: Option<u64>,
     pub max_age: Option<Duration>,
-    /// Treat pinned sources like any result, though one may be the last copy of its files.
+    /// Whether locked sources expire like other results, though one may be the last copy of its
+    /// files.
     pub sources: bool,
     pub dry_run: bool,
 }
@@ -37,24 +38,24 @@ pub struct Collected {
     pub results: u64,
     pub bytes: u64,
     pub bytes_left: u64,
-    /// Of `bytes_left`, what goes once the grace period is over.
+    /// The part of `bytes_left` that is deleted once a remote's grace period is over.
     pub bytes_condemned: u64,
 }
 
-/// What is kept or removed as one.
+/// Things that are kept or removed together.
 #[derive(Default)]
 struct Item {
     tree: Option<TreeId>,
-    /// Their results and logs.
+    /// The keys whose results and logs belong to the item.
     keys: Vec<Key>,
     upstream: Option<String>,
-    /// What a failed step left.
+    /// The folder that a failed step left.
     failed_build: Option<PathBuf>,
-    /// Of all but the tree's files.
+    /// The item's size, without the files of its tree.
     own_size: u64,
     last_used: i64,
     is_pinned_source: bool,
-    /// It cannot fit by itself, so it goes first and does not take all older ones with it.
+    /// Whether it exceeds the limit alone. It then goes first, and does not evict all older items.
     is_oversized: bool,
 }
 
@@ -68,7 +69,7 @@ pub(super) fn measure(path: &Path) -> Result<(u64, i64)> {
     let mut total = (if metadata.is_file() { metadata.len() } else { 0 }, modified(&metadata));
     let listed = match metadata.is_dir().then(|| checkout::list(path)) {
         Some(Ok((_, listed))) => listed,
-        // While a step has a cache, its folders may belong to other ids.
+        // While a step uses a cache, its folders may belong to other user ids.
         Some(Err(error)) if !matches!(error.kind(), NotFound | PermissionDenied) => {
             return Err(error.into());
         }
@@ -87,7 +88,7 @@ pub(super) fn read_pin(path: &Path) -> Result<Option<Decoded<Vec<Key>>>> {
 }
 
 impl Store {
-    /// Keeps these results from the garbage collector, in place of any that had this name.
+    /// Protects these results from the garbage collector, replacing any pin of the same name.
     pub fn pin(&self, name: &str, keys: Vec<Key>) -> Result<()> {
         let root = Sealed::unsigned(Root { name: name.into(), keys });
         self.write_file(
@@ -97,12 +98,13 @@ impl Store {
         )
     }
 
-    /// Says if there was such a pin.
+    /// Removes a pin, and says whether it existed.
     pub fn unpin(&self, name: &str) -> Result<bool> {
         Ok(if_found(fs::remove_file(self.path(Area::Roots, Root::file_name(name))))?.is_some())
     }
 
-    /// Removes a key's result, and its tree if no other result has that. Says if there was one.
+    /// Removes a key's result, and its tree if nothing else may need it. Says whether there was
+    /// one.
     pub fn evict(&self, key: Key) -> Result<bool> {
         let Some(mut item) = self.items()?.into_iter().find(|item| item.keys.contains(&key)) else {
             return Ok(false);
@@ -143,11 +145,11 @@ impl Store {
         self.collect_above(&Lock::acquire(self.path(Area::Locks, "gc"))?, limits, 0)
     }
 
-    /// The size limit applies only to a store that is larger than `threshold`.
+    /// Collects garbage. The size limit applies only if the store is larger than `threshold`.
     fn collect_above(&self, _lock: &Lock, limits: &Limits, threshold: u64) -> Result<Collected> {
         let _span = tracing::debug_span!("collect").entered();
         let mut items = self.items()?;
-        // Trees share files, so one frees only those that no other has.
+        // Trees share files, so removing a tree frees only the files that no other has.
         let mut holders: HashMap<File, u32> = HashMap::new();
         let mut size = 0;
         for item in &mut items {
@@ -225,7 +227,7 @@ impl Store {
         Ok(keys)
     }
 
-    /// Each tree with its results, and each other thing that takes space.
+    /// Lists each tree with its results, and each other thing that takes space.
     fn items(&self) -> Result<Vec<Item>> {
         let (results, trees_used) = self.last_uses()?;
         let mut by_tree: HashMap<TreeId, Item> = HashMap::new();
@@ -255,7 +257,8 @@ impl Store {
             let item = by_tree
                 .entry(entry.tree)
                 .or_insert_with(|| Item { tree: Some(entry.tree), ..Item::default() });
-            // Until a run says when it used the tree, the listing's time stands in.
+            // If no run has recorded a use of the tree, its listing's time counts, unless it has a
+            // result.
             let known = if item.keys.is_empty() && !trees_used.contains_key(&entry.tree) {
                 0
             } else {
@@ -283,7 +286,7 @@ impl Store {
             items.push(Item { upstream: Some(name), own_size, last_used, ..Item::default() });
         }
         for path in self.failed_build_folders()? {
-            // Its files may be dated years ahead.
+            // The folder's own time is used, since the files in it may be dated years ahead.
             let last_used = if_found(fs::metadata(&path))?.as_ref().map_or(0, modified);
             let own_size = measure(&path)?.0;
             items.push(Item { failed_build: Some(path), own_size, last_used, ..Item::default() });
@@ -291,7 +294,7 @@ impl Store {
         Ok(items)
     }
 
-    /// Says if it did: something may have come into use since the plan was made.
+    /// Removes an item and says whether it did, since it may have come into use meanwhile.
     fn remove(&self, item: &Item) -> Result<bool> {
         if let Some(folder) = &item.failed_build {
             return self.remove_failed_build(folder);
@@ -299,7 +302,7 @@ impl Store {
         let names =
             item.tree.iter().map(|tree| format!("tree-{tree}")).chain(item.upstream.clone());
         let mut locks = Vec::new();
-        // The log of a key that is being built has no result yet.
+        // A log without a result may belong to a running build, which holds the key's lock.
         for name in names
             .chain(item.keys.iter().filter(|_| item.tree.is_none()).map(|key| format!("key-{key}")))
         {
@@ -321,7 +324,7 @@ impl Store {
             crash_point("checkout removed");
         }
         if let Some(name) = &item.upstream {
-            // Half a git mirror must not pass for a whole one.
+            // It is renamed first, so that a crash cannot leave half a git mirror under its name.
             let doomed = self.temporary_path()?;
             if_found(fs::rename(self.path(Area::Upstream, name), &doomed))?;
             crash_point("upstream moved");
@@ -337,7 +340,8 @@ impl Store {
             .try_for_each(|path| fsutil::remove_all(path))?)
     }
 
-    /// An object that no checkout links to. One that is linked meanwhile only loses its name here.
+    /// Removes the objects that no checkout links to. A link that is made meanwhile keeps its
+    /// content.
     fn remove_unlinked_objects(&self) -> Result<()> {
         for shard in self.paths_in(Area::Objects)? {
             let (_, objects) = checkout::list(&shard)?;
@@ -349,7 +353,7 @@ impl Store {
         Ok(())
     }
 
-    /// A lock's file goes with its holder, unless that is killed.
+    /// Removes the lock files of killed processes, by taking and releasing each lock.
     fn remove_free_locks(&self) -> Result<()> {
         for name in self.names_in(Area::Locks)? {
             Lock::try_acquire(self.path(Area::Locks, name))?;
@@ -373,7 +377,7 @@ impl Store {
     }
 }
 
-/// Equal files within one tree are copies, and each takes its space.
+/// Sums the files for which `counts` holds. A file's further copies in the tree always count.
 fn size_of_files(tree: &crate::Tree, mut counts: impl FnMut(&File) -> bool) -> u64 {
     let mut seen = HashSet::new();
     super::skeleton::Files::of(tree)

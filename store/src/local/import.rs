@@ -14,20 +14,20 @@ use crate::format::tree::{Blob, EPOCH, FOLDER_WEIGHT, File, Meta, Node, Symlink,
 use crate::tree::draft::{Draft, MAX_PATH, refuse};
 use crate::{Cancel, Checkout, FileId, Result, Scratch, TreeId, content, fsutil};
 
-/// A CUDA toolkit has some 20,000 entries and 10 GiB.
+/// The limits on one import. For scale, a CUDA toolkit has some 20,000 entries and 10 GiB.
 const MAX_ENTRIES: u64 = 4_000_000;
 const MAX_BYTES: u64 = 256 << 30;
-/// Of paths, links and xattrs, which memory holds.
+/// The limit on the bytes of paths, link targets and xattrs, which are all held in memory.
 const MAX_METADATA: u64 = 512 << 20;
 
 enum Content {
-    /// In scratch space, from where it can be moved.
+    /// A file in scratch space, which can be moved into the store.
     Owned(PathBuf),
     Borrowed(PathBuf),
 }
 
 pub struct Import<'a> {
-    /// Each file in it must have come through this import, or from a checkout that it `borrow`s.
+    /// The tree so far. Each file's content must come from this import or a `borrow`ed checkout.
     pub draft: Draft,
     store: &'a Store,
     cancel: &'a Cancel,
@@ -82,7 +82,7 @@ impl<'a> Import<'a> {
         Ok(())
     }
 
-    /// Reads exactly `size` bytes.
+    /// Adds a file with exactly `size` bytes from `content`.
     pub fn file(
         &mut self,
         path: &Path,
@@ -94,7 +94,7 @@ impl<'a> Import<'a> {
         self.put(path, Node::File(File::plain(blob, mode, EPOCH)))
     }
 
-    /// Reads exactly `size` bytes, for the file at `path`.
+    /// Stores exactly `size` bytes without adding an entry. `path` is only for error messages.
     pub fn content(&mut self, path: &Path, size: u64, content: &mut dyn Read) -> Result<Blob> {
         self.charge(path, size)?;
         let temporary = self.scratch.path().join(self.contents.len().to_string());
@@ -113,12 +113,12 @@ impl<'a> Import<'a> {
         Ok(blob)
     }
 
-    /// Takes a file on the store's filesystem, and may move it.
+    /// Adds a file that is on the store's filesystem, and may move it.
     pub fn take_file(&mut self, path: &Path, mode: u32, from: &Path) -> Result<()> {
         self.file_at(path, mode, from, Content::Owned)
     }
 
-    /// Takes a file that must stay where it is.
+    /// Adds a copy of a file, which stays where it is.
     pub fn copy_file(&mut self, path: &Path, mode: u32, from: &Path) -> Result<()> {
         self.file_at(path, mode, from, Content::Borrowed)
     }
@@ -164,7 +164,7 @@ impl<'a> Import<'a> {
         self.draft.leaf(original).cloned().ok_or_else(absent)
     }
 
-    /// A later entry replaces an earlier one, as in tar.
+    /// Adds an entry. It replaces an earlier one at that path, as in tar.
     pub fn put(&mut self, path: &Path, node: Node) -> Result<()> {
         if let Node::Symlink(Symlink { target, .. }) = &node
             && (target.is_empty() || target.len() > MAX_PATH || target.contains(&0))
@@ -199,7 +199,8 @@ impl<'a> Import<'a> {
         })
     }
 
-    /// Comes before the bytes are read, so that a huge entry is refused at once.
+    /// Counts bytes against the limit, before they are read, so that a huge entry is refused at
+    /// once.
     fn charge(&mut self, path: &Path, size: u64) -> Result<()> {
         self.bytes = self.bytes.saturating_add(size);
         if self.bytes > MAX_BYTES {
@@ -208,7 +209,7 @@ impl<'a> Import<'a> {
         Ok(())
     }
 
-    /// Counts an entry, and the folders that it brings about.
+    /// Counts an entry against the limits, with the missing parent folders that it will create.
     fn count(&mut self, path: &Path, weight: u64, further_bytes: usize) -> Result<()> {
         self.cancel.check()?;
         let folders = path.ancestors().skip(1).take(MAX_PATH);

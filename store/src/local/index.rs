@@ -25,15 +25,15 @@ const MAX_JOURNALS: usize = 100;
 /// How long to wait for the index when it is only wanted for hints.
 const HINT_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// One step's part in one run.
+/// What one step used or built in one run.
 #[derive(Clone, Debug)]
 pub struct Use {
     pub label: StepLabel,
-    /// Of its result. A `path` source has none.
+    /// The key of the step's result. A `path` source (a folder of the user's) has none.
     pub key: Option<Key>,
-    /// Of an attempt that gave no result.
+    /// The key of an attempt that failed.
     pub failed: Option<Key>,
-    /// Its tree, if that is in the store.
+    /// The step's tree, if that is in the store.
     pub tree: Option<TreeId>,
 }
 fields!(Use { label, key, failed, tree });
@@ -49,7 +49,7 @@ pub(super) struct Entry {
     pub(super) tree: TreeId,
     isolation: Isolation,
     size: u64,
-    /// Nanoseconds since 1970, like a journal's time.
+    /// When the result was last used, in nanoseconds since 1970.
     pub(super) last_used: i64,
 }
 record!("mlb index entry 1\n", Entry { label, tree, isolation, size, last_used });
@@ -79,9 +79,9 @@ pub struct StepUsage {
     pub project: String,
     pub step: String,
     pub results: u64,
-    /// The sum of its outputs' sizes, before any sharing.
+    /// The sum of the sizes of the step's outputs, with shared files counted each time.
     pub bytes: u64,
-    /// Seconds since 1970.
+    /// When the step was last used, in seconds since 1970.
     pub last_used: i64,
 }
 
@@ -101,7 +101,7 @@ impl Store {
         Ok(())
     }
 
-    /// The history of each step. It is empty if the index is busy or cannot be used.
+    /// Gives the history of each step, or empty ones if the index is busy or cannot be used.
     pub fn histories(&self, labels: &[StepLabel]) -> Vec<History> {
         let deadline = Instant::now() + HINT_TIMEOUT;
         let lock = Lock::poll(self.index_lock(), || {
@@ -241,12 +241,12 @@ impl<'a> Index<'a> {
         Ok(())
     }
 
-    /// Gives the names of the journals, which may go once the index is flushed.
+    /// Adds the journals to the index, and gives their names, to delete once the index is flushed.
     fn fold_journals(&self) -> Result<Vec<String>> {
         let names = self.store.names_in(Area::Journal)?;
         let (mut last_used, mut trees) = (BTreeMap::new(), BTreeMap::new());
         for name in &names {
-            // A power cut may have emptied it.
+            // A journal is not synced, so a power cut may have emptied it.
             let Ok(journal) = Journal::decode(&fs::read(self.store.path(Area::Journal, name))?)
             else {
                 continue;

@@ -17,9 +17,9 @@ pub struct Stats {
     pub results: u64,
     pub trees: u64,
     pub pins: u64,
-    /// What the contents take, with shared files counted once.
+    /// The size of the contents, with shared files counted once.
     pub bytes: u64,
-    /// Empty for a remote.
+    /// The usage by step. It is empty for a remote.
     pub steps: Vec<StepUsage>,
 }
 
@@ -49,8 +49,8 @@ impl Store {
         })
     }
 
-    /// Hashes everything. With `repair`, it mends what it can and removes the rest, which is then
-    /// downloaded or built again when it is needed.
+    /// Checks every record and hashes every file. With `repair`, it mends what it can and removes
+    /// the other damaged things, which are downloaded or built again when they are needed.
     pub fn verify(&self, repair: bool) -> Result<Verdict> {
         let mut verdict = Verdict { newer: self.newer_objects()?, ..Verdict::default() };
         let mut damaged = Vec::new();
@@ -97,7 +97,7 @@ impl Store {
         Ok(verdict)
     }
 
-    /// Notes the inodes of a sound tree in `hashed`.
+    /// Describes a tree's problem, if it has one. The inodes that were found sound join `hashed`.
     fn verify_tree(&self, id: TreeId, hashed: &mut HashSet<u64>) -> Result<Option<String>> {
         let _lock = self.lock_tree(id)?;
         let Some(tree) = self.listing(id)? else {
@@ -119,7 +119,7 @@ impl Store {
 
 fn is_named_by_content(object: &Path) -> bool {
     let name = object.file_name().unwrap_or_default().to_string_lossy();
-    // The garbage collector may have just taken it.
+    // The garbage collector may have just removed the file, which is no problem.
     content::hash_file(object)
         .map_or_else(|_| !object.exists(), |id| name.starts_with(&id.to_string()))
 }

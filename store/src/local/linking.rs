@@ -1,4 +1,5 @@
-//! Filling a new checkout with hard links to files that the store already has.
+//! Filling a new checkout with hard links to files that the store already has. They come from
+//! *donors*, which are checkouts of similar trees, or else from `objects/`.
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -19,13 +20,14 @@ const HASHED_PER_LISTED_BYTE: u64 = 64;
 /// Opening a file costs about as much as hashing this many bytes.
 const HASHED_PER_FILE: u64 = 32 << 10;
 
-/// The trees that gave files, and are whole.
+/// The donors that were audited and found clean.
 #[derive(Default)]
 pub(super) struct Donors(Vec<TreeId>);
 
 impl Store {
-    /// Links each file that the first of the `donors` has at the same path, and gives the others.
-    /// That is nearly all for a layer or a next version, and takes no table.
+    /// Links each file that the first suitable donor has at the same path, and gives the other
+    /// files. For a layer or a next version this covers nearly all, without building a table of
+    /// files.
     pub(super) fn link_in_place<'t>(
         &self,
         tree: &'t Tree,
@@ -50,15 +52,15 @@ impl Store {
         Ok(tree.files())
     }
 
-    /// Otherwise `objects/` gives the same files for less.
+    /// Whether reading a donor's listing costs less than hashing the same files in `objects/`.
     fn is_worth_searching(&self, donor: TreeId, files: u64, bytes: u64) -> bool {
         let hashing = bytes.saturating_add(files * HASHED_PER_FILE);
         let listing = std::fs::metadata(self.path(Area::Listings, donor));
         listing.is_ok_and(|listing| listing.len() * HASHED_PER_LISTED_BYTE <= hashing)
     }
 
-    /// Links each of the `files` that the store has anywhere, and says which those were. No inode is linked twice into
-    /// one checkout, or tools would take two equal files for the same one; so those that are `taken` are left.
+    /// Links each of the `files` that the store has anywhere, and says which those were. Files in
+    /// `taken` are skipped: if one inode were linked twice, tools would see two files as one.
     pub(super) fn link_from_anywhere<'t>(
         &self,
         files: &[Entry<'t>],
@@ -106,12 +108,12 @@ impl Store {
         Ok(linked.collect())
     }
 
-    /// Linking moved their change times, which would make their next audit hash them.
+    /// Renews the donors' seals. Linking moved their files' ctimes, which would force a rehash.
     pub(super) fn seal_again(&self, donors: Donors) {
         donors.0.into_iter().for_each(|donor| self.seal(donor, SystemTime::now()));
     }
 
-    /// Offers the donor's copies of files that have no offer yet. Says if it was audited as clean.
+    /// Adds the donor's paths for the files that have none yet, and says whether it was clean.
     fn collect_offers(
         &self,
         donor: TreeId,
@@ -134,14 +136,14 @@ impl Store {
         Ok(audit.is_clean())
     }
 
-    /// No seal covers an object, so it is hashed.
+    /// A file's path in `objects/`, if it is there and has the right hash.
     fn verified_object(&self, file: &File) -> Option<PathBuf> {
         let path = self.object_path(file);
         let found = std::fs::symlink_metadata(&path).ok()?;
         if checkout::looks_like(&found, file) && checkout::has_content(&path, file) {
             return Some(path);
         }
-        // The right bytes are about to take its name.
+        // The object is wrong, and is removed to make room for the right one.
         let _ = fs::remove_file(&path);
         None
     }
@@ -162,7 +164,8 @@ struct Graft<'a> {
 }
 
 impl Graft<'_> {
-    /// One thread has each folder, as two would only wait for its lock.
+    /// Links a folder's files and gives the rest. One thread does it, as the kernel locks the
+    /// folder.
     fn folder<'t>(&self, new: &'t Tree, old: Option<&Tree>, relative: &Path) -> Vec<Entry<'t>> {
         let open = |top: &Path| {
             rustix::fs::open(
@@ -193,7 +196,7 @@ impl Graft<'_> {
         };
         let mut folders: Vec<_> =
             new.children().filter_map(|(name, node)| Some((name, node.as_folder()?))).collect();
-        // The largest decides when all are done, so it starts first.
+        // The largest folder takes longest, so it starts first.
         folders.sort_by_key(|(_, folder)| std::cmp::Reverse(folder.files_count()));
         let link_folders = || {
             let inside = folders.par_iter().flat_map_iter(|(name, folder)| {

@@ -74,7 +74,7 @@ fn open(path: &Path) -> io::Result<fs::File> {
     fsutil::with_parent(path, || fs::File::create(path))
 }
 
-/// The last holder unlinks the file, and a lock on an unlinked file excludes nobody.
+/// Whether the file still has its name. A holder unlinks it, and a lock on it then excludes nobody.
 fn is_current(file: &fs::File) -> io::Result<bool> {
     let ours = file.metadata()?.ino();
     Ok(if_found(fs::metadata(file.path()))?.is_some_and(|named| named.ino() == ours))
@@ -82,7 +82,7 @@ fn is_current(file: &fs::File) -> io::Result<bool> {
 
 impl Drop for Lock {
     fn drop(&mut self) {
-        // A file that stays behind is only reused by the next holder.
+        // If this fails, the next holder reuses the file.
         let _ = fs::remove_file(self.file.path());
     }
 }

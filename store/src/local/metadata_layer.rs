@@ -1,10 +1,9 @@
 //! Owners, special modes and xattrs on disk.
 //!
-//! A checkout belongs to the user, so it cannot show them. Before a step runs, a process that may
-//! set them *dresses* the entries that need it in a folder of their own. Afterwards it *undresses*
-//! what the step wrote: it notes all of that in a table, and gives the files back to the user.
-//!
-//! Dressing and undressing start no thread, since that process has yet to fork.
+//! A stored tree's files belong to the user, so they lack this metadata. Before a step runs, a
+//! process that is root in the sandbox recreates the affected entries in a [`MetadataLayer`].
+//! Afterwards it records the metadata of what the step wrote in a [`MetadataTable`], and gives
+//! those files back to the user. That process has yet to fork, so neither starts a thread.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
@@ -24,22 +23,22 @@ use crate::format::codec::{Field, Record, fields, record};
 use crate::format::tree::{File, Meta, Node, Xattrs};
 use crate::{FileId, Tree, fsutil};
 
-/// Entries to make with all their metadata.
+/// Entries that are to be created with their full metadata.
 pub struct MetadataLayer(Arc<Tree>);
 
 impl MetadataLayer {
-    /// All of a tree, for a private copy.
+    /// A layer with a whole tree, for making a private copy of it.
     pub fn whole(wanted: &Arc<Tree>) -> Self {
         Self(wanted.clone())
     }
 
-    /// All of a tree, with no more than its checkout shows.
+    /// A layer with a whole tree, but with only the metadata that its stored files have.
     pub fn as_checked_out(tree: &Tree) -> Self {
         Self(tree.with_meta(&|meta| *meta = Meta::plain(meta.file_mode(), meta.mtime)))
     }
 
-    /// What must lie over a checkout for it to look like `wanted`. That has the same contents, and
-    /// perhaps other owners and further empty entries.
+    /// The layer that makes a checkout look like `wanted` when it is mounted on top. `wanted` has
+    /// the same contents, but may have other owners and additional empty entries.
     pub fn over(checkout: &Path, wanted: &Tree) -> io::Result<Self> {
         not_shown(Some(checkout), wanted).map(Self)
     }
@@ -52,14 +51,14 @@ impl MetadataLayer {
         Ok(Self(Record::decode(&fs::read(file)?).map_err(io::Error::other)?))
     }
 
-    /// Fills the existing `folder`. A `pool` keeps each file that was copied, so that the next
-    /// step only links it; they must then never be written to.
+    /// Creates the entries in the existing `folder`. Copied files are kept in `pool`, if given, so
+    /// that the next step can hard-link them; they must then never be written to.
     pub fn fill(&self, folder: &Path, checkout: &Path, pool: Option<&Path>) -> io::Result<()> {
         LayerWriter { top: folder, checkout, pool, linked: HashMap::new() }
             .folder(&self.0, Path::new(""))
     }
 
-    /// Gives a folder the metadata of the tree's top.
+    /// Gives a folder the metadata of the tree's root folder.
     pub fn apply_to_top(&self, folder: &Path) -> io::Result<()> {
         dress(folder, self.0.meta(), false)
     }
@@ -75,7 +74,7 @@ fn not_shown(folder: Option<&Path>, wanted: &Tree) -> io::Result<Arc<Tree>> {
             Node::File(_) => found.is_file(),
             _ => !found.is_dir() && !found.is_file(),
         });
-        // A volume may have given the whole store to another group.
+        // A container volume may have changed the group of the whole store.
         let is_own =
             |found: &&Metadata| (found.uid(), found.gid()) == user && found.mode() & 0o7000 == 0;
         let is_shown = found.filter(is_own).is_some() && node.is_shown_by_checkout();
@@ -149,13 +148,13 @@ impl<'a> LayerWriter<'a> {
             _ => drop(fs::copy(self.checkout.join(relative), path)?),
         }
         dress(path, &file.meta, false)?;
-        // Another step may have been first.
+        // This fails harmlessly if another step has pooled the file first.
         pooled.into_iter().for_each(|pooled| _ = std::fs::hard_link(path, pooled));
         Ok(())
     }
 }
 
-/// The caller is root, or else the owner is; so a new entry has the owner 0 already.
+/// Sets an entry's metadata. A new entry already counts as root's, so the owner 0:0 is not set.
 fn dress(path: &Path, meta: &Meta, is_symlink: bool) -> io::Result<()> {
     let Meta { uid, gid, .. } = *meta;
     if (uid, gid) != (0, 0) {
@@ -185,7 +184,7 @@ pub(super) struct FileMetadata {
 }
 fields!(FileMetadata { meta, link_label });
 
-/// The metadata that each path under a folder had before it was undressed.
+/// The metadata that each path under a folder had before `take_owners` reset it.
 #[derive(Default)]
 pub struct MetadataTable {
     by_path: BTreeMap<Box<[u8]>, FileMetadata>,
@@ -193,7 +192,7 @@ pub struct MetadataTable {
 record!("mlb wardrobe 1\n", MetadataTable { by_path });
 
 impl MetadataTable {
-    /// Makes all under `folder` root's, readable and removable.
+    /// Records the metadata of all under `folder`, and makes it root's, readable and removable.
     pub fn take_owners(folder: &Path) -> io::Result<Self> {
         let mut metadata_table = Self::default();
         let mut linked: HashMap<u64, FileMetadata> = HashMap::new();
@@ -214,7 +213,7 @@ impl MetadataTable {
         Ok(metadata_table)
     }
 
-    /// Undoes `undress`, for the paths that are still there.
+    /// Undoes `take_owners`, for the paths that are still there.
     pub fn restore_owners(&self, folder: &Path) -> io::Result<()> {
         let mut listed = Vec::new();
         walk(folder, &mut |relative, path, found| {
@@ -244,7 +243,7 @@ impl MetadataTable {
 
 type InteractiveMode<'a> = dyn FnMut(&Path, &Path, &Metadata) -> io::Result<()> + 'a;
 
-/// Shows each entry by its relative and its whole path, in an order that is the same everywhere.
+/// Calls `visit` with each entry's relative path, full path and metadata, in a fixed order.
 fn walk(top: &Path, visit: &mut InteractiveMode) -> io::Result<()> {
     let mut pending = vec![(PathBuf::new(), fs::symlink_metadata(top)?)];
     while let Some((relative, found)) = pending.pop() {
@@ -273,7 +272,7 @@ fn take_off(path: &Path, found: &Metadata) -> io::Result<Meta> {
 }
 
 fn xattrs(path: &Path) -> io::Result<Xattrs> {
-    // The kernel allows no more, for the list and for a value.
+    // The kernel limits both the list of names and each value to this size.
     let mut buffer = [0; 64 << 10];
     let names = match rustix::fs::llistxattr(path, &mut buffer) {
         Err(rustix::io::Errno::NOTSUP) => Vec::new(),

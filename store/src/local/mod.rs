@@ -1,4 +1,7 @@
-//! The local store. Files are the truth; the index only makes questions about them cheap.
+//! The local store. Its files are authoritative, and the index is only a cache of them.
+//!
+//! A tree is kept as a *listing* (its encoded entries) and a *checkout* (its files on disk). Each
+//! distinct file also has a hard link in `objects/`, from which later checkouts link it.
 
 mod assembly;
 pub(crate) mod capture;
@@ -43,7 +46,7 @@ use crate::{BuildResult, Cancel, Error, Key, Result, Sealed, Tree, TreeId, Trust
 
 const FORMAT: &str = "mlb store 1\n";
 
-/// Stands before a result that did not come from elsewhere.
+/// The line that precedes a result which this store built itself.
 const BUILT_HERE: &str = "mlb built here 1\n";
 
 /// The name of one of the folders at the top of a store.
@@ -78,7 +81,7 @@ areas! {
     Tmp = "tmp",
 }
 
-/// Whether a write must outlast a power cut, or is only a hint.
+/// Whether a write must survive a power cut, or may be lost without harm.
 #[derive(Clone, Copy, PartialEq)]
 enum Durability {
     Synced,
@@ -118,7 +121,7 @@ impl Store {
         &self.root
     }
 
-    /// Writes, syncs, links and locks as builds do. Gives the bytes that are free.
+    /// Checks that the store can be written, synced, linked and locked, and gives the free bytes.
     pub fn try_out(&self) -> Result<u64> {
         let scratch = self.scratch()?;
         let file = scratch.path().join("file");
@@ -137,7 +140,7 @@ impl Store {
         self.trust.requires_sandbox
     }
 
-    /// A record that is damaged or not to be believed counts as absent, so that the step is built again.
+    /// Looks a key up. A result that is damaged, untrusted or from a newer mlb is a miss.
     pub fn result(&self, key: Key) -> Result<Option<Sealed<BuildResult>>> {
         Ok(self.any_result(key)?.filter(|result| self.trust.believes(result)))
     }
@@ -156,7 +159,7 @@ impl Store {
         Ok(if_found(fs::read(self.path(Area::Results, key)))?.map(decode))
     }
 
-    /// Call this only once the output is in the store or on a remote.
+    /// Stores a result, unless a newer mlb's is there. Its output must be here or on a remote.
     pub fn put_result(&self, result: &Sealed<BuildResult>) -> Result<()> {
         let key = result.record.derivation.key();
         if matches!(self.read_result(key), Ok(Some(Err(Newer)))) {
@@ -175,8 +178,8 @@ impl Store {
         self.path(Area::Logs, key)
     }
 
-    /// Starts a log as a new file, since a push may still be reading the last one. Where the key has
-    /// a result, that result's log stays until `keep_log`.
+    /// Starts a log as a new file, since a push may still be reading the old one. If the key has a
+    /// result, that result's log stays until `keep_log` replaces it.
     pub fn create_log(&self, key: Key) -> Result<fs::File> {
         let has_result = self.path(Area::Results, key).exists();
         let path = self.log_path(key).with_extension(if has_result { "again" } else { "" });
@@ -201,17 +204,17 @@ impl Store {
         Ok(self.path(Area::Upstream, name))
     }
 
-    /// Waits for the sole use of an `upstream_path`.
+    /// Waits for exclusive use of an `upstream_path`.
     pub fn lock_upstream(&self, name: &str, cancel: &Cancel) -> Result<Lock> {
         Lock::poll(self.path(Area::Locks, name), || cancel.sleep(Duration::from_millis(20)))
     }
 
-    /// Held while a tree's checkout is made, replaced or removed.
+    /// Takes the lock that is held while a tree's checkout is made, replaced or removed.
     fn lock_tree(&self, id: TreeId) -> Result<Lock> {
         Ok(Lock::acquire(self.path(Area::Locks, format!("tree-{id}")))?)
     }
 
-    /// Limits how often this store tells a remote the same thing.
+    /// Whether this message was not yet sent to a remote in the last hour. It then counts as sent.
     pub(crate) fn is_first_this_hour(&self, news: &str) -> Result<bool> {
         let path = self.path(Area::Reported, crate::FileId::of(news.as_bytes()));
         let age = fs::metadata(&path)
@@ -224,8 +227,7 @@ impl Store {
         self.write_file(&path, &[], Durability::Hint).map(|()| true)
     }
 
-    /// Damage inside a pack shows only to those who read it. This note makes later pushes from
-    /// this store send its chunks again.
+    /// Notes that a download found a pack damaged, so that later pushes send its chunks again.
     pub(crate) fn note_damaged_pack(&self, pack: PackId) -> Result<()> {
         self.write_file(&self.path(Area::Damaged, pack), &[], Durability::Hint)
     }
@@ -257,8 +259,8 @@ impl Store {
         self.area(area).join(name.to_string())
     }
 
-    /// Hard links share their mode and time, so both are part of an object's name. So is all else
-    /// that tells two files apart, or one inode could get into a checkout twice.
+    /// A file's path in `objects/`. Hard links share their mode and time, so both are in the name.
+    /// So is all other metadata, or two different files of one checkout could become one inode.
     fn object_path(&self, file: &File) -> PathBuf {
         let (id, meta) = (file.blob.id, &file.meta);
         let rest = file.hidden_part().map(|rest| format!(".{rest:.16}")).unwrap_or_default();
@@ -305,7 +307,7 @@ fn names_in(folder: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// mlb deletes things inside a store, so it never adopts a folder that holds other files.
+/// Creates a store. mlb deletes things in a store, so it refuses a folder that holds other files.
 fn create(root: &Path) -> Result<()> {
     if !fs::exists(root)? {
         fs::create_dir_all(root)?;
@@ -316,7 +318,7 @@ fn create(root: &Path) -> Result<()> {
         let name = entry?.file_name();
         let expected =
             name == "lost+found" || name.as_encoded_bytes().starts_with(MARKER.as_bytes());
-        // Another process may have created the store meanwhile; its marker came first.
+        // Another process may be creating the store too. It writes the marker before all else.
         if !expected && !fs::exists(&marker)? {
             return Err(Error::NotAStore(root.to_owned()));
         }

@@ -42,7 +42,7 @@ fn spans(tree: &Tree, base: Option<&Checkout>) -> Vec<Span> {
     .collect()
 }
 
-/// Each file that has bytes in a part of the contents, with their offset in the file and their range in the part.
+/// Each file with bytes in a part, with their offset in the file and their range in the part.
 fn pieces(spans: &[Span], part: u64) -> impl Iterator<Item = (&Span, u64, Range<usize>)> {
     let (start, end) = (part * PART, (part + 1) * PART);
     let rest = &spans[spans.partition_point(|span| span.range.end <= start)..];
@@ -60,7 +60,7 @@ fn mismatch(tree: TreeId) -> Error {
 }
 
 impl Checkout {
-    /// Gives each part to `send` with its number, and says how many of them hold the listing.
+    /// Passes each part to `send` with its number, and gives how many parts hold the listing.
     pub fn send_parts(
         &self,
         base: Option<&Checkout>,

@@ -12,7 +12,7 @@ const HEADER: usize = 16;
 const TIME: std::ops::Range<usize> = 8..12;
 const SIZE: std::ops::Range<usize> = 12..16;
 
-/// `name.py` for `name.cpython-311.pyc` and its variants.
+/// Gives `name.py` for `name.cpython-311.pyc` and its variants.
 pub(super) fn source_name(pyc: &Path) -> Option<OsString> {
     let stem = pyc.file_name()?.as_bytes().strip_suffix(b".pyc")?;
     let module = stem.split(|byte| *byte == b'.').next()?;
@@ -25,7 +25,7 @@ pub(super) struct Source {
     pub(super) mtime_after: i64,
 }
 
-/// Corrects the header of a `.pyc`, if it needs that.
+/// Rewrites a `.pyc`'s header so that it matches the source's new time only if it matched the old.
 pub(super) fn correct(path: &Path, source: &Source) -> io::Result<()> {
     let mut file = fs::File::open(path)?;
     let mut header = Vec::new();

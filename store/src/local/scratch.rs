@@ -24,14 +24,14 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        // Whatever stays is swept later.
+        // Whatever cannot be removed now is removed by a later process.
         let _ = fsutil::remove_all(&self.0);
     }
 }
 
-/// One process's share of `tmp`. The lock beside it says that the process lives.
+/// One process's folder in `tmp/`. The process holds the lock beside it for as long as it lives.
 pub(super) struct Workspace {
-    /// It ends before the folder goes.
+    /// This field comes first, so that its thread has ended when the folder is removed.
     sweeper: Sweeper,
     folder: Scratch,
     _lock: Lock,
@@ -39,7 +39,7 @@ pub(super) struct Workspace {
     leased: HashSet<TreeId>,
 }
 
-/// Removes folders while the next step runs.
+/// A thread that removes scratch folders while the next step runs.
 #[derive(Default)]
 struct Sweeper(Option<(SyncSender<Scratch>, JoinHandle<()>)>);
 
@@ -52,10 +52,10 @@ impl Drop for Sweeper {
     }
 }
 
-/// In a workspace: the trees that its process uses, one to a line.
+/// The file in a workspace that lists the trees which its process uses, one to a line.
 const LEASES: &str = "leases";
 
-/// Unique among the processes that share a store, and ordered by time.
+/// A name that is unique among the processes that share a store, and that sorts by time.
 pub(super) fn unique_name() -> String {
     format!("{:016x}-{:x}", fsutil::now_nanos(), std::process::id())
 }
@@ -67,7 +67,7 @@ impl Store {
         Ok(Scratch(path))
     }
 
-    /// A new folder for files of the user's, which nothing ever collects.
+    /// Makes a folder for the user's own files, which the garbage collector never removes.
     pub fn folder_to_keep(&self) -> Result<PathBuf> {
         let path = self.path(Area::Saved, unique_name());
         fsutil::with_parent(&path, || fs::create_dir(&path))?;
@@ -76,7 +76,7 @@ impl Store {
         Ok(path)
     }
 
-    /// Like dropping it, but it waits only while the last one is still being removed.
+    /// Removes a scratch folder in the background. It blocks only while a backlog is being removed.
     pub fn discard(&self, scratch: Scratch) {
         let queue = self.with_workspace(|workspace| {
             let (queue, _) = workspace.sweeper.0.get_or_insert_with(|| {
@@ -88,8 +88,7 @@ impl Store {
         let _ = queue.map(|queue| queue.send(scratch));
     }
 
-    /// Keeps a tree from the garbage collector until this process ends. It comes before any look
-    /// at whether the tree is there.
+    /// Protects a tree from garbage collection until this process ends. Call it before using one.
     pub fn lease(&self, tree: TreeId) -> Result<()> {
         self.with_workspace(|workspace| {
             if workspace.leased.insert(tree) {
@@ -105,7 +104,8 @@ impl Store {
         self.lock_tree(tree).map(drop)
     }
 
-    /// For a process that is about to remove what it has only looked at.
+    /// Gives up this process's leases, so that it can itself remove the trees that it has looked
+    /// at.
     pub fn end_leases(&self) -> Result<()> {
         self.with_workspace(|workspace| {
             workspace.leased.clear();
@@ -113,7 +113,7 @@ impl Store {
         })
     }
 
-    /// The trees that living processes use.
+    /// The trees that running processes have leased.
     pub(super) fn leased(&self) -> Result<HashSet<TreeId>> {
         let mut trees = HashSet::new();
         for workspace in self.paths_in(Area::Tmp)?.into_iter().filter(|path| path.is_dir()) {
@@ -126,7 +126,8 @@ impl Store {
         Ok(trees)
     }
 
-    /// What dead processes left that could not be swept away, as it belongs to subordinate ids.
+    /// Dead processes' folders that could not be removed, as subordinate user ids own files in
+    /// them.
     pub fn stuck_scratch(&self) -> Result<Vec<PathBuf>> {
         let paths = self.paths_in(Area::Tmp)?.into_iter();
         let is_abandoned = |path: &PathBuf| {
@@ -161,7 +162,8 @@ impl Store {
         let path = self.path(Area::Tmp, unique_name());
         let lock = Lock::acquire(path.with_extension("lock"))?;
         fs::create_dir(&path)?;
-        // Neither a setgid folder nor a default ACL around the store may shape what steps write.
+        // Steps write here, and must not inherit a setgid bit or a default ACL from above the
+        // store.
         fsutil::set_mode(&path, 0o700)?;
         let _ = rustix::fs::removexattr(&path, "system.posix_acl_default");
         Ok(Workspace {

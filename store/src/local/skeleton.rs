@@ -1,4 +1,4 @@
-//! Everything of a tree on disk but the bytes of its files.
+//! Creating the parts of a tree on disk other than file contents: folders, links and metadata.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -34,7 +34,7 @@ pub(super) fn create(tree: &Tree, root: &Path) -> Result<()> {
 
 pub(super) type Entry<'a> = (PathBuf, &'a File);
 
-/// The files of a tree that take space, and the further names of those that are hard links.
+/// A tree's files that take space, and the additional names of those that are hard links.
 pub(super) struct Files<'a> {
     pub(super) distinct: Vec<Entry<'a>>,
     links: Vec<(usize, PathBuf)>,
@@ -58,7 +58,7 @@ impl<'a> Files<'a> {
         Self { distinct, links }
     }
 
-    /// Makes the further names, once the distinct files are under `root`.
+    /// Makes the additional hard links, once the distinct files are under `root`.
     pub(super) fn link(&self, root: &Path) -> Result<()> {
         self.links.par_iter().try_for_each(|(first, path)| {
             let ((first, file), path) = (&self.distinct[*first], root.join(path));
@@ -73,7 +73,7 @@ impl<'a> Files<'a> {
     }
 }
 
-/// Gives the folders their modes and times. It comes last, as adding a file changes that time.
+/// Sets the folders' modes and times. This comes last, as adding a file changes a folder's time.
 pub(super) fn finish(tree: &Tree, root: &Path) -> Result<()> {
     tree.entries().par_iter().try_for_each(|(name, node)| match node {
         Node::Folder(folder) => finish(folder, &root.join(name)),
@@ -83,7 +83,7 @@ pub(super) fn finish(tree: &Tree, root: &Path) -> Result<()> {
     Ok(fsutil::set_mtime(root, tree.meta().mtime)?)
 }
 
-/// Never call this on a file that is already linked elsewhere.
+/// Sets a file's mode and time. Never call it on a file that has hard links elsewhere.
 pub(super) fn apply(meta: &Meta, path: &Path) -> Result<()> {
     fsutil::set_mode(path, meta.file_mode())?;
     Ok(fsutil::set_mtime(path, meta.mtime)?)

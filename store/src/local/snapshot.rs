@@ -1,4 +1,4 @@
-//! Taking a copy of the user's files as a tree.
+//! Copying a folder of the user's into the store as a tree.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
@@ -23,34 +23,34 @@ use crate::{Cancel, Checkout, Error, FileId, Result, Tree, TreeId, content, fsut
 
 /// How often to start over when files change under the scan.
 const ATTEMPTS: u32 = 3;
-/// A file of this size is copied as it is hashed, so that the disk need not wait for the whole scan.
+/// A file of this size or more is copied while it is hashed, so that writing starts early.
 const WORTH_STAGING: u64 = 1 << 20;
 
-/// Where such copies are.
+/// The copies that were made while hashing, by their content.
 type Staged = HashMap<Blob, PathBuf>;
 
 /// How a file or symlink gets into a snapshot.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Entry {
     Taken,
-    /// A symlink stands for the file behind it.
+    /// The symlink is replaced by the file that it points to.
     Followed,
-    /// A file gets the time `LONG_AGO`, so that it looks older than all others.
+    /// The file gets the time `LONG_AGO`, so that it looks older than all others.
     Outdated,
 }
 
-/// Says which entries of one folder belong to a snapshot. Paths are relative to its root, which lies
-/// in the selection that the snapshot starts with.
+/// Says which entries of one folder belong to a snapshot. Paths are relative to the snapshot's
+/// root. The first selection is for the root's parent, so `inside` is called for the root too.
 pub trait Selection: Sized + Sync {
     /// Whether a folder is worth listing.
     fn may_enter(&self, folder: &Path) -> bool;
     /// The selection for the entries of a folder, or `None` to leave the folder out.
     fn inside(&self, folder: &Path, names: &[&OsStr]) -> io::Result<Option<Self>>;
-    /// `None` leaves a file or symlink out.
+    /// How to take a file or symlink, or `None` to leave it out.
     fn entry(&self, path: &Path, is_symlink: bool) -> Option<Entry>;
     /// Whether to take the selection's own folder, if that is empty.
     fn takes_empty(&self, folder: &Path) -> bool;
-    /// Whether modes are kept as they are, and so are folders of which nothing is selected.
+    /// Whether to keep exact modes, and also the folders in which nothing is selected.
     fn is_exact(&self) -> bool;
 }
 
@@ -105,7 +105,7 @@ impl Store {
                 known: &known,
                 started: fsutil::now_nanos(),
                 seen: Mutex::default(),
-                // Otherwise the store probably has the content already.
+                // Only a first snapshot stages copies. Later, the store has most of the content.
                 staging: cache.tree.is_none().then(|| self.scratch()).transpose()?,
                 staged: Mutex::default(),
                 cancel,
@@ -162,7 +162,8 @@ fn is_race(error: &Error) -> bool {
     }
 }
 
-/// Stores, remotes and copied outputs change with every build, and must not feed the next one.
+/// Whether a name marks a store, a remote or an `-o` folder. Those change with every build, so they
+/// are left out of snapshots.
 fn marks_mlb_folder(name: &OsStr, folder: &Path) -> bool {
     name == STORE_MARKER
         || name == REMOTE_MARKER
@@ -180,8 +181,8 @@ struct Scanner<'a> {
 }
 
 impl Scanner<'_> {
-    /// Gives `None` for a folder of which nothing is selected: whether such a folder exists varies
-    /// between checkouts of one commit.
+    /// Scans a folder. One with nothing selected gives `None`, since whether it exists varies
+    /// between clones of one git commit.
     fn folder(
         &self,
         relative: &Path,
@@ -251,7 +252,7 @@ impl Scanner<'_> {
         };
         let copy = staging.path().join(FileId::of(path.as_os_str().as_bytes()).to_string());
         let blob = content::copy(&from, &copy, size)?;
-        // Half of a write that came meanwhile must not get into a tree.
+        // If the file was written during the copy, the copy may be torn.
         if Fingerprint::of(path, &fs::metadata(&from)?) != Fingerprint::of(path, metadata) {
             return Err(Error::Changed(from));
         }

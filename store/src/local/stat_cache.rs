@@ -12,7 +12,7 @@ use super::{Area, Durability, Store};
 use crate::format::codec::{Record, fields, record};
 use crate::{FileId, Result, Sealed, TreeId, fsutil};
 
-/// One state of one file. Its change time moves on every write, and no user can set it back.
+/// Identifies one state of one file. Its ctime moves on every write, and no user can set it back.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Fingerprint {
     device: u64,
@@ -20,7 +20,7 @@ pub(super) struct Fingerprint {
     size: u64,
     mtime: i64,
     ctime: i64,
-    /// Some network and FUSE filesystems invent their inode numbers.
+    /// A hash of the path, since some network and FUSE filesystems reuse or invent inode numbers.
     path_hash: [u8; 8],
 }
 fields!(Fingerprint { device, inode, size, mtime, ctime, path_hash });
@@ -39,8 +39,8 @@ impl Fingerprint {
         }
     }
 
-    /// A file written in the current tick of the filesystem's clock could be written again
-    /// without a trace, so it cannot be remembered yet.
+    /// Whether the state can be cached. A file that was written in the current tick of the
+    /// filesystem's clock could be written again with no change to its times.
     pub(super) fn had_settled_by(&self, moment: i64) -> bool {
         const SECOND: i64 = 1_000_000_000;
         let tick = if self.ctime % SECOND == 0 { 2 * SECOND } else { SECOND / 50 };

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use crate::{Tree, TreeId};
 
-/// An audit of a large tree takes about as long, and so leaves an edit as much room.
+/// How long a clean audit stays valid. Auditing a large tree takes about this long anyway.
 pub(super) const FRESH: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(super) struct TreeCache {
-    /// Those that somebody holds anyway.
+    /// The listings that some other part of the process still holds.
     listings: HashMap<TreeId, Weak<Tree>>,
     clean_at: HashMap<TreeId, Instant>,
 }

@@ -1,5 +1,8 @@
-//! Linking a file into a new checkout moves its change time, in every checkout that has it. So that
-//! those need not hash it again, the newest checkouts that were made of links vouch for their inodes.
+//! Avoids rehashing files that were only hard-linked.
+//!
+//! Linking a file into a new checkout moves its ctime, so every older checkout with that inode
+//! looks edited. The store therefore lists the last few checkouts that were made of links, as
+//! *witnesses*. If one has the same inode and was verified after that ctime, the file is unchanged.
 
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
@@ -12,7 +15,7 @@ use crate::{Result, Tree, TreeId, fsutil};
 
 const LIST: &str = "linked";
 const MAX_WITNESSES: usize = 4;
-/// Less is hashed faster than a listing is read.
+/// A checkout with fewer linked bytes is not listed: hashing them is faster than reading a listing.
 pub(super) const WORTH_A_WITNESS: u64 = 16 << 20;
 
 pub(super) struct Witness {
@@ -33,7 +36,7 @@ impl Store {
         self.write_file(&self.root.join(LIST), list.as_bytes(), Durability::Hint)
     }
 
-    /// Each is read when it is first needed.
+    /// The witnesses, each of which is read only when it is first needed.
     pub(super) fn witnesses(
         &self,
     ) -> Vec<std::sync::LazyLock<Option<Witness>, impl FnOnce() -> Option<Witness>>> {
@@ -52,7 +55,7 @@ impl Store {
 }
 
 impl Witness {
-    /// Whether it has this very inode as that file, and was sealed after its last change.
+    /// Whether the witness has this inode at this path, and was verified after its last change.
     pub(super) fn vouches_for(&self, path: &Path, file: &File, found: &Metadata) -> bool {
         fsutil::nanos(found.ctime(), found.ctime_nsec()) <= self.seal
             && matches!(self.tree.at(path), Some(Node::File(own)) if own == *file)

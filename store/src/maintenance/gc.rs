@@ -1,8 +1,8 @@
-//! Collecting a remote's garbage, beside pushes and pulls and without a lock.
+//! Collecting a remote's garbage without a lock, while pushes and pulls go on.
 //!
-//! The collector publishes what it condemns, and pushes treat condemned packs as absent. After the
-//! grace period it looks at everything again, and deletes only what is still unwanted and what no
-//! remaining object refers to: results, then manifests, then packs.
+//! The collector first publishes a list of what it will delete (the *condemned* objects), and
+//! pushes treat those packs as absent. After a grace period it lists everything again, and deletes
+//! only what is still unwanted and unreferenced: results, then manifests, then packs.
 
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
@@ -21,7 +21,7 @@ use crate::{
     Cancel, Collected, Error, Key, Limits, Result, Sealed, Store, TreeId, fsutil, workers,
 };
 
-/// A shorter grace period is waited out. A longer one is left to a later run.
+/// A grace period up to this long is slept through. With a longer one, a later run deletes.
 const WORTH_WAITING: Duration = Duration::from_secs(60);
 
 /// The number of results among the objects, and their bytes.
@@ -89,7 +89,7 @@ impl Remote {
         }
         let survey = Survey::new(&inventory, now);
         let garbage = survey.garbage(&survey.wanted(limits), |_| true);
-        // What was written again since it was condemned starts afresh.
+        // An object that was rewritten since it was condemned gets a new grace period.
         let since = |object: &Object| {
             condemned.since.get(&object.name).copied().filter(|since| object.modified <= *since)
         };
@@ -165,8 +165,8 @@ impl Remote {
         Ok(written.unwrap_or_else(fsutil::now_nanos))
     }
 
-    /// A push checks its content after it has written its result. One that found all in place just
-    /// before the deletion has left a result, which this finds.
+    /// Removes results whose tree was just deleted. A push can leave one if it checked its content
+    /// just before the deletion.
     fn remove_latecomers(
         &self,
         store: &Store,
@@ -197,7 +197,7 @@ impl Remote {
         Ok(())
     }
 
-    /// Stops short of content if a push has just written one of the records again.
+    /// Deletes referring objects before what they refer to, and stops if a push has rewritten one.
     fn delete_in_order<'a>(&self, garbage: Vec<&'a Object>) -> Result<Vec<&'a Object>> {
         let mut deleted = Vec::new();
         for folder in [

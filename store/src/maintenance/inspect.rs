@@ -12,7 +12,7 @@ use crate::remote::{MISSING, Remote, layout, unless_newer};
 use crate::trust::Slot;
 use crate::{Cancel, Error, Result, Stats, Store, TreeId, Verdict, workers};
 
-/// Each holds a whole pack in memory.
+/// How many packs are checked at once. Each is held in memory whole.
 const PACK_READERS: usize = 4;
 
 impl Remote {
@@ -33,7 +33,7 @@ impl Remote {
     }
 
     /// Reads every record, and every chunk of the packs that results lead to. With `repair`, it
-    /// deletes what is damaged and the results that rest on it, which the next push sends again.
+    /// deletes what is damaged and the results that need it, which the next push sends again.
     pub fn verify(&self, store: &Store, repair: bool) -> Result<Verdict> {
         let inventory = self.inventory(Inventory::default(), &Cancel::default())?;
         let mut problems = inventory.damaged.clone();
@@ -94,7 +94,7 @@ impl Remote {
         Ok(unless_newer(self.holds_in(store, tree, &slot.and_any()).map(Some))? == Some(false))
     }
 
-    /// A pack's index and frames, with every chunk checked.
+    /// Downloads a pack's index and frames, and checks every chunk.
     pub(super) fn read_pack(
         &self,
         store: &Store,

@@ -1,4 +1,4 @@
-//! All that a remote holds, and what refers to what. Only this costs more as the remote grows.
+//! Listing all that a remote holds, and what refers to what. Its cost grows with the remote.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -13,7 +13,7 @@ use crate::trust::Slot;
 use crate::{Cancel, Error, Isolation, Key, Result, TreeId, workers};
 
 const READERS: usize = 32;
-/// Manifests may be large.
+/// Fewer manifests are read at once, since they may be large.
 const MANIFEST_READERS: usize = 8;
 
 pub(super) struct ResultEntry {
@@ -30,7 +30,7 @@ pub(super) struct ManifestEntry {
     pub(super) tree: TreeId,
     pub(super) slot: Slot,
     pub(super) frames: Vec<Frame>,
-    /// What the tree would take in frames of its own. Those that it shares also hold other versions.
+    /// The tree's compressed size alone. Its frames may also hold bytes of other versions.
     pub(super) own_size: u64,
 }
 
@@ -94,7 +94,8 @@ impl Inventory {
             match answer {
                 Ok(entry) => earlier.extend(entry),
                 Err(DecodeError::Newer) => _ = self.newer.insert(name),
-                // A push's note is only a help, and expires.
+                // The list of an unfinished push only saves work and expires, so its damage is
+                // ignored.
                 Err(_) if folder == layout::UNFINISHED => {}
                 Err(why) => _ = self.damaged.insert(name, why),
             }

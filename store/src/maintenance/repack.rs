@@ -1,4 +1,4 @@
-//! Moving the live frames of mostly dead packs into new ones, so that the old can go.
+//! Rewriting packs that are mostly garbage, so that the old ones can be deleted.
 
 use std::collections::{HashMap, HashSet};
 
@@ -22,7 +22,7 @@ pub(super) fn sparse_packs(kept: &[&ManifestEntry], own: Slot) -> HashMap<Pack, 
         .iter()
         .for_each(|frame| *used.entry(frame.pack).or_default() += u64::from(frame.stored_len));
     used.retain(|pack, used| (*used as f64) < MIN_USE * f64::from(pack.frames_len));
-    // Another signer's manifest cannot be written again.
+    // Another signer's manifest cannot be rewritten without its key, so its packs stay.
     for manifest in kept.iter().filter(|manifest| ![Slot::Any, own].contains(&manifest.slot)) {
         manifest.frames.iter().for_each(|frame| _ = used.remove(&frame.pack));
     }
@@ -30,7 +30,7 @@ pub(super) fn sparse_packs(kept: &[&ManifestEntry], own: Slot) -> HashMap<Pack, 
 }
 
 impl Remote {
-    /// Sends each tree again in frames of its own.
+    /// Uploads each tree again, in frames that it shares with no other tree.
     pub(super) fn compact(
         &self,
         store: &Store,
@@ -48,7 +48,8 @@ impl Remote {
         Ok(())
     }
 
-    /// Frames move as they are, so a manifest changes only in where it says that they lie.
+    /// Copies the frames that are in use from `sparse` packs to new ones, and updates the
+    /// manifests.
     pub(super) fn repack(
         &self,
         store: &Store,

@@ -9,27 +9,27 @@ use crate::remote::layout;
 use crate::{Key, Limits};
 
 const HOUR: i64 = 3_600_000_000_000;
-/// The log of a failure has no result to go with.
+/// How long the log of a failed build is kept, which has no result to expire with.
 const FAILURE_LOG_LIFE: i64 = 7 * 24 * HOUR;
-/// A job may wait long for its turn.
+/// How long messages to cluster jobs are kept. A job may wait in a queue for weeks.
 const LETTER_LIFE: i64 = 30 * 24 * HOUR;
 
 pub(super) fn nanos(duration: Duration) -> i64 {
     duration.as_nanos().try_into().unwrap_or(i64::MAX)
 }
 
-/// Whether a tree's frames exceed the limit only for what they hold of other versions.
+/// Whether a tree fits the size limit, but its frames do not, as they also hold other versions.
 pub(super) fn is_bloated(manifest: &ManifestEntry, limits: &Limits) -> bool {
     let size: u64 = manifest.frames.iter().map(|frame| u64::from(frame.stored_len)).sum();
     limits.max_size.is_some_and(|limit| (manifest.own_size..size).contains(&limit))
 }
 
-/// One look at a remote.
+/// A remote's inventory at one moment, with the time at which each result was last used.
 pub(super) struct Survey<'a> {
     inventory: &'a Inventory,
-    /// By the remote's clock, which is the one that dated its objects.
+    /// The time by the remote's clock, which is the one that dated its objects.
     pub(super) now: i64,
-    /// The newest marker for the first digits of each key.
+    /// The time of the newest use marker, by the first digits of each key.
     marked: HashMap<&'a str, i64>,
 }
 
@@ -53,7 +53,7 @@ impl<'a> Survey<'a> {
         batches.filter_map(|batch| Some((layout::id_of(&batch.name)?, batch)))
     }
 
-    /// Pins and pinned sources, then the most recently used results and batches that fit the limits.
+    /// The keys to keep: pins and locked sources, then the most recently used that fit the limits.
     pub(super) fn wanted(&self, limits: &Limits) -> HashSet<Key> {
         let mut by_key: HashMap<Key, Vec<&ResultEntry>> = HashMap::new();
         self.inventory
@@ -89,14 +89,14 @@ impl<'a> Survey<'a> {
         let (mut size, mut trees, mut frames, mut wanted) =
             (0, HashSet::new(), HashSet::new(), HashSet::new());
         for (is_safe, last_used, key, results) in ranked {
-            // One that cannot fit by itself must not take all older ones with it.
+            // A result that exceeds the limit alone is dropped, and does not evict all older ones.
             let own = results.first().and_then(|result| manifests.get(&result.tree));
             let size_alone = own.into_iter().flatten().map(|manifest| manifest.own_size).max();
             let is_over_limit = |size: u64| limits.max_size.is_some_and(|limit| size > limit);
             if !is_safe && size_alone.is_some_and(is_over_limit) {
                 continue;
             }
-            // One that fits once its frames hold nothing else is kept, and `compact` sees to that.
+            // A result that fits once its frames hold nothing else is kept, and is compacted later.
             let fits_alone = !is_over_limit(size + size_alone.unwrap_or(0))
                 && own.is_some_and(|own| own.iter().any(|manifest| is_bloated(manifest, limits)));
             size += batches.get(&key).map_or(0, |batch| batch.size);
@@ -208,7 +208,8 @@ impl<'a> Survey<'a> {
             inventory.results.iter().map(|result| layout::log(result.key)).collect();
         let mut short_keys: HashSet<_> =
             results.iter().map(|result| layout::short(result.key)).collect();
-        // An index is written after its batches, so it is of no use once all older ones are gone.
+        // A cache's index is written after its batches, so it is useless once all older ones are
+        // gone.
         let cache_of = |object: &'a Object| object.name.rsplit_once('/').map(|(folder, _)| folder);
         let mut oldest_batch = HashMap::new();
         for (id, batch) in
@@ -245,7 +246,7 @@ impl<'a> Survey<'a> {
                 .under(layout::LETTERS)
                 .filter(|message| self.now - message.modified > LETTER_LIFE),
         );
-        // What mlb did not name is not mlb's to delete.
+        // A file whose name is not a digest is not mlb's, and is never deleted.
         garbage.retain(|object| layout::id_of::<Key>(&object.name).is_some());
         garbage.extend(inventory.under(layout::USED).filter(|marker| !is_newest_marker(marker)));
         garbage.retain(|object| !needed.contains(&object.name) && allowed(object));

@@ -1,4 +1,4 @@
-//! Where a remote is.
+//! Parsing the address of a remote.
 
 use std::path::{Component, Path, PathBuf};
 
@@ -9,12 +9,12 @@ use crate::{Error, Result, redact};
 pub(super) enum Address {
     Folder(PathBuf),
     Bucket(String),
-    /// Read-only.
+    /// A web server, which is read-only.
     Web(url::Url),
 }
 
 impl Address {
-    /// A relative folder is taken from `base`.
+    /// Parses a folder or a URL. A relative folder is taken from `base`.
     pub(super) fn parse(address: &str, base: &Path) -> Result<Self> {
         let refuse = |why: &str| Err(Error::BadRemote(why.into()));
         match (address.split_once("://").map(|(scheme, _)| scheme), url::Url::parse(address)) {
@@ -30,14 +30,15 @@ impl Address {
             (Some("file"), _) => {
                 refuse("a file:// remote needs an absolute path, as in file:///mnt/cache")
             }
-            // The rest of the address may hold a password.
+            // Only the scheme is quoted, since the rest of the address may hold a password.
             (Some(scheme), _) => refuse(&format!(
                 "this {scheme}:// address cannot be a remote; name a folder, or an s3://, gs:// or https:// URL"
             )),
         }
     }
 
-    /// A plain absolute path is not looked at, since a dead mount would hang the look.
+    /// Normalises a folder's path. An absolute one without `..` is not accessed: a dead mount would
+    /// hang.
     fn folder(path: PathBuf) -> Result<Self> {
         let is_plain =
             path.is_absolute() && path.components().all(|part| part != Component::ParentDir);
@@ -55,7 +56,7 @@ impl Address {
         }
     }
 
-    /// Without credentials.
+    /// The address for messages, without credentials.
     pub(super) fn name(&self) -> String {
         match self {
             Self::Folder(folder) => folder.display().to_string(),

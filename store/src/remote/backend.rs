@@ -23,14 +23,14 @@ use super::{MISSING, folder};
 use crate::format::codec::{DecodeError, Malformed, Newer};
 use crate::{Error, Meter, Result, crash_point};
 
-/// The limit on results, hints, roots and logs.
+/// The limit on the size of results, listings, logs and messages.
 pub(crate) const MAX_RECORD: u64 = 16 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Object {
     pub(crate) name: String,
     pub(crate) size: u64,
-    /// Nanoseconds since 1970, by the remote's clock.
+    /// When the object was written, in nanoseconds since 1970 by the remote's clock.
     pub(crate) modified: i64,
 }
 
@@ -88,7 +88,7 @@ impl Backend {
         Error::Damaged { remote: self.link.address.name(), object: object.into(), why }
     }
 
-    /// A folder shows no progress, so it gets time by size; and a sync waits for all that others wrote.
+    /// Extra time for a request to a folder, which reports no progress and may have to sync.
     fn allowance(&self, access: Access, bytes: u64) -> Duration {
         match (self.folder(), access) {
             (None, _) => Duration::ZERO,
@@ -177,7 +177,8 @@ impl Backend {
 
     /// Every object in a folder of the layout, by name.
     pub(crate) fn list(&self, prefix: &str) -> Result<Vec<Object>> {
-        /// What a line of a listing is worth, as a sign of life.
+        /// Each listed object counts as this many bytes of progress, to show that the remote is
+        /// alive.
         const LINE: usize = 1000;
         if matches!(self.link.address, Address::Web(_)) {
             return Err(Error::BadRemote(
@@ -232,8 +233,7 @@ impl Backend {
         self.write(object, payload.into(), PutMode::Overwrite).map(drop)
     }
 
-    /// Writes an object unless it exists, and says if it did. A server that ignores the condition
-    /// overwrites, and either of two valid results is right.
+    /// Writes an object unless it exists, and says whether it did. Some servers overwrite anyway.
     pub(crate) fn create(&self, object: &str, payload: impl Into<PutPayload>) -> Result<bool> {
         self.mark()?;
         self.write(object, payload.into(), PutMode::Create)
@@ -254,7 +254,7 @@ impl Backend {
                     Err(AlreadyExists { .. } | Precondition { .. }) if mode == PutMode::Create => {
                         return Ok(false);
                     }
-                    // SMB and FUSE mounts may lack the hard link that this takes, and old servers the condition.
+                    // SMB and FUSE mounts may lack hard links, and old servers conditional writes.
                     Err(error)
                         if mode == PutMode::Create
                             && (self.folder().is_some()
@@ -274,7 +274,7 @@ impl Backend {
         written.ok_or_else(|| self.link.fail(Access::Write, "there is no such bucket; create it"))
     }
 
-    /// Reads the marker once, before anything else.
+    /// Reads the remote's format marker, once, and fails if it names an unknown format.
     fn check_format(&self) -> Result<Marker> {
         let mut marker = self.marker.lock();
         if *marker == Marker::Unread {
@@ -317,7 +317,8 @@ impl Backend {
         Ok(())
     }
 
-    /// Another writer may have just made it, and a bucket's policy may forbid replacing it.
+    /// Replaces a damaged marker. A sound one is left, as a bucket's policy may forbid replacing
+    /// it.
     fn rewrite_marker(&self) -> Result<bool> {
         let found = super::unless_damaged(self.get_unchecked(MARKER, 1 << 10))?;
         if found.is_some_and(|found| found == FORMAT) {

@@ -1,4 +1,4 @@
-//! What a shared folder needs beyond `object_store`.
+//! What a remote in a shared folder needs beyond `object_store`: modes for a team, and clean-up.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -12,7 +12,7 @@ use crate::fsutil;
 
 const SETGID: u32 = 0o2000;
 
-/// A new remote inside a group's folder belongs to that group.
+/// Creates a remote's folder. Inside a setgid folder it takes that one's mode, for the group.
 pub(crate) fn create(root: &Path) -> io::Result<()> {
     let Some(around) =
         root.ancestors().find(|folder| folder.exists()).filter(|around| *around != root)
@@ -46,7 +46,7 @@ pub(crate) fn prepare(root: &Path, object: &str) -> io::Result<()> {
     make_folders(root, root.join(object).parent().unwrap_or(root))
 }
 
-/// Whoever may read the remote's folder may read the object.
+/// Gives an object the read and write permissions of the remote's folder, whatever the umask.
 pub(crate) fn share(root: &Path, object: &str) {
     if let Ok(metadata) = fs::metadata(root) {
         let _ = fsutil::set_mode(&root.join(object), metadata.mode() & 0o666);
@@ -58,7 +58,7 @@ fn is_staged(name: &str) -> bool {
         .is_some_and(|(object, number)| !object.is_empty() && number.parse::<u32>().is_ok())
 }
 
-/// Removes the `NAME#N` files of writers that were killed, which listings do not show.
+/// Removes the temporary `NAME#N` files of killed writers, which `object_store` does not list.
 pub(crate) fn remove_leftovers(root: &Path) -> io::Result<()> {
     sweep(root, &|name| name == layout::VERSION || name.starts_with(layout::MARKER))
 }
@@ -78,7 +78,7 @@ fn sweep(folder: &Path, is_ours: &dyn Fn(&str) -> bool) -> io::Result<()> {
         }
         if entry.file_type()?.is_dir() {
             sweep(&entry.path(), &|_| true)?;
-            // That of a run on a cluster, if it is empty.
+            // This is the folder for the messages of one run on a cluster. It goes if it is empty.
             if folder.ends_with(layout::LETTERS) && is_abandoned() {
                 let _ = fs::remove_dir(entry.path());
             }

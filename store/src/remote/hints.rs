@@ -1,4 +1,4 @@
-//! What a remote keeps only to save work and to explain misses: histories, and the listings of sources.
+//! Records that only save work and explain misses: steps' histories, and the listings of sources.
 
 use std::collections::{HashMap, HashSet};
 
@@ -10,10 +10,10 @@ use super::{Remote, first_of, layout, unless_newer, unless_unreadable};
 use crate::format::codec::{self, Record, ensure};
 use crate::{BuildResult, History, Result, StepLabel, Store, Tree, TreeId};
 
-/// A quick step's push reuses the history that was read to explain its miss. A slow one's must not,
-/// or it would drop what other runners have added.
+/// How long a history that was read is reused. Writing back an older one would drop what other
+/// machines have added since.
 const FRESH: Duration = Duration::from_secs(5);
-/// Before compression: some 100,000 files.
+/// The limit on a source's listing before compression, which allows some 100,000 files.
 const MAX_LISTING: u64 = 8 << 20;
 
 #[derive(Default)]
@@ -59,7 +59,7 @@ impl Remote {
         Ok(())
     }
 
-    /// `path` sources are never pushed, so without this no other machine could say which file changed.
+    /// Uploads the listings of a result's `path` sources, so other machines can tell what changed.
     pub(crate) fn put_listings(&self, store: &Store, result: &BuildResult) -> Result<()> {
         for tree in result.provenance.local_sources() {
             if self.hints.lock().sent_listings.insert(tree)
@@ -72,7 +72,7 @@ impl Remote {
         Ok(())
     }
 
-    /// Of a `path` source that a pushed result was built from.
+    /// The listing of a `path` source (a user's folder) that a pushed result was built from.
     pub fn source_listing(&self, id: TreeId) -> Result<Option<Arc<Tree>>> {
         unless_newer(self.read(&layout::listing(id), MAX_RECORD, |bytes| {
             let tree = Arc::<Tree>::decode(&codec::decompress(bytes, MAX_LISTING)?)?;
@@ -80,7 +80,7 @@ impl Remote {
         }))
     }
 
-    /// Of a tree that was pushed.
+    /// The listing of a tree that was pushed.
     pub fn listing(&self, store: &Store, id: TreeId) -> Result<Option<Arc<Tree>>> {
         let manifest =
             unless_newer(first_of(&store.trust.pull_slots(), |slot| self.manifest(id, slot)))?;

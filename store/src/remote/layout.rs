@@ -25,8 +25,8 @@ pub(crate) const GC: &str = "v1/gc";
 pub(crate) const CONDEMNED: &str = "v1/gc/condemned";
 pub(crate) const CONDEMNED_PACKS: &str = "v1/gc/condemned-packs";
 
-/// A use marker is an empty object whose name holds the first digits of up to `KEYS_PER_MARKER`
-/// keys. So a run writes few, the same run again overwrites them, and a listing reads them all.
+/// A use marker tells the garbage collector that results are in use. It is an empty object whose
+/// name holds this many digits of each of several keys, so that one listing reads all markers.
 pub(crate) const KEY_DIGITS: usize = 12;
 pub(crate) const KEYS_PER_MARKER: usize = 16;
 
@@ -79,7 +79,7 @@ pub(crate) fn log(key: Key) -> String {
     format!("{LOGS}/{key:.2}/{key}.zst")
 }
 
-/// Its digest vouches for it, so it needs no signer.
+/// A source's listing is checked against its digest, so it needs no signer's slot.
 pub(crate) fn listing(tree: TreeId) -> String {
     format!("{LISTINGS}/{tree:.2}/{tree}.{}", Slot::Any)
 }

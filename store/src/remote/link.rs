@@ -1,4 +1,4 @@
-//! Sending a request to a remote: retried, counted, and never waited on for long.
+//! Sending requests to a remote, with retries, statistics, logging and a limit on waiting.
 
 use std::io;
 use std::pin::pin;
@@ -32,7 +32,7 @@ pub struct Traffic {
     pub requests: u64,
     /// Requests that failed or were denied, and objects that were damaged.
     pub errors: u64,
-    /// Look-ups of results.
+    /// The look-ups of results that found one, and those that did not.
     pub hits: u64,
     pub misses: u64,
 }
@@ -58,9 +58,11 @@ pub(super) enum Access {
 
 #[derive(Default)]
 struct Health {
-    /// The first cause for each kind of access, so that its message is always the same.
+    /// The first cause of failure for reads and for writes, so that repeated warnings are
+    /// identical.
     causes: [Option<String>; 2],
-    /// A remote that refuses writes may still be read.
+    /// Until when no reads, and no writes, are sent. A remote that refuses writes may still be
+    /// read.
     resting_until: [Option<Instant>; 2],
     read_denial: Option<String>,
     traffic: Traffic,
@@ -97,8 +99,8 @@ impl Link {
         update(&mut self.health.lock().traffic);
     }
 
-    /// S3 denies a read of an absent object to those who may not list, so a denied read is a miss.
-    /// This says if there has been one.
+    /// The first denied read. Such a read is a miss, since S3 answers so for an absent object if
+    /// the caller may not list the bucket.
     pub(super) fn read_denial(&self) -> Option<Error> {
         self.health.lock().read_denial.clone().map(|cause| self.error(Access::Read, cause))
     }
@@ -207,7 +209,7 @@ impl Link {
         None
     }
 
-    /// A remote that cannot be read is not worth writing to.
+    /// Records a failure and pauses that kind of access. A failed read pauses writes too.
     pub(super) fn fail(&self, access: Access, cause: &str) -> Error {
         let mut health = self.health.lock();
         health.traffic.errors += u64::from(
@@ -234,7 +236,7 @@ impl Link {
         }
     }
 
-    /// It sends nothing, and does not look at a folder.
+    /// Builds the client. This sends nothing and touches no folder, so it cannot hang.
     fn connect(&self) -> Result<Connection> {
         let stall_budget = self.stall_budget.clone();
         let progress = Arc::new(move |bytes| stall_budget.note_bytes(bytes));
@@ -274,7 +276,7 @@ impl Link {
 
 fn is_denial(error: &object_store::Error) -> bool {
     use object_store::Error::{PermissionDenied, Unauthenticated};
-    // Listings, folders, web servers and expired tokens give theirs only in words.
+    // For listings, folders, web servers and expired tokens, `object_store` gives only a text.
     let words = ["status code: 401", "status code: 403", "ExpiredToken", "Permission denied"];
     matches!(error, PermissionDenied { .. } | Unauthenticated { .. })
         || words.iter().any(|words| error.to_string().contains(words))

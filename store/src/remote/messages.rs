@@ -1,4 +1,4 @@
-//! Letters between a driver and its jobs on a cluster, which share nothing but a remote.
+//! Messages between mlb and the jobs that it submits to a cluster, which share only a remote.
 
 use super::backend::{Backend, MAX_RECORD};
 use super::{Permission, Remote, layout};
@@ -9,12 +9,12 @@ fn object(name: &str) -> String {
 }
 
 impl Remote {
-    /// With its credentials, for another machine.
+    /// The remote's address with its credentials, for passing to another machine.
     pub fn address(&self) -> String {
         self.backend.link.address.whole()
     }
 
-    /// A new handle, which has not given the remote up.
+    /// A new handle to the same remote, which has forgotten any failures.
     pub fn renewed(&self) -> Self {
         let backend =
             Backend::new(self.backend.link.renewed(), self.permission == Permission::Push);
@@ -22,7 +22,7 @@ impl Remote {
         Self { backend, permission: self.permission, condemned, used, hints }
     }
 
-    /// The name is `FOLDER/DIGEST.ENDING`.
+    /// Writes a message. Its name has the form `FOLDER/DIGEST.ENDING`.
     pub fn post(&self, name: &str, bytes: Vec<u8>) -> Result<()> {
         self.backend.put(&object(name), bytes)
     }

@@ -1,7 +1,5 @@
-//! Remotes: results, manifests and packs in an object store that many machines share.
-//!
-//! A push writes packs, then the manifest, then the result, so whoever finds a result finds its
-//! content. A pull believes nothing: each file is checked against the digest in its tree.
+//! Remotes: object stores in which many machines share results. This module reads and writes their
+//! records; `transfer` moves whole trees, and `maintenance` verifies and collects.
 
 mod address;
 pub(crate) mod backend;
@@ -41,7 +39,7 @@ pub(crate) const MISSING: DecodeError = Malformed("is missing");
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Permission {
     Nothing,
-    /// Tell its garbage collector which results were used.
+    /// Write only the markers that tell the remote's garbage collector which results were used.
     MarkUse,
     Push,
 }
@@ -49,7 +47,7 @@ pub enum Permission {
 pub struct Remote {
     pub(crate) backend: Backend,
     permission: Permission,
-    /// As last read by a push.
+    /// The packs that the garbage collector is about to delete, as a push last read them.
     pub(crate) condemned: Mutex<Option<HashSet<PackId>>>,
     used: Mutex<BTreeSet<Key>>,
     hints: Mutex<hints::Hints>,
@@ -91,18 +89,19 @@ impl Remote {
         self.backend.link.traffic()
     }
 
-    /// A denied read counts as a miss. This is the first, for the user to hear of.
+    /// The first denied read, for a warning. Such a read otherwise counts as a miss.
     pub fn read_denial(&self) -> Option<Error> {
         self.backend.link.read_denial()
     }
 
-    /// Says if anything was ever pushed to it.
+    /// Checks that the remote can be read, and says whether anything was ever pushed to it.
     pub fn try_reading(&self) -> Result<bool> {
         let is_marked = self.backend.is_marked()?;
         self.read_denial().map_or(Ok(is_marked), Err)
     }
 
-    /// Writes a use marker that names no result, unless nothing may be written.
+    /// Checks that the remote can be written, with an empty object. Gives `None` if it is
+    /// read-only.
     pub fn try_writing(&self) -> Option<Result<()>> {
         (self.permission != Permission::Nothing).then(|| {
             if let Some(folder) = self.folder().filter(|folder| !folder.join(MARKER).exists()) {
@@ -110,13 +109,13 @@ impl Remote {
             }
             let marker = layout::use_marker(&[Key([0; 32])]);
             self.backend.write(&marker, Vec::new().into(), Default::default())?;
-            // Most jobs may not delete, and then the garbage collector does.
+            // Most CI jobs may not delete. The garbage collector then removes the marker.
             let _ = self.backend.delete(&[marker]);
             Ok(())
         })
     }
 
-    /// A result that the store believes. Reading it is neither a hit nor a use.
+    /// Looks up a trusted result, without counting a hit or marking it as used.
     pub fn past_result(&self, store: &Store, key: Key) -> Result<Option<Sealed<BuildResult>>> {
         unless_newer(first_of(&store.trust.result_slots(), |slot| {
             let result = self.result_in(key, slot)?;
@@ -124,7 +123,7 @@ impl Remote {
         }))
     }
 
-    /// A result that the store believes.
+    /// Looks up a trusted result, counts the hit or miss, and notes the use.
     pub fn result(&self, store: &Store, key: Key) -> Result<Option<Sealed<BuildResult>>> {
         let found = self.past_result(store, key)?;
         self.backend.link.count(|traffic| {
@@ -200,7 +199,7 @@ impl Remote {
         Ok(found != header && self.read_index(pack)? == Err(Newer))
     }
 
-    /// Those of `packs` that are missing, cut, known to be damaged or, during a push, condemned.
+    /// Those of `packs` that are missing, truncated, known to be damaged or about to be deleted.
     pub(crate) fn unsound_packs(&self, store: &Store, packs: &[Pack]) -> Result<Vec<Pack>> {
         let is_condemned = |pack: &Pack| {
             let condemned = self.condemned.lock();

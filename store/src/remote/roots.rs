@@ -10,8 +10,8 @@ impl Remote {
         self.used.lock().insert(key);
     }
 
-    /// Tells the garbage collector of the results that this run took or found. Readers often may
-    /// not write, so failing to is no error.
+    /// Tells the garbage collector which results this run used. Failing to is not an error, since
+    /// readers often lack the right to write.
     pub fn mark_use(&self, store: &Store) {
         let used = std::mem::take(&mut *self.used.lock());
         if self.permission == Permission::Nothing {
@@ -31,13 +31,13 @@ impl Remote {
         self.backend.link.count(|traffic| traffic.errors = errors);
     }
 
-    /// Keeps these results from the garbage collector, in place of any that had this name.
+    /// Protects these results from the garbage collector, replacing any pin of the same name.
     pub fn pin(&self, store: &Store, name: &str, keys: Vec<Key>) -> Result<()> {
         let root = store.trust.seal(Root { name: name.into(), keys });
         self.backend.put(&layout::root(name, store.trust.own_slot()), root.encode())
     }
 
-    /// Says if there was such a pin.
+    /// Removes a pin, and says whether it existed.
     pub fn unpin(&self, store: &Store, name: &str) -> Result<bool> {
         let mut found = Vec::new();
         for slot in store.trust.own_slot().and_any() {
@@ -46,8 +46,8 @@ impl Remote {
         self.backend.delete(&found).map(|()| !found.is_empty())
     }
 
-    /// Removes every signer's result for a key, and says if there was one. The next collections
-    /// take its content.
+    /// Removes every signer's result for a key, and says whether there was one. Its content is left
+    /// to the garbage collector.
     pub fn evict(&self, key: Key) -> Result<bool> {
         let near =
             self.backend.list(&layout::results_near(key))?.into_iter().map(|object| object.name);

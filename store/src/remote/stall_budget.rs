@@ -10,14 +10,14 @@ const BUDGET: Duration = Duration::from_secs(8);
 pub(super) const PROMPT: Duration = Duration::from_millis(500);
 /// A link that moves this many bytes a second is slow, but alive.
 const SLOWEST: f64 = 100e3;
-/// What a prompt answer earns, so that rare slow ones never add up.
+/// How much a prompt answer refills the budget, so that rare slow ones never add up.
 const REWARD: Duration = Duration::from_millis(50);
 
 pub(super) struct StallBudget(Mutex<Account>);
 
 struct Account {
     left: Duration,
-    /// Requests that are late together are charged once.
+    /// The time up to which waiting is paid for, so that concurrent late requests are charged once.
     charged_until: Instant,
 }
 
@@ -32,7 +32,7 @@ impl StallBudget {
         self.0.lock().left.is_zero()
     }
 
-    /// Charges for a request if it is past `due`, and then for its first moments too.
+    /// Drains the budget if a request is past `due`. Its first `PROMPT` of waiting then counts too.
     pub(super) fn charge(&self, due: Instant) {
         // A longer gap between two charges means that this process was stopped or asleep.
         const MAX_CHARGE: Duration = Duration::from_secs(1);

@@ -16,7 +16,7 @@ const MIN_LINE: usize = 8;
 #[derive(Clone, Default)]
 pub struct Redactor {
     masked: BTreeSet<Vec<u8>>,
-    /// Those of them that no innocent file holds, with their names.
+    /// The secrets that no innocent file holds, with their names.
     distinctive: BTreeMap<Vec<u8>, String>,
     searcher: OnceLock<AhoCorasick>,
 }

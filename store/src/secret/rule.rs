@@ -12,7 +12,7 @@ const SECRET_ENDINGS: [&str; 9] = [
     "credentials",
     "apikey",
 ];
-/// These do so only as whole words, and not in `PATH` or `AUTHOR`.
+/// These mark a secret only as whole words, and not inside `PATH` or `AUTHOR`.
 const SECRET_WORDS: [&str; 9] =
     ["key", "pat", "pass", "pw", "pwd", "auth", "authorization", "creds", "cookie"];
 /// With one of these before `key` or `token`, the value is public: `GPG_KEY`, `eos_token`.

@@ -19,7 +19,7 @@ const CREDENTIALS: [&str; 10] = [
     "sig",
     "signature",
 ];
-/// These go only from a URL that has a `Signature`.
+/// Query parameters that are removed only from a URL that also has a `Signature`.
 const OF_SIGNATURES: [&str; 5] =
     ["expires", "policy", "key-pair-id", "awsaccesskeyid", "googleaccessid"];
 
@@ -34,7 +34,7 @@ pub fn url_credentials(text: &str) -> Vec<&str> {
     found.into_iter().map(|(_, secret)| secret).collect()
 }
 
-/// The same in each form in which a program may print them.
+/// The secret parts of the URLs in a text, in each form in which a program may print them.
 pub(super) fn credentials_as_printed(text: &str) -> Vec<String> {
     let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let mut found = Vec::new();

@@ -38,7 +38,7 @@ struct Wanted<'a> {
 }
 
 enum Job<'a> {
-    /// Positions of frames that follow one another in one pack.
+    /// One request for neighbouring frames of a pack, given by their positions in the manifest.
     Download(Vec<usize>),
     Reuse(usize, &'a LocalFrame),
 }
@@ -140,7 +140,7 @@ impl Download<'_> {
         let similar = if self.takes_local_parts { similar } else { &[] };
         let spare = local_chunks::spare_files(self.store, similar, gaps, &present)?;
 
-        // A file that is here with another mode or time could not be linked, but can be copied.
+        // A local file with another mode or time could not be hard-linked, but can be copied.
         let copies: HashMap<Blob, &Path> =
             spare.iter().map(|(path, blob)| (*blob, path.as_path())).collect();
         let wanted: Vec<Wanted> = (gaps.blobs.par_iter())
@@ -179,7 +179,7 @@ impl Download<'_> {
         self.meter.begin(Some(sizes.sum()));
         let mut jobs = self.requests(missing);
         jobs.extend(local.frames.iter().map(|(frame, parts)| Job::Reuse(*frame, parts)));
-        // What is wrong may come from a local file, and then no pack is blamed for it.
+        // A wrong file that used local bytes may be wrong because of those, so no pack is blamed.
         let check = |file: &Wanted, found| match file
             .extents
             .iter()
@@ -209,7 +209,7 @@ impl Download<'_> {
         })?;
 
         if progress.is_resumed() {
-            // What is wrong may be left from the last attempt, so no pack is blamed for it.
+            // A wrong file may be left from the last attempt, so no pack is blamed.
             let is_right = |file: &Wanted| {
                 content::hash_blob(&file.path, file.blob.size).is_ok_and(|blob| blob == file.blob)
             };
@@ -218,7 +218,7 @@ impl Download<'_> {
                 .find_any(|file| !is_right(file))
                 .map_or(Ok(()), |file| Err(Error::Changed(file.path.clone())));
         }
-        // Files of one piece were checked on the way.
+        // Files with a single extent were checked as they were written.
         wanted.par_iter().filter(|file| file.extents.len() != 1).try_for_each(|file| {
             self.cancel.check()?;
             check(file, content::hash_blob(&file.path, file.blob.size)?.id)

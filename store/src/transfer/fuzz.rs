@@ -1,4 +1,5 @@
-//! A writer who forges manifests, checksums and all, gets nothing but a tree with that digest.
+//! Checks that a forged manifest with valid checksums can only ever give the tree that was asked
+//! for.
 
 use std::path::Path;
 

@@ -1,5 +1,5 @@
-//! What a remote already holds, learnt from the manifests of a few similar trees. Its cost does
-//! not depend on how much else is on the remote.
+//! Finding which chunks a remote already holds, from the manifests of a few similar trees. The cost
+//! does not depend on how much else is on the remote.
 
 use std::collections::{HashMap, HashSet};
 
@@ -10,7 +10,7 @@ use crate::format::tree::Blob;
 use crate::remote::{LOOKUPS, Remote, first_of, unless_unreadable};
 use crate::{Result, Store, TreeId, workers};
 
-/// Fewer bytes than this are sent for less than it costs to ask about them.
+/// Sending fewer bytes than this is cheaper than asking whether the remote has them.
 const WORTH_ASKING: u64 = 64 << 10;
 
 #[derive(Default)]

@@ -13,13 +13,13 @@ use crate::local::Gaps;
 use crate::remote::{LOOKUPS, first_of, unless_newer, unless_unreadable};
 use crate::{Cancel, Remote, Result, Store, TreeId, content, workers};
 
-/// Cutting local files is much cheaper than downloading, but not free: at most this many bytes are
+/// Chunking local files is much cheaper than downloading, but not free: at most this many bytes are
 /// searched for each that is wanted.
 const SEARCH_RATIO: u64 = 16;
 const SEARCH_RATIO_IF_DESCRIBED: u64 = 8;
-/// Fewer bytes of spare files are cut for less than their manifest would cost.
+/// Chunking fewer local bytes than this is cheaper than downloading their manifest.
 const WORTH_A_MANIFEST: u64 = 32 << 20;
-/// Fewer bytes than this are downloaded for less than the chunk indexes would cost.
+/// Downloading fewer bytes than this is cheaper than downloading the packs' indexes.
 const WORTH_SEARCHING: u64 = 64 << 10;
 
 /// Part of a frame, and where it goes.
@@ -40,7 +40,7 @@ pub(super) struct Part {
 
 pub(super) type LocalFrame = Vec<Part>;
 
-/// The frames of which every wanted byte is at hand.
+/// The frames that need no download, since local files hold every wanted byte of them.
 #[derive(Default)]
 pub(super) struct LocalFrames {
     paths: Vec<PathBuf>,
@@ -62,8 +62,8 @@ impl LocalFrames {
     }
 }
 
-/// The files of `similar` trees that the new tree did not take over. Those that had the path of a
-/// wanted file come first, as the likeliest to share its chunks.
+/// The *spare* files: those of `similar` trees that the new tree does not have. Those at the path
+/// of a wanted file come first, as the likeliest to share its chunks.
 pub(super) fn spare_files(
     store: &Store,
     similar: &[TreeId],
@@ -94,7 +94,7 @@ pub(super) struct LocalSearch<'a> {
 }
 
 impl LocalSearch<'_> {
-    /// Adds the parts of wanted frames that a local file holds, as a manifest says.
+    /// Records which parts of wanted frames a local file holds, going by its extents in a manifest.
     fn note_parts(
         &self,
         (path, extents): (&Path, &[Extent]),
@@ -117,8 +117,9 @@ impl LocalSearch<'_> {
         }
     }
 
-    /// `kept` are the files of the new tree that are already here. Its manifest says which parts of
-    /// frames they hold, as an older one may for `spare` files. Others have to be cut to find out.
+    /// Finds the frames that local files can supply. Manifests tell which parts of frames are in
+    /// `kept` (the new tree's files that are here) and in some `spare` files. Other spare files are
+    /// chunked.
     pub(super) fn local_frames(
         &self,
         pieces: &BTreeMap<usize, Vec<Piece>>,
@@ -162,7 +163,7 @@ impl LocalSearch<'_> {
             local.frames.extend(cover(&pieces[frame], parts).map(|parts| (*frame, parts)));
         }
 
-        // The push knew those files too, so its new frames hold their chunks only if it sent them again.
+        // The push already reused the chunks of those files, so chunking them rarely finds more.
         let left: u64 =
             pieces.keys().filter(|frame| !local.frames.contains_key(frame)).map(raw_len).sum();
         if described.iter().map(|blob| blob.size).sum::<u64>() > left * SEARCH_RATIO_IF_DESCRIBED {
@@ -195,7 +196,8 @@ impl LocalSearch<'_> {
         Ok(local)
     }
 
-    /// Gives the file (as added to `paths`) and offset of each chunk.
+    /// Chunks up to `budget` bytes of spare files, and gives each chunk's index in `paths` and
+    /// offset.
     fn cut_spare(
         &self,
         spare: Vec<(PathBuf, Blob)>,
@@ -236,7 +238,7 @@ impl LocalSearch<'_> {
     }
 }
 
-/// Those of the `parts` of a frame that hold all its `pieces`, if they do.
+/// Chooses `parts` of a frame that cover all its `pieces`, or gives `None` if there is a gap.
 fn cover(pieces: &[Piece], parts: &mut [Part]) -> Option<LocalFrame> {
     parts.sort_by_key(|part| part.frame_offset);
     let mut ranges: Vec<_> = pieces

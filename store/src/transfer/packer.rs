@@ -15,7 +15,7 @@ use crate::format::pack::{Frame, IndexedFrame, PACK_FRAMES, PACK_SIZE, PackIndex
 use crate::remote::{Remote, layout};
 use crate::{Error, Result, fsutil, workers};
 
-/// Memory holds this many packs, and the one being filled.
+/// How many packs are uploaded at once. Memory holds these and the one being filled.
 const UPLOADS: usize = 3;
 
 #[derive(Default)]
@@ -57,7 +57,7 @@ impl Packer {
         })
     }
 
-    /// Blocks while every uploader is busy.
+    /// Adds a compressed frame. This blocks if a pack is full and every uploader is busy.
     pub(crate) fn add(&self, number: usize, stored: Bytes, chunks: Vec<Chunk>) -> Result<()> {
         let mut open = self.open.lock();
         open.numbers.push(number);
@@ -76,7 +76,7 @@ impl Packer {
     }
 
     fn hand_over(&self, open: &mut OpenPack) -> Result<()> {
-        // The uploaders' own error is the one that is reported.
+        // Sending fails only if the uploaders have failed, and `run` reports their error instead.
         self.full.send(mem::take(open)).map_err(|_| Error::Cancelled)
     }
 }

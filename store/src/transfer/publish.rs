@@ -17,27 +17,27 @@ use crate::{
     fsutil,
 };
 
-/// Only this much of the end of a log travels.
+/// Only this much of the end of a log is uploaded.
 const MAX_LOG: u64 = 8 << 20;
-/// How often to send a tree whose packs the garbage collector takes meanwhile.
+/// How often a tree is sent if the garbage collector keeps deleting its packs meanwhile.
 const ATTEMPTS: u32 = 3;
-/// What a push has written less than this ago is never deleted, so a quick one need not check.
+/// The garbage collector never deletes anything younger, so a quicker push need not check.
 pub(crate) const LEAST_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Pushed {
     Sent,
     AlreadyThere,
-    /// The remote has this other result for the key, which the store believes, and keeps it.
+    /// The remote already has this other, trusted result for the key, and keeps it.
     Lost(Box<Sealed<BuildResult>>),
     /// Neither the remote nor the store has the output's content.
     NoContent,
 }
 
-/// What a tree on a remote rests on.
+/// The packs that a tree on a remote needs.
 pub(crate) struct PackRefs {
     pub(super) packs: Vec<Pack>,
-    /// This push wrote all of it, under names that were free.
+    /// Whether this push wrote all the packs and the manifest, and reused nothing.
     pub(super) is_new: bool,
 }
 
@@ -58,7 +58,7 @@ impl Remote {
         meter: &Meter,
         cancel: &Cancel,
     ) -> Result<Pushed> {
-        // Only what was built here is signed. Any other result travels as it came.
+        // Only what was built here is signed. Any other result is sent as it was received.
         let sealed = || Sealed { is_own: true, ..store.trust.seal(result.record.clone()) };
         let result = &if result.is_own { sealed() } else { result.clone() };
         let (key, tree) = (result.record.derivation.key(), result.record.output.own.tree);
@@ -124,7 +124,8 @@ impl Remote {
             .ok_or(Error::ContentLost(tree))
     }
 
-    /// Says if a garbage collector has ever run.
+    /// Reads which packs are about to be deleted, and says whether a garbage collector has ever
+    /// run.
     fn read_condemned(&self) -> Result<bool> {
         let found = self.read_in::<CondemnedPacks>(layout::CONDEMNED_PACKS, Slot::Any);
         let has_run = !matches!(found, Ok(None));
@@ -133,8 +134,9 @@ impl Remote {
         Ok(has_run)
     }
 
-    /// The collector announces a pack, looks for results again, and then deletes. So if a pack is there
-    /// and not announced now that the result is written, it stays.
+    /// Whether the tree is safe from a concurrent collection. The collector announces a pack, lists
+    /// the results again, and then deletes; so a pack that is unannounced after the result is
+    /// written stays.
     fn stands_firm(&self, store: &Store, tree: TreeId, pack_refs: &PackRefs) -> Result<bool> {
         if !self.read_condemned()? {
             return Ok(true);
@@ -145,7 +147,7 @@ impl Remote {
         Ok(manifest.is_some() && self.unsound_packs(store, &pack_refs.packs)?.is_empty())
     }
 
-    /// Gives `None` if nobody has the tree's content.
+    /// Uploads a tree unless the remote has it. Gives `None` if the store lacks it too.
     fn send_tree(
         &self,
         store: &Store,
@@ -158,14 +160,14 @@ impl Remote {
             unless_damaged(first_of(&store.trust.push_slots(), |slot| self.manifest(tree, slot)))?;
         let packs = existing.map(|manifest| manifest.packs());
         let old_refs = |packs| PackRefs { packs, is_new: false };
-        // A manifest without packs is written again, which takes it off the collector's list.
+        // A manifest without packs is written again, since its new time cancels a pending deletion.
         if let Some(old) = packs.as_ref().filter(|packs| !packs.is_empty())
             && self.unsound_packs(store, old)?.is_empty()
         {
             return Ok(packs.map(old_refs));
         }
         match store.checkout(tree)? {
-            // The tree's own manifest, if only some of its packs are lost, spares the rest.
+            // If only some packs are lost, the tree's old manifest saves sending the others.
             Presence::Whole(checkout) => {
                 let own = packs.map(|_| tree);
                 let similar = [own.as_slice(), similar].concat();
@@ -177,7 +179,7 @@ impl Remote {
         }
     }
 
-    /// Says so if another result came first.
+    /// Writes a result, or gives `Pushed::Lost` if another got there first.
     fn write_result(&self, store: &Store, result: &Sealed<BuildResult>) -> Result<Option<Pushed>> {
         let key = result.record.derivation.key();
         for slot in Slot::of(result).and_any() {
@@ -195,8 +197,8 @@ impl Remote {
         Ok(None)
     }
 
-    /// The first whole result in a slot wins, so that machines converge on one output for each key.
-    /// Of a cache, the last snapshot wins, and so does the last rebuild of a step.
+    /// Gives `None` if ours should be written to the slot. The first complete result wins, so that
+    /// machines converge on one output for a key. Cache snapshots and rebuilds replace it.
     fn defer_to_existing(
         &self,
         store: &Store,
@@ -208,7 +210,8 @@ impl Remote {
             return Ok(None);
         };
         let slots = if slot == Slot::Any { vec![slot] } else { store.trust.push_slots() };
-        // Otherwise those who require the sandbox could never share this key.
+        // An unsandboxed result is replaced, or those who require the sandbox could never share
+        // this key.
         let gives_way = ours.record.derivation.cache_name().is_some()
             || !store.trust.is_confined_enough(&theirs.record)
             || (ours.is_own && supersedes(&ours.record, &theirs.record));
@@ -219,7 +222,8 @@ impl Remote {
         Ok(Some(if is_rival { Pushed::Lost(Box::new(theirs)) } else { Pushed::AlreadyThere }))
     }
 
-    /// The log of a result that the remote has must stay that result's.
+    /// Uploads a failed build's log, unless the remote has a result for the key, whose log must
+    /// stay.
     pub fn push_log_of_failure(&self, store: &Store, key: Key) -> Result<()> {
         match unless_damaged(self.result_in(key, Slot::Any)) {
             Ok(None) => self.push_log(store, key),
@@ -227,7 +231,7 @@ impl Remote {
         }
     }
 
-    /// Sends the key's log, if the store has one that says anything.
+    /// Sends the key's log, if the store has one that is not empty.
     fn push_log(&self, store: &Store, key: Key) -> Result<()> {
         let Some(mut log) = fsutil::if_found(fs::File::open(store.log_path(key)))? else {
             return Ok(());

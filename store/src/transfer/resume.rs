@@ -1,4 +1,4 @@
-//! What an interrupted transfer leaves for the next one.
+//! The notes from which an interrupted push or pull is resumed.
 
 use std::collections::HashSet;
 use std::io::Write;
@@ -23,7 +23,7 @@ pub(crate) struct PushProgress<'a> {
     remote: &'a Remote,
     store: &'a Store,
     tree: TreeId,
-    /// With the time at which the remote was last told.
+    /// The packs so far, and when their list was last written to the remote.
     written: Mutex<(Vec<Pack>, Option<Instant>)>,
 }
 
@@ -46,7 +46,8 @@ impl<'a> PushProgress<'a> {
         Ok(packs)
     }
 
-    /// Comes before the pack is written, so that the garbage collector never finds it unexplained.
+    /// Lists a pack before it is uploaded, so that the garbage collector does not take it for
+    /// garbage.
     pub(crate) fn announce(&self, pack: Pack) -> Result<()> {
         let mut written = self.written.lock();
         written.0.push(pack);
@@ -63,7 +64,7 @@ impl<'a> PushProgress<'a> {
         Ok(())
     }
 
-    /// For a push that ends early.
+    /// Writes the final list of packs, for a push that has failed or was interrupted.
     pub(crate) fn save(&self) {
         let written = self.written.lock();
         if written.1.is_some() {
@@ -80,8 +81,8 @@ impl<'a> PushProgress<'a> {
     }
 }
 
-/// A folder in the store with the files of a download, and a list of the frames that are in them.
-/// Nothing in it is believed: a resumed download checks every file at the end.
+/// A folder in the store with a download's files, and a list of the frames written to them so far.
+/// It is not trusted: a resumed download checks every file at the end.
 pub(crate) struct PullProgress {
     folder: PathBuf,
     earlier: HashSet<String>,
@@ -93,7 +94,7 @@ fn line(frame: &Frame) -> String {
 }
 
 impl PullProgress {
-    /// The caller holds the tree's lock.
+    /// Opens or creates the folder. The caller must hold the tree's lock.
     pub(crate) fn open(store: &Store, tree: TreeId) -> Result<Self> {
         let folder = store.upstream_path(&format!("tree-{tree}"))?;
         fs::create_dir_all(&folder)?;

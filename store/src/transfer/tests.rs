@@ -22,7 +22,7 @@ impl Bed {
         Store::open(&self.0.path().join(name), Trust::default()).unwrap()
     }
 
-    /// A new handle, so its traffic starts at nothing.
+    /// A new handle to the remote, whose traffic starts at zero.
     pub(super) fn remote(&self) -> Remote {
         Remote::new("remote", self.0.path(), Permission::Push, &Default::default()).unwrap()
     }
@@ -115,7 +115,7 @@ fn one_file(bytes: Vec<u8>) -> Files {
 #[test]
 fn the_next_version_moves_only_new_chunks_even_from_a_new_store() {
     let bed = Bed::new();
-    // It spans two segments and two packs.
+    // The big file spans two segments and two packs.
     let old = vec![
         ("big".to_owned(), noise(1, 40 * MIB as usize)),
         ("same".into(), noise(2, MIB as usize)),

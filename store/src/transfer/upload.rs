@@ -25,10 +25,11 @@ use crate::remote::{Remote, layout, unless_damaged, unless_newer};
 use crate::trust::Slot;
 use crate::{Cancel, Checkout, Error, FileId, Meter, Result, Store, Tree, TreeId, workers};
 
-/// Bytes for each core that are cut and then compressed in one turn: few enough to stay in the page
-/// cache, and for uploads to start early.
+/// How many bytes for each core are chunked before they are compressed: few enough to stay in the
+/// page cache, and for uploads to start early.
 const WINDOW_PER_CORE: u64 = 128 << 20;
-/// A cold pull may read this many times the bytes that it uses, before old chunks are sent again.
+/// Reusing old frames makes a pull download bytes that it does not need. Once it would read this
+/// many times what it needs, the chunks in the emptiest frames are uploaded again.
 const MAX_READ_RATIO: f64 = 1.35;
 
 /// A range of one of the tree's distinct files.
@@ -71,7 +72,7 @@ impl Remote {
                 send_all(&files.0, &files.1, &mut known, packer, meter, cancel)
             });
             let (extents, new_frames) = sent.inspect_err(|_| progress.save())?;
-            // Files are read once to cut and once to compress, and could be edited in between.
+            // Files are read once to chunk and once to compress, and could be edited in between.
             let is_unchanged = store.audit(tree, Scrutiny::TrustSeal)?.is_clean();
             manifest.extents = extents.filter(|_| is_unchanged).ok_or_else(|| lost(store, tree))?;
 
@@ -109,7 +110,7 @@ fn lost(store: &Store, tree: &Tree) -> Error {
     Error::ContentLost(tree.id())
 }
 
-/// Gives `None` if a file does not have its digest.
+/// Concatenates the files, or gives `None` if one no longer has its digest.
 fn read_small_files(paths: &[PathBuf], blobs: &[Blob]) -> Result<Option<Box<[u8]>>> {
     let contents: Vec<_> = paths.iter().map(fs_err::read).collect::<Result<_, _>>()?;
     Ok(contents
@@ -149,7 +150,7 @@ fn keep_used_frames(manifest: &mut Manifest, all: &[Frame]) {
     }
 }
 
-/// The least used of the `old` frames, as many as must go to keep within `MAX_READ_RATIO`.
+/// Chooses the emptiest `old` frames to stop using, until a pull stays within `MAX_READ_RATIO`.
 fn sparse_frames(old: &[Frame], extents: &[Vec<Extent>]) -> HashSet<usize> {
     let mut all: Vec<&Extent> = extents.iter().flatten().collect();
     all.sort_unstable_by_key(|extent| (extent.frame, extent.offset));
@@ -205,7 +206,7 @@ struct CompressionBuffers {
     stored: Vec<u8>,
 }
 
-/// What became of one span.
+/// Where one span's chunks lie, and the span's hash if that was asked for.
 struct Sent {
     extents: Vec<Extent>,
     hash: Option<ChainingValue>,
@@ -217,7 +218,7 @@ struct Sender<'a> {
     chunks: HashMap<Chunk, Extent>,
     open: PlannedFrame,
     packer: &'a Packer,
-    /// It counts the files' own bytes, since their compressed size is not known ahead.
+    /// The meter counts uncompressed bytes, since the compressed size is not known ahead.
     meter: &'a Meter,
     cancel: &'a Cancel,
 }
@@ -260,7 +261,7 @@ impl Sender<'_> {
         if sparse.is_empty() {
             return Ok(());
         }
-        // Forget every old frame but the dense ones in use, lest a chunk move to another sparse one.
+        // Only frames that stay in use may be reused, or a chunk could move to another sparse one.
         let dense: HashSet<_> = extents
             .iter()
             .flatten()
@@ -299,7 +300,7 @@ impl Sender<'_> {
         }
     }
 
-    /// With `hash`, the spans must be segments.
+    /// Chunks and sends the spans. With `hash`, each must be one of `content::segments`.
     fn send(&mut self, mut spans: &[Span], hash: bool) -> Result<Vec<Sent>> {
         let cores = workers::cores();
         let mut sent = Vec::new();

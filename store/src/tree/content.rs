@@ -1,4 +1,4 @@
-//! Hashing and copying file contents. A large file is shared among all cores.
+//! Hashing, chunking and copying file contents. A large file is shared among all cores.
 
 use std::io;
 use std::ops::Range;
@@ -74,7 +74,7 @@ pub(crate) fn join_segments(hashes: &[ChainingValue]) -> FileId {
     }
 }
 
-/// Fills `buffer` from a file that should be long enough.
+/// Fills `buffer` from a file. If the file is too short, it was changed meanwhile.
 pub(crate) fn read_exact_at(file: &File, buffer: &mut [u8], offset: u64) -> Result<()> {
     file.read_exact_at(buffer, offset).map_err(|error| match error.kind() {
         io::ErrorKind::UnexpectedEof => Error::Changed(file.path().to_owned()),
@@ -82,7 +82,7 @@ pub(crate) fn read_exact_at(file: &File, buffer: &mut [u8], offset: u64) -> Resu
     })
 }
 
-/// Hashes the first `size` bytes of a file, and shows each block to `sink` with its offset.
+/// Hashes the first `size` bytes of a file, and passes each block to `sink` with its offset.
 fn scan(file: &File, size: u64, sink: impl Fn(&[u8], u64) -> Result<()> + Sync) -> Result<Blob> {
     let hash_segment = |(start, len): (u64, u64)| {
         let mut hasher = SegmentHasher::new(start, size);
@@ -113,7 +113,7 @@ pub fn hash_file(path: &Path) -> Result<FileId> {
     Ok(hash_blob(path, fs_err::metadata(path)?.len())?.id)
 }
 
-/// Copies the first `size` bytes of a file, and gives those that were written.
+/// Copies the first `size` bytes of a file, and gives the digest of what was written.
 pub(crate) fn copy(from: &Path, to: &Path, size: u64) -> Result<Blob> {
     let copy = File::create(to)?;
     scan(&File::open(from)?, size, |block, offset| {
@@ -123,7 +123,7 @@ pub(crate) fn copy(from: &Path, to: &Path, size: u64) -> Result<Blob> {
     })
 }
 
-/// The same, but it fails unless they are `expected`.
+/// Copies a file, and fails unless the copy has the `expected` content.
 pub(crate) fn copy_verified(from: &Path, to: &Path, expected: Blob) -> Result<()> {
     if copy(from, to, expected.size)? == expected {
         Ok(())
@@ -132,7 +132,7 @@ pub(crate) fn copy_verified(from: &Path, to: &Path, expected: Blob) -> Result<()
     }
 }
 
-/// Cuts a range of a file into chunks, and shows its bytes to `observe` on the way.
+/// Cuts a range of a file into chunks, and passes its bytes to `observe` on the way.
 pub(crate) fn cut_chunks(
     file: &File,
     range: Range<u64>,
@@ -150,7 +150,7 @@ pub(crate) fn cut_chunks(
         offset += wanted as u64;
         held += wanted;
 
-        // A cut may depend on up to MAX bytes, so fewer wait for the next block.
+        // A cut point depends on up to MAX bytes, so a shorter rest waits for the next block.
         let needed = if offset < range.end { MAX } else { 1 };
         let cutter = FastCDC::new(&buffer[..held], MIN, AVERAGE, MAX);
         let mut start = 0;

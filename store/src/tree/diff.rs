@@ -9,11 +9,11 @@ use crate::{Meta, Node, Tree};
 pub enum Difference {
     Added,
     Removed,
-    /// Its content, or its kind.
+    /// The entry's content or kind differs.
     Changed,
-    /// Its mode, owner or xattrs.
+    /// The entry's mode, owner or xattrs differ.
     Mode,
-    /// Nothing but its time.
+    /// Only the entry's modification time differs.
     Time,
 }
 
@@ -30,8 +30,8 @@ impl Difference {
 }
 
 impl Tree {
-    /// In the order of paths. A folder is named only if it differs itself, and not for a time that
-    /// follows from a change in it.
+    /// Lists what differs from `before`, sorted by path. A folder's new time is left out if a
+    /// change inside the folder explains it.
     pub fn differences(&self, before: &Self) -> Vec<(PathBuf, Difference)> {
         let mut found = Vec::new();
         folders(Path::new(""), before, self, &mut found);

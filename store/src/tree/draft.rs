@@ -1,4 +1,4 @@
-//! A tree that is being edited. Only the folders that an edit passes through are opened.
+//! A tree that is being edited in memory. Only the folders on the way to an edit are copied.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -9,9 +9,9 @@ use crate::format::tree::{EPOCH, MAX_DEPTH, Meta, Name, Node};
 
 use crate::{Error, Result, Tree};
 
-/// It leaves room for the store's own path within the kernel's limit.
+/// The longest path in a tree. It leaves room for the store's own path within the kernel's limit.
 pub(crate) const MAX_PATH: usize = 3500;
-/// As in Linux.
+/// How many symlinks one path may lead through, as in Linux.
 const MAX_LINKS: u32 = 40;
 
 #[derive(Clone)]
@@ -32,7 +32,7 @@ pub enum Found<'a> {
     Leaf(&'a Node),
 }
 
-/// What becomes of a symlink at the very end of a path.
+/// Whether to follow a symlink that is a path's last component.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Last {
     Follow,
@@ -83,7 +83,7 @@ fn names(path: &Path) -> Result<Vec<Name>> {
     parts(path).map(name).collect()
 }
 
-/// Follows symlinks as the kernel would with the tree as `/`. What does not exist is taken as it is.
+/// Follows symlinks as the kernel would with the tree as `/`. Missing components are kept.
 fn resolve<'a>(
     path: &Path,
     last: Last,
@@ -117,14 +117,14 @@ fn resolve<'a>(
 }
 
 impl Tree {
-    /// The entry at a path, with no symlink followed. The tree itself is not an entry.
+    /// The entry at a path, with no symlink followed. The empty path gives `None`.
     fn entry(&self, path: &Path) -> Option<&Node> {
         let mut parts = parts(path);
         let first = self.entries().get(parts.next()?)?;
         parts.try_fold(first, |node, part| node.as_folder()?.entries().get(part))
     }
 
-    /// What is at a path, with no symlink followed.
+    /// The entry at a path, with no symlink followed. The empty path gives the tree itself.
     pub fn at(self: &Arc<Self>, path: &Path) -> Option<Node> {
         match parts(path).next() {
             None => Some(Node::Folder(self.clone())),
@@ -137,7 +137,7 @@ impl Tree {
         resolve(path, last, |path| self.entry(path))
     }
 
-    /// What a path leads to, and where that is.
+    /// Follows symlinks, and gives the real path and the entry there.
     pub fn follow(self: &Arc<Self>, path: &Path) -> Option<(PathBuf, Node)> {
         let real = self.resolve(path, Last::Follow).ok()?;
         self.at(&real).map(|node| (real, node))
@@ -165,7 +165,7 @@ impl Draft {
         self.entries.keys().map(Name::as_ref)
     }
 
-    /// Follows no symlink.
+    /// What is at a path, with no symlink followed.
     pub fn get(&self, path: &Path) -> Option<Found<'_>> {
         let (mut folder, mut parts) = (self, parts(path));
         while let Some(part) = parts.next() {
@@ -197,12 +197,12 @@ impl Draft {
         resolve(path, last, |path| self.leaf(path))
     }
 
-    /// Finds a folder. It and those on the way to it get `made`, where they are missing.
+    /// Opens a folder for editing. Missing folders on the way are created with the metadata `made`.
     pub fn folder(&mut self, path: &Path, made: &Meta) -> Result<&mut Self> {
         self.reach(path, &names(path)?, made)
     }
 
-    /// Replaces whatever is at the path.
+    /// Puts an entry at a path, in place of any other. Missing parents get the metadata `made`.
     pub fn put(&mut self, path: &Path, node: Node, made: &Meta) -> Result<()> {
         let mut names = names(path)?;
         let name = names.pop().ok_or_else(|| refuse(path, "it has no name"))?;

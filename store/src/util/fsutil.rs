@@ -18,7 +18,7 @@ pub(crate) fn at(path: &Path) -> impl Fn(rustix::io::Errno) -> io::Error {
     move |errno| io::Error::new(errno.kind(), format!("{}: {errno}", path.display()))
 }
 
-/// Keeps "not there" apart from "could not read".
+/// Turns a `NotFound` error into `None`, and keeps every other error.
 pub(crate) fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Ok(value) => Ok(Some(value)),
@@ -31,7 +31,7 @@ pub(crate) fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
     fs::set_permissions(path, Permissions::from_mode(mode))
 }
 
-/// Does not follow a symlink.
+/// Sets a path's modification time, without following a symlink.
 pub fn set_mtime(path: &Path, seconds: i64) -> io::Result<()> {
     set_times(path, Timespec { tv_sec: seconds, tv_nsec: 0 })
 }
@@ -50,11 +50,11 @@ fn set_times(path: &Path, time: Timespec) -> io::Result<()> {
     rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW).map_err(at(path))
 }
 
-/// A reflink where the filesystem has them. Where it ignores case, a symlink of the same tree may
-/// have taken the name, and must not be followed.
+/// Copies a file, as a reflink if possible. It fails if `to` exists: on a filesystem that ignores
+/// case, that may be a symlink of the same tree, which must not be followed.
 pub(crate) fn copy_new(from: &Path, to: &Path) -> io::Result<()> {
     let (original, copy) = (fs::File::open(from)?, fs::File::create_new(to)?);
-    // Only the standard library's own files get the kernel's copy.
+    // `io::copy` uses the kernel's fast copy only between `std::fs::File`s.
     io::copy(&mut original.file(), &mut copy.file())
         .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", to.display())))?;
     copy.set_permissions(original.metadata()?.permissions())
@@ -82,19 +82,19 @@ pub(crate) fn is_mount_point(path: &Path) -> io::Result<bool> {
     Ok(found.map_err(at(path))?.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
 }
 
-/// Removes a file or a whole folder, also where folders in it deny their owner access. It fails at
-/// a mount, and leaves all that is in that.
+/// Removes a file or a whole folder, even one with read-only subfolders. It fails at a mount point,
+/// and leaves the mounted files alone.
 pub fn remove_all(path: &Path) -> io::Result<()> {
     remove_entry(CWD, path.as_os_str()).map_err(at(path))
 }
 
-/// By descriptor, as paths may be too long.
+/// Removes an entry relative to an open folder, since its whole path may be too long.
 fn remove_entry(parent: BorrowedFd, name: &OsStr) -> rustix::io::Result<()> {
     let unlink = |flags| match rustix::fs::unlinkat(parent, name, flags) {
         Err(Errno::NOENT) => Ok(()),
         outcome => outcome,
     };
-    // For a mount point the kernel says that it is busy, and never that it is not empty.
+    // A mount point gives EBUSY and never ENOTEMPTY, so the recursion below cannot enter one.
     match unlink(AtFlags::empty()) {
         Err(Errno::ISDIR) => match unlink(AtFlags::REMOVEDIR) {
             Err(Errno::NOTEMPTY | Errno::EXIST) => {}
@@ -102,7 +102,7 @@ fn remove_entry(parent: BorrowedFd, name: &OsStr) -> rustix::io::Result<()> {
         },
         outcome => return outcome,
     }
-    // If the folder is another user's, what follows says so.
+    // If this fails because the folder is another user's, the next call reports it.
     let _ = rustix::fs::chmodat(parent, name, Mode::RWXU, AtFlags::empty());
     let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let mut folder = match rustix::fs::openat(parent, name, flags, Mode::empty()) {
@@ -123,14 +123,14 @@ pub fn remove_named_like(folder: &Path, prefix: &str) -> io::Result<()> {
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
         if entry.file_name().as_bytes().starts_with(prefix.as_bytes()) {
-            // It may be gone, or another user's.
+            // The file may be gone already, or belong to another user.
             let _ = fs::remove_file(entry.path());
         }
     }
     Ok(())
 }
 
-/// Runs `create`, which makes `path`, and makes the folder around it if that was missing.
+/// Runs `create`, which makes `path`. If the parent folder is missing, makes that and tries again.
 pub(crate) fn with_parent<T>(path: &Path, create: impl Fn() -> io::Result<T>) -> io::Result<T> {
     match (create(), path.parent()) {
         (Err(error), Some(parent)) if error.kind() == io::ErrorKind::NotFound => {
@@ -159,7 +159,7 @@ pub fn resolve(path: &Path) -> io::Result<PathBuf> {
 
 pub fn random() -> io::Result<[u8; 32]> {
     let mut bytes = [0; 32];
-    // Up to 256 bytes always come at once.
+    // `getrandom` never returns short for up to 256 bytes.
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
     Ok(bytes)
 }
@@ -173,7 +173,7 @@ pub(crate) fn now_nanos() -> i64 {
     since_epoch.unwrap_or_default().as_nanos() as i64
 }
 
-/// A later time was set on purpose, and is not a clock's error.
+/// The time a year from now. A file dated later was dated on purpose, and not by a wrong clock.
 pub fn far_ahead() -> i64 {
     now_seconds() + 365 * 24 * 60 * 60
 }

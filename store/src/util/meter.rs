@@ -1,4 +1,4 @@
-//! How far the transfers of a run have come, for whoever wants to show it.
+//! The progress of a run's downloads and uploads, for the terminal to show.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -13,7 +13,7 @@ pub enum Direction {
     Up,
 }
 
-/// One transfer.
+/// The progress of one transfer, in bytes.
 #[derive(Debug, Default)]
 pub struct Meter {
     pub name: String,
@@ -27,12 +27,12 @@ pub struct Meter {
 pub struct Reading {
     pub began: Instant,
     pub done: u64,
-    /// A server need not say.
+    /// The size, if it is known.
     pub total: Option<u64>,
 }
 
 impl Meter {
-    /// Starts from nothing, also after a failed attempt.
+    /// Starts counting from zero, also after a failed attempt.
     pub fn begin(&self, total: Option<u64>) {
         self.done.store(0, Relaxed);
         self.total.store(total.unwrap_or(0), Relaxed);
@@ -43,16 +43,16 @@ impl Meter {
         self.done.fetch_add(bytes, Relaxed);
     }
 
-    /// `None` until it is known that there is something to move.
+    /// Gives `None` until the transfer has begun.
     pub fn read(&self) -> Option<Reading> {
         let began = (*self.began.lock())?;
         let total = Some(self.total.load(Relaxed)).filter(|total| *total > 0);
-        // What is sent again counts twice.
+        // Bytes that are sent again count twice, so the count is capped at the total.
         Some(Reading { began, done: self.done.load(Relaxed).min(total.unwrap_or(u64::MAX)), total })
     }
 }
 
-/// The transfers under way. Each ends when its meter is dropped.
+/// The transfers under way. A transfer ends when its meter is dropped.
 #[derive(Clone, Debug, Default)]
 pub struct Meters(Arc<Mutex<Vec<Weak<Meter>>>>);
 

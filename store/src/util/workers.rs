@@ -21,7 +21,7 @@ impl Cancel {
         self.0.load(Ordering::Relaxed)
     }
 
-    /// Ends early, with an error, when it is cancelled.
+    /// Sleeps, but returns `Error::Cancelled` as soon as the flag is set.
     pub fn sleep(&self, time: Duration) -> Result<()> {
         let end = Instant::now() + time;
         while let Some(left) = end.checked_duration_since(Instant::now()) {
