@@ -109,3 +109,16 @@ impl Error {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rustix::io::Errno;
+
+    #[test]
+    fn a_hint_outlasts_the_added_path() {
+        let hint = |errno| super::io_hint(&crate::fsutil::at("file".as_ref())(errno));
+        let errors = [Errno::NOSPC, Errno::DQUOT, Errno::ROFS, Errno::MFILE, Errno::IO];
+        let first_words = errors.map(|errno| hint(errno).and_then(|hint| hint.split(' ').next()));
+        assert_eq!(first_words, [Some("make"), Some("make"), Some("mlb"), Some("raise"), None]);
+    }
+}

@@ -81,10 +81,8 @@ impl Slot {
     }
 
     pub(crate) fn of<T>(sealed: &Sealed<T>) -> Self {
-        sealed
-            .signature
-            .as_ref()
-            .map_or(Self::Any, |signature| Self::Signer(PublicKey(signature.signer)))
+        let signer = sealed.signature.as_ref().map(|signature| PublicKey(signature.signer));
+        signer.map_or(Self::Any, Self::Signer)
     }
 
     pub(crate) fn admits<T>(self, sealed: &Sealed<T>) -> bool {
@@ -122,11 +120,8 @@ impl Trust {
     }
 
     fn signers(&self) -> Vec<Slot> {
-        let own = self
-            .signing_key
-            .as_ref()
-            .map(SecretKey::public)
-            .filter(|own| !self.trusted_keys.contains(own));
+        let own = self.signing_key.as_ref().map(SecretKey::public);
+        let own = own.filter(|own| !self.trusted_keys.contains(own));
         self.trusted_keys.iter().copied().chain(own).map(Slot::Signer).collect()
     }
 
@@ -137,11 +132,8 @@ impl Trust {
 
     /// The slots whose manifests a pull uses. Anybody's will do, since every byte is checked.
     pub(crate) fn pull_slots(&self) -> Vec<Slot> {
-        if self.trusted_keys.is_empty() {
-            vec![Slot::Any]
-        } else {
-            [self.signers(), vec![Slot::Any]].concat()
-        }
+        let signers = if self.trusted_keys.is_empty() { Vec::new() } else { self.signers() };
+        [signers, vec![Slot::Any]].concat()
     }
 
     /// The slots whose manifests and histories a push relies on. A signer ignores `Any`, where a

@@ -65,6 +65,8 @@ fn contents(world: &World, place: &str) -> Contents {
     let mut files = describe(&world.path(&format!("../{place}")));
     let passing = ["index", "journal", "locks", "tmp", "v1/used"];
     files.retain(|path, _| !passing.iter().any(|folder| path.starts_with(folder)));
+    // A check notes its time on a listing.
+    files.values_mut().for_each(|(_, modified, _)| *modified = 0);
     files
 }
 
@@ -87,11 +89,11 @@ const NEWER_RESULTS: [fn(&Path); 4] = [
     raise_version,
     |path| reseal(path, |_| b"mlb watched result 1\nanything".into()),
     |path| fs::write(path, "mlb sealed 2\nanything").unwrap(),
-    // The kind of isolation comes just before the label, which starts with the project's name.
+    // The kind of isolation follows the output's size, which is 288,894 in LEB128.
     |path| {
         reseal(path, |record| {
             let mut record = record.to_vec();
-            let isolation = position(&record, b"\x07project\x01a") - 1;
+            let isolation = position(&record, b"\xfe\xd0\x11") + 3;
             assert!(record[isolation] <= 1);
             record[isolation] = 99;
             record

@@ -68,10 +68,8 @@ pub(super) fn open(
             from_process: Arc::default(),
         }))
     } else if profile.name != "default" && profile.settings.is_empty() {
-        return Err(Error::Cloud(format!(
-            "there is no AWS profile {:?}; correct AWS_PROFILE",
-            profile.name
-        )));
+        let name = profile.name;
+        return Err(Error::Cloud(format!("there is no AWS profile {name:?}; correct AWS_PROFILE")));
     } else if variables.allows_instance_credentials() {
         builder
     } else {
@@ -202,15 +200,11 @@ impl ProfileCredentials {
             .map_err(|_| failed("printed no credentials".into()))?;
         let expiry =
             answer.expiration.and_then(|time| chrono::DateTime::parse_from_rfc3339(&time).ok());
-        let credential = Arc::new(AwsCredential {
-            key_id: answer.access_key_id,
-            secret_key: answer.secret_access_key,
-            token: answer.session_token,
-        });
-        *cached = Some((
-            credential.clone(),
-            expiry.map_or(i64::MAX, |expiry| (expiry.timestamp() - MARGIN).max(now + 1)),
-        ));
+        let ProcessAnswer { access_key_id: key_id, secret_access_key: secret_key, .. } = answer;
+        let credential =
+            Arc::new(AwsCredential { key_id, secret_key, token: answer.session_token });
+        let until = expiry.map_or(i64::MAX, |expiry| (expiry.timestamp() - MARGIN).max(now + 1));
+        *cached = Some((credential.clone(), until));
         Ok(credential)
     }
 }

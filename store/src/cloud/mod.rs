@@ -178,7 +178,7 @@ impl Bucket {
     }
 }
 
-fn failed(error: object_store::Error) -> Error {
+pub(crate) fn failed(error: object_store::Error) -> Error {
     Error::Cloud(describe(&error))
 }
 

@@ -64,13 +64,8 @@ pub(super) struct BatchWriter<'a> {
 
 impl<'a> BatchWriter<'a> {
     pub(super) fn new(remote: &'a Remote, scope: FileId) -> Result<Self> {
-        Ok(Self {
-            remote,
-            scope,
-            id: PackId(fsutil::random()?),
-            bytes: Vec::new(),
-            entries: Vec::new(),
-        })
+        let id = PackId(fsutil::random()?);
+        Ok(Self { remote, scope, id, bytes: Vec::new(), entries: Vec::new() })
     }
 
     pub(super) fn add(&mut self, name: FileId, content: Blob, from: &mut impl Read) -> Result<()> {
@@ -80,11 +75,8 @@ impl<'a> BatchWriter<'a> {
                 self.send()?;
             }
             let frame = zstd::bulk::compress(&raw, 2)?;
-            pieces.push(Piece {
-                batch: self.id,
-                offset: self.bytes.len() as u32,
-                len: frame.len() as u32,
-            });
+            let (offset, len) = (self.bytes.len() as u32, frame.len() as u32);
+            pieces.push(Piece { batch: self.id, offset, len });
             self.bytes.extend(frame);
             raw.clear();
         }
@@ -158,12 +150,8 @@ impl Remote {
         to: &mut impl Write,
     ) -> Result<()> {
         let mut hasher = blake3::Hasher::new();
-        let damaged = || {
-            self.backend.unreadable(
-                &layout::entries(scope),
-                Malformed("holds an entry that fails its digest"),
-            )
-        };
+        let why = Malformed("holds an entry that fails its digest");
+        let damaged = || self.backend.unreadable(&layout::entries(scope), why);
         for Piece { batch, offset, len } in &entry.pieces {
             let range = u64::from(*offset)..u64::from(*offset) + u64::from(*len);
             let size = catalogue.batch_sizes[batch];

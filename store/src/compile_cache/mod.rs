@@ -83,11 +83,8 @@ impl<'a> EntryCache<'a> {
         warn: &'a (dyn Fn(String) + Sync),
     ) -> Result<Self> {
         let folder = store.upstream_path(&format!("entries-{scope:.32}"))?;
-        let remotes = remotes
-            .iter()
-            .filter(|remote| remote.can_list())
-            .map(|remote| (remote, OnceLock::new()))
-            .collect();
+        let listable = remotes.iter().filter(|remote| remote.can_list());
+        let remotes = listable.map(|remote| (remote, OnceLock::new())).collect();
         let (unpushed, used, growth) = Default::default();
         Ok(Self { store, scope, folder, settings, remotes, warn, unpushed, used, growth })
     }
@@ -257,7 +254,7 @@ impl<'a> EntryCache<'a> {
         self.store.note_growth(growth);
         let (note, limit) =
             (self.folder.join("size"), self.settings.max_size.unwrap_or(DEFAULT_MAX_SIZE));
-        let _turn =
+        let _lock =
             self.store.lock_upstream(&format!("trim-{}", self.scope), &Default::default())?;
         let noted: Option<u64> = fs::read_to_string(&note).ok().and_then(|text| text.parse().ok());
         let mut size = noted.map_or(u64::MAX, |size| size.saturating_add(growth));

@@ -60,10 +60,9 @@ impl Manifest {
     /// The compressed size of the tree's own bytes. Its frames may also hold those of other trees.
     pub(crate) fn own_size(&self) -> u64 {
         let mut used = vec![0; self.frames.len()];
-        self.extents
-            .iter()
-            .flatten()
-            .for_each(|extent| used[extent.frame] += u64::from(extent.len));
+        for extent in self.extents.iter().flatten() {
+            used[extent.frame] += u64::from(extent.len);
+        }
         let share = |(frame, used): (&Frame, u64)| {
             let raw_len = u64::from(frame.raw_len).max(1);
             u64::from(frame.stored_len) * used.min(raw_len) / raw_len
@@ -75,9 +74,8 @@ impl Manifest {
         let mut bytes = Vec::new();
         self.write(&mut bytes);
         if bytes.len() as u64 > MAX_MANIFEST {
-            return Err(std::io::Error::other(
-                "the tree has too many files for a remote; split it",
-            ));
+            let why = "the tree has too many files for a remote; split it";
+            return Err(std::io::Error::other(why));
         }
         let zstd = zstd::bulk::compress(&bytes, 3)?.into();
         Ok(CompressedManifest { zstd })

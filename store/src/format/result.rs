@@ -58,10 +58,7 @@ impl Derivation {
     /// The names of the facts in which two derivations differ.
     pub fn differences<'a>(&'a self, other: &'a Self) -> BTreeSet<&'a str> {
         let names = self.facts.keys().chain(other.facts.keys());
-        names
-            .filter(|name| self.facts.get(*name) != other.facts.get(*name))
-            .map(String::as_str)
-            .collect()
+        names.map(String::as_str).filter(|name| self.get(name) != other.get(name)).collect()
     }
 }
 

@@ -101,7 +101,7 @@ impl Meta {
         self.xattrs.iter().map(|(name, value)| name.len() + value.len() + OVERHEAD).sum()
     }
 
-    fn is_roots_alone(&self) -> bool {
+    fn is_plain_root(&self) -> bool {
         (self.uid, self.gid) == (0, 0) && self.xattrs.is_empty()
     }
 }
@@ -129,7 +129,7 @@ impl File {
     /// lacks.
     pub(crate) fn hidden_part(&self) -> Option<FileId> {
         let mut bytes = Vec::new();
-        (self.link_label.is_some() || !self.meta.is_roots_alone()).then(|| {
+        (self.link_label.is_some() || !self.meta.is_plain_root()).then(|| {
             self.write(&mut bytes);
             FileId::of(&bytes)
         })
@@ -232,7 +232,7 @@ impl Node {
     /// Whether its stored copy has the true metadata, in a sandbox that maps the user to root.
     pub(crate) fn is_shown_by_checkout(&self) -> bool {
         let meta = self.meta();
-        meta.is_roots_alone()
+        meta.is_plain_root()
             && match self {
                 Self::Folder(_) => meta.mode == meta.folder_mode(),
                 Self::Symlink(_) => true,
@@ -459,12 +459,12 @@ impl Tree {
         blobs.filter(|(_, blob)| seen.insert(*blob)).collect()
     }
 
-    fn visit<'a>(&'a self, path: &mut PathBuf, interactive: &mut impl FnMut(&Path, &'a Node)) {
+    fn visit<'a>(&'a self, path: &mut PathBuf, visitor: &mut impl FnMut(&Path, &'a Node)) {
         for (name, node) in &self.entries {
             path.push(name);
-            interactive(path, node);
+            visitor(path, node);
             if let Node::Folder(tree) = node {
-                tree.visit(path, interactive);
+                tree.visit(path, visitor);
             }
             path.pop();
         }

@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::os::unix::fs::MetadataExt;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -38,10 +38,8 @@ impl Gaps<'_> {
         let unwritten: HashSet<_> = self.new.iter().map(|(path, _)| path.as_path()).collect();
         // Additional hard links are made last, so they do not exist yet.
         let files = skeleton::Files::of(self.tree).distinct.into_iter();
-        files
-            .filter(|(path, _)| !unwritten.contains(path.as_path()))
-            .map(|(path, file)| (file.blob, path))
-            .collect()
+        let written = files.filter(|(path, _)| !unwritten.contains(path.as_path()));
+        written.map(|(path, file)| (file.blob, path)).collect()
     }
 }
 
@@ -133,15 +131,16 @@ impl Store {
         let since =
             since.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos() as i64;
         let new: HashSet<_> = new.iter().map(|(path, _)| path).collect();
-        checkout.tree.files().par_iter().filter(|(path, _)| !new.contains(path)).try_for_each(
-            |(path, file)| {
-                let path = checkout.path.join(path);
-                let found = fs::symlink_metadata(&path)?;
-                let is_right = fsutil::nanos(found.ctime(), found.ctime_nsec()) <= since
-                    || has_content(&path, file);
-                if is_right { Ok(()) } else { Err(Error::Changed(path)) }
-            },
-        )
+        let linked = checkout.tree.files().into_par_iter().filter(|(path, _)| !new.contains(path));
+        linked.try_for_each(|(path, file)| {
+            let path = checkout.path.join(path);
+            let is_untouched = fsutil::ctime_nanos(&fs::symlink_metadata(&path)?) <= since;
+            if is_untouched || has_content(&path, file) {
+                Ok(())
+            } else {
+                Err(Error::Changed(path))
+            }
+        })
     }
 
     fn add_object(&self, path: &Path, file: &File) -> Result<()> {

@@ -149,18 +149,16 @@ impl Walker<'_> {
 
     /// The true metadata of an entry in a root filesystem.
     fn file_metadata(&self, relative: &Path, old: Option<&Meta>) -> Result<Option<FileMetadata>> {
-        let (metadata_table, owner) = match self.capture.metadata {
+        let (table, owner) = match self.capture.metadata {
             Metadata::Plain => return Ok(None),
-            Metadata::Whole(metadata_table) => (metadata_table, None),
-            Metadata::OneOwner(metadata_table, uid, gid) => {
-                (metadata_table, Some(old.map_or((uid, gid), |old| (old.uid, old.gid))))
+            Metadata::Whole(table) => (table, None),
+            Metadata::OneOwner(table, uid, gid) => {
+                (table, Some(old.map_or((uid, gid), |old| (old.uid, old.gid))))
             }
         };
-        let mut file_metadata =
-            metadata_table.of(relative).ok_or_else(|| Error::Changed(relative.into()))?.clone();
-        (file_metadata.meta.uid, file_metadata.meta.gid) =
-            owner.unwrap_or((file_metadata.meta.uid, file_metadata.meta.gid));
-        Ok(Some(file_metadata))
+        let mut saved = table.of(relative).ok_or_else(|| Error::Changed(relative.into()))?.clone();
+        (saved.meta.uid, saved.meta.gid) = owner.unwrap_or((saved.meta.uid, saved.meta.gid));
+        Ok(Some(saved))
     }
 
     fn folder(
@@ -196,15 +194,13 @@ impl Walker<'_> {
             let nodes = group.par_iter().map(|(name, metadata)| {
                 let path = relative.join(name);
                 let old = below.and_then(|below| below.entries().get::<OsStr>(name));
-                let node = match (metadata.is_dir(), old) {
-                    (is_folder, _) if self.excludes(&path, is_folder) => None,
-                    (true, Some(Node::Folder(old))) => {
-                        Some(Node::Folder(self.folder(&path, Some(old), &sources, depth + 1)?))
+                let node = match metadata.is_dir() {
+                    is_folder if self.excludes(&path, is_folder) => None,
+                    true => {
+                        let old = old.and_then(Node::as_folder);
+                        Some(Node::Folder(self.folder(&path, old, &sources, depth + 1)?))
                     }
-                    (true, _) => {
-                        Some(Node::Folder(self.folder(&path, None, &sources, depth + 1)?))
-                    }
-                    (false, _) => self.leaf(&path, metadata, old, around)?,
+                    false => self.leaf(&path, metadata, old, around)?,
                 };
                 Ok((name_of(&path)?, node))
             });
@@ -215,9 +211,8 @@ impl Walker<'_> {
                 };
             }
         }
-        let file_metadata = self.file_metadata(relative, base.map(|base| base.meta()))?;
-        let meta =
-            file_metadata.map_or(Meta::plain(0o755, EPOCH), |file_metadata| file_metadata.meta);
+        let saved = self.file_metadata(relative, base.map(|base| base.meta()))?;
+        let meta = saved.map_or(Meta::plain(0o755, EPOCH), |saved| saved.meta);
         let at = |mtime| Meta { mtime, ..meta.clone() };
         Ok(match base {
             Some(base) if *base.entries() == entries && *base.meta() == at(base.meta().mtime) => {
@@ -254,7 +249,7 @@ impl Walker<'_> {
         let path = self.capture.folder.join(relative);
         let mtime = metadata.mtime();
         let mut found = if metadata.is_file() {
-            let blob = self.content(relative, &path, metadata, around)?;
+            let blob = self.content(relative, metadata, around)?;
             Node::File(File::plain(blob, metadata.mode(), mtime))
         } else if metadata.is_symlink() {
             self.check_veto(relative)?;
@@ -264,10 +259,10 @@ impl Walker<'_> {
         } else {
             return Ok(None);
         };
-        if let Some(file_metadata) = self.file_metadata(relative, old.map(Node::meta))? {
-            found = found.with_meta(&|meta| *meta = Meta { mtime, ..file_metadata.meta.clone() });
+        if let Some(saved) = self.file_metadata(relative, old.map(Node::meta))? {
+            found = found.with_meta(&|meta| *meta = Meta { mtime, ..saved.meta.clone() });
             if let Node::File(file) = &mut found {
-                file.link_label = file_metadata.link_label;
+                file.link_label = saved.link_label;
             }
         }
         // overlayfs copies a file up when it is opened for writing, even if nothing is written, and
@@ -282,13 +277,8 @@ impl Walker<'_> {
         Ok(Some(old.filter(is_unchanged).cloned().unwrap_or_else(changed)))
     }
 
-    fn content(
-        &self,
-        relative: &Path,
-        path: &Path,
-        metadata: &Stat,
-        around: &Sources,
-    ) -> Result<Blob> {
+    fn content(&self, relative: &Path, metadata: &Stat, around: &Sources) -> Result<Blob> {
+        let path = &self.capture.folder.join(relative);
         if metadata.mode() & 0o400 == 0 {
             fsutil::set_mode(path, 0o600)?;
         }

@@ -102,9 +102,8 @@ impl Store {
             scrutiny,
             seal: seal.unwrap_or(i64::MIN),
             is_vouched_for: &|path, file, found| {
-                witnesses.iter().any(|witness| {
-                    witness.as_ref().is_some_and(|witness| witness.vouches_for(path, file, found))
-                })
+                let mut witnesses = witnesses.iter().filter_map(|witness| witness.as_ref());
+                witnesses.any(|witness| witness.vouches_for(path, file, found))
             },
             hashed: AtomicBool::new(false),
             found: Mutex::default(),
@@ -131,7 +130,7 @@ impl Store {
 
     pub(super) fn seal_of(&self, id: TreeId) -> Result<Option<i64>> {
         let listing = fsutil::if_found(fs::metadata(self.path(Area::Listings, id)))?;
-        let seal = listing.map(|listing| fsutil::nanos(listing.mtime(), listing.mtime_nsec()));
+        let seal = listing.as_ref().map(fsutil::mtime_nanos);
         Ok(seal.filter(|seal| *seal <= fsutil::now_nanos()))
     }
 
@@ -174,17 +173,13 @@ struct Auditor<'a> {
 impl Auditor<'_> {
     fn trusts(&self, found: &Metadata) -> bool {
         match self.scrutiny {
-            Scrutiny::TrustSeal => fsutil::nanos(found.ctime(), found.ctime_nsec()) <= self.seal,
+            Scrutiny::TrustSeal => fsutil::ctime_nanos(found) <= self.seal,
             Scrutiny::TrustOnly(inodes) => inodes.contains(&found.ino()),
         }
     }
 
-    fn note(&self, change: impl FnOnce(&mut Audit)) {
-        change(&mut self.found.lock());
-    }
-
     fn wrong(&self, path: PathBuf) {
-        self.note(|audit| audit.wrong.extend([path]));
+        self.found.lock().wrong.insert(path);
     }
 
     fn folder(&self, tree: &Tree, relative: &Path) -> Result<()> {
@@ -198,7 +193,7 @@ impl Auditor<'_> {
                     && own.mtime() == tree.meta().mtime;
                 let expected = tree.entries().values().filter(|node| !node.is_device()).count();
                 if !as_stored || listed.len() != expected {
-                    self.note(|audit| audit.untidy = true);
+                    self.found.lock().untidy = true;
                 }
                 listed
             }
@@ -245,19 +240,12 @@ pub(super) fn list(path: &Path) -> io::Result<(Metadata, Vec<(std::ffi::OsString
     const BATCH: usize = 256;
     let entries: Vec<_> = fs::read_dir(path)?.collect::<io::Result<_>>()?;
     let examine = |entry: &fs::DirEntry| {
-        Ok(fsutil::if_found(entry.metadata())?.map(|found| (entry.file_name(), found)))
+        fsutil::if_found(entry.metadata().map(|found| (entry.file_name(), found))).transpose()
     };
     // The sandbox's helper process calls this before it forks, and must not start rayon's threads.
     let listed = match rayon::current_thread_index() {
-        Some(_) => entries
-            .par_iter()
-            .with_min_len(BATCH)
-            .map(examine)
-            .filter_map(Result::transpose)
-            .collect(),
-        None => {
-            entries.iter().map(examine).filter_map(Result::transpose).collect::<io::Result<_>>()
-        }
+        Some(_) => entries.par_iter().with_min_len(BATCH).filter_map(examine).collect(),
+        None => entries.iter().filter_map(examine).collect::<io::Result<_>>(),
     }?;
     Ok((fs::symlink_metadata(path)?, listed))
 }

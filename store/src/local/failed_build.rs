@@ -84,11 +84,9 @@ impl Store {
     }
 
     pub fn drop_failed_build(&self, label: &StepLabel) -> Result<()> {
-        let mut own = self
-            .failed_builds()?
-            .into_iter()
-            .filter(|(failed_build, _)| failed_build.label == *label);
-        own.try_for_each(|(_, folder)| self.remove_failed_build(&folder).map(drop))
+        let mut own = self.failed_builds()?;
+        own.retain(|(build, _)| build.label == *label);
+        own.into_iter().try_for_each(|(_, folder)| self.remove_failed_build(&folder).map(drop))
     }
 
     /// Removes a failed build unless it is in use, and says whether it did. One rename hides it.

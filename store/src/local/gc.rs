@@ -59,14 +59,11 @@ struct Item {
     is_oversized: bool,
 }
 
-fn modified(metadata: &std::fs::Metadata) -> i64 {
-    fsutil::nanos(metadata.mtime(), metadata.mtime_nsec())
-}
-
 /// The size of all that is at a path, and when any of it last changed.
 pub(super) fn measure(path: &Path) -> Result<(u64, i64)> {
     let Some(metadata) = if_found(fs::symlink_metadata(path))? else { return Ok((0, 0)) };
-    let mut total = (if metadata.is_file() { metadata.len() } else { 0 }, modified(&metadata));
+    let mut total =
+        (if metadata.is_file() { metadata.len() } else { 0 }, fsutil::mtime_nanos(&metadata));
     let listed = match metadata.is_dir().then(|| checkout::list(path)) {
         Some(Ok((_, listed))) => listed,
         // While a step uses a cache, its folders may belong to other user ids.
@@ -90,12 +87,8 @@ pub(super) fn read_pin(path: &Path) -> Result<Option<Decoded<Vec<Key>>>> {
 impl Store {
     /// Protects these results from the garbage collector, replacing any pin of the same name.
     pub fn pin(&self, name: &str, keys: Vec<Key>) -> Result<()> {
-        let root = Sealed::unsigned(Root { name: name.into(), keys });
-        self.write_file(
-            &self.path(Area::Roots, Root::file_name(name)),
-            &root.encode(),
-            Durability::Synced,
-        )
+        let root = Sealed::unsigned(Root { name: name.into(), keys }).encode();
+        self.write_file(&self.path(Area::Roots, Root::file_name(name)), &root, Durability::Synced)
     }
 
     /// Removes a pin, and says whether it existed.
@@ -151,19 +144,15 @@ impl Store {
         let mut items = self.items()?;
         // Trees share files, so removing a tree frees only the files that no other has.
         let mut holders: HashMap<File, u32> = HashMap::new();
+        let listing = |item: &Item| item.tree.map_or(Ok(None), |tree| self.listing(tree));
         let mut size = 0;
         for item in &mut items {
-            let Some(tree) = item.tree.map(|tree| self.listing(tree)).transpose()?.flatten() else {
-                size += item.own_size;
-                continue;
-            };
+            size += item.own_size;
+            let Some(tree) = listing(item)? else { continue };
             item.is_oversized = limits.max_size.is_some_and(|limit| tree.size() > limit);
-            size += item.own_size
-                + size_of_files(&tree, |file| {
-                    let holders = holders.entry(file.clone()).or_default();
-                    *holders += 1;
-                    *holders == 1
-                });
+            size += size_of_files(&tree, |file| {
+                *holders.entry(file.clone()).and_modify(|count| *count += 1).or_insert(1) == 1
+            });
         }
         items.sort_by_key(|item| {
             let goes_first = item.is_oversized || item.failed_build.is_some();
@@ -174,17 +163,15 @@ impl Store {
         let mut collected = Collected::default();
         for item in &items {
             let may_expire = limits.sources || !item.is_pinned_source;
-            let is_too_old = may_expire
-                && limits.max_age.is_some_and(|age| {
-                    u128::try_from(now - item.last_used).is_ok_and(|unused| unused > age.as_nanos())
-                });
+            let unused = Duration::from_nanos((now - item.last_used).max(0) as u64);
+            let is_too_old = may_expire && limits.max_age.is_some_and(|age| unused > age);
             let is_due = is_too_old || max_size.is_some_and(|limit| size - collected.bytes > limit);
             let is_safe = item.keys.iter().any(|key| pinned.contains(key))
                 || item.tree.is_some_and(|tree| leased.contains(&tree));
             if !is_due || is_safe {
                 continue;
             }
-            let files = item.tree.map(|tree| self.listing(tree)).transpose()?.flatten();
+            let files = listing(item)?;
             let results =
                 item.keys.iter().filter(|key| self.path(Area::Results, key).exists()).count();
             if limits.dry_run || self.remove(item)? {
@@ -203,11 +190,8 @@ impl Store {
             self.remove_unlinked_objects()?;
             self.remove_stale_hints()?;
             self.remove_free_locks()?;
-            self.write_file(
-                &self.root.join(SIZE_ESTIMATE),
-                format!("{}\n", collected.bytes_left).as_bytes(),
-                Durability::Hint,
-            )?;
+            let estimate = format!("{}\n", collected.bytes_left);
+            self.write_file(&self.root.join(SIZE_ESTIMATE), estimate.as_bytes(), Durability::Hint)?;
         }
         Ok(collected)
     }
@@ -233,61 +217,44 @@ impl Store {
         let mut by_tree: HashMap<TreeId, Item> = HashMap::new();
         for tree in self.ids_in(Area::Listings)?.into_iter().chain(self.ids_in(Area::Checkouts)?) {
             let (own_size, sealed) = measure(&self.path(Area::Listings, tree))?;
-            by_tree.insert(
-                tree,
-                Item {
-                    tree: Some(tree),
-                    own_size,
-                    last_used: trees_used.get(&tree).copied().unwrap_or(sealed),
-                    ..Item::default()
-                },
-            );
+            let last_used = trees_used.get(&tree).copied().unwrap_or(sealed);
+            by_tree.insert(tree, Item { tree: Some(tree), own_size, last_used, ..Item::default() });
         }
         let mut with_result = HashSet::new();
         let records = |key: Key| -> Result<(u64, i64)> {
             let log = self.log_path(key);
-            let [result, log, again] = [
-                measure(&self.path(Area::Results, key))?,
-                measure(&log)?,
-                measure(&log.with_extension("again"))?,
-            ];
+            let (result, again) = (self.path(Area::Results, key), log.with_extension("again"));
+            let [result, log, again] = [measure(&result)?, measure(&log)?, measure(&again)?];
             Ok((result.0 + log.0 + again.0, log.1))
         };
         for (key, entry) in results {
-            let item = by_tree
-                .entry(entry.tree)
-                .or_insert_with(|| Item { tree: Some(entry.tree), ..Item::default() });
+            let item = by_tree.entry(entry.tree).or_default();
+            item.tree = Some(entry.tree);
             // If no run has recorded a use of the tree, its listing's time counts, unless it has a
             // result.
-            let known = if item.keys.is_empty() && !trees_used.contains_key(&entry.tree) {
-                0
-            } else {
-                item.last_used
-            };
-            item.last_used = known.max(entry.last_used);
+            if item.keys.is_empty() && !trees_used.contains_key(&entry.tree) {
+                item.last_used = 0;
+            }
+            item.last_used = item.last_used.max(entry.last_used);
             item.is_pinned_source |= entry.is_pinned_source();
             item.own_size += records(key)?.0;
             item.keys.push(key);
             with_result.insert(key);
         }
         let mut items: Vec<Item> = by_tree.into_values().collect();
-        for key in
-            self.ids_in::<Key>(Area::Logs)?.into_iter().filter(|key| !with_result.contains(key))
-        {
+        let logs = self.ids_in::<Key>(Area::Logs)?;
+        for key in logs.into_iter().filter(|key| !with_result.contains(key)) {
             let (own_size, last_used) = records(key)?;
             items.push(Item { keys: vec![key], own_size, last_used, ..Item::default() });
         }
-        for name in self
-            .names_in(Area::Upstream)?
-            .into_iter()
-            .filter(|name| !self.path(Area::Upstream, name).is_symlink())
-        {
+        let upstream = self.names_in(Area::Upstream)?.into_iter();
+        for name in upstream.filter(|name| !self.path(Area::Upstream, name).is_symlink()) {
             let (own_size, last_used) = measure(&self.path(Area::Upstream, &name))?;
             items.push(Item { upstream: Some(name), own_size, last_used, ..Item::default() });
         }
         for path in self.failed_build_folders()? {
             // The folder's own time is used, since the files in it may be dated years ahead.
-            let last_used = if_found(fs::metadata(&path))?.as_ref().map_or(0, modified);
+            let last_used = if_found(fs::metadata(&path))?.as_ref().map_or(0, fsutil::mtime_nanos);
             let own_size = measure(&path)?.0;
             items.push(Item { failed_build: Some(path), own_size, last_used, ..Item::default() });
         }
@@ -299,19 +266,16 @@ impl Store {
         if let Some(folder) = &item.failed_build {
             return self.remove_failed_build(folder);
         }
-        let names =
-            item.tree.iter().map(|tree| format!("tree-{tree}")).chain(item.upstream.clone());
-        let mut locks = Vec::new();
-        // A log without a result may belong to a running build, which holds the key's lock.
-        for name in names
-            .chain(item.keys.iter().filter(|_| item.tree.is_none()).map(|key| format!("key-{key}")))
-        {
-            locks.push(Lock::try_acquire(self.path(Area::Locks, name))?);
-        }
-        if locks.iter().any(Option::is_none)
-            || item
-                .tree
-                .map_or(Ok(false), |tree| self.leased().map(|leased| leased.contains(&tree)))?
+        let mut names: Vec<_> = match item.tree {
+            Some(tree) => vec![format!("tree-{tree}")],
+            // A log without a result may belong to a running build, which holds the key's lock.
+            None => item.keys.iter().map(|key| format!("key-{key}")).collect(),
+        };
+        names.extend(item.upstream.clone());
+        let locks = names.iter().map(|name| Lock::try_acquire(self.path(Area::Locks, name)));
+        let Some(_locks) = locks.collect::<Result<Option<Vec<_>>, _>>()? else { return Ok(false) };
+        if let Some(tree) = item.tree
+            && self.leased()?.contains(&tree)
         {
             return Ok(false);
         }
@@ -335,9 +299,8 @@ impl Store {
 
     fn remove_records(&self, key: Key) -> Result<()> {
         let log = self.log_path(key);
-        Ok([self.path(Area::Results, key), log.with_extension("again"), log]
-            .iter()
-            .try_for_each(|path| fsutil::remove_all(path))?)
+        let paths = [self.path(Area::Results, key), log.with_extension("again"), log];
+        Ok(paths.iter().try_for_each(|path| fsutil::remove_all(path))?)
     }
 
     /// Removes the objects that no checkout links to. A link that is made meanwhile keeps its
@@ -345,10 +308,8 @@ impl Store {
     fn remove_unlinked_objects(&self) -> Result<()> {
         for shard in self.paths_in(Area::Objects)? {
             let (_, objects) = checkout::list(&shard)?;
-            objects
-                .iter()
-                .filter(|(_, object)| object.nlink() == 1)
-                .try_for_each(|(name, _)| fsutil::remove_all(&shard.join(name)))?;
+            let mut unlinked = objects.iter().filter(|(_, object)| object.nlink() == 1);
+            unlinked.try_for_each(|(name, _)| fsutil::remove_all(&shard.join(name)))?;
         }
         Ok(())
     }
@@ -370,20 +331,15 @@ impl Store {
                 }
             }
         }
-        let pointers = self.paths_in(Area::Upstream)?.into_iter();
-        Ok(pointers
-            .filter(|path| path.is_symlink() && !path.exists())
-            .try_for_each(|path| fsutil::remove_all(&path))?)
+        let mut dangling = self.paths_in(Area::Upstream)?;
+        dangling.retain(|path| path.is_symlink() && !path.exists());
+        Ok(dangling.iter().try_for_each(|path| fsutil::remove_all(path))?)
     }
 }
 
 /// Sums the files for which `counts` holds. A file's further copies in the tree always count.
 fn size_of_files(tree: &crate::Tree, mut counts: impl FnMut(&File) -> bool) -> u64 {
     let mut seen = HashSet::new();
-    super::skeleton::Files::of(tree)
-        .distinct
-        .into_iter()
-        .filter(|(_, file)| !seen.insert(*file) || counts(file))
-        .map(|(_, file)| file.blob.size)
-        .sum()
+    let files = super::skeleton::Files::of(tree).distinct.into_iter().map(|(_, file)| file);
+    files.filter(|file| !seen.insert(*file) || counts(file)).map(|file| file.blob.size).sum()
 }

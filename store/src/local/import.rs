@@ -35,6 +35,12 @@ pub struct Import<'a> {
     contents: HashMap<Blob, Content>,
     lenders: Vec<Checkout>,
     buffer: Vec<u8>,
+    used: Usage,
+}
+
+/// How much of each limit an import has used.
+#[derive(Default)]
+struct Usage {
     entries: u64,
     bytes: u64,
     metadata: u64,
@@ -42,20 +48,9 @@ pub struct Import<'a> {
 
 impl<'a> Import<'a> {
     pub fn new(store: &'a Store, cancel: &'a Cancel) -> Result<Self> {
-        let (draft, contents, lenders, entries, bytes, metadata) = Default::default();
+        let (draft, contents, lenders, used) = Default::default();
         let (scratch, buffer) = (store.scratch()?, vec![0; content::BLOCK as usize]);
-        Ok(Self {
-            draft,
-            store,
-            cancel,
-            scratch,
-            contents,
-            lenders,
-            buffer,
-            entries,
-            bytes,
-            metadata,
-        })
+        Ok(Self { draft, store, cancel, scratch, contents, lenders, buffer, used })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -73,11 +68,8 @@ impl<'a> Import<'a> {
 
     /// Makes a folder if it is missing, and gives it this metadata.
     pub fn folder_with(&mut self, path: &Path, meta: Meta) -> Result<()> {
-        self.count(
-            path,
-            FOLDER_WEIGHT + meta.xattrs.len() as u64 * XATTR_WEIGHT,
-            meta.xattr_bytes(),
-        )?;
+        let weight = FOLDER_WEIGHT + meta.xattrs.len() as u64 * XATTR_WEIGHT;
+        self.count(path, weight, meta.xattr_bytes())?;
         self.draft.folder(path, &Meta::plain(0o755, EPOCH))?.meta = meta;
         Ok(())
     }
@@ -115,24 +107,19 @@ impl<'a> Import<'a> {
 
     /// Adds a file that is on the store's filesystem, and may move it.
     pub fn take_file(&mut self, path: &Path, mode: u32, from: &Path) -> Result<()> {
-        self.file_at(path, mode, from, Content::Owned)
+        self.file_at(path, mode, Content::Owned(from.into()))
     }
 
     /// Adds a copy of a file, which stays where it is.
     pub fn copy_file(&mut self, path: &Path, mode: u32, from: &Path) -> Result<()> {
-        self.file_at(path, mode, from, Content::Borrowed)
+        self.file_at(path, mode, Content::Borrowed(from.into()))
     }
 
-    fn file_at(
-        &mut self,
-        path: &Path,
-        mode: u32,
-        from: &Path,
-        held: fn(PathBuf) -> Content,
-    ) -> Result<()> {
+    fn file_at(&mut self, path: &Path, mode: u32, held: Content) -> Result<()> {
+        let (Content::Owned(from) | Content::Borrowed(from)) = &held;
         let blob = content::hash_blob(from, fs::metadata(from)?.len())?;
         self.charge(path, blob.size)?;
-        self.contents.entry(blob).or_insert_with(|| held(from.to_owned()));
+        self.contents.entry(blob).or_insert(held);
         self.put(path, Node::File(File::plain(blob, mode, EPOCH)))
     }
 
@@ -202,8 +189,8 @@ impl<'a> Import<'a> {
     /// Counts bytes against the limit, before they are read, so that a huge entry is refused at
     /// once.
     fn charge(&mut self, path: &Path, size: u64) -> Result<()> {
-        self.bytes = self.bytes.saturating_add(size);
-        if self.bytes > MAX_BYTES {
+        self.used.bytes = self.used.bytes.saturating_add(size);
+        if self.used.bytes > MAX_BYTES {
             return Err(refuse(path, format!("a source may hold {} GiB at most", MAX_BYTES >> 30)));
         }
         Ok(())
@@ -215,25 +202,15 @@ impl<'a> Import<'a> {
         let folders = path.ancestors().skip(1).take(MAX_PATH);
         let new = folders.take_while(|folder| self.draft.get(folder).is_none());
         let added = 1 + new.count();
-        self.entries += weight + (added as u64 - 1) * FOLDER_WEIGHT;
-        self.metadata += (added * path.as_os_str().len() + further_bytes) as u64;
-        if self.metadata > MAX_METADATA {
-            return Err(refuse(
-                path,
-                format!(
-                    "a source may hold {} MiB of paths, links and xattrs at most",
-                    MAX_METADATA >> 20
-                ),
-            ));
-        }
-        if self.entries > MAX_ENTRIES {
-            return Err(refuse(
-                path,
-                format!(
-                    "a source may hold {MAX_ENTRIES} entries at most, with a folder counted as {FOLDER_WEIGHT}"
-                ),
-            ));
-        }
-        Ok(())
+        self.used.entries += weight + (added as u64 - 1) * FOLDER_WEIGHT;
+        self.used.metadata += (added * path.as_os_str().len() + further_bytes) as u64;
+        let limit = if self.used.metadata > MAX_METADATA {
+            format!("{} MiB of paths, links and xattrs at most", MAX_METADATA >> 20)
+        } else if self.used.entries > MAX_ENTRIES {
+            format!("{MAX_ENTRIES} entries at most, with a folder counted as {FOLDER_WEIGHT}")
+        } else {
+            return Ok(());
+        };
+        Err(refuse(path, format!("a source may hold {limit}")))
     }
 }

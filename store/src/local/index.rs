@@ -5,7 +5,7 @@
 //! rebuilt from the results.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::os::unix::fs::MetadataExt;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,8 @@ use super::lock::Lock;
 use super::{Area, Durability, Store, scratch};
 use crate::format::codec::{self, Field, Record, fields, record};
 use crate::{
-    BuildResult, Error, History, Isolation, Key, Result, StepLabel, TreeId, crash_point, fsutil,
+    BuildResult, Error, History, Isolation, Key, Result, Sealed, StepLabel, TreeId, crash_point,
+    fsutil,
 };
 
 const RESULT: &str = "result/";
@@ -88,11 +89,8 @@ pub struct StepUsage {
 impl Store {
     pub fn record_uses(&self, uses: Vec<Use>) -> Result<()> {
         let journal = Journal { time: fsutil::now_nanos(), uses };
-        self.write_file(
-            &self.path(Area::Journal, scratch::unique_name()),
-            &journal.encode(),
-            Durability::Hint,
-        )?;
+        let path = self.path(Area::Journal, scratch::unique_name());
+        self.write_file(&path, &journal.encode(), Durability::Hint)?;
         if self.names_in(Area::Journal)?.len() > MAX_JOURNALS
             && let Some(lock) = Lock::try_acquire(self.index_lock())?
         {
@@ -119,12 +117,8 @@ impl Store {
             let mut steps: BTreeMap<_, StepUsage> = BTreeMap::new();
             for pair in index.db.scan_prefix(RESULT) {
                 let Entry { label, size, last_used, .. } = decode(&pair?.1)?;
-                let StepLabel { project, step, .. } = label;
-                let usage = steps.entry((project.clone(), step.clone())).or_insert(StepUsage {
-                    project,
-                    step,
-                    ..StepUsage::default()
-                });
+                let usage = steps.entry((label.project.clone(), label.step.clone())).or_default();
+                (usage.project, usage.step) = (label.project, label.step);
                 usage.results += 1;
                 usage.bytes = usage.bytes.saturating_add(size);
                 usage.last_used = usage.last_used.max(last_used / 1_000_000_000);
@@ -247,10 +241,8 @@ impl<'a> Index<'a> {
         let (mut last_used, mut trees) = (BTreeMap::new(), BTreeMap::new());
         for name in &names {
             // A journal is not synced, so a power cut may have emptied it.
-            let Ok(journal) = Journal::decode(&fs::read(self.store.path(Area::Journal, name))?)
-            else {
-                continue;
-            };
+            let bytes = fs::read(self.store.path(Area::Journal, name))?;
+            let Ok(journal) = Journal::decode(&bytes) else { continue };
             for used in &journal.uses {
                 self.add_to_history(used)?;
                 last_used.extend(used.key.map(|key| (key, journal.time)));
@@ -281,25 +273,12 @@ impl<'a> Index<'a> {
         }
         let mut found = Vec::new();
         for key in unlisted {
-            if let Some(result) = self.store.any_result(key)? {
-                let result = result.record;
-                let Some(file) =
-                    fsutil::if_found(fs::metadata(self.store.path(Area::Results, key)))?
-                else {
-                    continue;
-                };
-                let written = fsutil::nanos(file.mtime(), file.mtime_nsec());
-                self.put(key, &Entry::new(&result, written))?;
-                found.push((
-                    written,
-                    Use {
-                        label: result.label,
-                        key: Some(key),
-                        failed: None,
-                        tree: Some(result.output.own.tree),
-                    },
-                ));
-            }
+            let Some(Sealed { record, .. }) = self.store.any_result(key)? else { continue };
+            let file = fsutil::if_found(fs::metadata(self.store.path(Area::Results, key)))?;
+            let Some(written) = file.as_ref().map(fsutil::mtime_nanos) else { continue };
+            self.put(key, &Entry::new(&record, written))?;
+            let tree = Some(record.output.own.tree);
+            found.push((written, Use { label: record.label, key: Some(key), failed: None, tree }));
         }
         found.sort_by_key(|(written, _)| *written);
         found.iter().try_for_each(|(_, used)| self.add_to_history(used))

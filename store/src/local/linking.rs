@@ -167,14 +167,8 @@ impl Graft<'_> {
     /// Links a folder's files and gives the rest. One thread does it, as the kernel locks the
     /// folder.
     fn folder<'t>(&self, new: &'t Tree, old: Option<&Tree>, relative: &Path) -> Vec<Entry<'t>> {
-        let open = |top: &Path| {
-            rustix::fs::open(
-                top.join(relative),
-                OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
-                Mode::empty(),
-            )
-            .ok()
-        };
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let open = |top: &Path| rustix::fs::open(top.join(relative), flags, Mode::empty()).ok();
         let link_files = || {
             let ends = old.and_then(|_| open(self.from).zip(open(self.to)));
             let is_linked = |name: &Path, node: &Node, file: &File| {

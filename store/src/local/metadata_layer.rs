@@ -60,7 +60,7 @@ impl MetadataLayer {
 
     /// Gives a folder the metadata of the tree's root folder.
     pub fn apply_to_top(&self, folder: &Path) -> io::Result<()> {
-        dress(folder, self.0.meta(), false)
+        apply_metadata(folder, self.0.meta(), false)
     }
 }
 
@@ -88,10 +88,8 @@ fn not_shown(folder: Option<&Path>, wanted: &Tree) -> io::Result<Arc<Tree>> {
         };
         Ok(node.map(|node| (name.clone(), node)))
     });
-    Ok(Tree::new(
-        wanted.meta().clone(),
-        entries.filter_map(io::Result::transpose).collect::<io::Result<_>>()?,
-    ))
+    let entries = entries.filter_map(io::Result::transpose).collect::<io::Result<_>>()?;
+    Ok(Tree::new(wanted.meta().clone(), entries))
 }
 
 struct LayerWriter<'a> {
@@ -115,16 +113,16 @@ impl<'a> LayerWriter<'a> {
                 Node::File(file) => self.file(file, &relative, &path)?,
                 Node::Symlink(link) => {
                     fs::os::unix::fs::symlink(link.target(), &path)?;
-                    dress(&path, &link.meta, true)?;
+                    apply_metadata(&path, &link.meta, true)?;
                 }
                 Node::Fifo(meta) => {
                     rustix::fs::mkfifoat(CWD, &path, Mode::empty()).map_err(fsutil::at(&path))?;
-                    dress(&path, meta, false)?;
+                    apply_metadata(&path, meta, false)?;
                 }
                 Node::CharDevice(_) | Node::BlockDevice(_) => {}
             }
         }
-        dress(&self.top.join(relative), tree.meta(), false)
+        apply_metadata(&self.top.join(relative), tree.meta(), false)
     }
 
     fn file(&mut self, file: &'a File, relative: &Path, path: &Path) -> io::Result<()> {
@@ -147,7 +145,7 @@ impl<'a> LayerWriter<'a> {
             // This is a reflink where the filesystem has them.
             _ => drop(fs::copy(self.checkout.join(relative), path)?),
         }
-        dress(path, &file.meta, false)?;
+        apply_metadata(path, &file.meta, false)?;
         // This fails harmlessly if another step has pooled the file first.
         pooled.into_iter().for_each(|pooled| _ = std::fs::hard_link(path, pooled));
         Ok(())
@@ -155,7 +153,7 @@ impl<'a> LayerWriter<'a> {
 }
 
 /// Sets an entry's metadata. A new entry already counts as root's, so the owner 0:0 is not set.
-fn dress(path: &Path, meta: &Meta, is_symlink: bool) -> io::Result<()> {
+fn apply_metadata(path: &Path, meta: &Meta, is_symlink: bool) -> io::Result<()> {
     let Meta { uid, gid, .. } = *meta;
     if (uid, gid) != (0, 0) {
         std::os::unix::fs::lchown(path, Some(uid), Some(gid)).map_err(|error| {
@@ -194,37 +192,35 @@ record!("mlb wardrobe 1\n", MetadataTable { by_path });
 impl MetadataTable {
     /// Records the metadata of all under `folder`, and makes it root's, readable and removable.
     pub fn take_owners(folder: &Path) -> io::Result<Self> {
-        let mut metadata_table = Self::default();
+        let mut table = Self::default();
         let mut linked: HashMap<u64, FileMetadata> = HashMap::new();
         walk(folder, &mut |relative, path, found| {
             let key: Box<[u8]> = relative.as_os_str().as_bytes().into();
             let has_links = found.is_file() && found.nlink() > 1;
-            let file_metadata = match linked.get(&found.ino()).filter(|_| has_links) {
+            let saved = match linked.get(&found.ino()).filter(|_| has_links) {
                 Some(first) => first.clone(),
                 None => FileMetadata {
-                    meta: take_off(path, found)?,
+                    meta: reset_metadata(path, found)?,
                     link_label: has_links.then(|| key.clone()),
                 },
             };
-            linked.extend(has_links.then(|| (found.ino(), file_metadata.clone())));
-            metadata_table.by_path.insert(key, file_metadata);
+            linked.extend(has_links.then(|| (found.ino(), saved.clone())));
+            table.by_path.insert(key, saved);
             Ok(())
         })?;
-        Ok(metadata_table)
+        Ok(table)
     }
 
     /// Undoes `take_owners`, for the paths that are still there.
     pub fn restore_owners(&self, folder: &Path) -> io::Result<()> {
         let mut listed = Vec::new();
         walk(folder, &mut |relative, path, found| {
-            listed.extend(
-                self.of(relative)
-                    .map(|file_metadata| (path.to_owned(), file_metadata, found.is_symlink())),
-            );
+            let entry = |saved| (path.to_owned(), saved, found.is_symlink());
+            listed.extend(self.of(relative).map(entry));
             Ok(())
         })?;
-        listed.iter().rev().try_for_each(|(path, file_metadata, is_symlink)| {
-            dress(path, &file_metadata.meta, *is_symlink)
+        listed.iter().rev().try_for_each(|(path, saved, is_symlink)| {
+            apply_metadata(path, &saved.meta, *is_symlink)
         })
     }
 
@@ -241,10 +237,10 @@ impl MetadataTable {
     }
 }
 
-type InteractiveMode<'a> = dyn FnMut(&Path, &Path, &Metadata) -> io::Result<()> + 'a;
+type Visitor<'a> = dyn FnMut(&Path, &Path, &Metadata) -> io::Result<()> + 'a;
 
 /// Calls `visit` with each entry's relative path, full path and metadata, in a fixed order.
-fn walk(top: &Path, visit: &mut InteractiveMode) -> io::Result<()> {
+fn walk(top: &Path, visit: &mut Visitor) -> io::Result<()> {
     let mut pending = vec![(PathBuf::new(), fs::symlink_metadata(top)?)];
     while let Some((relative, found)) = pending.pop() {
         let path = top.join(&relative);
@@ -258,7 +254,7 @@ fn walk(top: &Path, visit: &mut InteractiveMode) -> io::Result<()> {
     Ok(())
 }
 
-fn take_off(path: &Path, found: &Metadata) -> io::Result<Meta> {
+fn reset_metadata(path: &Path, found: &Metadata) -> io::Result<Meta> {
     let (mode, uid, gid) = (found.mode() & 0o7777, found.uid(), found.gid());
     let meta = Meta { mode, uid, gid, mtime: found.mtime(), xattrs: xattrs(path)? };
     if (uid, gid) != (0, 0) {

@@ -104,17 +104,11 @@ impl Store {
         }
         let found = fs::read_to_string(&marker)?;
         if found != FORMAT {
-            return Err(Error::UnknownFormat {
-                place: format!("the store {}", root.display()),
-                found: found.trim().into(),
-            });
+            let place = format!("the store {}", root.display());
+            return Err(Error::UnknownFormat { place, found: found.trim().into() });
         }
-        Ok(Self {
-            root: fs::canonicalize(root)?,
-            trust,
-            workspace: Mutex::default(),
-            tree_cache: Mutex::default(),
-        })
+        let (workspace, tree_cache) = Default::default();
+        Ok(Self { root: fs::canonicalize(root)?, trust, workspace, tree_cache })
     }
 
     pub fn root(&self) -> &Path {
@@ -215,13 +209,9 @@ impl Store {
     }
 
     /// Whether this message was not yet sent to a remote in the last hour. It then counts as sent.
-    pub(crate) fn is_first_this_hour(&self, news: &str) -> Result<bool> {
-        let path = self.path(Area::Reported, crate::FileId::of(news.as_bytes()));
-        let age = fs::metadata(&path)
-            .and_then(|note| note.modified())
-            .ok()
-            .and_then(|time| time.elapsed().ok());
-        if age.is_some_and(|age| age < Duration::from_secs(3600)) {
+    pub(crate) fn is_first_this_hour(&self, message: &str) -> Result<bool> {
+        let path = self.path(Area::Reported, crate::FileId::of(message.as_bytes()));
+        if fsutil::age(&path).is_some_and(|age| age < Duration::from_secs(3600)) {
             return Ok(false);
         }
         self.write_file(&path, &[], Durability::Hint).map(|()| true)

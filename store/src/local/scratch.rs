@@ -71,9 +71,7 @@ impl Store {
     pub fn folder_to_keep(&self) -> Result<PathBuf> {
         let path = self.path(Area::Saved, unique_name());
         fsutil::with_parent(&path, || fs::create_dir(&path))?;
-        fsutil::set_mode(&path, 0o700)?;
-        let _ = rustix::fs::removexattr(&path, "system.posix_acl_default");
-        Ok(path)
+        make_private(&path).map(|()| path)
     }
 
     /// Removes a scratch folder in the background. It blocks only while a backlog is being removed.
@@ -92,10 +90,8 @@ impl Store {
     pub fn lease(&self, tree: TreeId) -> Result<()> {
         self.with_workspace(|workspace| {
             if workspace.leased.insert(tree) {
-                let mut leases = fs::OpenOptions::new()
-                    .append(true)
-                    .create(true)
-                    .open(workspace.folder.0.join(LEASES))?;
+                let path = workspace.folder.0.join(LEASES);
+                let mut leases = fs::File::options().append(true).create(true).open(path)?;
                 leases.write_all(format!("{tree}\n").as_bytes())?;
             }
             Ok(())
@@ -129,11 +125,10 @@ impl Store {
     /// Dead processes' folders that could not be removed, as subordinate user ids own files in
     /// them.
     pub fn stuck_scratch(&self) -> Result<Vec<PathBuf>> {
-        let paths = self.paths_in(Area::Tmp)?.into_iter();
         let is_abandoned = |path: &PathBuf| {
             path.is_dir() && matches!(Lock::try_acquire(path.with_extension("lock")), Ok(Some(_)))
         };
-        Ok(paths.filter(is_abandoned).collect())
+        Ok(self.paths_in(Area::Tmp)?.into_iter().filter(is_abandoned).collect())
     }
 
     pub(crate) fn temporary_path(&self) -> Result<PathBuf> {
@@ -162,16 +157,14 @@ impl Store {
         let path = self.path(Area::Tmp, unique_name());
         let lock = Lock::acquire(path.with_extension("lock"))?;
         fs::create_dir(&path)?;
-        // Steps write here, and must not inherit a setgid bit or a default ACL from above the
-        // store.
-        fsutil::set_mode(&path, 0o700)?;
-        let _ = rustix::fs::removexattr(&path, "system.posix_acl_default");
-        Ok(Workspace {
-            sweeper: Sweeper::default(),
-            folder: Scratch(path),
-            _lock: lock,
-            names_given: 0,
-            leased: HashSet::new(),
-        })
+        make_private(&path)?;
+        let (sweeper, names_given, leased) = Default::default();
+        Ok(Workspace { sweeper, folder: Scratch(path), _lock: lock, names_given, leased })
     }
+}
+
+/// Closes a folder to others. What is written in it then inherits no setgid bit or default ACL.
+fn make_private(folder: &Path) -> Result<()> {
+    let _ = rustix::fs::removexattr(folder, "system.posix_acl_default");
+    Ok(fsutil::set_mode(folder, 0o700)?)
 }

@@ -33,8 +33,8 @@ impl Fingerprint {
             device: metadata.dev(),
             inode: metadata.ino(),
             size: metadata.len(),
-            mtime: fsutil::nanos(metadata.mtime(), metadata.mtime_nsec()),
-            ctime: fsutil::nanos(metadata.ctime(), metadata.ctime_nsec()),
+            mtime: fsutil::mtime_nanos(metadata),
+            ctime: fsutil::ctime_nanos(metadata),
             path_hash,
         }
     }

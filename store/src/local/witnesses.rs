@@ -7,7 +7,7 @@
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use super::{Durability, Store};
 use crate::format::tree::{File, Node};
@@ -39,25 +39,19 @@ impl Store {
     /// The witnesses, each of which is read only when it is first needed.
     pub(super) fn witnesses(
         &self,
-    ) -> Vec<std::sync::LazyLock<Option<Witness>, impl FnOnce() -> Option<Witness>>> {
+    ) -> Vec<LazyLock<Option<Witness>, impl FnOnce() -> Option<Witness>>> {
         let read = |id| {
-            move || {
-                let seal = self.seal_of(id).ok()??;
-                Some(Witness {
-                    tree: self.listing(id).ok()??,
-                    checkout: self.checkout_path(id),
-                    seal,
-                })
-            }
+            let (seal, checkout) = (self.seal_of(id).ok()??, self.checkout_path(id));
+            Some(Witness { tree: self.listing(id).ok()??, checkout, seal })
         };
-        self.witness_ids().into_iter().map(read).map(std::sync::LazyLock::new).collect()
+        self.witness_ids().into_iter().map(|id| LazyLock::new(move || read(id))).collect()
     }
 }
 
 impl Witness {
     /// Whether the witness has this inode at this path, and was verified after its last change.
     pub(super) fn vouches_for(&self, path: &Path, file: &File, found: &Metadata) -> bool {
-        fsutil::nanos(found.ctime(), found.ctime_nsec()) <= self.seal
+        fsutil::ctime_nanos(found) <= self.seal
             && matches!(self.tree.at(path), Some(Node::File(own)) if own == *file)
             && self.checkout.join(path).symlink_metadata().is_ok_and(|own| own.ino() == found.ino())
     }

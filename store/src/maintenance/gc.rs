@@ -61,12 +61,8 @@ impl Remote {
             let bytes = bytes
                 + sparse.iter().map(|(pack, used)| u64::from(pack.frames_len) - used).sum::<u64>();
             let all: u64 = inventory.objects.iter().map(|object| object.size).sum();
-            return Ok(Collected {
-                results,
-                bytes,
-                bytes_left: all.saturating_sub(bytes),
-                bytes_condemned: 0,
-            });
+            let bytes_left = all.saturating_sub(bytes);
+            return Ok(Collected { results, bytes, bytes_left, bytes_condemned: 0 });
         }
 
         let mut condemned =
@@ -101,11 +97,8 @@ impl Remote {
         schedule.values_mut().for_each(|since| *since = announced.min(*since));
         condemned.since = schedule;
 
-        let waited = if grace <= WORTH_WAITING && !condemned.since.is_empty() {
-            grace
-        } else {
-            Duration::ZERO
-        };
+        let waits = grace <= WORTH_WAITING && !condemned.since.is_empty();
+        let waited = if waits { grace } else { Duration::ZERO };
         cancel.sleep(waited)?;
         let inventory = self.collectable_inventory(inventory, cancel)?;
         let survey = Survey::new(&inventory, announced.saturating_add(nanos(waited)));
@@ -128,16 +121,10 @@ impl Remote {
         if let Some(root) = self.folder() {
             folder::remove_leftovers(root)?;
         }
-        let size = |counts: &dyn Fn(&Object) -> bool| {
-            let counted = inventory.objects.iter().filter(|object| counts(object));
-            counted.map(|object| object.size).sum::<u64>()
-        };
-        Ok(Collected {
-            results,
-            bytes,
-            bytes_left: size(&|_| true) - bytes,
-            bytes_condemned: size(&|object| condemned.since.contains_key(&object.name)),
-        })
+        let all: u64 = inventory.objects.iter().map(|object| object.size).sum();
+        let pending = inventory.objects.iter().filter(|it| condemned.since.contains_key(&it.name));
+        let bytes_condemned = pending.map(|object| object.size).sum();
+        Ok(Collected { results, bytes, bytes_left: all - bytes, bytes_condemned })
     }
 
     /// Takes an inventory, and fails if a newer mlb wrote any of it, as that may refer to anything.
@@ -156,10 +143,8 @@ impl Remote {
         let packs =
             CondemnedPacks { packs: names.filter_map(|name| layout::id_of(name)).collect() };
         self.backend.put(layout::CONDEMNED_PACKS, Sealed::unsigned(packs).encode())?;
-        self.backend.put(
-            layout::CONDEMNED,
-            Sealed::unsigned(Condemned { since: condemned.since.clone() }).encode(),
-        )?;
+        let objects = Condemned { since: condemned.since.clone() };
+        self.backend.put(layout::CONDEMNED, Sealed::unsigned(objects).encode())?;
         // A listing's times are finer than those of a single object's headers.
         let written = self.backend.list(layout::GC)?.iter().map(|object| object.modified).max();
         Ok(written.unwrap_or_else(fsutil::now_nanos))
@@ -209,7 +194,7 @@ impl Remote {
             layout::LISTINGS,
             layout::UNFINISHED,
             layout::USED,
-            layout::LETTERS,
+            layout::MESSAGES,
         ] {
             let objects: Vec<_> =
                 garbage.iter().copied().filter(|object| object.name.starts_with(folder)).collect();

@@ -102,11 +102,8 @@ impl Remote {
         reader: &mut FrameReader,
     ) -> Result<(PackIndex, Bytes)> {
         let index = self.pack_index(store, pack)?;
-        let bytes = self.backend.get_range(
-            &layout::pack(pack.id),
-            0..pack.frames_len.into(),
-            pack.size(),
-        )?;
+        let frames = 0..pack.frames_len.into();
+        let bytes = self.backend.get_range(&layout::pack(pack.id), frames, pack.size())?;
         for (frame, chunks) in index.frames(*pack) {
             let stored = &bytes[frame.offset as usize..][..frame.stored_len as usize];
             let raw = reader

@@ -63,9 +63,7 @@ impl Inventory {
 
     pub(super) fn manifests_by_tree(&self) -> HashMap<TreeId, Vec<&ManifestEntry>> {
         let mut by_tree: HashMap<_, Vec<_>> = HashMap::new();
-        self.manifests
-            .iter()
-            .for_each(|manifest| by_tree.entry(manifest.tree).or_default().push(manifest));
+        self.manifests.iter().for_each(|entry| by_tree.entry(entry.tree).or_default().push(entry));
         by_tree
     }
 

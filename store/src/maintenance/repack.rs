@@ -57,21 +57,16 @@ impl Remote {
         sparse: &HashMap<Pack, u64>,
         cancel: &Cancel,
     ) -> Result<()> {
-        let affected: Vec<_> = kept
-            .iter()
-            .filter(|manifest| manifest.frames.iter().any(|frame| sparse.contains_key(&frame.pack)))
-            .collect();
+        let is_sparse = |frame: &Frame| sparse.contains_key(&frame.pack);
+        let affected: Vec<_> = kept.iter().filter(|it| it.frames.iter().any(is_sparse)).collect();
         let Some(tree) = affected.first().map(|manifest| manifest.tree) else { return Ok(()) };
         let live: HashSet<&Frame> = affected.iter().flat_map(|manifest| &manifest.frames).collect();
         let (old, new) = Packer::run(self, &PushProgress::new(self, store, tree), |packer| {
             let (mut old, mut reader) = (Vec::new(), FrameReader::default());
             for pack in sparse.keys() {
                 cancel.check()?;
-                let Some((index, bytes)) =
-                    unless_damaged(self.read_pack(store, pack, &mut reader).map(Some))?
-                else {
-                    continue;
-                };
+                let read = self.read_pack(store, pack, &mut reader).map(Some);
+                let Some((index, bytes)) = unless_damaged(read)? else { continue };
                 for (frame, chunks) in index.frames(*pack).filter(|(frame, _)| live.contains(frame))
                 {
                     let stored = &bytes[frame.offset as usize..][..frame.stored_len as usize];
@@ -91,10 +86,9 @@ impl Remote {
                 .iter_mut()
                 .for_each(|frame| *frame = *moved.get(frame).unwrap_or(frame));
             let stored = manifest.compress()?;
-            let sealed = if entry.slot == Slot::Any {
-                crate::Sealed::unsigned(stored)
-            } else {
-                store.trust.seal(stored)
+            let sealed = match entry.slot {
+                Slot::Any => crate::Sealed::unsigned(stored),
+                Slot::Signer(_) => store.trust.seal(stored),
             };
             self.backend.put(&layout::manifest(entry.tree, entry.slot), sealed.encode())?;
         }

@@ -12,7 +12,7 @@ const HOUR: i64 = 3_600_000_000_000;
 /// How long the log of a failed build is kept, which has no result to expire with.
 const FAILURE_LOG_LIFE: i64 = 7 * 24 * HOUR;
 /// How long messages to cluster jobs are kept. A job may wait in a queue for weeks.
-const LETTER_LIFE: i64 = 30 * 24 * HOUR;
+const MESSAGE_LIFE: i64 = 30 * 24 * HOUR;
 
 pub(super) fn nanos(duration: Duration) -> i64 {
     duration.as_nanos().try_into().unwrap_or(i64::MAX)
@@ -38,10 +38,8 @@ impl<'a> Survey<'a> {
         let mut marked: HashMap<&str, i64> = HashMap::new();
         for marker in inventory.under(layout::USED) {
             for key in layout::keys_in_marker(&marker.name) {
-                marked
-                    .entry(key)
-                    .and_modify(|time| *time = marker.modified.max(*time))
-                    .or_insert(marker.modified);
+                let newest = marked.entry(key).or_insert(marker.modified);
+                *newest = marker.modified.max(*newest);
             }
         }
         Self { inventory, now, marked }
@@ -56,10 +54,9 @@ impl<'a> Survey<'a> {
     /// The keys to keep: pins and locked sources, then the most recently used that fit the limits.
     pub(super) fn wanted(&self, limits: &Limits) -> HashSet<Key> {
         let mut by_key: HashMap<Key, Vec<&ResultEntry>> = HashMap::new();
-        self.inventory
-            .results
-            .iter()
-            .for_each(|result| by_key.entry(result.key).or_default().push(result));
+        for result in &self.inventory.results {
+            by_key.entry(result.key).or_default().push(result);
+        }
         let batches: HashMap<_, _> = self.batches().collect();
         batches.keys().for_each(|id| _ = by_key.entry(*id).or_default());
         let rank = |(key, results): (Key, Vec<&'a ResultEntry>)| {
@@ -68,12 +65,8 @@ impl<'a> Survey<'a> {
             let objects =
                 results.iter().map(|result| &result.object).chain(batches.get(&key).copied());
             let written = objects.map(|object| object.modified).max();
-            (
-                is_safe,
-                written.max(self.marked.get(layout::short(key).as_str()).copied()).unwrap_or(0),
-                key,
-                results,
-            )
+            let marked = self.marked.get(layout::short(key).as_str()).copied();
+            (is_safe, written.max(marked).unwrap_or(0), key, results)
         };
         let mut ranked: Vec<_> = by_key.into_iter().map(rank).collect();
         ranked.sort_by_key(|(is_safe, last_used, key, _)| {
@@ -81,11 +74,9 @@ impl<'a> Survey<'a> {
         });
 
         let manifests = self.inventory.manifests_by_tree();
-        let logs: HashMap<Key, u64> = self
-            .inventory
-            .under(layout::LOGS)
-            .filter_map(|log| Some((layout::id_of(&log.name)?, log.size)))
-            .collect();
+        let logs = self.inventory.under(layout::LOGS);
+        let logs: HashMap<Key, u64> =
+            logs.filter_map(|log| Some((layout::id_of(&log.name)?, log.size))).collect();
         let (mut size, mut trees, mut frames, mut wanted) =
             (0, HashSet::new(), HashSet::new(), HashSet::new());
         for (is_safe, last_used, key, results) in ranked {
@@ -102,19 +93,11 @@ impl<'a> Survey<'a> {
             size += batches.get(&key).map_or(0, |batch| batch.size);
             size += logs.get(&key).unwrap_or(&0)
                 + results.iter().map(|result| result.object.size).sum::<u64>();
-            for manifest in results
-                .iter()
-                .filter(|result| trees.insert(result.tree))
-                .filter_map(|result| manifests.get(&result.tree))
-                .flatten()
-            {
+            let new_trees = results.iter().filter(|result| trees.insert(result.tree));
+            for manifest in new_trees.filter_map(|result| manifests.get(&result.tree)).flatten() {
+                let new_frames = manifest.frames.iter().filter(|frame| frames.insert(*frame));
                 size += manifest.object.size;
-                size += manifest
-                    .frames
-                    .iter()
-                    .filter(|frame| frames.insert(*frame))
-                    .map(|frame| u64::from(frame.stored_len))
-                    .sum::<u64>();
+                size += new_frames.map(|frame| u64::from(frame.stored_len)).sum::<u64>();
             }
             let is_too_old =
                 limits.max_age.is_some_and(|age| self.now.saturating_sub(last_used) > nanos(age));
@@ -127,13 +110,8 @@ impl<'a> Survey<'a> {
     }
 
     pub(super) fn manifests_of(&self, keys: &HashSet<Key>) -> Vec<&'a ManifestEntry> {
-        let trees: HashSet<_> = self
-            .inventory
-            .results
-            .iter()
-            .filter(|result| keys.contains(&result.key))
-            .map(|result| result.tree)
-            .collect();
+        let results = self.inventory.results.iter().filter(|result| keys.contains(&result.key));
+        let trees: HashSet<_> = results.map(|result| result.tree).collect();
         self.inventory.manifests.iter().filter(|manifest| trees.contains(&manifest.tree)).collect()
     }
 
@@ -147,22 +125,16 @@ impl<'a> Survey<'a> {
         let staying =
             |result: &&ResultEntry| wanted.contains(&result.key) || !allowed(&result.object);
         let results: Vec<_> = inventory.results.iter().filter(staying).collect();
-        let mut needed: HashSet<String> = results
-            .iter()
-            .flat_map(|result| [result.object.name.clone(), layout::log(result.key)])
-            .collect();
-        needed.extend(
-            results.iter().flat_map(|result| &result.sources).copied().map(layout::listing),
-        );
+        let mut needed = HashSet::new();
+        for result in &results {
+            needed.extend([result.object.name.clone(), layout::log(result.key)]);
+            needed.extend(result.sources.iter().copied().map(layout::listing));
+        }
         let mut trees: HashSet<_> = results.iter().map(|result| result.tree).collect();
 
         // A push is under way until its manifest is written, or it has been silent for an hour.
-        let written: HashMap<_, _> = inventory
-            .manifests
-            .iter()
-            .map(|manifest| {
-                (layout::unfinished(manifest.tree, manifest.slot), manifest.object.modified)
-            })
+        let written: HashMap<_, _> = (inventory.manifests.iter())
+            .map(|done| (layout::unfinished(done.tree, done.slot), done.object.modified))
             .collect();
         let is_recent = |object: &Object| self.now - object.modified < HOUR;
         let mut any_push = false;
@@ -172,33 +144,17 @@ impl<'a> Survey<'a> {
         }) {
             any_push = true;
             trees.insert(push.tree);
-            needed.extend(
-                push.packs
-                    .iter()
-                    .map(|pack| layout::pack(pack.id))
-                    .chain([push.object.name.clone()]),
-            );
+            needed.insert(push.object.name.clone());
+            needed.extend(push.packs.iter().map(|pack| layout::pack(pack.id)));
         }
-        for manifest in inventory
-            .manifests
-            .iter()
-            .filter(|manifest| trees.contains(&manifest.tree) || !allowed(&manifest.object))
-        {
-            needed.extend(
-                manifest
-                    .frames
-                    .iter()
-                    .map(|frame| layout::pack(frame.pack.id))
-                    .chain([manifest.object.name.clone()]),
-            );
+        let stays = |entry: &&ManifestEntry| trees.contains(&entry.tree) || !allowed(&entry.object);
+        for manifest in inventory.manifests.iter().filter(stays) {
+            needed.insert(manifest.object.name.clone());
+            needed.extend(manifest.frames.iter().map(|frame| layout::pack(frame.pack.id)));
         }
         // On Google Cloud Storage, a push announces its packs only once a second.
-        let described: HashSet<_> = inventory
-            .manifests
-            .iter()
-            .flat_map(|manifest| &manifest.frames)
-            .map(|frame| frame.pack.id)
-            .collect();
+        let frames = inventory.manifests.iter().flat_map(|manifest| &manifest.frames);
+        let described: HashSet<_> = frames.map(|frame| frame.pack.id).collect();
         let may_be_pushing = |pack: &Object| {
             any_push
                 && is_recent(pack)
@@ -221,10 +177,9 @@ impl<'a> Survey<'a> {
             *oldest = batch.modified.min(*oldest);
         }
         let may_name_a_batch = |object: &'a Object| {
+            let oldest = oldest_batch.get(&cache_of(object));
             !layout::is_batch(&object.name)
-                && oldest_batch
-                    .get(&cache_of(object))
-                    .is_some_and(|oldest| *oldest <= object.modified)
+                && oldest.is_some_and(|oldest| *oldest <= object.modified)
         };
         let is_newest_marker = |marker: &Object| {
             layout::keys_in_marker(&marker.name)
@@ -241,11 +196,8 @@ impl<'a> Survey<'a> {
         garbage.extend(inventory.under(layout::LOGS).filter(|log| {
             had_result.contains(&log.name) || self.now - log.modified > FAILURE_LOG_LIFE
         }));
-        garbage.extend(
-            inventory
-                .under(layout::LETTERS)
-                .filter(|message| self.now - message.modified > LETTER_LIFE),
-        );
+        let messages = inventory.under(layout::MESSAGES);
+        garbage.extend(messages.filter(|message| self.now - message.modified > MESSAGE_LIFE));
         // A file whose name is not a digest is not mlb's, and is never deleted.
         garbage.retain(|object| layout::id_of::<Key>(&object.name).is_some());
         garbage.extend(inventory.under(layout::USED).filter(|marker| !is_newest_marker(marker)));

@@ -42,11 +42,8 @@ impl Address {
     fn folder(path: PathBuf) -> Result<Self> {
         let is_plain =
             path.is_absolute() && path.components().all(|part| part != Component::ParentDir);
-        Ok(Self::Folder(if is_plain {
-            path.components().collect()
-        } else {
-            crate::resolve(&path)?
-        }))
+        let path = if is_plain { path.components().collect() } else { crate::resolve(&path)? };
+        Ok(Self::Folder(path))
     }
 
     pub(super) fn whole(&self) -> String {

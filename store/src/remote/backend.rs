@@ -241,34 +241,34 @@ impl Backend {
 
     pub(crate) fn write(&self, object: &str, payload: PutPayload, mode: PutMode) -> Result<bool> {
         let len = payload.content_length() as u64;
+        let allowance = self.allowance(Access::Write, len);
         let in_folder = || self.folder().map(|root| (root.to_owned(), object.to_owned()));
-        let written =
-            self.link.send("PUT", object, self.allowance(Access::Write, len), async |objects| {
-                Span::current().record("bytes", len);
-                if let Some((root, object)) = in_folder() {
-                    off_thread(move || folder::prepare(&root, &object)).await?;
+        let is_conditional = mode == PutMode::Create;
+        // SMB and FUSE mounts may lack hard links, and old servers conditional writes.
+        let may_lack_support = |error: &object_store::Error| {
+            self.folder().is_some() || error.to_string().contains("status code: 501")
+        };
+        let written = self.link.send("PUT", object, allowance, async |objects| {
+            Span::current().record("bytes", len);
+            if let Some((root, object)) = in_folder() {
+                off_thread(move || folder::prepare(&root, &object)).await?;
+            }
+            crash_point("remote folder made");
+            let path = ObjectPath::from(object);
+            match objects.put_opts(&path, payload.clone(), mode.clone().into()).await {
+                Err(AlreadyExists { .. } | Precondition { .. }) if is_conditional => {
+                    return Ok(false);
                 }
-                crash_point("remote folder made");
-                let path = ObjectPath::from(object);
-                match objects.put_opts(&path, payload.clone(), mode.clone().into()).await {
-                    Err(AlreadyExists { .. } | Precondition { .. }) if mode == PutMode::Create => {
-                        return Ok(false);
-                    }
-                    // SMB and FUSE mounts may lack hard links, and old servers conditional writes.
-                    Err(error)
-                        if mode == PutMode::Create
-                            && (self.folder().is_some()
-                                || error.to_string().contains("status code: 501")) =>
-                    {
-                        objects.put(&path, payload.clone()).await?
-                    }
-                    outcome => outcome?,
-                };
-                if let Some((root, object)) = in_folder() {
-                    tokio::task::spawn_blocking(move || folder::share(&root, &object)).await?;
+                Err(error) if is_conditional && may_lack_support(&error) => {
+                    objects.put(&path, payload.clone()).await?
                 }
-                Ok(true)
-            })?;
+                outcome => outcome?,
+            };
+            if let Some((root, object)) = in_folder() {
+                tokio::task::spawn_blocking(move || folder::share(&root, &object)).await?;
+            }
+            Ok(true)
+        })?;
         crash_point("remote object written");
         self.link.count(|traffic| traffic.bytes_up += len);
         written.ok_or_else(|| self.link.fail(Access::Write, "there is no such bucket; create it"))
@@ -287,10 +287,8 @@ impl Backend {
                     Error::UnknownFormat { place: "it".into(), found: found.trim().into() };
                 return Err(self.link.fail(Access::Read, &unknown.to_string()));
             }
-            if let (true, Some(root)) =
-                (found.is_empty() && !self.may_create, self.folder().map(Path::to_owned))
-                && !root.exists()
-            {
+            let is_needed = found.is_empty() && !self.may_create;
+            if is_needed && self.folder().is_some_and(|root| !root.exists()) {
                 return Err(self
                     .link
                     .fail(Access::Read, "there is no such folder; a push creates it"));

@@ -14,11 +14,8 @@ const SETGID: u32 = 0o2000;
 
 /// Creates a remote's folder. Inside a setgid folder it takes that one's mode, for the group.
 pub(crate) fn create(root: &Path) -> io::Result<()> {
-    let Some(around) =
-        root.ancestors().find(|folder| folder.exists()).filter(|around| *around != root)
-    else {
-        return Ok(());
-    };
+    let around = root.ancestors().find(|folder| folder.exists());
+    let Some(around) = around.filter(|around| *around != root) else { return Ok(()) };
     if fs::metadata(around)?.mode() & SETGID == 0 {
         fs::create_dir_all(root)
     } else {
@@ -67,19 +64,14 @@ fn sweep(folder: &Path, is_ours: &dyn Fn(&str) -> bool) -> io::Result<()> {
     const ABANDONED: Duration = Duration::from_secs(24 * 3600);
     for entry in fsutil::if_found(fs::read_dir(folder))?.into_iter().flatten() {
         let entry = entry?;
-        let is_abandoned = || {
-            entry
-                .metadata()
-                .and_then(|file| file.modified())
-                .is_ok_and(|time| time.elapsed().is_ok_and(|age| age > ABANDONED))
-        };
+        let is_abandoned = || fsutil::age(&entry.path()).is_some_and(|age| age > ABANDONED);
         if !is_ours(&entry.file_name().to_string_lossy()) {
             continue;
         }
         if entry.file_type()?.is_dir() {
             sweep(&entry.path(), &|_| true)?;
             // This is the folder for the messages of one run on a cluster. It goes if it is empty.
-            if folder.ends_with(layout::LETTERS) && is_abandoned() {
+            if folder.ends_with(layout::MESSAGES) && is_abandoned() {
                 let _ = fs::remove_dir(entry.path());
             }
         } else if is_staged(&entry.file_name().to_string_lossy()) && is_abandoned() {

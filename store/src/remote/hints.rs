@@ -51,11 +51,8 @@ impl Remote {
         for slot in store.trust.own_slot().and_any() {
             self.backend.put(&layout::history(label, slot), hint.clone())?;
         }
-        self.hints
-            .lock()
-            .histories
-            .entry(label.history_name())
-            .and_modify(|known| known.1 = history);
+        let name = label.history_name();
+        self.hints.lock().histories.entry(name).and_modify(|known| known.1 = history);
         Ok(())
     }
 

@@ -19,7 +19,7 @@ pub(crate) const ROOTS: &str = "v1/roots";
 pub(crate) const LOGS: &str = "v1/logs";
 pub(crate) const LISTINGS: &str = "v1/listings";
 pub(crate) const UNFINISHED: &str = "v1/unfinished";
-pub(crate) const LETTERS: &str = "v1/letters";
+pub(crate) const MESSAGES: &str = "v1/letters";
 pub(crate) const USED: &str = "v1/used";
 pub(crate) const GC: &str = "v1/gc";
 pub(crate) const CONDEMNED: &str = "v1/gc/condemned";
@@ -121,7 +121,7 @@ pub(crate) fn is_newer_name(object: &str) -> bool {
         LOGS => ending == Some("zst"),
         ENTRIES => is_slot || ending == Some("batch"),
         MANIFESTS | RESULTS | HISTORY | ROOTS | LISTINGS | UNFINISHED => is_slot,
-        LETTERS | USED | GC => true,
+        MESSAGES | USED | GC => true,
         _ => return true,
     };
     !has_known_ending && id_of::<Key>(object).is_some()

@@ -18,10 +18,10 @@ use super::stall_budget::{PROMPT, StallBudget};
 use crate::cloud::{self, Bucket, Client, Variables};
 use crate::{Error, Result};
 
-const PAUSES: [Duration; 3] =
+const RETRY_PAUSES: [Duration; 3] =
     [Duration::from_millis(100), Duration::from_millis(300), Duration::from_millis(1000)];
 /// After a failure the remote is left alone for this long, so that a long build outlasts an outage.
-const REST: Duration = Duration::from_secs(60);
+const COOL_DOWN: Duration = Duration::from_secs(60);
 const TOO_SLOW: &str = "it is too slow, or does not answer";
 const TICK: Duration = Duration::from_millis(100);
 
@@ -63,7 +63,7 @@ struct Health {
     causes: [Option<String>; 2],
     /// Until when no reads, and no writes, are sent. A remote that refuses writes may still be
     /// read.
-    resting_until: [Option<Instant>; 2],
+    paused_until: [Option<Instant>; 2],
     read_denial: Option<String>,
     traffic: Traffic,
 }
@@ -140,18 +140,18 @@ impl Link {
         if self.stall_budget.is_spent() {
             return Err(self.fail(Access::Read, TOO_SLOW));
         }
-        if self.health.lock().resting_until[access as usize]
+        if self.health.lock().paused_until[access as usize]
             .is_some_and(|until| Instant::now() < until)
         {
             return Err(self.given_up(access));
         }
         let due = Instant::now() + PROMPT + allowance;
         let attempts = async {
-            let mut pauses = PAUSES.into_iter();
+            let mut pauses = RETRY_PAUSES.into_iter();
             loop {
                 self.count(|traffic| traffic.requests += 1);
                 match (request(&*connection.objects).await, pauses.next()) {
-                    (Err(error), Some(pause)) if may_pass(&error) => {
+                    (Err(error), Some(pause)) if is_transient(&error) => {
                         debug!(cause = cloud::summary(&error), ?pause, "retrying a request");
                         tokio::time::sleep(pause).await
                     }
@@ -179,11 +179,8 @@ impl Link {
             }
             Err(error) if is_denial(&error) => {
                 // A denial is quick and credentials may be renewed, so the next request is still sent.
-                let cause = format!(
-                    "access was denied ({}); {}",
-                    cloud::summary(&error),
-                    connection.if_denied
-                );
+                let (cause, advice) = (cloud::summary(&error), &connection.if_denied);
+                let cause = format!("access was denied ({cause}); {advice}");
                 let mut health = self.health.lock();
                 health.traffic.errors += 1;
                 if access == Access::Read {
@@ -212,11 +209,11 @@ impl Link {
     /// Records a failure and pauses that kind of access. A failed read pauses writes too.
     pub(super) fn fail(&self, access: Access, cause: &str) -> Error {
         let mut health = self.health.lock();
-        health.traffic.errors += u64::from(
-            health.resting_until[access as usize].is_none_or(|until| until <= Instant::now()),
-        );
+        let was_up =
+            health.paused_until[access as usize].is_none_or(|until| until <= Instant::now());
+        health.traffic.errors += u64::from(was_up);
         health.causes[access as usize].get_or_insert_with(|| cause.into());
-        health.resting_until[access as usize..].fill(Some(Instant::now() + REST));
+        health.paused_until[access as usize..].fill(Some(Instant::now() + COOL_DOWN));
         drop(health);
         self.given_up(access)
     }
@@ -229,11 +226,8 @@ impl Link {
     }
 
     fn error(&self, access: Access, cause: String) -> Error {
-        Error::Unreachable {
-            remote: self.address.name(),
-            access: if access == Access::Read { "read" } else { "written" },
-            cause,
-        }
+        let access = if access == Access::Read { "read" } else { "written" };
+        Error::Unreachable { remote: self.address.name(), access, cause }
     }
 
     /// Builds the client. This sends nothing and touches no folder, so it cannot hang.
@@ -244,11 +238,9 @@ impl Link {
             Address::Folder(folder) => {
                 let prefix = object_store::path::Path::from_absolute_path(folder)
                     .map_err(io::Error::other)?;
-                let objects = PrefixStore::new(LocalFileSystem::new().with_fsync(true), prefix);
-                Connection {
-                    objects: Box::new(objects),
-                    if_denied: "check the folder's owner and mode".into(),
-                }
+                let objects =
+                    Box::new(PrefixStore::new(LocalFileSystem::new().with_fsync(true), prefix));
+                Connection { objects, if_denied: "check the folder's owner and mode".into() }
             }
             Address::Bucket(address) => {
                 let Bucket { objects, path, if_denied } =
@@ -256,19 +248,13 @@ impl Link {
                 Connection { objects: Box::new(PrefixStore::new(objects, path)), if_denied }
             }
             Address::Web(url) => {
-                let builder = HttpBuilder::new()
+                let objects = HttpBuilder::new()
                     .with_url(url.as_str())
-                    .with_client_options(ClientOptions::new().with_allow_http(true));
-                let objects = builder
+                    .with_client_options(ClientOptions::new().with_allow_http(true))
                     .with_retry(cloud::no_retries())
-                    .with_http_connector(Client::new(progress)?)
-                    .build();
-                Connection {
-                    objects: Box::new(
-                        objects.map_err(|error| Error::Cloud(cloud::describe(&error)))?,
-                    ),
-                    if_denied: "put a login into its URL".into(),
-                }
+                    .with_http_connector(Client::new(progress)?);
+                let objects = Box::new(objects.build().map_err(cloud::failed)?);
+                Connection { objects, if_denied: "put a login into its URL".into() }
             }
         })
     }
@@ -282,6 +268,6 @@ fn is_denial(error: &object_store::Error) -> bool {
         || words.iter().any(|words| error.to_string().contains(words))
 }
 
-fn may_pass(error: &object_store::Error) -> bool {
+fn is_transient(error: &object_store::Error) -> bool {
     matches!(error, object_store::Error::Generic { .. }) && !is_denial(error)
 }

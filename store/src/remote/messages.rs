@@ -5,7 +5,7 @@ use super::{Permission, Remote, layout};
 use crate::Result;
 
 fn object(name: &str) -> String {
-    format!("{}/{name}", layout::LETTERS)
+    format!("{}/{name}", layout::MESSAGES)
 }
 
 impl Remote {
@@ -32,10 +32,10 @@ impl Remote {
     }
 
     pub fn messages_in(&self, folder: &str) -> Result<Vec<String>> {
-        let listed = self.backend.list(&object(folder))?;
+        let (listed, prefix) = (self.backend.list(&object(folder))?, object(""));
         Ok(listed
             .iter()
-            .filter_map(|message| Some(message.name.strip_prefix(&object(""))?.to_owned()))
+            .filter_map(|found| Some(found.name.strip_prefix(&prefix)?.into()))
             .collect())
     }
 

@@ -156,10 +156,8 @@ impl Remote {
         limit: u64,
         decode: impl FnOnce(&[u8]) -> Decoded<T>,
     ) -> Result<Option<T>> {
-        let bytes = self.backend.get(object, limit)?;
-        bytes
-            .map(|bytes| decode(&bytes).map_err(|why| self.backend.unreadable(object, why)))
-            .transpose()
+        let decoded = self.backend.get(object, limit)?.map(|bytes| decode(&bytes));
+        decoded.transpose().map_err(|why| self.backend.unreadable(object, why))
     }
 
     /// Reads a record that must be signed by the owner of its slot.
@@ -176,9 +174,8 @@ impl Remote {
     pub(crate) fn manifest(&self, tree: TreeId, slot: Slot) -> Result<Option<Manifest>> {
         let object = layout::manifest(tree, slot);
         let stored = self.read_in::<CompressedManifest>(&object, slot)?;
-        stored
-            .map(|stored| stored.open(tree).map_err(|why| self.backend.unreadable(&object, why)))
-            .transpose()
+        let opened = stored.map(|stored| stored.open(tree)).transpose();
+        opened.map_err(|why| self.backend.unreadable(&object, why))
     }
 
     pub(crate) fn pack_index(&self, store: &Store, pack: &Pack) -> Result<PackIndex> {
@@ -201,18 +198,13 @@ impl Remote {
 
     /// Those of `packs` that are missing, truncated, known to be damaged or about to be deleted.
     pub(crate) fn unsound_packs(&self, store: &Store, packs: &[Pack]) -> Result<Vec<Pack>> {
-        let is_condemned = |pack: &Pack| {
-            let condemned = self.condemned.lock();
-            condemned.as_ref().is_some_and(|condemned| condemned.contains(&pack.id))
-        };
         let unsound = workers::in_parallel(LOOKUPS, packs, |(): &mut (), pack| -> Result<_> {
-            let sound = !store.knows_pack_is_damaged(pack.id)
-                && !is_condemned(pack)
-                && self
-                    .backend
-                    .head(&layout::pack(pack.id))?
-                    .is_some_and(|object| object.size == pack.size());
-            Ok((!sound).then_some(*pack))
+            let is_condemned = self.condemned.lock().iter().any(|ids| ids.contains(&pack.id));
+            let head = || self.backend.head(&layout::pack(pack.id));
+            let is_sound = !is_condemned
+                && !store.knows_pack_is_damaged(pack.id)
+                && head()?.is_some_and(|object| object.size == pack.size());
+            Ok((!is_sound).then_some(*pack))
         })?;
         Ok(unsound.into_iter().flatten().collect())
     }

@@ -38,9 +38,8 @@ impl StallBudget {
         const MAX_CHARGE: Duration = Duration::from_secs(1);
         let (mut account, now) = (self.0.lock(), Instant::now());
         if now > due {
-            account.left = account.left.saturating_sub(
-                (now - account.charged_until.max(due - PROMPT).min(now)).min(MAX_CHARGE),
-            );
+            let unpaid = now - account.charged_until.max(due - PROMPT).min(now);
+            account.left = account.left.saturating_sub(unpaid.min(MAX_CHARGE));
             account.charged_until = now;
         }
     }

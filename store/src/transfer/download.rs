@@ -180,11 +180,8 @@ impl Download<'_> {
         let mut jobs = self.requests(missing);
         jobs.extend(local.frames.iter().map(|(frame, parts)| Job::Reuse(*frame, parts)));
         // A wrong file that used local bytes may be wrong because of those, so no pack is blamed.
-        let check = |file: &Wanted, found| match file
-            .extents
-            .iter()
-            .any(|extent| local.frames.contains_key(&extent.frame))
-        {
+        let is_local = |extent: &Extent| local.frames.contains_key(&extent.frame);
+        let check = |file: &Wanted, found| match file.extents.iter().any(is_local) {
             true if found != file.blob.id => Err(Error::Changed(file.path.clone())),
             _ => self.check(file, found),
         };
@@ -213,10 +210,8 @@ impl Download<'_> {
             let is_right = |file: &Wanted| {
                 content::hash_blob(&file.path, file.blob.size).is_ok_and(|blob| blob == file.blob)
             };
-            return wanted
-                .par_iter()
-                .find_any(|file| !is_right(file))
-                .map_or(Ok(()), |file| Err(Error::Changed(file.path.clone())));
+            let wrong = wanted.par_iter().find_any(|file| !is_right(file));
+            return wrong.map_or(Ok(()), |file| Err(Error::Changed(file.path.clone())));
         }
         // Files with a single extent were checked as they were written.
         wanted.par_iter().filter(|file| file.extents.len() != 1).try_for_each(|file| {
@@ -233,12 +228,9 @@ impl Download<'_> {
             let next = &frames[position];
             let joins = |request: &[usize]| {
                 let (first, last) = (&frames[request[0]], &frames[request[request.len() - 1]]);
+                let gap = next.range().start.checked_sub(last.range().end);
                 last.pack == next.pack
-                    && next
-                        .range()
-                        .start
-                        .checked_sub(last.range().end)
-                        .is_some_and(|gap| gap <= MAX_GAP)
+                    && gap.is_some_and(|gap| gap <= MAX_GAP)
                     && next.range().end - first.range().start <= MAX_REQUEST
             };
             match requests.last_mut() {
@@ -260,12 +252,8 @@ impl Download<'_> {
         let frame = |position: usize| -> &Frame { &self.manifest.frames[position] };
         let (first, last) = (frame(positions[0]), frame(positions[positions.len() - 1]));
         let range = first.range().start..last.range().end;
-        let bytes = self.remote.backend.get_range_metered(
-            &layout::pack(first.pack.id),
-            range,
-            first.pack.size(),
-            self.meter,
-        )?;
+        let (object, size) = (layout::pack(first.pack.id), first.pack.size());
+        let bytes = self.remote.backend.get_range_metered(&object, range, size, self.meter)?;
         for &position in positions {
             let Frame { pack, offset, stored_len, raw_len } = *frame(position);
             let stored = &bytes[(offset - first.offset) as usize..][..stored_len as usize];
@@ -286,12 +274,11 @@ impl Download<'_> {
         packs.dedup();
         let blamed: Vec<Error> =
             packs.iter().map(|pack| self.remote.blame(self.store, pack, why)).collect();
-        let manifest = || {
-            self.remote
-                .backend
-                .unreadable(&format!("the manifest of {}", self.manifest.tree.id()), why)
-        };
-        Err(blamed.into_iter().next().unwrap_or_else(manifest))
+        let manifest = format!("the manifest of {}", self.manifest.tree.id());
+        Err(blamed
+            .into_iter()
+            .next()
+            .unwrap_or_else(|| self.remote.backend.unreadable(&manifest, why)))
     }
 }
 

@@ -99,11 +99,8 @@ impl Known {
             for (frame, chunks) in index.iter().flat_map(|index| index.frames(pack)) {
                 let frame = self.position(frame);
                 for (offset, chunk) in chunker::with_offsets(chunks, 0) {
-                    self.chunks.entry(chunk).or_insert(Extent {
-                        frame,
-                        offset: offset as u32,
-                        len: chunk.len,
-                    });
+                    let extent = Extent { frame, offset: offset as u32, len: chunk.len };
+                    self.chunks.entry(chunk).or_insert(extent);
                 }
             }
         }

@@ -1,6 +1,7 @@
 //! Finding the chunks of a download in files that the store already has.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use fs_err::File;
@@ -27,6 +28,12 @@ pub(super) struct Piece {
     pub(super) extent: Extent,
     pub(super) file: usize,
     pub(super) offset: u64,
+}
+
+impl Piece {
+    fn bounds(&self) -> (u32, u32) {
+        (self.extent.offset, self.extent.offset + self.extent.len)
+    }
 }
 
 /// Bytes of a local file, and their offset in a frame.
@@ -107,13 +114,8 @@ impl LocalSearch<'_> {
             if paths.last().is_none_or(|last| last != path) {
                 paths.push(path.to_owned());
             }
-            let part = Part {
-                file: paths.len() - 1,
-                file_offset,
-                frame_offset: extent.offset,
-                len: extent.len,
-            };
-            parts.entry(position).or_default().push(part);
+            let (file, frame_offset, len) = (paths.len() - 1, extent.offset, extent.len);
+            parts.entry(position).or_default().push(Part { file, file_offset, frame_offset, len });
         }
     }
 
@@ -143,12 +145,8 @@ impl LocalSearch<'_> {
             spare_paths.keys().map(|blob| blob.size).sum::<u64>() >= WORTH_A_MANIFEST;
         let wanted_frames: HashMap<_, _> =
             pieces.keys().map(|frame| (frames[*frame], *frame)).collect();
-        for &id in self
-            .manifest
-            .similar
-            .iter()
-            .filter(|id| is_worth_asking && self.store.unchecked_path(**id).is_some())
-        {
+        let is_here = |id: &&TreeId| is_worth_asking && self.store.unchecked_path(**id).is_some();
+        for &id in self.manifest.similar.iter().filter(is_here) {
             let found =
                 first_of(&self.store.trust.pull_slots(), |slot| self.remote.manifest(id, slot));
             let Some(old) = unless_unreadable(found)? else { continue };
@@ -170,11 +168,8 @@ impl LocalSearch<'_> {
             spare.retain(|(_, blob)| !described.contains(blob));
         }
 
-        let in_spare = self.cut_spare(
-            spare,
-            wanted_bytes.min(left).saturating_mul(SEARCH_RATIO),
-            &mut local.paths,
-        )?;
+        let budget = wanted_bytes.min(left).saturating_mul(SEARCH_RATIO);
+        let in_spare = self.cut_spare(spare, budget, &mut local.paths)?;
 
         let candidates =
             pieces.keys().filter(|frame| !in_spare.is_empty() && !local.frames.contains_key(frame));
@@ -208,43 +203,28 @@ impl LocalSearch<'_> {
         for (path, blob) in spare {
             if let Some(left) = budget.checked_sub(blob.size) {
                 budget = left;
-                segments.extend(
-                    content::segments(blob.size)
-                        .map(|(offset, len)| (paths.len(), offset..offset + len)),
-                );
+                let ranges = content::segments(blob.size).map(|(offset, len)| offset..offset + len);
+                segments.extend(ranges.map(|range| (paths.len(), range)));
                 paths.push(path);
             }
         }
-        let cuts = workers::in_parallel(
-            workers::cores(),
-            &segments,
-            |buffer, (file, range)| -> Result<_> {
-                self.cancel.check()?;
-                // A spare file that cannot be read only has no chunks to give.
-                let file = File::open(&paths[*file]).ok();
-                Ok(file
-                    .and_then(|file| content::cut_chunks(&file, range.clone(), buffer, |_| {}).ok())
-                    .unwrap_or_default())
-            },
-        )?;
-        let mut chunks = HashMap::new();
-        for ((file, range), cut) in segments.iter().zip(cuts) {
-            chunks.extend(
-                chunker::with_offsets(&cut, range.start)
-                    .map(|(offset, chunk)| (chunk, (*file, offset))),
-            );
-        }
-        Ok(chunks)
+        let cut = |buffer: &mut Vec<u8>, (file, range): &(usize, Range<u64>)| -> Result<Vec<_>> {
+            self.cancel.check()?;
+            // A spare file that cannot be read only has no chunks to give.
+            let Ok(open) = File::open(&paths[*file]) else { return Ok(Vec::new()) };
+            let chunks =
+                content::cut_chunks(&open, range.clone(), buffer, |_| {}).unwrap_or_default();
+            let placed = chunker::with_offsets(&chunks, range.start);
+            Ok(placed.map(|(offset, chunk)| (chunk, (*file, offset))).collect())
+        };
+        Ok(workers::in_parallel(workers::cores(), &segments, cut)?.into_iter().flatten().collect())
     }
 }
 
 /// Chooses `parts` of a frame that cover all its `pieces`, or gives `None` if there is a gap.
 fn cover(pieces: &[Piece], parts: &mut [Part]) -> Option<LocalFrame> {
     parts.sort_by_key(|part| part.frame_offset);
-    let mut ranges: Vec<_> = pieces
-        .iter()
-        .map(|piece| (piece.extent.offset, piece.extent.offset + piece.extent.len))
-        .collect();
+    let mut ranges: Vec<_> = pieces.iter().map(Piece::bounds).collect();
     ranges.sort_unstable();
     let (mut chosen, mut reached, mut parts) = (Vec::new(), 0, parts.iter());
     for (start, end) in ranges {
@@ -270,10 +250,7 @@ fn locate(
     let mut parts: Vec<Part> = Vec::new();
     for (offset, chunk) in chunker::with_offsets(chunks, 0) {
         let (start, end) = (offset as u32, offset as u32 + chunk.len);
-        if !pieces
-            .iter()
-            .any(|Piece { extent, .. }| extent.offset < end && start < extent.offset + extent.len)
-        {
+        if !pieces.iter().map(Piece::bounds).any(|(from, to)| from < end && start < to) {
             continue;
         }
         let (file, file_offset) = in_spare.get(&chunk).copied().or_else(|| {

@@ -90,16 +90,16 @@ impl Remote {
                 return Ok(lost);
             }
             if (pack_refs.is_new && started.elapsed() < LEAST_GRACE)
-                || self.stands_firm(store, tree, &pack_refs)?
+                || self.is_safe_from_gc(store, tree, &pack_refs)?
             {
                 break;
             }
             tracing::debug!(attempt, "the garbage collector took part of the tree during the push");
             if attempt == ATTEMPTS {
-                return Err(self.backend.unreadable(
-                    &layout::manifest(tree, store.trust.own_slot()),
-                    Malformed("or one of its packs was collected at once"),
-                ));
+                let why = Malformed("or one of its packs was collected at once");
+                return Err(self
+                    .backend
+                    .unreadable(&layout::manifest(tree, store.trust.own_slot()), why));
             }
         }
         self.push_log(store, key)?;
@@ -119,9 +119,8 @@ impl Remote {
         cancel: &Cancel,
     ) -> Result<()> {
         self.read_condemned()?;
-        self.send_tree(store, tree, similar, meter, cancel)?
-            .map(drop)
-            .ok_or(Error::ContentLost(tree))
+        let sent = self.send_tree(store, tree, similar, meter, cancel)?;
+        sent.map(drop).ok_or(Error::ContentLost(tree))
     }
 
     /// Reads which packs are about to be deleted, and says whether a garbage collector has ever
@@ -137,7 +136,7 @@ impl Remote {
     /// Whether the tree is safe from a concurrent collection. The collector announces a pack, lists
     /// the results again, and then deletes; so a pack that is unannounced after the result is
     /// written stays.
-    fn stands_firm(&self, store: &Store, tree: TreeId, pack_refs: &PackRefs) -> Result<bool> {
+    fn is_safe_from_gc(&self, store: &Store, tree: TreeId, pack_refs: &PackRefs) -> Result<bool> {
         if !self.read_condemned()? {
             return Ok(true);
         }

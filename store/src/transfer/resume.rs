@@ -36,9 +36,8 @@ impl<'a> PushProgress<'a> {
     pub(crate) fn resume(&self) -> Result<Vec<Pack>> {
         let read =
             |slot| self.remote.read_in::<Unfinished>(&layout::unfinished(self.tree, slot), slot);
-        let mut packs = unless_unreadable(first_of(&self.store.trust.push_slots(), read))?
-            .unwrap_or_default()
-            .packs;
+        let found = unless_unreadable(first_of(&self.store.trust.push_slots(), read))?;
+        let mut packs = found.unwrap_or_default().packs;
         packs.retain(Pack::is_within_limits);
         let unsound = self.remote.unsound_packs(self.store, &packs)?;
         packs.retain(|pack| !unsound.contains(pack));
@@ -53,11 +52,8 @@ impl<'a> PushProgress<'a> {
         written.0.push(pack);
         // A push of one small pack is over too soon to matter.
         let is_small = written.0.len() == 1 && (pack.frames_len as usize) < PACK_SIZE / 2;
-        if !is_small
-            && written.1.is_none_or(|last| {
-                last.elapsed() > BETWEEN_WRITES || !self.remote.name().starts_with("gs://")
-            })
-        {
+        let is_gcs = self.remote.name().starts_with("gs://");
+        if !is_small && written.1.is_none_or(|last| !is_gcs || last.elapsed() > BETWEEN_WRITES) {
             written.1 = Some(Instant::now());
             self.write(&written.0)?;
         }
@@ -73,11 +69,8 @@ impl<'a> PushProgress<'a> {
     }
 
     fn write(&self, packs: &[Pack]) -> Result<()> {
-        let trust = &self.store.trust;
-        self.remote.backend.put(
-            &layout::unfinished(self.tree, trust.own_slot()),
-            trust.seal(Unfinished { packs: packs.to_vec() }).encode(),
-        )
+        let record = self.store.trust.seal(Unfinished { packs: packs.to_vec() }).encode();
+        self.remote.backend.put(&layout::unfinished(self.tree, self.store.trust.own_slot()), record)
     }
 }
 

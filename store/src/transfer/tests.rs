@@ -34,25 +34,9 @@ impl Bed {
 
     /// Builds the files as the step's result in `store`, pushes it, and gives the traffic.
     pub(super) fn push(&self, store: &Store, files: &Files) -> (TreeId, Traffic) {
-        let result = build(
-            store,
-            files,
-            &format!(
-                "{:?}",
-                files.iter().map(|(name, bytes)| (name, FileId::of(bytes))).collect::<Vec<_>>()
-            ),
-        );
-        let remote = self.remote();
-        remote
-            .push(
-                store,
-                &result,
-                &result.record.label,
-                &[],
-                &Default::default(),
-                &Cancel::default(),
-            )
-            .unwrap();
+        let digests: Vec<_> = files.iter().map(|(name, bytes)| (name, FileId::of(bytes))).collect();
+        let (result, remote) = (build(store, files, &format!("{digests:?}")), self.remote());
+        push(&remote, store, &result);
         (result.record.output.own.tree, remote.traffic())
     }
 
@@ -65,9 +49,8 @@ impl Bed {
         files: &Files,
     ) -> Result<Traffic> {
         let remote = self.remote();
-        let checkout = remote
-            .pull(store, tree, similar, &Default::default(), &Cancel::default())?
-            .expect("a manifest");
+        let pulled = remote.pull(store, tree, similar, &Default::default(), &Cancel::default())?;
+        let checkout = pulled.expect("a manifest");
         for (name, bytes) in files {
             assert!(fs::read(checkout.path.join(name)).unwrap() == *bytes, "{name} differs");
         }
@@ -108,6 +91,11 @@ fn build(store: &Store, files: &Files, script: &str) -> Sealed<BuildResult> {
     result
 }
 
+fn push(remote: &Remote, store: &Store, result: &Sealed<BuildResult>) -> Pushed {
+    let (meter, cancel) = Default::default();
+    remote.push(store, result, &result.record.label, &[], &meter, &cancel).unwrap()
+}
+
 fn one_file(bytes: Vec<u8>) -> Files {
     vec![("file".into(), bytes)]
 }
@@ -116,10 +104,8 @@ fn one_file(bytes: Vec<u8>) -> Files {
 fn the_next_version_moves_only_new_chunks_even_from_a_new_store() {
     let bed = Bed::new();
     // The big file spans two segments and two packs.
-    let old = vec![
-        ("big".to_owned(), noise(1, 40 * MIB as usize)),
-        ("same".into(), noise(2, MIB as usize)),
-    ];
+    let (big, same) = (noise(1, 40 * MIB as usize), noise(2, MIB as usize));
+    let old = vec![("big".to_owned(), big), ("same".into(), same)];
     let mut new = old.clone();
     new[0].1.splice(5_000_000..5_000_000, noise(3, 1000));
     new[0].0 = "renamed".into();
@@ -198,25 +184,16 @@ fn every_kind_of_damage_is_noticed_and_the_next_push_repairs_it() {
 
         let victim = bed.store("victim");
         if kind != "results" {
-            assert!(
-                matches!(bed.pull(&victim, tree, &[], &files), Err(Error::Damaged { .. })),
-                "{kind}"
-            );
+            let pulled = bed.pull(&victim, tree, &[], &files);
+            assert!(matches!(pulled, Err(Error::Damaged { .. })), "{kind}");
             assert!(matches!(victim.checkout(tree), Ok(Presence::Absent)), "{kind}");
         }
-        assert_eq!(
-            bed.remote().verify(&bed.store("checker"), false).unwrap().problems.len(),
-            1,
-            "{kind}"
-        );
+        let problems = || bed.remote().verify(&bed.store("checker"), false).unwrap().problems;
+        assert_eq!(problems().len(), 1, "{kind}");
 
         bed.push(&victim, &files);
         bed.pull(&bed.store("later"), tree, &[], &files).unwrap();
-        assert_eq!(
-            bed.remote().verify(&bed.store("checker"), false).unwrap().problems,
-            [""; 0],
-            "{kind}"
-        );
+        assert_eq!(problems(), [""; 0], "{kind}");
     }
 }
 
@@ -229,15 +206,7 @@ fn the_first_result_wins_and_the_losers_are_told() {
             let bed = &bed;
             scope.spawn(move || {
                 let result = build(store, &one_file(noise(n, 100)), "random");
-                let pushed = bed.remote().push(
-                    store,
-                    &result,
-                    &result.record.label,
-                    &[],
-                    &Default::default(),
-                    &Cancel::default(),
-                );
-                match pushed.unwrap() {
+                match push(&bed.remote(), store, &result) {
                     Pushed::Lost(winner) => *winner,
                     _ => result,
                 }
@@ -259,10 +228,8 @@ fn a_newer_format_is_refused() {
     fs::write(bed.0.path().join("remote/.mlb-remote"), "mlb remote 2\n").unwrap();
     fs::write(bed.0.path().join("store/.mlb-store"), "mlb store 2\n").unwrap();
     assert!(bed.remote().stats().unwrap_err().to_string().contains("upgrade mlb"));
-    assert!(matches!(
-        Store::open(&bed.0.path().join("store"), Trust::default()),
-        Err(Error::UnknownFormat { .. })
-    ));
+    let opened = Store::open(&bed.0.path().join("store"), Trust::default());
+    assert!(matches!(opened, Err(Error::UnknownFormat { .. })));
 }
 
 proptest! {

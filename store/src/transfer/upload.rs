@@ -113,11 +113,8 @@ fn lost(store: &Store, tree: &Tree) -> Error {
 /// Concatenates the files, or gives `None` if one no longer has its digest.
 fn read_small_files(paths: &[PathBuf], blobs: &[Blob]) -> Result<Option<Box<[u8]>>> {
     let contents: Vec<_> = paths.iter().map(fs_err::read).collect::<Result<_, _>>()?;
-    Ok(contents
-        .iter()
-        .zip(blobs)
-        .all(|(bytes, blob)| FileId::of(bytes) == blob.id)
-        .then(|| contents.concat().into()))
+    let is_intact = contents.iter().zip(blobs).all(|(bytes, blob)| FileId::of(bytes) == blob.id);
+    Ok(is_intact.then(|| contents.concat().into()))
 }
 
 /// Gives the extents of every file, or `None` if one does not have its digest.
@@ -233,11 +230,8 @@ impl Sender<'_> {
         let mut spans = Vec::new();
         for (file, blob) in self.blobs.iter().enumerate() {
             extents.push(known.remove(blob).unwrap_or_else(|| {
-                spans.extend(content::segments(blob.size).map(|(offset, len)| Span {
-                    file,
-                    offset,
-                    len,
-                }));
+                let segments = content::segments(blob.size);
+                spans.extend(segments.map(|(offset, len)| Span { file, offset, len }));
                 Vec::new()
             }));
         }
@@ -262,22 +256,14 @@ impl Sender<'_> {
             return Ok(());
         }
         // Only frames that stay in use may be reused, or a chunk could move to another sparse one.
-        let dense: HashSet<_> = extents
-            .iter()
-            .flatten()
-            .map(|extent| extent.frame)
-            .filter(|frame| !sparse.contains(frame))
-            .collect();
+        let in_use = extents.iter().flatten().map(|extent| extent.frame);
+        let dense: HashSet<_> = in_use.filter(|frame| !sparse.contains(frame)).collect();
         self.chunks.retain(|_, extent| dense.contains(&extent.frame));
         let mut spans = Vec::new();
         for (file, extents) in extents.iter().enumerate() {
             let moving = manifest::with_file_offsets(extents)
                 .filter(|(_, extent)| sparse.contains(&extent.frame));
-            spans.extend(moving.map(|(offset, extent)| Span {
-                file,
-                offset,
-                len: extent.len.into(),
-            }));
+            spans.extend(moving.map(|(offset, old)| Span { file, offset, len: old.len.into() }));
         }
         let mut sent = self.send(&spans, false)?.into_iter();
         for extents in extents {
@@ -291,13 +277,8 @@ impl Sender<'_> {
         Ok(())
     }
 
-    fn finish(mut self) -> Result<()> {
-        let last = mem::take(&mut self.open);
-        if last.len == 0 {
-            Ok(())
-        } else {
-            self.compress(&mut CompressionBuffers::default(), &last)
-        }
+    fn finish(self) -> Result<()> {
+        if self.open.len == 0 { Ok(()) } else { self.compress(&mut Default::default(), &self.open) }
     }
 
     /// Chunks and sends the spans. With `hash`, each must be one of `content::segments`.
@@ -318,12 +299,8 @@ impl Sender<'_> {
             for (span, (chunks, hash)) in window.iter().zip(cuts) {
                 let mut extents = Vec::new();
                 for (offset, chunk) in chunker::with_offsets(&chunks, span.offset) {
-                    let extent = self.place(
-                        chunk,
-                        Span { file: span.file, offset, len: chunk.len.into() },
-                        &mut full,
-                    );
-                    append(&mut extents, extent);
+                    let at = Span { file: span.file, offset, len: chunk.len.into() };
+                    append(&mut extents, self.place(chunk, at, &mut full));
                 }
                 sent.push(Sent { extents, hash });
             }
@@ -381,11 +358,8 @@ impl Sender<'_> {
         for spans in frame.spans.chunk_by(|a, b| a.file == b.file) {
             let file = File::open(&self.paths[spans[0].file])?;
             for span in spans {
-                content::read_exact_at(
-                    &file,
-                    &mut raw[filled..][..span.len as usize],
-                    span.offset,
-                )?;
+                let bytes = &mut raw[filled..][..span.len as usize];
+                content::read_exact_at(&file, bytes, span.offset)?;
                 filled += span.len as usize;
             }
         }

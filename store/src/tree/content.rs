@@ -125,11 +125,8 @@ pub(crate) fn copy(from: &Path, to: &Path, size: u64) -> Result<Blob> {
 
 /// Copies a file, and fails unless the copy has the `expected` content.
 pub(crate) fn copy_verified(from: &Path, to: &Path, expected: Blob) -> Result<()> {
-    if copy(from, to, expected.size)? == expected {
-        Ok(())
-    } else {
-        Err(Error::Changed(from.to_owned()))
-    }
+    let is_right = copy(from, to, expected.size)? == expected;
+    if is_right { Ok(()) } else { Err(Error::Changed(from.to_owned())) }
 }
 
 /// Cuts a range of a file into chunks, and passes its bytes to `observe` on the way.

@@ -40,10 +40,8 @@ pub enum Last {
 }
 
 pub(crate) fn refuse(path: &Path, why: impl Into<String>) -> Error {
-    Error::Unstorable {
-        path: path.to_string_lossy().chars().take(200).collect::<String>().into(),
-        why: why.into(),
-    }
+    let start: String = path.to_string_lossy().chars().take(200).collect();
+    Error::Unstorable { path: start.into(), why: why.into() }
 }
 
 pub(crate) fn check_depth(path: &Path, depth: usize) -> Result<()> {
@@ -152,13 +150,8 @@ impl Default for Draft {
 
 impl Draft {
     pub fn of(tree: &Tree) -> Self {
-        let entries = tree.entries().iter();
-        Self {
-            meta: tree.meta().clone(),
-            entries: entries
-                .map(|(name, node)| (name.clone(), Entry::Closed(node.clone())))
-                .collect(),
-        }
+        let closed = |(name, node): (&Name, &Node)| (name.clone(), Entry::Closed(node.clone()));
+        Self { meta: tree.meta().clone(), entries: tree.entries().iter().map(closed).collect() }
     }
 
     pub fn names(&self) -> impl Iterator<Item = &Path> {

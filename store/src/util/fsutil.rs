@@ -1,13 +1,13 @@
 //! File operations that the standard library lacks.
 
 use std::ffi::OsStr;
-use std::fs::Permissions;
+use std::fs::{Metadata, Permissions};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use fs_err as fs;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxAttributes, StatxFlags, Timespec, Timestamps};
@@ -37,7 +37,7 @@ pub fn set_mtime(path: &Path, seconds: i64) -> io::Result<()> {
 }
 
 /// Gives a copy the exact time of its original.
-pub fn copy_mtime(original: &std::fs::Metadata, copy: &Path) -> io::Result<()> {
+pub fn copy_mtime(original: &Metadata, copy: &Path) -> io::Result<()> {
     set_times(copy, Timespec { tv_sec: original.mtime(), tv_nsec: original.mtime_nsec() })
 }
 
@@ -145,14 +145,8 @@ pub(crate) fn with_parent<T>(path: &Path, create: impl Fn() -> io::Result<T>) ->
 pub fn resolve(path: &Path) -> io::Result<PathBuf> {
     let absolute = std::path::absolute(path)?;
     let real = |existing: &Path| {
-        Some(
-            existing
-                .canonicalize()
-                .ok()?
-                .iter()
-                .chain(absolute.strip_prefix(existing).ok()?)
-                .collect(),
-        )
+        let rest = absolute.strip_prefix(existing).ok()?;
+        Some(existing.canonicalize().ok()?.iter().chain(rest).collect())
     };
     Ok(absolute.ancestors().find_map(real).unwrap_or_else(|| absolute.clone()))
 }
@@ -166,6 +160,19 @@ pub fn random() -> io::Result<[u8; 32]> {
 
 pub(crate) fn nanos(seconds: i64, nanoseconds: i64) -> i64 {
     seconds.saturating_mul(1_000_000_000).saturating_add(nanoseconds)
+}
+
+/// How long ago a path was modified, if it exists and that time is not in the future.
+pub(crate) fn age(path: &Path) -> Option<Duration> {
+    path.symlink_metadata().ok()?.modified().ok()?.elapsed().ok()
+}
+
+pub(crate) fn mtime_nanos(metadata: &Metadata) -> i64 {
+    nanos(metadata.mtime(), metadata.mtime_nsec())
+}
+
+pub(crate) fn ctime_nanos(metadata: &Metadata) -> i64 {
+    nanos(metadata.ctime(), metadata.ctime_nsec())
 }
 
 pub(crate) fn now_nanos() -> i64 {
