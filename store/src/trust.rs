@@ -73,11 +73,8 @@ pub(crate) enum Slot {
 
 impl Slot {
     pub(crate) fn parse(text: &str) -> Option<Self> {
-        if text == "any" {
-            Some(Self::Any)
-        } else {
-            parse_hex(text, "").map(|key| Self::Signer(PublicKey(key)))
-        }
+        let signer = parse_hex(text, "").map(|key| Self::Signer(PublicKey(key)));
+        signer.or((text == "any").then_some(Self::Any))
     }
 
     pub(crate) fn of<T>(sealed: &Sealed<T>) -> Self {

@@ -7,6 +7,7 @@ pub(crate) mod entries;
 pub(crate) mod gc;
 pub(crate) mod history;
 pub(crate) mod id;
+mod leaf;
 pub(crate) mod manifest;
 pub(crate) mod pack;
 pub(crate) mod result;

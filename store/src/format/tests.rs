@@ -160,10 +160,8 @@ fn records_decode_to_what_was_encoded() {
 fn a_signature_covers_only_its_own_record() {
     let mut forged = signed(result());
     forged.record.output.own.tree = TreeId([0; 32]);
-    assert_eq!(
-        Sealed::<BuildResult>::decode(&forged.encode()),
-        Err(Malformed("has an invalid signature"))
-    );
+    let decoded = Sealed::<BuildResult>::decode(&forged.encode());
+    assert_eq!(decoded, Err(Malformed("has an invalid signature")));
 }
 
 #[test]
@@ -198,10 +196,8 @@ fn nesting_is_limited() {
     let deepest = (0..256)
         .fold(Tree::new(Meta::plain(0o755, EPOCH), BTreeMap::new()), |inner, _| nest(inner));
     assert!(Arc::<Tree>::decode(&deepest.encode()).is_ok());
-    assert_eq!(
-        Arc::<Tree>::decode(&nest(deepest).encode()),
-        Err(Malformed("nests its folders too deeply"))
-    );
+    let too_deep = Arc::<Tree>::decode(&nest(deepest).encode());
+    assert_eq!(too_deep, Err(Malformed("nests its folders too deeply")));
 }
 
 proptest! {

@@ -1,5 +1,5 @@
 //! The one way in which a tree enters the store: hard-link the files that are already here, have
-//! the caller write the missing ones, sync, rename into place, and write the listing.
+//! the caller write the missing ones, sync, rename the folder into place, and list its entries.
 
 use std::collections::{HashMap, HashSet};
 use std::io;

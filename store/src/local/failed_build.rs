@@ -17,7 +17,7 @@ const MAX_KEPT: usize = 5;
 const RECORD: &str = "remains";
 const WRITTEN: &str = "written";
 
-/// What it takes to set a failed step up again.
+/// What is needed to open a shell in a failed step's environment again.
 #[derive(Clone, Debug)]
 pub struct FailedBuild {
     /// The step that failed. Here `project` is the path of the recipe's folder.

@@ -108,7 +108,7 @@ impl Store {
         Ok(linked.collect())
     }
 
-    /// Renews the donors' seals. Linking moved their files' ctimes, which would force a rehash.
+    /// Marks the donors as verified now. Linking moved their ctimes, which would force a rehash.
     pub(super) fn seal_again(&self, donors: Donors) {
         donors.0.into_iter().for_each(|donor| self.seal(donor, SystemTime::now()));
     }

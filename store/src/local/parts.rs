@@ -53,10 +53,8 @@ fn pieces(spans: &[Span], part: u64) -> impl Iterator<Item = (&Span, u64, Range<
 }
 
 fn mismatch(tree: TreeId) -> Error {
-    io::Error::other(format!(
-        "what arrived is not the tree {tree:.12}; run `mlb cache verify --repair` where it was sent from"
-    ))
-    .into()
+    let remedy = "run `mlb cache verify --repair` where it was sent from";
+    io::Error::other(format!("what arrived is not the tree {tree:.12}; {remedy}")).into()
 }
 
 impl Checkout {
@@ -118,9 +116,8 @@ impl Store {
 
             let lacking =
                 spans.iter().filter(|span| span.blob.size > 0 && wanted.contains_key(&span.blob));
-            let mut parts: Vec<_> = lacking
-                .flat_map(|span| span.range.start / PART..span.range.end.div_ceil(PART))
-                .collect();
+            let parts_of = |span: &Span| span.range.start / PART..span.range.end.div_ceil(PART);
+            let mut parts: Vec<_> = lacking.flat_map(parts_of).collect();
             parts.dedup();
             meter.begin(Some(wanted.keys().map(|blob| blob.size).sum()));
             workers::in_parallel(THREADS, &parts, |(): &mut (), part| -> Result<()> {

@@ -1,4 +1,5 @@
-//! Deciding what on a remote is garbage. This only computes, from an inventory and the limits.
+//! Deciding what on a remote is garbage, without any I/O. A result needs its tree's manifest, and a
+//! manifest needs the packs that hold its compressed frames.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;

@@ -319,10 +319,7 @@ impl Backend {
     /// it.
     fn rewrite_marker(&self) -> Result<bool> {
         let found = super::unless_damaged(self.get_unchecked(MARKER, 1 << 10))?;
-        if found.is_some_and(|found| found == FORMAT) {
-            Ok(true)
-        } else {
-            self.write(MARKER, FORMAT.into(), PutMode::Overwrite)
-        }
+        let is_sound = found.is_some_and(|found| found == FORMAT);
+        Ok(is_sound || self.write(MARKER, FORMAT.into(), PutMode::Overwrite)?)
     }
 }

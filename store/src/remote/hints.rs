@@ -36,6 +36,7 @@ impl Remote {
         let found = first_of(&store.trust.push_slots(), |slot| {
             self.read_in::<History>(&layout::history(label, slot), slot)
         });
+        // A history only saves work, so a push may replace a damaged or newer one.
         let history = unless_unreadable(found)?.unwrap_or_default();
         self.hints.lock().histories.entry(name).or_insert((read_at, history.clone()));
         Ok(history)

@@ -23,10 +23,9 @@ impl Remote {
         let errors = self.traffic().errors;
         let _ = workers::in_parallel(LOOKUPS, &markers, |(): &mut (), marker| -> Result<()> {
             if store.is_first_this_hour(&format!("{} {marker}", self.name()))? {
-                self.backend.put(marker, Vec::new())
-            } else {
-                Ok(())
+                self.backend.put(marker, Vec::new())?;
             }
+            Ok(())
         });
         self.backend.link.count(|traffic| traffic.errors = errors);
     }

@@ -1,5 +1,5 @@
-//! Fetching a tree. Each frame is read once and scattered to every file that needs part of it, so
-//! memory holds a few frames however files and chunks are shared.
+//! Downloading a tree. Each frame (a compressed run of chunks) is read once and written to every
+//! file that needs part of it, so memory holds only a few frames however files share them.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Write};

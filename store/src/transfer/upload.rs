@@ -1,5 +1,5 @@
-//! Sending a tree: cut the files that the remote lacks into chunks, and compress runs of new
-//! chunks as frames.
+//! Uploading a tree. Files that the remote lacks are cut into chunks, and runs of new chunks are
+//! compressed as *frames*. The manifest gives each file as *extents*, which are ranges of frames.
 
 use std::collections::{HashMap, HashSet};
 use std::mem;

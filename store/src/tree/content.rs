@@ -43,11 +43,8 @@ impl SegmentHasher {
     }
 
     pub(crate) fn finish(&self) -> ChainingValue {
-        if self.whole_file {
-            self.hasher.finalize().into()
-        } else {
-            self.hasher.finalize_non_root()
-        }
+        let Self { hasher, whole_file } = self;
+        if *whole_file { hasher.finalize().into() } else { hasher.finalize_non_root() }
     }
 }
 
