@@ -61,6 +61,7 @@ impl Lock {
                 Err(TryLockError::WouldBlock) => return Ok(None),
                 Err(TryLockError::Error(error)) => return Err(error),
                 Ok(()) if is_current(&file)? => {
+                    debug!(path = %path.display(), "took a lock");
                     let _span = debug_span!(parent: None, "lock", path = %path.display());
                     return Ok(Some(Self { file, _span }));
                 }
