@@ -134,15 +134,10 @@ pub(crate) fn each_entry<R: Read>(
         padding.set(0);
         let is_file = entry.header().entry_type().is_file();
         let extensions = is_file.then(|| entry.pax_extensions()).transpose()?.flatten();
-        if extensions
-            .into_iter()
-            .flatten()
-            .flatten()
-            .any(|extension| extension.key_bytes().starts_with(b"GNU.sparse."))
-        {
-            return Err(
-                invalid("it holds a sparse file in the PAX format, which mlb cannot read").into()
-            );
+        let mut extensions = extensions.into_iter().flatten().flatten();
+        if extensions.any(|extension| extension.key_bytes().starts_with(b"GNU.sparse.")) {
+            let why = "it holds a sparse file in the PAX format, which mlb cannot read";
+            return Err(invalid(why).into());
         }
         visit(&mut entry)?;
         padding.set(between_entries);

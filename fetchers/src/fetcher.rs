@@ -66,11 +66,11 @@ impl<'a> Fetcher<'a> {
             .unwrap_or(DEFAULT_STALL)
     }
 
-    /// Waits before another attempt: half a second, then twice as long each time, with jitter.
-    pub(crate) fn back_off(&self, failures: u32) -> Result<()> {
-        let nanos = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_micros();
-        let jitter = 0.75 + f64::from(nanos % 500) / 1000.0;
-        Ok(self.cancel.sleep(Duration::from_millis(250 << failures).mul_f64(jitter))?)
+    /// Waits before a retry: half a second after one failure, then twice as long each time, with jitter.
+    pub(crate) fn back_off(&self, failures: u32, what: &str) -> Result<()> {
+        let delay = Duration::from_millis(250 << failures).mul_f64(0.75 + fastrand::f64() / 2.0);
+        tracing::debug!(what, failures, ?delay, "retry");
+        Ok(self.cancel.sleep(delay)?)
     }
 
     pub(crate) fn client(&self) -> Result<&reqwest::Client> {

@@ -7,21 +7,13 @@
 use mlb_store::FileId;
 use mlb_store::secret::{Redactor, url_credentials, without_credentials};
 
-use crate::packages::{Ecosystem, List};
-use crate::{Declared, Spec};
-
-/// These keys of a spec stay in the lock, and reach no result: a password can be guessed from its digest.
-pub(crate) const HIDDEN: &str = "hidden";
-pub(crate) const HIDDEN_IN_FILES: &str = "hidden_in_files";
+use crate::pin::spec::{HIDDEN, digest_of};
+use crate::{Declared, Ecosystem, List, Spec};
 
 #[derive(Clone, Default)]
 pub struct HiddenParts {
     redactor: Redactor,
     digest: Option<FileId>,
-}
-
-pub(crate) fn digest_of(parts: &[&str]) -> Option<FileId> {
-    (!parts.is_empty()).then(|| FileId::of(parts.join("\n").as_bytes()))
 }
 
 impl Declared {

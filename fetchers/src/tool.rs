@@ -7,9 +7,11 @@ use std::process::{Command, Stdio};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
+use tracing::field::Empty;
+use tracing::span::EnteredSpan;
 
-use crate::Fetcher;
 use crate::error::Result;
+use crate::{Error, Fetcher};
 
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
@@ -32,6 +34,12 @@ pub(crate) fn quoted(said: &str) -> String {
     let shown = &lines[lines.len().saturating_sub(LINES)..];
     let shorten = |line: &&str| mlb_store::redact(line).chars().take(300).collect::<String>();
     shown.iter().map(shorten).collect::<Vec<_>>().join("\n         ")
+}
+
+/// Logs a run of a tool, until it is dropped. Other arguments are left out, as they may hold secrets.
+pub(crate) fn span(command: &Command, subcommand: &str) -> EnteredSpan {
+    let program = command.get_program().display();
+    tracing::debug_span!("tool", %program, subcommand, succeeded = Empty).entered()
 }
 
 /// A file to give a tool as its stdin.
@@ -63,20 +71,28 @@ impl Fetcher<'_> {
         folders.any(|folder| std::path::Path::new(folder).join(name).is_file())
     }
 
-    pub(crate) fn run(&self, command: &mut Command) -> Result<Answer> {
+    /// Runs a tool to its end. `subcommand` is only for the log.
+    pub(crate) fn run(&self, subcommand: &str, command: &mut Command) -> Result<Answer> {
         let stdout = tempfile::tempfile()?;
-        let answer = self.run_into(command, stdout.try_clone()?)?;
+        let answer = self.run_into(subcommand, command, stdout.try_clone()?)?;
         Ok(Answer { stdout: contents(stdout)?, ..answer })
     }
 
     /// Output goes to files and not to pipes, which a credential daemon would keep open.
-    pub(crate) fn run_into(&self, command: &mut Command, stdout: File) -> Result<Answer> {
+    pub(crate) fn run_into(
+        &self,
+        subcommand: &str,
+        command: &mut Command,
+        stdout: File,
+    ) -> Result<Answer> {
+        let span = span(command, subcommand);
         let stderr = tempfile::tempfile()?;
         tie_to_this_thread(command);
         let mut child =
             command.stdout(stdout).stderr(stderr.try_clone()?).spawn().map_err(|error| {
-                crate::Error::new(
-                    format!("cannot run {}: {error}", command.get_program().display()),
+                Error::wrap(
+                    format!("cannot run {}", command.get_program().display()),
+                    error,
                     "install it",
                 )
             })?;
@@ -88,11 +104,9 @@ impl Fetcher<'_> {
             }
         }
         let succeeded = child.wait()?.success();
+        span.record("succeeded", succeeded);
         self.cancel.check()?;
-        Ok(Answer {
-            succeeded,
-            stdout: Vec::new(),
-            stderr: String::from_utf8_lossy(&contents(stderr)?).into_owned(),
-        })
+        let stderr = String::from_utf8_lossy(&contents(stderr)?).into_owned();
+        Ok(Answer { succeeded, stdout: Vec::new(), stderr })
     }
 }

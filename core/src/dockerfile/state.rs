@@ -267,7 +267,7 @@ fn item(copy: &instruction::Copy, source: String, checksum: Option<&str>) -> Res
         let sha256 = checksum.map(|sum| Sha256::parse(sum).ok_or_else(bad_sum)).transpose()?;
         (Origin::Url { url: source.clone(), sha256 }, action::literal(&download_name(&source)?))
     } else {
-        PathPattern::new(&source).map_err(misread)?;
+        PathPattern::new(&source).map_err(|why| misread(why.to_string()))?;
         (mount::origin(copy.from.as_deref())?, source.clone())
     };
     let unpacks = !is_git && copy.unpack.unwrap_or(copy.is_add && !is_web);

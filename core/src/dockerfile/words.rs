@@ -173,7 +173,8 @@ fn edit(
     }
     // Here a slash is like any other character, and there are no classes.
     let flat = |text: &str| text.replace('/', "\0");
-    let wildcard = Wildcard::new(&flat(pattern).replace("\\[", "[").replace('[', "\\["))?;
+    let wildcard = Wildcard::new(&flat(pattern).replace("\\[", "[").replace('[', "\\["))
+        .map_err(|why| why.to_string())?;
     let fits = |text: &str| wildcard.matches(Path::new(&flat(text)));
     let cuts: Vec<_> = (0..=value.len()).filter(|at| value.is_char_boundary(*at)).collect();
     let pick = |mut cuts: Vec<&usize>, last: bool| {

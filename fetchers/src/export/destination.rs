@@ -1,5 +1,6 @@
 //! Where an export goes. Each file appears whole or not at all.
 
+use std::fs::{DirEntry, ReadDir};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -10,10 +11,9 @@ use serde_json::{Value, json};
 
 use super::{Blob, Image};
 use crate::error::Result;
-use crate::image::address::DEFAULT_TAG;
-use crate::image::manifest::{INDEX, MANIFEST, TAG_ANNOTATION};
-use crate::image::registry::Registry;
-use crate::image::{blob_path, read_document};
+use crate::oci::address::{BadImageName, DEFAULT_TAG};
+use crate::oci::manifest::{INDEX, MANIFEST, TAG_ANNOTATION, blob_path, read_document};
+use crate::oci::registry::Registry;
 use crate::{Error, Fetcher, ImageAddress, Reference};
 
 const LAYOUT_MARKER: &str = "oci-layout";
@@ -26,46 +26,50 @@ pub enum Destination {
     Image(ImageAddress),
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum BadDestination {
+    #[error("write FILE.tar.zst, oci:DIR, docker-archive:FILE or docker://NAME")]
+    UnknownForm,
+    #[error(transparent)]
+    Name(#[from] BadImageName),
+    #[error("an exported image gets a tag, so leave out the digest")]
+    HasDigest,
+    #[error("a tag has only letters, digits and `-._:@+/`")]
+    Tag,
+    #[error("it is there and is no OCI layout; name a new or empty folder")]
+    NotALayout,
+    #[error("it is there and is not a file")]
+    NotAFile,
+}
+
 impl Destination {
-    /// Also checks all that can be known before anything is built.
-    pub fn parse(text: &str) -> Result<Self, String> {
+    /// Also looks at what is there already, so that a wrong path fails before anything is built.
+    pub fn parse(text: &str) -> Result<Self, BadDestination> {
         let is_image =
             ["oci:", "docker-archive:", "docker://"].iter().any(|form| text.starts_with(form));
         let destination = match is_image {
             true => Self::Image(ImageAddress::parse(text)?),
             false if text.ends_with(".tar.zst") => Self::Tarball(text.into()),
-            false => {
-                return Err(
-                    "write FILE.tar.zst, oci:DIR, docker-archive:FILE or docker://NAME".into()
-                );
-            }
+            false => return Err(BadDestination::UnknownForm),
         };
         match &destination {
             Self::Image(
                 ImageAddress::Registry(name) | ImageAddress::Archive { name: Some(name), .. },
-            ) if name.digest.is_some() => {
-                Err("an exported image gets a tag, so leave out the digest".into())
-            }
+            ) if name.digest.is_some() => Err(BadDestination::HasDigest),
             Self::Image(ImageAddress::Layout { tag: Some(tag), .. })
                 if !tag.chars().all(|c| c.is_ascii_alphanumeric() || "-._:@+/".contains(c)) =>
             {
-                Err("a tag has only letters, digits and `-._:@+/`".into())
+                Err(BadDestination::Tag)
             }
             Self::Image(ImageAddress::Layout { folder, .. }) => {
-                let is_empty = || {
-                    folder
-                        .read_dir()
-                        .is_ok_and(|entries| entries.flatten().all(|entry| is_unfinished(&entry)))
-                };
-                match !folder.exists() || folder.join(LAYOUT_MARKER).exists() || is_empty() {
-                    true => Ok(destination),
-                    false => {
-                        Err("it is there and is no OCI layout; name a new or empty folder".into())
-                    }
-                }
+                let is_empty = |entries: ReadDir| entries.flatten().all(|it| is_unfinished(&it));
+                let is_usable = !folder.exists()
+                    || folder.join(LAYOUT_MARKER).exists()
+                    || folder.read_dir().is_ok_and(is_empty);
+                if is_usable { Ok(destination) } else { Err(BadDestination::NotALayout) }
             }
             _ if destination.path().is_some_and(|file| file.exists() && !file.is_file()) => {
-                Err("it is there and is not a file".into())
+                Err(BadDestination::NotAFile)
             }
             _ => Ok(destination),
         }
@@ -85,7 +89,7 @@ impl Destination {
 
 const UNFINISHED: &str = ".mlb-export";
 
-fn is_unfinished(entry: &std::fs::DirEntry) -> bool {
+fn is_unfinished(entry: &DirEntry) -> bool {
     entry.file_name().as_encoded_bytes().starts_with(UNFINISHED.as_bytes())
 }
 
@@ -140,18 +144,15 @@ pub(super) fn write_layout(image: &Image, folder: &Path, tag: Option<&str>) -> R
         }
     }
     // Parallel exports keep each other's tags, where the filesystem can lock a folder.
-    let turn = fs::File::open(folder)?;
-    let _ = turn.lock();
+    let guard = fs::File::open(folder)?;
+    let _ = guard.lock();
     let path = folder.join("index.json");
     let mut others = Vec::new();
     if path.exists() {
-        let old: Value =
-            serde_json::from_slice(&read_document(fs::File::open(&path)?)?).map_err(|error| {
-                Error::new(
-                    format!("{} cannot be read: {error}", path.display()),
-                    "name another folder",
-                )
-            })?;
+        let bytes = read_document(fs::File::open(&path)?)?;
+        let old: Value = serde_json::from_slice(&bytes).map_err(|error| {
+            Error::new(format!("{} cannot be read: {error}", path.display()), "name another folder")
+        })?;
         others = old["manifests"].as_array().cloned().unwrap_or_default();
     }
     write("index.json", &index(image, tag.unwrap_or(DEFAULT_TAG), others).to_string())

@@ -13,10 +13,10 @@ use mlb_store::{Checkout, Draft, EPOCH, Last, Meta, Node, Tree};
 use serde_json::{Value, json};
 
 use self::compress::{Codec, Compressor};
-pub use self::destination::Destination;
+pub use self::destination::{BadDestination, Destination};
 use self::tar_writer::TarWriter;
 use crate::error::Result;
-use crate::image::manifest::{self, MANIFEST};
+use crate::oci::manifest::{self, MANIFEST};
 use crate::sha256::Hashing;
 use crate::{Fetcher, ImageAddress, ImageConfig, Sha256};
 
@@ -104,6 +104,7 @@ impl<'a> Filesystem<'a> {
 
 impl Fetcher<'_> {
     pub fn export(&self, stack: &Stack, to: &Destination) -> Result<Exported> {
+        let _span = tracing::debug_span!("export", layers = stack.layers.len()).entered();
         let address = match to {
             Destination::Tarball(file) => return self.export_tarball(stack, file),
             Destination::Image(address) => address,

@@ -10,7 +10,7 @@ use tar::{EntryType, Header};
 
 use crate::Error;
 use crate::error::Result;
-use crate::image::layer::{WHITEOUT, XATTR};
+use crate::oci::layer::{WHITEOUT, XATTR};
 
 /// The size of a header's fields for a name and a link.
 const FIELD: usize = 100;
@@ -64,12 +64,8 @@ impl<'a, W: Write> TarWriter<'a, W> {
                 self.cancel.check()?;
                 self.entry(&path, node)?;
                 if let Node::Folder(inner) = node {
-                    self.folder(
-                        &path,
-                        old.and_then(Node::as_folder).map(|old| &**old),
-                        inner,
-                        is_layer,
-                    )?;
+                    let old = old.and_then(Node::as_folder).map(|old| &**old);
+                    self.folder(&path, old, inner, is_layer)?;
                 }
             }
         }
@@ -80,13 +76,11 @@ impl<'a, W: Write> TarWriter<'a, W> {
         let first_name;
         let (kind, link) = match node {
             Node::Folder(_) => (EntryType::Directory, &[][..]),
-            Node::File(file) => match self.first_names.get(file) {
-                Some(first) => {
-                    first_name = first.clone();
-                    (EntryType::Link, first_name.as_os_str().as_bytes())
-                }
-                None => return self.file(path, file),
-            },
+            Node::File(file) => {
+                let Some(first) = self.first_names.get(file) else { return self.file(path, file) };
+                first_name = first.clone();
+                (EntryType::Link, first_name.as_os_str().as_bytes())
+            }
             Node::Symlink(link) => (EntryType::Symlink, &*link.target),
             Node::Fifo(_) => (EntryType::Fifo, &[][..]),
             Node::CharDevice(_) => (EntryType::Char, &[][..]),

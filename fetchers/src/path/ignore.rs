@@ -195,6 +195,7 @@ fn git(folder: &Path, arguments: &[&str]) -> Vec<u8> {
     for name in ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"] {
         git.env_remove(name);
     }
+    let _span = crate::tool::span(&git, arguments[0]);
     let output = git.current_dir(folder).stdin(Stdio::null()).output();
     output.map(|output| output.stdout).unwrap_or_default()
 }

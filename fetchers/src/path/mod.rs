@@ -1,18 +1,20 @@
 //! `path` sources: which of the user's own files belong to the tree.
 
+mod context;
 mod ignore;
-pub(crate) mod leftovers;
+mod leftovers;
 mod walk;
 
 use std::path::{Path, PathBuf};
 
 use mlb_store::{Cancel, Checkout, Result, Selection, Store, TreeId};
 
+use self::context::Context;
+pub use self::context::ContextRules;
 pub use self::ignore::is_tracked_by_git;
 pub use self::walk::Omissions;
 use self::walk::Walk;
-use crate::context::{Context, ContextRules};
-use crate::globs::Globs;
+use crate::patterns::Globs;
 
 /// How the name of a lock file starts until it is whole.
 pub(crate) const LOCK_IN_THE_MAKING: &str = ".mlb.lock.";

@@ -1,0 +1,211 @@
+//! Opening one mirror of a file, from the start or from an offset, whatever its URL's scheme.
+
+use std::fmt::Display;
+use std::io;
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+
+use futures_util::{TryStreamExt, stream};
+use mlb_store::cloud::{self, Bucket};
+use mlb_store::{read_text, redact};
+use object_store::{GetOptions, GetRange};
+use reqwest::{RequestBuilder, StatusCode, header};
+use url::Url;
+
+use super::address::{decoded, is_bucket, local_path, parse};
+use super::client::{Body, FetchError, MAX_REDIRECTS, blocks};
+use super::netrc;
+use crate::{Error, Fetcher, Sha256};
+
+#[derive(Default)]
+pub(crate) struct DownloadRequest<'a> {
+    pub(crate) mirrors: &'a [String],
+    pub(crate) sha256: Option<&'a Sha256>,
+    /// URLs whose user and password also serve other files on the same host.
+    pub(crate) logins: &'a [String],
+    /// An `Authorization` header for the mirror's own host. Hosts that it redirects to do not get it.
+    pub(crate) authorization: Option<&'a str>,
+}
+
+pub(super) struct Resume {
+    pub(super) offset: u64,
+    /// Resume only if the file still has this ETag or modification time.
+    pub(super) version: Option<String>,
+}
+
+pub(super) struct Response {
+    /// Whether the body starts at the offset that was asked for, and not at the file's start.
+    pub(super) resumed: bool,
+    /// The file's ETag or modification time.
+    pub(super) version: Option<String>,
+    pub(super) body: Body,
+}
+
+fn permanent(address: &str, cause: impl Display, remedy: &str) -> FetchError {
+    Error::new(format!("cannot download {address}: {cause}"), remedy).into()
+}
+
+impl Fetcher<'_> {
+    pub(super) fn open(
+        &self,
+        address: &str,
+        resume: Option<Resume>,
+        request: &DownloadRequest,
+    ) -> Result<Response, FetchError> {
+        if is_bucket(address) {
+            self.go_online(&redact(address))?;
+            return self.open_object(address, resume);
+        }
+        let url = parse(address).map_err(|why| Error::new(why, "correct the address"))?;
+        if let Some(path) = local_path(address) {
+            let context = format!("cannot download {address}");
+            return Ok(
+                open_file(&path).map_err(|why| Error::wrap(context, why, "correct the path"))?
+            );
+        }
+        self.go_online(&redact(address))?;
+        self.open_http(address, url, resume, request)
+    }
+
+    fn open_object(&self, address: &str, resume: Option<Resume>) -> Result<Response, FetchError> {
+        use object_store::Error as Refusal;
+        let bucket = Bucket::open(address, self.variables).map_err(|error| {
+            Error::wrap(format!("cannot download {address}"), error, "correct your cloud settings")
+        })?;
+        let options = GetOptions::new()
+            .with_range(resume.as_ref().map(|resume| GetRange::Offset(resume.offset)))
+            .with_if_match(resume.as_ref().and_then(|resume| resume.version.clone()));
+        let span = self.begin_request("GET", address);
+        let error = match self.wait(bucket.objects.get_opts(&bucket.path, options), &0.into())? {
+            Ok(object) => {
+                span.record("status", if resume.is_some() { 206 } else { 200 });
+                let (version, len) = (object.meta.e_tag.clone(), Some(object.meta.size));
+                let broken = |error| FetchError::transient(cloud::describe(&error));
+                let body = Body::new(object.into_stream().map_err(broken), len, span);
+                return Ok(Response { resumed: resume.is_some(), version, body });
+            }
+            Err(error) => error,
+        };
+        let cause = cloud::summary(&error);
+        span.exit().record("status", &cause);
+        match error {
+            Refusal::NotFound { .. } => {
+                let cause = "there is no such object or bucket (404)";
+                Err(permanent(address, cause, "correct the address"))
+            }
+            Refusal::PermissionDenied { .. } | Refusal::Unauthenticated { .. } => {
+                Err(permanent(address, cause, &bucket.if_denied))
+            }
+            // The object was replaced, or is shorter than the offset. object_store gives the status
+            // of the latter only as text.
+            Refusal::Precondition { .. } if resume.is_some() => self.open_object(address, None),
+            _ if resume.is_some() && error.to_string().contains("416") => {
+                self.open_object(address, None)
+            }
+            _ => Err(FetchError::transient(cause)),
+        }
+    }
+
+    /// Follows redirects itself, so that each host gets its own login and no other.
+    fn open_http(
+        &self,
+        address: &str,
+        first: Url,
+        resume: Option<Resume>,
+        request: &DownloadRequest,
+    ) -> Result<Response, FetchError> {
+        let refuse = |cause: &str, remedy| Err(permanent(address, cause, remedy));
+        let mut url = first.clone();
+        for _ in 0..=MAX_REDIRECTS {
+            let get = self.get(&url, &first, resume.as_ref(), request)?;
+            let reply = self.send(get, &AtomicU64::new(0), format!("cannot download {first}"))?;
+            if reply.status.is_redirection()
+                && let Some(location) = reply.header(header::LOCATION)
+            {
+                let is_web = |next: &Url| matches!(next.scheme(), "http" | "https");
+                let Some(next) = url.join(location).ok().filter(is_web) else {
+                    return refuse("it redirects to what is no web address", "use another mirror");
+                };
+                if (url.scheme(), next.scheme()) == ("https", "http") && request.sha256.is_none() {
+                    return refuse("it redirects to plain HTTP", "give its `sha256`");
+                }
+                url = next;
+                continue;
+            }
+            let strong_tag = reply.header(header::ETAG).filter(|tag| !tag.starts_with("W/"));
+            let version = strong_tag.or(reply.header(header::LAST_MODIFIED)).map(str::to_owned);
+            // A server may ignore `If-Range`, or give less than was asked for.
+            let is_the_rest = |resume: &Resume| {
+                let len = reply.body.len.map(|rest| resume.offset.saturating_add(rest));
+                let range =
+                    |len: u64| format!("bytes {}-{}/{len}", resume.offset, len.saturating_sub(1));
+                len.is_some_and(|len| reply.header(header::CONTENT_RANGE) == Some(&range(len)))
+                    && (resume.version.is_none() || resume.version == version)
+            };
+            let resumed = match (reply.status, &resume) {
+                (StatusCode::OK, _) => false,
+                (StatusCode::PARTIAL_CONTENT, Some(resume)) if is_the_rest(resume) => true,
+                (StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE, Some(_)) => {
+                    drop(reply);
+                    tracing::debug!("retry from the start, as the server did not resume");
+                    return self.open_http(address, first, None, request);
+                }
+                (status, _) => return Err(refusal(address, status)),
+            };
+            return Ok(Response { resumed, version, body: reply.body });
+        }
+        refuse(&format!("it redirects more than {MAX_REDIRECTS} times"), "use another mirror")
+    }
+
+    /// The request for `url`, to which the mirror `first` has led, with the login for its host.
+    fn get(
+        &self,
+        url: &Url,
+        first: &Url,
+        resume: Option<&Resume>,
+        request: &DownloadRequest,
+    ) -> Result<RequestBuilder, Error> {
+        let others = request.logins.iter().filter_map(|login| Url::parse(login).ok());
+        let login = ([url.clone(), first.clone()].into_iter().chain(others))
+            .find(|known| known.origin() == url.origin() && known.authority().contains('@'))
+            .map(|known| (decoded(known.username()), decoded(known.password().unwrap_or_default())))
+            .or_else(|| {
+                let netrc = read_text(&self.variables.file("NETRC", ".netrc")?, u64::MAX).ok()?;
+                netrc::login(&netrc, url.host_str()?)
+            });
+
+        let mut bare = url.clone();
+        let _ = (bare.set_username(""), bare.set_password(None));
+        let mut get = self.client()?.get(bare).header(header::ACCEPT_ENCODING, "identity");
+        if let Some(value) = request.authorization.filter(|_| url.origin() == first.origin()) {
+            get = get.header(header::AUTHORIZATION, value);
+        } else if let Some((user, password)) = login {
+            get = get.basic_auth(user, Some(password));
+        }
+        if let Some(Resume { offset, version }) = resume {
+            get = get.header(header::RANGE, format!("bytes={offset}-"));
+            get = version.iter().fold(get, |get, version| get.header(header::IF_RANGE, version));
+        }
+        Ok(get)
+    }
+}
+
+fn refusal(address: &str, status: StatusCode) -> FetchError {
+    let cause = format!("the server answered {status}");
+    match status.as_u16() {
+        408 | 425 | 429 | 500.. => FetchError::transient(cause),
+        401 | 403 => permanent(address, cause, "put a login for this host into ~/.netrc"),
+        407 => permanent(address, cause, "put the proxy's login into its variable"),
+        _ => permanent(address, cause, "correct the address, or add a mirror"),
+    }
+}
+
+fn open_file(path: &Path) -> io::Result<Response> {
+    let metadata = fs_err::metadata(path)?;
+    if !metadata.is_file() {
+        return Err(io::Error::other("it is not a file"));
+    }
+    let chunks = stream::iter(blocks(fs_err::File::open(path)?, 1 << 20)).map_err(FetchError::from);
+    let body = Body::new(chunks, Some(metadata.len()), tracing::Span::none().entered());
+    Ok(Response { resumed: false, version: None, body })
+}

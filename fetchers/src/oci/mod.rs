@@ -1,0 +1,10 @@
+//! The OCI and Docker image formats, and the protocol of their registries.
+
+pub(crate) mod address;
+pub(crate) mod config;
+mod credentials;
+mod docker_archive;
+pub(crate) mod image;
+pub(crate) mod layer;
+pub(crate) mod manifest;
+pub(crate) mod registry;

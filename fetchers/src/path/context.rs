@@ -1,0 +1,87 @@
+//! The context of a Dockerfile: a folder of the user's, less what `.dockerignore` names.
+
+use std::ffi::OsStr;
+use std::io;
+use std::path::Path;
+
+use mlb_store::{Entry, Selection};
+
+use super::LOCK_IN_THE_MAKING;
+use super::leftovers::Leftovers;
+use crate::patterns::{Dockerignore, PathPattern};
+
+#[derive(Debug)]
+pub struct ContextRules {
+    ignore: Dockerignore,
+    /// Only what these lead to is taken, so that data beside a Dockerfile is never read.
+    wanted: Option<Vec<PathPattern>>,
+}
+
+impl ContextRules {
+    /// `wanted` are the sources of all that reads the context, where they are known.
+    pub fn new(folder: &Path, ignore: Dockerignore, wanted: Option<Vec<PathPattern>>) -> Self {
+        let names_in = |inside: &Path| {
+            let entries = folder.join(inside).read_dir().into_iter().flatten().flatten();
+            entries.map(|entry| entry.file_name().into()).collect()
+        };
+        // A symlink may lead anywhere in the context.
+        let passes_link = |pattern: &PathPattern| {
+            let paths = pattern.expand(names_in);
+            paths
+                .iter()
+                .flat_map(|path| path.ancestors())
+                .any(|path| folder.join(path).is_symlink())
+        };
+        Self { wanted: wanted.filter(|wanted| !wanted.iter().any(passes_link)), ignore }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Context<'a> {
+    rules: &'a ContextRules,
+    leave_out: &'a [&'a Path],
+    leftovers: Leftovers<'a>,
+}
+
+impl<'a> Context<'a> {
+    pub(crate) fn new(root: &'a Path, rules: &'a ContextRules, leave_out: &'a [&'a Path]) -> Self {
+        Self { rules, leave_out, leftovers: Leftovers::around(root) }
+    }
+
+    fn takes(&self, path: &Path) -> bool {
+        self.is_wanted(path) && !self.rules.ignore.ignores(path)
+    }
+
+    fn is_wanted(&self, path: &Path) -> bool {
+        let leads_here = |pattern: &PathPattern| pattern.overlaps(path);
+        let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+        !self.leave_out.contains(&path)
+            && !name.starts_with(LOCK_IN_THE_MAKING.as_bytes())
+            && self.rules.wanted.as_ref().is_none_or(|wanted| wanted.iter().any(leads_here))
+    }
+}
+
+impl Selection for Context<'_> {
+    fn may_enter(&self, folder: &Path) -> bool {
+        self.is_wanted(folder) && self.rules.ignore.spares_some_of(folder)
+    }
+
+    fn inside(&self, folder: &Path, names: &[&OsStr]) -> io::Result<Option<Self>> {
+        Ok(Some(Self { leftovers: self.leftovers.inside(folder, names), ..*self }))
+    }
+
+    /// Docker takes what a build by hand has left, with its real time, which shows if it is stale.
+    fn entry(&self, path: &Path, _: bool) -> Option<Entry> {
+        let is_leftover = || self.leftovers.has(path) && !self.leftovers.is_shipped(path);
+        self.takes(path).then(|| if is_leftover() { Entry::Outdated } else { Entry::Taken })
+    }
+
+    fn takes_empty(&self, folder: &Path) -> bool {
+        // An empty folder on the way to `-o a/b` was made by mlb.
+        self.takes(folder) && !self.leave_out.iter().any(|left| left.starts_with(folder))
+    }
+
+    fn is_exact(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,44 @@
+//! `.dockerignore` files.
+
+use std::path::Path;
+
+use super::wildcard::{BadPattern, Wildcard, clean_parts};
+
+/// Each pattern, and whether it begins with `!`.
+#[derive(Debug, Default)]
+pub struct Dockerignore(Vec<(Wildcard, bool)>);
+
+impl Dockerignore {
+    pub fn parse(text: &str) -> Result<Self, BadPattern> {
+        let lines = text.lines().filter(|line| !line.starts_with('#'));
+        let patterns = lines.map(str::trim).map(|line| {
+            let exception = line.strip_prefix('!').map(str::trim);
+            (clean_parts(exception.unwrap_or(line)).join("/"), exception.is_some())
+        });
+        let patterns = patterns.filter(|(pattern, _)| !pattern.is_empty());
+        let compiled =
+            patterns.map(|(pattern, is_exception)| Ok((Wildcard::new(&pattern)?, is_exception)));
+        compiled.collect::<Result<_, _>>().map(Self)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn ignores(&self, path: &Path) -> bool {
+        let last = self.0.iter().rev().find(|(pattern, _)| pattern.covers(path));
+        !path.as_os_str().is_empty() && last.is_some_and(|(_, is_exception)| !is_exception)
+    }
+
+    /// Whether anything in a folder may be left: an exception can reach into one that is ignored.
+    pub fn spares_some_of(&self, folder: &Path) -> bool {
+        let inside = format!("{}/", folder.display());
+        let may_reach = |(pattern, is_exception): &(Wildcard, bool)| {
+            let start = pattern.literal_start();
+            *is_exception
+                && (start.starts_with(&inside)
+                    || (!pattern.is_literal() && inside.starts_with(&start)))
+        };
+        !self.ignores(folder) || self.0.iter().any(may_reach)
+    }
+}

@@ -1,0 +1,152 @@
+//! The kinds of source that are pinned, one module each, and what can be done with any of them.
+//!
+//! A new kind implements [`Source`] and gets a variant in [`Declared`].
+
+mod freshness;
+mod git;
+mod image;
+mod interface;
+pub(crate) mod packages;
+mod url;
+
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use mlb_store::{Checkout, TreeId};
+
+pub use self::freshness::Freshness;
+pub use self::git::GitSource;
+pub use self::image::ImageSource;
+use self::interface::Source;
+use self::packages::PackageSource;
+pub use self::url::{Shape, UrlSource};
+use crate::error::Result;
+use crate::{Fetcher, Identity, Pin, Spec};
+
+/// A source as the recipe has it.
+#[derive(Clone, Debug)]
+pub enum Declared {
+    Url(UrlSource),
+    Git(GitSource),
+    Packages(PackageSource),
+    Image(ImageSource),
+}
+
+impl Declared {
+    /// It lacks the digest of a file that has not been read.
+    pub fn spec(&self) -> Spec {
+        match self {
+            Self::Url(source) => source.spec(),
+            Self::Git(source) => source.spec(),
+            Self::Packages(source) => source.spec(),
+            Self::Image(source) => source.spec(),
+        }
+    }
+
+    /// Whether one pin always gives one tree. Two versions of git may pack a history differently.
+    pub fn is_reproducible(&self) -> bool {
+        !matches!(self, Self::Git(source) if source.keep_git)
+    }
+
+    pub fn has_sha256(&self) -> bool {
+        matches!(self, Self::Url(source) if source.sha256.is_some())
+    }
+
+    /// Reads the file that it names, if any, from `folder`. A fetched tree is `untrusted`: no file
+    /// outside it is read.
+    pub fn load(&self, folder: &Path, untrusted: bool) -> Result<Upstream> {
+        Ok(Upstream(match self {
+            Self::Url(source) => Box::new(source.clone()),
+            Self::Git(source) => Box::new(source.clone()),
+            Self::Image(source) => Box::new(source.clone()),
+            Self::Packages(source) => Box::new(source.load(folder, untrusted)?),
+        }))
+    }
+}
+
+/// A source whose files have been read, so that it can be resolved and fetched.
+#[derive(Debug)]
+pub struct Upstream(pub(crate) Box<dyn Source>);
+
+impl Upstream {
+    /// The spec, or `None` if it needs the digest of a local wheel. Then use [`Fetcher::spec`].
+    pub fn spec(&self) -> Option<Spec> {
+        self.0.loaded_spec()
+    }
+
+    /// Whether it is a git source with `keep_git`, whose pin does not list the tags and branches.
+    pub fn lacks_refs(&self, pin: &Pin) -> bool {
+        self.0.is_incomplete(&pin.identity)
+    }
+
+    pub fn warning(&self) -> Option<&str> {
+        self.0.warning()
+    }
+}
+
+impl Fetcher<'_> {
+    /// The local files and folders that can make a pin stale. A local git repository is not among
+    /// them, since its pinned commit cannot change.
+    pub fn local_paths(&self, upstream: &Upstream) -> Vec<PathBuf> {
+        upstream.0.local_paths(self)
+    }
+
+    /// Compares a pin with the local files that it was made from. If it is current, it also gets
+    /// the digests of any folder that it had not recorded.
+    pub fn examine(&self, upstream: &Upstream, pin: &mut Pin) -> Result<Freshness> {
+        if upstream.lacks_refs(pin) {
+            return Ok(Freshness::Unverified);
+        }
+        if upstream.0.has_changed(self, &pin.identity)? {
+            return Ok(Freshness::Changed);
+        }
+        let observations = upstream.0.observe(self, &pin.identity)?;
+        let differences = observations.iter().flat_map(|observation| observation.differences(pin));
+        if let Some(worst) = differences.map(|(_, verdict)| verdict).max() {
+            return Ok(worst);
+        }
+        observations.into_iter().for_each(|observation| observation.record_in(pin));
+        Ok(Freshness::Current)
+    }
+
+    /// What the source resolves to now, if that can be learnt without fetching it.
+    pub fn identify(&self, upstream: &Upstream) -> Result<Option<Identity>> {
+        upstream.0.identify(self)
+    }
+
+    /// Fetches what the source is now, and pins it. Packages keep the versions of `earlier` where
+    /// they can, and a repository keeps its commit. `similar` are trees that it gave before.
+    pub fn resolve(
+        &self,
+        upstream: &Upstream,
+        earlier: Option<&Pin>,
+        similar: &[TreeId],
+    ) -> Result<(Pin, Checkout)> {
+        let started = SystemTime::now();
+        let (identity, checkout) = upstream.0.resolve(self, earlier, similar)?;
+        let mut pin = Pin::new(identity, checkout.tree.id());
+        for observation in upstream.0.observe(self, &pin.identity)? {
+            // The solver may not have seen a file that was written while it ran.
+            if !observation.changed_at.is_some_and(|at| (started..SystemTime::now()).contains(&at))
+            {
+                observation.record_in(&mut pin);
+            }
+        }
+        Ok((pin, checkout))
+    }
+
+    /// Fetches exactly what was pinned.
+    pub fn fetch(
+        &self,
+        upstream: &Upstream,
+        identity: &Identity,
+        similar: &[TreeId],
+    ) -> Result<Checkout> {
+        upstream.0.fetch(self, identity, similar)
+    }
+
+    /// Notes the packages in a tree that came from a remote, so that no fetch downloads them again.
+    pub fn remember(&self, identity: &Identity, checkout: &Checkout) -> Result<()> {
+        packages::remember(self.store, identity.packages(), checkout)
+    }
+}

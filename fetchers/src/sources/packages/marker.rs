@@ -1,0 +1,66 @@
+//! Environment markers (PEP 508), such as `python_version < '3.11'`, in a `pylock.toml`.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use pep508_rs::{MarkerEnvironment, MarkerTree, MarkerWarningKind};
+use regex::{Captures, Regex};
+
+use super::target::Target;
+
+/// The parser recurses at each parenthesis, so their number is bounded to protect the stack.
+const MAX_PARENTHESES: usize = 256;
+
+/// A test such as `'dev' in dependency_groups`, which PEP 751 added and pep508_rs does not know.
+static MEMBERSHIP: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"['"]([^'"]*)['"][ \t]*(not[ \t]+)?in[ \t]+(extras|dependency_groups)"#)
+        .expect("the pattern is valid")
+});
+
+/// Whether a marker holds for `target`, with these dependency `groups` and no extras. Gives `None` for
+/// a marker that is not valid.
+pub(super) fn holds(marker: &str, target: &Target, groups: &[String]) -> Option<bool> {
+    if marker.matches('(').count() > MAX_PARENTHESES {
+        return None;
+    }
+    // Each such test is replaced by a comparison that has the same answer on every target.
+    let marker = MEMBERSHIP.replace_all(marker, |test: &Captures| {
+        let is_member = &test[3] != "extras" && groups.iter().any(|group| *group == test[1]);
+        if is_member == test.get(2).is_none() { "os_name == 'posix'" } else { "os_name != 'posix'" }
+    });
+    // The parser only warns of a comparison that it cannot make, and then leaves it out.
+    let mut is_valid = true;
+    let mut on_warning = |kind, _| is_valid &= kind == MarkerWarningKind::DeprecatedMarkerName;
+    let tree = MarkerTree::parse_reporter(&marker, &mut on_warning).ok()?;
+    let values = serde_json::json!(BTreeMap::from(target.markers()));
+    let environment: MarkerEnvironment = serde_json::from_value(values).ok()?;
+    is_valid.then(|| tree.evaluate(&environment, &[]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::PythonVersion;
+
+    #[test]
+    fn markers_are_evaluated_for_the_target() {
+        let target = Target { python: PythonVersion::parse("3.10").unwrap(), glibc: 28 };
+        for (marker, verdict) in [
+            ("python_version > '3.9' and python_version < \"3.11\"", Some(true)),
+            ("python_full_version == '3.10.*' and python_version ~= '3.8'", Some(true)),
+            ("python_full_version ~= '3.9.1' or python_full_version >= '3.11.0a1'", Some(false)),
+            ("os_name == 'posix' or sys_platform == 'win32' and os_name == 'nt'", Some(true)),
+            ("(os_name == 'posix' or sys_platform == 'win32') and os_name == 'nt'", Some(false)),
+            (
+                "'default' in dependency_groups and 'gpu' not in extras and 'lin' in sys_platform",
+                Some(true),
+            ),
+            ("'dev' in dependency_groups or 'gpu' in extras or extra == 'gpu'", Some(false)),
+            ("python_version == 'three'", None),
+            ("pyton_version == '3'", None),
+            ("(os_name == 'posix'", None),
+        ] {
+            assert_eq!(holds(marker, &target, &["default".into()]), verdict, "{marker}");
+        }
+    }
+}

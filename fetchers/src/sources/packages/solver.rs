@@ -1,0 +1,77 @@
+//! What pip, uv and conda have in common as solvers.
+
+use super::names::{is_in_name, normal_name};
+use crate::error::Result;
+use crate::pin::Package;
+use crate::{Error, tool};
+
+/// How many times some earlier versions are released, before resolving with no regard for any.
+const LOOSENINGS: usize = 4;
+
+/// What a solver printed when it found no solution. It names the packages at fault.
+pub(super) struct Complaint(pub(super) String);
+
+impl Complaint {
+    pub(super) fn to_error(&self, context: &str, remedy: &str) -> Error {
+        Error::new(format!("{context}: {}", tool::quoted(&self.0)), remedy)
+    }
+
+    pub(super) fn into_conflict(self, context: &str, remedy: &str) -> Unsolved {
+        Unsolved::Conflict { error: self.to_error(context, remedy), said: self.0 }
+    }
+}
+
+/// Resolves with the earlier versions held, so that changing one requirement moves little else.
+/// Those that the solver complains of are let go.
+pub(super) fn keeping_versions<T>(
+    earlier: &[Package],
+    asked: &[String],
+    name_of: fn(&str) -> &str,
+    mut solve: impl FnMut(&[&Package]) -> Result<T, Unsolved>,
+) -> Result<T> {
+    let mut kept: Vec<&Package> = earlier.iter().collect();
+    for _ in 0..LOOSENINGS {
+        if kept.is_empty() {
+            break;
+        }
+        let said = match solve(&kept) {
+            Ok(solution) => return Ok(solution),
+            Err(Unsolved::Conflict { said, .. }) => said,
+            Err(Unsolved::Other(error)) => return Err(error),
+        };
+        let is_in = |text: &str, package: &Package| {
+            let name = normal_name(name_of(&package.file));
+            text.split(|c| !is_in_name(c))
+                .any(|word| normal_name(word.trim_end_matches('.')) == name)
+        };
+        let blamed: Vec<_> = kept.iter().copied().filter(|package| is_in(&said, package)).collect();
+        // A solver may name every held package, and the list's own are the likelier to have changed.
+        let (listed, others): (Vec<_>, Vec<_>) =
+            blamed.into_iter().partition(|package| asked.iter().any(|line| is_in(line, package)));
+        let loose = if listed.is_empty() { others } else { listed };
+        if loose.is_empty() {
+            break;
+        }
+        tracing::debug!(released = loose.len(), "retry with fewer versions held");
+        kept.retain(|package| !loose.contains(package));
+    }
+    solve(&[]).map_err(Error::from)
+}
+
+pub(super) enum Unsolved {
+    Conflict { said: String, error: Error },
+    Other(Error),
+}
+
+impl From<Unsolved> for Error {
+    fn from(unsolved: Unsolved) -> Self {
+        let (Unsolved::Conflict { error, .. } | Unsolved::Other(error)) = unsolved;
+        error
+    }
+}
+
+impl From<Error> for Unsolved {
+    fn from(error: Error) -> Self {
+        Self::Other(error)
+    }
+}
