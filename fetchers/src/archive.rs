@@ -1,4 +1,4 @@
-//! Reads the entries of tar and zip archives into a tree.
+//! Unpacking tar and zip archives straight into a tree, without trusting their contents.
 
 use std::cell::Cell;
 use std::ffi::OsStr;
@@ -10,9 +10,9 @@ use fs_err::File;
 use mlb_store::{Import, Result};
 use tar::EntryType;
 
-/// The tar crate holds long names and PAX records in memory, whatever their size.
+/// The limit on one entry's headers. The tar crate holds long names and PAX records in memory.
 const MAX_HEADERS: u64 = 1 << 20;
-/// What may follow a tar's last entry, which is normally a few blocks of zeros.
+/// The limit on what follows a tar's last entry, which is normally a few blocks of zeros.
 const MAX_PADDING: u64 = 1 << 30;
 const MAX_XZ_MEMORY: u64 = 1 << 31;
 
@@ -20,7 +20,7 @@ pub(crate) fn invalid(why: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, why)
 }
 
-/// The format is told by the first bytes, since a URL need not end in a file name.
+/// Unpacks an archive. Its format is told by its first bytes, since a URL need not end in a file name.
 pub(crate) fn unpack(path: &Path, strip: usize, import: &mut Import) -> Result<()> {
     let mut file = BufReader::with_capacity(256 << 10, File::open(path)?);
     match file.fill_buf()? {
@@ -70,7 +70,7 @@ pub(crate) fn decompressed<'a>(mut stream: impl BufRead + 'a) -> io::Result<Box<
     })
 }
 
-/// Gives `None` for an entry that `strip` takes away. As in tar, a leading `./` counts as a folder.
+/// An entry's path without `strip` leading folders, if any is left. As in tar, `./` counts as a folder.
 pub(crate) fn stripped(path: &[u8], strip: usize) -> io::Result<Option<PathBuf>> {
     let parts =
         Path::new(OsStr::from_bytes(path)).components().filter(|part| *part != Component::RootDir);
@@ -84,21 +84,22 @@ pub(crate) fn stripped(path: &[u8], strip: usize) -> io::Result<Option<PathBuf>>
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Ending {
-    /// A whole tar ends with a block of zeros. One cut between two entries would otherwise look complete.
+    /// The tar must end in a block of zeros. One that was cut between two entries would otherwise look
+    /// whole.
     Marked,
     /// The stream may also stop right after an entry.
     Any,
 }
 
-/// Reads no more than its allowance.
-pub(crate) struct Guarded<'a, R> {
+/// A tar stream that fails once more than `allowance` bytes are read, or if it ends too early.
+pub(crate) struct Limited<'a, R> {
     inner: R,
     allowance: &'a Cell<u64>,
-    /// How many zeros it may make up at the stream's end, between entries.
+    /// How many zeros to supply if the stream ends here, in place of the missing closing blocks.
     padding: &'a Cell<usize>,
 }
 
-impl<R: Read> Read for Guarded<'_, R> {
+impl<R: Read> Read for Limited<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let mut len = self.inner.read(buffer)?;
         if len == 0 && !buffer.is_empty() {
@@ -118,14 +119,14 @@ impl<R: Read> Read for Guarded<'_, R> {
 pub(crate) fn each_entry<R: Read>(
     stream: R,
     ending: Ending,
-    mut visit: impl FnMut(&mut tar::Entry<Guarded<R>>) -> Result<()>,
+    mut visit: impl FnMut(&mut tar::Entry<Limited<R>>) -> Result<()>,
 ) -> Result<()> {
     let between_entries = if ending == Ending::Any { 1024 } else { 0 };
     let (allowance, padding) = (Cell::new(MAX_HEADERS), Cell::new(between_entries));
     let mut archive =
-        tar::Archive::new(Guarded { inner: stream, allowance: &allowance, padding: &padding });
+        tar::Archive::new(Limited { inner: stream, allowance: &allowance, padding: &padding });
     for entry in archive.entries()? {
-        // The crate's own words would quote the bytes of what is not a header.
+        // The tar crate's message would quote raw bytes of the file.
         let mut entry = entry.map_err(|error| match error.kind() {
             io::ErrorKind::Other => invalid("it is damaged, or is no archive"),
             _ => error,
@@ -142,12 +143,12 @@ pub(crate) fn each_entry<R: Read>(
         visit(&mut entry)?;
         padding.set(between_entries);
     }
-    // The compression's checksum comes after the last entry.
+    // Read on, so that the decompressor reaches its checksum and checks it.
     io::copy(&mut archive.into_inner().inner.take(MAX_PADDING), &mut io::sink())?;
     Ok(())
 }
 
-/// Old archives mark a folder only by its slash.
+/// Whether an entry is a folder. Old archives mark one only by a trailing slash.
 pub(crate) fn is_folder(entry: &tar::Entry<impl Read>) -> bool {
     entry.header().entry_type().is_dir() || entry.path_bytes().ends_with(b"/")
 }
@@ -165,7 +166,7 @@ fn unpack_tar(stream: impl Read, strip: usize, import: &mut Import) -> Result<()
             EntryType::Link => {
                 import.link_as_copy(&path, &stripped(&link, strip)?.unwrap_or_default())
             }
-            // Devices, FIFOs and archive-wide headers.
+            // Devices, FIFOs and archive-wide headers are skipped.
             _ => Ok(()),
         }
     })

@@ -1,4 +1,4 @@
-//! What every kind of source is fetched with.
+//! The settings, HTTP client and counters that all fetches of one run share.
 
 use std::path::Path;
 use std::sync::OnceLock;
@@ -37,7 +37,7 @@ impl<'a> Fetcher<'a> {
         Self { store, variables, project, cancel, meters, offline, client, requests, bytes }
     }
 
-    /// Of mlb's own downloads. What git, pip and conda move is not counted.
+    /// The requests and bytes of mlb's own downloads. Those of git, pip and conda are not counted.
     pub fn traffic(&self) -> Traffic {
         Traffic {
             bytes_down: self.bytes.load(Ordering::Relaxed),
@@ -46,24 +46,19 @@ impl<'a> Fetcher<'a> {
         }
     }
 
-    /// To be called before anything that may use the network.
+    /// Fails under `--offline`. Call it before anything that may use the network.
     pub(crate) fn go_online(&self, for_what: &str) -> Result<()> {
         if self.offline {
-            return Err(Error::new(
-                format!("{for_what} needs the network"),
-                "run without --offline",
-            ));
+            let cause = format!("{for_what} needs the network");
+            return Err(Error::new(cause, "run without --offline"));
         }
         Ok(())
     }
 
-    /// How long a server may send nothing.
+    /// How long a server may send nothing before the attempt counts as failed.
     pub(crate) fn stall_timeout(&self) -> Duration {
-        let seconds =
-            self.variables.get("MLB_STALL_TIMEOUT").and_then(|seconds| seconds.trim().parse().ok());
-        seconds
-            .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
-            .unwrap_or(DEFAULT_STALL)
+        let seconds = self.variables.get("MLB_STALL_TIMEOUT").and_then(|it| it.trim().parse().ok());
+        seconds.and_then(|it| Duration::try_from_secs_f64(it).ok()).unwrap_or(DEFAULT_STALL)
     }
 
     /// Waits before a retry: half a second after one failure, then twice as long each time, with jitter.
@@ -74,12 +69,10 @@ impl<'a> Fetcher<'a> {
     }
 
     pub(crate) fn client(&self) -> Result<&reqwest::Client> {
-        match self.client.get() {
-            Some(client) => Ok(client),
-            None => {
-                let client = cloud::http_client(reqwest::redirect::Policy::none())?;
-                Ok(self.client.get_or_init(|| client))
-            }
+        if let Some(client) = self.client.get() {
+            return Ok(client);
         }
+        let client = cloud::http_client(reqwest::redirect::Policy::none())?;
+        Ok(self.client.get_or_init(|| client))
     }
 }

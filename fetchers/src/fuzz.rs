@@ -1,4 +1,5 @@
-//! No lock, archive or layer makes its reader panic, take much memory, or write outside the store.
+//! Checks that no lock, archive or layer makes its reader panic, take much memory, or write outside the
+//! store.
 
 use std::io::{Cursor, Write};
 use std::path::Path;
@@ -66,7 +67,7 @@ fn tar(outside: &Path) -> Vec<u8> {
     builder.into_inner().unwrap()
 }
 
-/// Otherwise nearly every change would end at its header's checksum.
+/// Repairs the tar headers' checksums, or nearly every mutation would be rejected for those alone.
 fn with_checksums(bytes: &[u8]) -> Vec<u8> {
     let mut bytes = bytes.to_vec();
     for block in bytes.chunks_exact_mut(512).filter(|block| block[257..].starts_with(b"ustar")) {
@@ -125,7 +126,7 @@ fn archives() {
 fn layers() {
     let far_ahead = mlb_store::far_ahead();
     let layering = Layering { at: Path::new(""), has_whiteouts: true, owner: None, far_ahead };
-    // The second time, its symlinks and whiteouts meet what is there.
+    // The layer is applied twice, so that its symlinks and whiteouts meet existing entries.
     fuzz_archives(
         |outside| vec![tar(outside)],
         |file, import| (0..2).try_for_each(|_| layering.apply_file(file, import)),

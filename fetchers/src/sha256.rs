@@ -1,4 +1,4 @@
-//! SHA-256, by which the world outside names files.
+//! SHA-256, which registries and package indexes use. The store's own hashes are BLAKE3.
 
 use std::io::{self, Read, Write};
 use std::path::Path;
@@ -61,7 +61,7 @@ impl Hasher {
     }
 }
 
-/// Hashes all that is read or written through it.
+/// A stream that hashes all that is read or written through it.
 pub(crate) struct Hashing<S> {
     stream: S,
     hasher: Hasher,

@@ -27,7 +27,7 @@ impl Answer {
     }
 }
 
-/// The last lines of what a tool said, indented to stand under an error's first line.
+/// The last lines of a tool's output, redacted, and indented to stand under an error's first line.
 pub(crate) fn quoted(said: &str) -> String {
     const LINES: usize = 14;
     let lines: Vec<_> = said.lines().map(str::trim_end).filter(|line| !line.is_empty()).collect();
@@ -50,7 +50,7 @@ pub(crate) fn input(bytes: &[u8]) -> io::Result<Stdio> {
     Ok(file.into())
 }
 
-/// A tool that outlived a killed mlb would go on writing where the next one works.
+/// Has the kernel kill the tool if mlb dies. It would otherwise keep writing where the next mlb works.
 #[allow(unsafe_code)]
 fn tie_to_this_thread(command: &mut Command) {
     let tie = || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?);
@@ -78,7 +78,8 @@ impl Fetcher<'_> {
         Ok(Answer { stdout: contents(stdout)?, ..answer })
     }
 
-    /// Output goes to files and not to pipes, which a credential daemon would keep open.
+    /// Like [`Self::run`], with stdout going to a file. No pipe is used, since a credential daemon that the
+    /// tool starts would keep it open.
     pub(crate) fn run_into(
         &self,
         subcommand: &str,
@@ -88,14 +89,9 @@ impl Fetcher<'_> {
         let span = span(command, subcommand);
         let stderr = tempfile::tempfile()?;
         tie_to_this_thread(command);
-        let mut child =
-            command.stdout(stdout).stderr(stderr.try_clone()?).spawn().map_err(|error| {
-                Error::wrap(
-                    format!("cannot run {}", command.get_program().display()),
-                    error,
-                    "install it",
-                )
-            })?;
+        let context = format!("cannot run {}", command.get_program().display());
+        let child = command.stdout(stdout).stderr(stderr.try_clone()?).spawn();
+        let mut child = child.map_err(|error| Error::wrap(context, error, "install it"))?;
         if let Ok(handle) = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()) {
             while !matches!(poll(&mut [PollFd::new(&handle, PollFlags::IN)], Some(&TICK)), Ok(1)) {
                 if self.cancel.is_cancelled() {

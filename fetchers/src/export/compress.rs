@@ -59,7 +59,7 @@ impl<W: Write> Write for Compressor<W> {
         Ok(len)
     }
 
-    /// Blocks must not end early.
+    /// Does nothing: ending a block early would change the output.
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }

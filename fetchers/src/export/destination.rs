@@ -93,6 +93,7 @@ fn is_unfinished(entry: &DirEntry) -> bool {
     entry.file_name().as_encoded_bytes().starts_with(UNFINISHED.as_bytes())
 }
 
+/// Writes a temporary file beside `path`, and then renames it to `path`.
 pub(super) fn replace<T>(
     path: &Path,
     write: impl FnOnce(&mut dyn Write) -> Result<T>,
@@ -100,7 +101,8 @@ pub(super) fn replace<T>(
     let path = mlb_store::resolve(path)?;
     let folder = path.parent().unwrap_or(&path);
     fs::create_dir_all(folder)?;
-    // A file that is being written has bytes only once it is locked.
+    // Remove what killed exports left. A running one locks its file before it writes, so a file that has
+    // bytes and no lock is abandoned.
     for entry in folder.read_dir()?.flatten().filter(is_unfinished) {
         let is_abandoned = |file: std::fs::File| {
             file.metadata().is_ok_and(|found| found.len() > 0) && file.try_lock().is_ok()
@@ -110,10 +112,8 @@ pub(super) fn replace<T>(
         }
     }
     let mut builder = tempfile::Builder::new();
-    let file = builder
-        .prefix(UNFINISHED)
-        .permissions(PermissionsExt::from_mode(0o666))
-        .tempfile_in(folder)?;
+    builder.prefix(UNFINISHED).permissions(PermissionsExt::from_mode(0o666));
+    let file = builder.tempfile_in(folder)?;
     let _ = file.as_file().lock();
     let mut out = BufWriter::with_capacity(256 << 10, file.as_file());
     let answer = write(&mut out)?;
@@ -123,7 +123,7 @@ pub(super) fn replace<T>(
     Ok(answer)
 }
 
-/// The index has the image under `tag`, and the `others` that have another.
+/// An `index.json` with the image under `tag`, and those of the `others` that have another tag.
 fn index(image: &Image, tag: &str, mut others: Vec<Value>) -> Value {
     let mut entry = image.manifest.descriptor(MANIFEST);
     entry["annotations"] = json!({TAG_ANNOTATION: tag});
@@ -158,7 +158,7 @@ pub(super) fn write_layout(image: &Image, folder: &Path, tag: Option<&str>) -> R
     write("index.json", &index(image, tag.unwrap_or(DEFAULT_TAG), others).to_string())
 }
 
-/// Like what `docker save` writes today, it is an OCI layout too.
+/// Writes an archive for `docker load`. Like those of `docker save`, it is also an OCI layout.
 pub(super) fn write_archive(image: &Image, file: &Path, name: Option<&Reference>) -> Result<()> {
     let path_of = |blob: &Blob| blob_path(&blob.digest);
     let manifest = json!([{
@@ -197,12 +197,12 @@ pub(super) fn write_archive(image: &Image, file: &Path, name: Option<&Reference>
     })
 }
 
-/// Gives how many bytes it sent.
+/// Uploads the image, and gives how many bytes were sent.
 pub(super) fn push(image: &Image, fetcher: &Fetcher, reference: &Reference) -> Result<u64> {
     let registry = Registry::new(fetcher, reference, "pull,push")?;
     let send =
         |blob: &Blob| Ok(if registry.put_blob(&blob.digest, &blob.path)? { blob.size } else { 0 });
-    // The first request finds out how to reach the registry, and logs in.
+    // The config goes first and alone, so that only one request has to find the scheme and log in.
     let config = send(&image.config)?;
     let layers = in_parallel(UPLOADS, &image.layers, |(), layer| -> Result<u64> { send(layer) })?;
     registry.put_manifest(&fs::read(&image.manifest.path)?)?;

@@ -1,4 +1,4 @@
-//! Trees leaving the store: as a tarball, or as an image with one layer for each step.
+//! Exporting trees from the store: as a tarball, or as an image with one layer for each step.
 
 mod compress;
 mod destination;
@@ -20,32 +20,32 @@ use crate::oci::manifest::{self, MANIFEST};
 use crate::sha256::Hashing;
 use crate::{Fetcher, ImageAddress, ImageConfig, Sha256};
 
-/// [`EPOCH`]: the time of the export must not change its digest.
+/// Every image's creation time, which is [`EPOCH`]. The real time would change its digest.
 const CREATED: &str = "1980-01-02T00:00:00Z";
 
 pub struct Layer {
-    /// For the image's history.
+    /// The `created_by` text in the image's history.
     pub made_by: String,
-    /// The tree replaces what the layers below have here.
+    /// The path at which the tree goes. It replaces what the layers below have there.
     pub place: String,
     pub checkout: Checkout,
 }
 
 pub struct Stack {
-    /// From the bottom.
+    /// The layers, lowest first.
     pub layers: Vec<Layer>,
     pub config: ImageConfig,
 }
 
 pub struct Exported {
-    /// Of the tarball, or of the image's manifest.
+    /// The digest of the tarball, or of the image's manifest.
     pub digest: Sha256,
     pub layers: Vec<Sha256>,
-    /// What a registry did not have yet.
+    /// How many bytes were uploaded to a registry.
     pub bytes_sent: u64,
 }
 
-/// A file in scratch space.
+/// A layer, config or manifest, written to a temporary file.
 struct Blob {
     path: PathBuf,
     digest: Sha256,
@@ -71,7 +71,7 @@ struct Image {
 }
 
 impl Image {
-    /// The manifest comes last, so that whoever finds it finds the rest.
+    /// All blobs in the order of writing. The manifest is last, so that whoever finds it finds the rest.
     fn blobs(&self) -> impl Iterator<Item = &Blob> {
         self.layers.iter().chain([&self.config, &self.manifest])
     }

@@ -1,4 +1,4 @@
-//! Writing a tree, or what it changes in another, as a tar. The bytes depend on nothing else.
+//! Writing a tree, or its difference from another, as a tar. The same trees always give the same bytes.
 
 use std::collections::HashMap;
 use std::io::{self, BufReader, Read, Write};
@@ -17,7 +17,8 @@ const FIELD: usize = 100;
 
 pub(super) struct TarWriter<'a, W: Write> {
     builder: tar::Builder<W>,
-    /// Where the files are: each checkout with its path in the tree. Later ones cover earlier ones.
+    /// The folders on disk that hold the files, each with its path in the tree. Later ones cover earlier
+    /// ones.
     checkouts: &'a [(PathBuf, &'a Checkout)],
     cancel: &'a Cancel,
     first_names: HashMap<File, PathBuf>,
@@ -108,8 +109,8 @@ impl<'a, W: Write> TarWriter<'a, W> {
         self.append(header, content.take(file.blob.size))
     }
 
-    /// What does not fit a header is written at once, as PAX records. Names stay as they are, which
-    /// the tar crate's own setters do not promise.
+    /// Makes an entry's header, and at once writes what does not fit into it as PAX records. Names are
+    /// copied in by hand, since the tar crate's setters may normalise them.
     fn header(
         &mut self,
         path: &Path,

@@ -1,4 +1,4 @@
-//! Downloading one file: mirrors, retries, and going on where an attempt broke off.
+//! Downloading one file, with mirrors, retries, and resuming where an attempt broke off.
 
 use std::io::{Seek, Write};
 use std::path::PathBuf;
@@ -23,12 +23,12 @@ pub(crate) struct Download {
     _scratch: Scratch,
 }
 
-/// The bytes so far. If their digest is known they outlast the run, and the next one goes on.
+/// The bytes downloaded so far. If the file's digest is known, they are kept for a later run to resume.
 struct Partial {
     file: fs::File,
     len: u64,
     hasher: Hasher,
-    /// The mirror that they came from, and its name for that version of the file.
+    /// The index of the mirror that the bytes came from, and the file's ETag or modification time there.
     version: Option<(usize, String)>,
     was_resumed: bool,
     _lock: Option<Lock>,
@@ -59,6 +59,7 @@ impl Drop for Partial {
 }
 
 impl Fetcher<'_> {
+    /// Tries the mirrors in rounds, until one gives the file or several rounds have brought no new byte.
     pub(crate) fn download(&self, request: &DownloadRequest) -> Result<Download> {
         let scratch = self.store.scratch()?;
         let mut partial = match request.sha256.map(|sha256| format!("partial-{sha256}")) {
@@ -83,11 +84,8 @@ impl Fetcher<'_> {
                     Err(FetchError::Transient(cause)) => {
                         worth_trying.push(mirror);
                         let context = format!("cannot download {}", request.mirrors[mirror]);
-                        Error::wrap(
-                            context,
-                            cause,
-                            "check the network and any proxy, or add a mirror",
-                        )
+                        let remedy = "check the network and any proxy, or add a mirror";
+                        Error::wrap(context, cause, remedy)
                     }
                     Err(FetchError::Permanent(error @ Error::Store(_))) => return Err(error),
                     Err(FetchError::Permanent(error)) => error,

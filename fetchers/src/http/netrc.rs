@@ -1,4 +1,4 @@
-//! `.netrc`: a login for each host.
+//! Finding a host's login in a `.netrc`. Unknown words are skipped, and the first entry for a host wins.
 
 pub(super) fn login(netrc: &str, host: &str) -> Option<(String, String)> {
     let mut entries: Vec<(Option<String>, String, String)> = Vec::new();
@@ -13,13 +13,9 @@ pub(super) fn login(netrc: &str, host: &str) -> Option<(String, String)> {
             _ => {}
         }
     }
-    let fits = |machine: &Option<String>| {
-        machine.as_ref().is_none_or(|machine| machine.eq_ignore_ascii_case(host))
-    };
-    let fitting = entries.into_iter().filter(|(machine, ..)| fits(machine));
-    fitting
-        .min_by_key(|(machine, ..)| machine.is_none())
-        .map(|(_, user, password)| (user, password))
+    entries.retain(|(machine, ..)| machine.as_ref().is_none_or(|it| it.eq_ignore_ascii_case(host)));
+    let best = entries.into_iter().min_by_key(|(machine, ..)| machine.is_none());
+    best.map(|(_, user, password)| (user, password))
 }
 
 fn words(netrc: &str) -> Vec<String> {

@@ -29,7 +29,7 @@ impl LockFile {
         self.folder.join(NAME)
     }
 
-    /// A missing file is an empty lock.
+    /// Reads the lock. A missing file is an empty lock.
     pub fn read(&self) -> Result<Lock> {
         let path = self.path();
         let unreadable = |why: String| {
@@ -51,8 +51,8 @@ impl LockFile {
 
     /// Applies a change to the file as it is now, so that parallel runs keep each other's pins.
     pub fn update<T>(&self, change: impl FnOnce(&mut Lock) -> T) -> Result<T> {
-        // The folder is locked, since the file is replaced. NFS may refuse that, and the file then
-        // still stays whole.
+        // The folder is locked and not the file, which gets replaced. If NFS refuses the lock, a parallel
+        // update may be lost, but the file stays whole.
         let folder = fs::File::open(&self.folder)?;
         let is_alone = tracing::debug_span!("lock", name = NAME).in_scope(|| folder.lock().is_ok());
         let old = self.read()?;
@@ -82,7 +82,7 @@ impl Fetcher<'_> {
         Ok(self.store.upstream_path(&format!("verified-{name}"))?)
     }
 
-    /// Keeps in the store what upstream made of an unverified pin, for runs that may not write the lock.
+    /// Saves `pin`, the result of checking `entry` against upstream, for runs that may not write the lock.
     pub fn keep_verified(&self, entry: &Entry, pin: &Pin) -> Result<()> {
         let lock =
             Lock { entries: vec![Entry { pin: pin.clone(), ..entry.clone() }], ..Lock::default() };

@@ -95,13 +95,13 @@ fn quoted(text: &str) -> String {
     toml::Value::from(text).to_string()
 }
 
-/// A key in quotes only where it needs them.
+/// A TOML key, in quotes only if it needs them.
 fn key(name: &str) -> String {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '-';
     if !name.is_empty() && name.chars().all(is_plain) { name.into() } else { escaped(name) }
 }
 
-/// In quotes, and always on one line.
+/// A TOML string that stays on one line, which [`quoted`] does not promise.
 fn escaped(text: &str) -> String {
     let escape = |c: char| match c {
         '\n' => "\\n".into(),
@@ -163,7 +163,7 @@ struct WrittenEntry {
 }
 
 impl WrittenEntry {
-    /// Its values reach paths and command lines, so each is held to its form.
+    /// Validates an entry. Its values end up in paths and command lines, and anyone may have written them.
     fn check(self) -> Result<Entry, BadLock> {
         let Self { name, spec, tag, repository, local, .. } = self;
         let invalid = || BadLock::Pin(name.clone());

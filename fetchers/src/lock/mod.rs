@@ -1,4 +1,5 @@
-//! `mlb.lock`: the pin of each source, and the salt of each network step that was updated.
+//! `mlb.lock`: the pin of each source, and a salt for each step with network access that was updated. A new
+//! salt changes the step's key, and so makes it run again.
 
 mod file;
 mod format;
@@ -19,15 +20,14 @@ pub struct Lock {
 }
 
 impl Lock {
-    /// A source that was renamed keeps its pin.
+    /// The entry for a spec. One of this name is preferred, but a renamed source keeps its pin.
     pub fn find(&self, name: &str, spec: &Spec) -> Option<&Entry> {
-        self.entries
-            .iter()
-            .filter(|entry| entry.spec == *spec)
-            .min_by_key(|entry| entry.name != name)
+        let fitting = self.entries.iter().filter(|entry| entry.spec == *spec);
+        fitting.min_by_key(|entry| entry.name != name)
     }
 
-    /// `spec` is that of a source whose file has not been read.
+    /// The entry for a source whose list of packages is in another source's tree, `container`, that has not
+    /// been fetched. `spec` therefore lacks the list's digests.
     pub fn find_unread(&self, name: &str, spec: &Spec, container: TreeId) -> Option<&Entry> {
         let fits = |entry: &&Entry| {
             entry.read_from == Some(container) && entry.spec.without_contents() == *spec

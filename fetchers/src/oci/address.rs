@@ -1,11 +1,11 @@
-//! Where an image is, or is to go.
+//! The addresses of images: `NAME`, `docker://NAME`, `oci:DIR` and `docker-archive:FILE`.
 
 use std::fmt;
 use std::path::PathBuf;
 
 use crate::Sha256;
 
-/// What a name without a registry means to Docker, and where that is served.
+/// The registry that Docker assumes for a name without one. `DEFAULT_HOST` serves its API.
 pub(super) const DEFAULT_REGISTRY: &str = "docker.io";
 const DEFAULT_HOST: &str = "registry-1.docker.io";
 pub(crate) const DEFAULT_TAG: &str = "latest";
@@ -99,7 +99,7 @@ impl Reference {
     }
 }
 
-/// The default registry goes by several names.
+/// Maps the other names of the default registry to its usual one.
 pub(super) fn canonical_registry(host: &str) -> &str {
     let is_default = host == DEFAULT_HOST || host.strip_prefix("index.") == Some(DEFAULT_REGISTRY);
     if is_default { DEFAULT_REGISTRY } else { host }

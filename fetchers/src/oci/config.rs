@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-/// The format writes a set as an object of empty objects.
+/// A set of names, which the format writes as an object of empty objects.
 type Set = BTreeMap<String, Map<String, Value>>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,7 +33,7 @@ fn is_set(value: &Value) -> bool {
 }
 
 impl ImageConfig {
-    /// Members that only describe a container are dropped.
+    /// Parses an image's `config` object. Nulls count as empty, and unknown members are dropped.
     pub(crate) fn from_json(mut object: Map<String, Value>) -> serde_json::Result<Self> {
         for (name, members) in
             object.iter_mut().filter_map(|(name, value)| Some((name, value.as_object_mut()?)))
@@ -49,14 +49,13 @@ impl ImageConfig {
 
     pub fn to_json(&self) -> Value {
         let mut value = serde_json::json!(self);
-        value
-            .as_object_mut()
-            .into_iter()
-            .for_each(|object| object.retain(|_, value| is_set(value)));
+        if let Some(object) = value.as_object_mut() {
+            object.retain(|_, value| is_set(value));
+        }
         value
     }
 
-    /// As a result holds it.
+    /// Each member as JSON text, which is how a build result stores the config. [`Self::of`] reads it back.
     pub fn members(&self) -> BTreeMap<String, String> {
         let json = self.to_json();
         let members = json.as_object().into_iter().flatten();

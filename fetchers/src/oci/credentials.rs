@@ -40,7 +40,8 @@ struct FromHelper {
     secret: String,
 }
 
-/// A key is a host, perhaps with the start of a repository; or a URL, of which only the host counts.
+/// Whether a key of the login file applies to an image. A key is a host, perhaps with the start of a
+/// repository's path; or a URL, of which only the host counts.
 fn serves(key: &str, image: &Reference) -> bool {
     let (host, path) = match key.split_once("://") {
         Some((_, url)) => (url.split('/').next().unwrap_or(url), ""),
@@ -65,11 +66,10 @@ impl Auth {
 impl Fetcher<'_> {
     pub(super) fn registry_login(&self, image: &Reference) -> Result<Option<Login>> {
         let named = |variable| self.variables.get(variable).map(PathBuf::from);
+        let docker = self.variables.file("DOCKER_CONFIG", ".docker");
         let files = [
             named("REGISTRY_AUTH_FILE"),
-            self.variables
-                .file("DOCKER_CONFIG", ".docker")
-                .map(|folder| folder.join("config.json")),
+            docker.map(|folder| folder.join("config.json")),
             named("XDG_RUNTIME_DIR").map(|folder| folder.join("containers/auth.json")),
         ];
         for path in files.into_iter().flatten().filter(|path| path.is_file()) {
@@ -94,7 +94,7 @@ impl Fetcher<'_> {
 
     fn ask_helper(&self, helper: &str, image: &Reference) -> Result<Option<Login>> {
         let program = format!("docker-credential-{helper}");
-        // A file copied from a desktop names a helper that a server lacks, and public images need none.
+        // A config copied from a desktop may name a helper that is not installed. Public images still work.
         if !self.has_tool(&program) {
             return Ok(None);
         }

@@ -40,7 +40,7 @@ impl DockerArchive {
         let scratch = store.scratch()?;
         let mut file = BufReader::new(fs::File::open(path)?);
         let mut tar = path.to_owned();
-        // Its members are read in another order than they lie in.
+        // Members are read out of order, which a compressed stream does not allow.
         if archive::is_compressed(&mut file)? {
             tar = scratch.path().join("image.tar");
             let mut unpacked = archive::decompressed(file)?.take(MAX_UNPACKED);
@@ -89,7 +89,7 @@ fn index(path: &Path) -> io::Result<HashMap<String, (u64, u64)>> {
         let entry = entry?;
         let name = entry.path()?.to_string_lossy().into_owned();
         match entry.link_name()? {
-            // Equal layers are stored once.
+            // `docker save` stores equal layers once, and links to them.
             Some(target) if entry.header().entry_type().is_symlink() => {
                 links.push((format!("{name}/../{}", target.display()), name));
             }
@@ -103,7 +103,7 @@ fn index(path: &Path) -> io::Result<HashMap<String, (u64, u64)>> {
     Ok(files)
 }
 
-/// A file of which only so many bytes may be read, however far it is sought.
+/// A file of which only so many bytes may be read. Seeking is free.
 struct Headers(fs::File, u64);
 
 impl Read for Headers {

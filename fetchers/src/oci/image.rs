@@ -19,9 +19,9 @@ use crate::{Error, Fetcher, Sha256, archive};
 const MAX_INDEX_DEPTH: usize = 4;
 const DOWNLOADS: usize = 4;
 
-/// An image whose documents have been read.
+/// An image whose manifest and config have been read, but not its layers.
 pub(crate) struct Image<'a> {
-    /// Of its manifest; in a Docker archive, which has none, of its config.
+    /// The digest of its manifest; or of its config in a Docker archive, which has no manifest.
     pub(crate) digest: Sha256,
     file: ConfigFile,
     layers: Layers<'a>,
@@ -58,7 +58,7 @@ impl Blobs<'_> {
     }
 }
 
-/// From a manifest or an index to the image for this machine.
+/// Follows a manifest or an index, given as `bytes`, down to the image for this machine.
 fn descend(blobs: Blobs, mut bytes: Vec<u8>) -> Result<Image> {
     for _ in 0..MAX_INDEX_DEPTH {
         match manifest::parse(&bytes, "the image's manifest")? {
@@ -79,7 +79,7 @@ fn descend(blobs: Blobs, mut bytes: Vec<u8>) -> Result<Image> {
     Err(Error::new(cause, "convert it with `skopeo copy`"))
 }
 
-/// The manifest or index that a layout has under a tag; without one, its only one.
+/// The digest that a layout lists under `tag`. Without a tag, that of its only image, or else `latest`.
 fn in_layout(folder: &Path, tag: Option<&str>) -> Result<Sha256> {
     let index = fs::File::open(folder.join("index.json"))
         .map_err(|error| Error::new(&error, "name the folder of an OCI layout").caused_by(error))?;
@@ -145,7 +145,8 @@ impl<'a> Image<'a> {
         })
     }
 
-    /// Today's date must not shape a pinned tree, so the image's own stands in, if it tells the truth.
+    /// The time after which a file's date counts as bogus: a year after the image was made. Today's date
+    /// must not shape a pinned tree. Reproducible images claim to be from 1970, and get no limit.
     fn far_ahead(&self) -> i64 {
         const YEAR: i64 = 365 * 24 * 60 * 60;
         const BEFORE_DOCKER: i64 = 42 * YEAR;

@@ -1,4 +1,4 @@
-//! Laying a tar over a root filesystem, with owners, modes, times and xattrs.
+//! Applying a tar to a root filesystem, with owners, modes, times and xattrs.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -15,15 +15,15 @@ pub(crate) const WHITEOUT: &str = ".wh.";
 const OPAQUE: &str = ".wh..wh..opq";
 pub(crate) const XATTR: &str = "SCHILY.xattr.";
 
-/// How one tar goes into a tree.
+/// The settings for applying one tar to a tree.
 pub struct Layering<'a> {
-    /// The folder that its paths start from, without symlinks.
+    /// The folder that the tar's paths start from. Its path must hold no symlink.
     pub at: &'a Path,
-    /// In an image's layer, an entry named `.wh.NAME` removes `NAME`.
+    /// Whether an entry named `.wh.NAME` removes `NAME`, as it does in an image's layer.
     pub has_whiteouts: bool,
-    /// In place of each entry's own.
+    /// The user and group to give every entry, in place of its own.
     pub owner: Option<(u32, u32)>,
-    /// A time after this becomes [`FAR_FUTURE`].
+    /// A modification time after this one becomes [`FAR_FUTURE`].
     pub far_ahead: i64,
 }
 
@@ -43,9 +43,9 @@ impl Layering<'_> {
     }
 
     pub(super) fn apply(&self, stream: &mut dyn Read, import: &mut Import) -> Result<()> {
-        // A whiteout hides only what lower layers have.
+        // The paths that this layer has added. A whiteout removes only what lower layers have.
         let mut own: HashSet<PathBuf> = HashSet::new();
-        // Some tools end a layer without the closing blocks. Its digest vouches for it.
+        // Some tools end a layer without the closing blocks. Its digest shows that it is whole.
         let ending = if self.has_whiteouts { Ending::Any } else { Ending::Marked };
         archive::each_entry(stream, ending, |entry| {
             let path = self.locate(&entry.path_bytes(), import)?;
@@ -54,7 +54,7 @@ impl Layering<'_> {
             match name.strip_prefix(WHITEOUT.as_bytes()).filter(|_| self.has_whiteouts) {
                 _ if entry.header().entry_type() == EntryType::XGlobalHeader => Ok(()),
                 Some(_) if name == OPAQUE.as_bytes() => hide_inside(folder, &own, import),
-                // What AUFS kept for itself.
+                // Old images hold the AUFS storage driver's own files, which are skipped.
                 _ if self.has_whiteouts && path.as_os_str().as_bytes().starts_with(b".wh..wh.") => {
                     Ok(())
                 }
@@ -70,7 +70,7 @@ impl Layering<'_> {
         })
     }
 
-    /// A path may pass through the symlinks that are already there, as `/lib` often is one.
+    /// Where an entry goes. Its path may pass through symlinks that are already there, such as `/lib`.
     fn locate(&self, name: &[u8], import: &Import) -> Result<PathBuf> {
         let inside = archive::stripped(name, 0)?.unwrap_or_default();
         import.draft.resolve(&self.at.join(inside), Last::Keep)
@@ -102,11 +102,10 @@ impl Layering<'_> {
             EntryType::Fifo => Node::Fifo(meta),
             EntryType::Char => Node::CharDevice(device(meta)?),
             EntryType::Block => Node::BlockDevice(device(meta)?),
-            _ => Node::File(File {
-                meta,
-                blob: import.content(path, entry.size(), entry)?,
-                link_label: None,
-            }),
+            _ => {
+                let blob = import.content(path, entry.size(), entry)?;
+                Node::File(File { meta, blob, link_label: None })
+            }
         };
         import.put(path, node)
     }
@@ -117,9 +116,10 @@ impl Layering<'_> {
         let id = |id: io::Result<u64>| {
             u32::try_from(id.unwrap_or(0)).map_err(|_| archive::invalid("an owner is out of range"))
         };
-        let (uid, gid) = self
-            .owner
-            .map_or_else(|| io::Result::Ok((id(header.uid())?, id(header.gid())?)), Ok)?;
+        let (uid, gid) = match self.owner {
+            Some(owner) => owner,
+            None => (id(header.uid())?, id(header.gid())?),
+        };
         let mtime = header.mtime().unwrap_or(0).min(FAR_FUTURE as u64) as i64;
         let mut meta = Meta { uid, gid, ..Meta::plain(header.mode()? & 0o7777, mtime) };
         if mtime > self.far_ahead {

@@ -1,4 +1,4 @@
-//! The JSON documents of the OCI image format, which Docker's second format matches in all that is read.
+//! The JSON documents of an OCI image. Docker's schema 2 is the same in all that mlb reads.
 
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -15,7 +15,7 @@ pub(crate) const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 pub(crate) const TAG_ANNOTATION: &str = "org.opencontainers.image.ref.name";
 pub(crate) const MAX_DOCUMENT: u64 = 8 << 20;
 
-/// This machine's, as images name it.
+/// This machine's architecture, as images name it.
 pub fn architecture() -> &'static str {
     match std::env::consts::ARCH {
         "x86_64" => "amd64",
@@ -75,7 +75,7 @@ impl Platform {
     }
 }
 
-/// An index has `manifests`, and an image's manifest the rest.
+/// An index, which has `manifests`, or an image's manifest, which has the other two.
 #[derive(Deserialize)]
 pub(super) struct Document {
     pub(super) manifests: Option<Vec<Descriptor>>,
@@ -83,7 +83,7 @@ pub(super) struct Document {
     pub(super) layers: Option<Vec<Descriptor>>,
 }
 
-/// Of several for this architecture, the one that asks least of the processor.
+/// The entry for this machine's platform. Of several, that with the lowest CPU variant.
 pub(super) fn for_this_machine(manifests: &[Descriptor]) -> Result<&Descriptor> {
     let fitting =
         manifests.iter().filter(|entry| entry.platform.as_ref().is_none_or(Platform::is_ours));

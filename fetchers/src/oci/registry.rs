@@ -33,13 +33,13 @@ type Answer = Reply<Vec<u8>>;
 pub(crate) struct Registry<'a> {
     fetcher: &'a Fetcher<'a>,
     image: &'a Reference,
-    /// `pull`, or `pull,push`.
+    /// The access that tokens are requested for: `pull`, or `pull,push`.
     actions: &'static str,
     is_plain_http: AtomicBool,
     authorization: Mutex<Option<String>>,
 }
 
-/// The value of `name="value"` in a challenge.
+/// The value of `name="value"` in a `WWW-Authenticate` header.
 fn parameter<'a>(challenge: &'a str, name: &str) -> Option<&'a str> {
     let (_, rest) = challenge.split_once(&format!("{name}="))?;
     rest.strip_prefix('"').map_or(rest.split(',').next(), |quoted| quoted.split('"').next())
@@ -56,13 +56,13 @@ impl<'a> Registry<'a> {
         Ok(Self { fetcher, image, actions, is_plain_http, authorization })
     }
 
-    /// By its tag, or by `sha256:DIGEST`.
+    /// Gets a manifest or an index by its tag, or by `sha256:DIGEST`.
     pub(super) fn manifest(&self, name: &str) -> Result<Vec<u8>> {
-        Ok(self.succeed(Method::GET, &format!("manifests/{name}"), Payload::Nothing)?.body)
+        Ok(self.request_ok(Method::GET, &format!("manifests/{name}"), Payload::Nothing)?.body)
     }
 
     pub(super) fn small_blob(&self, digest: &Sha256) -> Result<Vec<u8>> {
-        Ok(self.succeed(Method::GET, &format!("blobs/sha256:{digest}"), Payload::Nothing)?.body)
+        Ok(self.request_ok(Method::GET, &format!("blobs/sha256:{digest}"), Payload::Nothing)?.body)
     }
 
     pub(super) fn blob(&self, digest: &Sha256) -> Result<Download> {
@@ -75,29 +75,29 @@ impl<'a> Registry<'a> {
         };
         let used = self.authorization();
         download(used.as_deref()).or_else(|error| {
-            // A token lasts minutes. Any request renews it, and the download goes on where it was.
-            let _ = self.ask(Method::HEAD, &path, Payload::Nothing);
+            // The token may have expired. Any request renews it, and the download then resumes.
+            let _ = self.request(Method::HEAD, &path, Payload::Nothing);
             self.authorization()
                 .filter(|new| Some(new) != used.as_ref())
                 .map_or(Err(error), |new| download(Some(&new)))
         })
     }
 
-    /// Says if it had to be sent.
+    /// Uploads a blob unless the registry has it, and says whether it did.
     pub(crate) fn put_blob(&self, digest: &Sha256, file: &Path) -> Result<bool> {
         let path = format!("blobs/sha256:{digest}");
-        if self.ask(Method::HEAD, &path, Payload::Nothing)?.status.is_success() {
+        if self.request(Method::HEAD, &path, Payload::Nothing)?.status.is_success() {
             return Ok(false);
         }
-        let started = self.succeed(Method::POST, "blobs/uploads/", Payload::Nothing)?;
+        let started = self.request_ok(Method::POST, "blobs/uploads/", Payload::Nothing)?;
         let mut place = started.location().ok_or_else(|| self.refusal(&started))?;
         place.query_pairs_mut().append_pair("digest", &format!("sha256:{digest}"));
-        self.succeed(Method::PUT, place.as_str(), Payload::Blob(file)).map(|_| true)
+        self.request_ok(Method::PUT, place.as_str(), Payload::Blob(file)).map(|_| true)
     }
 
     pub(crate) fn put_manifest(&self, manifest: &[u8]) -> Result<()> {
         let path = format!("manifests/{}", self.image.tag);
-        self.succeed(Method::PUT, &path, Payload::Manifest(manifest)).map(drop)
+        self.request_ok(Method::PUT, &path, Payload::Manifest(manifest)).map(drop)
     }
 
     fn authorization(&self) -> Option<String> {
@@ -123,8 +123,8 @@ impl<'a> Registry<'a> {
             })
     }
 
-    fn succeed(&self, method: Method, path: &str, payload: Payload) -> Result<Answer> {
-        let answer = self.ask(method, path, payload)?;
+    fn request_ok(&self, method: Method, path: &str, payload: Payload) -> Result<Answer> {
+        let answer = self.request(method, path, payload)?;
         if answer.status.is_success() { Ok(answer) } else { Err(self.refusal(&answer)) }
     }
 
@@ -142,8 +142,8 @@ impl<'a> Registry<'a> {
         Error::new(format!("the registry answered {status} for {image}{said}"), remedy)
     }
 
-    /// Logs in when it is asked to, and tries again after trouble that may pass.
-    fn ask(&self, method: Method, path: &str, payload: Payload) -> Result<Answer> {
+    /// Sends a request. It logs in when challenged, and retries after transient failures.
+    fn request(&self, method: Method, path: &str, payload: Payload) -> Result<Answer> {
         let (mut failures, mut may_log_in) = (0, true);
         loop {
             let url = self.url(path)?;
@@ -190,7 +190,7 @@ impl<'a> Registry<'a> {
         }
     }
 
-    /// Follows redirects. Only the registry itself gets the login.
+    /// Sends a request and follows its redirects. Only the registry's own host gets the login.
     fn follow(
         &self,
         method: &Method,
@@ -251,10 +251,10 @@ impl<'a> Registry<'a> {
         Ok(Answer { url: reply.url, status: reply.status, headers: reply.headers, body })
     }
 
-    /// Answers a challenge with the value for `Authorization`.
+    /// Answers a 401 response, and gives the value for the `Authorization` header.
     fn log_in(&self, denial: &Answer) -> Result<Option<String>, FetchError> {
         let challenge = denial.header(header::WWW_AUTHENTICATE).unwrap_or_default();
-        // Where the registry has sent us on, the host there gets no login.
+        // A host that the registry has redirected to gets no login.
         if denial.url.origin() != self.url("")?.origin() {
             return Ok(self.authorization());
         }

@@ -13,18 +13,18 @@ use crate::patterns::{Dockerignore, PathPattern};
 #[derive(Debug)]
 pub struct ContextRules {
     ignore: Dockerignore,
-    /// Only what these lead to is taken, so that data beside a Dockerfile is never read.
+    /// The sources of every `COPY`, if known. Nothing else is taken, so large data beside it is never read.
     wanted: Option<Vec<PathPattern>>,
 }
 
 impl ContextRules {
-    /// `wanted` are the sources of all that reads the context, where they are known.
+    /// `wanted` are the source patterns of all instructions that read the context, if those are known.
     pub fn new(folder: &Path, ignore: Dockerignore, wanted: Option<Vec<PathPattern>>) -> Self {
         let names_in = |inside: &Path| {
             let entries = folder.join(inside).read_dir().into_iter().flatten().flatten();
             entries.map(|entry| entry.file_name().into()).collect()
         };
-        // A symlink may lead anywhere in the context.
+        // A symlink may lead anywhere in the context, so a pattern that meets one makes all of it wanted.
         let passes_link = |pattern: &PathPattern| {
             let paths = pattern.expand(names_in);
             paths
@@ -70,14 +70,15 @@ impl Selection for Context<'_> {
         Ok(Some(Self { leftovers: self.leftovers.inside(folder, names), ..*self }))
     }
 
-    /// Docker takes what a build by hand has left, with its real time, which shows if it is stale.
+    /// Products of a build by hand are taken, as Docker does. Docker's real times would show them to be
+    /// stale; mlb fixes all times, so it marks them as outdated.
     fn entry(&self, path: &Path, _: bool) -> Option<Entry> {
         let is_leftover = || self.leftovers.has(path) && !self.leftovers.is_shipped(path);
         self.takes(path).then(|| if is_leftover() { Entry::Outdated } else { Entry::Taken })
     }
 
     fn takes_empty(&self, folder: &Path) -> bool {
-        // An empty folder on the way to `-o a/b` was made by mlb.
+        // An empty parent of an output folder (`-o a/b`) was made by mlb, and is not the user's.
         self.takes(folder) && !self.leave_out.iter().any(|left| left.starts_with(folder))
     }
 

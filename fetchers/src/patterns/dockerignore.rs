@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::wildcard::{BadPattern, Wildcard, clean_parts};
 
-/// Each pattern, and whether it begins with `!`.
+/// The file's patterns in order, each with whether it is an exception (begins with `!`).
 #[derive(Debug, Default)]
 pub struct Dockerignore(Vec<(Wildcard, bool)>);
 
@@ -30,7 +30,8 @@ impl Dockerignore {
         !path.as_os_str().is_empty() && last.is_some_and(|(_, is_exception)| !is_exception)
     }
 
-    /// Whether anything in a folder may be left: an exception can reach into one that is ignored.
+    /// Whether a folder may hold anything that is not ignored. An exception can reach into an ignored
+    /// folder.
     pub fn spares_some_of(&self, folder: &Path) -> bool {
         let inside = format!("{}/", folder.display());
         let may_reach = |(pattern, is_exception): &(Wildcard, bool)| {

@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use ignore::Match;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 #[derive(Debug, thiserror::Error)]
@@ -59,17 +58,14 @@ impl Globs {
         self.patterns.is_empty()
     }
 
-    /// Looks at the path alone, not at the folders around it.
+    /// Whether the path itself matches. The folders around it are not looked at.
     pub fn matches(&self, path: &Path, is_folder: bool) -> bool {
         self.verdict(path, is_folder) == Some(true)
     }
 
-    /// What the last pattern that fits says: `false` if it begins with `!`.
+    /// The verdict of the last pattern that matches, if any does: `false` if it begins with `!`.
     pub(crate) fn verdict(&self, path: &Path, is_folder: bool) -> Option<bool> {
-        match self.matcher.matched(path, is_folder) {
-            Match::None => None,
-            Match::Ignore(_) => Some(true),
-            Match::Whitelist(_) => Some(false),
-        }
+        let verdict = self.matcher.matched(path, is_folder);
+        (!verdict.is_none()).then(|| verdict.is_ignore())
     }
 }

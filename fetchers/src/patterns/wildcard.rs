@@ -9,15 +9,15 @@ pub struct BadPattern(String);
 #[derive(Clone, Debug, PartialEq)]
 enum Token {
     Exactly(char),
-    /// `?` is a negated class of nothing.
+    /// `[a-z]` or `[^a-z]`. `?` is a negated class without ranges.
     Class {
         is_negated: bool,
         ranges: Vec<(char, char)>,
     },
     Star,
-    /// `**/`
+    /// `**/`, which matches any number of whole folders.
     Folders,
-    /// `**` before anything else.
+    /// `**` without a slash after it, which matches any text.
     Anything,
 }
 
@@ -74,8 +74,8 @@ impl Wildcard {
             .is_some()
     }
 
-    /// The length of the longest start of a text that it matches. It follows all ways to match at
-    /// once, so no pattern takes long.
+    /// The length of the longest prefix of `text` that matches, and whose next character passes
+    /// `may_end_before`. All ways to match are tracked at once, so no pattern takes exponential time.
     pub fn longest_start(
         &self,
         text: &str,
@@ -111,7 +111,7 @@ impl Wildcard {
     }
 }
 
-/// The names in a path, with `.` and `..` worked out as text. Nothing lies above the top.
+/// The names in a path, with `.` and `..` worked out as text. A `..` at the top is dropped.
 pub fn clean_parts(path: &str) -> Vec<&str> {
     let mut parts = Vec::new();
     for part in path.split('/') {
@@ -142,7 +142,7 @@ impl PathPattern {
         self.0.iter().zip(path).all(|(level, name)| level.matches(Path::new(name)))
     }
 
-    /// The paths that it may stand for, given the names in each folder. They need not exist.
+    /// The paths that the pattern may match, given the names in each folder. Literal parts need not exist.
     pub fn expand(&self, names_in: impl Fn(&Path) -> Vec<PathBuf>) -> Vec<PathBuf> {
         self.0.iter().fold(vec![PathBuf::new()], |folders, level| {
             let inside = |folder: PathBuf| {

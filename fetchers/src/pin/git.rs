@@ -2,20 +2,21 @@
 
 use serde::Deserialize;
 
-/// What git shortens an id to in a small repository.
+/// The number of digits that git shortens an id to in a small repository.
 pub(crate) const MIN_ABBREV: u32 = 7;
 
 /// The refs of one repository.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Refs {
-    /// Its path in the source; none for the source's own repository.
+    /// The repository's path in the source, if it is a submodule.
     pub(crate) submodule: Option<String>,
-    /// The tag or branch that is checked out, in full; none for a bare commit.
+    /// The full name of the tag or branch that is checked out; none for a bare commit.
     pub(crate) head: Option<String>,
-    /// Upstream's default branch, in full, if it is among `refs`.
+    /// The full name of upstream's default branch, if it is among `refs`.
     pub(crate) default: Option<String>,
-    /// How many digits a shortened id has. That grows with a clone's objects, of which fewer are kept.
+    /// How many digits a shortened id has in a full clone. Git derives that from the number of objects, and
+    /// mlb keeps fewer, so it is recorded.
     pub(crate) abbrev: Option<u32>,
     pub(crate) refs: Vec<Ref>,
 }
@@ -23,7 +24,7 @@ pub struct Refs {
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Ref {
-    /// In full, as upstream has it.
+    /// The full name, such as `refs/tags/v1`.
     pub(crate) name: String,
     pub(crate) commit: String,
     /// For an annotated tag: when it was made, in seconds since 1970.
@@ -64,7 +65,7 @@ impl Refs {
     }
 }
 
-/// The nearest tag, which is all that release 1 pinned for `keep_git`.
+/// The nearest tag. Older locks have this in place of [`Refs`].
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Tag {
@@ -76,7 +77,7 @@ pub(crate) fn is_commit_id(text: &str) -> bool {
     text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// Stricter than git, so that a name can be neither an option nor a refspec.
+/// Whether text may name a ref. This is stricter than git, so that it can be no option and no refspec.
 pub fn is_ref_name(text: &str) -> bool {
     let is_special = |c: char| c.is_whitespace() || c.is_control() || "~^:?*[\\".contains(c);
     !(text.is_empty()
@@ -85,7 +86,7 @@ pub fn is_ref_name(text: &str) -> bool {
         || text.contains(is_special))
 }
 
-/// The refs that stand for a pin of release 1, which has only the nearest tag.
+/// The refs for a pin from an older lock, which has only the nearest tag.
 pub(crate) fn refs_of_tag(tag: Option<&Tag>) -> Refs {
     let annotated = |Tag { name, commit }: &Tag| Ref {
         tagged: Some(0),

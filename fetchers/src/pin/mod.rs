@@ -1,4 +1,4 @@
-//! What a source was resolved to.
+//! Pins: what a source was resolved to, so that it can be fetched again with the same result.
 
 pub(crate) mod git;
 pub(crate) mod spec;
@@ -27,19 +27,19 @@ pub(crate) fn is_file_name(name: &str) -> bool {
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-+!".contains(c))
 }
 
-/// The content, in upstream's own terms.
+/// What names the content upstream: a file's digest, a commit, package files, or an image's digest.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Identity {
     File(Sha256),
     Commit {
         commit: String,
         tag: Option<Tag>,
-        /// With `keep_git`, those of the repository and of each submodule.
+        /// With `keep_git`, the tags and branches of the repository and of each submodule.
         refs: Vec<Refs>,
     },
-    /// Wheels by name; conda packages in the order of installation.
+    /// Wheels are sorted by name, and conda packages are in the order of installation.
     Packages(Vec<Package>),
-    /// With its config, which is part of the output and so of dependents' keys.
+    /// The config is pinned too, since the cache keys of steps that use the image depend on it.
     Image {
         digest: Sha256,
         config: Box<ImageConfig>,
@@ -59,7 +59,8 @@ impl Identity {
         if let Self::Packages(packages) = self { packages } else { &[] }
     }
 
-    /// A fetch is a derivation like any other, so sources share look-up and push with steps.
+    /// The facts that the fetch's cache key is a hash of. With a key, a source can be looked up in caches
+    /// and pushed like a step. `place` is the path at which steps see it.
     pub fn derivation(&self, spec: &Spec, place: &str) -> Derivation {
         let mut facts = Derivation::default();
         facts.set("fetch rules", 1);
@@ -70,7 +71,7 @@ impl Identity {
         }
         match self {
             Self::File(sha256) => facts.set("sha256", sha256),
-            // The refs shape the tree, which the caller adds for a source that has them.
+            // The refs also affect the tree. For a source that has them, the caller adds the tree's id.
             Self::Commit { commit, tag, refs: _ } => {
                 facts.set("commit", commit);
                 tag.iter().for_each(|tag| facts.set("tag", format!("{} {}", tag.name, tag.commit)));
@@ -81,10 +82,8 @@ impl Identity {
             }
             Self::Packages(packages) => {
                 for (position, package) in packages.iter().enumerate() {
-                    facts.set(
-                        format!("package {}", package.file),
-                        format!("{position} {}", package.sha256),
-                    );
+                    let value = format!("{position} {}", package.sha256);
+                    facts.set(format!("package {}", package.file), value);
                 }
             }
         }
@@ -95,9 +94,9 @@ impl Identity {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pin {
     pub identity: Identity,
-    /// With this, the keys of dependents are known without fetching anything.
+    /// The id of the fetched tree. With it, steps' cache keys are known without fetching anything.
     pub tree: TreeId,
-    /// What the source's local folders held when it was resolved: a digest for each project.
+    /// What the source's local folders held when it was resolved: by folder, a digest for each package.
     pub(crate) local: BTreeMap<String, BTreeMap<String, String>>,
 }
 
@@ -113,7 +112,7 @@ pub struct Entry {
     pub name: String,
     pub spec: Spec,
     pub pin: Pin,
-    /// The tree that its file of requirements was read from. While that stays the same, the file
-    /// need not be fetched to know that the pin holds.
+    /// The tree of the other source that holds its list of packages. While that tree stays the same, it
+    /// need not be fetched to know that the pin is current.
     pub read_from: Option<TreeId>,
 }

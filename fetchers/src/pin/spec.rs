@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use mlb_store::{FileId, redact};
 use serde::Deserialize;
 
-/// What a recipe asks for, expanded and without credentials. Pins are filed under it.
+/// A source's settings, with variables expanded and credentials redacted. The lock files pins by spec.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 pub struct Spec(pub(crate) BTreeMap<String, String>);
 
-/// A digest of what a file of requirements asks for.
+/// The key for a digest of what a file of requirements asks for.
 pub(crate) const CONTENTS: &str = "contents";
-/// A digest of the indexes, channels and URLs that a list of packages names.
+/// The key for a digest of the indexes, channels and URLs that a list of packages names.
 pub(crate) const ORIGINS: &str = "origins";
 /// The keys for digests of what was redacted from the recipe's addresses, and from those in its
 /// files. They stay in the lock and reach no result, since a password can be guessed from its digest.
@@ -47,7 +47,8 @@ impl Spec {
         self.without(&[CONTENTS, ORIGINS, HIDDEN_IN_FILES])
     }
 
-    /// The architecture, and a Python version that a recipe leaves open, come from the machine.
+    /// Whether both specs are for the same kind of machine. The architecture comes from the machine, and so
+    /// does a Python version that the recipe leaves open.
     pub(crate) fn is_for_machines_of(&self, other: &Self) -> bool {
         let is_comparable = |key| {
             !self.0.contains_key(key) || !other.0.contains_key(key) || self.agrees_on(other, key)

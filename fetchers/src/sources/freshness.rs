@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use fs_err as fs;
+use mlb_store::redact;
 
 use crate::error::Result;
 use crate::sha256::Hashing;
@@ -20,13 +21,14 @@ pub enum Freshness {
     Changed,
 }
 
-/// What one local file or folder holds now. One that is absent gives no observation, so that a pin
-/// made on another machine stands.
+/// What one local file or folder holds now. An absent one is not observed, so that a pin which was made on
+/// another machine stays valid.
 #[derive(Default)]
 pub(crate) struct Observation {
-    /// Its name in [`Pin::local`], if the pin's identity alone does not imply what it holds.
+    /// The name to record it under in [`Pin::local`]; none if the pin's identity already says what it
+    /// holds.
     pub(crate) key: Option<String>,
-    /// By project: a digest of the files, and the verdict for a pin that has not recorded one.
+    /// For each package name: a digest of its files, and the verdict for a pin that has recorded none.
     pub(crate) projects: BTreeMap<String, (String, Freshness)>,
     /// The latest change time among the files.
     pub(crate) changed_at: Option<SystemTime>,
@@ -53,7 +55,8 @@ impl Observation {
 }
 
 impl Fetcher<'_> {
-    /// A file in the store has none: its bytes stay, and each new link to it moves the time.
+    /// A file's ctime. One in the store has none: its bytes never change, but each new hard link moves its
+    /// ctime.
     pub(crate) fn change_time(&self, path: &Path) -> Option<SystemTime> {
         let metadata = path.metadata().ok().filter(|_| !path.starts_with(self.store.root()))?;
         let since = Duration::new(metadata.ctime().try_into().ok()?, metadata.ctime_nsec() as u32);
@@ -103,16 +106,14 @@ impl Fetcher<'_> {
         }))
     }
 
-    /// Fails if an address is that of a local file with other bytes. The store may have the expected
-    /// ones, and taking those would hide that the file was built again.
+    /// Fails if `address` is a local file with another digest. The store may still have the expected bytes,
+    /// but using those would hide that the user has rebuilt the file.
     pub(crate) fn check_local_file(&self, address: &str, expected: &Sha256) -> Result<()> {
         let path = crate::http::local_path(address);
         match path.map(|path| self.local_sha256(&path)).transpose()?.flatten() {
-            Some(found) if found != *expected => Err(Error::WrongDigest {
-                what: mlb_store::redact(address),
-                expected: expected.clone(),
-                found,
-            }),
+            Some(found) if found != *expected => {
+                Err(Error::WrongDigest { what: redact(address), expected: expected.clone(), found })
+            }
             _ => Ok(()),
         }
     }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use mlb_store::{Checkout, Import, TreeId};
 
-use super::interface::{Source, wrong_kind};
+use super::interface::{Fetched, Source, wrong_kind};
 use crate::error::Result;
 use crate::oci::image::Image;
 use crate::{BadImageName, Error, Fetcher, Identity, ImageAddress, Pin, Sha256, Spec};
@@ -38,7 +38,7 @@ impl ImageSource {
         fetcher: &Fetcher,
         pinned: Option<&Sha256>,
         similar: &[TreeId],
-    ) -> Result<(Identity, Checkout)> {
+    ) -> Result<Fetched> {
         let image = self.open(fetcher, pinned)?;
         let mut import = Import::new(fetcher.store, fetcher.cancel)?;
         image.unpack(&mut import).map_err(|error| match error {
@@ -56,12 +56,7 @@ impl Source for ImageSource {
         Spec::default().with("image", &self.written).with("arch", std::env::consts::ARCH)
     }
 
-    fn resolve(
-        &self,
-        fetcher: &Fetcher,
-        _: Option<&Pin>,
-        similar: &[TreeId],
-    ) -> Result<(Identity, Checkout)> {
+    fn resolve(&self, fetcher: &Fetcher, _: Option<&Pin>, similar: &[TreeId]) -> Result<Fetched> {
         self.import(fetcher, None, similar)
     }
 

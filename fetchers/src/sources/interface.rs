@@ -9,6 +9,9 @@ use super::freshness::Observation;
 use crate::error::Result;
 use crate::{Entry, Error, Fetcher, Identity, Pin, Spec};
 
+/// What was fetched: its name upstream, and its files in the store.
+pub(crate) type Fetched = (Identity, Checkout);
+
 /// One kind of source. The first three methods are enough for one that reads no local file.
 ///
 /// `similar` are trees that the source gave earlier, which the store can share files with.
@@ -22,7 +25,7 @@ pub(crate) trait Source: Debug + Send + Sync {
         fetcher: &Fetcher,
         earlier: Option<&Pin>,
         similar: &[TreeId],
-    ) -> Result<(Identity, Checkout)>;
+    ) -> Result<Fetched>;
 
     /// Fetches exactly what was pinned.
     fn fetch(&self, fetcher: &Fetcher, pinned: &Identity, similar: &[TreeId]) -> Result<Checkout>;

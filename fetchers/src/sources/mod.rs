@@ -23,7 +23,7 @@ pub use self::url::{Shape, UrlSource};
 use crate::error::Result;
 use crate::{Fetcher, Identity, Pin, Spec};
 
-/// A source as the recipe has it.
+/// A source as the recipe declares it, before any file that it names is read.
 #[derive(Clone, Debug)]
 pub enum Declared {
     Url(UrlSource),
@@ -33,7 +33,7 @@ pub enum Declared {
 }
 
 impl Declared {
-    /// It lacks the digest of a file that has not been read.
+    /// The spec, without the digests of any files that the source names.
     pub fn spec(&self) -> Spec {
         match self {
             Self::Url(source) => source.spec(),
@@ -52,8 +52,8 @@ impl Declared {
         matches!(self, Self::Url(source) if source.sha256.is_some())
     }
 
-    /// Reads the file that it names, if any, from `folder`. A fetched tree is `untrusted`: no file
-    /// outside it is read.
+    /// Reads the files that the source names, from `folder`. If that is `untrusted`, as a fetched tree is,
+    /// no file outside it is read.
     pub fn load(&self, folder: &Path, untrusted: bool) -> Result<Upstream> {
         Ok(Upstream(match self {
             Self::Url(source) => Box::new(source.clone()),
@@ -126,7 +126,7 @@ impl Fetcher<'_> {
         let (identity, checkout) = upstream.0.resolve(self, earlier, similar)?;
         let mut pin = Pin::new(identity, checkout.tree.id());
         for observation in upstream.0.observe(self, &pin.identity)? {
-            // The solver may not have seen a file that was written while it ran.
+            // A file that changed during the fetch may not have been seen by it, so it is not recorded.
             if !observation.changed_at.is_some_and(|at| (started..SystemTime::now()).contains(&at))
             {
                 observation.record_in(&mut pin);

@@ -1,11 +1,11 @@
-//! `url` sources.
+//! `url` sources: one downloaded file, kept as it is or unpacked.
 
 use std::path::{Path, PathBuf};
 
 use mlb_store::{Checkout, Import, TreeId, redact};
 
 use super::freshness::{Freshness, Observation};
-use super::interface::{Source, wrong_kind};
+use super::interface::{Fetched, Source, wrong_kind};
 use crate::error::Result;
 use crate::http::download::DownloadRequest;
 use crate::http::{self, BadUrl};
@@ -17,7 +17,7 @@ pub enum Shape {
         name: String,
         executable: bool,
     },
-    /// Without this many leading folders.
+    /// An archive's contents, without `strip` leading folders.
     Unpacked {
         strip: usize,
     },
@@ -25,7 +25,7 @@ pub enum Shape {
 
 #[derive(Clone, Debug)]
 pub struct UrlSource {
-    /// At least one.
+    /// The addresses to try, in order. There is at least one.
     pub mirrors: Vec<String>,
     pub sha256: Option<Sha256>,
     pub shape: Shape,
@@ -42,7 +42,7 @@ impl UrlSource {
         fetcher: &Fetcher,
         sha256: Option<&Sha256>,
         similar: &[TreeId],
-    ) -> Result<(Identity, Checkout)> {
+    ) -> Result<Fetched> {
         let mirrors = &self.mirrors;
         let file = fetcher.download(&DownloadRequest { mirrors, sha256, ..Default::default() })?;
         let mut import = Import::new(fetcher.store, fetcher.cancel)?;
@@ -83,12 +83,7 @@ impl Source for UrlSource {
         }
     }
 
-    fn resolve(
-        &self,
-        fetcher: &Fetcher,
-        _: Option<&Pin>,
-        similar: &[TreeId],
-    ) -> Result<(Identity, Checkout)> {
+    fn resolve(&self, fetcher: &Fetcher, _: Option<&Pin>, similar: &[TreeId]) -> Result<Fetched> {
         self.import(fetcher, self.sha256.as_ref(), similar)
     }
 
@@ -101,7 +96,8 @@ impl Source for UrlSource {
         self.mirrors.iter().filter_map(|mirror| http::local_path(mirror)).collect()
     }
 
-    /// The recipe's digest, unless only local files could have it and those that are here do not.
+    /// Trusts the recipe's digest. It fails if all mirrors are local files and those that exist have other
+    /// bytes.
     fn identify(&self, fetcher: &Fetcher) -> Result<Option<Identity>> {
         let Some(expected) = &self.sha256 else { return Ok(None) };
         let mut verdict = Ok(());

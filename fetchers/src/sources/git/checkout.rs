@@ -31,9 +31,9 @@ pub(super) struct Listed {
 
 /// What was imported of one commit.
 pub(super) struct Files {
-    /// With the links to submodules, each of which is an empty folder so far.
+    /// The commit's entries, including submodules, which are still empty folders.
     pub(super) listed: Vec<Listed>,
-    /// Whether the bytes of any came from Git LFS.
+    /// Whether the bytes of any file came from Git LFS.
     pub(super) has_lfs: bool,
 }
 
@@ -47,7 +47,7 @@ fn unexpected() -> io::Error {
     io::Error::other("git gave an answer that mlb cannot read")
 }
 
-/// `MODE TYPE OBJECT<tab>PATH`
+/// Parses a line of `git ls-tree`: `MODE TYPE OBJECT<tab>PATH`.
 fn parse_listed(line: &[u8]) -> Option<Listed> {
     let (details, path) = line.split_at(line.iter().position(|byte| *byte == b'\t')?);
     let mut details = str::from_utf8(details).ok()?.split(' ');
@@ -69,10 +69,8 @@ impl Mirror<'_> {
         import: &mut Import,
     ) -> Result<Files> {
         let listing = self.ask(self.git().args(["ls-tree", "-r", "-z", "--full-tree", commit]))?;
-        let listed: Vec<_> = records(&listing.stdout)
-            .map(parse_listed)
-            .collect::<Option<_>>()
-            .ok_or_else(unexpected)?;
+        let listed: Option<Vec<_>> = records(&listing.stdout).map(parse_listed).collect();
+        let listed = listed.ok_or_else(unexpected)?;
         if let Some(bad) = listed.iter().find(|entry| entry.path.iter().any(|name| name == ".git"))
         {
             let cause =
@@ -88,13 +86,13 @@ impl Mirror<'_> {
         git.args(["cat-file", "--batch", "--buffer"]).stdin(tool::input(wanted.as_bytes())?);
         let span = tool::span(&git, "cat-file");
         let mut reader = git.stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-        // If this ends early, the pipe closes and so does git.
+        // If the import fails, the pipe closes, and that ends git.
         let pointers =
             reader.stdout.take().map(|objects| import_blobs(&files, objects, folder, import));
         reader.wait()?;
         drop(span);
-        // Git reads a file that is no older than the index to see if it has changed. A large one
-        // is spared that by being older.
+        // `git status` rereads every file that is not older than the index. LFS files are large, so they
+        // are dated just before it.
         let time = if source.keep_git { EPOCH - 2 } else { EPOCH };
         let mut has_lfs = false;
         for (file, pointer) in pointers.ok_or_else(unexpected)??.into_iter().filter(|_| source.lfs)
@@ -108,7 +106,8 @@ impl Mirror<'_> {
         Ok(Files { listed: files.into_iter().chain(links).collect(), has_lfs })
     }
 
-    /// The bytes that a pointer stands for, if its file's attributes make it one.
+    /// Downloads the file that an LFS `pointer` stands for. Gives `None` if `.gitattributes` does not put
+    /// it in LFS.
     fn lfs_content(
         &self,
         commit: &str,
@@ -176,7 +175,7 @@ impl Mirror<'_> {
     }
 }
 
-/// Gives the files that look like LFS pointers, with their text.
+/// Imports `files` from the output of `git cat-file --batch`, and gives those that look like LFS pointers.
 fn import_blobs<'a>(
     files: &'a [Listed],
     objects: impl Read,

@@ -1,5 +1,5 @@
-//! The `.git` folder of `keep_git`. It holds nothing of the mirror's past or the user's settings,
-//! so that one pin gives the same bytes wherever git packs alike.
+//! Building the `.git` folder for `keep_git`. It holds nothing from earlier fetches or the user's settings,
+//! so that one pin gives the same bytes with any git that packs objects the same way.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -16,12 +16,12 @@ use crate::pin::git::{HEADS, Ref, Refs, TAGS};
 use crate::sha256::hex;
 use crate::tool;
 
-/// A tree keeps only a file's size and modification time. The other details differ in each store.
+/// Tells git to compare only a file's size and modification time. Inodes and ctimes differ in each store.
 const CORE: &str = "[core]\n\trepositoryformatversion = 0\n\tfilemode = true\n\tcheckStat = minimal\n\ttrustctime = false\n";
 const REMOTES: &str = "refs/remotes/origin/";
 /// The files are as they were committed, so git must convert none before it compares them.
 const ATTRIBUTES: &str = "* -text !eol -ident !working-tree-encoding\n";
-/// Gives the pointer of an LFS file, so that git finds a copy of it unchanged without git-lfs.
+/// A filter that computes an LFS file's pointer, so that git finds the file unchanged without git-lfs.
 const LFS_FILTER: &str = r#"[filter "lfs"]
 	clean = "if test ! -s %f || head -c 23 <%f | grep -q '^version https://git-lfs'; then cat; else printf 'version https://git-lfs.github.com/spec/v1\\noid sha256:%%.64s\\nsize %%d\\n' \"$(sha256sum)\" $(wc -c <%f); fi"
 "#;
@@ -67,8 +67,8 @@ fn tag_id(text: &str) -> String {
     hex(digest(&SHA1_FOR_LEGACY_USE_ONLY, object.as_bytes()).as_ref())
 }
 
-/// The objects of an annotated tag, its own first. That holds only what the pin does, since upstream
-/// may have replaced the real one.
+/// The text of an annotated tag's objects, outermost first. That one is rebuilt from the pin, with no
+/// message, since upstream may have replaced the real one.
 fn tag_objects(Ref { name, commit, tagged, tagged_as, inner }: &Ref) -> Vec<String> {
     let Some(date) = tagged else { return Vec::new() };
     let name = tagged_as.as_deref().or(name.strip_prefix(TAGS)).unwrap_or(name);
@@ -88,7 +88,8 @@ impl Mirror<'_> {
         import: &mut Import,
     ) -> Result<()> {
         let scratch = self.fetcher.store.scratch()?;
-        // The mirror's objects in a repository without its refs, which would sway the pack's order.
+        // Pack from a repository that has the mirror's objects but not its refs, which would affect the
+        // order.
         fs::create_dir(scratch.path().join("refs"))?;
         fs::write(scratch.path().join("HEAD"), commit)?;
         let git = || {
@@ -161,10 +162,8 @@ impl Mirror<'_> {
             listing.lines().map(|line| line.split_once(' ').unwrap_or((line, ""))).collect();
         let (mut kept, mut level) = (BTreeSet::from([tip]), vec![tip]);
         for _ in 1..self.depth.map_or(u32::MAX, |depth| depth.get()) {
-            let next = level
-                .iter()
-                .filter_map(|commit| parents.get(commit))
-                .flat_map(|parents| parents.split_whitespace());
+            let next = level.iter().filter_map(|commit| parents.get(commit));
+            let next = next.flat_map(|parents| parents.split_whitespace());
             level = next.filter(|parent| kept.insert(parent)).collect();
             if level.is_empty() {
                 break;

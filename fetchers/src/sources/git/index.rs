@@ -1,5 +1,5 @@
-//! The index of a kept `.git`. Git's own would hold this machine's inodes and times, and one without
-//! sizes and times makes `git diff-index` call every file changed.
+//! Writing `.git/index` for `keep_git`. One written by git would hold this machine's inodes and times, and
+//! one without sizes and times makes `git diff-index` call every file changed.
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;

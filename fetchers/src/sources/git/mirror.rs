@@ -1,4 +1,4 @@
-//! A bare repository in the store for each origin, so that the next commit costs only its change.
+//! A bare repository in the store for each origin, so that fetching the next commit costs only its change.
 
 use std::collections::BTreeSet;
 use std::num::NonZeroU32;
@@ -14,7 +14,7 @@ use crate::pin::git::is_commit_id;
 use crate::tool::{self, Answer};
 use crate::{Error, Fetcher};
 
-/// Each commit that was asked for has a ref here, which keeps it and tells servers that we have it.
+/// Each fetched commit gets a ref under this prefix, which keeps it and tells servers that we have it.
 const KEPT: &str = "refs/mlb/";
 
 pub(super) struct Mirror<'a> {
@@ -26,7 +26,8 @@ pub(super) struct Mirror<'a> {
 }
 
 impl<'a> Mirror<'a> {
-    /// Each depth has its own mirror, as a shallow fetch cuts the history that another one needs.
+    /// Opens and locks a mirror. Each depth has its own, since a shallow fetch cuts history that others
+    /// need.
     pub(super) fn open(
         fetcher: &'a Fetcher,
         origin: &'a Origin,
@@ -45,7 +46,7 @@ impl<'a> Mirror<'a> {
         Ok(mirror)
     }
 
-    /// Whether a fetch into it has ever succeeded. If not, it is not kept.
+    /// Whether a fetch into the mirror has ever succeeded. If none has, the mirror is deleted.
     fn has_content(&self) -> bool {
         self.folder.join("fetched").exists()
     }
@@ -83,7 +84,7 @@ impl<'a> Mirror<'a> {
 
     /// Brings a ref or commit into the mirror, and gives its commit.
     pub(super) fn fetch(&self, reference: &str) -> Result<String> {
-        // Between one commit and all, a later fetch may have cut this one's history shorter.
+        // With any other depth, a later fetch may have cut this commit's history, so it is fetched again.
         let keeps_its_depth = self.depth.is_none_or(|depth| depth.get() == 1);
         if keeps_its_depth
             && is_commit_id(reference)
@@ -144,7 +145,7 @@ impl<'a> Mirror<'a> {
         if answer.succeeded { Ok(()) } else { Err(self.origin.unreachable(&answer)) }
     }
 
-    /// Says whether upstream gave a commit that none of its refs leads to any more.
+    /// Asks upstream for a commit that none of its refs leads to any more, and says whether it came.
     pub(super) fn try_fetch_commit(&self, commit: &str) -> Result<bool> {
         Ok(self.fetch_refs(&[], &[format!("+{commit}:{KEPT}{commit}")])?.succeeded)
     }
@@ -165,11 +166,13 @@ impl Drop for Mirror<'_> {
     }
 }
 
-/// Nobody else is in a mirror, so its locks and half-written files are those of a git that was killed.
+/// Removes the lock files and half-written objects of a killed git. The mirror is locked, so no git is
+/// running.
 fn remove_leftovers(folder: &Path) {
     for entry in folder.read_dir().into_iter().flatten().flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
-        // No ref may end in `.lock`, but one may begin like a temporary file.
+        // No ref may end in `.lock`, but one may begin with `tmp_`, so those go only from the object
+        // folders.
         if name.ends_with(".lock")
             || (name.starts_with("tmp_")
                 && (folder.ends_with("objects") || folder.ends_with("objects/pack")))

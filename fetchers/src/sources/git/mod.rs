@@ -14,7 +14,7 @@ use mlb_store::{Checkout, Import, TreeId};
 
 use self::mirror::Mirror;
 use self::origin::Origin;
-use super::interface::{Source, wrong_kind};
+use super::interface::{Fetched, Source, wrong_kind};
 use crate::error::Result;
 use crate::pin::git::{Refs, refs_of_tag};
 use crate::{Error, Fetcher, Identity, Pin, Spec};
@@ -23,14 +23,14 @@ const MAX_NESTING: usize = 16;
 
 #[derive(Clone, Debug)]
 pub struct GitSource {
-    /// Anything that git takes. A relative path starts at the project.
+    /// Any URL or path that git takes. A relative path starts at the project's folder.
     pub url: String,
-    /// Without one, the default branch.
+    /// A branch, tag or commit; without one, the default branch.
     pub reference: Option<String>,
     pub submodules: bool,
     pub lfs: bool,
     pub keep_git: bool,
-    /// How many commits a kept history has; without it, all.
+    /// With `keep_git`, how many commits of history to keep; without a number, all.
     pub depth: Option<NonZeroU32>,
 }
 
@@ -39,7 +39,7 @@ impl GitSource {
         self.reference.as_deref().unwrap_or("HEAD")
     }
 
-    /// A checkout alone needs one commit.
+    /// How many commits to fetch. Without `keep_git`, one is enough.
     fn depth(&self) -> Option<NonZeroU32> {
         if self.keep_git { self.depth } else { Some(NonZeroU32::MIN) }
     }
@@ -48,14 +48,15 @@ impl GitSource {
         Origin::of_source(&self.url, fetcher.project, fetcher.variables.get("HOME"))
     }
 
-    /// Upstream is asked for the `commit` and the `refs` where they are not pinned.
+    /// Imports the repository and its submodules. Upstream is asked for `commit` and `refs` if they are
+    /// `None`.
     fn import(
         &self,
         fetcher: &Fetcher,
         commit: Option<&str>,
         refs: Option<&[Refs]>,
         similar: &[TreeId],
-    ) -> Result<(Identity, Checkout)> {
+    ) -> Result<Fetched> {
         let origin = self.origin(fetcher);
         let mut import = Import::new(fetcher.store, fetcher.cancel)?;
         let mut kept_refs = Vec::new();
@@ -72,11 +73,8 @@ impl GitSource {
                 mirror.import_history(commit, &refs, &files, folder, &mut import)?;
                 kept_refs.push(refs);
             }
-            if self.submodules {
-                mirror.submodules(commit, folder, files.listed)
-            } else {
-                Ok(Vec::new())
-            }
+            let listed = self.submodules.then_some(files.listed);
+            listed.map_or(Ok(Vec::new()), |listed| mirror.submodules(commit, folder, listed))
         };
         let mirror = Mirror::open(fetcher, &origin, self.depth())?;
         let commit = mirror.fetch(commit.unwrap_or(self.reference()))?;
@@ -111,7 +109,7 @@ impl Source for GitSource {
         fetcher: &Fetcher,
         earlier: Option<&Pin>,
         similar: &[TreeId],
-    ) -> Result<(Identity, Checkout)> {
+    ) -> Result<Fetched> {
         let commit = match earlier.map(|pin| &pin.identity) {
             Some(Identity::Commit { commit, .. }) => Some(commit.as_str()),
             _ => None,

@@ -20,7 +20,7 @@ const TRANSIENT_ERRORS: [&str; 8] = [
     "returned error: 429",
     "Empty reply",
 ];
-/// They would point git at the repository that mlb was started in, as from a hook.
+/// Variables that would point git at the repository that mlb was started in, as when a hook runs it.
 const OF_CALLERS_REPOSITORY: [&str; 6] = [
     "GIT_DIR",
     "GIT_WORK_TREE",
@@ -33,7 +33,7 @@ const OF_CALLERS_REPOSITORY: [&str; 6] = [
 #[derive(Clone)]
 pub(super) struct Origin {
     pub(super) url: String,
-    /// A repository on a server may not name one on this machine as its submodule.
+    /// Whether git may read a local path. A repository on a server must not name one as its submodule.
     may_be_local: bool,
 }
 
@@ -58,7 +58,7 @@ impl Origin {
         Self { url, may_be_local: true }
     }
 
-    /// A relative URL starts at this one, as if it were a folder.
+    /// The origin of a submodule. A relative URL starts at this one's, as if that were a folder.
     pub(super) fn of_submodule(&self, mut url: &str) -> Self {
         let may_be_local = self.is_local();
         if !url.starts_with("./") && !url.starts_with("../") {
@@ -80,7 +80,8 @@ impl Origin {
         is_path(&self.url) || self.url.starts_with("file://")
     }
 
-    /// The URL travels in a variable, as it may hold a password.
+    /// A git command that knows this repository as the remote `mlb`. The URL may hold a password, so it is
+    /// passed in a variable and not as an argument.
     pub(super) fn git(&self, fetcher: &Fetcher) -> Command {
         let mut git = fetcher.variables.command("git");
         OF_CALLERS_REPOSITORY.iter().for_each(|name| _ = git.env_remove(name));
@@ -88,16 +89,11 @@ impl Origin {
         if !self.may_be_local {
             git.env("GIT_PROTOCOL_FROM_USER", "0");
         }
-        // A server may be quiet for long while it packs.
+        // A git server may be silent for long while it packs, so it gets more time than others.
         let stall_seconds = fetcher.stall_timeout().as_secs().saturating_mul(4).max(1);
         git.arg("--config-env=remote.mlb.url=MLB_GIT_URL");
-        git.args([
-            "-c",
-            "http.lowSpeedLimit=1",
-            "-c",
-            &format!("http.lowSpeedTime={stall_seconds}"),
-        ]);
-        git.args(["-c", "core.hooksPath=/dev/null"]);
+        git.args(["-c", &format!("http.lowSpeedTime={stall_seconds}")]);
+        git.args(["-c", "http.lowSpeedLimit=1", "-c", "core.hooksPath=/dev/null"]);
         git.args(["-c", "gc.autoDetach=false", "-c", "maintenance.autoDetach=false"]);
         git
     }

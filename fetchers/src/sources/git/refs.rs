@@ -1,5 +1,4 @@
-//! The tags and branches that a `keep_git` pin holds: those that `git describe` could name for its
-//! commit in a clone.
+//! Finding the tags and branches to pin for `keep_git`: those that `git describe` could name in a clone.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +11,7 @@ use crate::pin::git::{
 use crate::tool;
 
 impl Mirror<'_> {
-    /// Asks upstream for the refs around a commit that the mirror has, and that `reference` led to.
+    /// Asks upstream for the refs to pin with `commit`, which the mirror has and which `reference` led to.
     pub(super) fn resolve_refs(&self, commit: &str, reference: &str) -> Result<Refs> {
         let arguments = ["--symref", "mlb", "HEAD", "refs/tags/*", "refs/heads/*"];
         let listing = self.origin.ls_remote(self.fetcher, &arguments)?;
@@ -94,17 +93,11 @@ impl Mirror<'_> {
         Ok(texts)
     }
 
-    /// The refs after a commit that `git describe --contains` could name. Branches move and vanish,
-    /// so only where no tag would be named are the nearest one and the default one taken.
+    /// The refs that contain `commit`, for `git describe --contains`. Branches move and vanish, so they
+    /// count only if no tag contains it, and then only the nearest one and the default one.
     fn later_refs(&self, commit: &str, default: Option<&str>) -> Result<BTreeSet<String>> {
-        let listing = self.query(&[
-            "for-each-ref",
-            "--format=%(refname)",
-            "--contains",
-            commit,
-            TAGS,
-            HEADS,
-        ])?;
+        let arguments = ["for-each-ref", "--format=%(refname)", "--contains", commit, TAGS, HEADS];
+        let listing = self.query(&arguments)?;
         let mut later: BTreeSet<_> = listing.lines().map(str::to_owned).collect();
         let mut branches = Vec::new();
         if !later.iter().any(|name| name.starts_with(TAGS)) {
@@ -118,7 +111,7 @@ impl Mirror<'_> {
         Ok(later)
     }
 
-    /// By git's own rule, from the number of objects that a clone has.
+    /// How many digits git would shorten an id to in a full clone, if that is more than the minimum.
     fn abbrev(&self) -> Result<Option<u32>> {
         let objects = self.query(&["rev-list", "--count", "--objects", "--branches", "--tags"])?;
         let objects: u64 = objects.parse().unwrap_or(0);

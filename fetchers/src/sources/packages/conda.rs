@@ -43,7 +43,7 @@ fn exact_spec(package: &Package) -> String {
     parts(&package.file).join("=")
 }
 
-/// Gives the packages of a new environment, or what the solver said against it.
+/// Has the solver plan a new environment, with the `held` versions pinned, and gives its packages.
 fn dry_run(
     fetcher: &Fetcher,
     channels: &[String],
@@ -62,22 +62,19 @@ fn dry_run(
     let scratch = fetcher.store.scratch()?;
 
     let mut conda = variables.command(program);
-    conda
-        .args(["create", "--yes", "--dry-run", "--json", "--prefix"])
-        .arg(scratch.path().join("env"));
-    conda
-        .args((!channels.is_empty()).then_some("--override-channels"))
-        .args(channels.iter().flat_map(|channel| ["--channel", channel]));
-    // With an empty cache the index is current, and every package is listed as one to fetch.
+    conda.args(["create", "--yes", "--dry-run", "--json"]);
+    conda.arg("--prefix").arg(scratch.path().join("env"));
+    conda.args((!channels.is_empty()).then_some("--override-channels"));
+    conda.args(channels.iter().flat_map(|channel| ["--channel", channel]));
+    // An empty cache makes the solver read a current index, and list every package as one to fetch.
     conda.env("CONDA_PKGS_DIRS", scratch.path().join("cache"));
-    // The solution is for any machine of this kind, and not for this one.
+    // The solution must suit any machine with this glibc and architecture, and not only this one.
     conda.env("CONDA_OVERRIDE_GLIBC", format!("2.{glibc}"));
     conda.env("CONDA_OVERRIDE_ARCHSPEC", variables.get("CONDA_OVERRIDE_ARCHSPEC").unwrap_or(ARCH));
     if !held.is_empty() {
-        // Not through CONDARC, which makes micromamba pass over the user's own settings.
-        conda
-            .env("CONDA_PINNED_PACKAGES", held.join("&"))
-            .env("MAMBA_PINNED_PACKAGES", held.join(","));
+        // A CONDARC file would do too, but would make micromamba ignore the user's own settings.
+        conda.env("CONDA_PINNED_PACKAGES", held.join("&"));
+        conda.env("MAMBA_PINNED_PACKAGES", held.join(","));
     }
     let answer = fetcher.run("create", conda.args(specs).current_dir(fetcher.project))?;
 
@@ -87,19 +84,14 @@ fn dry_run(
     {
         return Ok(Ok(records));
     }
-    let logged = reply["log_history"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .filter(|line| line["level"] == "error" || line["level"] == "critical");
+    let logged = reply["log_history"].as_array().into_iter().flatten();
     let messages = logged
+        .filter(|line| line["level"] == "error" || line["level"] == "critical")
         .map(|line| &line["message"])
         .chain([&reply["message"]])
         .chain(reply["solver_problems"].as_array().into_iter().flatten());
-    let said = messages
-        .filter_map(Value::as_str)
-        .max_by_key(|message| message.len())
-        .unwrap_or(&answer.stderr);
+    let longest = messages.filter_map(Value::as_str).max_by_key(|message| message.len());
+    let said = longest.unwrap_or(&answer.stderr);
     Ok(Err(Complaint(said.into())))
 }
 
@@ -141,7 +133,7 @@ pub(super) fn locate(
     let remedy = "check your channels, use a remote that has this source, or update its pin";
     let records = dry_run(fetcher, &environment.channels, glibc, &specs, &[])?
         .map_err(|said| said.to_error("conda cannot find the pinned packages", remedy))?;
-    // A channel may have one build in both of conda's formats, side by side.
+    // The solver may choose the same build in conda's other format. The pinned file is then beside it.
     let beside = |package: &Package| {
         let record = records.iter().find(|record| record.name == name_of(&package.file))?;
         let url = format!("{}/{}", record.url.rsplit_once('/')?.0, package.file);
@@ -150,16 +142,15 @@ pub(super) fn locate(
     Ok(packages.iter().filter_map(beside).collect())
 }
 
-/// Dependencies first, and otherwise by name, so that one solution always has one order.
+/// Sorts dependencies first, and otherwise by name, so that one solution always has one order.
 fn in_installation_order(records: &[Record]) -> Vec<&Record> {
     fn visit<'a>(name: &str, left: &mut BTreeMap<&str, &'a Record>, order: &mut Vec<&'a Record>) {
         let Some(record) = left.remove(name) else { return };
         let needed: BTreeSet<_> = record.depends.iter().map(|spec| name_in(spec)).collect();
         // conda makes Python depend on pip, which cannot be installed before it.
-        needed
-            .into_iter()
-            .filter(|needed| (name, *needed) != ("python", "pip"))
-            .for_each(|needed| visit(needed, left, order));
+        for needed in needed.into_iter().filter(|needed| (name, *needed) != ("python", "pip")) {
+            visit(needed, left, order);
+        }
         order.push(record);
     }
     let mut left: BTreeMap<_, _> =
@@ -169,9 +160,4 @@ fn in_installation_order(records: &[Record]) -> Vec<&Record> {
         visit(name, &mut left, &mut order);
     }
     order
-}
-
-pub(super) fn explicit_file(packages: &[Package], place: &str) -> String {
-    let lines = packages.iter().map(|package| format!("{place}/{}\n", package.file));
-    ["@EXPLICIT\n".to_owned()].into_iter().chain(lines).collect()
 }

@@ -12,7 +12,7 @@ const MAX_YAML: usize = 1 << 20;
 #[derive(Debug, Default)]
 pub struct Environment {
     pub specs: Vec<String>,
-    /// Empty for those of the user's settings.
+    /// The channels. If there are none, those in the user's conda settings apply.
     pub channels: Vec<String>,
     pub pip: Vec<String>,
 }
@@ -66,7 +66,7 @@ impl Environment {
         Ok(environment)
     }
 
-    /// The recipe's `channels` replace a file's.
+    /// Validates the environment. The recipe's `channels`, if it has any, replace those of the file.
     pub(super) fn checked(mut self, channels: &[String]) -> Result<Self> {
         if !channels.is_empty() {
             self.channels = channels.to_vec();
@@ -87,7 +87,7 @@ pub(super) fn is_explicit(text: &str) -> bool {
     text.lines().any(|line| line.trim() == "@EXPLICIT")
 }
 
-/// Each line is a URL, perhaps with `#` and its md5 or sha256.
+/// Parses an `@EXPLICIT` file. Each line is a URL, perhaps followed by `#` and an md5 or a sha256.
 pub(super) fn explicit(text: &str) -> Result<Vec<Located>> {
     let located = |line: &str| {
         let (url, digest) = line.split_once('#').unwrap_or((line, ""));

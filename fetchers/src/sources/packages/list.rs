@@ -9,7 +9,7 @@ use mlb_store::{FileId, redact};
 use super::environment::{self, Environment};
 use super::files::Files;
 use super::package_cache::Located;
-use super::requirements::{Requirements, Term};
+use super::requirements::{Requirements, Term, Wheels};
 use super::target::{self, PythonVersion, Target};
 use super::{pylock, pyproject};
 use crate::error::Result;
@@ -21,9 +21,9 @@ use crate::{Entry, Error, Fetcher, Sha256, Spec};
 pub enum List {
     Inline(Vec<String>),
     File {
-        /// As the recipe has it.
+        /// The file's name as the recipe spells it.
         written: String,
-        /// From the folder that it is loaded from.
+        /// The file's path, relative to the folder that the source is loaded from.
         path: PathBuf,
     },
 }
@@ -36,7 +36,8 @@ pub enum Ecosystem {
         index: Option<String>,
         deps: bool,
     },
-    /// `explicit.txt` names the packages by their `place`.
+    /// `place` is the path at which steps see the source. The generated `explicit.txt` lists the files
+    /// under it.
     Conda {
         channels: Vec<String>,
         place: String,
@@ -53,16 +54,13 @@ pub struct PackageSource {
 
 #[derive(Debug)]
 pub(super) enum Wanted {
-    Wheels {
-        requirements: Requirements,
-        target: Target,
-        deps: bool,
-    },
+    Wheels(Wheels),
     Conda(Environment),
     /// A `pylock.toml` or an explicit file, which leaves nothing to resolve.
     Exactly(Vec<Located>),
 }
 
+/// A source whose list has been read.
 #[derive(Debug)]
 pub(crate) struct Request {
     pub(super) source: PackageSource,
@@ -91,7 +89,7 @@ impl PackageSource {
         }
     }
 
-    /// Whether it is the `pypi` source for the `pip:` list in another source's file.
+    /// Whether this is a `pypi` source on the same file as `other`, and so takes that file's `pip:` list.
     pub fn takes_pip_list_of(&self, other: &Self) -> bool {
         matches!((&self.ecosystem, &self.list, &other.list),
             (Ecosystem::Pypi { .. }, List::File { path, .. }, List::File { path: theirs, .. }) if path == theirs)
@@ -112,13 +110,9 @@ impl PackageSource {
             Ecosystem::Pypi { python, index, deps, .. } => {
                 let target = Target { python: *python, glibc: self.glibc };
                 let folder = path.as_deref().and_then(Path::parent).unwrap_or(folder);
-                let wheels = |text: &str| {
-                    let requirements = Requirements::parse(text, folder, &files, index.as_deref());
-                    requirements.map(|requirements| Wanted::Wheels {
-                        requirements,
-                        target,
-                        deps: *deps,
-                    })
+                let wheels = |text: &str| -> Result<_> {
+                    let requirements = Requirements::parse(text, folder, &files, index.as_deref())?;
+                    Ok(Wanted::Wheels(Wheels { requirements, target, deps: *deps }))
                 };
                 match extension {
                     _ if path.as_deref().is_some_and(pyproject::is_one) => {
@@ -150,7 +144,7 @@ impl Request {
     /// one, its digest is taken from whichever of the lock's `entries` was made for this list.
     pub(super) fn spec_with_wheels(&self, fetcher: &Fetcher, entries: &[Entry]) -> Result<Spec> {
         let mut on_disk = BTreeMap::new();
-        if let Wanted::Wheels { requirements, .. } = &self.wanted {
+        if let Wanted::Wheels(Wheels { requirements, .. }) = &self.wanted {
             for term in &requirements.as_written {
                 if let Term::DigestOf(path) = term {
                     on_disk.insert(path.as_path(), fetcher.local_sha256(path)?);
@@ -189,7 +183,7 @@ impl Request {
             lines.collect::<Result<Vec<_>, _>>().map(|lines| lines.join("\n"))
         };
         let (asked, origins) = match &self.wanted {
-            Wanted::Wheels { requirements, .. } => {
+            Wanted::Wheels(Wheels { requirements, .. }) => {
                 (joined(&requirements.as_written)?, joined(&requirements.origins)?)
             }
             Wanted::Conda(Environment { specs, channels, .. }) => {

@@ -1,5 +1,5 @@
-//! The local files, folders, indexes and channels that a list of packages names, and what they offer
-//! of the projects that a pin has.
+//! Noticing changes in the local wheels, folders, indexes and channels that a list of packages names. Only
+//! files of the projects (package names) that the pin has are looked at.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufRead, BufReader, Read};
@@ -11,6 +11,7 @@ use url::Url;
 
 use super::list::{Ecosystem, Request, Wanted};
 use super::names::normal_name;
+use super::requirements::Wheels;
 use super::{conda, target};
 use crate::Fetcher;
 use crate::error::Result;
@@ -18,7 +19,7 @@ use crate::http::{self, local_path};
 use crate::pin::Package;
 use crate::sources::freshness::{Freshness, Observation};
 
-/// No link in an index page is longer.
+/// The longest link that is read from an index page.
 const MAX_WORD: u64 = 8192;
 
 #[derive(Clone, Copy)]
@@ -57,7 +58,7 @@ fn expand(address: &str, fetcher: &Fetcher) -> String {
     })
 }
 
-/// Where an address leads, if it is on this machine. The solvers run in the project's folder.
+/// The path that an address means, if it is local. A relative one starts at the project, where solvers run.
 fn path_of(kind: Kind, address: &str, fetcher: &Fetcher) -> Option<PathBuf> {
     let address = expand(address, fetcher);
     if address.starts_with("file:") || address.contains("://") {
@@ -77,7 +78,7 @@ impl Request {
             Wanted::Exactly(files) => {
                 files.iter().map(|file| (Kind::File(Some(&file.file)), &*file.url)).collect()
             }
-            Wanted::Wheels { requirements, .. } => {
+            Wanted::Wheels(Wheels { requirements, .. }) => {
                 let options =
                     requirements.options.iter().filter_map(|(name, value)| match &**name {
                         "--find-links" => Some((Kind::FindLinks, &**value)),
@@ -104,8 +105,8 @@ impl Request {
         }
     }
 
-    /// Each comes with its name in the lock. That is its position in the list, since its path
-    /// differs between machines.
+    /// The local addresses, each with its name in the lock. That name has its position in the list, and not
+    /// its path, which differs between machines.
     pub(super) fn locations(&self, fetcher: &Fetcher) -> Vec<(String, Kind<'_>, PathBuf)> {
         let locate = |((kind, address), position)| {
             let name = match kind {
@@ -153,7 +154,7 @@ struct Scanner<'a> {
     request: &'a Request,
     fetcher: &'a Fetcher<'a>,
     pinned: &'a [Package],
-    /// Those of `pinned`. Files of other projects may come and go.
+    /// The projects in `pinned`. Files of other projects may come and go without making the pin stale.
     projects: BTreeSet<String>,
 }
 
@@ -188,10 +189,8 @@ impl Scanner<'_> {
     fn channel(&self, root: &Path) -> Result<Vec<PathBuf>> {
         let platform = format!("linux-{}", target::ARCH.replace("x86_64", "64"));
         // A channel's address may already end in its platform.
-        let root = root
-            .parent()
-            .filter(|_| root.ends_with(&platform) || root.ends_with("noarch"))
-            .unwrap_or(root);
+        let is_subfolder = root.ends_with(&platform) || root.ends_with("noarch");
+        let root = root.parent().filter(|_| is_subfolder).unwrap_or(root);
         self.listed_or_lying_in([root.join("noarch"), root.join(platform)], "repodata.json")
     }
 
@@ -203,19 +202,19 @@ impl Scanner<'_> {
     ) -> Result<Vec<PathBuf>> {
         let mut files = Vec::new();
         for folder in folders {
-            files
-                .extend(self.listed_in(&folder.join(listing))?.unwrap_or_else(|| entries(&folder)));
+            let listed = self.listed_in(&folder.join(listing))?;
+            files.extend(listed.unwrap_or_else(|| entries(&folder)));
         }
         Ok(files)
     }
 
-    /// The candidates that an HTML page or a `repodata.json` names. Both put them in quotes, so one
-    /// scan serves, and it holds no more than a word of a file that may have a gigabyte.
+    /// The candidates that an HTML page or a `repodata.json` names. Both put file names in quotes, so one
+    /// scan serves. It streams, since a `repodata.json` may have a gigabyte.
     fn listed_in(&self, listing: &Path) -> Result<Option<Vec<PathBuf>>> {
         let Ok(base) = Url::from_file_path(listing) else { return Ok(None) };
         let projects = Vec::from_iter(self.projects.iter().map(String::as_str)).join(" ");
         let purpose = format!("links to {projects} for {}", self.request.source.spec().digest());
-        // Of a file on a server, only the name is known.
+        // A link to a server becomes a path that does not exist, so that only the file's name counts.
         let resolve = |link: &str| {
             let url = base.join(link).ok()?;
             local_path(url.as_str())
@@ -240,8 +239,8 @@ impl Scanner<'_> {
         Ok(found.map(|files| files.split_terminator('\0').map(PathBuf::from).collect()))
     }
 
-    /// A pinned file counts by its bytes. Another version counts by its name and size, so that a
-    /// folder with every release is not read whole.
+    /// Digests each project's files. A pinned file counts by its bytes, and another version only by its
+    /// name and size, so that a folder with every release is not read whole.
     fn observe_files(&self, key: String, files: Vec<PathBuf>) -> Result<Observation> {
         let mut observation = Observation { key: Some(key), ..Observation::default() };
         let mut projects = BTreeMap::<_, BTreeSet<_>>::new();

@@ -30,7 +30,7 @@ pub use self::requirements::RequirementLine;
 use self::solver::keeping_versions;
 pub use self::target::PythonVersion;
 use super::freshness::Observation;
-use super::interface::{Source, wrong_kind};
+use super::interface::{Fetched, Source, wrong_kind};
 use crate::error::Result;
 use crate::pin::Package;
 use crate::{Entry, Fetcher, Identity, Pin, Spec};
@@ -48,17 +48,11 @@ impl Request {
         Ok(packages)
     }
 
-    fn assemble(
-        &self,
-        package_cache: PackageCache,
-        packages: &[Package],
-        similar: &[TreeId],
-    ) -> Result<Checkout> {
-        let explicit = match &self.source.ecosystem {
-            Ecosystem::Conda { place, .. } => Some(conda::explicit_file(packages, place)),
-            Ecosystem::Pypi { .. } => None,
-        };
-        package_cache.into_tree(packages, explicit, similar)
+    /// The text of a conda source's `explicit.txt`, which `conda create --file` installs from.
+    fn explicit_file(&self, packages: &[Package]) -> Option<String> {
+        let Ecosystem::Conda { place, .. } = &self.source.ecosystem else { return None };
+        let lines = packages.iter().map(|package| format!("{place}/{}\n", package.file));
+        Some(format!("@EXPLICIT\n{}", String::from_iter(lines)))
     }
 }
 
@@ -72,7 +66,7 @@ impl Source for Request {
         fetcher: &Fetcher,
         earlier: Option<&Pin>,
         similar: &[TreeId],
-    ) -> Result<(Identity, Checkout)> {
+    ) -> Result<Fetched> {
         let earlier = &earlier.map_or(Ok(Vec::new()), |pin| self.still_valid(fetcher, pin))?;
         let mut package_cache = PackageCache::new(fetcher)?;
         let packages = match &self.wanted {
@@ -86,29 +80,29 @@ impl Source for Request {
                 let files = keeping_versions(earlier, &environment.specs, conda::name_of, solve)?;
                 package_cache.download(&files, &environment.channels)?
             }
-            Wanted::Wheels { requirements, .. } if requirements.wanted.is_empty() => Vec::new(),
-            Wanted::Wheels { requirements, target, deps } => {
+            Wanted::Wheels(wheels) if wheels.requirements.wanted.is_empty() => Vec::new(),
+            Wanted::Wheels(wheels) => {
+                let (asked, name_of) = (&wheels.requirements.wanted, target::project_of);
                 let mut packages = if uv::is_preferred(fetcher)? {
-                    let solve =
-                        |kept: &[&Package]| uv::solve(fetcher, requirements, target, *deps, kept);
-                    let files =
-                        keeping_versions(earlier, &requirements.wanted, target::project_of, solve)?;
-                    package_cache.download(&files, &uv::logins(fetcher, requirements))?
+                    let solve = |kept: &[&Package]| uv::solve(fetcher, wheels, kept);
+                    let files = keeping_versions(earlier, asked, name_of, solve)?;
+                    package_cache.download(&files, &uv::logins(fetcher, wheels))?
                 } else {
-                    keeping_versions(earlier, &requirements.wanted, target::project_of, |kept| {
-                        pip::resolve(&mut package_cache, requirements, target, *deps, kept)
-                    })?
+                    let solve = |kept: &[&Package]| pip::resolve(&mut package_cache, wheels, kept);
+                    keeping_versions(earlier, asked, name_of, solve)?
                 };
-                requirements.check_hashes(&packages)?;
+                wheels.requirements.check_hashes(&packages)?;
                 packages.sort_by_key(|package| package.file.to_ascii_lowercase());
                 packages
             }
         };
-        let checkout = self.assemble(package_cache, &packages, similar)?;
+        let checkout =
+            package_cache.into_tree(self.explicit_file(&packages), &packages, similar)?;
         Ok((Identity::Packages(packages), checkout))
     }
 
-    /// The user's own tools say where the pinned files are, so each machine may have its own mirror.
+    /// The lock holds no URLs. The user's own tools locate the files, so each machine may use its own
+    /// mirror.
     fn fetch(&self, fetcher: &Fetcher, pinned: &Identity, similar: &[TreeId]) -> Result<Checkout> {
         let Identity::Packages(packages) = pinned else { return Err(wrong_kind()) };
         let mut package_cache = PackageCache::new(fetcher)?;
@@ -120,19 +114,13 @@ impl Source for Request {
                 let files = conda::locate(fetcher, environment, self.source.glibc, packages)?;
                 package_cache.download_pinned(&missing, &files, &environment.channels)?;
             }
-            Wanted::Wheels { requirements, target, .. } if uv::is_preferred(fetcher)? => {
-                let files = uv::locate(fetcher, requirements, target, &missing)?;
-                package_cache.download_pinned(
-                    &missing,
-                    &files,
-                    &uv::logins(fetcher, requirements),
-                )?;
+            Wanted::Wheels(wheels) if uv::is_preferred(fetcher)? => {
+                let files = uv::locate(fetcher, wheels, &missing)?;
+                package_cache.download_pinned(&missing, &files, &uv::logins(fetcher, wheels))?;
             }
-            Wanted::Wheels { requirements, target, .. } => {
-                pip::fetch(&mut package_cache, requirements, target, &missing)?
-            }
+            Wanted::Wheels(wheels) => pip::fetch(&mut package_cache, wheels, &missing)?,
         }
-        self.assemble(package_cache, packages, similar)
+        package_cache.into_tree(self.explicit_file(packages), packages, similar)
     }
 
     fn loaded_spec(&self) -> Option<Spec> {

@@ -1,4 +1,4 @@
-//! Gathers package files. The store remembers where it has each sha256, so none is downloaded twice.
+//! Gathering package files. The store remembers where it has each sha256, so none is downloaded twice.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -32,7 +32,7 @@ impl Located {
         Ok(Self { file, url: url.into(), sha256: None, md5: None })
     }
 
-    /// With a digest, its address does not matter.
+    /// The file's line in the text that the spec has a digest of. Its URL counts only if it has no digest.
     pub(super) fn describe(&self) -> String {
         let digest = self.sha256.as_ref().map(Sha256::to_string).or(self.md5.clone());
         format!("{} {}\n", self.file, digest.as_ref().unwrap_or(&self.url))
@@ -43,6 +43,8 @@ fn pointer(store: &Store, sha256: &Sha256) -> Result<PathBuf> {
     Ok(store.upstream_path(&format!("sha256-{sha256}"))?)
 }
 
+/// Leaves a symlink in the store for each package, named by its sha256, that leads to the file in
+/// `checkout`.
 pub(crate) fn remember(store: &Store, packages: &[Package], checkout: &Checkout) -> Result<()> {
     for package in packages {
         let pointer = pointer(store, &package.sha256)?;
@@ -91,7 +93,7 @@ impl<'a> PackageCache<'a> {
         Ok(missing)
     }
 
-    /// Moves a file from scratch space onto the shelf.
+    /// Moves a downloaded file into the cache.
     pub(super) fn add(&mut self, from: &Path, sha256: Sha256) -> Result<()> {
         let path = self.scratch.path().join(sha256.to_string());
         fs::rename(from, &path)?;
@@ -99,7 +101,7 @@ impl<'a> PackageCache<'a> {
         Ok(())
     }
 
-    /// Downloads those that are not here yet, and gives all as pins.
+    /// Downloads those of `files` that are not here yet, and gives the name and digest of all.
     pub(super) fn download(
         &mut self,
         files: &[Located],
@@ -137,7 +139,8 @@ impl<'a> PackageCache<'a> {
         Ok(files.iter().filter_map(pin).collect())
     }
 
-    /// Gives a file that is listed with only an md5 the sha256 of its `earlier` pin, if that fits.
+    /// Fills in the sha256 of files that are listed with only an md5, where the `earlier` pin's file has
+    /// that md5.
     pub(super) fn with_known_digests(
         &mut self,
         files: &[Located],
@@ -173,8 +176,8 @@ impl<'a> PackageCache<'a> {
 
     pub(super) fn into_tree(
         self,
-        packages: &[Package],
         explicit: Option<String>,
+        packages: &[Package],
         similar: &[TreeId],
     ) -> Result<Checkout> {
         let mut import = Import::new(self.fetcher.store, self.fetcher.cancel)?;

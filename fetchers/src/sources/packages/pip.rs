@@ -5,7 +5,7 @@ use std::path::Path;
 use fs_err as fs;
 
 use super::package_cache::PackageCache;
-use super::requirements::Requirements;
+use super::requirements::Wheels;
 use super::solver::{Complaint, Unsolved};
 use super::target::{self, Target};
 use crate::error::Result;
@@ -48,7 +48,8 @@ fn download(
     fetcher.go_online("pip")?;
     let python = python(fetcher)?
         .ok_or_else(|| Error::new("neither pip nor uv was found", "install one of them"))?;
-    // It holds any password of the index, so it is private, outside the store, and short-lived.
+    // The lists may hold an index's password, so their folder is private, short-lived and outside the
+    // store.
     let lists = tempfile::tempdir()?;
     fs::write(lists.path().join("requirements.txt"), requirements)?;
     fs::write(lists.path().join("constraints.txt"), constraints)?;
@@ -56,7 +57,7 @@ fn download(
     let markers: std::collections::BTreeMap<_, _> = target.markers().into();
 
     let mut pip = fetcher.variables.command(python);
-    // The project's folder selects the Python, under pyenv, and must not lend it modules.
+    // It runs in the project, where pyenv picks the Python, but must not import modules from there.
     pip.current_dir(fetcher.project).env("PYTHONSAFEPATH", "1").env("PIP_REQUIRE_VIRTUALENV", "0");
     pip.args(["-c", LAUNCHER, &serde_json::json!(markers).to_string()]);
     pip.args(["download", "--no-input", "--disable-pip-version-check", "--progress-bar=off"]);
@@ -64,10 +65,8 @@ fn download(
     pip.args(["--python-version", &target.python.full()]);
     pip.args(target.platforms().iter().map(|platform| format!("--platform={platform}")));
     pip.args((!deps).then_some("--no-deps")).arg("--dest").arg(scratch.path());
-    pip.arg("-r")
-        .arg(lists.path().join("requirements.txt"))
-        .arg("-c")
-        .arg(lists.path().join("constraints.txt"));
+    pip.arg("-r").arg(lists.path().join("requirements.txt"));
+    pip.arg("-c").arg(lists.path().join("constraints.txt"));
     let answer = fetcher.run("pip download", &mut pip)?;
     if !answer.succeeded {
         return Ok(Err(complaint(&answer)));
@@ -87,30 +86,25 @@ fn download(
     Ok(Ok(packages))
 }
 
-/// pip explains a conflict on stdout, and all else on stderr.
+/// Gathers pip's explanation, which is on stdout for a conflict and on stderr for all else.
 fn complaint(answer: &Answer) -> Complaint {
     let text = answer.text();
-    let conflict = text
-        .split_once("The conflict is caused by:")
-        .map(|(_, rest)| rest.split("To fix this").next().unwrap_or(rest));
-    let errors = answer
-        .stderr
-        .lines()
-        .filter(|line| !line.contains("Ignored the following") && !line.contains("for help visit"));
+    let conflict = text.split_once("The conflict is caused by:");
+    let conflict = conflict.and_then(|(_, rest)| rest.split("To fix this").next());
+    let noise = ["Ignored the following", "for help visit"];
+    let errors = answer.stderr.lines().filter(|line| !noise.iter().any(|it| line.contains(it)));
     Complaint(Vec::from_iter(errors.chain(conflict.into_iter().flat_map(str::lines))).join("\n"))
 }
 
 pub(super) fn resolve(
     package_cache: &mut PackageCache,
-    requirements: &Requirements,
-    target: &Target,
-    deps: bool,
+    wheels: &Wheels,
     kept: &[&Package],
 ) -> Result<Vec<Package>, Unsolved> {
+    let Wheels { requirements, target, deps } = wheels;
     let mut constraints = requirements.constraints.clone();
     for Package { file, sha256 } in kept {
-        // Given the file itself, pip does not download it again to read its metadata. It cannot
-        // join that with extras.
+        // Pointing pip at the stored file saves a download. pip cannot combine that with extras.
         let is_usable = |path: &&Path| path.ends_with(file) && !requirements.has_extras(file);
         constraints.push(match package_cache.find(sha256)?.filter(is_usable) {
             Some(path) => format!("{} @ {}", target::project_of(file), file_url(path)),
@@ -118,16 +112,16 @@ pub(super) fn resolve(
         });
     }
     let wanted = requirements.file_with(&requirements.wanted);
-    download(package_cache, &wanted, &constraints.join("\n"), target, deps)?
+    download(package_cache, &wanted, &constraints.join("\n"), target, *deps)?
         .map_err(|said| said.into_conflict("pip cannot resolve it", &target.no_wheel_remedy()))
 }
 
 pub(super) fn fetch(
     package_cache: &mut PackageCache,
-    requirements: &Requirements,
-    target: &Target,
+    wheels: &Wheels,
     packages: &[&Package],
 ) -> Result<()> {
+    let Wheels { requirements, target, .. } = wheels;
     let line = |it: &&Package| format!("{} --hash=sha256:{}", requirements.line_for(it), it.sha256);
     let wanted = requirements.file_with(&Vec::from_iter(packages.iter().map(line)));
     download(package_cache, &wanted, "", target, false)?.map(drop).map_err(|said| {

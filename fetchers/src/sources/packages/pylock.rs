@@ -48,11 +48,8 @@ impl LockedFile {
         let local =
             || url::Url::from_file_path(folder.join(self.path.as_ref()?)).ok().map(String::from);
         let url = self.url.clone().or_else(local)?;
-        let file = self
-            .name
-            .clone()
-            .or_else(|| Some(Located::at(&url).ok()?.file))
-            .filter(|name| is_file_name(name))?;
+        let file = self.name.clone().or_else(|| Some(Located::at(&url).ok()?.file));
+        let file = file.filter(|name| is_file_name(name))?;
         let sha256 = self.hashes.get("sha256").and_then(|digest| Sha256::parse(digest));
         Some(Located { file, url, sha256, md5: self.hashes.get("md5").cloned() })
     }

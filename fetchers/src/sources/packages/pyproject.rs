@@ -24,7 +24,7 @@ pub(super) fn is_one(path: &Path) -> bool {
     path.ends_with("pyproject.toml")
 }
 
-/// As the text of a requirements file.
+/// The project's dependencies, as the text of a requirements file.
 pub(super) fn dependencies(text: &str) -> Result<String> {
     let refuse = |why: &str| {
         let cause = format!("cannot take the dependencies from pyproject.toml: {why}");

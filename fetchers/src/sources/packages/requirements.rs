@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use super::files::Files;
 use super::names::{is_in_name, normal_name};
-use super::{pyproject, target};
+use super::pyproject;
+use super::target::{self, Target};
 use crate::Error;
 use crate::error::Result;
 use crate::http::{file_url, local_path};
@@ -13,16 +14,24 @@ use crate::pin::Package;
 const MAX_FILES: usize = 200;
 const INDEX_OPTIONS: [&str; 6] =
     ["--index-url", "--extra-index-url", "--find-links", "--no-index", "--trusted-host", "--pre"];
-/// They are about sdists, or about what a tool does anyway.
+/// Options that are accepted and dropped: they concern sdists, or ask for what happens anyway.
 const IGNORED_OPTIONS: [&str; 5] =
     ["--only-binary", "--prefer-binary", "--require-hashes", "--use-feature", "--no-binary"];
 
-/// A part of what a list's spec is a digest of.
+/// One item of the text whose digest goes into a source's spec.
 #[derive(Clone, Debug)]
 pub(super) enum Term {
     Line(String),
     /// The sha256 of a wheel that is named by its path.
     DigestOf(PathBuf),
+}
+
+/// What pip or uv is asked to resolve.
+#[derive(Debug)]
+pub(super) struct Wheels {
+    pub(super) requirements: Requirements,
+    pub(super) target: Target,
+    pub(super) deps: bool,
 }
 
 #[derive(Debug, Default)]
@@ -31,15 +40,15 @@ pub(super) struct Requirements {
     pub(super) options: Vec<(String, String)>,
     pub(super) wanted: Vec<String>,
     pub(super) constraints: Vec<String>,
-    /// Every line but comments, with no path of this machine.
+    /// Every line as it was written, without comments. Unlike `wanted`, it holds no path of this machine.
     pub(super) as_written: Vec<Term>,
-    /// Those of them that name an index or a URL.
+    /// Those of `as_written` that name an index, a URL or a local wheel.
     pub(super) origins: Vec<Term>,
-    /// It bounds files that include one another.
+    /// How many files were included so far. The count stops files that include one another.
     files_included: usize,
 }
 
-/// Lines without comments, and joined where they end in a backslash.
+/// The lines of a file without comments, joined where they end in a backslash.
 fn logical_lines(text: &str) -> Vec<String> {
     let words = |line: &str| {
         let words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
@@ -72,7 +81,7 @@ fn option(line: &str) -> (&str, &str) {
     (name, value.trim().trim_matches(['"', '\'']))
 }
 
-/// What a line of a requirements file is to a `pypi` source.
+/// How a `pypi` source treats one line of a requirements file.
 #[derive(Debug)]
 pub enum RequirementLine {
     /// The file that `-r` names.
@@ -80,7 +89,7 @@ pub enum RequirementLine {
     /// The file that `-c` names.
     Constraints(String),
     Taken(String),
-    /// Only pip itself can install it. It comes without any `-e`.
+    /// A requirement that is no wheel, such as a local project, without any leading `-e`.
     Refused(String),
 }
 
@@ -208,14 +217,12 @@ impl Requirements {
     /// What follows the name in each line that asks for the wheel's project.
     fn lines_about(&self, wheel: &str) -> impl Iterator<Item = &str> {
         let project = normal_name(target::project_of(wheel));
-        let split = self
-            .wanted
-            .iter()
-            .map(|line| line.split_at(line.find(|c| !is_in_name(c)).unwrap_or(line.len())));
+        let name_len = |line: &str| line.find(|c| !is_in_name(c)).unwrap_or(line.len());
+        let split = self.wanted.iter().map(move |line| line.split_at(name_len(line)));
         split.filter(move |(name, _)| normal_name(name) == project).map(|(_, rest)| rest)
     }
 
-    /// pip checks `--hash` as it downloads, and uv does not as it resolves.
+    /// Checks packages against any `--hash` in their requirements. pip does that itself, but uv does not.
     pub(super) fn check_hashes(&self, packages: &[Package]) -> Result<()> {
         for Package { file, sha256 } in packages {
             let hashes: String =

@@ -21,8 +21,8 @@ impl Complaint {
     }
 }
 
-/// Resolves with the earlier versions held, so that changing one requirement moves little else.
-/// Those that the solver complains of are let go.
+/// Solves with the `earlier` versions held, so that changing one requirement moves little else. Packages
+/// that the solver names in a conflict are released, and it is tried again.
 pub(super) fn keeping_versions<T>(
     earlier: &[Package],
     asked: &[String],
@@ -45,7 +45,7 @@ pub(super) fn keeping_versions<T>(
                 .any(|word| normal_name(word.trim_end_matches('.')) == name)
         };
         let blamed: Vec<_> = kept.iter().copied().filter(|package| is_in(&said, package)).collect();
-        // A solver may name every held package, and the list's own are the likelier to have changed.
+        // A solver may name every held package. Those that the user listed are likelier to be the cause.
         let (listed, others): (Vec<_>, Vec<_>) =
             blamed.into_iter().partition(|package| asked.iter().any(|line| is_in(line, package)));
         let loose = if listed.is_empty() { others } else { listed };

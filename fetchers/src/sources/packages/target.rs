@@ -3,6 +3,8 @@
 use std::fmt;
 
 pub(super) const ARCH: &str = std::env::consts::ARCH;
+/// The versions of glibc whose `manylinux` tag also has an older name.
+const OLD_NAMES: [(u32, &str); 3] = [(17, "2014"), (12, "2010"), (5, "1")];
 
 #[derive(Clone, Copy, Debug)]
 pub struct PythonVersion {
@@ -11,7 +13,7 @@ pub struct PythonVersion {
 }
 
 impl PythonVersion {
-    /// `3.11` or `3.11.7`.
+    /// Parses `3.11` or `3.11.7`.
     pub fn parse(text: &str) -> Option<Self> {
         let numbers: Vec<u32> =
             text.split('.').map(|number| number.parse().ok()).collect::<Option<_>>()?;
@@ -23,7 +25,8 @@ impl PythonVersion {
         }
     }
 
-    /// Without a patch level, a late one: `Requires-Python` often excludes the first few.
+    /// The version with three numbers. A missing patch level becomes 99, as packages often exclude early
+    /// ones.
     pub(super) fn full(self) -> String {
         format!("3.{}.{}", self.minor, self.patch.unwrap_or(99))
     }
@@ -48,9 +51,7 @@ impl Target {
         let mut platforms = Vec::new();
         for glibc in (5..=self.glibc).rev() {
             platforms.push(format!("manylinux_2_{glibc}_{ARCH}"));
-            let old_name = [(17, "2014"), (12, "2010"), (5, "1")]
-                .into_iter()
-                .find(|(version, _)| *version == glibc);
+            let old_name = OLD_NAMES.into_iter().find(|(version, _)| *version == glibc);
             platforms.extend(old_name.map(|(_, year)| format!("manylinux{year}_{ARCH}")));
         }
         platforms.push(format!("linux_{ARCH}"));
@@ -105,7 +106,7 @@ pub(super) fn project_of(wheel: &str) -> &str {
     wheel.split('-').next().unwrap_or_default()
 }
 
-/// As in `numpy==2.1.0`.
+/// The requirement for exactly this wheel's version, as in `numpy==2.1.0`.
 pub(super) fn requirement_of(wheel: &str) -> String {
     format!("{}=={}", project_of(wheel), wheel.split('-').nth(1).unwrap_or_default())
 }

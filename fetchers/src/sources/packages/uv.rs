@@ -3,7 +3,7 @@
 use fs_err as fs;
 
 use super::package_cache::Located;
-use super::requirements::Requirements;
+use super::requirements::Wheels;
 use super::solver::{Complaint, Unsolved};
 use super::target::{self, ARCH, Target};
 use super::{pip, pylock};
@@ -14,35 +14,31 @@ use crate::pin::Package;
 const INDEX_VARIABLES: [&str; 4] =
     ["UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL"];
 
-/// Neither tool reads the other's settings, so uv is used where it has some, or where pip is missing.
+/// Whether to use uv and not pip. Neither reads the other's settings, so uv is used if it has an index
+/// configured, or if pip is missing.
 pub(super) fn is_preferred(fetcher: &Fetcher) -> Result<bool> {
     let variables = fetcher.variables;
     let configs = [
         Some(fetcher.project.join("uv.toml")),
         variables.file("XDG_CONFIG_HOME", ".config").map(|folder| folder.join("uv/uv.toml")),
     ];
+    let names_index = |file| fs::read_to_string(file).is_ok_and(|text| text.contains("index"));
     let has_settings = INDEX_VARIABLES.iter().any(|name| variables.get(name).is_some())
-        || configs
-            .iter()
-            .flatten()
-            .any(|file| std::fs::read_to_string(file).is_ok_and(|text| text.contains("index")));
+        || configs.iter().flatten().any(names_index);
     Ok(fetcher.has_tool("uv") && (has_settings || pip::python(fetcher)?.is_none()))
 }
 
 /// The index URLs, whose passwords uv leaves out of its answer.
-pub(super) fn logins(fetcher: &Fetcher, requirements: &Requirements) -> Vec<String> {
-    let of_variables = INDEX_VARIABLES
-        .iter()
-        .filter_map(|name| fetcher.variables.get(name))
-        .flat_map(str::split_whitespace);
-    let of_lines = requirements.options.iter().map(|(_, value)| value.as_str());
+pub(super) fn logins(fetcher: &Fetcher, wheels: &Wheels) -> Vec<String> {
+    let of_variables = INDEX_VARIABLES.iter().filter_map(|name| fetcher.variables.get(name));
+    let of_lines = wheels.requirements.options.iter().map(|(_, value)| value.as_str());
     let without_name = |index: &str| {
         index.split_once("=http").map_or_else(|| index.to_owned(), |(_, url)| format!("http{url}"))
     };
-    of_lines.chain(of_variables).map(without_name).collect()
+    of_lines.chain(of_variables.flat_map(str::split_whitespace)).map(without_name).collect()
 }
 
-/// Gives uv's answer as a `pylock.toml`.
+/// Runs `uv pip compile`, and gives its answer as the text of a `pylock.toml`.
 fn compile(
     fetcher: &Fetcher,
     requirements: &str,
@@ -65,11 +61,9 @@ fn compile(
     };
     uv.args(["--python-version", &target.python.full()]);
     uv.args(["--python-platform", &format!("{ARCH}-manylinux_2_{glibc}")]);
-    uv.args((!deps).then_some("--no-deps"))
-        .arg(lists.path().join("requirements.in"))
-        .arg("-c")
-        .arg(lists.path().join("constraints.in"));
-    // To uv, its variables beat a file's own index.
+    uv.args((!deps).then_some("--no-deps")).arg(lists.path().join("requirements.in"));
+    uv.arg("-c").arg(lists.path().join("constraints.in"));
+    // uv would let these variables override the index that the file names.
     if requirements.lines().any(|line| line.starts_with("--index-url ")) {
         uv.env_remove("UV_DEFAULT_INDEX").env_remove("UV_INDEX_URL");
     }
@@ -81,25 +75,24 @@ fn compile(
 
 pub(super) fn solve(
     fetcher: &Fetcher,
-    requirements: &Requirements,
-    target: &Target,
-    deps: bool,
+    wheels: &Wheels,
     kept: &[&Package],
 ) -> Result<Vec<Located>, Unsolved> {
+    let Wheels { requirements, target, deps } = wheels;
     let held = kept.iter().map(|package| target::requirement_of(&package.file));
     let constraints: Vec<_> = requirements.constraints.iter().cloned().chain(held).collect();
     let wanted = requirements.file_with(&requirements.wanted);
-    let lock = compile(fetcher, &wanted, &constraints.join("\n"), target, deps)?
+    let lock = compile(fetcher, &wanted, &constraints.join("\n"), target, *deps)?
         .map_err(|said| said.into_conflict("uv cannot resolve it", &target.no_wheel_remedy()))?;
     Ok(pylock::wheels(&lock, fetcher.project, target)?)
 }
 
 pub(super) fn locate(
     fetcher: &Fetcher,
-    requirements: &Requirements,
-    target: &Target,
+    wheels: &Wheels,
     packages: &[&Package],
 ) -> Result<Vec<Located>> {
+    let Wheels { requirements, target, .. } = wheels;
     let lines: Vec<_> = packages.iter().map(|package| requirements.line_for(package)).collect();
     let remedy = "check your index, use a remote that has this source, or update its pin";
     let lock = compile(fetcher, &requirements.file_with(&lines), "", target, false)?
