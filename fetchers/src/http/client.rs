@@ -130,7 +130,8 @@ impl Fetcher<'_> {
         self.requests.fetch_add(1, Ordering::Relaxed);
         let url = redact(url);
         let url = url.split('?').next();
-        tracing::debug_span!("request", method, url, status = Empty, bytes = Empty).entered()
+        tracing::debug_span!("request", method, url, status = Empty, bytes = Empty, sent = Empty)
+            .entered()
     }
 
     /// Sends a request, and follows no redirect. An upload adds the bytes that it has `sent`.
@@ -144,6 +145,8 @@ impl Fetcher<'_> {
         let (client, request) = request.build_split();
         let request = request.map_err(&failed)?;
         let span = self.begin_request(request.method().as_str(), request.url().as_str());
+        let upload = request.headers().get(header::CONTENT_LENGTH);
+        span.record("sent", upload.and_then(|len| len.to_str().ok()?.parse::<u64>().ok()));
         let reply = self.wait(async { client.execute(request).await }, sent)?.map_err(&failed)?;
         let (url, status, len) = (reply.url().clone(), reply.status(), reply.content_length());
         span.record("status", status.as_u16());
