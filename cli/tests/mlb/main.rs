@@ -43,6 +43,7 @@ mod schema;
 mod secrets;
 mod servers;
 mod slurm;
+mod snapshots;
 mod sources;
 mod store;
 mod support;
