@@ -9,6 +9,21 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub(crate) const DAMAGED_PIN: &str =
     "a pin is damaged; run `mlb cache verify --repair`, and pin again what it kept";
 
+/// What the user can do about an I/O error that is the machine's fault, such as a full disk.
+pub fn io_hint(error: &io::Error) -> Option<&'static str> {
+    use io::ErrorKind::{QuotaExceeded, ReadOnlyFilesystem, StorageFull};
+    // An error that had a path added keeps its kind but not its errno. EMFILE has no kind of its
+    // own, so it can be recognised only by the operating system's text at the error's end.
+    let out_of_descriptors = io::Error::from(rustix::io::Errno::MFILE).to_string();
+    match error.kind() {
+        StorageFull | QuotaExceeded => {
+            Some("make room there, as `mlb cache gc --max-size SIZE` does in the store")
+        }
+        ReadOnlyFilesystem => Some("mlb must be able to write there"),
+        _ => error.to_string().ends_with(&out_of_descriptors).then_some("raise `ulimit -n`"),
+    }
+}
+
 /// The first few of some paths, for a message.
 pub fn some_paths(paths: &[impl AsRef<Path>]) -> String {
     const SHOWN: usize = 5;
@@ -70,4 +85,15 @@ pub enum Error {
 
     #[error("interrupted")]
     Cancelled,
+}
+
+impl Error {
+    /// A remedy to show after the message. Only I/O errors have one: the others state their own.
+    pub fn hint(&self) -> Option<&'static str> {
+        if let Self::Io(error) | Self::Index(sled::Error::Io(error)) = self {
+            io_hint(error)
+        } else {
+            None
+        }
+    }
 }

@@ -27,7 +27,7 @@ pub use crash::crash_point;
 pub use diff::Difference;
 pub use draft::{Draft, Found, Last};
 pub use entry_cache::{CacheSettings, CacheUse, EntryCache};
-pub use error::{Error, Result, some_paths};
+pub use error::{Error, Result, io_hint, some_paths};
 pub use format::history::{History, StepLabel};
 pub use format::id::{FileId, Key, OutputId, TreeId};
 pub use format::result::{
