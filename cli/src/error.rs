@@ -1,132 +1,147 @@
-//! Why a command failed, as the user and the JSON see it.
+//! Why a command failed, with the exit status and the hints that say what to do about it.
 
-use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
-use mlb_core::{Diagnostic, RecipeFile};
-use mlb_store::Error;
-use rustix::io::Errno;
+use std::fmt::{self, Display};
+use std::io;
+use std::ops::Range;
+
+use mlb_core::{Diagnostic, Failure, RecipeFile};
+use mlb_store::io_hint;
 
 use crate::secrets::redact;
-use crate::style::{Ink, STDERR};
 
-const FAILED: u8 = 1;
-const MISTAKE: u8 = 2;
+pub(crate) type Result<T = (), E = CliError> = std::result::Result<T, E>;
 
-/// What to add where the machine is at fault. It goes by the text, which outlasts every wrapping.
-fn remedy_for(message: &str) -> &'static str {
-    let has = |errno: Errno| message.contains(&format!("(os error {})", errno.raw_os_error()));
-    if has(Errno::NOSPC) || has(Errno::DQUOT) {
-        "; make room there, as `mlb cache gc --max-size SIZE` does in the store"
-    } else if has(Errno::ROFS) {
-        "; mlb must be able to write there"
-    } else if has(Errno::MFILE) {
-        "; raise `ulimit -n`"
-    } else {
-        ""
-    }
+/// `Display` gives `message; hint` on one line, with secrets masked. The JSON holds that form.
+#[derive(Debug, thiserror::Error)]
+pub(crate) struct CliError {
+    pub(crate) kind: ErrorKind,
+    pub(crate) message: String,
+    pub(crate) hints: Vec<String>,
 }
 
 #[derive(Debug)]
-pub(crate) struct CliError {
-    pub(crate) status: u8,
-    /// On one line, for the JSON.
-    pub(crate) message: String,
-    pub(crate) rendered: String,
-    /// A shell stops a loop only if the program died of Ctrl-C.
-    pub(crate) dies_of_ctrl_c: bool,
+pub(crate) enum ErrorKind {
+    /// The call was right, but the work failed.
+    Failed,
+    /// The call, a setting or the recipe is wrong.
+    Usage,
+    /// Like `Usage`, at a known range of bytes in a file.
+    InFile {
+        file: Box<RecipeFile>,
+        span: Range<usize>,
+    },
+    Interrupted {
+        signal: i32,
+    },
+    /// A command that mlb ran has failed and said why, so mlb only passes its status on.
+    Exited {
+        status: i32,
+        by_ctrl_c: bool,
+    },
 }
 
 impl CliError {
-    fn new(status: u8, message: String) -> Self {
-        let message = redact(&message) + remedy_for(&message);
-        Self {
-            status,
-            rendered: format!("{} {message}", STDERR.paint(Ink::Bad, "error:")),
-            message,
-            dies_of_ctrl_c: false,
-        }
+    pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
+        Self { kind, message: message.to_string(), hints: Vec::new() }
     }
 
-    pub(crate) fn failed(message: impl Into<String>) -> Self {
-        Self::new(FAILED, message.into())
+    pub(crate) fn failed(message: impl Display) -> Self {
+        Self::new(ErrorKind::Failed, message)
     }
 
-    pub(crate) fn in_call(message: impl Into<String>) -> Self {
-        Self::new(MISTAKE, message.into())
+    pub(crate) fn usage(message: impl Display) -> Self {
+        Self::new(ErrorKind::Usage, message)
     }
 
-    /// The user's own command has said what it had to.
-    pub(crate) fn of_command(status: i32, signal: Option<i32>) -> Self {
-        let dies_of_ctrl_c = signal.is_some_and(|signal| status == 128 + signal);
-        Self {
-            status: status as u8,
-            message: String::new(),
-            rendered: String::new(),
-            dies_of_ctrl_c,
-        }
-    }
-
-    pub(crate) fn nowhere_to_push() -> Self {
-        Self::in_call(
-            "there is no remote to push to; name a folder or a bucket with --remote or MLB_REMOTES",
-        )
-    }
-
-    pub(crate) fn is_mistake(&self) -> bool {
-        self.status == MISTAKE
-    }
-
-    /// The status is the one that a shell gives to a command that the signal ended.
     pub(crate) fn interrupted(signal: i32) -> Self {
-        Self::new(128 + signal as u8, "interrupted; the steps that had finished are kept".into())
+        Self::new(ErrorKind::Interrupted { signal }, "interrupted")
+            .hint("the steps that had finished are kept")
     }
 
-    pub(crate) fn in_recipe(diagnostic: Diagnostic, file: &RecipeFile) -> Self {
-        let Some(span) = diagnostic.span.clone() else {
-            return diagnostic.into();
-        };
-        let file = diagnostic.file().unwrap_or(file);
-        let path = file.path.to_string_lossy();
-        let line = file.text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1;
-        // Redacting shortens the text, so the span is found again in it.
-        let text = redact(&file.text);
-        let moved = |at: usize| {
-            text.floor_char_boundary(redact(&file.text[..file.text.floor_char_boundary(at)]).len())
-        };
-        let span = moved(span.start)..moved(span.end).max(moved(span.start));
-        let (message, remedy) = (redact(&diagnostic.message), redact(&diagnostic.remedy));
-        let report = Group::with_title(Level::ERROR.primary_title(&message))
-            .element(
-                Snippet::source(&text).path(&*path).annotation(AnnotationKind::Primary.span(span)),
-            )
-            .element(Level::HELP.message(&remedy));
-        Self {
-            status: MISTAKE,
-            dies_of_ctrl_c: false,
-            message: format!("{path}:{line}: {message}; {remedy}"),
-            rendered: if STDERR.has_colour { Renderer::styled() } else { Renderer::plain() }
-                .render(&[report]),
+    /// `recipe` is the file that the span points into, unless the diagnostic names another.
+    pub(crate) fn in_recipe(diagnostic: Diagnostic, recipe: &RecipeFile) -> Self {
+        let Some(span) = diagnostic.span.clone() else { return diagnostic.into() };
+        let file = diagnostic.file().unwrap_or(recipe);
+        let file = Box::new(RecipeFile { path: file.path.clone(), text: file.text.clone() });
+        Self { kind: ErrorKind::InFile { file, span }, ..diagnostic.into() }
+    }
+
+    pub(crate) fn hint(self, hint: impl Display) -> Self {
+        self.hint_if_any(Some(hint))
+    }
+
+    pub(crate) fn hint_if_any(mut self, hint: Option<impl Display>) -> Self {
+        self.hints.extend(hint.map(|hint| hint.to_string()));
+        self
+    }
+
+    /// Adds the I/O error to the message, and its hint if the machine is at fault, as with a full disk.
+    pub(crate) fn because(self, cause: &io::Error) -> Self {
+        let message = format!("{}: {cause}", self.message);
+        Self { message, ..self }.hint_if_any(io_hint(cause))
+    }
+
+    /// Puts what was being done before the message.
+    pub(crate) fn context(self, context: &str) -> Self {
+        Self { message: format!("{context}: {}", self.message), ..self }
+    }
+
+    pub(crate) fn is_usage(&self) -> bool {
+        matches!(self.kind, ErrorKind::Usage | ErrorKind::InFile { .. })
+    }
+
+    pub(crate) fn exit_status(&self) -> u8 {
+        match self.kind {
+            ErrorKind::Failed => 1,
+            ErrorKind::Usage | ErrorKind::InFile { .. } => 2,
+            // As a shell reports a command that the signal ended.
+            ErrorKind::Interrupted { signal } => 128 + signal as u8,
+            ErrorKind::Exited { status, .. } => status as u8,
         }
+    }
+}
+
+impl Display for CliError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let ErrorKind::InFile { file, span } = &self.kind {
+            let line = file.text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1;
+            write!(f, "{}:{line}: ", file.path.display())?;
+        }
+        f.write_str(&redact(&self.message))?;
+        self.hints.iter().try_for_each(|hint| write!(f, "; {}", redact(hint)))
+    }
+}
+
+/// What to do about a failure that the machine caused, such as a full disk.
+pub(crate) fn failure_hint(failure: &Failure) -> Option<&str> {
+    let (number, _) = failure.message.split_once("(os error ")?.1.split_once(')')?;
+    io_hint(&io::Error::from_raw_os_error(number.parse().ok()?))
+}
+
+impl From<Failure> for CliError {
+    fn from(failure: Failure) -> Self {
+        Self::failed(&failure.message).hint_if_any(failure_hint(&failure))
     }
 }
 
 impl From<Diagnostic> for CliError {
     fn from(diagnostic: Diagnostic) -> Self {
-        Self::in_call(format!("{}; {}", diagnostic.message, diagnostic.remedy))
+        Self::usage(diagnostic.message).hint(diagnostic.remedy)
     }
 }
 
-impl From<Error> for CliError {
-    fn from(error: Error) -> Self {
-        let is_in_call = matches!(
-            error,
-            Error::NotAStore(_) | Error::BadRemote(_) | Error::NotAnOutputFolder { .. }
-        );
-        Self::new(if is_in_call { MISTAKE } else { FAILED }, error.to_string())
+impl From<mlb_store::Error> for CliError {
+    fn from(error: mlb_store::Error) -> Self {
+        use mlb_store::Error::{BadRemote, NotAStore, NotAnOutputFolder};
+        match error {
+            NotAStore(_) | BadRemote(_) | NotAnOutputFolder { .. } => Self::usage(error),
+            _ => Self::failed(&error).hint_if_any(error.hint()),
+        }
     }
 }
 
-impl From<std::io::Error> for CliError {
-    fn from(error: std::io::Error) -> Self {
-        Self::failed(error.to_string())
+impl From<io::Error> for CliError {
+    fn from(error: io::Error) -> Self {
+        Self::failed(&error).hint_if_any(io_hint(&error))
     }
 }

@@ -11,7 +11,6 @@ use mlb_core::{Confinement, DockerfileCall, Request};
 pub(crate) use self::cache::{Cache, Gc, Pin, Serve};
 pub(crate) use self::values::size;
 use self::values::{assignment, axis, secret, stand_in};
-use crate::terminal::Verbosity;
 
 const FOR_DOCKERFILES: &str = "With a Dockerfile as -f";
 
@@ -347,6 +346,14 @@ pub(crate) struct Realise {
 
     #[command(flatten)]
     pub(crate) policy: LockPolicy,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Verbosity {
+    Quiet,
+    #[default]
+    Normal,
+    Verbose,
 }
 
 impl Args {

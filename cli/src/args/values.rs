@@ -2,16 +2,21 @@
 
 use std::time::Duration;
 
-pub(crate) fn size(text: &str) -> Result<u64, &'static str> {
-    mlb_core::parse_size(text.trim()).ok_or("write a size like 500M or 50G")
+/// A value that cannot be parsed. It holds the form that the value must have.
+#[derive(Debug, thiserror::Error)]
+#[error("write {0}")]
+pub(crate) struct BadValue(&'static str);
+
+pub(crate) fn size(text: &str) -> Result<u64, BadValue> {
+    mlb_core::parse_size(text.trim()).ok_or(BadValue("a size like 500M or 50G"))
 }
 
-pub(super) fn duration(text: &str) -> Result<Duration, &'static str> {
-    mlb_core::parse_duration(text.trim()).ok_or("write a time like 90m, 24h or 30d")
+pub(super) fn duration(text: &str) -> Result<Duration, BadValue> {
+    mlb_core::parse_duration(text.trim()).ok_or(BadValue("a time like 90m, 24h or 30d"))
 }
 
-pub(super) fn assignment(text: &str) -> Result<(String, String), &'static str> {
-    let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
+pub(super) fn assignment(text: &str) -> Result<(String, String), BadValue> {
+    let (name, value) = text.split_once('=').ok_or(BadValue("it as NAME=VALUE"))?;
     Ok((name.trim().into(), value.into()))
 }
 
@@ -22,8 +27,8 @@ fn absolute(path: &str) -> String {
     absolute.map_or(path.into(), |path| path.to_string_lossy().into_owned())
 }
 
-pub(super) fn stand_in(text: &str) -> Result<(String, String), &'static str> {
-    let (name, image) = assignment(text).map_err(|_| "write it as NAME=IMAGE")?;
+pub(super) fn stand_in(text: &str) -> Result<(String, String), BadValue> {
+    let (name, image) = assignment(text).map_err(|_| BadValue("it as NAME=IMAGE"))?;
     Ok(match image.split_once(':') {
         Some((form @ ("oci" | "docker-archive"), path)) => {
             (name, format!("{form}:{}", absolute(path)))
@@ -33,8 +38,8 @@ pub(super) fn stand_in(text: &str) -> Result<(String, String), &'static str> {
 }
 
 /// As `docker build` takes it. Gives the id, and a variable's name or a file's path.
-pub(super) fn secret(text: &str) -> Result<(String, String), &'static str> {
-    const FORM: &str = "write it as id=ID,src=FILE or id=ID,env=VARIABLE";
+pub(super) fn secret(text: &str) -> Result<(String, String), BadValue> {
+    const FORM: BadValue = BadValue("it as id=ID,src=FILE or id=ID,env=VARIABLE");
     let (mut id, mut source, mut is_variable) = (None, None, false);
     for option in text.split(',') {
         match option.split_once('=').ok_or(FORM)? {
@@ -51,8 +56,8 @@ pub(super) fn secret(text: &str) -> Result<(String, String), &'static str> {
     Ok((id.into(), if is_variable { source.into() } else { absolute(source) }))
 }
 
-pub(super) fn axis(text: &str) -> Result<(String, Vec<String>), &'static str> {
-    const FORM: &str = "write it as NAME=A,B, with no empty value";
+pub(super) fn axis(text: &str) -> Result<(String, Vec<String>), BadValue> {
+    const FORM: BadValue = BadValue("it as NAME=A,B, with no empty value");
     let (name, values) = assignment(text).map_err(|_| FORM)?;
     let values: Vec<String> = values.split(',').map(|value| value.trim().into()).collect();
     if values.iter().any(String::is_empty) { Err(FORM) } else { Ok((name, values)) }

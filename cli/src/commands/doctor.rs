@@ -1,19 +1,22 @@
+use std::fmt::Display;
+
 use mlb_core::{Check, Health, Request, Sharing};
 use mlb_store::{Remote, Store, redact};
 use serde_json::{Value, json};
 
+use super::common::project;
+use super::common::settings::{Settings, Writes};
 use crate::args::{Args, RecipeArgs};
-use crate::error::CliError;
-use crate::json::Reply;
-use crate::project;
-use crate::settings::{Settings, Writes};
-use crate::style::{Ink, STDOUT};
-use crate::terminal::{bytes, print};
+use crate::error::{CliError, Result};
+use crate::ui::format::bytes;
+use crate::ui::json::Reply;
+use crate::ui::style::{Ink, STDOUT};
+use crate::ui::terminal::print;
 
 /// One env with a GPU framework takes about this much.
 const LOW_SPACE: u64 = 5_000_000_000;
 
-pub(super) fn doctor(args: &Args, recipe: &RecipeArgs, reply: &mut Reply) -> Result<(), CliError> {
+pub(super) fn doctor(args: &Args, recipe: &RecipeArgs, reply: &mut Reply) -> Result {
     let settings = Settings::load(args)?;
     let mut checks = Vec::new();
     let mut add = |check: Check| {
@@ -25,12 +28,16 @@ pub(super) fn doctor(args: &Args, recipe: &RecipeArgs, reply: &mut Reply) -> Res
     let (mut sharing, mut folder) = (Sharing::default(), ".".into());
     if recipe.file.is_some() || project::find_recipe(None).is_ok() {
         let request = Request { all_sources: true, ..recipe.request() };
-        match project::plan(recipe, &request, &settings.host()) {
+        let planned = project::parse(recipe).and_then(|(parsed, file)| {
+            let plan = project::plan_here(&parsed, &file, &request, &settings.host())?;
+            Ok((plan, parsed.folder().to_owned()))
+        });
+        match planned {
             Ok((plan, own)) => {
                 add(Check::good("recipe", "it has no mistake"));
                 (sharing, folder) = (plan.sharing, own);
             }
-            Err(error) => add(broken("recipe", &error.message)),
+            Err(error) => add(broken("recipe", &error)),
         }
     }
     match settings.store(&sharing) {
@@ -45,23 +52,20 @@ pub(super) fn doctor(args: &Args, recipe: &RecipeArgs, reply: &mut Reply) -> Res
                     .for_each(&mut add);
             }
         }
-        Err(error) => add(broken("store", &error.message)),
+        Err(error) => add(broken("store", &error)),
     }
     match settings.remotes(&sharing, &folder, Writes::Configured) {
         Ok(remotes) if remotes.is_empty() => {
             add(Check::good("remote", "none is set, so results stay on this machine"))
         }
         Ok(remotes) => remotes.iter().map(check_remote).for_each(&mut add),
-        Err(error) => add(broken("remote", &error.message)),
+        Err(error) => add(broken("remote", &error)),
     }
 
-    let as_json = |check: &Check| json!({"name": check.name, "status": word(check.health).0, "finding": check.finding, "remedy": check.remedy});
+    let as_json = |Check { name, health, finding, remedy }: &Check| json!({"name": name, "status": word(*health).0, "finding": finding, "remedy": remedy});
     reply.set("checks", checks.iter().map(as_json).collect::<Value>());
-    let failed: Vec<_> = checks
-        .iter()
-        .filter(|check| check.health == Health::Broken)
-        .map(|check| &*check.name)
-        .collect();
+    let failed = checks.iter().filter(|check| check.health == Health::Broken);
+    let failed: Vec<_> = failed.map(|check| &*check.name).collect();
     if failed.is_empty() {
         Ok(())
     } else {
@@ -70,14 +74,14 @@ pub(super) fn doctor(args: &Args, recipe: &RecipeArgs, reply: &mut Reply) -> Res
 }
 
 /// mlb's errors end in their remedy.
-fn from_error(name: &str, health: Health, message: &str, otherwise: &str) -> Check {
-    let message = redact(message);
+fn from_error(name: &str, health: Health, error: impl Display, otherwise: &str) -> Check {
+    let message = redact(&error.to_string());
     let (finding, remedy) = message.rsplit_once("; ").unwrap_or((&message, otherwise));
     Check::bad(name, health, finding, remedy)
 }
 
-fn broken(name: &str, message: &str) -> Check {
-    from_error(name, Health::Broken, message, "correct that")
+fn broken(name: &str, error: &CliError) -> Check {
+    from_error(name, Health::Broken, error, "correct that")
 }
 
 fn check_store(store: &Store) -> Check {
@@ -91,35 +95,23 @@ fn check_store(store: &Store) -> Check {
             format!("run `mlb cache gc --max-size SIZE`, or {elsewhere}"),
         ),
         Ok(free) => Check::good("store", format!("{place} works, and has {} free", bytes(free))),
-        Err(error) => Check::bad(
-            "store",
-            Health::Broken,
-            format!("{place} cannot be used: {error}"),
-            elsewhere,
-        ),
+        Err(error) => {
+            let finding = format!("{place} cannot be used: {error}");
+            Check::bad("store", Health::Broken, finding, elsewhere)
+        }
     }
 }
 
 fn check_remote(remote: &Remote) -> Check {
     let (name, started) = (remote.name(), std::time::Instant::now());
     if remote.folder().is_some_and(|folder| !folder.exists()) {
-        return Check::bad(
-            "remote",
-            Health::Limited,
-            format!("{name} does not exist"),
-            "mount it, or create it with a first push",
-        );
+        let hint = "mount it, or create it with a first push";
+        return Check::bad("remote", Health::Limited, format!("{name} does not exist"), hint);
     }
+    let hint = "check its address, the network and the credentials";
     let has_results = match remote.try_reading() {
         Ok(has_results) => has_results,
-        Err(error) => {
-            return from_error(
-                "remote",
-                Health::Broken,
-                &error.to_string(),
-                "check its address, the network and the credentials",
-            );
-        }
+        Err(error) => return from_error("remote", Health::Broken, error, hint),
     };
     let empty = if has_results { "" } else { ", though nothing was pushed to it yet" };
     let read = format!("{name} answers in {} ms{empty}", started.elapsed().as_millis());
@@ -129,12 +121,7 @@ fn check_remote(remote: &Remote) -> Check {
         Some(Err(error)) => {
             let health =
                 if remote.is_writable() || !has_results { Health::Broken } else { Health::Limited };
-            from_error(
-                "remote",
-                health,
-                &error.to_string(),
-                "allow writing, or give it push = false",
-            )
+            from_error("remote", health, error, "allow writing, or give it push = false")
         }
     }
 }
@@ -149,12 +136,8 @@ fn word(health: Health) -> (&'static str, Ink) {
 
 fn show(check: &Check) {
     let (word, ink) = word(check.health);
-    print(format_args!(
-        "{} {:10}  {}",
-        STDOUT.paint(ink, format_args!("{word:>7}")),
-        check.name,
-        check.finding
-    ));
+    let word = STDOUT.paint(ink, format_args!("{word:>7}"));
+    print(format_args!("{word} {:10}  {}", check.name, check.finding));
     for (number, line) in check.remedy.iter().flat_map(|remedy| remedy.lines()).enumerate() {
         print(format_args!("{:>18}  {line}", if number == 0 { "remedy:" } else { "" }));
     }

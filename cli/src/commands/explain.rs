@@ -1,15 +1,15 @@
-use mlb_core::{Options, Report, Status};
+use mlb_core::{Report, Status};
 
-use super::realise::look;
+use super::common::run::dry_run;
 use crate::args::{Args, Targets};
-use crate::error::CliError;
-use crate::explanation;
-use crate::json::Reply;
-use crate::style::{Ink, STDOUT};
-use crate::terminal::print;
+use crate::error::Result;
+use crate::ui::explanation;
+use crate::ui::json::Reply;
+use crate::ui::style::{Ink, STDOUT};
+use crate::ui::terminal::print;
 
-pub(super) fn explain(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<(), CliError> {
-    let report = look(args, targets, |options| Options { explain: true, ..options }, reply)?;
+pub(super) fn explain(args: &Args, targets: &Targets, reply: &mut Reply) -> Result {
+    let report = dry_run(args, targets, true, reply)?;
     if !args.json {
         show(&report);
     }
@@ -20,18 +20,13 @@ fn show(report: &Report) {
     for (id, step) in report.steps.iter().enumerate() {
         let title = STDOUT.paint(step.status.into(), &step.title);
         let Some(explanation) = &step.explanation else {
-            match (step.status, step.key) {
-                (Status::Missing, None) => {
-                    print(format_args!("{title} has no pin in mlb.lock, and would be resolved"))
-                }
-                (Status::Missing, Some(_)) => {
-                    print(format_args!("{title} is pinned, and would be fetched"))
-                }
-                _ if report.targets.contains(&id) => {
-                    print(format_args!("{title} is a source, and nothing runs for it"))
-                }
-                _ => {}
-            }
+            let state = match (step.status, step.key) {
+                (Status::Missing, None) => "has no pin in mlb.lock, and would be resolved",
+                (Status::Missing, Some(_)) => "is pinned, and would be fetched",
+                _ if report.targets.contains(&id) => "is a source, and nothing runs for it",
+                _ => continue,
+            };
+            print(format_args!("{title} {state}"));
             continue;
         };
         print(format_args!("{title} {}", explanation::verdict(step, explanation)));
@@ -39,12 +34,8 @@ fn show(report: &Report) {
         if explanation.has_failed {
             lines.push(format!("it failed with this very key; see `mlb log {}`", step.name));
         }
-        lines.extend(
-            explanation
-                .advice
-                .iter()
-                .map(|advice| format!("{} {advice}", STDOUT.paint(Ink::Warning, "hint:"))),
-        );
+        let label = STDOUT.paint(Ink::Warning, "hint:");
+        lines.extend(explanation.advice.iter().map(|advice| format!("{label} {advice}")));
         lines.iter().for_each(|line| print(format_args!("  {line}")));
     }
 }

@@ -1,18 +1,21 @@
 use mlb_core::{Destination, Exported, Request};
+use serde_json::json;
 
-use super::realise::{none_failed, none_missing, run_watched, writes};
+use super::common::project::Project;
+use super::common::run::{none_failed, none_missing, run_watched};
+use super::common::settings::Writes;
 use crate::args::{Args, Export};
-use crate::error::CliError;
-use crate::json::Reply;
-use crate::project::Project;
-use crate::{progress, terminal};
+use crate::error::{CliError, Result};
+use crate::ui::json::Reply;
+use crate::ui::{progress, terminal};
 
-pub(super) fn export(args: &Args, call: &Export, reply: &mut Reply) -> Result<(), CliError> {
+pub(super) fn export(args: &Args, call: &Export, reply: &mut Reply) -> Result {
     let destination = Destination::parse(&call.to)
-        .map_err(|why| CliError::in_call(format!("cannot export to that place: {why}")))?;
+        .map_err(|why| CliError::usage(format!("cannot export to that place: {why}")))?;
     let targets = call.target.iter().cloned().collect();
     let request = Request { targets, locked: call.locked, ..call.recipe.request() };
-    let mut project = Project::open(args, &call.recipe, &request, writes(&call.building))?;
+    let writes = Writes::of_push_flag(call.building.push);
+    let mut project = Project::open(args, &call.recipe, &request, writes)?;
     if let Some(path) = destination.path() {
         project.plan.leave_out(&mlb_store::resolve(path)?);
     }
@@ -22,15 +25,9 @@ pub(super) fn export(args: &Args, call: &Export, reply: &mut Reply) -> Result<()
     let interruption = project.interruption()?;
     let report = run_watched(&project, &options, &interruption, reply);
     let exported = none_failed(&report).and_then(|()| none_missing(&report)).and_then(|()| {
-        let written = export.write(
-            &project.plan,
-            &report,
-            &project.store,
-            &project.host,
-            &interruption.cancel,
-        );
-        written
-            .map_err(|failure| CliError::failed(format!("the export failed: {}", failure.message)))
+        let Project { plan, store, host, .. } = &project;
+        let written = export.write(plan, &report, store, host, &interruption.cancel);
+        written.map_err(|failure| CliError::from(failure).context("the export failed"))
     });
     let Exported { digest, layers, bytes_sent } = match interruption.end() {
         Some(signal) => return Err(CliError::interrupted(signal)),
@@ -39,10 +36,7 @@ pub(super) fn export(args: &Args, call: &Export, reply: &mut Reply) -> Result<()
     progress::exported(&call.to, layers.len(), bytes_sent);
     let layers: Vec<_> = layers.iter().map(|layer| format!("sha256:{layer}")).collect();
     let digest = format!("sha256:{digest}");
-    reply.set(
-        "export",
-        serde_json::json!({"digest": digest, "layers": layers, "bytes_sent": bytes_sent}),
-    );
+    reply.set("export", json!({"digest": digest, "layers": layers, "bytes_sent": bytes_sent}));
     if !args.json {
         terminal::print(digest);
     }

@@ -1,14 +1,14 @@
 use mlb_core::{Report, Status, StepReport, printable};
 
-use super::realise::look;
+use super::common::run::dry_run;
 use crate::args::{Args, Graph, GraphFormat};
-use crate::error::CliError;
-use crate::json::Reply;
-use crate::style::STDOUT;
-use crate::terminal::print;
+use crate::error::Result;
+use crate::ui::json::Reply;
+use crate::ui::style::STDOUT;
+use crate::ui::terminal::print;
 
-pub(super) fn graph(args: &Args, call: &Graph, reply: &mut Reply) -> Result<(), CliError> {
-    let report = look(args, &call.targets, |options| options, reply)?;
+pub(super) fn graph(args: &Args, call: &Graph, reply: &mut Reply) -> Result {
+    let report = dry_run(args, &call.targets, false, reply)?;
     match call.format {
         _ if args.json => {}
         GraphFormat::Tree => tree(&report),
@@ -38,11 +38,8 @@ fn tree(report: &Report) {
         let step = &report.steps[id];
         let is_repeat = std::mem::replace(&mut is_shown[id], true) && !step.dependencies.is_empty();
         let state = format!("({}{})", state(step).0, if is_repeat { "; see above" } else { "" });
-        print(format_args!(
-            "{branch}{} {}",
-            printable(&step.title),
-            STDOUT.paint(step.status.into(), state)
-        ));
+        let state = STDOUT.paint(step.status.into(), state);
+        print(format_args!("{branch}{} {state}", printable(&step.title)));
         for (position, input) in step.dependencies.iter().rev().enumerate().filter(|_| !is_repeat) {
             let (own, below) =
                 if position == 0 { ("└── ", "    ") } else { ("├── ", "│   ") };

@@ -7,32 +7,28 @@ use std::path::{Path, PathBuf};
 use mlb_core::{ClusterJob, JOB_TOKEN, JobToken};
 use mlb_store::{Permission, Remote};
 
-use crate::args::{Args, Job};
-use crate::error::CliError;
-use crate::settings::Settings;
-use crate::signals::Interruption;
+use super::common::settings::Settings;
+use crate::args::{Args, Job, Verbosity};
+use crate::error::{CliError, ErrorKind, Result};
+use crate::ui::signals::Interruption;
+use crate::ui::terminal;
 
 /// Its name is easy to guess, and whoever owns a store decides what its results are.
-fn claim(store: &Path) -> Result<(), CliError> {
+fn claim(store: &Path) -> Result {
     let _ = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(store);
     let user = rustix::process::geteuid().as_raw();
-    if [fs_err::symlink_metadata(store)?, fs_err::metadata(store)?]
-        .iter()
-        .any(|found| found.uid() != user)
-    {
-        return Err(CliError::failed(format!(
-            "the store {} belongs to another user",
-            store.display()
-        )));
+    if fs_err::symlink_metadata(store)?.uid() != user || fs_err::metadata(store)?.uid() != user {
+        let store = store.display();
+        return Err(CliError::failed(format!("the store {store} belongs to another user")));
     }
     Ok(())
 }
 
-pub(super) fn job(args: &Args, call: &Job) -> Result<(), CliError> {
-    let token = JobToken::parse(&std::env::var(JOB_TOKEN).unwrap_or_default())
-        .map_err(CliError::in_call)?;
+pub(super) fn job(args: &Args, call: &Job) -> Result {
+    let token =
+        JobToken::parse(&std::env::var(JOB_TOKEN).unwrap_or_default()).map_err(CliError::usage)?;
     let (settings, interruption) = (Settings::load(args)?, Interruption::watch()?);
-    crate::terminal::set_verbosity(crate::terminal::Verbosity::Quiet);
+    terminal::set_verbosity(Verbosity::Quiet);
     let user = rustix::process::geteuid().as_raw().to_string();
     let root = PathBuf::from(token.store.replace("%u", &user).replace("%N", &call.node));
     claim(&root)?;
@@ -50,17 +46,18 @@ pub(super) fn job(args: &Args, call: &Job) -> Result<(), CliError> {
         cpus: Some(call.cpus).filter(|cpus| *cpus > 0),
         memory: Some(call.mebibytes << 20).filter(|bytes| *bytes > 0),
         open_store: &|key| {
-            let opened = settings.store_of_job(&root, key).map_err(|error| error.message)?;
+            let opened = settings.store_of_job(&root, key).map_err(|error| error.to_string())?;
             Ok(store.get_or_init(|| opened))
         },
         remotes: &remotes,
         host,
         cancel: &interruption.cancel,
     };
-    let has_succeeded = job.run().map_err(|failure| CliError::failed(failure.message))?;
+    let has_succeeded = job.run()?;
     if let (Some(limit), Some(store)) = (settings.max_size()?, store.get()) {
         store.trim(limit)?;
     }
     // The driver has been told why.
-    if has_succeeded { Ok(()) } else { Err(CliError::of_command(1, None)) }
+    let exited = ErrorKind::Exited { status: 1, by_ctrl_c: false };
+    if has_succeeded { Ok(()) } else { Err(CliError::new(exited, "")) }
 }

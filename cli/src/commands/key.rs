@@ -4,16 +4,16 @@ use std::path::Path;
 use mlb_store::SecretKey;
 
 use crate::args::Args;
-use crate::error::CliError;
-use crate::json::Reply;
-use crate::terminal::{note, print};
+use crate::error::{CliError, Result};
+use crate::ui::json::Reply;
+use crate::ui::terminal::{note, print};
 
-pub(super) fn generate(args: &Args, file: &Path, reply: &mut Reply) -> Result<(), CliError> {
+pub(super) fn generate(args: &Args, file: &Path, reply: &mut Reply) -> Result {
     let key = SecretKey::generate(file).map_err(|error| match error.kind() {
-        ErrorKind::AlreadyExists => CliError::in_call(format!(
-            "{} exists, and may be a key in use; name a new file",
-            file.display()
-        )),
+        ErrorKind::AlreadyExists => {
+            CliError::usage(format!("{} exists, and may be a key in use", file.display()))
+                .hint("name a new file")
+        }
         _ => error.into(),
     })?;
     note(format_args!(

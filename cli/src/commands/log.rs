@@ -5,36 +5,29 @@ use fs_err as fs;
 use mlb_core::{Mode, Options, Request, StepReport};
 use mlb_store::{Cancel, History, Key, Remote};
 
-use super::realise::none_failed;
+use super::common::project::{Project, definition_of};
+use super::common::run::none_failed;
+use super::common::settings::Writes;
 use crate::args::{Args, RecipeArgs};
-use crate::ci;
-use crate::error::CliError;
-use crate::json::Reply;
-use crate::project::{Project, definition_of};
-use crate::settings::Writes;
-use crate::terminal;
+use crate::error::{CliError, Result};
+use crate::ui::json::Reply;
+use crate::ui::style::IS_ACTIVE;
+use crate::ui::{ci, terminal};
 
-pub(super) fn log(
-    args: &Args,
-    target: &str,
-    recipe: &RecipeArgs,
-    reply: &mut Reply,
-) -> Result<(), CliError> {
+pub(super) fn log(args: &Args, target: &str, recipe: &RecipeArgs, reply: &mut Reply) -> Result {
     let definition = definition_of(target);
     let request = Request { targets: vec![definition.clone()], ..recipe.request() };
     let project = Project::open(args, recipe, &request, Writes::None)?;
-    let mut report = project.realise(&Options::new(Mode::Inspect), &Cancel::default(), &|_| {});
+    let mut report =
+        project.realise_with(&Options::new(Mode::Inspect), &Cancel::default(), &|_| {});
     none_failed(&report)?;
     if report.steps[report.targets[0]].is_source {
-        return Err(CliError::in_call(format!("`{target}` is a source, and only steps have logs")));
+        return Err(CliError::usage(format!("`{target}` is a source, and only steps have logs")));
     }
     // A Dockerfile has a log for each `RUN`.
     let mut logs = Vec::new();
-    for step in report
-        .steps
-        .iter_mut()
-        .filter(|step| !step.is_source && [&step.name, &step.definition].contains(&&target.into()))
-    {
+    let is_meant = |step: &StepReport| step.name == target || step.definition == target;
+    for step in report.steps.iter_mut().filter(|step| !step.is_source && is_meant(step)) {
         step.log = find(&project, step);
         logs.extend(step.log.clone().map(|log| (step.title.clone(), log)));
     }
@@ -45,9 +38,8 @@ pub(super) fn log(
             "note: `{target}` printed nothing, or its log is no longer kept"
         ));
     } else if logs.is_empty() {
-        return Err(CliError::failed(format!(
-            "there is no log of `{target}` here or on a remote; `mlb realise --rebuild {definition}` writes one"
-        )));
+        return Err(CliError::failed(format!("there is no log of `{target}` here or on a remote"))
+            .hint(format!("`mlb realise --rebuild {definition}` writes one")));
     }
     if args.json {
         reply.set_report(&report);
@@ -58,11 +50,9 @@ pub(super) fn log(
             terminal::print(format!("==> {title}"));
         }
         let (mut log, out) = (fs::File::open(log)?, &mut io::stdout());
-        match if *ci::IS_ACTIVE {
-            ci::copy_log(log, "", out)
-        } else {
-            io::copy(&mut log, out).map(drop)
-        } {
+        let copied =
+            if *IS_ACTIVE { ci::copy_log(log, "", out) } else { io::copy(&mut log, out).map(drop) };
+        match copied {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => return Err(error.into()),
             _ => {}
         }

@@ -5,17 +5,17 @@ use std::collections::HashSet;
 use mlb_core::Status;
 use serde_json::json;
 
-use super::realise::look;
+use super::common::run::dry_run;
 use crate::args::{Args, Targets};
-use crate::error::CliError;
-use crate::json::Reply;
-use crate::terminal;
+use crate::error::{CliError, Result};
+use crate::ui::json::Reply;
+use crate::ui::terminal;
 
-pub(super) fn matrix(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<(), CliError> {
+pub(super) fn matrix(args: &Args, targets: &Targets, reply: &mut Reply) -> Result {
     if targets.matrix.is_empty() {
-        return Err(CliError::in_call("there is no matrix; give one with --matrix NAME=A,B"));
+        return Err(CliError::usage("there is no matrix").hint("give one with --matrix NAME=A,B"));
     }
-    let report = look(args, targets, |options| options, reply)?;
+    let report = dry_run(args, targets, false, reply)?;
     // Entries that differ only in a param that their missing targets do not use are one piece of work.
     let (mut covered, mut include) = (HashSet::new(), Vec::new());
     for entry in &report.entries {

@@ -3,7 +3,7 @@
 use mlb_fetchers::{Environment, package_name};
 
 use super::survey::{Survey, is_on_path};
-use crate::error::CliError;
+use crate::error::Result;
 
 /// Minor versions of Python 3 to take where the file leaves the choice, those with most wheels first.
 const PYTHONS: [u32; 9] = [12, 11, 13, 10, 14, 9, 8, 7, 6];
@@ -17,7 +17,7 @@ pub(super) struct Conda {
 }
 
 impl Conda {
-    pub(super) fn find(survey: &mut Survey) -> Result<Option<Self>, CliError> {
+    pub(super) fn find(survey: &mut Survey) -> Result<Option<Self>> {
         let Some(file) = survey.find(&["environment.yml", "environment.yaml"]) else {
             return Ok(None);
         };

@@ -17,21 +17,22 @@ use std::path::Path;
 use mlb_core::{Recipe, RecipeFile};
 
 use self::survey::Survey;
-use crate::error::CliError;
-use crate::json::Reply;
-use crate::terminal::note;
+use crate::error::{CliError, Result};
+use crate::ui::json::Reply;
+use crate::ui::terminal::note;
 
-pub(super) fn init(folder: &Path, reply: &mut Reply) -> Result<(), CliError> {
+pub(super) fn init(folder: &Path, reply: &mut Reply) -> Result {
     let path = folder.join("mlb.toml");
     let path = path.strip_prefix(".").unwrap_or(&path);
     if path.symlink_metadata().is_ok() {
-        return Err(CliError::in_call(format!(
-            "{} exists, and mlb init never overwrites it; edit it, or move it away to start again",
-            path.display()
-        )));
+        let message = format!("{} exists, and mlb init never overwrites it", path.display());
+        return Err(CliError::usage(message).hint("edit it, or move it away to start again"));
     }
-    let cannot_write =
-        |error| CliError::in_call(format!("{error}; name a folder that you can write to"));
+    let cannot_write = |error: std::io::Error| {
+        CliError::usage(&error)
+            .hint("name a folder that you can write to")
+            .hint_if_any(mlb_store::io_hint(&error))
+    };
     fs_err::create_dir_all(folder).map_err(cannot_write)?;
 
     let mut survey = Survey::new(folder);

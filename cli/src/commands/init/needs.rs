@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use mlb_fetchers::{RequirementLine, package_name};
 
 use super::survey::Survey;
-use crate::error::CliError;
+use crate::error::Result;
 
 /// It bounds files that include one another.
 const MAX_FILES: usize = 200;
@@ -26,16 +26,12 @@ pub(super) struct Needs {
 }
 
 impl Needs {
-    pub(super) fn of_lines(survey: &mut Survey, lines: &[String]) -> Result<Self, CliError> {
+    pub(super) fn of_lines(survey: &mut Survey, lines: &[String]) -> Result<Self> {
         Self::of_text(survey, &lines.join("\n"), Path::new(""), &mut 0)
     }
 
     /// A source names the file if it can, so that later edits reach the recipe.
-    fn of_file(
-        survey: &mut Survey,
-        path: PathBuf,
-        files_read: &mut usize,
-    ) -> Result<Self, CliError> {
+    fn of_file(survey: &mut Survey, path: PathBuf, files_read: &mut usize) -> Result<Self> {
         *files_read += 1;
         if *files_read > MAX_FILES {
             return Err(
@@ -63,7 +59,7 @@ impl Needs {
         text: &str,
         folder: &Path,
         files_read: &mut usize,
-    ) -> Result<Self, CliError> {
+    ) -> Result<Self> {
         let mut needs = Self::default();
         for line in RequirementLine::all_in(text) {
             match line {

@@ -6,7 +6,7 @@ use toml::Value;
 use super::compilers;
 use super::setuptools::Setup;
 use super::survey::Survey;
-use crate::error::CliError;
+use crate::error::Result;
 
 const PYPROJECT: &str = "pyproject.toml";
 /// Plugins that ask git for the version, and the variable that tells it to them instead.
@@ -51,7 +51,7 @@ pub(super) struct Wheel {
 struct Pyproject(Value);
 
 impl Pyproject {
-    fn read(survey: &Survey) -> Result<Self, CliError> {
+    fn read(survey: &Survey) -> Result<Self> {
         let text = survey.text_of(PYPROJECT)?;
         let table = text.parse::<toml::Table>().map_err(|error| {
             let before = text.bytes().take(error.span().map_or(0, |span| span.start));
@@ -86,7 +86,7 @@ impl Pyproject {
 }
 
 impl Package {
-    pub(super) fn find(survey: &mut Survey) -> Result<Option<Self>, CliError> {
+    pub(super) fn find(survey: &mut Survey) -> Result<Option<Self>> {
         let pyproject = Pyproject::read(survey)?;
         // Many hold only the settings of a linter.
         let is_project =

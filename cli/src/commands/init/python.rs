@@ -4,7 +4,7 @@ use super::conda::Conda;
 use super::needs::Needs;
 use super::package::{Package, Wheel};
 use super::survey::Survey;
-use crate::error::CliError;
+use crate::error::Result;
 
 const REQUIREMENTS: &str = "requirements.txt";
 
@@ -21,10 +21,7 @@ pub(super) struct PythonProject {
 }
 
 impl PythonProject {
-    pub(super) fn find(
-        survey: &mut Survey,
-        package: Option<Package>,
-    ) -> Result<Option<Self>, CliError> {
+    pub(super) fn find(survey: &mut Survey, package: Option<Package>) -> Result<Option<Self>> {
         let mut conda = Conda::find(survey)?;
         let listed = match &conda {
             Some(conda) => conda.environment.pip.clone(),
@@ -49,7 +46,7 @@ impl PythonProject {
         if !knows_dependencies && wheel.is_none() && listed.is_empty() {
             survey.note("the dependencies in pyproject.toml are not a plain list, so `env` lacks them; export them to requirements.txt, remove mlb.toml and run mlb init again");
         }
-        let with_needs = |wheel: Wheel| -> Result<_, CliError> {
+        let with_needs = |wheel: Wheel| -> Result<_> {
             let imports = wheel.imports.iter().copied().filter(is_for_pip);
             let imports = imports.filter(|name| !needs.names(name)).map(String::from);
             let requires: Vec<_> = wheel.requires.iter().cloned().chain(imports).collect();

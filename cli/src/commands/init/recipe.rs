@@ -4,7 +4,7 @@ use super::draft::Draft;
 use super::package::Package;
 use super::python::PythonProject;
 use super::survey::Survey;
-use crate::error::CliError;
+use crate::error::Result;
 
 const INTRODUCTION: &str = "\
     A source is a folder of files from outside. A step runs a script in a sandbox, with no network,
@@ -30,7 +30,7 @@ pub(super) struct Written {
     pub(super) targets: Vec<(&'static str, &'static str)>,
 }
 
-pub(super) fn write(survey: &mut Survey) -> Result<Written, CliError> {
+pub(super) fn write(survey: &mut Survey) -> Result<Written> {
     let package = Package::find(survey)?;
     let name = package.as_ref().and_then(|package| package.name.clone());
     let python = PythonProject::find(survey, package)?;

@@ -1,7 +1,7 @@
 //! What can be read from `setup.py` and `setup.cfg` without running them.
 
 use super::survey::Survey;
-use crate::error::CliError;
+use crate::error::Result;
 
 /// Modules that a `setup.py` may import without declaring them, and the packages that hold them.
 const BUILD_IMPORTS: [(&str, &str); 6] = [
@@ -20,8 +20,8 @@ pub(super) struct Setup {
 }
 
 impl Setup {
-    pub(super) fn read(survey: &Survey) -> Result<Self, CliError> {
-        let read = |file| -> Result<String, CliError> {
+    pub(super) fn read(survey: &Survey) -> Result<Self> {
+        let read = |file| -> Result<String> {
             let text = survey.text_of(file)?;
             let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
             Ok(lines.collect::<Vec<_>>().join("\n"))

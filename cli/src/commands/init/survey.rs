@@ -1,11 +1,13 @@
 //! A look at a project's folder, with what there is to tell the user about it.
 
 use std::fmt::Display;
-use std::io::Read;
+use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::error::CliError;
+use mlb_store::decode_text;
+
+use crate::error::{CliError, Result};
 
 const MAX_SIZE: u64 = 8 << 20;
 
@@ -49,10 +51,11 @@ impl Survey {
     pub(super) fn mistake_in(&self, file: impl AsRef<Path>, why: impl Display) -> CliError {
         let path = self.folder.join(file);
         let path = path.strip_prefix(".").unwrap_or(&path).display();
-        CliError::in_call(format!("cannot use {path}: {why}; correct that, and run mlb init again"))
+        CliError::usage(format!("cannot use {path}: {why}"))
+            .hint("correct that, and run mlb init again")
     }
 
-    pub(super) fn read(&self, file: impl AsRef<Path>) -> Result<TextFile, CliError> {
+    pub(super) fn read(&self, file: impl AsRef<Path>) -> Result<TextFile> {
         if !self.has(&file) {
             return Err(self.mistake_in(file, "there is no such file"));
         }
@@ -61,12 +64,12 @@ impl Survey {
         match opened.and_then(|opened| opened.take(MAX_SIZE + 1).read_to_end(&mut bytes)) {
             Err(error) => Err(self.mistake_in(file, error)),
             Ok(size) if size as u64 > MAX_SIZE => Err(self.mistake_in(file, "it is over 8 MiB")),
-            Ok(_) => Ok(decode(&bytes)),
+            Ok(_) => Ok(decode(&bytes)?),
         }
     }
 
     /// Empty if there is no such file.
-    pub(super) fn text_of(&self, file: &str) -> Result<String, CliError> {
+    pub(super) fn text_of(&self, file: &str) -> Result<String> {
         Ok(if self.has(file) { self.read(file)?.text } else { String::new() })
     }
 
@@ -97,20 +100,12 @@ pub(super) fn is_on_path(program: &str) -> bool {
         .any(|folder| folder.join(program).metadata().is_ok_and(is_program))
 }
 
-/// PowerShell's `>` writes UTF-16, and pip reads that.
-fn decode(bytes: &[u8]) -> TextFile {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    TextFile {
-        is_utf8: text.as_bytes() == bytes,
-        has_bom: text.starts_with('\u{feff}'),
-        text: text.trim_start_matches('\u{feff}').replace("\r\n", "\n"),
-    }
+/// pip also reads UTF-16, which PowerShell's `>` writes, and files in a local encoding.
+fn decode(bytes: &[u8]) -> io::Result<TextFile> {
+    let lossy = |_| decode_text(String::from_utf8_lossy(bytes).as_bytes(), u64::MAX);
+    Ok(TextFile {
+        text: decode_text(bytes, u64::MAX).or_else(lossy)?,
+        is_utf8: str::from_utf8(bytes).is_ok(),
+        has_bom: matches!(bytes, [0xef, 0xbb, 0xbf, ..] | [0xff, 0xfe, ..] | [0xfe, 0xff, ..]),
+    })
 }

@@ -13,8 +13,8 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, OptionalActions, Termios};
 use signal_hook::consts::{SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH};
 
-use crate::signals::Interruption;
-use crate::terminal;
+use super::signals::Interruption;
+use super::terminal;
 
 /// Until it is dropped, the user's terminal passes every key on.
 struct Raw(Termios);

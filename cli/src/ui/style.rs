@@ -6,6 +6,13 @@ use std::sync::LazyLock;
 
 use mlb_core::Status;
 
+fn is_set(variable: &str) -> bool {
+    std::env::var(variable).is_ok_and(|value| !matches!(value.as_str(), "" | "0" | "false"))
+}
+
+pub(super) static ON_GITHUB: LazyLock<bool> = LazyLock::new(|| is_set("GITHUB_ACTIONS"));
+pub(crate) static IS_ACTIVE: LazyLock<bool> = LazyLock::new(|| *ON_GITHUB || is_set("CI"));
+
 #[derive(Clone, Copy)]
 pub(crate) enum Ink {
     Good,
@@ -27,7 +34,7 @@ pub(crate) static STDOUT: LazyLock<Palette> = LazyLock::new(|| Palette::of(io::s
 /// Whether a stream is a terminal that takes escape sequences, and that a person watches.
 pub(crate) fn is_screen(stream: impl IsTerminal) -> bool {
     stream.is_terminal()
-        && !*crate::ci::IS_ACTIVE
+        && !*IS_ACTIVE
         && std::env::var_os("TERM").is_none_or(|kind| kind != "dumb")
 }
 
@@ -60,25 +67,4 @@ impl From<Status> for Ink {
             Status::Skipped => Self::Faint,
         }
     }
-}
-
-/// A line that a step printed, without its escape sequences and other controls.
-pub(crate) fn plain(line: &str) -> String {
-    let mut parts = line.split('\x1b');
-    let start = parts.next().unwrap_or_default();
-    let without_sequence = |part: &str| {
-        // A window's title ends in a bell, or at the next escape.
-        if part.starts_with(']') {
-            return part.split_once('\x07').map_or("", |(_, rest)| rest).to_owned();
-        }
-        if let Some(rest) = part.strip_prefix('\\') {
-            return rest.to_owned();
-        }
-        let rest = part.strip_prefix('[').map(|codes| {
-            codes.trim_start_matches(|c: char| c.is_ascii_digit() || ";?".contains(c))
-        });
-        rest.map_or(part.to_owned(), |rest| rest.chars().skip(1).collect())
-    };
-    let line = parts.fold(start.to_owned(), |line, part| line + &without_sequence(part));
-    line.replace(|c: char| c.is_control() && c != '\t', " ")
 }

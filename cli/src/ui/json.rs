@@ -6,8 +6,11 @@ use std::path::Path;
 use mlb_core::{ImageConfig, JobReport, Report, Status, StepExport, StepReport};
 use mlb_store::{CacheUse, Remote, Store, Traffic};
 use serde::Serialize;
+use serde_json::{Value, json};
 
-use crate::{explanation, secrets, terminal};
+use super::format::status_name;
+use super::{explanation, terminal};
+use crate::secrets;
 
 #[derive(Default, Serialize)]
 pub(crate) struct Reply {
@@ -20,7 +23,7 @@ pub(crate) struct Reply {
     transfer: Transfer,
     /// What only one command has to say.
     #[serde(flatten)]
-    extra: serde_json::Map<String, serde_json::Value>,
+    extra: serde_json::Map<String, Value>,
 }
 
 #[derive(Default, Serialize)]
@@ -45,11 +48,11 @@ struct Step {
     #[serde(skip_serializing_if = "Option::is_none")]
     log: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    config: Option<serde_json::Value>,
+    config: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     handover: Option<StepExport>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    caches: Vec<serde_json::Value>,
+    caches: Vec<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     job: Option<JobReport>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -57,13 +60,13 @@ struct Step {
     #[serde(skip_serializing_if = "Option::is_none")]
     differs: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    differing_files: Option<serde_json::Value>,
+    differing_files: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     built_at: Option<i64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     seconds_saved: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    explanation: Option<serde_json::Value>,
+    explanation: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<String>,
 }
@@ -96,25 +99,15 @@ impl Tier {
     }
 }
 
-pub(crate) fn caches(used: &[(&str, CacheUse)]) -> Vec<serde_json::Value> {
-    let describe = |(name, CacheUse { hits, misses, written }): &(_, _)| serde_json::json!({"name": name, "hits": hits, "misses": misses, "written": written});
+pub(crate) fn caches(used: &[(&str, CacheUse)]) -> Vec<Value> {
+    let describe = |(name, CacheUse { hits, misses, written }): &(_, _)| json!({"name": name, "hits": hits, "misses": misses, "written": written});
     used.iter().map(describe).collect()
-}
-
-pub(crate) fn status_name(status: Status) -> &'static str {
-    match status {
-        Status::Built => "built",
-        Status::Local => "local",
-        Status::Remote => "remote",
-        Status::Failed => "failed",
-        Status::Skipped => "skipped",
-        Status::Missing => "missing",
-    }
 }
 
 impl Step {
     fn of(step: &StepReport, report: &Report) -> Self {
         let text = |path: &Path| path.to_string_lossy().into_owned();
+        let config = step.config.as_ref().map(ImageConfig::to_json);
         Self {
             name: step.name.clone(),
             title: step.title.clone(),
@@ -126,11 +119,7 @@ impl Step {
             seconds: step.time.as_millis() as f64 / 1000.0,
             path: step.path.as_deref().map(text),
             log: step.log.as_deref().map(text),
-            config: step
-                .config
-                .as_ref()
-                .map(ImageConfig::to_json)
-                .filter(|json| *json != serde_json::json!({})),
+            config: config.filter(|config| *config != json!({})),
             handover: step.handover.clone(),
             caches: caches(&step.caches),
             job: step.job.clone(),
@@ -149,30 +138,26 @@ impl Step {
 impl Reply {
     /// A source that is a target is listed with the steps too, so that every target is in one list.
     pub(crate) fn set_report(&mut self, report: &Report) {
-        let listed = report
-            .steps
-            .iter()
-            .enumerate()
-            .filter(|(id, step)| !step.is_source || report.targets.contains(id));
-        self.steps = listed.map(|(_, step)| Step::of(step, report)).collect();
-        self.sources = report
-            .steps
-            .iter()
-            .filter(|step| step.is_source)
-            .map(|step| Step::of(step, report))
-            .collect();
+        for (id, step) in report.steps.iter().enumerate() {
+            if step.is_source {
+                self.sources.push(Step::of(step, report));
+            }
+            if !step.is_source || report.targets.contains(&id) {
+                self.steps.push(Step::of(step, report));
+            }
+        }
     }
 
     pub(crate) fn set_traffic(&mut self, Traffic { bytes_down, bytes_up, requests, .. }: Traffic) {
         self.transfer = Transfer { bytes_down, bytes_up, requests };
     }
 
-    pub(crate) fn set(&mut self, field: &str, value: impl Into<serde_json::Value>) {
+    pub(crate) fn set(&mut self, field: &str, value: impl Into<Value>) {
         self.extra.insert(field.into(), value.into());
     }
 
-    pub(crate) fn print(self, error: Option<&str>) {
-        let reply = Self { version: 1, ok: error.is_none(), error: error.map(Into::into), ..self };
+    pub(crate) fn print(self, error: Option<String>) {
+        let reply = Self { version: 1, ok: error.is_none(), error, ..self };
         let json = serde_json::to_string(&reply).expect("strings and numbers always serialise");
         // It is the same JSON, and no command to a CI runner.
         terminal::print(json.replace("##", "#\\u0023"));

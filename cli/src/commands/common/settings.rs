@@ -1,6 +1,7 @@
 //! The store, the remotes and whom to trust: flags beat variables, which beat files.
 
 use std::env;
+use std::iter::repeat;
 use std::path::{Path, PathBuf};
 
 use mlb_core::{Config, Host, JobSettings, RecipeFile, RemoteEntry, Sharing, SlurmSettings};
@@ -8,9 +9,11 @@ use mlb_store::cloud::Variables;
 use mlb_store::{Permission, PublicKey, Remote, SecretKey, Store, Trust};
 
 use crate::args::Args;
-use crate::error::CliError;
+use crate::error::{CliError, Result};
+use crate::ui::terminal;
 
 const SIGNING_KEY: &str = "MLB_SIGNING_KEY";
+const MAX_KEY_FILE: u64 = 1 << 20;
 
 /// Which remotes a command may write to.
 #[derive(Clone, Copy, PartialEq)]
@@ -22,6 +25,21 @@ pub(crate) enum Writes {
     Configured,
     /// All but those with `push = false`.
     Asked,
+}
+
+impl Writes {
+    pub(crate) fn of_push_flag(push: bool) -> Self {
+        if push { Self::Asked } else { Self::Configured }
+    }
+
+    /// Fails if a push was asked for and none of the remotes would take it.
+    pub(crate) fn check(self, remotes: &[Remote]) -> Result {
+        if self == Self::Asked && !remotes.iter().any(Remote::is_writable) {
+            return Err(CliError::usage("there is no remote to push to")
+                .hint("name a folder or a bucket with --remote or MLB_REMOTES"));
+        }
+        Ok(())
+    }
 }
 
 pub(crate) struct Settings<'a> {
@@ -56,17 +74,17 @@ fn split_addresses(list: &str) -> Vec<String> {
     addresses
 }
 
-fn open_store(root: &Path, trust: Trust) -> Result<Store, CliError> {
+fn open_store(root: &Path, trust: Trust) -> Result<Store> {
     Store::open(root, trust).map_err(|error| match error {
-        mlb_store::Error::Io(error) => CliError::failed(format!(
-            "cannot open the store: {error}; name another with --store or MLB_STORE"
-        )),
+        mlb_store::Error::Io(error) => CliError::failed("cannot open the store")
+            .hint("name another with --store or MLB_STORE")
+            .because(&error),
         other => other.into(),
     })
 }
 
 impl<'a> Settings<'a> {
-    pub(crate) fn load(args: &'a Args) -> Result<Self, CliError> {
+    pub(crate) fn load(args: &'a Args) -> Result<Self> {
         let config_folder = user_folder("XDG_CONFIG_HOME", ".config").unwrap_or_default();
         let mut config = Config::default();
         if let Some(path) = Some(config_folder.join("config.toml"))
@@ -95,9 +113,9 @@ impl<'a> Settings<'a> {
         Host { env: self.variables.clone(), executable: "/proc/self/exe".into(), secret_files }
     }
 
-    pub(crate) fn max_size(&self) -> Result<Option<u64>, CliError> {
+    pub(crate) fn max_size(&self) -> Result<Option<u64>> {
         let parse = |text: &str| {
-            crate::args::size(text).map_err(|why| CliError::in_call(format!("MLB_MAX_SIZE: {why}")))
+            crate::args::size(text).map_err(|why| CliError::usage(format!("MLB_MAX_SIZE: {why}")))
         };
         Ok(self.variables.get("MLB_MAX_SIZE").map(parse).transpose()?.or(self.config.max_size))
     }
@@ -107,70 +125,65 @@ impl<'a> Settings<'a> {
         path_variable(SIGNING_KEY).filter(|path| path.exists())
     }
 
+    fn signing_key_text(&self) -> Option<String> {
+        match self.key_file() {
+            Some(file) => mlb_store::read_text(&file, MAX_KEY_FILE).ok(),
+            None => env::var(SIGNING_KEY).ok(),
+        }
+    }
+
     /// No message quotes a key: one that is in the wrong place may be a secret one.
-    fn trust(&self, of_recipe: &Sharing) -> Result<Trust, CliError> {
-        let read = |value: PathBuf| {
-            let text = self
-                .key_file()
-                .map_or_else(|| Ok(value.to_string_lossy().into_owned()), std::fs::read_to_string);
-            let remedy = "set it to the file that `mlb key generate` wrote, or to that file's text";
-            text.ok().as_deref().and_then(SecretKey::parse).ok_or_else(|| {
-                CliError::in_call(format!("{SIGNING_KEY} gives no secret key; {remedy}"))
-            })
-        };
+    fn trust(&self, of_recipe: &Sharing) -> Result<Trust> {
         let trusted_keys = match self.variables.get("MLB_TRUSTED_KEYS") {
             None => [of_recipe.trusted_keys.as_slice(), &self.config.sharing.trusted_keys].concat(),
             Some(list) => {
-                let keys: Option<Vec<_>> = list
-                    .split(|c: char| c == ',' || c.is_whitespace())
-                    .filter(|key| !key.is_empty())
-                    .map(PublicKey::parse)
-                    .collect();
-                let refuse = || {
-                    CliError::in_call(
-                        "MLB_TRUSTED_KEYS holds what is not a public key; use what `mlb key generate` printed",
-                    )
-                };
-                keys.filter(|keys| !keys.is_empty()).ok_or_else(refuse)?
+                let words = list.split(|c: char| c == ',' || c.is_whitespace());
+                let keys: Option<Vec<_>> =
+                    words.filter(|key| !key.is_empty()).map(PublicKey::parse).collect();
+                keys.filter(|keys| !keys.is_empty()).ok_or_else(|| {
+                    CliError::usage("MLB_TRUSTED_KEYS holds what is not a public key")
+                        .hint("use what `mlb key generate` printed")
+                })?
             }
         };
         if path_variable(SIGNING_KEY).is_some() && trusted_keys.is_empty() {
-            crate::terminal::warn(
+            terminal::warn(
                 "no trusted keys are set, so this job takes unsigned results and publishes no signed one in their place; set MLB_TRUSTED_KEYS",
             );
         }
-        let signing_key = path_variable(SIGNING_KEY).map(read).transpose()?;
+        let parse = |_| {
+            self.signing_key_text().as_deref().and_then(SecretKey::parse).ok_or_else(|| {
+                CliError::usage(format!("{SIGNING_KEY} gives no secret key")).hint(
+                    "set it to the file that `mlb key generate` wrote, or to that file's text",
+                )
+            })
+        };
+        let signing_key = path_variable(SIGNING_KEY).map(parse).transpose()?;
         Ok(Trust { signing_key, trusted_keys, requires_sandbox: self.requires_sandbox(of_recipe)? })
     }
 
-    pub(crate) fn requires_sandbox(&self, of_recipe: &Sharing) -> Result<bool, CliError> {
+    pub(crate) fn requires_sandbox(&self, of_recipe: &Sharing) -> Result<bool> {
         match self.variables.get("MLB_REQUIRE_SANDBOX") {
             None => Ok(of_recipe.require_sandbox || self.config.sharing.require_sandbox),
             Some("1" | "true") => Ok(true),
             Some("0" | "false") => Ok(false),
-            Some(_) => Err(CliError::in_call(
-                "MLB_REQUIRE_SANDBOX is neither true nor false; set it to 1 or 0",
-            )),
+            Some(_) => Err(CliError::usage("MLB_REQUIRE_SANDBOX is neither true nor false")
+                .hint("set it to 1 or 0")),
         }
     }
 
-    pub(crate) fn store(&self, of_recipe: &Sharing) -> Result<Store, CliError> {
-        let root = self
-            .args
-            .store
-            .clone()
-            .or_else(|| path_variable("MLB_STORE"))
-            .or_else(|| user_folder("XDG_CACHE_HOME", ".cache"));
+    pub(crate) fn store(&self, of_recipe: &Sharing) -> Result<Store> {
+        let named = self.args.store.clone().or_else(|| path_variable("MLB_STORE"));
+        let root = named.or_else(|| user_folder("XDG_CACHE_HOME", ".cache"));
         let root = root.ok_or_else(|| {
-            CliError::in_call(
-                "there is no home folder for the store; name a folder with --store or MLB_STORE",
-            )
+            CliError::usage("there is no home folder for the store")
+                .hint("name a folder with --store or MLB_STORE")
         })?;
         open_store(&root, self.trust(of_recipe)?)
     }
 
     /// A job gets its signing key in its order, and not from a variable.
-    pub(crate) fn store_of_job(&self, root: &Path, key: Option<&str>) -> Result<Store, CliError> {
+    pub(crate) fn store_of_job(&self, root: &Path, key: Option<&str>) -> Result<Store> {
         let signing_key = key.and_then(SecretKey::parse);
         open_store(root, Trust { signing_key, ..self.trust(&Sharing::default())? })
     }
@@ -179,27 +192,23 @@ impl<'a> Settings<'a> {
         of_recipe.clone().with(&self.config.slurm)
     }
 
-    pub(crate) fn for_jobs(&self, of_recipe: &Sharing) -> Result<JobSettings, CliError> {
+    pub(crate) fn for_jobs(&self, of_recipe: &Sharing) -> Result<JobSettings> {
         let Trust { trusted_keys, requires_sandbox, .. } = self.trust(of_recipe)?;
         let trusted: Vec<_> = trusted_keys.iter().map(ToString::to_string).collect();
-        let signing_key =
-            self.key_file().map(fs_err::read_to_string).transpose()?.or(env::var(SIGNING_KEY).ok());
         let variables = [
             ("MLB_TRUSTED_KEYS", trusted.join(",")),
             ("MLB_REQUIRE_SANDBOX", requires_sandbox.to_string()),
             ("MLB_MAX_SIZE", self.max_size()?.map(|size| size.to_string()).unwrap_or_default()),
         ];
         let variables = variables.map(|(name, value)| (name.into(), value)).into();
-        Ok(JobSettings { variables, signing_key })
+        Ok(JobSettings { variables, signing_key: self.signing_key_text() })
     }
 
     /// Only those that flags name: a command that deletes takes no remote for granted.
-    pub(crate) fn named_remotes(&self, permission: Permission) -> Result<Vec<Remote>, CliError> {
-        self.args
-            .remotes
-            .iter()
-            .map(|address| Ok(Remote::new(address, Path::new("."), permission, &self.variables)?))
-            .collect()
+    pub(crate) fn named_remotes(&self, permission: Permission) -> Result<Vec<Remote>> {
+        let open =
+            |address: &String| Remote::new(address, Path::new("."), permission, &self.variables);
+        Ok(self.args.remotes.iter().map(open).collect::<Result<_, _>>()?)
     }
 
     /// The recipe's come before the user's.
@@ -208,27 +217,22 @@ impl<'a> Settings<'a> {
         of_recipe: &Sharing,
         project: &Path,
         writes: Writes,
-    ) -> Result<Vec<Remote>, CliError> {
+    ) -> Result<Vec<Remote>> {
         let named = match self.args.remotes.as_slice() {
             [] => split_addresses(self.variables.get("MLB_REMOTES").unwrap_or_default()),
             flags => flags.to_vec(),
         };
-        let mut entries: Vec<_> = named
-            .into_iter()
-            .map(|url| (RemoteEntry { url, push: None }, Path::new(".")))
-            .collect();
-        if entries.is_empty() {
-            entries.extend(of_recipe.remotes.iter().map(|entry| (entry.clone(), project)));
-            entries.extend(
-                self.config
-                    .sharing
-                    .remotes
-                    .iter()
-                    .map(|entry| (entry.clone(), self.config_folder.as_path())),
-            );
-        }
+        let named: Vec<_> = named.into_iter().map(|url| RemoteEntry { url, push: None }).collect();
+        // Each list comes with the folder that its relative paths start from.
+        let lists = match named.as_slice() {
+            [] => vec![
+                (&of_recipe.remotes, project),
+                (&self.config.sharing.remotes, &self.config_folder),
+            ],
+            _ => vec![(&named, Path::new("."))],
+        };
         let mut remotes: Vec<Remote> = Vec::new();
-        for (entry, base) in entries {
+        for (entry, base) in lists.iter().flat_map(|(list, base)| list.iter().zip(repeat(base))) {
             let permission = match (writes, entry.push) {
                 (Writes::None, _) | (_, Some(false)) => Permission::Nothing,
                 (Writes::Asked, _) | (Writes::Configured, Some(true)) => Permission::Push,

@@ -3,39 +3,37 @@
 use mlb_core::{Call, InteractiveRun, Options, Request, Sharing, StepReport};
 use mlb_store::FailedBuild;
 
-use super::realise::{none_failed, none_missing, writes};
-use crate::args::{Args, Building, RecipeArgs, Run, Shell};
-use crate::error::CliError;
-use crate::progress::{self, Progress};
-use crate::project::{Project, definition_of, find_recipe};
-use crate::settings::Settings;
-use crate::signals::Interruption;
-use crate::{attach, terminal};
+use super::common::project::{Project, definition_of, find_recipe};
+use super::common::run::{none_failed, none_missing};
+use super::common::settings::{Settings, Writes};
+use crate::args::{Args, Building, Executor, RecipeArgs, Run, Shell};
+use crate::error::{CliError, ErrorKind, Result};
+use crate::ui::progress::{self, Progress};
+use crate::ui::signals::Interruption;
+use crate::ui::{attach, terminal};
 
 fn open(
     args: &Args,
     request: Request,
     recipe: &RecipeArgs,
     building: &Building,
-) -> Result<Project, CliError> {
+) -> Result<Project> {
     if args.json {
-        return Err(CliError::in_call(
-            "stdout belongs to the command, so there is no JSON; drop --json",
-        ));
+        return Err(CliError::usage("stdout belongs to the command, so there is no JSON")
+            .hint("drop --json"));
     }
-    if recipe.executor != crate::args::Executor::Local {
-        return Err(CliError::in_call(
-            "this command runs on this machine; drop --executor, and use it inside `srun --pty`",
-        ));
+    if recipe.executor != Executor::Local {
+        return Err(CliError::usage("this command runs on this machine")
+            .hint("drop --executor, and use it inside `srun --pty`"));
     }
-    Project::open(args, recipe, &request, writes(building))
+    Project::open(args, recipe, &request, Writes::of_push_flag(building.push))
 }
 
 fn request_for(name: Option<&str>, recipe: &RecipeArgs) -> Request {
     Request { targets: name.map(definition_of).into_iter().collect(), ..recipe.request() }
 }
 
-pub(super) fn run(args: &Args, call: &Run) -> Result<(), CliError> {
+pub(super) fn run(args: &Args, call: &Run) -> Result {
     let request = request_for(call.target.as_deref(), &call.recipe);
     let mut project = open(args, request, &call.recipe, &call.building)?;
     let visit =
@@ -45,7 +43,7 @@ pub(super) fn run(args: &Args, call: &Run) -> Result<(), CliError> {
     enter(&project, &visit, &steps, &options, interruption, &call.command)
 }
 
-pub(super) fn shell(args: &Args, call: &Shell) -> Result<(), CliError> {
+pub(super) fn shell(args: &Args, call: &Shell) -> Result {
     let (name, request) = match &call.step {
         Some(name) if !call.failed => (name.clone(), request_for(Some(name), &call.recipe)),
         name => last_failure(args, name.as_deref(), &call.recipe)?,
@@ -55,11 +53,8 @@ pub(super) fn shell(args: &Args, call: &Shell) -> Result<(), CliError> {
     let (visit, (steps, interruption), place) = if call.failed {
         let visit =
             InteractiveRun::of_failure(&mut project.plan, &project.host, &project.store, &name);
-        (
-            visit.ok_or_else(|| nothing_kept(Some(&name)))?,
-            (Vec::new(), Interruption::watch()?),
-            "what is left of",
-        )
+        let visit = visit.ok_or_else(|| nothing_kept(Some(&name)))?;
+        (visit, (Vec::new(), Interruption::watch()?), "what is left of")
     } else {
         let visit = InteractiveRun::of_step(&mut project.plan, &project.host, &name)?;
         (visit, prepare(&project, &options)?, "the sandbox of")
@@ -75,17 +70,12 @@ pub(super) fn shell(args: &Args, call: &Shell) -> Result<(), CliError> {
 
 fn nothing_kept(name: Option<&str>) -> CliError {
     let which = name.map_or("this project".into(), |name| format!("`{name}`"));
-    CliError::failed(format!(
-        "nothing is kept of a failure of {which}; give the same -f and -p, or run it again where CI is not set"
-    ))
+    CliError::failed(format!("nothing is kept of a failure of {which}"))
+        .hint("give the same -f and -p, or run it again where CI is not set")
 }
 
 /// Its name, and a request with the params that it had, but for those that the call sets.
-fn last_failure(
-    args: &Args,
-    name: Option<&str>,
-    recipe: &RecipeArgs,
-) -> Result<(String, Request), CliError> {
+fn last_failure(args: &Args, name: Option<&str>, recipe: &RecipeArgs) -> Result<(String, Request)> {
     let file = std::path::absolute(find_recipe(recipe.file.as_deref())?)?;
     let folder = mlb_store::resolve(file.parent().unwrap_or(&file))?.display().to_string();
     let store = Settings::load(args)?.store(&Sharing::default())?;
@@ -97,19 +87,14 @@ fn last_failure(
     let FailedBuild { definition, params, .. } =
         all.find(is_meant).ok_or_else(|| nothing_kept(name))?;
     let params = params.into_iter().chain(recipe.params.clone()).collect();
-    Ok((
-        name.unwrap_or(&definition).into(),
-        Request { params, ..request_for(Some(&definition), recipe) },
-    ))
+    let request = Request { params, ..request_for(Some(&definition), recipe) };
+    Ok((name.unwrap_or(&definition).into(), request))
 }
 
 /// With everything at hand, it says nothing.
-fn prepare(
-    project: &Project,
-    options: &Options,
-) -> Result<(Vec<StepReport>, Interruption), CliError> {
+fn prepare(project: &Project, options: &Options) -> Result<(Vec<StepReport>, Interruption)> {
     let interruption = Interruption::watch()?;
-    let report = Progress::of_work_only().watch(project, options, &interruption.cancel);
+    let report = project.realise(options, &interruption.cancel, &Progress::of_work_only());
     if let Some(signal) = interruption.signal() {
         return Err(CliError::interrupted(signal));
     }
@@ -124,14 +109,16 @@ fn enter(
     options: &Options,
     interruption: Interruption,
     command: &[String],
-) -> Result<(), CliError> {
+) -> Result {
     let Project { plan, store, remotes, host, .. } = project;
     let status = attach::attended(&interruption, visit.has_own_processes(plan), |user_streams| {
         let call = Call { command, user_streams, on_event: &progress::show_warnings };
         visit.enter((plan, steps), (store, remotes), host, options, &call)
-    })?;
-    match status.map_err(|failure| CliError::failed(failure.message))? {
-        0 => Ok(()),
-        status => Err(CliError::of_command(status, interruption.signal())),
+    })??;
+    let by_ctrl_c = interruption.signal().is_some_and(|signal| status == 128 + signal);
+    if status == 0 {
+        Ok(())
+    } else {
+        Err(CliError::new(ErrorKind::Exited { status, by_ctrl_c }, ""))
     }
 }

@@ -5,28 +5,21 @@ use mlb_core::{Service, Sharing};
 use mlb_store::Remote;
 
 use crate::args::{Args, Serve};
-use crate::error::CliError;
-use crate::json::{self, Reply};
-use crate::settings::{Settings, Writes};
-use crate::signals::Interruption;
-use crate::{progress, terminal};
+use crate::commands::common::settings::{Settings, Writes};
+use crate::error::{CliError, Result};
+use crate::ui::json::{self, Reply};
+use crate::ui::signals::Interruption;
+use crate::ui::{progress, terminal};
 
-pub(super) fn serve(args: &Args, call: &Serve, reply: &mut Reply) -> Result<(), CliError> {
+pub(super) fn serve(args: &Args, call: &Serve, reply: &mut Reply) -> Result {
     let (settings, sharing) = (Settings::load(args)?, &Sharing::default());
-    let remotes = &settings.remotes(
-        sharing,
-        Path::new("."),
-        if call.push { Writes::Asked } else { Writes::Configured },
-    )?;
-    if call.push && !remotes.iter().any(Remote::is_writable) {
-        return Err(CliError::nowhere_to_push());
-    }
+    let writes = Writes::of_push_flag(call.push);
+    let remotes = &settings.remotes(sharing, Path::new("."), writes)?;
+    writes.check(remotes)?;
     let store = &settings.store(sharing)?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, call.port)).map_err(|error| {
-        CliError::failed(format!(
-            "cannot listen on port {}: {error}; choose another with --port",
-            call.port
-        ))
+        let message = format!("cannot listen on port {}", call.port);
+        CliError::failed(message).hint("choose another with --port").because(&error)
     })?;
     let url = format!("http://{}", listener.local_addr()?);
     let interruption = Interruption::watch()?;

@@ -3,8 +3,10 @@
 use mlb_core::{Change, Explanation, Files, Status, StepReport, printable};
 use serde_json::{Value, json};
 
-use crate::style::{Ink, Palette};
-use crate::terminal::{self, Verbosity, age};
+use super::format::age;
+use super::style::{Ink, Palette};
+use super::terminal;
+use crate::args::Verbosity;
 
 /// Without `-v`.
 const MAX_LISTED: usize = 12;
@@ -61,12 +63,8 @@ pub(crate) fn changes(all: &[Change], palette: Palette) -> Vec<String> {
         let mut details = files(&change.files);
         for line in change.lines.iter().take(limit()) {
             let (ink, sign) = if line.is_new { (Ink::Good, '+') } else { (Ink::Bad, '-') };
-            details.push(
-                palette.paint(
-                    ink,
-                    format_args!("{:>3} {sign} {}", line.number, printable(&line.text)),
-                ),
-            );
+            let text = format!("{:>3} {sign} {}", line.number, printable(&line.text));
+            details.push(palette.paint(ink, text));
         }
         details.extend((change.lines.len() > limit()).then(|| "and more".into()));
         if change.detail.as_ref().is_some_and(|detail| detail.contains('…')) {
@@ -114,9 +112,12 @@ fn change_json(change: &Change) -> Value {
 }
 
 pub(crate) fn to_json(explanation: &Explanation) -> Value {
-    let earlier = explanation.earlier.as_ref();
+    let earlier = explanation
+        .earlier
+        .as_ref()
+        .map(|it| json!({"key": it.key.to_string(), "built_at": it.built_at, "remote": it.remote}));
     json!({
-        "compared_with": earlier.map(|earlier| json!({"key": earlier.key.to_string(), "built_at": earlier.built_at, "remote": earlier.remote})),
+        "compared_with": earlier,
         "changes": explanation.changes.iter().map(change_json).collect::<Value>(),
         "awaits": explanation.awaits,
         "failed_last_time": explanation.has_failed,

@@ -4,15 +4,17 @@ use std::collections::BTreeSet;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use mlb_core::{Event, Options, Report, Status, StepReport, printable};
-use mlb_store::{CacheUse, Cancel, Collected};
+use mlb_core::{Event, Report, Status, StepReport, printable};
+use mlb_store::{CacheUse, Collected, Meters};
 
-use crate::json::{Tier, status_name};
-use crate::live::Board;
-use crate::project::Project;
-use crate::style::{self, Ink, STDERR};
-use crate::terminal::{self, Verbosity, note, say};
-use crate::{ci, explanation};
+use super::format::{age, bytes, counted, duration, status_name};
+use super::json::Tier;
+use super::live::Board;
+use super::sanitize::plain;
+use super::style::{self, Ink, STDERR};
+use super::terminal::{self, note, say};
+use super::{ci, explanation};
+use crate::args::Verbosity;
 
 fn formatted(ink: Ink, verb: &str, title: &str, detail: Option<&str>) -> String {
     let detail = detail.map(|detail| format!(" ({})", printable(detail))).unwrap_or_default();
@@ -34,18 +36,17 @@ impl Progress {
         Self { hides_hits: true, ..Self::default() }
     }
 
-    /// Realises the project's plan.
-    pub(crate) fn watch(&self, project: &Project, options: &Options, cancel: &Cancel) -> Report {
-        let work = || project.realise(options, cancel, &|event| self.show(event));
+    /// Runs `work`, with the live view on screen if stderr is a terminal.
+    pub(crate) fn during<T>(&self, meters: &Meters, work: impl FnOnce() -> T) -> T {
         match terminal::verbosity() {
             verbosity if verbosity != Verbosity::Quiet && style::is_screen(std::io::stderr()) => {
-                self.board.shown_during(&options.meters, verbosity == Verbosity::Normal, work)
+                self.board.shown_during(meters, verbosity == Verbosity::Normal, work)
             }
             _ => work(),
         }
     }
 
-    fn show(&self, event: Event) {
+    pub(crate) fn show(&self, event: Event) {
         match event {
             Event::Started { title, reason } => {
                 self.board.start("running", title);
@@ -56,7 +57,6 @@ impl Progress {
                 line("running", title, Some(&format!("job {job} on {node}")))
             }
             Event::Idle { title } => printed(title, self.board.end(title)),
-
             Event::Fetching { title } => {
                 self.board.start("fetching", title);
                 line("fetching", title, None);
@@ -75,10 +75,8 @@ impl Progress {
 fn printed(title: &str, lines: impl IntoIterator<Item = String>) {
     if terminal::verbosity() == Verbosity::Verbose {
         // A Dockerfile's instruction follows its name.
-        let margin = STDERR.paint(
-            Ink::Faint,
-            format_args!("{:>10} |", printable(title.split(' ').next().unwrap_or(title))),
-        );
+        let name = printable(title.split(' ').next().unwrap_or(title));
+        let margin = STDERR.paint(Ink::Faint, format_args!("{name:>10} |"));
         let lines: Vec<_> = lines.into_iter().map(|line| format!("{margin} {line}")).collect();
         if !lines.is_empty() {
             say(lines.join("\n"));
@@ -103,22 +101,17 @@ pub(crate) fn show_warnings(event: Event) {
 pub(crate) fn trimmed(outcome: mlb_store::Result<Option<Collected>>) {
     match outcome {
         Ok(None) => {}
-        Ok(Some(collected)) => line(
-            "trimmed",
-            &format!(
-                "the store by {}, to {}",
-                terminal::bytes(collected.bytes),
-                terminal::bytes(collected.bytes_left)
-            ),
-            None,
-        ),
+        Ok(Some(collected)) => {
+            let [removed, left] = [collected.bytes, collected.bytes_left].map(bytes);
+            line("trimmed", &format!("the store by {removed}, to {left}"), None);
+        }
         Err(error) => terminal::warn(format_args!("the store was not trimmed: {error}")),
     }
 }
 
 pub(crate) fn exported(to: &str, layers: usize, bytes_sent: u64) {
-    let layers = (layers > 0).then(|| terminal::counted(layers as u64, "layer"));
-    let sent = (bytes_sent > 0).then(|| format!("{} sent", terminal::bytes(bytes_sent)));
+    let layers = (layers > 0).then(|| counted(layers as u64, "layer"));
+    let sent = (bytes_sent > 0).then(|| format!("{} sent", bytes(bytes_sent)));
     let details: Vec<_> = layers.into_iter().chain(sent).collect();
     line("exported", to, Some(details.join(", ")).filter(|text| !text.is_empty()).as_deref());
 }
@@ -135,17 +128,14 @@ pub(crate) fn caches(used: &[(&str, CacheUse)]) {
 
 fn settled(step: &StepReport) {
     ci::show_log(step);
+    let time = duration(step.time);
     let detail = match (step.status, step.differs) {
-        (Status::Built, Some(true)) => {
-            Some(format!("{}; the output differs from the last one", terminal::duration(step.time)))
-        }
-        (Status::Built, Some(false)) => {
-            Some(format!("{}; the output is the same as before", terminal::duration(step.time)))
-        }
-        (Status::Built | Status::Failed, _) => Some(terminal::duration(step.time)),
+        (Status::Built, Some(true)) => Some(time + "; the output differs from the last one"),
+        (Status::Built, Some(false)) => Some(time + "; the output is the same as before"),
+        (Status::Built | Status::Failed, _) => Some(time),
         (Status::Missing, _) => step.reason.clone(),
         (Status::Local | Status::Remote, _) => (step.built_at.filter(|_| step.uses_network))
-            .map(|built_at| format!("it used the network {}", terminal::age(built_at))),
+            .map(|built_at| format!("it used the network {}", age(built_at))),
         _ => None,
     };
     let verb = if is_fetched(step) { "fetched" } else { status_name(step.status) };
@@ -155,7 +145,7 @@ fn settled(step: &StepReport) {
     explanation::files(&step.differing_files).into_iter().for_each(|line| add("", line));
     let failure = step.failure.as_ref().filter(|failure| !failure.cancelled);
     if let Some(failure) = failure {
-        failure.tail.lines().for_each(|line| add("|", style::plain(line)));
+        failure.tail.lines().for_each(|line| add("|", plain(line)));
         let log = step.log.iter().filter(|_| !failure.tail.is_empty());
         log.for_each(|log| add("=", format!("the whole log is {}", log.display())));
         if failure.has_failed_build {
@@ -172,37 +162,23 @@ fn settled(step: &StepReport) {
 
 /// What became of the steps, how long that took, and how long the hits had taken to build.
 pub(crate) fn summary(report: &Report, time: Duration) -> String {
-    let statuses = [
-        Status::Built,
-        Status::Local,
-        Status::Remote,
-        Status::Missing,
-        Status::Failed,
-        Status::Skipped,
-    ];
-    let count = |status| {
-        report
-            .steps
-            .iter()
-            .filter(|step| {
-                step.status == status
-                    && (!step.is_source || matches!(status, Status::Failed | Status::Missing))
-            })
-            .count()
-    };
-    let counts = statuses.into_iter().filter(|status| count(*status) > 0);
-    let mut parts: Vec<_> =
-        counts.map(|status| format!("{} {}", count(status), status_name(status))).collect();
+    use mlb_core::Status::{Built, Failed, Local, Missing, Remote, Skipped};
+    let mut parts = Vec::new();
+    for status in [Built, Local, Remote, Missing, Failed, Skipped] {
+        let steps = report.steps.iter().filter(|step| step.status == status);
+        let count =
+            steps.filter(|step| !step.is_source || matches!(status, Failed | Missing)).count();
+        parts.extend((count > 0).then(|| format!("{count} {}", status_name(status))));
+    }
     let fetched = report.steps.iter().filter(|step| is_fetched(step)).count();
     parts.extend((fetched > 0).then(|| format!("{fetched} fetched")));
 
-    parts.push(terminal::duration(time));
+    parts.push(duration(time));
     let steps = report.steps.iter().filter(|step| !step.is_source);
     let saved = steps
         .filter_map(|step| step.saved)
         .fold(Duration::ZERO, |sum, (time, _)| sum.saturating_add(time));
-    let saved =
-        (!saved.is_zero()).then(|| format!("; the cache saved {}", terminal::duration(saved)));
+    let saved = (!saved.is_zero()).then(|| format!("; the cache saved {}", duration(saved)));
     parts.join(", ") + &saved.unwrap_or_default()
 }
 
@@ -214,16 +190,10 @@ pub(crate) fn summarise(report: &Report, tiers: &[Tier], time: Duration) {
     {
         line("L1", &counts(store), None);
         for (remote, level) in remotes.iter().zip(2..) {
-            let (errors, down, up) = (
-                terminal::counted(remote.errors, "error"),
-                terminal::bytes(remote.bytes_down),
-                terminal::bytes(remote.bytes_up),
-            );
-            line(
-                &format!("L{level}"),
-                &format!("{}, {errors}, {down} down, {up} up", counts(remote)),
-                Some(&remote.place),
-            );
+            let errors = counted(remote.errors, "error");
+            let [down, up] = [remote.bytes_down, remote.bytes_up].map(bytes);
+            let text = format!("{}, {errors}, {down} down, {up} up", counts(remote));
+            line(&format!("L{level}"), &text, Some(&remote.place));
         }
     }
 }

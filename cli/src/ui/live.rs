@@ -7,8 +7,10 @@ use std::time::{Duration, Instant};
 
 use mlb_store::{Direction, Meter, Meters, Reading};
 
-use crate::style::{self, Ink, STDERR};
-use crate::terminal::{self, bytes, duration};
+use super::format::{bytes, duration};
+use super::sanitize::plain;
+use super::style::{Ink, STDERR};
+use super::terminal;
 
 const FRAME: Duration = Duration::from_millis(100);
 const LAST_LINES: usize = 4;
@@ -29,7 +31,7 @@ pub(crate) struct Board(Mutex<Vec<Running>>);
 /// A progress bar overwrites its line.
 fn as_shown(line: &[u8]) -> String {
     let line = String::from_utf8_lossy(line);
-    style::plain(line.rsplit('\r').find(|part| !part.is_empty()).unwrap_or_default())
+    plain(line.rsplit('\r').find(|part| !part.is_empty()).unwrap_or_default())
 }
 
 impl Board {
@@ -41,13 +43,8 @@ impl Board {
         let (last_lines, unfinished) = Default::default();
         let mut running = self.running();
         running.retain(|other| other.title != title);
-        running.push(Running {
-            verb,
-            title: title.into(),
-            since: Instant::now(),
-            last_lines,
-            unfinished,
-        });
+        let (title, since) = (title.into(), Instant::now());
+        running.push(Running { verb, title, since, last_lines, unfinished });
     }
 
     /// Gives the lines that these bytes complete.

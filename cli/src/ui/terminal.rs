@@ -6,18 +6,10 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Mutex, OnceLock, PoisonError};
-use std::time::Duration;
 
-use crate::ci;
-use crate::style::{Ink, STDERR};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) enum Verbosity {
-    Quiet,
-    #[default]
-    Normal,
-    Verbose,
-}
+use super::sanitize::harmless;
+use super::style::{IS_ACTIVE, Ink, STDERR};
+use crate::args::Verbosity;
 
 static VERBOSITY: OnceLock<Verbosity> = OnceLock::new();
 /// The lines that stand below all messages, and are drawn again after each.
@@ -34,7 +26,7 @@ pub(crate) fn verbosity() -> Verbosity {
 /// Warnings and errors go to stderr.
 pub(crate) fn say(line: impl Display) {
     // Messages quote what steps have printed and named.
-    let line = if *ci::IS_ACTIVE { ci::harmless(&line.to_string()) } else { line.to_string() };
+    let line = if *IS_ACTIVE { harmless(&line.to_string()) } else { line.to_string() };
     write_above_live(&format!("{line}\n"), None);
 }
 
@@ -102,34 +94,4 @@ fn write_data(bytes: &[u8]) {
 /// Why stdout did not take all that was printed, unless its reader had left.
 pub(crate) fn lost_data() -> Option<&'static io::Error> {
     LOST_DATA.get()
-}
-
-pub(crate) fn bytes(count: u64) -> String {
-    let units = [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")];
-    match units.iter().find(|(size, _)| count as f64 >= *size) {
-        Some((size, unit)) => format!("{:.1} {unit}", count as f64 / size),
-        None => format!("{count} B"),
-    }
-}
-
-pub(crate) fn duration(time: Duration) -> String {
-    match time.as_secs() {
-        0..60 => format!("{:.1}s", time.as_secs_f64()),
-        seconds @ 60..3600 => format!("{}m {:02}s", seconds / 60, seconds % 60),
-        seconds => format!("{}h {:02}m", seconds / 3600, seconds / 60 % 60),
-    }
-}
-
-/// How long ago a time in seconds since 1970 was.
-pub(crate) fn age(time: i64) -> String {
-    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    let seconds = now.saturating_sub(time.try_into().unwrap_or(0));
-    let units = [(86_400, "day"), (3600, "hour"), (60, "minute")];
-    let unit = units.into_iter().find(|(size, _)| seconds >= *size);
-    unit.map_or("just now".into(), |(size, unit)| format!("{} ago", counted(seconds / size, unit)))
-}
-
-/// As in `1 tree` and `2 trees`.
-pub(crate) fn counted(count: u64, thing: &str) -> String {
-    format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use mlb_core::{Activity, Report, Span, Status, StepReport};
 
 use super::escaped;
-use crate::terminal::duration;
+use crate::ui::format::duration;
 
 const KINDS: [&str; 4] = ["building", "fetching", "checking", "pushing"];
 

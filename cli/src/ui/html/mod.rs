@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use mlb_core::{Report, Status, StepReport};
 
-use crate::json::{Tier, status_name};
-use crate::style::{self, Palette};
-use crate::terminal::{age, bytes, duration};
-use crate::{explanation, progress};
+use super::format::{age, bytes, cache_notes, duration, status_name};
+use super::json::Tier;
+use super::sanitize::plain;
+use super::style::Palette;
+use super::{explanation, progress};
 
 /// As the text of an element or a quoted attribute.
 fn escaped(text: &str) -> String {
@@ -86,7 +87,7 @@ fn misses(report: &Report) -> String {
         }
         if let Some(failure) = &step.failure {
             lines.push(crate::secrets::redact(&failure.message));
-            lines.extend(failure.tail.lines().map(|line| format!("  | {}", style::plain(line))));
+            lines.extend(failure.tail.lines().map(|line| format!("  | {}", plain(line))));
         }
         let (title, reason) =
             (escaped(&step.title), escaped(step.reason.as_deref().unwrap_or_default()));
@@ -121,20 +122,14 @@ fn tier_table(tiers: &[Tier]) -> String {
 fn step_table(report: &Report) -> String {
     let rows = report.steps.iter().enumerate().map(|(id, step)| {
         let hit = step.saved.zip(step.built_at).filter(|_| !step.is_source);
-        let caches = step
-            .caches
-            .iter()
-            .map(|(name, used)| format!("{name}: {} hit, {} missed", used.hits, used.misses));
+        let built = hit.map(|(_, built_at)| format!("built {}", age(built_at)));
+        let notes: Vec<_> = built.into_iter().chain(cache_notes(step)).collect();
         let cells = vec![
             escaped(&step.title),
             badge(step),
             duration(step.time),
             hit.map(|((time, _), _)| duration(time)).unwrap_or_default(),
-            hit.map(|(_, built_at)| format!("built {}", age(built_at)))
-                .into_iter()
-                .chain(caches)
-                .collect::<Vec<_>>()
-                .join("; "),
+            notes.join("; "),
             step.key.map(|key| format!("<code>{key:.12}</code>")).unwrap_or_default(),
         ];
         (format!("step{id}"), cells)

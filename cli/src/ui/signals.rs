@@ -7,7 +7,7 @@ use mlb_store::Cancel;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::{Handle, Signals};
 
-use crate::terminal;
+use super::terminal;
 
 type Heir = Box<dyn Fn(i32) + Send + Sync>;
 

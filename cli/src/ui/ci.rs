@@ -1,42 +1,22 @@
 //! What mlb adds under a CI system: each step's log, and on GitHub groups, annotations and a summary.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::sync::LazyLock;
 use std::time::Duration;
 
 use mlb_core::{Report, Status, StepReport};
 use mlb_store::Traffic;
 
-use crate::json::status_name;
-use crate::terminal::Verbosity;
-use crate::{style, terminal};
+use super::format::{bytes, cache_notes, duration, status_name};
+use super::sanitize::harmless;
+use super::style::{IS_ACTIVE, ON_GITHUB};
+use super::terminal;
+use crate::args::Verbosity;
+use crate::secrets::redact;
 
 /// A longer line of a log is cut in several.
 const MAX_LINE: u64 = 16 << 10;
 /// GitHub takes 1 MiB for a summary.
 const MAX_ROWS: usize = 1000;
-
-fn is_set(variable: &str) -> bool {
-    std::env::var(variable).is_ok_and(|value| !matches!(value.as_str(), "" | "0" | "false"))
-}
-
-static ON_GITHUB: LazyLock<bool> = LazyLock::new(|| is_set("GITHUB_ACTIONS"));
-pub(crate) static IS_ACTIVE: LazyLock<bool> = LazyLock::new(|| *ON_GITHUB || is_set("CI"));
-
-/// Runners act on `::` at a line's start, on `##[` and `##vso[` anywhere, and on escape sequences;
-/// and they end a line at a carriage return.
-pub(crate) fn harmless(text: &str) -> String {
-    let line = |line: &str| {
-        let line = style::plain(line).replace("##[", "## [").replace("##vso[", "## vso[");
-        if line.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}').starts_with("::")
-        {
-            format!("| {line}")
-        } else {
-            line
-        }
-    };
-    text.split('\n').map(line).collect::<Vec<_>>().join("\n")
-}
 
 /// Copies a log line by line, each after `margin`.
 pub(crate) fn copy_log(log: impl Read, margin: &str, to: &mut impl Write) -> io::Result<()> {
@@ -63,31 +43,17 @@ pub(crate) fn show_log(step: &StepReport) {
         .filter(|_| *IS_ACTIVE && has_run && terminal::verbosity() == Verbosity::Normal)
         .and_then(|log| std::fs::File::open(log).ok());
     let mut out = io::BufWriter::new(io::stderr().lock());
-    let _ = (|| {
-        if let Some(log) = log.filter(|log| log.metadata().is_ok_and(|log| log.len() > 0)) {
-            writeln!(
-                out,
-                "{}the log of {}",
-                if *ON_GITHUB { "::group::" } else { "" },
-                escaped(&step.title)
-            )?;
-            copy_log(log, "| ", &mut out)?;
-            out.write_all(if *ON_GITHUB { b"::endgroup::\n" } else { b"" })?;
-        }
-        if let Some(failure) =
-            step.failure.as_ref().filter(|failure| *ON_GITHUB && !failure.cancelled)
-        {
-            let title = escaped(&format!("mlb: {} failed", step.title))
-                .replace(':', "%3A")
-                .replace(',', "%2C");
-            writeln!(
-                out,
-                "::error title={title}::{}",
-                escaped(&crate::secrets::redact(&failure.message))
-            )?;
-        }
-        out.flush()
-    })();
+    if let Some(log) = log.filter(|log| log.metadata().is_ok_and(|log| log.len() > 0)) {
+        let (open, close) = if *ON_GITHUB { ("::group::", "::endgroup::\n") } else { ("", "") };
+        let _ = writeln!(out, "{open}the log of {}", escaped(&step.title));
+        let _ = copy_log(log, "| ", &mut out).and_then(|()| write!(out, "{close}"));
+    }
+    if let Some(failure) = step.failure.as_ref().filter(|failure| *ON_GITHUB && !failure.cancelled)
+    {
+        let title = escaped(&format!("mlb: {} failed", step.title));
+        let title = title.replace(':', "%3A").replace(',', "%2C");
+        let _ = writeln!(out, "::error title={title}::{}", escaped(&redact(&failure.message)));
+    }
 }
 
 pub(crate) fn annotate(message: &str) {
@@ -111,37 +77,27 @@ pub(crate) fn write_summary(report: &Report, traffic: &Traffic) {
         "\n### mlb\n\n| step | status | took | saved | notes |\n|---|---|---|---|---|\n",
     );
     for step in steps().take(MAX_ROWS) {
-        let caches = step
-            .caches
-            .iter()
-            .map(|(name, used)| format!("{name}: {} hit, {} missed", used.hits, used.misses));
-        let notes: Vec<_> = step.reason.iter().cloned().chain(caches).collect();
-        let saved = step.saved.map(|(time, bytes)| {
-            format!("{}, {}", terminal::duration(time), terminal::bytes(bytes))
-        });
+        let notes: Vec<_> = step.reason.iter().cloned().chain(cache_notes(step)).collect();
+        let saved = step.saved.map(|(time, size)| format!("{}, {}", duration(time), bytes(size)));
         let (title, status, took) =
-            (cell(&step.title), status_name(step.status), terminal::duration(step.time));
+            (cell(&step.title), status_name(step.status), duration(step.time));
         text += &format!(
             "| {title} | {status} | {took} | {} | {} |\n",
             saved.unwrap_or_default(),
             cell(&notes.join("; "))
         );
     }
-    let (time, bytes) =
+    let (time, size) =
         steps().filter_map(|step| step.saved).fold((Duration::ZERO, 0_u64), |sum, saved| {
             (sum.0.saturating_add(saved.0), sum.1.saturating_add(saved.1))
         });
-    let [bytes, down, up] = [bytes, traffic.bytes_down, traffic.bytes_up].map(terminal::bytes);
+    let [size, down, up] = [size, traffic.bytes_down, traffic.bytes_up].map(bytes);
     text += &format!(
-        "\nHits saved {} of building and {bytes} of output. {down} came down, and {up} went up.\n",
-        terminal::duration(time)
+        "\nHits saved {} of building and {size} of output. {down} came down, and {up} went up.\n",
+        duration(time)
     );
-    let written = fs_err::OpenOptions::new()
-        .append(true)
-        .create(true)
-        .open(file)
-        .and_then(|mut file| file.write_all(text.as_bytes()));
-    if let Err(error) = written {
+    let opened = fs_err::OpenOptions::new().append(true).create(true).open(file);
+    if let Err(error) = opened.and_then(|mut file| file.write_all(text.as_bytes())) {
         terminal::warn(format_args!("the job's summary is not written: {error}"));
     }
 }

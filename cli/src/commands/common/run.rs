@@ -1,0 +1,96 @@
+//! Running a project's plan, and turning its report into output and an error.
+
+use std::time::Instant;
+
+use mlb_core::{Mode, Options, Report, Request, Status, StepReport};
+
+use super::project::{Project, definition_of};
+use super::settings::Writes;
+use crate::args::{Args, Targets};
+use crate::error::{CliError, ErrorKind, Result, failure_hint};
+use crate::ui::ci;
+use crate::ui::json::{Reply, Tier};
+use crate::ui::progress::{self, Progress};
+use crate::ui::signals::Interruption;
+
+/// Finds out what a run would do, and shows no progress. `explain` adds the reasons to the report.
+pub(crate) fn dry_run(
+    args: &Args,
+    targets: &Targets,
+    explain: bool,
+    reply: &mut Reply,
+) -> Result<Report> {
+    let names = targets.names.iter().map(|name| definition_of(name)).collect();
+    let request = Request { targets: names, ..targets.request() };
+    let project = Project::open(args, &targets.recipe, &request, Writes::None)?;
+    let report = project.realise_quietly(&Options { explain, ..Options::new(Mode::DryRun) });
+    reply.set_report(&report);
+    reply.set_traffic(project.traffic());
+    none_failed(&report).map(|()| report)
+}
+
+/// Runs the plan until it ends or Ctrl-C stops it. A run that failed still has a report, so the
+/// verdict comes beside it.
+pub(crate) fn run(
+    project: &Project,
+    options: &Options,
+    reply: &mut Reply,
+) -> Result<(Report, Result)> {
+    let interruption = project.interruption()?;
+    let report = run_watched(project, options, &interruption, reply);
+    let verdict = match interruption.end() {
+        Some(signal) => Err(CliError::interrupted(signal)),
+        None => none_failed(&report),
+    };
+    Ok((report, verdict))
+}
+
+pub(crate) fn run_watched(
+    project: &Project,
+    options: &Options,
+    interruption: &Interruption,
+    reply: &mut Reply,
+) -> Report {
+    let started = Instant::now();
+    let report = project.realise(options, &interruption.cancel, &Progress::default());
+    let traffic = [project.traffic(), report.upstream].into_iter().sum();
+    let may_trim = options.mode != Mode::DryRun && !interruption.cancel.is_cancelled();
+    if let Some(limit) = project.max_size.filter(|_| may_trim) {
+        progress::trimmed(project.store.trim(limit));
+    }
+    let tiers = Tier::all(&report, &project.store, &project.remotes);
+    progress::summarise(&report, &tiers, started.elapsed());
+    reply.set("tiers", serde_json::json!(tiers));
+    ci::write_summary(&report, &traffic);
+    reply.set_report(&report);
+    reply.set_traffic(traffic);
+    report
+}
+
+pub(crate) fn none_failed(report: &Report) -> Result {
+    let describe = |step: &StepReport| {
+        Some(format!("`{}` failed: {}", step.title, step.failure.as_ref()?.message))
+    };
+    let failures: Vec<_> = report.steps.iter().filter_map(describe).collect();
+    if failures.is_empty() {
+        return Ok(());
+    }
+    let kind = if report.stale_pins.is_empty() { ErrorKind::Failed } else { ErrorKind::Usage };
+    let hint = report.steps.iter().flat_map(|step| &step.failure).find_map(failure_hint);
+    Err(CliError::new(kind, failures.join("\n       ")).hint_if_any(hint))
+}
+
+pub(crate) fn none_missing(report: &Report) -> Result {
+    let missing = report.steps.iter().filter(|step| step.status == Status::Missing);
+    let titles: Vec<_> = missing.map(|step| step.title.as_str()).collect();
+    if titles.is_empty() {
+        return Ok(());
+    }
+    let message = format!("these would have to be built: {}", titles.join(", "));
+    Err(CliError::failed(message).hint("run without --no-build"))
+}
+
+/// Stands in until `Report` holds `Failure`s in place of texts.
+pub(crate) fn as_failure(message: String) -> mlb_core::Failure {
+    std::io::Error::other(message).into()
+}
