@@ -36,7 +36,7 @@ fn main() -> ExitCode {
 
     terminal::set_verbosity(args.verbosity());
     let mut reply = Reply::default();
-    let error = commands::run(&args, &mut reply).err();
+    let error = ui::log::init().and_then(|()| commands::run(&args, &mut reply)).err();
     error.iter().for_each(ui::error::show);
     if args.json {
         reply.print(error.as_ref().map(ToString::to_string));

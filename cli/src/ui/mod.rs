@@ -8,6 +8,7 @@ pub(crate) mod format;
 pub(crate) mod html;
 pub(crate) mod json;
 mod live;
+pub(crate) mod log;
 pub(crate) mod progress;
 mod sanitize;
 pub(crate) mod signals;

@@ -8,6 +8,7 @@ mod conformance;
 mod copies;
 mod crashes;
 mod credentials;
+mod debug_log;
 mod disks;
 mod dockerfiles;
 mod docs;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use mlb_core::{Event, Host, Mode, Options, Plan, Recipe, RecipeFile, Report, Request, Slurm};
 use mlb_store::{Cancel, Remote, Store, Traffic};
+use tracing::debug_span;
 
 use super::settings::{Settings, Writes};
 use crate::args::{Args, Building, Executor, RecipeArgs, Sandbox};
@@ -38,11 +39,13 @@ impl Project {
     ) -> Result<Self> {
         let settings = Settings::load(args)?;
         let host = settings.host();
+        let planning = debug_span!("plan").entered();
         let (parsed, file) = parse(recipe)?;
         let (mut plan, cluster) = match recipe.executor {
             Executor::Local => (plan_here(&parsed, &file, request, &host)?, None),
             Executor::Slurm => plan_on_slurm(&parsed, &file, request, &settings)?,
         };
+        drop(planning);
         let writes =
             if cluster.is_some() && writes == Writes::Configured { Writes::Asked } else { writes };
         let remotes = settings.remotes(&plan.sharing, parsed.folder(), writes)?;

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use mlb_core::{Config, Host, JobSettings, RecipeFile, RemoteEntry, Sharing, SlurmSettings};
 use mlb_store::cloud::Variables;
 use mlb_store::{Permission, PublicKey, Remote, SecretKey, Store, Trust};
+use tracing::{debug, debug_span};
 
 use crate::args::Args;
 use crate::error::{CliError, Result};
@@ -75,6 +76,7 @@ fn split_addresses(list: &str) -> Vec<String> {
 }
 
 fn open_store(root: &Path, trust: Trust) -> Result<Store> {
+    let _span = debug_span!("open_store", root = %root.display()).entered();
     Store::open(root, trust).map_err(|error| match error {
         mlb_store::Error::Io(error) => CliError::failed("cannot open the store")
             .hint("name another with --store or MLB_STORE")
@@ -240,6 +242,7 @@ impl<'a> Settings<'a> {
             };
             let remote = Remote::new(&entry.url, base, permission, &self.variables)?;
             if remotes.iter().all(|known| known.name() != remote.name()) {
+                debug!(name = %remote.name(), writable = remote.is_writable(), "using a remote");
                 remotes.push(remote);
             }
         }
