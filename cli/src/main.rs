@@ -25,7 +25,7 @@ fn main() -> ExitCode {
             let message = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
             Reply::default().print(Some(secrets::redact(message)));
         }
-        // It may quote an argument, and loses its colours only where that holds a secret.
+        // clap's message may quote a secret argument. It is then masked, and loses its colours.
         let (text, status) = (error.to_string(), error.exit_code());
         if error.use_stderr() && secrets::redact(&text) != text {
             terminal::say(secrets::redact(&text).trim_end());

@@ -1,4 +1,4 @@
-//! The secrets in this call's params and variables. Any message may quote one.
+//! Masks the secrets among this process's arguments and variables, which any message may quote.
 
 use std::env;
 use std::sync::LazyLock;
@@ -10,7 +10,7 @@ static REDACTOR: LazyLock<Redactor> = LazyLock::new(|| {
     for (name, value) in env::vars_os() {
         redactor.add_variable(&name.to_string_lossy(), &value.to_string_lossy());
     }
-    // Read as text, since the arguments may be what could not be parsed.
+    // The raw arguments are used, since the message may be that clap could not parse them.
     for argument in env::args_os() {
         let argument = argument.to_string_lossy();
         let param =

@@ -1,4 +1,4 @@
-//! `mlb cache`.
+//! The subcommands and flags of `mlb cache`.
 
 use std::time::Duration;
 

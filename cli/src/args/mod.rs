@@ -1,3 +1,5 @@
+//! The command line. Doc comments on commands and flags are the text of `--help`.
+
 mod cache;
 mod examples;
 mod values;
@@ -10,7 +12,7 @@ use mlb_core::{Confinement, DockerfileCall, Request};
 
 pub(crate) use self::cache::{Cache, Gc, Pin, Serve};
 pub(crate) use self::values::size;
-use self::values::{assignment, axis, secret, stand_in};
+use self::values::{assignment, axis, base_image, secret};
 
 const FOR_DOCKERFILES: &str = "With a Dockerfile as -f";
 
@@ -120,7 +122,7 @@ pub(crate) enum Command {
     },
 }
 
-/// A number is 0 where it is not known.
+/// What the cluster has given this job. A number that is not known is 0.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Job {
     #[arg(long)]
@@ -222,7 +224,7 @@ pub(crate) struct RecipeArgs {
     stage: Option<String>,
 
     /// Take another image wherever the Dockerfile names this one
-    #[arg(long = "base", value_name = "NAME=IMAGE", value_parser = stand_in, help_heading = FOR_DOCKERFILES)]
+    #[arg(long = "base", value_name = "NAME=IMAGE", value_parser = base_image, help_heading = FOR_DOCKERFILES)]
     bases: Vec<(String, String)>,
 
     /// A secret for RUN --mount=type=secret: id=ID,src=FILE or id=ID,env=VARIABLE
@@ -239,7 +241,7 @@ pub(crate) enum Sandbox {
     None,
 }
 
-/// How steps run.
+/// The flags of every command that may run steps.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Building {
     /// Run this many steps at once [default: one for each core, or 100 jobs on a cluster]
@@ -377,7 +379,7 @@ impl Sandbox {
 }
 
 impl RecipeArgs {
-    /// `None` if the call has no flag for a Dockerfile.
+    /// The flags that go with a Dockerfile, or `None` if none of them is given.
     pub(crate) fn dockerfile_call(&self) -> Option<DockerfileCall> {
         let Self { context, stage, bases, secrets, .. } = self;
         let is_given =

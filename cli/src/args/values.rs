@@ -1,4 +1,4 @@
-//! The values of flags.
+//! Parsers for the values of flags.
 
 use std::time::Duration;
 
@@ -20,14 +20,14 @@ pub(super) fn assignment(text: &str) -> Result<(String, String), BadValue> {
     Ok((name.trim().into(), value.into()))
 }
 
-/// A path in a call starts at the caller's folder.
+/// Resolves a path against the current folder; a relative one would start at the recipe's.
 fn absolute(path: &str) -> String {
     let is_whole = path.starts_with("~/");
     let absolute = std::path::absolute(path).ok().filter(|_| !is_whole);
     absolute.map_or(path.into(), |path| path.to_string_lossy().into_owned())
 }
 
-pub(super) fn stand_in(text: &str) -> Result<(String, String), BadValue> {
+pub(super) fn base_image(text: &str) -> Result<(String, String), BadValue> {
     let (name, image) = assignment(text).map_err(|_| BadValue("it as NAME=IMAGE"))?;
     Ok(match image.split_once(':') {
         Some((form @ ("oci" | "docker-archive"), path)) => {
@@ -37,7 +37,7 @@ pub(super) fn stand_in(text: &str) -> Result<(String, String), BadValue> {
     })
 }
 
-/// As `docker build` takes it. Gives the id, and a variable's name or a file's path.
+/// Parses `--secret` as `docker build` does, into the id and a variable's name or a file's path.
 pub(super) fn secret(text: &str) -> Result<(String, String), BadValue> {
     const FORM: BadValue = BadValue("it as id=ID,src=FILE or id=ID,env=VARIABLE");
     let (mut id, mut source, mut is_variable) = (None, None, false);

@@ -1,3 +1,5 @@
+//! `mlb doctor`: tries out the recipe, the store, the sandbox and each remote.
+
 use std::fmt::Display;
 
 use mlb_core::{Check, Health, Request, Sharing};
@@ -10,10 +12,10 @@ use crate::args::{Args, RecipeArgs};
 use crate::error::{CliError, Result};
 use crate::ui::format::bytes;
 use crate::ui::json::Reply;
-use crate::ui::style::{Ink, STDOUT};
+use crate::ui::style::{STDOUT, Tone};
 use crate::ui::terminal::print;
 
-/// One env with a GPU framework takes about this much.
+/// Less free space than this is reported. One Python env with PyTorch takes about as much.
 const LOW_SPACE: u64 = 5_000_000_000;
 
 pub(super) fn doctor(args: &Args, recipe: &RecipeArgs, reply: &mut Reply) -> Result {
@@ -73,7 +75,7 @@ pub(super) fn doctor(args: &Args, recipe: &RecipeArgs, reply: &mut Reply) -> Res
     }
 }
 
-/// mlb's errors end in their remedy.
+/// Shows an error in two columns. Errors read `finding; remedy`, or else the remedy is `otherwise`.
 fn from_error(name: &str, health: Health, error: impl Display, otherwise: &str) -> Check {
     let message = redact(&error.to_string());
     let (finding, remedy) = message.rsplit_once("; ").unwrap_or((&message, otherwise));
@@ -126,17 +128,17 @@ fn check_remote(remote: &Remote) -> Check {
     }
 }
 
-fn word(health: Health) -> (&'static str, Ink) {
+fn word(health: Health) -> (&'static str, Tone) {
     match health {
-        Health::Good => ("ok", Ink::Good),
-        Health::Limited => ("limited", Ink::Warning),
-        Health::Broken => ("broken", Ink::Bad),
+        Health::Good => ("ok", Tone::Good),
+        Health::Limited => ("limited", Tone::Warning),
+        Health::Broken => ("broken", Tone::Bad),
     }
 }
 
 fn show(check: &Check) {
-    let (word, ink) = word(check.health);
-    let word = STDOUT.paint(ink, format_args!("{word:>7}"));
+    let (word, tone) = word(check.health);
+    let word = STDOUT.paint(tone, format_args!("{word:>7}"));
     print(format_args!("{word} {:10}  {}", check.name, check.finding));
     for (number, line) in check.remedy.iter().flat_map(|remedy| remedy.lines()).enumerate() {
         print(format_args!("{:>18}  {line}", if number == 0 { "remedy:" } else { "" }));

@@ -5,7 +5,7 @@ use crate::args::{Args, Targets};
 use crate::error::Result;
 use crate::ui::explanation;
 use crate::ui::json::Reply;
-use crate::ui::style::{Ink, STDOUT};
+use crate::ui::style::{STDOUT, Tone};
 use crate::ui::terminal::print;
 
 pub(super) fn explain(args: &Args, targets: &Targets, reply: &mut Reply) -> Result {
@@ -34,7 +34,7 @@ fn show(report: &Report) {
         if explanation.has_failed {
             lines.push(format!("it failed with this very key; see `mlb log {}`", step.name));
         }
-        let label = STDOUT.paint(Ink::Warning, "hint:");
+        let label = STDOUT.paint(Tone::Warning, "hint:");
         lines.extend(explanation.advice.iter().map(|advice| format!("{label} {advice}")));
         lines.iter().for_each(|line| print(format_args!("  {line}")));
     }

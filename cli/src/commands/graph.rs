@@ -18,7 +18,7 @@ pub(super) fn graph(args: &Args, call: &Graph, reply: &mut Reply) -> Result {
     Ok(())
 }
 
-/// Its words, the name of its class, and that class's colour.
+/// A step's state in words, its class for Mermaid, and its fill colour.
 fn state(step: &StepReport) -> (&'static str, &'static str, &'static str) {
     match (step.is_source, step.status) {
         (true, Status::Missing) => ("source, to fetch", "missing", "#ffe5b4"),
@@ -31,7 +31,7 @@ fn state(step: &StepReport) -> (&'static str, &'static str, &'static str) {
 
 fn tree(report: &Report) {
     let mut is_shown = vec![false; report.steps.len()];
-    // Each with what stands before its own line, and before those below it.
+    // The steps still to print, each with the prefix of its own line and that of its inputs' lines.
     let mut pending: Vec<_> =
         report.targets.iter().rev().map(|id| (*id, String::new(), String::new())).collect();
     while let Some((id, branch, margin)) = pending.pop() {

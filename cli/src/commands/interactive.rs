@@ -1,4 +1,4 @@
-//! `run` and `shell`.
+//! `mlb run` and `mlb shell`, which run the user's command in a target or in a step's sandbox.
 
 use mlb_core::{Call, InteractiveRun, Options, Request, Sharing, StepReport};
 use mlb_store::FailedBuild;
@@ -36,11 +36,11 @@ fn request_for(name: Option<&str>, recipe: &RecipeArgs) -> Request {
 pub(super) fn run(args: &Args, call: &Run) -> Result {
     let request = request_for(call.target.as_deref(), &call.recipe);
     let mut project = open(args, request, &call.recipe, &call.building)?;
-    let visit =
+    let session =
         InteractiveRun::of_target(&mut project.plan, &project.host, std::env::current_dir()?)?;
     let options = project.options(&call.building)?;
     let (steps, interruption) = prepare(&project, &options)?;
-    enter(&project, &visit, &steps, &options, interruption, &call.command)
+    enter(&project, &session, &steps, &options, interruption, &call.command)
 }
 
 pub(super) fn shell(args: &Args, call: &Shell) -> Result {
@@ -50,22 +50,22 @@ pub(super) fn shell(args: &Args, call: &Shell) -> Result {
     };
     let mut project = open(args, request, &call.recipe, &call.building)?;
     let options = project.options(&call.building)?;
-    let (visit, (steps, interruption), place) = if call.failed {
-        let visit =
+    let (session, (steps, interruption), place) = if call.failed {
+        let session =
             InteractiveRun::of_failure(&mut project.plan, &project.host, &project.store, &name);
-        let visit = visit.ok_or_else(|| nothing_kept(Some(&name)))?;
-        (visit, (Vec::new(), Interruption::watch()?), "what is left of")
+        let session = session.ok_or_else(|| nothing_kept(Some(&name)))?;
+        (session, (Vec::new(), Interruption::watch()?), "what is left of")
     } else {
-        let visit = InteractiveRun::of_step(&mut project.plan, &project.host, &name)?;
-        (visit, prepare(&project, &options)?, "the sandbox of")
+        let session = InteractiveRun::of_step(&mut project.plan, &project.host, &name)?;
+        (session, prepare(&project, &options)?, "the sandbox of")
     };
     if call.command.is_empty() {
         terminal::note(format_args!(
             "This is {place} `{}`. `eval \"$MLB_RUN\"` runs its script, and nothing done here is cached.",
-            visit.title(&project.plan)
+            session.title(&project.plan)
         ));
     }
-    enter(&project, &visit, &steps, &options, interruption, &call.command)
+    enter(&project, &session, &steps, &options, interruption, &call.command)
 }
 
 fn nothing_kept(name: Option<&str>) -> CliError {
@@ -74,7 +74,7 @@ fn nothing_kept(name: Option<&str>) -> CliError {
         .hint("give the same -f and -p, or run it again where CI is not set")
 }
 
-/// Its name, and a request with the params that it had, but for those that the call sets.
+/// Finds the step that failed last, and a request with the params that it had; `-p` overrides.
 fn last_failure(args: &Args, name: Option<&str>, recipe: &RecipeArgs) -> Result<(String, Request)> {
     let file = std::path::absolute(find_recipe(recipe.file.as_deref())?)?;
     let folder = mlb_store::resolve(file.parent().unwrap_or(&file))?.display().to_string();
@@ -91,10 +91,10 @@ fn last_failure(args: &Args, name: Option<&str>, recipe: &RecipeArgs) -> Result<
     Ok((name.unwrap_or(&definition).into(), request))
 }
 
-/// With everything at hand, it says nothing.
+/// Builds or downloads what the command needs. If all of it is in the store, nothing is printed.
 fn prepare(project: &Project, options: &Options) -> Result<(Vec<StepReport>, Interruption)> {
     let interruption = Interruption::watch()?;
-    let report = project.realise(options, &interruption.cancel, &Progress::of_work_only());
+    let report = project.realise(options, &interruption.cancel, &Progress::without_hits());
     if let Some(signal) = interruption.signal() {
         return Err(CliError::interrupted(signal));
     }
@@ -104,21 +104,19 @@ fn prepare(project: &Project, options: &Options) -> Result<(Vec<StepReport>, Int
 
 fn enter(
     project: &Project,
-    visit: &InteractiveRun,
+    session: &InteractiveRun,
     steps: &[StepReport],
     options: &Options,
     interruption: Interruption,
     command: &[String],
 ) -> Result {
     let Project { plan, store, remotes, host, .. } = project;
-    let status = attach::attended(&interruption, visit.has_own_processes(plan), |user_streams| {
+    let wants_terminal = session.has_own_processes(plan);
+    let status = attach::with_user_streams(&interruption, wants_terminal, |user_streams| {
         let call = Call { command, user_streams, on_event: &progress::show_warnings };
-        visit.enter((plan, steps), (store, remotes), host, options, &call)
+        session.enter((plan, steps), (store, remotes), host, options, &call)
     })??;
     let by_ctrl_c = interruption.signal().is_some_and(|signal| status == 128 + signal);
-    if status == 0 {
-        Ok(())
-    } else {
-        Err(CliError::new(ErrorKind::Exited { status, by_ctrl_c }, ""))
-    }
+    let exited = ErrorKind::Exited { status, by_ctrl_c };
+    if status == 0 { Ok(()) } else { Err(CliError::new(exited, "")) }
 }

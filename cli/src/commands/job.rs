@@ -13,7 +13,8 @@ use crate::error::{CliError, ErrorKind, Result};
 use crate::ui::signals::Interruption;
 use crate::ui::terminal;
 
-/// Its name is easy to guess, and whoever owns a store decides what its results are.
+/// Creates the node's store, and refuses one of another user. Its path is easy to guess, and
+/// whoever owns a store can forge its results.
 fn claim(store: &Path) -> Result {
     let _ = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(store);
     let user = rustix::process::geteuid().as_raw();
@@ -57,7 +58,7 @@ pub(super) fn job(args: &Args, call: &Job) -> Result {
     if let (Some(limit), Some(store)) = (settings.max_size()?, store.get()) {
         store.trim(limit)?;
     }
-    // The driver has been told why.
+    // The job has sent the reason to the mlb that submitted it, so nothing is printed here.
     let exited = ErrorKind::Exited { status: 1, by_ctrl_c: false };
     if has_succeeded { Ok(()) } else { Err(CliError::new(exited, "")) }
 }

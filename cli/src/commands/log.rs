@@ -11,7 +11,7 @@ use super::common::settings::Writes;
 use crate::args::{Args, RecipeArgs};
 use crate::error::{CliError, Result};
 use crate::ui::json::Reply;
-use crate::ui::style::IS_ACTIVE;
+use crate::ui::style::IN_CI;
 use crate::ui::{ci, terminal};
 
 pub(super) fn log(args: &Args, target: &str, recipe: &RecipeArgs, reply: &mut Reply) -> Result {
@@ -31,7 +31,7 @@ pub(super) fn log(args: &Args, target: &str, recipe: &RecipeArgs, reply: &mut Re
         step.log = find(&project, step);
         logs.extend(step.log.clone().map(|log| (step.title.clone(), log)));
     }
-    // A log that says nothing is not pushed.
+    // Empty logs are not pushed, so a step that has run may have none.
     let has_run = |step: &StepReport| step.definition == definition && step.output.is_some();
     if logs.is_empty() && report.steps.iter().any(has_run) {
         terminal::note(format_args!(
@@ -51,7 +51,7 @@ pub(super) fn log(args: &Args, target: &str, recipe: &RecipeArgs, reply: &mut Re
         }
         let (mut log, out) = (fs::File::open(log)?, &mut io::stdout());
         let copied =
-            if *IS_ACTIVE { ci::copy_log(log, "", out) } else { io::copy(&mut log, out).map(drop) };
+            if *IN_CI { ci::copy_log(log, "", out) } else { io::copy(&mut log, out).map(drop) };
         match copied {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => return Err(error.into()),
             _ => {}
@@ -68,7 +68,7 @@ fn log_of(project: &Project, key: Key) -> Option<PathBuf> {
     (path.exists() || project.remotes.iter().any(pull)).then_some(path)
 }
 
-/// The log for the step's present key, or else that of its last run; from any tier.
+/// Finds the log for the step's present key, or else that of its last run, here or on a remote.
 fn find(project: &Project, step: &StepReport) -> Option<PathBuf> {
     let store = &project.store;
     let has_result = step.output.is_some();

@@ -13,7 +13,7 @@ use crate::ui::terminal::{note, print};
 const SCHEMA: &str = include_str!("../../../docs/mlb.schema.json");
 
 pub(super) fn completions(args: &Args, shell: Shell, reply: &mut Reply) -> Result {
-    // It would panic on a closed pipe.
+    // clap_complete panics on a closed pipe, so it writes to memory first.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Args::command(), "mlb", &mut script);
     let script = String::from_utf8_lossy(&script);

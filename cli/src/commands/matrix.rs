@@ -16,7 +16,8 @@ pub(super) fn matrix(args: &Args, targets: &Targets, reply: &mut Reply) -> Resul
         return Err(CliError::usage("there is no matrix").hint("give one with --matrix NAME=A,B"));
     }
     let report = dry_run(args, targets, false, reply)?;
-    // Entries that differ only in a param that their missing targets do not use are one piece of work.
+    // Entries can share a target, if it does not use the param in which they differ. An entry is
+    // listed only if it needs a target that no earlier entry builds.
     let (mut covered, mut include) = (HashSet::new(), Vec::new());
     for entry in &report.entries {
         let missing =

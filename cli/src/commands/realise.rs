@@ -34,7 +34,7 @@ pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result 
         project.plan.leave_out(&mlb_store::resolve(folder)?);
     }
     if let Some(page) = &call.report {
-        // Before the build, which may take hours.
+        // Find out now whether the file can be written, since the build may take hours.
         let opened = fs_err::OpenOptions::new().append(true).create(true).open(page);
         opened.map_err(|error| {
             CliError::usage("cannot write the report").hint("name another file").because(&error)
@@ -77,6 +77,7 @@ fn check_offline(policy: &LockPolicy, recipe: &RecipeArgs) -> Result {
     Ok(())
 }
 
+/// Prints the targets' paths, and fills the `-o` folder if the run has succeeded.
 fn deliver(
     args: &Args,
     call: &Realise,
@@ -113,7 +114,7 @@ fn deliver(
     Ok(())
 }
 
-/// As in `wheel`, or in a matrix `wheel-python=3.11`.
+/// A target's folder in `-o` if there are several: `wheel`, or in a matrix `wheel-python=3.11`.
 fn subfolder(target: &StepReport) -> String {
     let values = target
         .variant

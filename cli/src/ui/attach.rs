@@ -1,5 +1,6 @@
-//! Joining a command to the user's streams. A shell in a PID namespace needs a terminal of its own for
-//! job control; any other command simply stays in the user's job.
+//! Connects the command of `mlb run` or `mlb shell` to the user's streams. A shell in a PID
+//! namespace gets a pseudo-terminal, which it needs for job control; other commands get the real
+//! streams.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
@@ -16,21 +17,21 @@ use signal_hook::consts::{SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH};
 use super::signals::Interruption;
 use super::terminal;
 
-/// Until it is dropped, the user's terminal passes every key on.
-struct Raw(Termios);
+/// Keeps the user's terminal in raw mode until it is dropped, so that every key is passed on.
+struct RawMode(Termios);
 
-impl Raw {
+impl RawMode {
     fn begin(usual: Termios) -> io::Result<Self> {
         let mut raw = usual.clone();
         raw.make_raw();
-        // Messages from mlb itself still begin at the margin.
+        // Without output processing, a newline in mlb's own messages would not return the cursor.
         raw.output_modes = usual.output_modes;
         termios::tcsetattr(io::stdin(), OptionalActions::Drain, &raw)?;
         Ok(Self(usual))
     }
 }
 
-impl Drop for Raw {
+impl Drop for RawMode {
     fn drop(&mut self) {
         let _ = termios::tcsetattr(io::stdin(), OptionalActions::Drain, &self.0);
     }
@@ -40,7 +41,8 @@ fn copy_size(to: impl AsFd) {
     let _ = termios::tcgetwinsize(io::stdin()).and_then(|size| termios::tcsetwinsize(to, size));
 }
 
-pub(crate) fn attended<T>(
+/// Runs `work` with the streams for the command, and with a channel of the signals that mlb gets.
+pub(crate) fn with_user_streams<T>(
     interruption: &Interruption,
     wants_terminal: bool,
     work: impl FnOnce(&UserStreams) -> T,
@@ -50,14 +52,14 @@ pub(crate) fn attended<T>(
     let [stdin, stdout, stderr] = own;
     let mut streams = [stdin?, stdout?, stderr?];
     let is_interactive =
-        wants_terminal && terminal::is_in_front(io::stdin()) && io::stdout().is_terminal();
+        wants_terminal && terminal::is_in_foreground(io::stdin()) && io::stdout().is_terminal();
     let controller = is_interactive.then(|| new_terminal(&mut streams)).transpose()?;
 
     let (sender, signals) = mpsc::channel();
     let resized = controller.as_ref().map(File::try_clone).transpose()?;
     let pass_on = move |number| {
         let is_typed = [SIGINT, SIGQUIT].contains(&number)
-            && File::open("/dev/tty").is_ok_and(terminal::is_in_front);
+            && File::open("/dev/tty").is_ok_and(terminal::is_in_foreground);
         match number {
             SIGWINCH => resized.iter().for_each(copy_size),
             _ => _ = sender.send(Signal { number, is_for_job: is_typed && !is_interactive }),
@@ -66,9 +68,9 @@ pub(crate) fn attended<T>(
     interruption.pass_on(&[SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH], pass_on)?;
     let user_streams = UserStreams { streams, has_terminal: is_interactive, signals };
     let Some(controller) = controller else { return Ok(work(&user_streams)) };
-    let _raw = Raw::begin(termios::tcgetattr(io::stdin())?)?;
+    let _raw = RawMode::begin(termios::tcgetattr(io::stdin())?)?;
     let mut keys = controller.try_clone()?;
-    // It may wait for a key forever, and ends with the process.
+    // This thread may wait for a key forever, so it is not joined.
     std::thread::spawn(move || io::copy(&mut io::stdin().lock().take(u64::MAX), &mut keys));
     let (ended, is_working) = io::pipe()?;
     std::thread::scope(|threads| {
@@ -78,7 +80,7 @@ pub(crate) fn attended<T>(
     })
 }
 
-/// Puts it in place of each stream that is a terminal, and gives its other end.
+/// Opens a pseudo-terminal in place of each stream that is a terminal, and gives its master end.
 fn new_terminal(streams: &mut [OwnedFd; 3]) -> io::Result<File> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let controller = pty::openpt(flags)?;
@@ -92,7 +94,7 @@ fn new_terminal(streams: &mut [OwnedFd; 3]) -> io::Result<File> {
     Ok(controller.into())
 }
 
-/// Until the command has `ended`, and all that it wrote is shown.
+/// Copies the pseudo-terminal's output to stdout, until `ended` is closed and nothing is left.
 fn relay(mut controller: &File, ended: &io::PipeReader) -> io::Result<()> {
     let mut buffer = [0; 16 << 10];
     loop {
@@ -106,7 +108,7 @@ fn relay(mut controller: &File, ended: &io::PipeReader) -> io::Result<()> {
             return Ok(());
         }
         let len = controller.read(&mut buffer)?;
-        // If the user's terminal is gone, the command must still not wait to write.
+        // If the user's terminal is gone, keep reading, or the command would block on its writes.
         let _ = io::stdout().write_all(&buffer[..len]).and_then(|()| io::stdout().flush());
     }
 }

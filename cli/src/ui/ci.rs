@@ -1,4 +1,4 @@
-//! What mlb adds under a CI system: each step's log, and on GitHub groups, annotations and a summary.
+//! Extra output in CI: each step's log, and on GitHub also groups, annotations and a job summary.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::time::Duration;
@@ -7,40 +7,40 @@ use mlb_core::{Report, Status, StepReport};
 use mlb_store::Traffic;
 
 use super::format::{bytes, cache_notes, duration, status_name};
-use super::sanitize::harmless;
-use super::style::{IS_ACTIVE, ON_GITHUB};
+use super::sanitize::defuse_ci_commands;
+use super::style::{IN_CI, ON_GITHUB};
 use super::terminal;
 use crate::args::Verbosity;
 use crate::secrets::redact;
 
-/// A longer line of a log is cut in several.
+/// A log's line that is longer than this many bytes is split.
 const MAX_LINE: u64 = 16 << 10;
-/// GitHub takes 1 MiB for a summary.
+/// This many steps are listed in a job summary, which GitHub limits to 1 MiB.
 const MAX_ROWS: usize = 1000;
 
-/// Copies a log line by line, each after `margin`.
+/// Copies a log with `margin` before each line, and with nothing that a CI runner would act on.
 pub(crate) fn copy_log(log: impl Read, margin: &str, to: &mut impl Write) -> io::Result<()> {
     let (mut log, mut line) = (BufReader::new(log), Vec::new());
     while (&mut log).take(MAX_LINE).read_until(b'\n', &mut line)? > 0 {
         let text = format!("{margin}{}", String::from_utf8_lossy(&line));
-        writeln!(to, "{}", harmless(text.trim_end_matches(['\n', '\r'])))?;
+        writeln!(to, "{}", defuse_ci_commands(text.trim_end_matches(['\n', '\r'])))?;
         line.clear();
     }
     Ok(())
 }
 
-/// As the text or a property of a workflow command.
+/// Escapes text for the message or a property of a GitHub workflow command.
 fn escaped(text: &str) -> String {
-    harmless(text).replace('%', "%25").replace('\n', "%0A")
+    defuse_ci_commands(text).replace('%', "%25").replace('\n', "%0A")
 }
 
-/// A step's whole log, once it has run: those of parallel steps would otherwise mix.
+/// Shows a step's log in one piece once it has run, so that the logs of parallel steps do not mix.
 pub(crate) fn show_log(step: &StepReport) {
     let has_run = matches!(step.status, Status::Built | Status::Failed) || step.failure.is_some();
     let log = step
         .log
         .as_ref()
-        .filter(|_| *IS_ACTIVE && has_run && terminal::verbosity() == Verbosity::Normal)
+        .filter(|_| *IN_CI && has_run && terminal::verbosity() == Verbosity::Normal)
         .and_then(|log| std::fs::File::open(log).ok());
     let mut out = io::BufWriter::new(io::stderr().lock());
     if let Some(log) = log.filter(|log| log.metadata().is_ok_and(|log| log.len() > 0)) {
@@ -62,12 +62,12 @@ pub(crate) fn annotate(message: &str) {
     }
 }
 
-/// As the text of a cell in a Markdown table.
+/// Escapes and shortens text for a cell of a Markdown table.
 fn cell(text: &str) -> String {
     let plain = |c: char| {
         if c.is_alphanumeric() || c == ' ' { c.into() } else { format!("&#{};", u32::from(c)) }
     };
-    harmless(text).replace('\n', " ").chars().take(200).map(plain).collect()
+    defuse_ci_commands(text).replace('\n', " ").chars().take(200).map(plain).collect()
 }
 
 pub(crate) fn write_summary(report: &Report, traffic: &Traffic) {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use mlb_core::RecipeFile;
 
-use super::style::{Ink, STDERR};
+use super::style::{STDERR, Tone};
 use super::{ci, terminal};
 use crate::error::{CliError, ErrorKind};
 use crate::secrets::redact;
@@ -14,7 +14,7 @@ pub(crate) fn show(error: &CliError) {
     match &error.kind {
         ErrorKind::Exited { .. } => {}
         ErrorKind::InFile { file, span } => terminal::say(with_excerpt(error, file, span)),
-        _ => terminal::say(format_args!("{} {error}", STDERR.paint(Ink::Bad, "error:"))),
+        _ => terminal::say(format_args!("{} {error}", STDERR.paint(Tone::Bad, "error:"))),
     }
     // A step that failed has had its annotation already.
     if error.is_usage() {

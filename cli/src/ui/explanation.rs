@@ -1,21 +1,21 @@
-//! Explanations as lines of text, and as JSON.
+//! Renders why a step ran or would run, as lines of text and as JSON.
 
 use mlb_core::{Change, Explanation, Files, Status, StepReport, printable};
 use serde_json::{Value, json};
 
 use super::format::age;
-use super::style::{Ink, Palette};
+use super::style::{Palette, Tone};
 use super::terminal;
 use crate::args::Verbosity;
 
-/// Without `-v`.
+/// How many changed files or lines are listed without `-v`.
 const MAX_LISTED: usize = 12;
 
 fn limit() -> usize {
     if terminal::verbosity() == Verbosity::Verbose { usize::MAX } else { MAX_LISTED }
 }
 
-/// Whether it would run or has, and what it is compared with.
+/// What follows a step's name: whether it would run, and which earlier result it is compared with.
 pub(crate) fn verdict(step: &StepReport, explanation: &Explanation) -> String {
     let earlier =
         explanation.earlier.as_ref().filter(|_| !explanation.changes.is_empty()).map(|earlier| {
@@ -56,15 +56,15 @@ pub(crate) fn files(files: &Files) -> Vec<String> {
     lines
 }
 
-/// Each change, with its details indented below it.
+/// Gives a line for each change, with its details and causes indented below it.
 pub(crate) fn changes(all: &[Change], palette: Palette) -> Vec<String> {
     let mut lines = Vec::new();
     for change in all {
         let mut details = files(&change.files);
         for line in change.lines.iter().take(limit()) {
-            let (ink, sign) = if line.is_new { (Ink::Good, '+') } else { (Ink::Bad, '-') };
+            let (tone, sign) = if line.is_new { (Tone::Good, '+') } else { (Tone::Bad, '-') };
             let text = format!("{:>3} {sign} {}", line.number, printable(&line.text));
-            details.push(palette.paint(ink, text));
+            details.push(palette.paint(tone, text));
         }
         details.extend((change.lines.len() > limit()).then(|| "and more".into()));
         if change.detail.as_ref().is_some_and(|detail| detail.contains('…')) {

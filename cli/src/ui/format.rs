@@ -20,7 +20,7 @@ pub(crate) fn duration(time: Duration) -> String {
     }
 }
 
-/// How long ago a time in seconds since 1970 was.
+/// Says how long ago a Unix time was, as in `3 days ago`.
 pub(crate) fn age(time: i64) -> String {
     let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     let seconds = now.saturating_sub(time.try_into().unwrap_or(0));
@@ -29,7 +29,7 @@ pub(crate) fn age(time: i64) -> String {
     unit.map_or("just now".into(), |(size, unit)| format!("{} ago", counted(seconds / size, unit)))
 }
 
-/// As in `1 tree` and `2 trees`.
+/// A count with its noun, as in `1 tree` and `2 trees`.
 pub(crate) fn counted(count: u64, thing: &str) -> String {
     format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
 }

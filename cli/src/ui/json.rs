@@ -21,7 +21,7 @@ pub(crate) struct Reply {
     steps: Vec<Step>,
     sources: Vec<Step>,
     transfer: Transfer,
-    /// What only one command has to say.
+    /// The fields that only some commands have, such as `checks` for `doctor`.
     #[serde(flatten)]
     extra: serde_json::Map<String, Value>,
 }
@@ -71,7 +71,7 @@ struct Step {
     error: Option<String>,
 }
 
-/// What one tier did in a run.
+/// The lookups and traffic of one level of the cache, which is the local store or a remote.
 #[derive(Serialize)]
 pub(crate) struct Tier {
     pub(crate) place: String,
@@ -84,7 +84,7 @@ pub(crate) struct Tier {
 }
 
 impl Tier {
-    /// The store, then each remote.
+    /// The local store comes first, and then each remote.
     pub(crate) fn all(report: &Report, store: &Store, remotes: &[Remote]) -> Vec<Self> {
         let looked_up = report.steps.iter().filter(|step| !step.is_source && step.key.is_some());
         let hits = looked_up.clone().filter(|step| step.status == Status::Local).count() as u64;
@@ -159,7 +159,7 @@ impl Reply {
     pub(crate) fn print(self, error: Option<String>) {
         let reply = Self { version: 1, ok: error.is_none(), error, ..self };
         let json = serde_json::to_string(&reply).expect("strings and numbers always serialise");
-        // It is the same JSON, and no command to a CI runner.
+        // CI runners act on `##[` anywhere in a line. With this escape the JSON means the same.
         terminal::print(json.replace("##", "#\\u0023"));
     }
 }

@@ -1,4 +1,4 @@
-//! What is running, with its last lines, and what is on its way: redrawn below the messages.
+//! The live view at the bottom of a terminal: running steps with their last lines, and transfers.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 use mlb_store::{Direction, Meter, Meters, Reading};
 
 use super::format::{bytes, duration};
-use super::sanitize::plain;
-use super::style::{Ink, STDERR};
+use super::sanitize::strip_controls;
+use super::style::{STDERR, Tone};
 use super::terminal;
 
 const FRAME: Duration = Duration::from_millis(100);
 const LAST_LINES: usize = 4;
-/// A longer line is taken as several.
+/// A step's line that is longer than this many bytes is split.
 const MAX_LINE: usize = 16 << 10;
 
 struct Running {
@@ -26,15 +26,15 @@ struct Running {
 }
 
 #[derive(Default)]
-pub(crate) struct Board(Mutex<Vec<Running>>);
+pub(crate) struct LiveView(Mutex<Vec<Running>>);
 
-/// A progress bar overwrites its line.
+/// What a terminal would show of a line: progress bars overwrite theirs after a carriage return.
 fn as_shown(line: &[u8]) -> String {
     let line = String::from_utf8_lossy(line);
-    plain(line.rsplit('\r').find(|part| !part.is_empty()).unwrap_or_default())
+    strip_controls(line.rsplit('\r').find(|part| !part.is_empty()).unwrap_or_default())
 }
 
-impl Board {
+impl LiveView {
     fn running(&self) -> MutexGuard<'_, Vec<Running>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -47,7 +47,7 @@ impl Board {
         running.push(Running { verb, title, since, last_lines, unfinished });
     }
 
-    /// Gives the lines that these bytes complete.
+    /// Records what a step has printed, and gives the lines that these bytes complete.
     pub(crate) fn printed(&self, title: &str, bytes: &[u8]) -> Vec<String> {
         let mut running = self.running();
         let Some(step) = running.iter_mut().find(|step| step.title == title) else {
@@ -65,7 +65,7 @@ impl Board {
         lines
     }
 
-    /// Gives its last line, if that had no end.
+    /// Takes a step off the view, and gives its last line if that lacked a newline.
     pub(crate) fn end(&self, title: &str) -> Option<String> {
         let mut running = self.running();
         let position = running.iter().position(|step| step.title == title)?;
@@ -73,7 +73,7 @@ impl Board {
         (!rest.is_empty()).then(|| as_shown(&rest))
     }
 
-    /// Draws until `work` is done.
+    /// Redraws the view until `work` is done. `with_lines` shows each step's last lines.
     pub(crate) fn shown_during<T>(
         &self,
         meters: &Meters,
@@ -86,11 +86,11 @@ impl Board {
         std::thread::scope(|threads| {
             threads.spawn(move || {
                 while done.recv_timeout(FRAME) == Err(mpsc::RecvTimeoutError::Timeout) {
-                    let is_in_front = terminal::is_in_front(std::io::stderr());
-                    if was_stopped.swap(false, Ordering::Relaxed) || !is_in_front {
+                    let is_in_foreground = terminal::is_in_foreground(std::io::stderr());
+                    if was_stopped.swap(false, Ordering::Relaxed) || !is_in_foreground {
                         terminal::abandon_live();
                     }
-                    if is_in_front {
+                    if is_in_foreground {
                         terminal::draw(self.frame(meters, with_lines));
                     }
                 }
@@ -114,14 +114,14 @@ impl Board {
         let each = room.saturating_sub(frame.len() + running.len()).checked_div(running.len());
         let each = each.filter(|_| with_lines).unwrap_or(0).min(LAST_LINES);
         for Running { verb, title, since, last_lines, unfinished } in running.iter() {
-            let verb = STDERR.paint(Ink::Busy, format_args!("{verb:>10}"));
+            let verb = STDERR.paint(Tone::Busy, format_args!("{verb:>10}"));
             frame.push(format!("{verb} {} {title}", duration(since.elapsed())));
             let mut lines = Vec::from(last_lines.clone());
             lines.extend((!unfinished.is_empty()).then(|| as_shown(unfinished)));
             for line in &lines[lines.len().saturating_sub(each)..] {
                 let line: String =
                     line.replace('\t', " ").chars().take(columns.saturating_sub(12)).collect();
-                frame.push(STDERR.paint(Ink::Faint, format_args!("{:>10} {line}", "|")));
+                frame.push(STDERR.paint(Tone::Faint, format_args!("{:>10} {line}", "|")));
             }
         }
         if frame.len() > room {
@@ -134,7 +134,7 @@ impl Board {
 
 fn bar(meter: &Meter, Reading { began, done, total }: Reading, columns: usize) -> String {
     let verb = if meter.direction == Direction::Up { "sending" } else { "receiving" };
-    let verb = STDERR.paint(Ink::Busy, format_args!("{verb:>10}"));
+    let verb = STDERR.paint(Tone::Busy, format_args!("{verb:>10}"));
     let rate = done as f64 / began.elapsed().as_secs_f64().max(0.001);
     let (name, speed) = (mlb_core::printable(&meter.name), bytes(rate as u64));
     let Some(total) = total else { return format!("{verb} {}, {speed}/s, {name}", bytes(done)) };

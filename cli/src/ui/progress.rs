@@ -9,30 +9,31 @@ use mlb_store::{CacheUse, Collected, Meters};
 
 use super::format::{age, bytes, counted, duration, status_name};
 use super::json::Tier;
-use super::live::Board;
-use super::sanitize::plain;
-use super::style::{self, Ink, STDERR};
+use super::live::LiveView;
+use super::sanitize::strip_controls;
+use super::style::{self, STDERR, Tone};
 use super::terminal::{self, note, say};
 use super::{ci, explanation};
 use crate::args::Verbosity;
 
-fn formatted(ink: Ink, verb: &str, title: &str, detail: Option<&str>) -> String {
+fn formatted(tone: Tone, verb: &str, title: &str, detail: Option<&str>) -> String {
     let detail = detail.map(|detail| format!(" ({})", printable(detail))).unwrap_or_default();
-    format!("{} {}{detail}", STDERR.paint(ink, format_args!("{verb:>10}")), printable(title))
+    format!("{} {}{detail}", STDERR.paint(tone, format_args!("{verb:>10}")), printable(title))
 }
 
 fn line(verb: &str, title: &str, detail: Option<&str>) {
-    note(formatted(Ink::Busy, verb, title, detail));
+    note(formatted(Tone::Busy, verb, title, detail));
 }
 
 #[derive(Default)]
 pub(crate) struct Progress {
-    board: Board,
+    live: LiveView,
     hides_hits: bool,
 }
 
 impl Progress {
-    pub(crate) fn of_work_only() -> Self {
+    /// Leaves cache hits out, so that a run with nothing to do prints nothing.
+    pub(crate) fn without_hits() -> Self {
         Self { hides_hits: true, ..Self::default() }
     }
 
@@ -40,7 +41,7 @@ impl Progress {
     pub(crate) fn during<T>(&self, meters: &Meters, work: impl FnOnce() -> T) -> T {
         match terminal::verbosity() {
             verbosity if verbosity != Verbosity::Quiet && style::is_screen(std::io::stderr()) => {
-                self.board.shown_during(meters, verbosity == Verbosity::Normal, work)
+                self.live.shown_during(meters, verbosity == Verbosity::Normal, work)
             }
             _ => work(),
         }
@@ -49,16 +50,16 @@ impl Progress {
     pub(crate) fn show(&self, event: Event) {
         match event {
             Event::Started { title, reason } => {
-                self.board.start("running", title);
+                self.live.start("running", title);
                 line("building", title, reason);
             }
-            Event::Printed { title, bytes } => printed(title, self.board.printed(title, bytes)),
+            Event::Printed { title, bytes } => printed(title, self.live.printed(title, bytes)),
             Event::Placed { title, job, node } => {
                 line("running", title, Some(&format!("job {job} on {node}")))
             }
-            Event::Idle { title } => printed(title, self.board.end(title)),
+            Event::Idle { title } => printed(title, self.live.end(title)),
             Event::Fetching { title } => {
-                self.board.start("fetching", title);
+                self.live.start("fetching", title);
                 line("fetching", title, None);
             }
             Event::Settled(step) if self.hides_hits && step.built_at.is_some() => {}
@@ -74,9 +75,9 @@ impl Progress {
 
 fn printed(title: &str, lines: impl IntoIterator<Item = String>) {
     if terminal::verbosity() == Verbosity::Verbose {
-        // A Dockerfile's instruction follows its name.
+        // The title of a Dockerfile's step is its name and then its instruction; take the name.
         let name = printable(title.split(' ').next().unwrap_or(title));
-        let margin = STDERR.paint(Ink::Faint, format_args!("{name:>10} |"));
+        let margin = STDERR.paint(Tone::Faint, format_args!("{name:>10} |"));
         let lines: Vec<_> = lines.into_iter().map(|line| format!("{margin} {line}")).collect();
         if !lines.is_empty() {
             say(lines.join("\n"));
@@ -84,12 +85,12 @@ fn printed(title: &str, lines: impl IntoIterator<Item = String>) {
     }
 }
 
-/// And why nothing moves.
+/// Shows warnings and what a step is waiting for, and ignores all other events.
 pub(crate) fn show_warnings(event: Event) {
     if let Event::Waiting { title, reason } = event {
         line("waiting", title, Some(reason));
     }
-    // A command may go over its plan twice.
+    // A command may run its plan twice, and each warning is to be shown once.
     static SHOWN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if let Event::Warning(warning) = event
         && SHOWN.lock().is_ok_and(|mut shown| shown.insert(warning.into()))
@@ -139,13 +140,13 @@ fn settled(step: &StepReport) {
         _ => None,
     };
     let verb = if is_fetched(step) { "fetched" } else { status_name(step.status) };
-    // In one write, so that no other step's line lands inside it.
+    // The lines go out in one write, so that no other step's line lands between them.
     let mut lines = vec![formatted(step.status.into(), verb, &step.title, detail.as_deref())];
     let mut add = |sign: &str, text: String| lines.push(format!("{sign:>10} {text}"));
     explanation::files(&step.differing_files).into_iter().for_each(|line| add("", line));
     let failure = step.failure.as_ref().filter(|failure| !failure.cancelled);
     if let Some(failure) = failure {
-        failure.tail.lines().for_each(|line| add("|", plain(line)));
+        failure.tail.lines().for_each(|line| add("|", strip_controls(line)));
         let log = step.log.iter().filter(|_| !failure.tail.is_empty());
         log.for_each(|log| add("=", format!("the whole log is {}", log.display())));
         if failure.has_failed_build {
@@ -160,7 +161,7 @@ fn settled(step: &StepReport) {
     caches(&step.caches);
 }
 
-/// What became of the steps, how long that took, and how long the hits had taken to build.
+/// One line with the count of steps by status, the run's time, and the time that hits saved.
 pub(crate) fn summary(report: &Report, time: Duration) -> String {
     use mlb_core::Status::{Built, Failed, Local, Missing, Remote, Skipped};
     let mut parts = Vec::new();

@@ -1,11 +1,11 @@
 //! Steps can print anything, so their text is cleaned before a terminal or a CI runner reads it.
 
-/// A line that a step printed, without its escape sequences and other controls.
-pub(super) fn plain(line: &str) -> String {
+/// Removes a line's escape sequences, and turns other control characters but tabs into spaces.
+pub(super) fn strip_controls(line: &str) -> String {
     let mut parts = line.split('\x1b');
     let start = parts.next().unwrap_or_default();
     let without_sequence = |part: &str| {
-        // A window's title ends in a bell, or at the next escape.
+        // `ESC ]` sets a window's title, for example, and ends at a bell or at `ESC \`.
         if part.starts_with(']') {
             return part.split_once('\x07').map_or("", |(_, rest)| rest).to_owned();
         }
@@ -21,11 +21,11 @@ pub(super) fn plain(line: &str) -> String {
     line.replace(|c: char| c.is_control() && c != '\t', " ")
 }
 
-/// Runners act on `::` at a line's start, on `##[` and `##vso[` anywhere, and on escape sequences;
-/// and they end a line at a carriage return.
-pub(super) fn harmless(text: &str) -> String {
+/// Keeps a CI runner from reading text as a command. Runners act on `::` at a line's start, on
+/// `##[` and `##vso[` anywhere, and on escape sequences; and they end a line at a carriage return.
+pub(super) fn defuse_ci_commands(text: &str) -> String {
     let line = |line: &str| {
-        let line = plain(line).replace("##[", "## [").replace("##vso[", "## vso[");
+        let line = strip_controls(line).replace("##[", "## [").replace("##vso[", "## vso[");
         if line.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}').starts_with("::")
         {
             format!("| {line}")

@@ -1,4 +1,4 @@
-//! The first Ctrl-C stops the run in good order, and a second ends the process at once.
+//! Signals: the first Ctrl-C cancels the run cleanly, and a second ends the process at once.
 
 use std::io;
 use std::sync::{Arc, OnceLock};
@@ -9,14 +9,14 @@ use signal_hook::iterator::{Handle, Signals};
 
 use super::terminal;
 
-type Heir = Box<dyn Fn(i32) + Send + Sync>;
+type Forwarder = Box<dyn Fn(i32) + Send + Sync>;
 
 #[derive(Clone)]
 pub(crate) struct Interruption {
     pub(crate) cancel: Cancel,
     signal: Arc<OnceLock<i32>>,
-    /// Once it is set, it gets every signal.
-    heir: Arc<OnceLock<Heir>>,
+    /// Once this is set, it gets every signal, and nothing is cancelled.
+    forwarder: Arc<OnceLock<Forwarder>>,
     watched: Handle,
 }
 
@@ -30,23 +30,24 @@ impl Interruption {
         let this = Self {
             cancel: Cancel::default(),
             signal: Arc::default(),
-            heir: Arc::default(),
+            forwarder: Arc::default(),
             watched: signals.handle(),
         };
-        let (cancel, first, heir) = (this.cancel.clone(), this.signal.clone(), this.heir.clone());
+        let (cancel, first, forwarder) =
+            (this.cancel.clone(), this.signal.clone(), this.forwarder.clone());
         std::thread::spawn(move || {
             for signal in signals.forever() {
-                if let Some(heir) = heir.get() {
+                if let Some(forwarder) = forwarder.get() {
                     if signal == SIGINT {
                         first.get_or_init(|| signal);
                     }
-                    heir(signal);
+                    forwarder(signal);
                     continue;
                 }
                 match first.set(signal) {
-                    // Sandboxes end with this process, and the store is safe at every moment.
+                    // No cleanup is needed: sandboxes die with mlb, and the store survives a crash.
                     Err(SIGINT) => std::process::exit(128 + signal),
-                    // Supervisors send SIGTERM to both the process and its group.
+                    // Supervisors send SIGTERM twice: to the process, and to its group.
                     Err(_) => {}
                     Ok(()) => {
                         terminal::say("stopping; press Ctrl-C again to quit at once");
@@ -62,13 +63,13 @@ impl Interruption {
         self.signal.get().copied()
     }
 
-    /// The usual signals and these `further` ones no longer stop anything.
+    /// Stops cancelling on signals: the watched ones, and these `further` ones, go to `forwarder`.
     pub(crate) fn pass_on(
         &self,
         further: &[i32],
-        heir: impl Fn(i32) + Send + Sync + 'static,
+        forwarder: impl Fn(i32) + Send + Sync + 'static,
     ) -> io::Result<()> {
-        self.heir.get_or_init(|| Box::new(heir));
+        self.forwarder.get_or_init(|| Box::new(forwarder));
         further.iter().try_for_each(|signal| self.watched.add_signal(*signal))
     }
 

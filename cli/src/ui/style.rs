@@ -1,4 +1,4 @@
-//! Colours, and text that is safe to show.
+//! Colours, and whether the output goes to a person or to a CI system.
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal};
@@ -11,10 +11,10 @@ fn is_set(variable: &str) -> bool {
 }
 
 pub(super) static ON_GITHUB: LazyLock<bool> = LazyLock::new(|| is_set("GITHUB_ACTIONS"));
-pub(crate) static IS_ACTIVE: LazyLock<bool> = LazyLock::new(|| *ON_GITHUB || is_set("CI"));
+pub(crate) static IN_CI: LazyLock<bool> = LazyLock::new(|| *ON_GITHUB || is_set("CI"));
 
 #[derive(Clone, Copy)]
-pub(crate) enum Ink {
+pub(crate) enum Tone {
     Good,
     Busy,
     Warning,
@@ -22,7 +22,7 @@ pub(crate) enum Ink {
     Faint,
 }
 
-/// Whether one kind of output gets colours.
+/// Colours text for one stream, or leaves it as it is if that stream takes no colours.
 #[derive(Clone, Copy)]
 pub(crate) struct Palette {
     pub(crate) has_colour: bool,
@@ -33,9 +33,7 @@ pub(crate) static STDOUT: LazyLock<Palette> = LazyLock::new(|| Palette::of(io::s
 
 /// Whether a stream is a terminal that takes escape sequences, and that a person watches.
 pub(crate) fn is_screen(stream: impl IsTerminal) -> bool {
-    stream.is_terminal()
-        && !*IS_ACTIVE
-        && std::env::var_os("TERM").is_none_or(|kind| kind != "dumb")
+    stream.is_terminal() && !*IN_CI && std::env::var_os("TERM").is_none_or(|kind| kind != "dumb")
 }
 
 impl Palette {
@@ -46,19 +44,19 @@ impl Palette {
         }
     }
 
-    pub(crate) fn paint(self, ink: Ink, text: impl Display) -> String {
-        let code = match ink {
-            Ink::Good => "32",
-            Ink::Busy => "36",
-            Ink::Warning => "33",
-            Ink::Bad => "31",
-            Ink::Faint => "2",
+    pub(crate) fn paint(self, tone: Tone, text: impl Display) -> String {
+        let code = match tone {
+            Tone::Good => "32",
+            Tone::Busy => "36",
+            Tone::Warning => "33",
+            Tone::Bad => "31",
+            Tone::Faint => "2",
         };
         if self.has_colour { format!("\x1b[{code}m{text}\x1b[0m") } else { text.to_string() }
     }
 }
 
-impl From<Status> for Ink {
+impl From<Status> for Tone {
     fn from(status: Status) -> Self {
         match status {
             Status::Built | Status::Local | Status::Remote => Self::Good,

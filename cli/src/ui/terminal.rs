@@ -1,4 +1,4 @@
-//! Writing for people. A closed pipe must not end a build.
+//! Messages on stderr and data on stdout. Unlike `println!`, nothing here panics on a closed pipe.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -7,12 +7,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use super::sanitize::harmless;
-use super::style::{IS_ACTIVE, Ink, STDERR};
+use super::sanitize::defuse_ci_commands;
+use super::style::{IN_CI, STDERR, Tone};
 use crate::args::Verbosity;
 
 static VERBOSITY: OnceLock<Verbosity> = OnceLock::new();
-/// The lines that stand below all messages, and are drawn again after each.
+/// The lines of the live view. They are erased before each message, and drawn again below it.
 static LIVE: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
 pub(crate) fn set_verbosity(verbosity: Verbosity) {
@@ -23,14 +23,14 @@ pub(crate) fn verbosity() -> Verbosity {
     VERBOSITY.get().copied().unwrap_or_default()
 }
 
-/// Warnings and errors go to stderr.
+/// Writes a line to stderr, even under `-q`.
 pub(crate) fn say(line: impl Display) {
-    // Messages quote what steps have printed and named.
-    let line = if *IS_ACTIVE { harmless(&line.to_string()) } else { line.to_string() };
+    // A message may quote a step's output or file names, which could be commands to a CI runner.
+    let line = if *IN_CI { defuse_ci_commands(&line.to_string()) } else { line.to_string() };
     write_above_live(&format!("{line}\n"), None);
 }
 
-/// So does progress, except under `-q`.
+/// Writes a line to stderr, except under `-q`.
 pub(crate) fn note(line: impl Display) {
     if verbosity() != Verbosity::Quiet {
         say(line);
@@ -39,15 +39,15 @@ pub(crate) fn note(line: impl Display) {
 
 pub(crate) fn warn(warning: impl Display) {
     let warning = crate::secrets::redact(&warning.to_string());
-    say(format_args!("{} {warning}", STDERR.paint(Ink::Warning, "warning:")));
+    say(format_args!("{} {warning}", STDERR.paint(Tone::Warning, "warning:")));
 }
 
-/// Whether the keys that are typed at a terminal go to this job.
-pub(crate) fn is_in_front(terminal: impl AsFd) -> bool {
+/// Whether this process is in the terminal's foreground job.
+pub(crate) fn is_in_foreground(terminal: impl AsFd) -> bool {
     rustix::termios::tcgetpgrp(terminal).is_ok_and(|group| group == rustix::process::getpgrp())
 }
 
-/// After a pause, other text may stand below the live lines, so they are not erased.
+/// Forgets the live view without erasing it: after Ctrl-Z, the shell's text may stand below it.
 pub(crate) fn abandon_live() {
     LIVE.lock().unwrap_or_else(PoisonError::into_inner).clear();
 }
@@ -61,7 +61,7 @@ fn write_above_live(message: &str, new: Option<Vec<String>>) {
     let erase =
         if live.is_empty() { String::new() } else { format!("\r\x1b[{}A\x1b[J", live.len()) };
     new.into_iter().for_each(|new| *live = new);
-    // With wrapping off, each takes one row, however wide its characters are.
+    // Line wrapping is turned off, so that each line takes one row and the rows can be counted.
     let rows = if live.is_empty() {
         String::new()
     } else {
@@ -70,7 +70,7 @@ fn write_above_live(message: &str, new: Option<Vec<String>>) {
     let _ = io::stderr().write_all(format!("{erase}{message}{rows}").as_bytes());
 }
 
-/// Stdout is for data.
+/// Writes a line to stdout, which is only for data that scripts may read.
 pub(crate) fn print(line: impl Display) {
     write_data(format!("{line}\n").as_bytes());
 }
@@ -91,7 +91,7 @@ fn write_data(bytes: &[u8]) {
     }
 }
 
-/// Why stdout did not take all that was printed, unless its reader had left.
+/// The first error in writing to stdout. A closed pipe, as after `| head`, does not count.
 pub(crate) fn lost_data() -> Option<&'static io::Error> {
     LOST_DATA.get()
 }

@@ -109,8 +109,8 @@ fn a_web_server_that_ignores_ranges() {
     contract(&mut world, "../remote", &web.url);
 }
 
-/// Past every 32-bit size, in far less memory. In a long run none of it compresses, which also takes
-/// it past S3's limit for one upload.
+/// Moves a file of over 4 GiB with far less memory. In a long run its bytes do not compress, which
+/// also takes it past S3's limit for one upload.
 #[test]
 fn a_file_of_over_five_gibibytes_makes_the_round_trip() {
     let noise = mlb_testkit::effort(100, 5222);

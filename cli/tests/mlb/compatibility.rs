@@ -22,7 +22,7 @@ fn a_store_a_remote_and_a_lock_of_format_1_open_whole() {
         [("store", "", "local"), ("empty", "--remote ../remote", "remote")]
     {
         world.use_store(store).mlb(&format!("cache verify {place}")).exits(0);
-        // The step is pinned, and the source is a pinned one.
+        // gc keeps both: the step has a cache pin, and the source is pinned in mlb.lock.
         let collected =
             world.mlb(&format!("cache gc --max-age 0s --grace 0s --json {place}")).exits(0);
         assert_eq!(collected.json()["tiers"][0]["results_removed"], 0);

@@ -129,7 +129,7 @@ impl Stage {
             run("cache gc --remote ../remote");
             assert_eq!(world.sh("find ../remote -name '*#*'"), "", "{what}");
         }
-        // Those in a sandbox end with its processes.
+        // The mounts in a sandbox disappear when its processes end.
         let mounts = fs::read_to_string("/proc/self/mountinfo").unwrap();
         assert!(!mounts.contains(world.path("../store").to_str().unwrap()), "{mounts}");
     }
@@ -210,7 +210,7 @@ fn at_random_moments() {
                 (stage.world.start(stage.call), duration * dice.below(1100) as u32 / 1000);
             std::thread::sleep(moment);
             mlb.kill().unwrap();
-            // The moments follow the machine's load.
+            // The moments of the kills are scaled to the machine's speed under its present load.
             if Run::of(mlb).status.is_none() {
                 (kills, duration) = (kills + 1, duration.mul_f64(1.02));
                 stage.check_recovery(&format!("{moment:?}"));

@@ -20,7 +20,8 @@ fn prepared() -> (World, Contents) {
     (world, expected)
 }
 
-/// It has done its work, or says what stopped it and what to do. Gives whether there was trouble.
+/// Checks that a run has succeeded, or says what stopped it and what to do. Gives whether it
+/// failed.
 #[track_caller]
 fn ended_well(run: &Run, cause: &str, remedy: &str) -> bool {
     let is_explained = run.stderr.contains(cause)
@@ -58,7 +59,7 @@ fn a_disk_that_fills_at_any_moment_loses_nothing_and_needs_no_repair() {
         ("realise --store ../disk/s --no-build --remote ../full", mend_store),
         ("cache push --store ../reference --remote ../disk", mend_remote),
     ] {
-        // Each page and each inode is the last in one run.
+        // The disk grows from run to run, so that it fills up at another write each time.
         for (limit, unit) in [("size", 4096), ("nr_inodes", 1)] {
             let mut dice = Dice::new(failures);
             let mut amount = 1;
@@ -148,7 +149,7 @@ fn no_damage_to_the_index_changes_an_answer() {
     let (world, _) = prepared();
     world.realise("");
     let counts = || {
-        // sled believes the lengths that it reads.
+        // sled, the index's database, trusts the lengths that it reads from a damaged file.
         let stats = world.sh("ulimit -d 1000000; timeout 60 $MLB cache stats --json");
         let tier = serde_json::from_str::<serde_json::Value>(&stats).unwrap()["tiers"][0].take();
         ["results", "trees", "bytes"].map(|field| tier[field].clone())
@@ -188,7 +189,7 @@ fn a_changed_file_anywhere_in_the_store_is_never_used() {
                 (fs::read(&file).unwrap(), file.metadata().unwrap().modified().unwrap());
             let at = dice.below(bytes.len());
             bytes[at] ^= 1;
-            // Change times move in ticks.
+            // The kernel updates a file's change time only once per clock tick.
             std::thread::sleep(std::time::Duration::from_millis(20));
             fs::write(&file, bytes).unwrap();
             fs::File::open(&file).unwrap().set_modified(time).unwrap();

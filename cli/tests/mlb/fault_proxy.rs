@@ -14,14 +14,14 @@ use crate::support::{Run, World, describe};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Fault {
     Reset,
-    /// The server has carried the request out.
+    /// The fault strikes after the server has carried the request out.
     LostAnswer,
     Stall,
     StallInBody,
     ServerError,
     Throttling,
     Cut,
-    /// With a length that agrees.
+    /// The body is cut, and its Content-Length is made to agree.
     CutQuietly,
     FlippedDown,
     FlippedUp,
@@ -95,7 +95,7 @@ struct Proxy {
     server: String,
     dice: Mutex<Dice>,
     injected: Mutex<BTreeMap<Fault, usize>>,
-    /// By their folders.
+    /// How many objects were lost, by their folder on the remote.
     lost: Mutex<BTreeMap<String, usize>>,
 }
 

@@ -46,7 +46,7 @@ fn a_make_folder_stays_incremental_on_fresh_runners_and_is_never_stale() {
         assert_eq!(build(world, ""), "a: AAA plain, bbb plain");
         world.use_store("third").write("code/b.in", "BBB\n");
         assert_eq!(build(world, ""), "b: AAA plain, BBB plain");
-        // Back to a content that it has had before.
+        // The file goes back to a content that it has had before.
         world.write("code/a.in", "aaa\n");
         assert_eq!(build(world, ""), "a: aaa plain, BBB plain");
         assert_eq!(build(world, "-p flag=other"), "a b: aaa other, BBB other");

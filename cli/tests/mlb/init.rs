@@ -6,7 +6,7 @@ use crate::packages::{channel, serve_channels, wheel};
 use crate::servers::Web;
 use crate::support::{Run, World, as_each_user, callers_tool, has};
 
-/// As Windows editors save it.
+/// The text as Windows editors save it.
 fn with_bom_and_crlf(text: &str) -> String {
     format!("\u{feff}{}", text.replace('\n', "\r\n"))
 }

@@ -31,7 +31,7 @@ fn filter() -> Vec<u8> {
 }
 
 impl Machine {
-    /// If it is not, the test is skipped.
+    /// Whether this kind of machine can be made here. If not, the test is skipped.
     pub(crate) fn is_possible(self) -> bool {
         let needs_root = matches!(self, Self::Root | Self::UserWithSubuids | Self::Container);
         if needs_root && !is_root() {

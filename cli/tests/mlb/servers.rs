@@ -91,7 +91,7 @@ impl Web {
         web
     }
 
-    /// Those since the last call.
+    /// The requests that have come since the last call.
     pub(crate) fn take_requests(&self) -> Vec<Request> {
         std::mem::take(&mut self.requests.lock().unwrap())
     }

@@ -101,7 +101,7 @@ impl World {
         self
     }
 
-    /// For the caller's own tools, package indexes and certificates.
+    /// Passes the test run's own variables on, for its tools, package indexes and certificates.
     pub(crate) fn take_callers_settings(&mut self) {
         let is_for_packages =
             |name: &str| !["MLB_", "AWS_", "GOOGLE_"].iter().any(|prefix| name.starts_with(prefix));
@@ -121,7 +121,7 @@ impl World {
         self.set("MLB_STORE", world_path(&self.folder, name))
     }
 
-    /// Relative to the project; `../` leads to the folder around it.
+    /// Resolves a path against the project; `../` leads to the folder around it.
     pub(crate) fn path(&self, relative: &str) -> PathBuf {
         match relative.strip_prefix("../") {
             Some(beside) => world_path(&self.folder, beside),
@@ -184,7 +184,7 @@ impl World {
         self.call(arguments).spawn().unwrap()
     }
 
-    /// The same, with a shell's script after `--`.
+    /// The command for a call of mlb, with a shell's script after `--`.
     pub(crate) fn with_script(&self, arguments: &str, script: &str) -> Command {
         let mut command = self.call(arguments);
         command.args(["--", "sh", "-ec", script]);
@@ -398,7 +398,7 @@ impl Gate {
 }
 
 impl Waiter {
-    /// The step goes on with this in `$answer`.
+    /// Lets the step go on, with this text in `$answer`.
     pub(crate) fn answer(mut self, text: &str) {
         self.tell(text);
     }

@@ -12,13 +12,13 @@ use crate::ui::json::Reply;
 use crate::ui::terminal::{note, warn};
 
 /// The targets with their keys, and the remotes to act on.
-struct Subject {
+struct Selection {
     project: Project,
     report: Report,
     remotes: Vec<Remote>,
 }
 
-impl Subject {
+impl Selection {
     fn find(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<Self> {
         let project = Project::open(args, &targets.recipe, &targets.request(), Writes::None)?;
         let ignore_store = !args.remotes.is_empty();
@@ -40,7 +40,7 @@ impl Subject {
         ids.filter_map(|id| self.report.steps[id].key).collect()
     }
 
-    /// One pin for all targets under the given name, or one for each under its own.
+    /// Each pin's name and keys: one pin for all targets if `name` is given, or else one for each.
     fn pins(&self, name: Option<&str>) -> Vec<(String, Vec<Key>)> {
         let own_name = |step: &StepReport| {
             let params: String =
@@ -54,7 +54,7 @@ impl Subject {
         }
     }
 
-    /// Says what it did, in the store or on each remote.
+    /// Calls `act` for each remote, or with `None` for the store. It says whether it found `what`.
     fn each_tier(
         &self,
         done: &str,
@@ -75,24 +75,24 @@ impl Subject {
 }
 
 pub(super) fn pin(args: &Args, call: &Pin, reply: &mut Reply) -> Result {
-    let subject = Subject::find(args, &call.targets, reply)?;
+    let selection = Selection::find(args, &call.targets, reply)?;
     if let Some((_, step)) =
-        subject.targets().find(|(_, step)| step.output.is_none() || step.key.is_none())
+        selection.targets().find(|(_, step)| step.output.is_none() || step.key.is_none())
     {
         return Err(CliError::failed(format!("`{}` has no result to pin", step.title))
             .hint("realise it first, and for a remote push it"));
     }
-    let store = &subject.project.store;
-    for remote in &subject.remotes {
-        for (_, step) in subject.targets() {
+    let store = &selection.project.store;
+    for remote in &selection.remotes {
+        for (_, step) in selection.targets() {
             if step.key.map(|key| remote.result(store, key)).transpose()?.flatten().is_none() {
                 let message = format!("{} has no result for `{}`", remote.name(), step.title);
                 return Err(CliError::failed(message).hint("push it first"));
             }
         }
     }
-    for (name, keys) in subject.pins(call.name.as_deref()) {
-        subject.each_tier("pinned", &name, |tier| match tier {
+    for (name, keys) in selection.pins(call.name.as_deref()) {
+        selection.each_tier("pinned", &name, |tier| match tier {
             Some(remote) => remote.pin(store, &name, keys.clone()).map(|()| true),
             None => store.pin(&name, keys.clone()).map(|()| true),
         })?;
@@ -101,10 +101,10 @@ pub(super) fn pin(args: &Args, call: &Pin, reply: &mut Reply) -> Result {
 }
 
 pub(super) fn unpin(args: &Args, call: &Pin, reply: &mut Reply) -> Result {
-    let subject = Subject::find(args, &call.targets, reply)?;
-    let store = &subject.project.store;
-    for (name, _) in subject.pins(call.name.as_deref()) {
-        subject.each_tier("unpinned", &name, |tier| {
+    let selection = Selection::find(args, &call.targets, reply)?;
+    let store = &selection.project.store;
+    for (name, _) in selection.pins(call.name.as_deref()) {
+        selection.each_tier("unpinned", &name, |tier| {
             tier.map_or_else(|| store.unpin(&name), |remote| remote.unpin(store, &name))
         })?;
     }
@@ -112,11 +112,11 @@ pub(super) fn unpin(args: &Args, call: &Pin, reply: &mut Reply) -> Result {
 }
 
 pub(super) fn evict(args: &Args, targets: &Targets, reply: &mut Reply) -> Result {
-    let subject = Subject::find(args, targets, reply)?;
-    let store = &subject.project.store;
+    let selection = Selection::find(args, targets, reply)?;
+    let store = &selection.project.store;
     store.end_leases()?;
-    for (_, step) in subject.targets() {
-        subject.each_tier("evicted", &step.title, |tier| match (step.key, tier) {
+    for (_, step) in selection.targets() {
+        selection.each_tier("evicted", &step.title, |tier| match (step.key, tier) {
             (Some(key), Some(remote)) => remote.evict(key),
             (Some(key), None) => store.evict(key),
             (None, _) => Ok(false),

@@ -1,3 +1,5 @@
+//! `mlb cache serve`: a cache server on loopback, for ccache and Bazel outside mlb.
+
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
 

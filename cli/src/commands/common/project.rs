@@ -13,11 +13,11 @@ use crate::args::{Args, Building, Executor, RecipeArgs, Sandbox};
 use crate::error::{CliError, ErrorKind, Result};
 use crate::ui::progress::{Progress, show_warnings};
 use crate::ui::signals::Interruption;
-use crate::ui::style::IS_ACTIVE;
+use crate::ui::style::IN_CI;
 
 const RECIPE: &str = "mlb.toml";
 
-/// With what stops its jobs, which begin while the plan is made.
+/// A cluster, and the Ctrl-C handler that cancels its jobs. Planning already starts some jobs.
 type Cluster = (Arc<Slurm>, Interruption);
 
 pub(crate) struct Project {
@@ -76,8 +76,8 @@ impl Project {
             jobs: building.jobs,
             keep_going: false,
             confinement: sandbox.confinement(),
-            // Nobody will look, and a runner that lives on would fill up.
-            keep_failed_build: !*IS_ACTIVE,
+            // In CI nobody opens a shell in a failed build, and a reused runner would fill up.
+            keep_failed_build: !*IN_CI,
             ..Options::new(mode)
         })
     }
@@ -121,7 +121,7 @@ impl Project {
     }
 }
 
-/// `image:12` is a part of the step `image`.
+/// The recipe's name for a step: `image:12`, line 12 of a Dockerfile, belongs to the step `image`.
 pub(crate) fn definition_of(name: &str) -> String {
     name.split(':').next().unwrap_or(name).into()
 }

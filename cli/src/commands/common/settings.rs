@@ -1,4 +1,4 @@
-//! The store, the remotes and whom to trust: flags beat variables, which beat files.
+//! Finds the store, the remotes and the signing keys. Flags beat variables, which beat files.
 
 use std::env;
 use std::iter::repeat;
@@ -20,11 +20,11 @@ const MAX_KEY_FILE: u64 = 1 << 20;
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Writes {
     None,
-    /// None gets a result, but all may hear which were used.
+    /// No result is uploaded, but remotes are told which were used, so that their gc keeps those.
     UseMarkers,
-    /// Those with `push = true`.
+    /// Results go to the remotes with `push = true`.
     Configured,
-    /// All but those with `push = false`.
+    /// The call asks for a push, so results go to all remotes but those with `push = false`.
     Asked,
 }
 
@@ -45,7 +45,7 @@ impl Writes {
 
 pub(crate) struct Settings<'a> {
     args: &'a Args,
-    /// Without the signing key and a job's ticket, so that no probe, tool or step can be given them.
+    /// The environment without the signing key and a cluster job's token, which no step may get.
     pub(crate) variables: Variables,
     config: Config,
     config_folder: PathBuf,
@@ -111,7 +111,7 @@ impl<'a> Settings<'a> {
     pub(crate) fn host(&self) -> Host {
         let mut secret_files = self.variables.credential_files();
         secret_files.extend(self.key_file().and_then(|file| file.canonicalize().ok()));
-        // This name still leads to the running binary after an upgrade has replaced its file.
+        // /proc/self/exe still leads to the running binary after an upgrade has replaced its file.
         Host { env: self.variables.clone(), executable: "/proc/self/exe".into(), secret_files }
     }
 
@@ -134,7 +134,7 @@ impl<'a> Settings<'a> {
         }
     }
 
-    /// No message quotes a key: one that is in the wrong place may be a secret one.
+    /// Errors here never quote a key: what stands in place of a public key may be a secret one.
     fn trust(&self, of_recipe: &Sharing) -> Result<Trust> {
         let trusted_keys = match self.variables.get("MLB_TRUSTED_KEYS") {
             None => [of_recipe.trusted_keys.as_slice(), &self.config.sharing.trusted_keys].concat(),
@@ -184,7 +184,7 @@ impl<'a> Settings<'a> {
         open_store(&root, self.trust(of_recipe)?)
     }
 
-    /// A job gets its signing key in its order, and not from a variable.
+    /// Opens a cluster job's store. Its signing key comes in the job's spec, not from a variable.
     pub(crate) fn store_of_job(&self, root: &Path, key: Option<&str>) -> Result<Store> {
         let signing_key = key.and_then(SecretKey::parse);
         open_store(root, Trust { signing_key, ..self.trust(&Sharing::default())? })
@@ -194,6 +194,7 @@ impl<'a> Settings<'a> {
         of_recipe.clone().with(&self.config.slurm)
     }
 
+    /// The settings that cluster jobs take over from this process.
     pub(crate) fn for_jobs(&self, of_recipe: &Sharing) -> Result<JobSettings> {
         let Trust { trusted_keys, requires_sandbox, .. } = self.trust(of_recipe)?;
         let trusted: Vec<_> = trusted_keys.iter().map(ToString::to_string).collect();
@@ -206,14 +207,14 @@ impl<'a> Settings<'a> {
         Ok(JobSettings { variables, signing_key: self.signing_key_text() })
     }
 
-    /// Only those that flags name: a command that deletes takes no remote for granted.
+    /// Only the remotes that `--remote` names, so that no command deletes from a default one.
     pub(crate) fn named_remotes(&self, permission: Permission) -> Result<Vec<Remote>> {
         let open =
             |address: &String| Remote::new(address, Path::new("."), permission, &self.variables);
         Ok(self.args.remotes.iter().map(open).collect::<Result<_, _>>()?)
     }
 
-    /// The recipe's come before the user's.
+    /// The remotes in look-up order, from `--remote`, or MLB_REMOTES, or the recipe and the config.
     pub(crate) fn remotes(
         &self,
         of_recipe: &Sharing,

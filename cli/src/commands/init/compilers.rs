@@ -11,10 +11,10 @@ const FOR_C: [&str; 4] = ["cython", "hatch_cython", "hatch_mypyc", "meson_python
 const FOR_CPP: [&str; 5] = ["pybind11", "nanobind", "cmake", "scikit_build", "scikit_build_core"];
 const FOR_RUST: [&str; 2] = ["maturin", "setuptools_rust"];
 pub(super) const CARGO: &str = "cargo";
-/// The folder may also hold a data set.
+/// The search for source files stops after this many, as the project may also hold a data set.
 const MAX_ENTRIES: usize = 50_000;
 
-/// `uses` says if the build requires a package.
+/// The compilers for the wheel's `tools`. `uses` says whether the build requires a given package.
 pub(super) fn needed(
     folder: &Path,
     has_extensions: bool,

@@ -5,14 +5,14 @@ use mlb_fetchers::{Environment, package_name};
 use super::survey::{Survey, is_on_path};
 use crate::error::Result;
 
-/// Minor versions of Python 3 to take where the file leaves the choice, those with most wheels first.
+/// The minor versions of Python 3 to choose from, those with most wheels first.
 const PYTHONS: [u32; 9] = [12, 11, 13, 10, 14, 9, 8, 7, 6];
 
 pub(super) struct Conda {
     pub(super) file: &'static str,
     pub(super) environment: Environment,
     pub(super) is_utf8: bool,
-    /// `environment` has a spec that the file lacks.
+    /// Whether a Python version was added to `environment`, which then differs from the file.
     pub(super) has_added_python: bool,
 }
 
@@ -23,7 +23,7 @@ impl Conda {
         };
         let read = survey.read(file)?;
         let environment = Environment::from_yaml(&read.text)
-            .map_err(|error| survey.mistake_in(file, error.into_parts().0))?;
+            .map_err(|error| survey.error_in(file, error.into_parts().0))?;
         if !read.is_utf8 {
             survey.note(format_args!(
                 "{file} is not UTF-8, so the recipe holds a copy of its lists; make later changes there too"
@@ -38,12 +38,12 @@ impl Conda {
         self.specs().any(|spec| is_it(package_name(spec)))
     }
 
-    /// Without their channels.
+    /// The package specs, without a leading `channel::`.
     fn specs(&self) -> impl Iterator<Item = &str> {
         self.environment.specs.iter().filter_map(|spec| spec.rsplit("::").next())
     }
 
-    /// Wheels are chosen for one version of Python, so one is added if the file leaves it open.
+    /// Gives Python's version. Pinning wheels needs one, so it is added if the file leaves it open.
     pub(super) fn fix_python(&mut self, survey: &mut Survey) -> String {
         let of_python = self.specs().filter(|spec| package_name(spec) == "python");
         let bounds: Vec<_> = of_python
@@ -77,7 +77,7 @@ impl Conda {
     }
 }
 
-/// For `>=3.9.1`: the sign, the minor version, and whether a patch level follows.
+/// Splits `>=3.9.1` into its operator, its minor version, and whether a patch level follows.
 fn bound(text: &str) -> Option<(&str, u32, bool)> {
     let (sign, version) = text.split_once("3.")?;
     let mut numbers = version.split(|c: char| !c.is_ascii_digit());
@@ -87,19 +87,19 @@ fn bound(text: &str) -> Option<(&str, u32, bool)> {
 }
 
 pub(super) struct Installer {
-    /// For `tools`.
+    /// Its entry in the step's `tools`: its name, or its path if it is not on PATH.
     pub(super) tool: String,
     pub(super) name: &'static str,
 }
 
 impl Installer {
-    /// In the order in which a `conda` source looks for its solver.
+    /// Looks for the installers in the order in which a `conda` source looks for its solver.
     pub(super) fn find(survey: &mut Survey) -> Self {
         const NAMES: [&str; 3] = ["micromamba", "mamba", "conda"];
         if let Some(name) = NAMES.into_iter().find(|name| is_on_path(name)) {
             return Self { tool: name.into(), name };
         }
-        // They are often shell functions, which leave their programs' paths in these.
+        // conda and mamba are often shell functions; these variables then name the real programs.
         let paths =
             ["MAMBA_EXE", "CONDA_EXE"].into_iter().filter_map(|name| std::env::var(name).ok());
         for tool in paths {

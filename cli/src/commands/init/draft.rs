@@ -1,4 +1,4 @@
-//! The text of a recipe. What comes from the user's files enters it only as a quoted value.
+//! Writes a recipe's TOML, with comments. Text from the user's files enters only as quoted values.
 
 const WIDTH: usize = 100;
 
@@ -7,7 +7,7 @@ pub(super) struct Draft {
     pub(super) text: String,
 }
 
-/// A TOML string in which nothing is an expression.
+/// A TOML string, with `${{` escaped so that mlb does not read it as an expression.
 fn quoted(text: &str) -> String {
     toml::Value::from(text.replace("${{", "${{ '${{' }}")).to_string()
 }
@@ -31,7 +31,7 @@ impl Draft {
         self.line(&format!("{key} = {}", quoted(text)))
     }
 
-    /// An empty list is left out.
+    /// Writes a list of strings, or nothing if it is empty.
     pub(super) fn list(&mut self, key: &str, items: &[impl AsRef<str>]) -> &mut Self {
         let items: Vec<_> = items.iter().map(|item| quoted(item.as_ref())).collect();
         let on_one_line = format!("{key} = [{}]", items.join(", "));

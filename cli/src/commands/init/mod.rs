@@ -3,10 +3,10 @@
 mod compilers;
 mod conda;
 mod draft;
-mod needs;
 mod package;
 mod python;
 mod recipe;
+mod requirements;
 mod setuptools;
 mod steps;
 mod survey;

@@ -9,7 +9,7 @@ use super::survey::Survey;
 use crate::error::Result;
 
 const PYPROJECT: &str = "pyproject.toml";
-/// Plugins that ask git for the version, and the variable that tells it to them instead.
+/// Plugins that ask git for the package's version, each with the variable that overrides it.
 const VERSION_PLUGINS: [(&str, &str); 8] = [
     ("setuptools_scm", "SETUPTOOLS_SCM_PRETEND_VERSION"),
     ("hatch_vcs", "SETUPTOOLS_SCM_PRETEND_VERSION"),
@@ -20,7 +20,7 @@ const VERSION_PLUGINS: [(&str, &str); 8] = [
     ("uv_dynamic_versioning", "UV_DYNAMIC_VERSIONING_BYPASS"),
     ("pbr", "PBR_VERSION"),
 ];
-/// What a backend asks for only once it runs, when it is too late to pin it.
+/// What build backends install only once they run. A step is offline, so these are pinned too.
 const BACKEND_HELPERS: [(&str, &[&str]); 4] = [
     ("setuptools", &["wheel"]),
     ("scikit_build", &["cmake", "ninja"]),
@@ -32,9 +32,9 @@ pub(super) struct Package {
     pub(super) name: Option<String>,
     /// Lines of a requirements file, or `None` if only the wheel will tell.
     pub(super) dependencies: Option<Vec<String>>,
-    /// They stand in `pyproject.toml`, where a source can read them.
+    /// Whether the dependencies are listed in `pyproject.toml`, where a source can read them.
     pub(super) lists_dependencies: bool,
-    /// An application only lists dependencies, and has none.
+    /// How to build the wheel. It is `None` for an application, which only lists dependencies.
     pub(super) wheel: Option<Wheel>,
 }
 
@@ -44,7 +44,7 @@ pub(super) struct Wheel {
     pub(super) imports: Vec<&'static str>,
     pub(super) compilers: Vec<&'static str>,
     pub(super) version_variable: Option<&'static str>,
-    /// pip and setuptools stumble over one.
+    /// The files that start with a byte-order mark, on which pip and setuptools fail.
     pub(super) files_with_bom: Vec<&'static str>,
 }
 
@@ -56,7 +56,7 @@ impl Pyproject {
         let table = text.parse::<toml::Table>().map_err(|error| {
             let before = text.bytes().take(error.span().map_or(0, |span| span.start));
             let line = before.filter(|byte| *byte == b'\n').count() + 1;
-            survey.mistake_in(PYPROJECT, format_args!("line {line}: {}", error.message()))
+            survey.error_in(PYPROJECT, format_args!("line {line}: {}", error.message()))
         })?;
         Ok(Self(table.into()))
     }
@@ -69,7 +69,7 @@ impl Pyproject {
         self.get(path).is_some()
     }
 
-    /// A list of strings, or one.
+    /// The strings at a dotted path, which may hold a list or a single one.
     fn texts(&self, path: &str) -> Option<Vec<String>> {
         let value = self.get(path)?;
         let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
@@ -88,7 +88,7 @@ impl Pyproject {
 impl Package {
     pub(super) fn find(survey: &mut Survey) -> Result<Option<Self>> {
         let pyproject = Pyproject::read(survey)?;
-        // Many hold only the settings of a linter.
+        // Many a pyproject.toml holds only the settings of a linter.
         let is_project =
             ["project", "build-system", "tool.poetry"].iter().any(|key| pyproject.has(key));
         survey.found.extend(is_project.then_some(PYPROJECT));

@@ -1,22 +1,22 @@
 //! What a project's Python files ask for, taken together.
 
 use super::conda::Conda;
-use super::needs::Needs;
 use super::package::{Package, Wheel};
+use super::requirements::Requirements;
 use super::survey::Survey;
 use crate::error::Result;
 
 const REQUIREMENTS: &str = "requirements.txt";
 
 pub(super) struct PythonProject {
-    /// Without it, the environment is a venv.
+    /// The conda environment. Without one, the recipe makes a venv.
     pub(super) conda: Option<Conda>,
-    /// That of the conda environment, if pip is to install anything there.
+    /// The conda environment's Python version, if pip is to install anything there.
     pub(super) python: Option<String>,
-    pub(super) needs: Needs,
-    /// With what building it needs.
-    pub(super) wheel: Option<(Wheel, Needs)>,
-    /// `needs` has all that the wheel depends on.
+    pub(super) needs: Requirements,
+    /// The project's own wheel, and the requirements for building it.
+    pub(super) wheel: Option<(Wheel, Requirements)>,
+    /// Whether `needs` holds all that the wheel depends on.
     pub(super) knows_dependencies: bool,
 }
 
@@ -30,7 +30,7 @@ impl PythonProject {
         if survey.found.is_empty() {
             return Ok(None);
         }
-        let mut needs = Needs::of_lines(survey, &listed)?;
+        let mut needs = Requirements::of_lines(survey, &listed)?;
         let is_for_pip = |line: &&str| conda.as_ref().is_none_or(|conda| !conda.provides(line));
         let is_in_pyproject = package.as_ref().is_some_and(|package| package.lists_dependencies);
         let (dependencies, wheel) = package
@@ -38,7 +38,7 @@ impl PythonProject {
         let knows_dependencies = dependencies.is_some();
         let further = dependencies.iter().flatten().map(String::as_str).filter(is_for_pip);
         let further: Vec<_> = further.filter(|_| !needs.has_hashes).map(String::from).collect();
-        let mut own = Needs::of_lines(survey, &further)?;
+        let mut own = Requirements::of_lines(survey, &further)?;
         if is_in_pyproject && conda.is_none() && own.unpinned.is_empty() && !own.pinned.is_empty() {
             own.pinned = vec!["-r pyproject.toml".into()];
         }
@@ -50,7 +50,7 @@ impl PythonProject {
             let imports = wheel.imports.iter().copied().filter(is_for_pip);
             let imports = imports.filter(|name| !needs.names(name)).map(String::from);
             let requires: Vec<_> = wheel.requires.iter().cloned().chain(imports).collect();
-            Ok((wheel, Needs::of_lines(survey, &requires)?))
+            Ok((wheel, Requirements::of_lines(survey, &requires)?))
         };
         let wheel = wheel.map(with_needs).transpose()?;
 

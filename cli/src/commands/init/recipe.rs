@@ -26,7 +26,7 @@ run = 'echo "Hello, $WHO" > "$out/hello.txt"'"#;
 
 pub(super) struct Written {
     pub(super) text: String,
-    /// Arguments for `mlb realise`, and what they give.
+    /// What to suggest next: arguments for `mlb realise`, each with what that call does.
     pub(super) targets: Vec<(&'static str, &'static str)>,
 }
 
@@ -42,7 +42,7 @@ pub(super) fn write(survey: &mut Survey) -> Result<Written> {
     if let Some(name) = name.or_else(|| survey.folder_name()) {
         draft.value("name", &name);
     }
-    // A package's Dockerfile tends to be a helper, and an application's is the product.
+    // A library's Dockerfile tends to be a helper, but an application's is what gets shipped.
     let mut targets = match (&python, dockerfile) {
         (None, None) => {
             draft.line(STARTER);

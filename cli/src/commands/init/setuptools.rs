@@ -14,7 +14,7 @@ const BUILD_IMPORTS: [(&str, &str); 6] = [
 ];
 
 pub(super) struct Setup {
-    /// Without the lines that are comments.
+    /// The text of `setup.py`, without its comment lines.
     pub(super) script: String,
     config: String,
 }
@@ -70,7 +70,7 @@ impl Setup {
     }
 }
 
-/// A Python list of plain strings, and what follows it.
+/// Parses a Python list of plain strings, and gives it with the text that follows it.
 fn literal_list(text: &str) -> Option<(Vec<String>, &str)> {
     let mut rest = text.trim_start().strip_prefix('[')?;
     let (mut items, mut is_separated) = (Vec::new(), true);

@@ -1,18 +1,19 @@
-//! The sources and steps of a Python project, which end in `env`.
+//! Writes the sources and steps of a Python project. The last step is always named `env`.
 
 use super::compilers::CARGO;
 use super::conda::{Conda, Installer};
 use super::draft::Draft;
-use super::needs::Needs;
 use super::package::Wheel;
 use super::python::PythonProject;
+use super::requirements::Requirements;
 use super::survey::{Survey, is_on_path};
 
-/// What building by hand leaves in a project.
-const LITTER: [&str; 4] = ["__pycache__", "/dist", "/build/lib*", "/build/temp.*"];
+/// What a build outside mlb leaves in a project. The `code` source excludes it.
+const BUILD_LEFTOVERS: [&str; 4] = ["__pycache__", "/dist", "/build/lib*", "/build/temp.*"];
 const ABOUT_TOOLS: &str =
     "`tools` names programs of this machine; a step runs again when they change.";
-/// pip installs a wheel that is named by its file, and keeps what it has of a bare name.
+/// Installs wheels over a conda environment. The listed ones are named by file, which replaces
+/// conda's version. Their dependencies are named bare, so pip keeps what conda has installed.
 const INSTALL_BESIDE_CONDA: &str = r#"ls /mlb/listed | cut -d- -f1 | xargs -I{} find /mlb/wheels -name "{}-*" > /tmp/wanted.txt
 ls /mlb/wheels | cut -d- -f1 >> /tmp/wanted.txt
 pip install --no-index --find-links /mlb/wheels -r /tmp/wanted.txt"#;
@@ -130,12 +131,12 @@ impl PythonProject {
         }
     }
 
-    /// Gives the name of the last.
+    /// Writes the steps that install the build requirements, and gives the name of the last one.
     fn build_env_steps<'a>(
         &self,
         draft: &mut Draft,
         survey: &mut Survey,
-        needs: &Needs,
+        needs: &Requirements,
         mut base: &'a str,
     ) -> &'a str {
         if !needs.pinned.is_empty() {
@@ -173,7 +174,7 @@ impl PythonProject {
     }
 }
 
-/// Markers may leave a source with no wheel, on which a glob would fail.
+/// A script that installs a source's wheels. Markers may leave none, so a glob would fail.
 fn install_all(source: &str) -> String {
     format!(r#"find /mlb/{source} -name "*.whl" -exec pip install --no-index {{}} +"#)
 }
@@ -203,13 +204,19 @@ fn code_source(draft: &mut Draft, survey: &Survey) {
         let escape = |c: char| if r"\*?[]{} ".contains(c) { format!(r"\{c}") } else { c.into() };
         format!("/{}", name.chars().map(escape).collect::<String>())
     };
-    let mut exclude = LITTER.map(String::from).to_vec();
+    let mut exclude = BUILD_LEFTOVERS.map(String::from).to_vec();
     exclude.extend(survey.environments().iter().map(pattern));
     draft.section("source", "code", "Your files, without what .gitignore names. Exclude data, and all else that the build ignores.");
     draft.value("path", ".").list("exclude", &exclude);
 }
 
-fn unpinned_step(draft: &mut Draft, survey: &mut Survey, needs: &Needs, base: &str, name: &str) {
+fn unpinned_step(
+    draft: &mut Draft,
+    survey: &mut Survey,
+    needs: &Requirements,
+    base: &str,
+    name: &str,
+) {
     let lines = &needs.unpinned;
     survey.note(format_args!(
         "`{name}` installs with the network what is no wheel, and so is not pinned: {}",

@@ -1,4 +1,4 @@
-//! A look at a project's folder, with what there is to tell the user about it.
+//! Reads the files in a project's folder, and collects notes about them for the user.
 
 use std::fmt::Display;
 use std::io::{self, Read};
@@ -20,7 +20,7 @@ pub(super) struct Survey {
 
 pub(super) struct TextFile {
     pub(super) text: String,
-    /// If not, no source can name it.
+    /// Whether the file is UTF-8. If not, the recipe gets a copy of its lists in place of its name.
     pub(super) is_utf8: bool,
     pub(super) has_bom: bool,
 }
@@ -34,7 +34,7 @@ impl Survey {
         self.folder.join(file).is_file()
     }
 
-    /// The first of these that is there, which then counts as found.
+    /// Gives the first of these files that exists, and adds it to `found`.
     pub(super) fn find(&mut self, files: &[&'static str]) -> Option<&'static str> {
         let file = files.iter().copied().find(|file| self.has(file));
         self.found.extend(file);
@@ -48,7 +48,7 @@ impl Survey {
         }
     }
 
-    pub(super) fn mistake_in(&self, file: impl AsRef<Path>, why: impl Display) -> CliError {
+    pub(super) fn error_in(&self, file: impl AsRef<Path>, why: impl Display) -> CliError {
         let path = self.folder.join(file);
         let path = path.strip_prefix(".").unwrap_or(&path).display();
         CliError::usage(format!("cannot use {path}: {why}"))
@@ -57,18 +57,18 @@ impl Survey {
 
     pub(super) fn read(&self, file: impl AsRef<Path>) -> Result<TextFile> {
         if !self.has(&file) {
-            return Err(self.mistake_in(file, "there is no such file"));
+            return Err(self.error_in(file, "there is no such file"));
         }
         let mut bytes = Vec::new();
         let opened = std::fs::File::open(self.folder.join(&file));
         match opened.and_then(|opened| opened.take(MAX_SIZE + 1).read_to_end(&mut bytes)) {
-            Err(error) => Err(self.mistake_in(file, error)),
-            Ok(size) if size as u64 > MAX_SIZE => Err(self.mistake_in(file, "it is over 8 MiB")),
+            Err(error) => Err(self.error_in(file, error)),
+            Ok(size) if size as u64 > MAX_SIZE => Err(self.error_in(file, "it is over 8 MiB")),
             Ok(_) => Ok(decode(&bytes)?),
         }
     }
 
-    /// Empty if there is no such file.
+    /// A file's text, or an empty one if there is no such file.
     pub(super) fn text_of(&self, file: &str) -> Result<String> {
         Ok(if self.has(file) { self.read(file)?.text } else { String::new() })
     }

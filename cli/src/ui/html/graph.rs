@@ -7,13 +7,13 @@ use mlb_core::Report;
 use super::{class_of, escaped};
 
 const BOX: (f64, f64) = (190.0, 40.0);
-/// From one box to the next.
+/// The distance in x and y from one box's corner to the next one's.
 const PITCH: (f64, f64) = (210.0, 70.0);
 /// Room for the edges that bend round the boxes.
 const MARGIN: f64 = 50.0;
 const MAX_LABEL: usize = 24;
 
-/// The row of each step. What has no inputs stands just above its first user.
+/// The row of each step. One without inputs is moved down to just above the first that uses it.
 fn rows(report: &Report) -> Vec<usize> {
     let mut rows: Vec<usize> = Vec::new();
     for step in &report.steps {
@@ -33,22 +33,22 @@ fn rows(report: &Report) -> Vec<usize> {
         .collect()
 }
 
-/// The column of each step: as near as can be to those of its inputs.
+/// The column of each step: that of its leftmost input in the row above, or the next free one.
 fn columns(report: &Report, rows: &[usize]) -> Vec<f64> {
     let mut by_row = vec![Vec::new(); rows.iter().max().map_or(0, |last| last + 1)];
     rows.iter().enumerate().for_each(|(id, row)| by_row[*row].push(id));
     let mut columns = vec![0.0; rows.len()];
     for row in by_row {
-        let wish = |id: usize| {
+        let preferred = |id: usize| {
             let inputs = &report.steps[id].dependencies;
             let near = inputs.iter().filter(|input| rows[**input] + 1 == rows[id]);
             (near.map(|input| columns[*input]).reduce(f64::min), id)
         };
-        let mut wishes: Vec<_> = row.into_iter().map(wish).collect();
-        wishes.sort_by(|a, b| a.0.unwrap_or(f64::MAX).total_cmp(&b.0.unwrap_or(f64::MAX)));
+        let mut preferences: Vec<_> = row.into_iter().map(preferred).collect();
+        preferences.sort_by(|a, b| a.0.unwrap_or(f64::MAX).total_cmp(&b.0.unwrap_or(f64::MAX)));
         let mut free = 0.0_f64;
-        for (wish, id) in wishes {
-            columns[id] = free.max(wish.unwrap_or(0.0));
+        for (preferred, id) in preferences {
+            columns[id] = free.max(preferred.unwrap_or(0.0));
             free = columns[id] + 1.0;
         }
     }

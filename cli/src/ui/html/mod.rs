@@ -1,4 +1,4 @@
-//! One page about a run. It has no script, and loads nothing.
+//! The HTML page that `--report` writes. It has no script, and loads no other file.
 
 mod graph;
 mod timeline;
@@ -10,16 +10,16 @@ use mlb_core::{Report, Status, StepReport};
 
 use super::format::{age, bytes, cache_notes, duration, status_name};
 use super::json::Tier;
-use super::sanitize::plain;
+use super::sanitize::strip_controls;
 use super::style::Palette;
 use super::{explanation, progress};
 
-/// As the text of an element or a quoted attribute.
+/// Escapes text for an HTML element or a quoted attribute.
 fn escaped(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
-/// Its class in the style sheet.
+/// The class in style.css that gives a step its colour.
 fn class_of(step: &StepReport) -> &'static str {
     let is_idle_source = step.is_source && matches!(step.status, Status::Local | Status::Skipped);
     if is_idle_source { "source" } else { status_name(step.status) }
@@ -87,7 +87,7 @@ fn misses(report: &Report) -> String {
         }
         if let Some(failure) = &step.failure {
             lines.push(crate::secrets::redact(&failure.message));
-            lines.extend(failure.tail.lines().map(|line| format!("  | {}", plain(line))));
+            lines.extend(failure.tail.lines().map(|line| format!("  | {}", strip_controls(line))));
         }
         let (title, reason) =
             (escaped(&step.title), escaped(step.reason.as_deref().unwrap_or_default()));
@@ -99,7 +99,7 @@ fn misses(report: &Report) -> String {
     if html.is_empty() { "<p>None did.</p>".into() } else { html }
 }
 
-/// The cells are HTML.
+/// Each row is its `id` and its cells, which must be escaped already.
 fn table(heads: &[&str], rows: impl Iterator<Item = (String, Vec<String>)>) -> String {
     let rows: String =
         rows.map(|(id, cells)| format!("<tr id=\"{id}\"><td>{}\n", cells.join("<td>"))).collect();

@@ -20,13 +20,13 @@ fn kind(step: &StepReport, span: &Span) -> &'static str {
     }
 }
 
-/// Nothing waits for a push.
+/// The spans of work that other steps may have waited for, which is all but pushes.
 fn awaited(step: &StepReport) -> impl Iterator<Item = &Span> {
     step.spans.iter().filter(|span| span.activity != Activity::Push)
 }
 
-/// Work starts when other work ends, be that an input's or one that held a job slot. So the path leads
-/// from the last span back through the one that ended just before each.
+/// The steps that decided how long the run took. Work starts when an input is done or a job slot is
+/// freed, so the path leads from the last span back through the one that ended just before each.
 pub(super) fn critical_path(report: &Report) -> Vec<usize> {
     let steps = report.steps.iter().enumerate();
     let mut spans: Vec<_> =

@@ -8,35 +8,33 @@ use mlb_fetchers::{RequirementLine, package_name};
 use super::survey::Survey;
 use crate::error::Result;
 
-/// It bounds files that include one another.
+/// Reading stops after this many files, since `-r` lines may form a loop.
 const MAX_FILES: usize = 200;
 
 #[derive(Default)]
-pub(super) struct Needs {
+pub(super) struct Requirements {
     /// Lines for a `pypi` source, with paths from the project's folder.
     pub(super) pinned: Vec<String>,
     /// Repositories, sdists and folders, which pip has to build.
     pub(super) unpinned: Vec<String>,
     /// The projects that `pinned` names, itself or through its files.
     names: BTreeSet<String>,
-    /// A file could not be named, so `pinned` repeats its lines.
+    /// Whether `pinned` holds a copy of some file's lines, since a source could not read that file.
     pub(super) is_copy: bool,
-    /// It has `--hash`, and so lists all that it needs and takes no further lines.
+    /// Whether any line has `--hash`. pip then wants one on every line, so none can be added.
     pub(super) has_hashes: bool,
 }
 
-impl Needs {
+impl Requirements {
     pub(super) fn of_lines(survey: &mut Survey, lines: &[String]) -> Result<Self> {
         Self::of_text(survey, &lines.join("\n"), Path::new(""), &mut 0)
     }
 
-    /// A source names the file if it can, so that later edits reach the recipe.
+    /// Reads a requirements file. It stays an `-r` line if it can, so that edits reach the recipe.
     fn of_file(survey: &mut Survey, path: PathBuf, files_read: &mut usize) -> Result<Self> {
         *files_read += 1;
         if *files_read > MAX_FILES {
-            return Err(
-                survey.mistake_in(path, "requirements files include each other without end")
-            );
+            return Err(survey.error_in(path, "requirements files include each other without end"));
         }
         let file = survey.read(&path)?;
         let needs = Self::of_text(survey, &file.text, path.parent().unwrap_or(&path), files_read)?;
@@ -98,7 +96,7 @@ impl Needs {
         self.names.contains(&package_name(project))
     }
 
-    /// The file that `pinned` consists of.
+    /// The file's path, if `pinned` is just one `-r FILE`.
     pub(super) fn only_file(&self) -> Option<&str> {
         match &self.pinned[..] {
             [line] => line.strip_prefix("-r "),
@@ -107,7 +105,7 @@ impl Needs {
     }
 }
 
-/// `.`, `./`, `.[dev]` or pip-compile's `file:.`.
+/// Whether a requirement is the project itself: `.`, `./`, `.[dev]` or pip-compile's `file:.`.
 fn is_the_project(line: &str) -> bool {
     let path = line.split(['[', '#']).next().unwrap_or_default().trim();
     matches!(path.trim_start_matches("file:").trim_end_matches('/'), ".")
