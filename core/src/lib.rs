@@ -2,40 +2,44 @@
 //!
 //! This crate touches neither the terminal nor the process's environment: the caller describes the
 //! [`Host`] and renders the [`Event`]s. It serves the `mlb` binary and is not a stable interface.
+//! docs/architecture.md gives the order of the modules, each of which uses only those before it.
 
-mod build;
 mod caches;
-mod derive;
+mod cluster;
+mod commands;
 mod dockerfile;
-mod doctor;
-mod executor;
+mod error;
 mod explain;
-mod export;
 mod host;
-mod mistake;
+mod key;
+mod options;
 mod plan;
-mod realise;
 mod recipe;
+mod report;
+mod runner;
 mod sandbox;
+mod scheduler;
+mod sources;
+mod tiers;
 
-pub use build::Failure;
-pub use caches::Service;
-pub use doctor::{Check, Health, check_sandbox};
-pub use executor::order::{TICKET, Ticket};
-pub use executor::slurm::{JobSettings, Slurm};
+pub use cluster::node::ClusterJob;
+pub use cluster::protocol::{JOB_TOKEN, JobToken};
+pub use cluster::slurm::{JobSettings, Slurm};
+pub use commands::doctor::{Check, Health, check_sandbox};
+pub use commands::export::Export;
+pub use commands::interactive::{Call, InteractiveRun};
+pub use commands::realise::realise;
+pub use commands::serve::Service;
+pub use error::{Diagnostic, Failure, TextFile};
 pub use explain::{Change, Explanation, Files, printable};
-pub use export::Export;
 pub use host::Host;
-pub use mistake::Mistake;
 pub use mlb_fetchers::{Destination, Exported, ImageConfig};
-pub use plan::given::{Given, Handover};
+pub use options::{Mode, Options};
+pub use plan::imports::{ImportedSteps, StepExport};
 pub use plan::{MatrixEntry, Plan, Request};
-pub use realise::{
-    Activity, Call, ClusterJob, Event, JobReport, Mode, Options, Report, Span, Status, StepReport,
-    Visit, realise,
-};
 pub use recipe::sharing::{Config, RemoteEntry, Sharing};
 pub use recipe::slurm::SlurmSettings;
 pub use recipe::units::{duration as parse_duration, size as parse_size};
-pub use recipe::{DockerfileCall, Recipe, RecipeFile};
-pub use sandbox::{Attendance, Confinement, SANDBOX_ARGUMENT, Signal, sandbox_main};
+pub use recipe::{DockerfileCall, Recipe};
+pub use report::{Activity, Event, JobReport, Report, Span, Status, StepReport};
+pub use sandbox::{Confinement, SANDBOX_ARGUMENT, Signal, UserStreams, sandbox_main};

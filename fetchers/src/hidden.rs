@@ -1,27 +1,19 @@
-//! The parts of a source's addresses that its spec must not show.
+//! Keeping the secrets in a source's URLs out of its spec, which is written to the lock.
 //!
-//! A token that the caller passes in grants access and may be rotated, so it does not count for the pin. But
-//! `?token=train` in a recipe's own text may well choose the file, and so may a secret in a URL's path.
-//! For those the spec has a digest.
+//! A token that the caller passes in only grants access, so it is masked, and a new token keeps the pin.
+//! But what looks like a token may choose the file, as `?token=train` does in a recipe's own text, or
+//! anything in a URL's path. That is masked too, and the spec gets a digest of it.
 
 use mlb_store::FileId;
 use mlb_store::secret::{Redactor, url_credentials, without_credentials};
 
-use crate::packages::{Ecosystem, List};
-use crate::{Declared, Spec};
-
-/// These keys of a spec stay in the lock, and reach no result: a password can be guessed from its digest.
-pub(crate) const HIDDEN: &str = "hidden";
-pub(crate) const HIDDEN_IN_FILES: &str = "hidden_in_files";
+use crate::pin::spec::{HIDDEN, digest_of};
+use crate::{Declared, Ecosystem, List, Spec};
 
 #[derive(Clone, Default)]
 pub struct HiddenParts {
     redactor: Redactor,
     digest: Option<FileId>,
-}
-
-pub(crate) fn digest_of(parts: &[&str]) -> Option<FileId> {
-    (!parts.is_empty()).then(|| FileId::of(parts.join("\n").as_bytes()))
 }
 
 impl Declared {

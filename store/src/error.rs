@@ -1,15 +1,27 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::format::codec::Malformed;
+use crate::format::codec::DecodeError;
 use crate::format::id::TreeId;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-pub(crate) const DAMAGED_PIN: &str =
-    "a pin is damaged; run `mlb cache verify --repair`, and pin again what it kept";
+/// What the user can do about an I/O error that is the machine's fault, such as a full disk.
+pub fn io_hint(error: &io::Error) -> Option<&'static str> {
+    use io::ErrorKind::{QuotaExceeded, ReadOnlyFilesystem, StorageFull};
+    // An error that had a path added keeps its kind but not its errno. EMFILE has no kind of its
+    // own, so it can be recognised only by the operating system's text at the error's end.
+    let out_of_descriptors = io::Error::from(rustix::io::Errno::MFILE).to_string();
+    match error.kind() {
+        StorageFull | QuotaExceeded => {
+            Some("make room there, as `mlb cache gc --max-size SIZE` does in the store")
+        }
+        ReadOnlyFilesystem => Some("mlb must be able to write there"),
+        _ => error.to_string().ends_with(&out_of_descriptors).then_some("raise `ulimit -n`"),
+    }
+}
 
-/// The first few of some paths, for a message.
+/// Lists the first few paths for a message, and counts the rest.
 pub fn some_paths(paths: &[impl AsRef<Path>]) -> String {
     const SHOWN: usize = 5;
     let shown = paths.iter().take(SHOWN).map(|path| path.as_ref().display().to_string());
@@ -19,12 +31,12 @@ pub fn some_paths(paths: &[impl AsRef<Path>]) -> String {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// Raised through `fs_err`, so the message names the path.
+    /// File operations go through `fs_err`, so the message names the path.
     #[error(transparent)]
     Io(#[from] io::Error),
 
     #[error("the tree {0}; split it, or exclude a part")]
-    TooLarge(Malformed),
+    TooLarge(DecodeError),
 
     #[error(
         "{0} holds other files and is not an mlb store; \
@@ -60,14 +72,53 @@ pub enum Error {
     Cloud(String),
 
     #[error("remote {remote} cannot be {access}: {cause}")]
-    Unreachable { remote: String, access: &'static str, cause: String },
+    Unreachable { remote: String, access: &'static str, cause: String, hint: Option<&'static str> },
 
     #[error("remote {remote} is damaged: {object} {why}; the next push from this store repairs it")]
-    Damaged { remote: String, object: String, why: Malformed },
+    Damaged { remote: String, object: String, why: DecodeError },
+
+    /// Look-ups turn this into a miss. A push reports it, since it must not replace the object.
+    #[error("remote {remote} has {object} from a newer mlb, which is left as it is; upgrade mlb")]
+    Newer { remote: String, object: String },
 
     #[error("nothing was collected in {place}, as {why}")]
-    NotCollectable { place: String, why: &'static str },
+    NotCollectable { place: String, why: GcBlocker },
 
     #[error("interrupted")]
     Cancelled,
+}
+
+/// Why a garbage collector cannot tell what is still needed.
+#[derive(Debug, thiserror::Error)]
+pub enum GcBlocker {
+    #[error("a pin is damaged; run `mlb cache verify --repair`, and pin again what it kept")]
+    DamagedPin,
+    #[error("it lacks the marker of an mlb remote")]
+    NoMarker,
+    #[error("a newer mlb wrote {}, which may need anything there; upgrade mlb", some_paths(.0))]
+    Newer(Vec<String>),
+}
+
+impl Error {
+    /// A remedy to show after the message. Only I/O errors have one: the others state their own.
+    pub fn hint(&self) -> Option<&'static str> {
+        match self {
+            Self::Io(error) | Self::Index(sled::Error::Io(error)) => io_hint(error),
+            Self::Unreachable { hint, .. } => *hint,
+            _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::io::Errno;
+
+    #[test]
+    fn a_hint_outlasts_the_added_path() {
+        let hint = |errno| super::io_hint(&crate::fsutil::at("file".as_ref())(errno));
+        let errors = [Errno::NOSPC, Errno::DQUOT, Errno::ROFS, Errno::MFILE, Errno::IO];
+        let first_words = errors.map(|errno| hint(errno).and_then(|hint| hint.split(' ').next()));
+        assert_eq!(first_words, [Some("make"), Some("make"), Some("mlb"), Some("raise"), None]);
+    }
 }

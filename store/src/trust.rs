@@ -1,4 +1,4 @@
-//! Whom a store believes, and the key with which it signs what it has built.
+//! Which signers' results a store accepts, and the key with which it signs what it has built.
 
 use std::fmt;
 use std::io::{self, Write};
@@ -9,7 +9,7 @@ use fs_err::os::unix::fs::OpenOptionsExt;
 
 use crate::format::codec::Record;
 use crate::format::sealed::Signature;
-use crate::{BuildResult, Isolation, Sealed, fsutil};
+use crate::{BuildResult, Isolation, Sealed, decode_text, fsutil};
 
 const PUBLIC: &str = "mlb-public-";
 const SECRET: &str = "mlb-secret-";
@@ -19,11 +19,7 @@ fn hex(bytes: [u8; 32]) -> impl fmt::Display {
 }
 
 fn parse_hex(text: &str, prefix: &str) -> Option<[u8; 32]> {
-    Some(
-        blake3::Hash::from_hex(text.trim_start_matches('\u{feff}').trim().strip_prefix(prefix)?)
-            .ok()?
-            .into(),
-    )
+    Some(blake3::Hash::from_hex(text.trim().strip_prefix(prefix)?).ok()?.into())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +27,8 @@ pub struct PublicKey(pub(crate) [u8; 32]);
 
 impl PublicKey {
     pub fn parse(text: &str) -> Option<Self> {
-        parse_hex(text, PUBLIC).filter(|bytes| VerifyingKey::from_bytes(bytes).is_ok()).map(Self)
+        let key = parse_hex(&decode_text(text.as_bytes(), u64::MAX).ok()?, PUBLIC);
+        key.filter(|bytes| VerifyingKey::from_bytes(bytes).is_ok()).map(Self)
     }
 }
 
@@ -41,11 +38,11 @@ impl fmt::Display for PublicKey {
     }
 }
 
-/// It has neither `Debug` nor `Display`, so it cannot be printed by accident.
+/// A signing key. It has neither `Debug` nor `Display`, so it cannot be printed by accident.
 pub struct SecretKey(SigningKey);
 
 impl SecretKey {
-    /// Writes a new key to a file that does not exist yet, for its owner alone.
+    /// Writes a new key to a file that must not exist yet, readable only by its owner.
     pub fn generate(path: &Path) -> io::Result<Self> {
         let seed = fsutil::random()?;
         let mut file =
@@ -56,7 +53,8 @@ impl SecretKey {
     }
 
     pub fn parse(text: &str) -> Option<Self> {
-        parse_hex(text, SECRET).map(|seed| Self(SigningKey::from_bytes(&seed)))
+        parse_hex(&decode_text(text.as_bytes(), u64::MAX).ok()?, SECRET)
+            .map(|seed| Self(SigningKey::from_bytes(&seed)))
     }
 
     pub fn public(&self) -> PublicKey {
@@ -64,35 +62,31 @@ impl SecretKey {
     }
 }
 
-/// On a remote, each signer has its own name for an object, so that nobody can take its place.
+/// The ending of an object's name on a remote. Each signer writes under its own public key, so that
+/// a stranger's object cannot take the place of a trusted one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Slot {
-    /// For those who ask for no signature.
+    /// The slot for readers that have no trusted keys.
     Any,
     Signer(PublicKey),
 }
 
 impl Slot {
     pub(crate) fn parse(text: &str) -> Option<Self> {
-        if text == "any" {
-            Some(Self::Any)
-        } else {
-            parse_hex(text, "").map(|key| Self::Signer(PublicKey(key)))
-        }
+        let signer = parse_hex(text, "").map(|key| Self::Signer(PublicKey(key)));
+        signer.or((text == "any").then_some(Self::Any))
     }
 
     pub(crate) fn of<T>(sealed: &Sealed<T>) -> Self {
-        sealed
-            .signature
-            .as_ref()
-            .map_or(Self::Any, |signature| Self::Signer(PublicKey(signature.signer)))
+        let signer = sealed.signature.as_ref().map(|signature| PublicKey(signature.signer));
+        signer.map_or(Self::Any, Self::Signer)
     }
 
     pub(crate) fn admits<T>(self, sealed: &Sealed<T>) -> bool {
         self == Self::Any || self == Self::of(sealed)
     }
 
-    /// What is signed also goes where those without trusted keys look.
+    /// The slots to write to: a signed object is also copied to `Any`.
     pub(crate) fn and_any(self) -> Vec<Self> {
         if self == Self::Any { vec![self] } else { vec![self, Self::Any] }
     }
@@ -110,9 +104,10 @@ impl fmt::Display for Slot {
 #[derive(Default)]
 pub struct Trust {
     pub signing_key: Option<SecretKey>,
-    /// If there are none, everybody is believed. Otherwise these are, and the signing key.
+    /// With no keys here, every result is accepted. Otherwise these or the signing key must sign
+    /// it.
     pub trusted_keys: Vec<PublicKey>,
-    /// What was built unconfined is a miss.
+    /// Whether a result that was built without the sandbox counts as a miss.
     pub requires_sandbox: bool,
 }
 
@@ -122,30 +117,24 @@ impl Trust {
     }
 
     fn signers(&self) -> Vec<Slot> {
-        let own = self
-            .signing_key
-            .as_ref()
-            .map(SecretKey::public)
-            .filter(|own| !self.trusted_keys.contains(own));
+        let own = self.signing_key.as_ref().map(SecretKey::public);
+        let own = own.filter(|own| !self.trusted_keys.contains(own));
         self.trusted_keys.iter().copied().chain(own).map(Slot::Signer).collect()
     }
 
-    /// Where results are looked for.
+    /// The slots in which results are looked up.
     pub(crate) fn result_slots(&self) -> Vec<Slot> {
         if self.trusted_keys.is_empty() { vec![Slot::Any] } else { self.signers() }
     }
 
-    /// Where a pull looks for manifests. Anybody's will do, since every byte is checked.
+    /// The slots whose manifests a pull uses. Anybody's will do, since every byte is checked.
     pub(crate) fn pull_slots(&self) -> Vec<Slot> {
-        if self.trusted_keys.is_empty() {
-            vec![Slot::Any]
-        } else {
-            [self.signers(), vec![Slot::Any]].concat()
-        }
+        let signers = if self.trusted_keys.is_empty() { Vec::new() } else { self.signers() };
+        [signers, vec![Slot::Any]].concat()
     }
 
-    /// Whose manifests and hints a push builds on. A signer must not, on a stranger's word, leave
-    /// out chunks that its readers will need.
+    /// The slots whose manifests and histories a push relies on. A signer ignores `Any`, where a
+    /// stranger could claim that chunks are already uploaded.
     pub(crate) fn push_slots(&self) -> Vec<Slot> {
         if self.signing_key.is_some() { self.signers() } else { self.pull_slots() }
     }

@@ -1,14 +1,14 @@
 use mlb_core::{Report, Status, StepReport, printable};
 
-use super::realise::look;
+use super::common::run::dry_run;
 use crate::args::{Args, Graph, GraphFormat};
-use crate::json::Reply;
-use crate::problem::Problem;
-use crate::style::STDOUT;
-use crate::terminal::print;
+use crate::error::Result;
+use crate::ui::json::Reply;
+use crate::ui::style::STDOUT;
+use crate::ui::terminal::print;
 
-pub(super) fn graph(args: &Args, call: &Graph, reply: &mut Reply) -> Result<(), Problem> {
-    let report = look(args, &call.targets, |options| options, reply)?;
+pub(super) fn graph(args: &Args, call: &Graph, reply: &mut Reply) -> Result {
+    let report = dry_run(args, &call.targets, false, reply)?;
     match call.format {
         _ if args.json => {}
         GraphFormat::Tree => tree(&report),
@@ -18,7 +18,7 @@ pub(super) fn graph(args: &Args, call: &Graph, reply: &mut Reply) -> Result<(), 
     Ok(())
 }
 
-/// Its words, the name of its class, and that class's colour.
+/// A step's state in words, its class for Mermaid, and its fill colour.
 fn state(step: &StepReport) -> (&'static str, &'static str, &'static str) {
     match (step.is_source, step.status) {
         (true, Status::Missing) => ("source, to fetch", "missing", "#ffe5b4"),
@@ -31,18 +31,15 @@ fn state(step: &StepReport) -> (&'static str, &'static str, &'static str) {
 
 fn tree(report: &Report) {
     let mut is_shown = vec![false; report.steps.len()];
-    // Each with what stands before its own line, and before those below it.
+    // The steps still to print, each with the prefix of its own line and that of its inputs' lines.
     let mut pending: Vec<_> =
         report.targets.iter().rev().map(|id| (*id, String::new(), String::new())).collect();
     while let Some((id, branch, margin)) = pending.pop() {
         let step = &report.steps[id];
         let is_repeat = std::mem::replace(&mut is_shown[id], true) && !step.dependencies.is_empty();
         let state = format!("({}{})", state(step).0, if is_repeat { "; see above" } else { "" });
-        print(format_args!(
-            "{branch}{} {}",
-            printable(&step.title),
-            STDOUT.paint(step.status.into(), state)
-        ));
+        let state = STDOUT.paint(step.status.into(), state);
+        print(format_args!("{branch}{} {state}", printable(&step.title)));
         for (position, input) in step.dependencies.iter().rev().enumerate().filter(|_| !is_repeat) {
             let (own, below) =
                 if position == 0 { ("└── ", "    ") } else { ("├── ", "│   ") };

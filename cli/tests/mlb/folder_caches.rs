@@ -47,7 +47,7 @@ fn a_make_folder_stays_incremental_on_fresh_runners_and_is_never_stale() {
         assert_eq!(build(world, ""), "a: AAA plain, bbb plain");
         world.use_store("third").write("code/b.in", "BBB\n");
         assert_eq!(build(world, ""), "b: AAA plain, BBB plain");
-        // Back to a content that it has had before.
+        // The file goes back to a content that it has had before.
         world.write("code/a.in", "aaa\n");
         assert_eq!(build(world, ""), "a: aaa plain, BBB plain");
         assert_eq!(build(world, "-p flag=other"), "a b: aaa other, BBB other");
@@ -167,6 +167,8 @@ fn a_rebuild_uses_no_folder_cache_and_replaces_the_remotes_result() {
     assert_eq!(word(&world, "--push"), "right");
     assert_eq!(word(world.use_store("second"), "--no-build"), "right");
 
+    // Results are dated in whole seconds, and the later of two rebuilds wins.
+    std::thread::sleep(std::time::Duration::from_secs(1));
     assert_eq!(word(world.set("WORD", "later"), "--rebuild"), "later");
     world.mlb("cache push --remote ../remote").exits(0);
     // A store that still has the old result neither pushes it back nor keeps it.

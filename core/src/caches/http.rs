@@ -1,46 +1,51 @@
 //! The HTTP cache protocols of ccache and Bazel: GET, HEAD, PUT and DELETE on names that the tool chooses.
+//!
+//! hyper speaks HTTP on one thread. The caches block on disks and remotes, so each connection has a
+//! further thread that answers its requests.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::io::{self, Read};
+use std::net::{TcpListener, TcpStream};
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::mpsc;
 use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
+use futures_util::TryStreamExt;
+use http_body_util::{BodyExt, Either, Full, StreamBody};
+use hyper::body::{Body, Bytes, Frame, Incoming};
+use hyper::header::{CONNECTION, CONTENT_LENGTH, HeaderValue};
+use hyper::{Method, Request, Response, StatusCode};
 use mlb_store::{CacheUse, Cancel, EntryCache};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
+use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
 use super::Tool;
 
-const MAX_HEAD: u64 = 16 << 10;
 const MAX_ENTRY: u64 = 16 << 30;
+/// A smaller entry is read at once, and a larger one streamed in pieces of this size.
+const PIECE: u64 = 256 << 10;
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
-/// A runner that is lost, loses no more than this much work.
+/// If the machine is lost, no more than this much work is lost with it.
 const PUSH_INTERVAL: Duration = Duration::from_secs(60);
 
+/// Gets the file of a new entry, and may give a reason not to keep it.
 type Veto<'a> = dyn Fn(&Path) -> io::Result<Option<String>> + Sync + 'a;
+type Stream = http_body_util::combinators::UnsyncBoxBody<Bytes, io::Error>;
+type Answer = Response<Either<Full<Bytes>, Stream>>;
 
 pub(crate) struct Server<'a> {
-    /// Paths begin with this. Where others share the loopback, it is a secret.
+    /// Every path begins with this. Where other users share the loopback, it is a secret.
     prefix: String,
     caches: Vec<(Tool, EntryCache<'a>)>,
     veto: &'a Veto<'a>,
-    /// What is written to it is thrown away.
+    /// Writes are accepted and thrown away.
     pub(crate) is_read_only: bool,
-    /// Whether to answer a connection at all.
-    pub(super) admits: fn(&TcpStream) -> bool,
+    /// Says whether a connection may use the caches.
+    pub(crate) admits: fn(&TcpStream) -> bool,
     warn: &'a (dyn Fn(String) + Sync),
-    connections: Mutex<Vec<Weak<TcpStream>>>,
     stopped: Cancel,
-}
-
-struct Head {
-    method: String,
-    path: String,
-    len: Option<u64>,
-    /// Its length is not stated.
-    is_chunked: bool,
-    awaits_consent: bool,
 }
 
 impl<'a> Server<'a> {
@@ -50,16 +55,8 @@ impl<'a> Server<'a> {
         veto: &'a Veto,
         warn: &'a (dyn Fn(String) + Sync),
     ) -> Self {
-        Self {
-            prefix,
-            caches,
-            veto,
-            is_read_only: false,
-            admits: |_| true,
-            warn,
-            connections: Mutex::default(),
-            stopped: Cancel::default(),
-        }
+        let stopped = Cancel::default();
+        Self { prefix, caches, veto, is_read_only: false, admits: |_| true, warn, stopped }
     }
 
     /// Serves each listener that `work` hands over, until it returns. Then it pushes what is left.
@@ -71,14 +68,15 @@ impl<'a> Server<'a> {
             if !self.caches.is_empty() {
                 threads.spawn(|| self.push_from_time_to_time());
             }
-            let answer =
-                work(&|listener| _ = threads.spawn(move || self.accept(&listener, threads)));
-            let connections = self.connections.lock().unwrap_or_else(PoisonError::into_inner);
+            let answer = work(&|listener| {
+                threads.spawn(move || {
+                    let stopped = self.accept(&listener, threads);
+                    stopped.unwrap_or_else(|error| {
+                        (self.warn)(format!("no cache is served: {error}"))
+                    });
+                });
+            });
             self.stopped.cancel();
-            connections
-                .iter()
-                .filter_map(Weak::upgrade)
-                .for_each(|open| _ = open.shutdown(Shutdown::Read));
             answer
         });
         (answer, self.caches.iter().map(|(tool, cache)| (*tool, cache.close())).collect())
@@ -99,89 +97,87 @@ impl<'a> Server<'a> {
         }
     }
 
-    fn accept<'s>(&'s self, listener: &TcpListener, threads: &'s Scope<'s, '_>) {
+    /// When this returns, dropping the runtime closes all connections, which ends their threads.
+    fn accept<'s>(&'s self, listener: &TcpListener, threads: &'s Scope<'s, '_>) -> io::Result<()> {
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_io().build()?;
         while !self.stopped.is_cancelled() {
-            if poll(&mut [PollFd::new(listener, PollFlags::IN)], Some(&TICK)) != Ok(1) {
-                continue;
-            }
-            let Ok((stream, _)) = listener.accept() else { continue };
-            let (stream, mut connections) =
-                (Arc::new(stream), self.connections.lock().unwrap_or_else(PoisonError::into_inner));
-            if !self.stopped.is_cancelled() {
-                connections.retain(|open| open.strong_count() > 0);
-                connections.push(Arc::downgrade(&stream));
-                // A client that goes away is no trouble of ours.
-                let _ =
-                    thread::Builder::new().spawn_scoped(threads, move || self.converse(&stream));
-            }
-        }
-    }
-
-    fn converse(&self, mut stream: &TcpStream) -> io::Result<()> {
-        if !(self.admits)(stream) {
-            (self.warn)(
-                "another user of this machine was refused; each needs a server of their own".into(),
-            );
-            return stream.write_all(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n");
-        }
-        stream.set_nodelay(true)?;
-        stream.set_write_timeout(Some(PUSH_INTERVAL))?;
-        let mut requests = BufReader::new(stream);
-        while let Some(head) = read_head(&mut requests)? {
-            let answer = |status: &str, len: u64| {
-                format!("HTTP/1.1 {status}\r\nContent-Length: {len}\r\n\r\n")
-            };
-            let status = match (self.route(&head.path), head.method.as_str(), head.len) {
-                (None, ..) => Err("403 Forbidden"),
-                _ if head.is_chunked => Err("411 Length Required"),
-                (Some((cache, name)), "GET", None | Some(0)) => match cache.get(name) {
-                    Some(mut content) => {
-                        stream.write_all(answer("200 OK", content.limit()).as_bytes())?;
-                        io::copy(
-                            &mut BufReader::with_capacity(256 << 10, &mut content),
-                            &mut stream,
-                        )?;
-                        continue;
-                    }
-                    None => Ok("404 Not Found"),
-                },
-                // ccache asks before it writes, so what only a remote has must look absent: it may be damaged.
-                (Some((cache, name)), "HEAD", None | Some(0)) => {
-                    Ok(if cache.has(name) { "200 OK" } else { "404 Not Found" })
-                }
-                (Some((cache, name)), "DELETE", None | Some(0)) => {
-                    if !self.is_read_only {
-                        cache.remove(name);
-                    }
-                    Ok("200 OK")
-                }
-                (Some(_), "PUT", Some(len)) if len > MAX_ENTRY => Err("413 Content Too Large"),
-                (Some((cache, name)), "PUT", len) => {
-                    if head.awaits_consent {
-                        stream.write_all(b"HTTP/1.1 100 Continue\r\n\r\n")?;
-                    }
-                    let mut body = (&mut requests).take(len.unwrap_or(0));
-                    let kept = if self.is_read_only {
-                        Ok(())
-                    } else {
-                        cache.put(name, body.limit(), &mut body, self.veto)
-                    };
-                    io::copy(&mut body, &mut io::sink())?;
-                    // A cache may forget, and the build goes on.
-                    kept.err()
-                        .filter(|_| body.limit() == 0)
-                        .into_iter()
-                        .for_each(|error| (self.warn)(error.to_string()));
-                    Ok("200 OK")
-                }
-                _ => Err("405 Method Not Allowed"),
-            };
-            stream.write_all(answer(status.unwrap_or_else(|refusal| refusal), 0).as_bytes())?;
-            if status.is_err() {
-                break;
+            if poll(&mut [PollFd::new(listener, PollFlags::IN)], Some(&TICK)) == Ok(1)
+                && let Ok((stream, _)) = listener.accept()
+            {
+                let runtime = runtime.handle().clone();
+                // The tool treats a connection that fails as a miss.
+                let _ = thread::Builder::new()
+                    .spawn_scoped(threads, move || self.converse(stream, &runtime));
             }
         }
         Ok(())
+    }
+
+    fn converse(&self, stream: TcpStream, runtime: &Handle) -> io::Result<()> {
+        let is_admitted = (self.admits)(&stream);
+        if !is_admitted {
+            (self.warn)(
+                "another user of this machine was refused; each needs a server of their own".into(),
+            );
+        }
+        stream.set_nodelay(true)?;
+        stream.set_nonblocking(true)?;
+        let _context = runtime.enter();
+        let stream = hyper_util::rt::TokioIo::new(tokio::net::TcpStream::from_std(stream)?);
+        let (forward, requests) = mpsc::channel();
+        let service = hyper::service::service_fn(move |request| {
+            let (reply, answer) = oneshot::channel();
+            let _ = forward.send((request, reply));
+            answer
+        });
+        let mut http = hyper::server::conn::http1::Builder::new();
+        runtime.spawn(http.half_close(true).serve_connection(stream, service));
+        for (request, reply) in requests {
+            let answer =
+                if is_admitted { self.answer(request)? } else { bare(StatusCode::FORBIDDEN) };
+            let _ = reply.send(answer);
+        }
+        Ok(())
+    }
+
+    fn answer(&self, request: Request<Incoming>) -> io::Result<Answer> {
+        let (head, body) = request.into_parts();
+        let Some((cache, name)) = self.route(head.uri.path()) else {
+            return Ok(bare(StatusCode::FORBIDDEN));
+        };
+        let Some(len) = body.size_hint().exact() else {
+            return Ok(bare(StatusCode::LENGTH_REQUIRED));
+        };
+        Ok(bare(match head.method {
+            Method::GET => match cache.get(name) {
+                Some(content) => return with_content(content),
+                None => StatusCode::NOT_FOUND,
+            },
+            // ccache asks this before it writes. An entry that only a remote has may be damaged, so it
+            // must look absent.
+            Method::HEAD if cache.has(name) => StatusCode::OK,
+            Method::HEAD => StatusCode::NOT_FOUND,
+            Method::DELETE => {
+                if !self.is_read_only {
+                    cache.remove(name);
+                }
+                StatusCode::OK
+            }
+            Method::PUT if len > MAX_ENTRY => StatusCode::PAYLOAD_TOO_LARGE,
+            Method::PUT => {
+                let pieces = body.into_data_stream().map_err(io::Error::other);
+                let mut body = SyncIoBridge::new(StreamReader::new(pieces)).take(len);
+                let kept = (!self.is_read_only).then(|| cache.put(name, len, &mut body, self.veto));
+                io::copy(&mut body, &mut io::sink())?;
+                // An entry that cannot be stored must not fail the build.
+                if let (Some(Err(error)), 0) = (kept, body.limit()) {
+                    (self.warn)(error.to_string());
+                }
+                StatusCode::OK
+            }
+            _ => StatusCode::METHOD_NOT_ALLOWED,
+        }))
     }
 
     fn route<'p>(&self, path: &'p str) -> Option<(&EntryCache<'a>, &'p str)> {
@@ -190,25 +186,28 @@ impl<'a> Server<'a> {
     }
 }
 
-/// Gives `None` at the connection's end, and for what is not HTTP.
-fn read_head(requests: &mut impl BufRead) -> io::Result<Option<Head>> {
-    let (mut bytes, mut limited) = (Vec::new(), requests.take(MAX_HEAD));
-    while !bytes.ends_with(b"\r\n\r\n") {
-        if limited.read_until(b'\n', &mut bytes)? == 0 {
-            return Ok(None);
-        }
+fn bare(status: StatusCode) -> Answer {
+    let mut answer = Response::new(Either::Left(Full::default()));
+    *answer.status_mut() = status;
+    answer.headers_mut().insert(CONTENT_LENGTH, 0.into());
+    if ![StatusCode::OK, StatusCode::NOT_FOUND].contains(&status) {
+        answer.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
-    let mut headers = [httparse::EMPTY_HEADER; 64];
-    let mut request = httparse::Request::new(&mut headers);
-    let (Ok(_), Some(method), Some(path)) = (request.parse(&bytes), request.method, request.path)
-    else {
-        return Ok(None);
-    };
-    let header =
-        |name: &str| request.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name));
-    let len = header("content-length")
-        .map(|len| String::from_utf8_lossy(len.value).parse().unwrap_or(u64::MAX));
-    let (is_chunked, awaits_consent) =
-        (header("transfer-encoding").is_some(), header("expect").is_some());
-    Ok(Some(Head { method: method.into(), path: path.into(), len, is_chunked, awaits_consent }))
+    answer
+}
+
+fn with_content(mut content: io::Take<fs_err::File>) -> io::Result<Answer> {
+    let len = content.limit();
+    let mut answer = Response::new(if len <= PIECE {
+        let mut bytes = Vec::with_capacity(len as usize);
+        content.read_to_end(&mut bytes)?;
+        Either::Left(Full::new(bytes.into()))
+    } else {
+        let file = tokio::fs::File::from_std(content.into_inner().into());
+        let pieces =
+            ReaderStream::with_capacity(tokio::io::AsyncReadExt::take(file, len), PIECE as usize);
+        Either::Right(StreamBody::new(pieces.map_ok(Frame::data)).boxed_unsync())
+    });
+    answer.headers_mut().insert(CONTENT_LENGTH, len.into());
+    Ok(answer)
 }

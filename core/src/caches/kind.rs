@@ -12,12 +12,12 @@ pub(crate) enum Kind {
     Uv,
     Conda,
     SelfChecking,
-    /// Any other is taken for a build folder, whose tool goes by times.
+    /// Any other cache is taken for a build folder, whose tool compares file times.
     Build,
 }
 
 impl Kind {
-    /// By the last part of its name, or else of the place where it is mounted.
+    /// Judges a cache by the last part of its name, or else of the path where it is mounted.
     pub(crate) fn of(name: &str, target: &str) -> Self {
         let by_name = |path: &str| {
             let name = path.trim_end_matches('/').rsplit('/').next()?.trim_start_matches('.');
@@ -50,8 +50,8 @@ impl Kind {
     }
 }
 
-/// What pip, uv or conda has built in a cache, or has taken from a local file, anywhere near its top. They know
-/// such a package by name and version alone, whatever it was built with. The paths are relative.
+/// The relative paths of the packages that pip, uv or conda has built in a cache, or has taken from a
+/// local file. They would reuse these by name and version alone, whatever they were built with.
 pub(crate) fn built_packages(cache: &Path) -> Vec<PathBuf> {
     const DEPTH: usize = 3;
     let (mut built, mut folders) = (Vec::new(), vec![(cache.to_owned(), 0)]);
@@ -65,7 +65,7 @@ pub(crate) fn built_packages(cache: &Path) -> Vec<PathBuf> {
                 let links = below(&path, UV_DEPTH).into_iter().filter(|entry| entry.is_symlink());
                 built.extend(links.filter_map(|link| uv_archive(&link, &folder)).chain([path]));
             } else if starts(&["wheels-v"]) {
-                // A wheel that was downloaded has a `.http` file in place of this one.
+                // A local wheel has a `.rev` file, and a downloaded one a `.http` file.
                 let local = below(&path, UV_DEPTH)
                     .into_iter()
                     .filter(|entry| entry.extension() == Some("rev".as_ref()));
@@ -85,7 +85,7 @@ pub(crate) fn built_packages(cache: &Path) -> Vec<PathBuf> {
     built.iter().filter_map(|path| Some(path.strip_prefix(cache).ok()?.to_owned())).collect()
 }
 
-/// Below this, uv has only the unpacked sources of an sdist.
+/// Deeper than this, uv has only the unpacked sources of an sdist.
 const UV_DEPTH: usize = 7;
 
 fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {

@@ -1,7 +1,7 @@
-//! `make`, `ninja` and `cargo` go by file times, and every input has an old one. So a build folder
-//! keeps a ledger of the inputs that it has seen: a tree in which each file's time says when it
-//! last changed. An input then keeps that time in all later runs, since one that built another target
-//! may have left an object behind it.
+//! `make`, `ninja` and `cargo` rebuild what is newer than its product, but all of mlb's inputs have
+//! the same old time. So a build folder keeps a ledger: a copy of the inputs' listing in which each
+//! file's time says when its content last changed. Every later run shows the file with that time, as
+//! the run that saw the change may have built only some of what depends on it.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,19 +10,19 @@ use mlb_store::{Difference, Draft, File, Meta, Node, Tree};
 
 /// In a ledger, the time of a file that has never changed.
 const NEVER: i64 = 0;
-/// Each file that gets a time is copied for the step.
+/// A file has to be copied to give it a time, so there are limits on how many get one.
 const MAX_FILES: usize = 5000;
 const MAX_BYTES: u64 = 128 << 20;
 
 pub(crate) struct Ledger(pub(crate) Arc<Tree>);
 
 impl Ledger {
-    /// For a cache that is empty.
+    /// The ledger of an empty cache.
     pub(crate) fn begin(inputs: &Tree) -> Self {
         Self(inputs.with_meta(&|meta| meta.mtime = NEVER))
     }
 
-    /// The files whose content is another now. Gives `None` if anything else has changed.
+    /// The files whose content has changed. Gives `None` if anything else has changed.
     pub(crate) fn edits(&self, inputs: &Arc<Tree>) -> Option<Vec<PathBuf>> {
         let differences = Self::begin(inputs).0.differences(&Self::begin(&self.0).0);
         let is_file = |tree: &Arc<Tree>, path: &Path| matches!(tree.at(path), Some(Node::File(_)));
@@ -38,8 +38,8 @@ impl Ledger {
         self.with_times(inputs, &|_, _| now)
     }
 
-    /// For a cache that is made to look older than every input. Only files that kept their size get a
-    /// time: Python and rsync take a file with the same size and time for the same.
+    /// Like `advance`, for a cache that has been dated before every input. Only changed files that
+    /// kept their size get a time, as Python and rsync would take those for unchanged.
     pub(crate) fn advance_lookalikes(&self, inputs: &Tree, now: i64) -> Option<Self> {
         self.with_times(inputs, &|old, new| match old {
             Some(Node::File(old)) if old.blob.size == new.blob.size => now,
@@ -66,7 +66,7 @@ impl Ledger {
     }
 }
 
-/// Gets what the ledger had at a changed file's path, and that file.
+/// Gives a changed file's time, from the ledger's old entry and the new file.
 type TimeOfChange<'a> = dyn Fn(Option<&Node>, &File) -> i64 + 'a;
 
 fn folder(before: Option<&Tree>, inputs: &Tree, time_of: &TimeOfChange) -> Option<Arc<Tree>> {

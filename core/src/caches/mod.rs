@@ -1,19 +1,18 @@
-//! State that outlives a step. It may make the step faster, and never different.
+//! The caches that tools keep between runs of a step. They may make a step faster, and never different.
+//!
+//! A compile cache (ccache, Bazel) is served to the tool over HTTP, entry by entry. A folder cache
+//! (pip, a build folder) is mounted whole. This module has the rules; `runner` applies them.
 
 pub(crate) mod http;
 pub(crate) mod kind;
 pub(crate) mod ledger;
-mod peer;
+pub(crate) mod peer;
 pub(crate) mod toolchain;
 pub(crate) mod tracking;
 
-use std::collections::BTreeMap;
-use std::net::TcpListener;
-use std::path::PathBuf;
+use mlb_store::{Derivation, FileId, Key, Store};
 
-use mlb_store::{
-    CacheSettings, CacheUse, Cancel, Derivation, EntryCache, FileId, Key, Remote, Store,
-};
+use crate::key::{Fact, RULES};
 
 /// A compile cache that mlb serves entry by entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +22,7 @@ pub(crate) enum Tool {
 }
 
 impl Tool {
-    const ALL: [Self; 2] = [Self::Ccache, Self::Bazel];
+    pub(crate) const ALL: [Self; 2] = [Self::Ccache, Self::Bazel];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
@@ -36,26 +35,17 @@ impl Tool {
         Self::ALL.into_iter().find(|tool| tool.name() == name)
     }
 
-    /// Those who require the sandbox share no entries with those who may run without it.
+    /// Only builds with the same scope share entries. Those who require the sandbox share none with
+    /// those who may run without it.
     pub(crate) fn scope(self, toolchain: impl std::fmt::Display, store: &Store) -> FileId {
         FileId::of(format!("{} {} {toolchain}", self.name(), store.requires_sandbox()).as_bytes())
     }
 }
 
-/// `[cache.NAME]`.
-#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Settings {
-    pub(crate) limits: CacheSettings,
-    /// A folder of the host's, in place of the store.
-    pub(crate) path: Option<PathBuf>,
-}
-
-pub(crate) type AllSettings = BTreeMap<String, Settings>;
-
 /// What every snapshot of a folder cache is filed under, beside facts of its own.
 pub(crate) fn snapshots_of(name: &str) -> Derivation {
     let mut derivation = Derivation::of_cache(name);
-    derivation.set("rules", crate::derive::RULES);
+    derivation.set(Fact::Rules, RULES);
     derivation
 }
 
@@ -75,38 +65,4 @@ pub(crate) fn ccache_variables(url: &str) -> [(&'static str, String); 3] {
         ("CCACHE_SECONDARY_STORAGE", storage),
         ("CCACHE_REMOTE_ONLY", "1".into()),
     ]
-}
-
-/// For builds outside mlb.
-pub struct Service<'a> {
-    pub store: &'a Store,
-    pub remotes: &'a [Remote],
-    /// Builds with other toolchains need other names.
-    pub scope: &'a str,
-    pub max_size: Option<u64>,
-    pub warn: &'a (dyn Fn(String) + Sync),
-}
-
-impl Service<'_> {
-    /// Serves `/ccache` and `/bazel` until it is cancelled.
-    pub fn serve(
-        &self,
-        listener: TcpListener,
-        cancel: &Cancel,
-    ) -> mlb_store::Result<Vec<(&'static str, CacheUse)>> {
-        let open = |tool: Tool| {
-            let scope = tool.scope(format_args!("outside {}", self.scope), self.store);
-            let settings = CacheSettings { max_size: self.max_size, is_private: false };
-            Ok((tool, EntryCache::new(self.store, self.remotes, scope, settings, self.warn)?))
-        };
-        let caches = Tool::ALL.into_iter().map(open).collect::<mlb_store::Result<_>>()?;
-        let mut server = http::Server::new(String::new(), caches, &|_| Ok(None), self.warn);
-        server.admits = peer::is_trusted;
-        let ((), used) = server.during(|serve| {
-            serve(listener);
-            while cancel.sleep(std::time::Duration::from_secs(3600)).is_ok() {}
-        });
-        self.remotes.iter().for_each(|remote| remote.mark_use(self.store));
-        Ok(used.into_iter().map(|(tool, used)| (tool.name(), used)).collect())
-    }
 }

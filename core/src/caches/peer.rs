@@ -3,7 +3,7 @@
 use std::net::{SocketAddr, TcpStream};
 
 /// Whether the peer is this user or root. Anyone else could plant an object in every later build.
-pub(super) fn is_trusted(stream: &TcpStream) -> bool {
+pub(crate) fn is_trusted(stream: &TcpStream) -> bool {
     let own = rustix::process::geteuid().as_raw();
     user_of(stream).is_some_and(|user| user == own || user == 0)
 }

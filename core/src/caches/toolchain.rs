@@ -1,4 +1,5 @@
-//! What keeps caches apart. Neither Bazel nor `make` notices another compiler or system header.
+//! Identifying a step's toolchain. Neither Bazel nor `make` notices another compiler or system header,
+//! so steps with different toolchains must not share a cache.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -6,10 +7,11 @@ use std::sync::Arc;
 use mlb_store::{Derivation, Key, Node, Tree};
 
 use crate::host::guard;
+use crate::key::Fact;
 
 /// The facts of a key that describe the host's programs.
-const OF_HOST: [&str; 4] = ["architecture", "OS release", "tool ", "host packages"];
-/// Not the whole image, which changes with every `COPY` of a source.
+const OF_HOST: [Fact; 4] = [Fact::Architecture, Fact::OsRelease, Fact::Tool, Fact::HostPackages];
+/// The folders of an image that count. The whole image changes with every `COPY` of a source.
 const OF_IMAGE: [&str; 10] = [
     "bin",
     "lib",
@@ -23,7 +25,8 @@ const OF_IMAGE: [&str; 10] = [
     "usr/local/lib",
 ];
 
-/// `path` is the `PATH` in the image. A prefix counts if a program in its `bin` `is_tool`.
+/// `image` comes with its `PATH`. An input, or a prefix such as `/opt/cuda`, counts if `is_tool` says
+/// yes to a program in its `bin`.
 pub(crate) fn identify<'a>(
     step: &Derivation,
     image: Option<(&Arc<Tree>, &str)>,
@@ -34,7 +37,7 @@ pub(crate) fn identify<'a>(
         let programs = prefix.child(Path::new("bin")).and_then(Node::as_folder);
         programs.is_some_and(|bin| bin.children().any(|(name, _)| is_tool(guard::file_name(name))))
     };
-    let mut facts = step.part(&OF_HOST);
+    let (mut facts, _) = Fact::partition(step, &OF_HOST);
     for (position, input) in inputs.filter(|input| has_compiler(input)).enumerate() {
         facts.set(format!("input {position}"), input.id());
     }
@@ -56,7 +59,7 @@ pub(crate) fn identify<'a>(
         .filter_map(|bin| Path::new(bin).parent())
         .chain(kits.iter().map(|kit| kit.as_path()));
     for (real, tree) in prefixes.filter_map(folder).filter(|(_, tree)| has_compiler(tree)) {
-        // Sources are often put beside a system's compiler.
+        // Sources are often copied into these prefixes too, so only their `bin` counts.
         let is_shared = ["", "usr", "usr/local"].iter().any(|shared| real == Path::new(shared));
         let own = tree.child(Path::new("bin")).filter(|_| is_shared).map(Node::digest);
         facts.set(

@@ -11,8 +11,7 @@ use memchr::memmem;
 use mlb_fetchers::products::{assignment, is_build_file, is_compiled_language, is_include};
 use mlb_store::Tree;
 
-use crate::build::is_header;
-
+const HEADERS: [&str; 7] = ["h", "hh", "hpp", "hxx", "cuh", "inc", "inl"];
 /// Each of these files lists the headers of many objects. Other tools write one `.d` file per object.
 const SHARED_DEPFILES: [&str; 3] = [".ninja_deps", "depend.make", "compiler_depend.make"];
 const MARKS_OF_TOOLS: [&str; 3] = [".ninja_log", "CMakeCache.txt", CARGO];
@@ -40,6 +39,10 @@ pub(crate) struct Inputs<'a> {
 
 fn has_ending(path: &Path, ending: &str) -> bool {
     path.extension().is_some_and(|found| found == ending)
+}
+
+pub(crate) fn is_header(path: &Path) -> bool {
+    HEADERS.iter().any(|ending| has_ending(path, ending))
 }
 
 fn is_named(path: &Path, names: &[&str]) -> bool {

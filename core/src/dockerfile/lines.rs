@@ -1,16 +1,16 @@
-//! From a Dockerfile's text to its statements: directives, comments, continued lines and heredocs.
+//! Splits a Dockerfile into statements, handling directives, comments, continued lines and heredocs.
 
 use super::words;
-use crate::mistake::{Checked, Mistake, Span};
+use crate::error::{Diagnostic, Result, Span};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Heredoc {
     pub(super) name: String,
-    /// As written, up to the line that ends it.
+    /// The body as written, without the line that ends it.
     pub(super) raw: String,
     /// `<<-` drops the tabs that lines begin with.
     drops_tabs: bool,
-    /// Its name has no quotes.
+    /// Whether variables expand in the body. Quotes around the name turn that off.
     pub(super) expands: bool,
 }
 
@@ -24,7 +24,7 @@ impl Heredoc {
 }
 
 pub(super) struct Statement {
-    /// In capitals.
+    /// The instruction's name, in capitals.
     pub(super) keyword: String,
     /// Each `--name=value` before the arguments, without quotes.
     pub(super) flags: Vec<(String, Option<String>)>,
@@ -40,8 +40,8 @@ struct Line<'a> {
     text: &'a str,
 }
 
-/// Also gives the escape character.
-pub(super) fn statements(text: &str) -> Checked<(Vec<Statement>, char)> {
+/// Returns the statements and the file's escape character.
+pub(super) fn statements(text: &str) -> Result<(Vec<Statement>, char)> {
     let mut start = 0;
     let lines = text.split_inclusive('\n').zip(1..).map(|(line, number)| {
         let (at, text) = (start, line.trim_end_matches(['\n', '\r']));
@@ -50,7 +50,7 @@ pub(super) fn statements(text: &str) -> Checked<(Vec<Statement>, char)> {
     });
     let lines: Vec<_> = lines.collect();
     if let Some(line) = lines.iter().find(|line| line.text.contains('\0')) {
-        return Err(Mistake::new("this line holds a NUL character", "save the file as UTF-8")
+        return Err(Diagnostic::new("this line holds a NUL character", "save the file as UTF-8")
             .at(&line.span));
     }
     let escape = directives(&lines)?;
@@ -75,20 +75,16 @@ pub(super) fn statements(text: &str) -> Checked<(Vec<Statement>, char)> {
     Ok((statements, escape))
 }
 
-/// The exec form, which a comment may follow.
+/// Parses the exec form, `["a", "b"]`. A comment may follow it.
 pub(super) fn json_list(arguments: &str) -> Option<Vec<String>> {
     let mut values = serde_json::Deserializer::from_str(arguments).into_iter();
     let list = values.next()?.ok()?;
-    arguments[values.byte_offset()..]
-        .trim_start()
-        .chars()
-        .next()
-        .is_none_or(|next| next == '#')
-        .then_some(list)
+    let rest = arguments[values.byte_offset()..].trim_start();
+    (rest.is_empty() || rest.starts_with('#')).then_some(list)
 }
 
-/// They stand in the very first lines, as `# name=value`.
-fn directives(lines: &[Line]) -> Checked<char> {
+/// Checks the `# name=value` lines at the very top, and returns the escape character.
+fn directives(lines: &[Line]) -> Result<char> {
     let mut escape = '\\';
     for line in lines {
         let comment = line.text.trim_start().strip_prefix('#');
@@ -96,7 +92,7 @@ fn directives(lines: &[Line]) -> Checked<char> {
             break;
         };
         let refuse =
-            |message: &str, remedy: &str| Err(Mistake::new(message, remedy).at(&line.span));
+            |message: &str, remedy: &str| Err(Diagnostic::new(message, remedy).at(&line.span));
         match (name.trim().to_ascii_lowercase().as_str(), value.trim()) {
             ("escape", "\\") | ("check", _) => {}
             ("escape", "`") => escape = '`',
@@ -142,17 +138,14 @@ pub(super) fn heredoc_marker(word: &str) -> Option<&str> {
     (!rest.contains('<')).then_some(rest)
 }
 
-fn read_heredocs(statement: &mut Statement, lines: &mut std::slice::Iter<Line>) -> Checked<()> {
+fn read_heredocs(statement: &mut Statement, lines: &mut std::slice::Iter<Line>) -> Result<()> {
     let mut words = words::split(&statement.arguments, '\\').peekable();
     while let Some(word) = words.next() {
         let Some(marker) = heredoc_marker(word) else { continue };
         let (drops_tabs, attached) =
             (marker.starts_with('-'), marker.strip_prefix('-').unwrap_or(marker));
-        let Some(written) =
-            Some(attached).filter(|name| !name.is_empty()).or(words.peek().copied())
-        else {
-            continue;
-        };
+        let written = Some(attached).filter(|name| !name.is_empty()).or(words.peek().copied());
+        let Some(written) = written else { continue };
         let name = words::unquoted(written, '\\');
         let ends = |line: &Line| {
             name == if drops_tabs { line.text.trim_start_matches('\t') } else { line.text }
@@ -167,11 +160,11 @@ fn read_heredocs(statement: &mut Statement, lines: &mut std::slice::Iter<Line>) 
                 drops_tabs,
                 name,
             }),
-            // As in `$((1 << 20))`.
+            // This `<<` is a shift, as in `$((1 << 20))`.
             None if attached.is_empty() => {}
             None => {
                 let remedy = format!("end it with a line that holds only {name}");
-                return Err(Mistake::new("this heredoc never ends", remedy).at(&statement.span));
+                return Err(Diagnostic::new("this heredoc never ends", remedy).at(&statement.span));
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Dockerfiles, by the rules of Docker's BuildKit. Nothing here touches a file.
+//! Parses and evaluates Dockerfiles by the rules of Docker's BuildKit. Nothing here touches a file.
 
 pub(crate) mod action;
 #[cfg(test)]
@@ -6,6 +6,7 @@ mod fuzz;
 pub(crate) mod instruction;
 mod lines;
 mod mount;
+mod parser;
 pub(crate) mod select;
 pub(crate) mod state;
 pub(crate) mod words;
@@ -17,16 +18,17 @@ use mlb_fetchers::architecture;
 
 use self::instruction::{Instruction, Kind};
 use self::words::Expander;
-use crate::mistake::{Checked, Mistake};
+use crate::error::{Diagnostic, Result};
 
 const MAX_INSTRUCTIONS: usize = 1000;
 const MAX_STAGES: usize = 200;
-/// Of a stage's variables and config, which each of its instructions holds; and of what variables add to one instruction.
+/// Limits the bytes of a stage's variables and config, since each instruction keeps a copy, and the
+/// bytes that expanding variables may add to one instruction.
 const MAX_SETTINGS: usize = 1 << 20;
 
 pub(crate) struct Stage {
     pub(crate) name: Option<String>,
-    /// Its `FROM`, then the rest.
+    /// The stage's instructions, starting with its `FROM`.
     pub(crate) instructions: Vec<Arc<Instruction>>,
 }
 
@@ -37,7 +39,7 @@ pub(crate) struct Dockerfile {
     escape: char,
 }
 
-/// What every stage can draw on.
+/// The build arguments: those that the user gave, and the `ARG`s before the first `FROM`.
 #[derive(Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Arguments {
     given: BTreeMap<String, String>,
@@ -45,33 +47,33 @@ pub(crate) struct Arguments {
     escape: char,
 }
 
-fn check_settings(bytes: usize) -> Checked<()> {
+fn check_settings(bytes: usize) -> Result<()> {
     if bytes > MAX_SETTINGS {
         let message =
             format!("variables, labels and ports may take {} MiB at most", MAX_SETTINGS >> 20);
-        return Err(Mistake::new(message, "put large values into files"));
+        return Err(Diagnostic::new(message, "put large values into files"));
     }
     Ok(())
 }
 
-fn misread(why: String) -> Mistake {
-    Mistake::new(why, "correct it, or put a backslash before a character that is meant as it is")
+fn bad_word(why: impl std::fmt::Display) -> Diagnostic {
+    Diagnostic::new(why, "correct it, or put a backslash before a character that is meant as it is")
 }
 
 impl Dockerfile {
-    pub(crate) fn parse(text: &str) -> Checked<Self> {
+    pub(crate) fn parse(text: &str) -> Result<Self> {
         let (statements, escape) = lines::statements(text)?;
         if let Some(excess) = statements.get(MAX_INSTRUCTIONS) {
             let message = format!("a Dockerfile may have {MAX_INSTRUCTIONS} instructions at most");
-            return Err(Mistake::new(message, "join some of them").at(&excess.span));
+            return Err(Diagnostic::new(message, "join some of them").at(&excess.span));
         }
         let mut file = Self { stages: Vec::new(), preamble: Vec::new(), escape };
         for statement in statements {
-            let instruction = Instruction::parse(statement, escape)?;
+            let instruction = parser::parse(statement, escape)?;
             match (&instruction.kind, file.stages.last_mut()) {
                 (Kind::From { name, .. }, _) => {
                     if file.stages.len() == MAX_STAGES {
-                        return Err(instruction.mistake(
+                        return Err(instruction.diagnostic(
                             format!("a Dockerfile may have {MAX_STAGES} stages at most"),
                             "join some of them",
                         ));
@@ -82,7 +84,7 @@ impl Dockerfile {
                 (_, Some(stage)) => stage.instructions.push(instruction.into()),
                 (Kind::Arg(_), None) => file.preamble.push(instruction),
                 (_, None) => {
-                    return Err(instruction.mistake(
+                    return Err(instruction.diagnostic(
                         "only ARG may come before the first FROM",
                         "add a FROM above it",
                     ));
@@ -90,14 +92,13 @@ impl Dockerfile {
             }
         }
         if file.stages.is_empty() {
-            return Err(
-                Mistake::new("this Dockerfile has no FROM", "begin it with FROM IMAGE").at(&(0..0))
-            );
+            return Err(Diagnostic::new("this Dockerfile has no FROM", "begin it with FROM IMAGE")
+                .at(&(0..0)));
         }
         Ok(file)
     }
 
-    /// The names of its `ARG`s.
+    /// The names of all `ARG`s in the file.
     pub(crate) fn declared(&self) -> impl Iterator<Item = &str> {
         let in_stages = self.stages.iter().flat_map(|stage| &stage.instructions).map(Arc::as_ref);
         let lists = self.preamble.iter().chain(in_stages).filter_map(|instruction| {
@@ -109,16 +110,13 @@ impl Dockerfile {
         lists.flatten().map(|(name, _)| name.as_str())
     }
 
-    pub(crate) fn arguments(&self, given: BTreeMap<String, String>) -> Checked<Arguments> {
+    pub(crate) fn arguments(&self, given: BTreeMap<String, String>) -> Result<Arguments> {
         let mut global = BTreeMap::new();
+        let arch = architecture();
+        let platform = format!("linux/{arch}");
         for machine in ["BUILD", "TARGET"] {
-            let platform = format!("linux/{}", architecture());
-            let facts = [
-                ("PLATFORM", &*platform),
-                ("OS", "linux"),
-                ("ARCH", architecture()),
-                ("VARIANT", ""),
-            ];
+            let facts =
+                [("PLATFORM", &*platform), ("OS", "linux"), ("ARCH", arch), ("VARIANT", "")];
             global
                 .extend(facts.map(|(fact, value)| (format!("{machine}{fact}"), value.to_owned())));
         }
@@ -134,14 +132,14 @@ impl Dockerfile {
                         .transpose()?,
                 };
                 bytes += value.as_ref().map_or(0, String::len);
-                check_settings(bytes).map_err(|mistake| instruction.locate(mistake))?;
+                check_settings(bytes).map_err(|diagnostic| instruction.locate(diagnostic))?;
                 arguments.global.extend(value.map(|value| (name.clone(), value)));
             }
         }
         Ok(arguments)
     }
 
-    /// Of two stages with one name, the later.
+    /// The index of the last stage with this name among the first `before` stages.
     pub(crate) fn stage_named(&self, name: &str, before: usize) -> Option<usize> {
         let is_named =
             |stage: &Stage| stage.name.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name));
@@ -155,31 +153,27 @@ impl Arguments {
         self.given.iter()
     }
 
-    fn expand(&self, word: &str, instruction: &Instruction) -> Checked<String> {
+    fn expand(&self, word: &str, instruction: &Instruction) -> Result<String> {
         let value_of = |name: &str| self.global.get(name).cloned();
         let expanded =
             Expander { escape: self.escape, reads_quotes: true, value_of: &value_of }.expand(word);
-        expanded.map_err(|why| instruction.locate(misread(why)))
+        expanded.map_err(|why| instruction.locate(bad_word(why)))
     }
 
-    /// What a stage starts from.
-    pub(crate) fn base_of(&self, stage: &Stage) -> Checked<String> {
+    /// The image or stage that a stage's `FROM` names, with variables expanded.
+    pub(crate) fn base_of(&self, stage: &Stage) -> Result<String> {
         let from = &stage.instructions[0];
         let Kind::From { base, platform, .. } = &from.kind else { return Ok(String::new()) };
         let platform = self.expand(platform.as_deref().unwrap_or_default(), from)?;
         let wanted = platform.strip_prefix("linux/").unwrap_or(&platform).split('/').next();
-        if ![Some(""), Some("linux"), Some(architecture()), Some(std::env::consts::ARCH)]
-            .contains(&wanted)
-        {
-            let message = format!(
-                "this stage is for {platform}, and this machine is linux/{}",
-                architecture()
-            );
-            return Err(from.mistake(message, "build it on such a machine"));
+        let arch = architecture();
+        if !["", "linux", arch, std::env::consts::ARCH].map(Some).contains(&wanted) {
+            let message = format!("this stage is for {platform}, and this machine is linux/{arch}");
+            return Err(from.diagnostic(message, "build it on such a machine"));
         }
         let base = Some(self.expand(base, from)?).filter(|base| !base.is_empty());
         base.ok_or_else(|| {
-            from.mistake(
+            from.diagnostic(
                 "the name of this base is empty",
                 "give its ARG a value, above the first FROM",
             )

@@ -1,13 +1,15 @@
-//! An `ARG` is in the key of every `RUN` below it, so one that stands too early spoils them for nothing.
+//! Advice on an `ARG` that stands too early. It is in the key of every `RUN` below it, so a new value
+//! rebuilds those that never use it.
 
 use std::sync::Arc;
 
 use super::Change;
 use crate::dockerfile::instruction::{Instruction, Kind};
+use crate::key::Fact;
 use crate::plan::instruction::Part;
 
-/// For the first `RUN` that each such `ARG` spoils. Programs also read variables that no line names,
-/// so one that is named nowhere is pointed out only when it is among the `changes`.
+/// Gives advice at the first `RUN` below each such `ARG`. A program may read a variable that no line
+/// names, so an `ARG` that is named nowhere is pointed out only when it is among the `changes`.
 pub(crate) fn advice(part: &Part, changes: &[Change]) -> Vec<String> {
     let all = &part.chain.instructions;
     let is_run = |instruction: &&Arc<Instruction>| matches!(instruction.kind, Kind::Run(_));
@@ -23,7 +25,7 @@ pub(crate) fn advice(part: &Part, changes: &[Change]) -> Vec<String> {
         let first_use = below.iter().position(|instruction| instruction.names(name));
         let spoilt = below[..first_use.unwrap_or(below.len())].iter().filter(is_run);
         let lines: Vec<_> = spoilt.map(|run| run.line.to_string()).collect();
-        let has_changed = changes.iter().any(|change| change.subject == format!("env {name}"));
+        let has_changed = changes.iter().any(|change| change.subject == Fact::Env.of(name));
         let remedy = match first_use {
             Some(first_use) => format!("move it down to line {}", below[first_use].line),
             None if has_changed => "remove it, or move it down".into(),

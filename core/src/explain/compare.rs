@@ -6,28 +6,27 @@ use std::sync::Arc;
 
 use mlb_fetchers::PathPattern;
 use mlb_store::secret::{MASK, is_secret_name};
-use mlb_store::{BuildResult, Derivation, Key, Provenance, Supply, Tree};
+use mlb_store::{BuildResult, Derivation, InputRef, Key, Provenance, Tree};
 
 use super::{Change, Files};
-use crate::derive::{DETAIL, hidden_part_of};
 use crate::dockerfile::select::select;
+use crate::key::fact::{self, Fact};
 
-/// Their values are digests, which say nothing.
-const OPAQUE: [&str; 3] = ["host packages", "salt", ".dockerignore"];
-
-/// The past, from whichever tier has it.
+/// Earlier results and listings, from the store or a remote.
 pub(crate) trait Archive {
     fn result(&self, key: Key) -> Option<BuildResult>;
-    fn listing(&self, supply: Supply) -> Option<Arc<Tree>>;
+    fn listing(&self, input: InputRef) -> Option<Arc<Tree>>;
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Depth {
-    /// It is worked out before every build, so it reads only the listings of the user's own files.
+    /// For the one-line reason of every build. It reads only the listings of the user's own files.
     Short,
+    /// For `mlb explain`. It follows each changed input back to its cause.
     Whole,
 }
 
+/// One side of a comparison.
 #[derive(Clone, Copy)]
 pub(crate) struct Version<'a> {
     pub(crate) facts: &'a Derivation,
@@ -45,7 +44,7 @@ pub(crate) struct Comparison<'a> {
     depth: Depth,
     /// The pairs of keys that have been compared, so that each cause is told once.
     told: BTreeSet<(Key, Key)>,
-    /// A source that has not been fetched has no result yet.
+    /// The derivations of this run's pinned sources. One that has not been fetched has no result yet.
     pub(crate) present_pins: BTreeMap<Key, Derivation>,
 }
 
@@ -54,20 +53,17 @@ impl<'a> Comparison<'a> {
         Self { archive, depth, told: BTreeSet::new(), present_pins: BTreeMap::new() }
     }
 
-    /// The likeliest first causes lead: params, then its own keys, then its inputs.
+    /// Lists the likeliest causes first: params, then the step's own settings, then its inputs.
     pub(crate) fn changes(&mut self, before: Version, now: Version) -> Vec<Change> {
         self.told.insert((before.facts.key(), now.facts.key()));
-        let mut by_subject: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
-        for fact in now.facts.differences(before.facts) {
-            let is_of_source = fact.starts_with("spec: ");
-            let subject = fact.split(DETAIL).nth(is_of_source.into()).unwrap_or(fact);
-            by_subject.entry(subject).or_default().push(fact);
+        let mut by_subject: BTreeMap<&str, &str> = BTreeMap::new();
+        for name in now.facts.differences(before.facts) {
+            by_subject.entry(fact::subject(name)).or_insert(name);
         }
         let (mut own, mut inputs) = (Vec::new(), Vec::new());
-        for (subject, facts) in by_subject {
-            let supplies = [before, now].map(|version| version.provenance.inputs.get(facts[0]));
-            match supplies {
-                [None, None] => own.extend(of_own_fact(subject, &facts, before, now)),
+        for (subject, first) in by_subject {
+            match [before, now].map(|version| version.provenance.inputs.get(first)) {
+                [None, None] => own.extend(of_own_fact(subject, first, before, now)),
                 [Some(old), Some(new)] => inputs.push(self.of_input(subject, *old, *new)),
                 [old, new] => {
                     inputs.push(Change::bare(subject, old.and(Some("")), new.and(Some(""))))
@@ -75,9 +71,9 @@ impl<'a> Comparison<'a> {
             }
         }
         if inputs.iter().any(|input| input.verb != "changed") {
-            own.retain(|change| change.subject != "inputs");
+            own.retain(|change| change.subject != Fact::Inputs.name());
         }
-        // An edit of the user's says more than the steps that it has run through.
+        // An edited file says more than the steps that the edit has run through.
         inputs.sort_by_key(|input| input.files.count == 0);
         let (old, new) = (&before.provenance.params, &now.provenance.params);
         let params = new.iter().filter_map(|(name, value)| {
@@ -88,18 +84,17 @@ impl<'a> Comparison<'a> {
         params.filter(|_| is_any).chain(own).chain(inputs).collect()
     }
 
-    fn of_input(&mut self, subject: &str, old: Supply, new: Supply) -> Change {
+    fn of_input(&mut self, subject: &str, old: InputRef, new: InputRef) -> Change {
         let mut change = Change::bare(subject, Some(""), Some(""));
         if old.tree != new.tree && (self.depth == Depth::Whole || new.key.is_none()) {
             let trees =
                 self.archive.listing(old).and_then(|old| Some((old, self.archive.listing(new)?)));
             if let Some((old, new)) = trees {
                 let mut differences = new.differences(&old);
-                if let Some(taken) =
-                    subject.strip_prefix("files ").map(|pattern| taken_by(pattern, [&old, &new]))
-                {
+                if let Some((Fact::Files, pattern)) = Fact::parse(subject) {
+                    let taken = taken_by(pattern, [&old, &new]);
                     let is_taken = |path: &Path| taken.iter().any(|top| path.starts_with(top));
-                    // A context that lies deeper in its tree matches nothing at the top.
+                    // If the build context lies deeper in the tree, the pattern matches nothing.
                     if differences.iter().any(|(path, _)| is_taken(path)) {
                         differences.retain(|(path, _)| is_taken(path));
                     }
@@ -141,30 +136,32 @@ fn taken_by(pattern: &str, trees: [&Arc<Tree>; 2]) -> Vec<PathBuf> {
     found.flat_map(|found| [found.path, found.real]).collect()
 }
 
-fn of_own_fact(subject: &str, facts: &[&str], before: Version, now: Version) -> Option<Change> {
-    let values = |fact: &str| (before.facts.get(fact), now.facts.get(fact));
-    let (old, new) = values(facts[0]);
-    let (kind, name) = subject.split_once(' ').unwrap_or((subject, ""));
+/// `first` is the first of the subject's facts that differ.
+fn of_own_fact(subject: &str, first: &str, before: Version, now: Version) -> Option<Change> {
+    let values = |name: &str| (before.facts.get(name), now.facts.get(name));
+    let (old, new) = values(first);
+    let (kind, argument) = Fact::parse(subject).unzip();
+    let is_digest = matches!(kind, Some(Fact::HostPackages | Fact::Salt | Fact::Dockerignore));
+    let is_masked = now.facts.get(&fact::hidden_part(first)).is_some();
     Some(match kind {
-        _ if OPAQUE.contains(&subject) => Change::bare(subject, Some(""), Some("")),
-        _ if facts[0].ends_with(&hidden_part_of("")) => Change::bare(subject, Some(""), Some("")),
+        _ if is_digest || fact::is_hidden_part(first) => Change::bare(subject, Some(""), Some("")),
         // The earlier result may be one of release 1, whose facts hold their secrets.
-        "env" if is_secret_name(name) => Change::bare(subject, old, new),
-        _ if kind != "run" && now.facts.get(&hidden_part_of(facts[0])).is_some() => {
-            Change::bare(subject, old, new)
-        }
-        "run" if now.facts.get("instruction").is_some() => {
+        Some(Fact::Env) if argument.is_some_and(is_secret_name) => Change::bare(subject, old, new),
+        Some(Fact::Run) if now.facts.get(Fact::Instruction.name()).is_some() => {
             Change::of_lines(subject, old.map(command).as_deref(), new.map(command).as_deref())
         }
-        "run" => Change::of_lines(subject, old, new),
-        "tool" => of_tool(subject, values(&format!("{subject}{DETAIL}version")), (old, new)),
-        "package" => {
-            // Its position comes first, and moves with every package before it.
+        Some(Fact::Run) => Change::of_lines(subject, old, new),
+        _ if is_masked => Change::bare(subject, old, new),
+        Some(Fact::Tool) => {
+            of_tool(subject, values(&fact::with_detail(subject, "version")), (old, new))
+        }
+        Some(Fact::Package) => {
+            // The value begins with a position, which moves with every package before this one.
             let digest = |value: Option<&'_ str>| Some(value?.rsplit(' ').next()?.to_owned());
             (digest(old) != digest(new)).then(|| Change::bare(subject, old, new))?
         }
-        "host_paths" => {
-            let path = facts[0].split_once(DETAIL).map(|(_, path)| path);
+        Some(Fact::HostPaths) => {
+            let path = fact::detail(first);
             Change::of_value(subject, old.and(path), new.and(path))
         }
         _ => Change::of_value(subject, old, new),
@@ -173,7 +170,7 @@ fn of_own_fact(subject: &str, facts: &[&str], before: Version, now: Version) -> 
 
 type Values<'a> = (Option<&'a str>, Option<&'a str>);
 
-/// A `program` is its name, digest and path.
+/// The fact of a `program` holds its name, digest and path.
 fn of_tool(subject: &str, version: Values, program: Values) -> Change {
     let (Some(old), Some(new)) = version else {
         return Change::bare(subject, version.0, version.1);

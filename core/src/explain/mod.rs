@@ -11,12 +11,12 @@ use mlb_store::{Difference, Key};
 pub(crate) use self::compare::{Archive, Comparison, Depth, Version};
 pub use self::text::printable;
 
-/// More would only make the JSON large.
+/// Listing more changed files would only make the JSON large.
 const MAX_FILES: usize = 1000;
 
 #[derive(Clone, Debug, Default)]
 pub struct Explanation {
-    /// The result that it is compared with.
+    /// The result that the step is compared with.
     pub earlier: Option<Earlier>,
     pub changes: Vec<Change>,
     /// The titles of the steps that have to run before its key is known.
@@ -31,7 +31,7 @@ pub struct Earlier {
     pub key: Key,
     /// Seconds since 1970.
     pub built_at: i64,
-    /// Without one, it is the store's.
+    /// The remote that has the result, unless the store does.
     pub remote: Option<String>,
 }
 
@@ -41,11 +41,12 @@ pub struct Change {
     pub subject: String,
     /// `added`, `removed` or `changed`.
     pub verb: &'static str,
-    /// In a few words.
+    /// The change in a few words.
     pub detail: Option<String>,
-    /// For a value of one line.
+    /// The old and new values, if each is one line.
     pub before: Option<String>,
     pub after: Option<String>,
+    /// The lines that differ, for a longer value.
     pub lines: Vec<Line>,
     pub files: Files,
     /// What changed in the step or source that gives this input, unless its own explanation says so.
@@ -63,7 +64,7 @@ pub struct Line {
 #[derive(Clone, Debug, Default)]
 pub struct Files {
     pub count: usize,
-    /// The first of them; those that differ only in time come last.
+    /// The first of the files that differ. Those that differ only in time come last.
     pub listed: Vec<(PathBuf, Difference)>,
 }
 

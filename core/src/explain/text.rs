@@ -10,7 +10,7 @@ use super::{Change, Line};
 const MAX_WIDTH: usize = 48;
 const MAX_LINES: usize = 200;
 
-/// Names and values come from users and remotes, and must not steer a terminal.
+/// Escapes control characters. Names and values come from users and remotes, and must not steer a terminal.
 pub fn printable(text: &str) -> String {
     let shown = |c: char| match c {
         '\t' => " ".into(),
@@ -20,7 +20,7 @@ pub fn printable(text: &str) -> String {
     text.chars().map(shown).collect()
 }
 
-/// Short enough for a headline, and with the character at `focus` in it.
+/// Cuts a text down for a headline, around the character at `focus`.
 pub(super) fn clipped(text: &str, focus: usize) -> String {
     let len = text.chars().count();
     let start = focus.saturating_sub(MAX_WIDTH / 3).min(len.saturating_sub(MAX_WIDTH));

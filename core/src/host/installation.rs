@@ -1,21 +1,21 @@
-//! How much of the host a step must see for a tool to work, and no more.
+//! Decides which of the host's folders a step must see for a tool to work, and no more.
 
 use std::path::{Path, PathBuf};
 
-use super::system::is_system;
+use crate::sandbox::layout::is_system;
 
-/// One of these beside `bin` marks the prefix of an installation.
+/// A folder with `bin` and one of these is the prefix of an installation.
 const PREFIX_MARKS: [&str; 7] =
     ["lib", "lib64", "libexec", "include", "share", "conda-meta", "pyvenv.cfg"];
 const MAX_LINKS: usize = 40;
 
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Installation {
-    /// In the system's folders, which every step sees.
+    /// The program is in the system's folders, which every step sees.
     System,
-    /// These folders are shown at their own paths.
+    /// The program needs these folders, which are mounted at their own paths.
     Folders(Vec<PathBuf>),
-    /// The program stands alone, or among things that a step must not see.
+    /// Only the program is mounted: it stands alone, or among things that a step must not see.
     SingleFile,
 }
 
@@ -26,11 +26,8 @@ impl Installation {
             return Self::System;
         }
         let is_shared = |folder: &Path| {
-            ["/tmp", "/var/tmp", "/opt", "/mnt", "/srv", "/home"]
-                .iter()
-                .any(|shared| Path::new(shared).starts_with(folder))
-                || project.starts_with(folder)
-                || home.is_some_and(|home| home.starts_with(folder))
+            let shared = ["/tmp", "/var/tmp", "/opt", "/mnt", "/srv", "/home"].map(Path::new);
+            shared.into_iter().chain([project]).chain(home).any(|path| path.starts_with(folder))
         };
         let is_in_home = |folder: &Path| folder.parent() == home;
         let Some(folder) = real.parent() else {
@@ -39,18 +36,15 @@ impl Installation {
         if let Some(prefix) =
             folder.parent().filter(|_| folder.ends_with("bin") || folder.ends_with("sbin"))
         {
-            let marks: Vec<_> = PREFIX_MARKS
-                .iter()
-                .map(|mark| prefix.join(mark))
-                .filter(|mark| mark.exists())
-                .collect();
-            // Of the project, a step may see an environment that is installed there, and no sources.
+            let mut marks = PREFIX_MARKS.map(|mark| prefix.join(mark)).to_vec();
+            marks.retain(|mark| mark.exists());
+            // Inside the project, a step may see a venv or conda environment, but no source files.
             let is_environment = marks
                 .iter()
                 .any(|mark| mark.ends_with("conda-meta") || mark.ends_with("pyvenv.cfg"));
             let is_checkout =
                 prefix.starts_with(project) && home != Some(project) && !is_environment;
-            // `~/.local/share` holds keyrings, and `~/.cargo` has no mark but holds tokens.
+            // `~/.local/share` holds keyrings, so it is left out. `~/.cargo` holds tokens, but has no mark.
             return if is_in_home(prefix) && prefix.ends_with(".local") {
                 let libraries = marks.into_iter().filter(|mark| !mark.ends_with("share"));
                 Self::Folders(libraries.chain([folder.to_owned()]).collect())
@@ -74,7 +68,11 @@ impl Installation {
         }
     }
 
-    /// The first name on the way from `found` to the real file that works inside a step. The name
+    pub(super) fn contains(&self, path: &Path) -> bool {
+        self.folders().iter().any(|folder| path.starts_with(folder))
+    }
+
+    /// The first path in the chain of symlinks from `found` that works inside a step. The name
     /// matters: `clang++` is a link to `clang`, and acts by the name that it was called with.
     pub(crate) fn entry_point(&self, found: &Path) -> Option<PathBuf> {
         let in_real_folder =
@@ -84,7 +82,7 @@ impl Installation {
             std::iter::successors(in_real_folder(found), follow).take(MAX_LINKS).collect();
         let is_inside = |hop: &PathBuf| match self {
             Self::System => is_system(hop),
-            _ => self.folders().iter().any(|folder| hop.starts_with(folder)),
+            _ => self.contains(hop),
         };
         hops.into_iter().rev().take_while(is_inside).last()
     }

@@ -1,9 +1,9 @@
-//! What mlb needs to know of the machine that it runs on.
+//! Examines the machine that mlb runs on: its tools, GPUs, system folders and network settings.
 
 pub(crate) mod gpus;
 pub(crate) mod guard;
-pub(crate) mod ids;
 pub(crate) mod image_settings;
+pub(crate) mod info;
 pub(crate) mod installation;
 pub(crate) mod machine;
 pub(crate) mod network;
@@ -14,22 +14,21 @@ pub(crate) mod system;
 pub(crate) mod tools;
 
 use std::ffi::OsStr;
-use std::io::{self, Read, Seek};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use mlb_store::cloud::Variables;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-/// The calling process.
+use crate::sandbox::programs;
+pub(crate) use crate::sandbox::programs::{ask, is_program};
+
+/// What core needs from the process that calls it. Core reads no variable by itself.
 #[derive(Debug, Default)]
 pub struct Host {
     pub env: Variables,
     /// A program that calls [`crate::sandbox_main`] when it is given [`crate::SANDBOX_ARGUMENT`].
     pub executable: PathBuf,
-    /// The signing key and the remotes' credentials, by their canonical paths.
+    /// The canonical paths of the signing key and the remotes' credentials, which steps must not see.
     pub secret_files: Vec<PathBuf>,
 }
 
@@ -56,38 +55,26 @@ impl Host {
 
     /// Every program of that name on the caller's `PATH`, in order.
     pub(crate) fn on_path(&self, name: &str) -> impl Iterator<Item = PathBuf> {
-        let folders = self.variable("PATH").unwrap_or_default().split(':');
-        folders
-            .filter_map(move |folder| std::path::absolute(Path::new(folder).join(name)).ok())
-            .filter(|path| is_program(path))
+        programs::on_path(&self.env, name)
     }
 }
 
-pub(crate) fn is_program(path: &Path) -> bool {
-    path.metadata()
-        .is_ok_and(|metadata| metadata.is_file() && metadata.permissions().mode() & 0o111 != 0)
+/// Quotes `text` as one word for a shell.
+pub(crate) fn quoted(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
 }
 
-/// Runs a program that should answer at once. Gives whether it succeeded, and the start of what it
-/// printed; with `with_stderr`, on either stream.
-pub(crate) fn ask(command: &mut Command, with_stderr: bool) -> io::Result<(bool, String)> {
-    const PATIENCE: Timespec = Timespec { tv_sec: 60, tv_nsec: 0 };
-    const MAX_ANSWER: u64 = 4 << 20;
-    // A file and not a pipe, which a server that the program leaves behind would keep open.
-    let mut answer = tempfile::tempfile()?;
-    let stderr = if with_stderr { answer.try_clone()?.into() } else { Stdio::null() };
-    let mut child =
-        command.stdin(Stdio::null()).stdout(answer.try_clone()?).stderr(stderr).spawn()?;
-    if let Ok(handle) = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())
-        && poll(&mut [PollFd::new(&handle, PollFlags::IN)], Some(&PATIENCE)) == Ok(0)
-    {
-        child.kill()?;
-        child.wait()?;
-        return Err(io::Error::other("it gave no answer within a minute"));
-    }
-    let succeeded = child.wait()?.success();
-    let mut bytes = Vec::new();
-    answer.rewind()?;
-    answer.take(MAX_ANSWER).read_to_end(&mut bytes)?;
-    Ok((succeeded, String::from_utf8_lossy(&bytes).trim().to_owned()))
+/// The paths in a folder, or none if it cannot be read.
+fn paths_in(folder: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
+    std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+pub(crate) fn file_name(path: &Path) -> &str {
+    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
+/// The value on the first line of `text` that reads `name`, `separator`, value.
+fn field<'a>(text: &'a str, name: &str, separator: char) -> Option<&'a str> {
+    let mut fields = text.lines().filter_map(|line| line.split_once(separator));
+    fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())
 }

@@ -1,12 +1,12 @@
-//! The caller's proxy, certificate and mirror settings, for steps with `network`. They say how to
-//! reach packages, not which, so they stay out of keys.
+//! Passes the caller's proxy, certificate and mirror settings to steps with `network`. They say how
+//! to reach packages and not which ones, so they stay out of cache keys.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use mlb_store::Node;
 use mlb_store::secret::Redactor;
+use mlb_store::{Node, read_text};
 
 use super::Host;
 use super::image_settings::ImageSettings;
@@ -14,7 +14,7 @@ use crate::sandbox::layout::{self, IN_IMAGE};
 use crate::sandbox::{Mount, Source};
 
 const PROXIES: [&str; 4] = ["http_proxy", "https_proxy", "ftp_proxy", "all_proxy"];
-/// Each names a file of certificates.
+/// Variables that name a file of CA certificates.
 const BUNDLES: &[&str] = &[
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
@@ -27,13 +27,13 @@ const BUNDLES: &[&str] = &[
     "CONDA_SSL_VERIFY",
     "MAMBA_SSL_VERIFY",
 ];
-/// Where distributions keep theirs.
+/// Where distributions keep their CA certificates.
 const SYSTEM_BUNDLES: [&str; 3] = [
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/ssl/ca-bundle.pem",
 ];
-const MAX_BUNDLE: u64 = 16 << 20;
+const MAX_FILE: u64 = 16 << 20;
 const VARIABLES: &[&str] = &[
     "no_proxy",
     "NO_PROXY",
@@ -87,9 +87,9 @@ pub(crate) struct NetworkSettings {
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) mounts: Vec<Mount>,
     proxies: Vec<String>,
-    /// The text of every setting.
+    /// The text of every setting, to be searched for passwords.
     texts: Vec<String>,
-    /// The host's files are shown under this folder, and not at their own paths.
+    /// If set, the host's files are mounted under this folder, and not at their own paths.
     shown_under: Option<String>,
 }
 
@@ -107,7 +107,7 @@ impl NetworkSettings {
         settings
     }
 
-    /// No file of the image is covered, and its own settings come before these.
+    /// The settings for a step in an image. They hide none of its files, and its `own` settings win.
     pub(crate) fn in_image(host: &Host, own: &ImageSettings) -> Self {
         let image = own.image;
         let mut settings =
@@ -125,9 +125,8 @@ impl NetworkSettings {
             });
         let files: BTreeSet<_> =
             of_host.filter_map(|path| fs::canonicalize(path).ok()).chain(of_image).collect();
-        let small = files
-            .iter()
-            .filter(|file| file.metadata().is_ok_and(|found| found.len() <= MAX_BUNDLE));
+        let small =
+            files.iter().filter(|file| file.metadata().is_ok_and(|found| found.len() <= MAX_FILE));
         let certificates: Vec<_> = small.filter_map(|file| fs::read(file).ok()).collect();
         if !certificates.is_empty() {
             let bundle = format!("{IN_IMAGE}/certificates.pem");
@@ -156,35 +155,33 @@ impl NetworkSettings {
         self.proxies
             .extend(proxies.iter().filter_map(|name| host.variable(name)).map(str::to_owned));
         for name in proxies.into_iter().chain(names.map(Into::into)) {
-            if let Some(value) = host.variable(&name).map(|value| self.follow(value)) {
+            if let Some(value) = host.variable(&name).map(|value| self.mount_named_files(value)) {
                 self.env.insert(name, value);
             }
         }
     }
 
-    /// pip's older and newer file, and conda's, go to these `targets`.
+    /// Mounts filtered copies of `~/.pip/pip.conf`, pip's newer file and `.condarc` at the `targets`.
     fn take_configs(&mut self, host: &Host, targets: [PathBuf; 3]) {
         let in_home = |file| host.home().map(|home| home.join(file));
         let named = |variable| host.variable(variable).map(PathBuf::from);
         let config = named("XDG_CONFIG_HOME").or_else(|| in_home(".config"));
+        let pip = named("PIP_CONFIG_FILE").or(config.map(|config| config.join("pip/pip.conf")));
         let files = [
             (in_home(".pip/pip.conf"), PIP_KEYS),
-            (
-                named("PIP_CONFIG_FILE").or(config.map(|config| config.join("pip/pip.conf"))),
-                PIP_KEYS,
-            ),
+            (pip, PIP_KEYS),
             (named("CONDARC").or_else(|| in_home(".condarc")), CONDA_KEYS),
         ];
         for ((file, keys), target) in files.into_iter().zip(targets) {
-            if let Some(text) = file.and_then(|file| fs::read_to_string(file).ok()) {
-                let kept = self.follow(&only_keys(&text, keys));
+            if let Some(text) = file.and_then(|file| read_text(&file, MAX_FILE).ok()) {
+                let kept = self.mount_named_files(&only_keys(&text, keys));
                 self.mounts.push(Mount::file(target, kept));
             }
         }
     }
 
-    /// Shows the files that a setting names, and gives the setting as the step needs it.
-    fn follow(&mut self, setting: &str) -> String {
+    /// Mounts the files that a setting names, and returns it with the paths that the step sees.
+    fn mount_named_files(&mut self, setting: &str) -> String {
         let ends_word = |c: char| c.is_whitespace() || "=\"'".contains(c);
         // A whole value may be one path with spaces.
         let is_one_path = setting.starts_with('/') && Path::new(setting).exists();
@@ -202,21 +199,19 @@ impl NetworkSettings {
                     rewritten.extend([scheme, &target, &piece[word.len()..]]);
                     self.mounts.push(Mount::new(target, Source::Host(real)));
                 }
-                (real, _) => {
+                (Some(real), None) => {
                     rewritten += piece;
-                    self.mounts.extend(
-                        real.into_iter()
-                            .flat_map(|real| Mount::host_by_both_names(Path::new(path), real)),
-                    );
+                    self.mounts.extend(Mount::host_by_both_names(Path::new(path), real));
                 }
+                (None, _) => rewritten += piece,
             }
         }
         rewritten
     }
 }
 
-/// Keeps the headers of an INI or YAML file, and the given keys with their continuation lines.
-/// Other keys, such as pip's `user`, would change what a step builds.
+/// Keeps the headers of an INI or YAML file, and the given keys with their continuation lines. Other
+/// keys, such as pip's `user`, would change what a step builds.
 fn only_keys(config: &str, keys: &[&str]) -> String {
     let mut keeping = false;
     let mut keep = |line: &&str| {
@@ -226,12 +221,7 @@ fn only_keys(config: &str, keys: &[&str]) -> String {
         }
         keeping && !line.trim_start().starts_with(['#', ';'])
     };
-    config
-        .trim_start_matches('\u{feff}')
-        .lines()
-        .filter(&mut keep)
-        .map(|line| format!("{line}\n"))
-        .collect()
+    config.lines().filter(&mut keep).map(|line| format!("{line}\n")).collect()
 }
 
 /// Whether the settings of a step with `network` depend on this variable of the caller's.

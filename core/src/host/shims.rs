@@ -1,12 +1,15 @@
-//! Looking through what version managers and compiler caches put on `PATH`.
+//! Finds the real program behind a version manager's shim, a compiler cache's link or a venv.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use super::guard::{self, file_name};
-use super::{Host, ask, is_program};
+use super::{Host, ask, field, file_name, guard, is_program};
 
 const MAX_SCRIPT: u64 = 64 << 10;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{} is a shim, and its version manager has no `{}` selected here", .0.display(), file_name(.0))]
+pub(super) struct UnresolvedShim(PathBuf);
 
 /// The start of a program's text, if it is a script.
 pub(super) fn script_text(program: &Path) -> Option<String> {
@@ -17,7 +20,7 @@ pub(super) fn script_text(program: &Path) -> Option<String> {
     Some(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// A link named like a compiler that leads to a compiler cache, which runs the next one on `PATH`.
+/// Whether `found` is named like a compiler but links to a compiler cache, such as ccache.
 pub(super) fn is_masquerade(found: &Path) -> bool {
     let real = found.canonicalize().unwrap_or_default();
     ["ccache", "sccache", "distcc", "icecc"].contains(&file_name(&real))
@@ -25,22 +28,22 @@ pub(super) fn is_masquerade(found: &Path) -> bool {
 }
 
 /// The program that `found` would run in the project's folder: itself, unless it is a shim.
-pub(super) fn look_through(found: PathBuf, host: &Host, project: &Path) -> Result<PathBuf, String> {
+pub(super) fn resolve(
+    found: PathBuf,
+    host: &Host,
+    project: &Path,
+) -> Result<PathBuf, UnresolvedShim> {
     let name = file_name(&found);
     let script = script_text(&found);
     let mut question = if let Some(manager) = manager(&found, script.as_deref()) {
         let mut command = host.command(manager);
         command.args(["which", name]);
         // A shim tells its manager where the root is, as in `export PYENV_ROOT="..."`.
-        let exports = script
-            .iter()
-            .flat_map(|text| text.lines())
-            .filter_map(|line| line.strip_prefix("export ")?.split_once('='));
-        command.envs(
-            exports
-                .filter(|(_, value)| !value.contains('$'))
-                .map(|(name, value)| (name, value.trim_matches('"'))),
-        );
+        let lines = script.iter().flat_map(|text| text.lines());
+        let exports = lines.filter_map(|line| line.strip_prefix("export ")?.split_once('='));
+        for (name, value) in exports.filter(|(_, value)| !value.contains('$')) {
+            command.env(name, value.trim_matches('"'));
+        }
         command
     } else if script.is_some()
         && guard::is_python(name)
@@ -54,25 +57,16 @@ pub(super) fn look_through(found: PathBuf, host: &Host, project: &Path) -> Resul
     };
     match ask(question.current_dir(project), false) {
         Ok((true, answer)) if is_program(Path::new(&answer)) => Ok(answer.into()),
-        _ => Err(format!(
-            "{} is a shim, and its version manager has no `{name}` selected here",
-            found.display()
-        )),
+        _ => Err(UnresolvedShim(found)),
     }
 }
 
-/// The Python that a venv was made from, if `found` is a venv's. A venv's own packages are in no
-/// key, and its path differs between machines.
+/// The Python that a venv was made from, if `found` is in a venv. Steps get that one, since the
+/// venv's packages are in no cache key and its path differs between machines.
 pub(super) fn base_of_venv(found: &Path) -> Option<PathBuf> {
-    let config = std::fs::read_to_string(found.parent()?.parent()?.join("pyvenv.cfg"))
-        .ok()
-        .filter(|_| guard::is_python(file_name(found)))?;
-    let home = config
-        .lines()
-        .filter_map(|line| line.split_once('='))
-        .find(|(key, _)| key.trim() == "home")?
-        .1
-        .trim();
+    let config =
+        mlb_store::read_text(&found.parent()?.parent()?.join("pyvenv.cfg"), MAX_SCRIPT).ok()?;
+    let home = field(&config, "home", '=').filter(|_| guard::is_python(file_name(found)))?;
     let real = found.canonicalize().ok()?;
     let same_content =
         |path: &PathBuf| mlb_store::hash_file(path).ok() == mlb_store::hash_file(&real).ok();
@@ -87,11 +81,8 @@ fn manager(found: &Path, script: Option<&str>) -> Option<PathBuf> {
     match script {
         // pyenv, rbenv and asdf end their shims with `exec MANAGER exec ...`.
         Some(script) => {
-            let (manager, _) = script
-                .lines()
-                .rev()
-                .find_map(|line| line.strip_prefix("exec "))?
-                .split_once(" exec ")?;
+            let command = script.lines().rev().find_map(|line| line.strip_prefix("exec "))?;
+            let (manager, _) = command.split_once(" exec ")?;
             found.parent()?.ends_with("shims").then(|| manager.trim_matches('"').into())
         }
         // The shims of mise and rustup are links to the manager itself.

@@ -1,18 +1,15 @@
-//! The host's system folders, as every step on the host's root sees them.
+//! Mounts the host's system folders, such as `/usr` and `/etc`, for steps that run without an image.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::guard::{self, Inode};
-use crate::sandbox::layout::{self, SYSTEM_FOLDERS, SYSTEM_PATH};
+use super::paths_in;
+use crate::sandbox::layout::{self, HOST_NAME, SYSTEM_FOLDERS, SYSTEM_PATH};
 use crate::sandbox::{Mount, Source};
 
-pub(crate) fn is_system(path: &Path) -> bool {
-    SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder))
-}
-
-/// Found once in a run, and only if a step has to be built.
+/// The system's mounts, and the compilers and Pythons in them. It is examined at most once a run.
 pub(crate) struct System {
     mounts: Vec<Mount>,
     pub(crate) guarded: Vec<(PathBuf, Inode)>,
@@ -35,18 +32,12 @@ impl System {
             "root:x:0:0::/root:/bin/bash\n{name}:x:{id}:{id}::{home}:/bin/bash\nnobody:x:65534:65534::/:/bin/false\n"
         );
         mounts.extend(replace("/etc/passwd", passwd));
-        mounts.extend(replace(
-            "/etc/group",
-            format!("root:x:0:\n{name}:x:{id}:\nnogroup:x:65534:\n"),
-        ));
-        mounts.extend(replace("/etc/hostname", format!("{}\n", layout::HOST_NAME)));
+        let group = format!("root:x:0:\n{name}:x:{id}:\nnogroup:x:65534:\n");
+        mounts.extend(replace("/etc/group", group));
+        mounts.extend(replace("/etc/hostname", format!("{HOST_NAME}\n")));
         mounts.extend(replace("/etc/machine-id", String::new()));
 
-        let toolkits = fs::read_dir("/usr/local")
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|entry| entry.path().join("bin"));
+        let toolkits = paths_in("/usr/local").map(|toolkit| toolkit.join("bin"));
         let mut folders: Vec<_> = SYSTEM_PATH
             .split(':')
             .map(PathBuf::from)
@@ -55,10 +46,8 @@ impl System {
             .collect();
         folders.sort();
         folders.dedup();
-        Self {
-            mounts,
-            guarded: folders.iter().flat_map(|folder| guard::guarded_in(folder)).collect(),
-        }
+        let guarded = folders.iter().flat_map(|folder| guard::guarded_in(folder)).collect();
+        Self { mounts, guarded }
     }
 
     pub(crate) fn mounts(&self, network: bool) -> Vec<Mount> {
@@ -68,20 +57,17 @@ impl System {
     }
 }
 
-/// The files by which a step finds hosts, each with its content.
+/// The paths and contents of the files that resolve host names in a step.
 pub(crate) fn name_files(network: bool) -> [(&'static str, String); 2] {
     let of_host = |file| {
         if network { fs::read_to_string(file).unwrap_or_default() } else { String::new() }
     };
-    let hosts = format!(
-        "127.0.0.1 localhost {}\n::1 localhost\n{}",
-        layout::HOST_NAME,
-        of_host("/etc/hosts")
-    );
+    let hosts =
+        format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n{}", of_host("/etc/hosts"));
     [("/etc/hosts", hosts), ("/etc/resolv.conf", of_host("/etc/resolv.conf"))]
 }
 
-/// Covers a file that the host has. If it is a symlink, say into `/run`, its target is made.
+/// Mounts `content` over a file, if the host has it. For a symlink, the target is replaced.
 fn replace(file: &str, content: String) -> Option<Mount> {
     Some(Mount::file(fs::canonicalize(file).ok()?, content))
 }

@@ -1,4 +1,5 @@
-//! Declared host programs: what each really is, what goes into keys, and what a step must see.
+//! Examines the host programs that a recipe declares as `tools`: which file each really is, what
+//! identifies it in a cache key, and what a step must see to run it.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -6,52 +7,62 @@ use std::path::{Path, PathBuf};
 use mlb_store::{FileId, Tree};
 use rayon::prelude::*;
 
-use super::guard::{self, Inode, file_name};
+use super::guard::{self, Inode};
 use super::installation::Installation;
-use super::system::is_system;
-use super::{Host, ask, is_program, shims};
-use crate::mistake::Checked;
-use crate::recipe::value::Text;
-use crate::sandbox::layout::{SYSTEM_PATH, TOOLS};
+use super::{Host, ask, file_name, is_program, paths_in, quoted, shims};
+use crate::error::{Diagnostic, Result, Span};
+use crate::sandbox::layout::{SYSTEM_PATH, TOOLS, is_system};
 use crate::sandbox::{Mount, Source};
 
 /// How many programs one wrapper script may bring along.
 const MAX_PROGRAMS: usize = 16;
 const MAX_VERSION: usize = 2000;
 
-/// One executable file.
+/// One executable file of a tool.
 #[derive(Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Program {
-    /// The name that it was found by.
+    /// The name that the program was found by.
     pub(crate) name: String,
-    /// Where a step runs it from.
+    /// The path that a step runs the program from.
     pub(crate) path: PathBuf,
     pub(crate) content: FileId,
     pub(crate) installation: Installation,
     real: PathBuf,
     inode: Option<Inode>,
-    /// A path that a script names it by, where that is not `path`.
+    /// The path by which a wrapper script calls the program, where that is not `path`.
     named_as: Option<PathBuf>,
-    /// Steps find it by its name.
+    /// Whether steps find the program on their `PATH`.
     is_on_path: bool,
 }
 
 #[derive(Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Tool {
-    /// As the recipe has it.
+    /// The name or path as the recipe writes it.
     pub(crate) declared: String,
     pub(crate) version: String,
-    /// It was found in a venv, and stands for the Python behind that.
+    /// Where the tool was found, if that was in a venv. `programs` then has the venv's base Python.
     in_venv: Option<PathBuf>,
     /// The tool, then the programs that it runs if it is a script.
     pub(crate) programs: Vec<Program>,
 }
 
+/// Why a tool cannot be used. It holds only text, since a cluster's node sends it to the driver.
+#[derive(Debug, thiserror::Error, serde::Serialize, serde::Deserialize)]
+#[error("{0}")]
+pub(crate) struct ToolError(String);
+
+impl ToolError {
+    fn new(why: impl ToString) -> Self {
+        Self(why.to_string())
+    }
+}
+
+/// The examined tools, by the name that the recipe declares.
 #[derive(Default, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Toolbox(BTreeMap<String, Result<Tool, String>>);
+pub(crate) struct Toolbox(BTreeMap<String, Result<Tool, ToolError>>);
 
 impl Toolbox {
-    /// Keeps why a tool cannot be used, since a step that needs it may run elsewhere.
+    /// Examines the tools in parallel. An unusable one is no error yet: its step may run elsewhere.
     pub(crate) fn examine<'a>(
         declared: impl Iterator<Item = &'a str>,
         host: &Host,
@@ -70,17 +81,18 @@ impl Toolbox {
         self.0.contains_key(declared)
     }
 
-    pub(crate) fn fault_of(&self, declared: &str) -> Option<&String> {
+    pub(crate) fn error_of(&self, declared: &str) -> Option<&ToolError> {
         self.0.get(declared)?.as_ref().err()
     }
 
-    /// `place` follows the tool's name in the message.
-    pub(crate) fn require(&self, name: &Text, place: &str) -> Checked<()> {
-        self.fault_of(&name.text).map_or(Ok(()), |why| {
-            Err(name.mistake(
-                format!("cannot use the tool `{}`{place}: {why}", name.text),
+    /// Fails if the tool is unusable. `place`, such as " on the nodes", follows its name in the message.
+    pub(crate) fn require(&self, name: &str, span: &Span, place: &str) -> Result<()> {
+        self.error_of(name).map_or(Ok(()), |why| {
+            Err(Diagnostic::new(
+                format!("cannot use the tool `{name}`{place}: {why}"),
                 "install it, put it on PATH, or give its whole path",
-            ))
+            )
+            .at(span))
         })
     }
 
@@ -107,16 +119,17 @@ struct Finder<'a> {
 }
 
 impl Finder<'_> {
-    fn tool(&self, declared: &str) -> Result<Tool, String> {
+    fn tool(&self, declared: &str) -> Result<Tool, ToolError> {
+        let _span = tracing::debug_span!("examine a tool", tool = declared).entered();
         let found = if declared.contains('/') {
             Some(self.host.locate(declared, self.project))
                 .filter(|path| is_program(path))
-                .ok_or("there is no executable file there")?
+                .ok_or(ToolError::new("there is no executable file there"))?
         } else {
-            self.by_name(declared).ok_or("it is not on PATH")?
+            self.by_name(declared).ok_or(ToolError::new("it is not on PATH"))?
         };
         let name = file_name(&found).to_owned();
-        let found = shims::look_through(found, self.host, self.project)?;
+        let found = shims::resolve(found, self.host, self.project).map_err(ToolError::new)?;
         let (in_venv, found) = match shims::base_of_venv(&found) {
             Some(base) => (Some(found), base),
             None => (None, found),
@@ -125,11 +138,9 @@ impl Finder<'_> {
         let mut next = 0;
         while let Some(helpers) = programs.get(next).map(|program| self.run_by(program)) {
             for helper in helpers {
-                if programs.len() < MAX_PROGRAMS
-                    && programs
-                        .iter()
-                        .all(|known| (&known.name, known.inode) != (&helper.name, helper.inode))
-                {
+                let is_same =
+                    |known: &Program| known.name == helper.name && known.inode == helper.inode;
+                if programs.len() < MAX_PROGRAMS && !programs.iter().any(is_same) {
                     programs.push(helper);
                 }
             }
@@ -143,8 +154,8 @@ impl Finder<'_> {
         self.host.on_path(name).find(|found| !shims::is_masquerade(found))
     }
 
-    fn program(&self, name: String, found: &Path, is_on_path: bool) -> Result<Program, String> {
-        let real = fs_err::canonicalize(found).map_err(|error| error.to_string())?;
+    fn program(&self, name: String, found: &Path, is_on_path: bool) -> Result<Program, ToolError> {
+        let real = fs_err::canonicalize(found).map_err(ToolError::new)?;
         let installation = Installation::of(&real, self.home.as_deref(), self.project);
         // A single file gets a path that is the same on every machine.
         let path = match installation.entry_point(found) {
@@ -152,15 +163,12 @@ impl Finder<'_> {
             None if is_on_path => Path::new(TOOLS).join(&name),
             None => found.to_owned(),
         };
-        let is_visible = |path: &Path| {
-            is_system(path) || installation.folders().iter().any(|folder| path.starts_with(folder))
-        };
+        let is_visible = is_system(found) || installation.contains(found);
         Ok(Program {
             name,
-            content: mlb_store::hash_file(&real).map_err(|error| error.to_string())?,
+            content: mlb_store::hash_file(&real).map_err(ToolError::new)?,
             inode: Inode::of(&real),
-            named_as: (!is_on_path && path != found && !is_visible(found))
-                .then(|| found.to_owned()),
+            named_as: (!is_on_path && path != found && !is_visible).then(|| found.to_owned()),
             path,
             installation,
             real,
@@ -168,24 +176,18 @@ impl Finder<'_> {
         })
     }
 
-    /// If it is a script: its interpreter and, for a shell script, the compilers that it wraps and
-    /// the files of its installation that it names.
+    /// The programs that a wrapper script runs: its interpreter and, for a shell script, the
+    /// compilers and the files of its own installation that it names. A binary has none.
     fn run_by(&self, wrapper: &Program) -> Vec<Program> {
         let script = shims::script_text(&wrapper.real).unwrap_or_default();
-        // As in `$(dirname "$0")/../libexec/real` and `$prefix/lib/real`.
+        // Finds the file in a word like `$(dirname "$0")/../libexec/real` or `$prefix/lib/real`.
         let beside = |word: &str| {
             let tail = &word[word.rfind('}').unwrap_or(0)..];
-            let candidates = wrapper
-                .real
-                .ancestors()
-                .skip(1)
-                .take(2)
-                .map(|folder| Some(folder.join(tail.split_once('/')?.1)));
-            let is_inside = |path: &PathBuf| {
-                path.is_file()
-                    && wrapper.installation.folders().iter().any(|folder| path.starts_with(folder))
-            };
-            candidates.filter_map(|path| path?.canonicalize().ok()).find(is_inside)
+            let (_, relative) = tail.split_once('/')?;
+            let folders = wrapper.real.ancestors().skip(1).take(2);
+            let mut candidates =
+                folders.filter_map(|folder| folder.join(relative).canonicalize().ok());
+            candidates.find(|path| path.is_file() && wrapper.installation.contains(path))
         };
         let mut lines = script.lines();
         let shebang = lines.next().unwrap_or_default().trim_start_matches("#!");
@@ -206,8 +208,7 @@ impl Finder<'_> {
             {
                 self.program(name.into(), path, false).ok()
             } else if word == name && guard::is_guarded(name) {
-                let found =
-                    shims::look_through(self.by_name(name)?, self.host, self.project).ok()?;
+                let found = shims::resolve(self.by_name(name)?, self.host, self.project).ok()?;
                 self.program(name.into(), &found, true).ok()
             } else {
                 self.program(name.into(), &beside(word)?, false).ok()
@@ -216,30 +217,22 @@ impl Finder<'_> {
         words.filter(|word| seen.insert(*word)).filter_map(program).collect()
     }
 
-    /// Whatever it prints: a tool that has no `--version` is still known by its content.
-    fn version(&self, program: &Program, found: &Path) -> Result<String, String> {
+    /// What `--version` prints, even an error: a tool without that flag is known by its content.
+    fn version(&self, program: &Program, found: &Path) -> Result<String, ToolError> {
         let is_own_path = program.installation != Installation::SingleFile
             && file_name(&program.path) == program.name;
         let command_path = if is_own_path { &program.path } else { found };
         let ask_version = || {
             let folder = tempfile::tempdir()?;
-            ask(
-                self.host
-                    .command(command_path)
-                    .arg("--version")
-                    .env("LC_ALL", "C")
-                    .current_dir(&folder),
-                true,
-            )
+            let mut command = self.host.command(command_path);
+            ask(command.arg("--version").env("LC_ALL", "C").current_dir(&folder), true)
         };
-        let (_, answer) = ask_version()
-            .map_err(|error| format!("`{} --version` failed: {error}", command_path.display()))?;
+        let (_, answer) = ask_version().map_err(|error| {
+            ToolError::new(format!("`{} --version` failed: {error}", command_path.display()))
+        })?;
         let answer = answer.replace(&*command_path.to_string_lossy(), &program.name);
-        Ok(if answer.len() > MAX_VERSION {
-            FileId::of(answer.as_bytes()).to_string()
-        } else {
-            answer
-        })
+        let is_long = answer.len() > MAX_VERSION;
+        Ok(if is_long { FileId::of(answer.as_bytes()).to_string() } else { answer })
     }
 }
 
@@ -253,9 +246,8 @@ impl Tool {
     /// Whether the tree has a symlink to this tool, or a copy of a Python, which still needs its library.
     pub(crate) fn is_linked_from(&self, tree: &Tree) -> bool {
         let leads_here = |target: &Path| {
-            self.programs
-                .iter()
-                .any(|program| target == program.path || Inode::of(target) == program.inode)
+            let inode = Inode::of(target);
+            self.programs.iter().any(|program| target == program.path || inode == program.inode)
         };
         let is_copied =
             |program: &Program| guard::is_python(&program.name) && tree.has_file(program.content);
@@ -268,7 +260,7 @@ impl Program {
         self.inode == Some(inode)
     }
 
-    /// What makes it work inside a step.
+    /// The mounts that make the program work inside a step.
     pub(crate) fn mounts(&self, has_system_path: bool) -> Vec<Mount> {
         let mut mounts: Vec<_> = self.installation.folders().iter().map(Mount::host).collect();
         if self.installation == Installation::SingleFile {
@@ -283,9 +275,9 @@ impl Program {
             && !(has_system_path && self.is_found_on_system_path())
         {
             // Python and nvcc look for their files beside the path that they were started by, so a
-            // script starts them. A program that acts by its name needs a link with that name.
+            // script starts them by that path. A program that acts by its name gets a symlink.
             mounts.push(if file_name(&self.path) == self.name || guard::is_python(&self.name) {
-                starter(launcher, &self.path)
+                launch_script(launcher, &self.path)
             } else {
                 Mount::new(launcher, Source::Symlink(self.path.clone()))
             });
@@ -293,37 +285,22 @@ impl Program {
         mounts
     }
 
-    /// Puts the other names that a compiler or Python has in its own folder on `PATH` too.
+    /// Mounts that put the other names of a compiler or Python, from its own folder, on `PATH`.
     pub(crate) fn aliases(&self) -> Vec<Mount> {
-        let folder = self
-            .path
-            .parent()
-            .filter(|_| self.is_on_path && !self.installation.folders().is_empty());
-        let siblings = folder
-            .and_then(|folder| folder.read_dir().ok())
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|entry| entry.path());
+        let has_folder = self.is_on_path && !self.installation.folders().is_empty();
+        let siblings = self.path.parent().filter(|_| has_folder).into_iter().flat_map(paths_in);
         let same = siblings
             .filter(|path| guard::is_guarded(file_name(path)) && Inode::of(path) == self.inode);
-        same.map(|path| starter(Path::new(TOOLS).join(file_name(&path)), &path)).collect()
+        same.map(|path| launch_script(Path::new(TOOLS).join(file_name(&path)), &path)).collect()
     }
 
     fn is_found_on_system_path(&self) -> bool {
-        let first = SYSTEM_PATH
-            .split(':')
-            .map(|folder| Path::new(folder).join(&self.name))
-            .find(|path| is_program(path));
-        first.is_some_and(|first| first == self.path)
+        let mut candidates =
+            SYSTEM_PATH.split(':').map(|folder| Path::new(folder).join(&self.name));
+        candidates.find(|path| is_program(path)).as_ref() == Some(&self.path)
     }
 }
 
-fn starter(at: PathBuf, program: &Path) -> Mount {
+fn launch_script(at: PathBuf, program: &Path) -> Mount {
     Mount::program(at, format!("#!/bin/sh\nexec {} \"$@\"\n", quoted(&program.to_string_lossy())))
-}
-
-/// As one word for a shell.
-pub(crate) fn quoted(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
 }

@@ -3,7 +3,7 @@
 use super::{NodeId, Plan};
 
 impl Plan {
-    /// A tree after all that it extends.
+    /// The nodes that `tip` extends, from the bottom, and then `tip`.
     fn chain(&self, tip: NodeId) -> Vec<NodeId> {
         let mut chain: Vec<_> =
             std::iter::successors(Some(tip), |id| self.nodes[*id].base()).collect();
@@ -18,8 +18,8 @@ impl Plan {
         if self.nodes[tip].is_image() { Some(tip) } else { root() }
     }
 
-    /// From the bottom: its image, what it needs at run time, and itself. With `each_step`, every
-    /// one of these comes after all that it extends.
+    /// A target's layers from the bottom: its image, what it needs at run time, and itself. With
+    /// `each_step`, all that these extend get layers too.
     pub(crate) fn layers(&self, target: NodeId, each_step: bool) -> Vec<NodeId> {
         let needed = self.nodes[target].runtime().iter().copied();
         let mut layers = Vec::new();

@@ -1,4 +1,4 @@
-//! What a call asks of `mlb.lock`.
+//! What a request asks of `mlb.lock`: which pins hold, which are renewed, and which are dropped.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,53 +7,50 @@ use mlb_store::{FileId, TreeId};
 
 use super::source::Content;
 use super::{Axis, Node, Request, Work};
-use crate::mistake::{Checked, Mistake};
+use crate::error::{Diagnostic, Result};
 use crate::recipe::template::Variable;
 use crate::recipe::{self, Recipe};
 
 #[derive(Default)]
 pub(crate) struct Locking {
     pub(crate) file: LockFile,
-    /// As it was when the run began.
+    /// The lock as it was when the run began.
     pub(crate) lock: Lock,
-    /// No pin may be added.
+    /// `--locked` is set, so no pin may be added.
     pub(crate) is_frozen: bool,
+    /// The salts that `--update` gives to network steps, to change their keys.
     pub(crate) new_salts: BTreeMap<String, String>,
     /// Recipes in one folder share its lock, so names from any but `mlb.toml` begin with this.
     prefix: String,
     updated_sources: BTreeSet<String>,
-    /// Their bases and downloads are resolved again.
+    /// The Dockerfile steps whose bases and downloads are resolved again.
     updated_dockerfiles: BTreeSet<String>,
-    /// Sources of which this run has every spec that can be asked for, so other pins are stale.
+    /// The sources that this run plans for every possible value of the params. Their other pins are stale.
     complete: BTreeSet<String>,
-    /// For `mlb lock`: the names that may have a pin, and those that may have a salt.
+    /// For `mlb lock`: the names that may have a pin.
     pinned: BTreeSet<String>,
+    /// For `mlb lock`: the names that may have a salt.
     steps: BTreeSet<String>,
 }
 
 impl Locking {
-    pub(super) fn new(recipe: &Recipe, request: &Request) -> Checked<Self> {
+    pub(super) fn new(recipe: &Recipe, request: &Request) -> Result<Self> {
         let file = LockFile::in_folder(&recipe.folder);
         let lock = file.read().map_err(|error| {
             let (cause, remedy) = error.into_parts();
-            Mistake::new(cause, remedy)
+            Diagnostic::new(cause, remedy)
         })?;
         let recipe_name = recipe.file.file_name().unwrap_or_default().to_string_lossy();
         let mut locking = Self {
             file,
             lock,
             is_frozen: request.locked,
-            new_salts: BTreeMap::new(),
             prefix: if recipe_name == "mlb.toml" {
                 String::new()
             } else {
                 format!("{recipe_name}:")
             },
-            updated_sources: BTreeSet::new(),
-            updated_dockerfiles: BTreeSet::new(),
-            complete: BTreeSet::new(),
-            pinned: BTreeSet::new(),
-            steps: BTreeSet::new(),
+            ..Self::default()
         };
         for definition in recipe.definitions.iter().filter(|_| request.all_sources) {
             if definition.is_dockerfile() || definition.is_locked_source()? {
@@ -71,7 +68,7 @@ impl Locking {
                 for name in names {
                     if !locking.update(recipe, recipe.position(name)?)? {
                         let remedy = "name a pinned source, or a step with `network`; --rebuild runs any step again";
-                        return Err(Mistake::new(
+                        return Err(Diagnostic::new(
                             format!("`{name}` has nothing in the lock to update"),
                             remedy,
                         ));
@@ -82,8 +79,8 @@ impl Locking {
         Ok(locking)
     }
 
-    /// Says whether the definition is of a kind that can be updated.
-    fn update(&mut self, recipe: &Recipe, position: usize) -> Checked<bool> {
+    /// Marks a definition for updating, and says whether it is of a kind that can be updated.
+    fn update(&mut self, recipe: &Recipe, position: usize) -> Result<bool> {
         let definition = &recipe.definitions[position];
         let name = &definition.name.text;
         match definition.read_unexpanded()?.0 {
@@ -143,7 +140,7 @@ impl Locking {
 
     /// A source's pin, where that is known without reading a file of its `container`.
     pub(crate) fn known_pin(&self, node: &Node, container: Option<TreeId>) -> Option<&Entry> {
-        let Work::Pinned(source) = &node.work else { return None };
+        let source = node.pinned()?;
         match &source.content {
             Content::Loaded(upstream) => self.pin_for(node, &source.hidden.apply(upstream.spec()?)),
             Content::InSource(_) if !source.is_locked || self.updates(&node.definition) => None,
@@ -156,20 +153,20 @@ impl Locking {
     }
 
     pub(crate) fn pin_for(&self, node: &Node, spec: &Spec) -> Option<&Entry> {
-        let is_locked = matches!(&node.work, Work::Pinned(source) if source.is_locked);
+        let is_locked = node.pinned().is_some_and(|source| source.is_locked);
         self.lock
             .find(&self.name_of(&node.definition), spec)
             .filter(|_| is_locked && !self.updates(&node.definition))
     }
 
-    pub(super) fn check(&self, nodes: &[Node]) -> Checked<()> {
+    pub(super) fn check(&self, nodes: &[Node]) -> Result<()> {
         if let Some(unused) = self
             .updated_sources
             .iter()
             .find(|name| nodes.iter().all(|node| node.definition != **name))
         {
             let remedy = format!("run `mlb lock --update {unused}`");
-            return Err(Mistake::new(
+            return Err(Diagnostic::new(
                 format!("the targets do not use `{unused}`, so this call cannot update it"),
                 remedy,
             ));
@@ -187,15 +184,15 @@ impl Locking {
     }
 }
 
-pub(crate) fn unpinned(node: &Node) -> Mistake {
-    Mistake::new(
-        format!("mlb.lock has no pin for `{}` as it is now, and --locked adds none", node.title()),
+pub(crate) fn unpinned(node: &Node) -> Diagnostic {
+    Diagnostic::new(
+        format!("mlb.lock has no pin for `{}` as it is now, and --locked adds none", node.title),
         "run `mlb lock`",
     )
 }
 
 /// The params with `choices` that a source depends on, and whether nothing else can change its spec.
-pub(super) fn axes(recipe: &Recipe, source: usize) -> Checked<(Vec<Axis>, bool)> {
+pub(super) fn axes(recipe: &Recipe, source: usize) -> Result<(Vec<Axis>, bool)> {
     let mut pending = Vec::new();
     for (_, _, variables) in
         recipe::order::dependencies_first(recipe, &[source], recipe::Definition::read_unexpanded)?

@@ -1,40 +1,41 @@
-//! From a recipe and a call to the graph of what the targets need.
+//! From a recipe and a request to the graph of sources and steps that the targets need.
+//!
+//! Planning reads the project's files and runs its probes. It changes nothing, and uses neither
+//! the store nor the network.
 
-mod dockerfile;
-pub(crate) mod given;
+pub(crate) mod imports;
 pub(crate) mod instruction;
 mod layers;
 pub(crate) mod locking;
+pub(crate) mod machines;
+mod make;
 mod planner;
 mod scope;
 mod secrets;
 mod sites;
 pub(crate) mod source;
+#[cfg(test)]
+pub(crate) mod tests;
 pub(crate) mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use mlb_fetchers::PathSource;
 use mlb_store::StepLabel;
+use serde::{Deserialize, Serialize};
 
-use self::given::Given;
+use self::imports::{ImportedResult, ImportedSteps};
 use self::instruction::Part;
 use self::locking::Locking;
-use self::planner::Planner;
-use self::sites::{Site, Sites};
+use self::machines::Pool;
+use self::sites::Site;
 use self::source::Pinned;
 use self::view::View;
-use crate::caches::AllSettings;
-use crate::executor::order::BuildOrder;
-use crate::executor::slurm::Slurm;
-use crate::executor::{Executor, Local, Pool};
-use crate::host::Host;
+use crate::error::{Diagnostic, Result};
 use crate::host::gpus::Gpus;
 use crate::host::tools::Toolbox;
-use crate::mistake::{Checked, Mistake};
-use crate::recipe::Recipe;
+use crate::recipe::cache::AllSettings;
 use crate::recipe::sharing::Sharing;
 use crate::recipe::step::StepSpec;
 use crate::recipe::template::Variable;
@@ -45,57 +46,83 @@ pub(crate) type NodeId = usize;
 /// A param, and the values that a matrix takes for it.
 pub(crate) type Axis = (String, Vec<String>);
 
+/// What the user asks for.
 #[derive(Debug, Default)]
 pub struct Request {
-    /// Empty for the recipe's default.
+    /// If this is empty, the recipe's default targets are planned.
     pub targets: Vec<String>,
     pub params: Vec<(String, String)>,
     pub matrix: Vec<Axis>,
-    /// In place of targets: every pinned source, for each combination of `choices`.
+    /// Plan every pinned source in place of targets, for each combination of `choices`.
     pub all_sources: bool,
-    /// The sources to resolve again and the network steps to salt anew; if empty, all of them.
+    /// The sources to resolve again and the network steps to salt anew. An empty list means all.
     pub update: Option<Vec<String>>,
     /// Refuse to add a pin.
     pub locked: bool,
-    /// Steps to take as another job built them.
-    pub given: Given,
+    /// The steps that `--from` takes as another CI job built them.
+    pub given: ImportedSteps,
 }
 
-#[derive(Clone, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) enum StepKind {
+    /// A `[step]` with a `run`.
+    Script,
+    /// A `[step]` without one, which passes its base on, perhaps with another image config.
+    #[default]
+    Passthrough,
+    /// One instruction of a Dockerfile.
+    Instruction(Part),
+    /// A step that `--from` lists. It is never built, so it never goes to a cluster.
+    #[serde(skip)]
+    Imported(ImportedResult),
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Step {
+    pub(crate) kind: StepKind,
     pub(crate) spec: StepSpec,
     pub(crate) view: View,
-    /// As the step sees them.
+    /// The step's `host_paths`, made absolute.
     pub(crate) host_paths: Vec<PathBuf>,
-    /// It uses `host.cpu`, so it may build for this processor.
+    /// The step uses `host.cpu`, so it may build for this processor.
     pub(crate) is_keyed_by_cpu: bool,
-    /// From the lock, for a network step that has been updated.
+    /// A random text from the lock that gives a network step a new key after `--update`.
     pub(crate) salt: Option<String>,
-    /// The params and probes in its definition that are secrets, by name.
+    /// The params and probes in the step's definition that are secrets, by name.
     pub(crate) secret_values: BTreeMap<String, String>,
-    /// For an instruction of a Dockerfile.
-    pub(crate) part: Option<Part>,
-    /// Without one, it runs on this machine.
+    /// The cluster nodes that it runs on. Without a pool, it runs on this machine.
     #[serde(skip)]
     pub(crate) pool: Option<Pool>,
-    /// The params and host facts in its definition.
+    /// The params and host facts in the step's definition.
     #[serde(skip)]
     pub(crate) used: BTreeSet<Variable>,
 }
 
 impl Step {
-    /// Other steps only edit a tree or a config.
-    pub(crate) fn runs_a_command(&self) -> bool {
-        self.part.as_ref().map_or(self.spec.has_script, |part| part.is_run)
+    pub(crate) fn instruction(&self) -> Option<&Part> {
+        if let StepKind::Instruction(part) = &self.kind { Some(part) } else { None }
     }
 
-    /// The nodes whose outputs it takes to work out its key.
-    pub(crate) fn keyed_by(&self) -> impl Iterator<Item = NodeId> {
-        self.view.dependencies().chain(self.part.as_ref().and_then(|part| part.chain.base))
+    pub(crate) fn imported(&self) -> Option<&ImportedResult> {
+        if let StepKind::Imported(result) = &self.kind { Some(result) } else { None }
+    }
+
+    /// Whether it needs a sandbox. Other steps only edit a tree or a config.
+    pub(crate) fn runs_a_command(&self) -> bool {
+        match &self.kind {
+            StepKind::Script => true,
+            StepKind::Instruction(part) => part.is_run,
+            StepKind::Passthrough | StepKind::Imported(_) => false,
+        }
     }
 
     pub(crate) fn runs_in_image(&self) -> bool {
         self.runs_a_command() && (self.view.is_image() || self.view.root.is_some())
+    }
+
+    /// The nodes whose outputs it takes to work out the step's key.
+    pub(crate) fn keyed_by(&self) -> impl Iterator<Item = NodeId> {
+        self.view.dependencies().chain(self.instruction().and_then(|part| part.chain.base))
     }
 }
 
@@ -107,38 +134,38 @@ pub(crate) enum Work {
 
 impl Work {
     fn step(&self) -> Option<&Step> {
-        match self {
-            Self::Step(step) => Some(step),
-            _ => None,
-        }
+        if let Self::Step(step) = self { Some(step) } else { None }
     }
 
-    fn container(&self) -> Option<NodeId> {
-        match self {
-            Self::Pinned(source) => source.container(),
-            _ => None,
-        }
+    fn pinned(&self) -> Option<&Pinned> {
+        if let Self::Pinned(source) = self { Some(source) } else { None }
     }
 
-    fn dependencies(&self) -> impl Iterator<Item = NodeId> {
-        self.step().into_iter().flat_map(|step| step.view.dependencies()).chain(self.container())
+    fn dependencies(&self) -> impl DoubleEndedIterator<Item = NodeId> {
+        let container = self.pinned().and_then(Pinned::container);
+        self.step().into_iter().flat_map(|step| step.view.dependencies()).chain(container)
     }
 }
 
 /// A source or step, with one set of values for the params that it uses.
 pub(crate) struct Node {
-    /// That of its definition; for a part of a Dockerfile, followed by a colon and its line or source.
+    /// The name of its definition. A part of a Dockerfile adds a colon and its line or source.
     pub(crate) name: String,
+    /// The name of its `[source]` or `[step]` in the recipe.
     pub(crate) definition: String,
+    /// What messages call it: its name, its variant, and the start of its instruction.
+    pub(crate) title: String,
+    /// The absolute path at which steps see its output.
     pub(crate) place: String,
     /// Neither it nor its dependencies use a param, a probe or a host fact.
     pub(crate) is_fixed: bool,
-    /// Those that it uses, itself or through its inputs.
+    /// The params that it uses, itself or through its inputs.
     pub(crate) params: BTreeMap<String, String>,
-    /// The same without credentials.
+    /// The same params with their secrets masked.
     pub(crate) shown_params: BTreeMap<String, String>,
-    /// Those of `params` that the matrix varies, as `NAME=VALUE`.
+    /// The params that the matrix varies for it, as `NAME=VALUE`.
     pub(crate) variant: Vec<String>,
+    /// What its earlier results are filed under.
     pub(crate) label: StepLabel,
     pub(crate) work: Work,
 }
@@ -148,43 +175,37 @@ impl Node {
         self.work.step()
     }
 
+    pub(crate) fn pinned(&self) -> Option<&Pinned> {
+        self.work.pinned()
+    }
+
     pub(crate) fn is_image(&self) -> bool {
         self.place == crate::sandbox::layout::ROOT
     }
 
+    /// The node that it extends.
     pub(crate) fn base(&self) -> Option<NodeId> {
         self.step()?.view.base
     }
 
+    /// The nodes that its output needs wherever it is used.
     pub(crate) fn runtime(&self) -> &[NodeId] {
         self.step().map_or(&[], |step| &step.view.runtime)
     }
 
-    pub(crate) fn dependencies(&self) -> impl Iterator<Item = NodeId> {
+    /// The nodes whose outputs must be known before its key is.
+    pub(crate) fn dependencies(&self) -> impl DoubleEndedIterator<Item = NodeId> {
         self.work.dependencies()
     }
 
-    /// The trees whose content it takes to build or fetch it.
-    pub(crate) fn materials(&self) -> impl Iterator<Item = NodeId> {
+    /// The dependencies whose files it takes to build or fetch it.
+    pub(crate) fn content_inputs(&self) -> impl DoubleEndedIterator<Item = NodeId> {
         self.step().into_iter().flat_map(|step| step.view.visible()).chain(self.container())
     }
 
+    /// For a package source: the other source that holds its list of packages.
     pub(crate) fn container(&self) -> Option<NodeId> {
-        self.work.container()
-    }
-
-    /// The start of its instruction.
-    pub(crate) fn summary(&self) -> Option<&str> {
-        self.step()?.part.as_ref()?.summary()
-    }
-
-    /// Its name, in a matrix what tells it from its siblings, and its instruction.
-    pub(crate) fn title(&self) -> String {
-        let name = match self.variant.as_slice() {
-            [] => self.name.clone(),
-            variant => format!("{}[{}]", self.name, variant.join(",")),
-        };
-        self.summary().map_or(name.clone(), |summary| format!("{name} {summary}"))
+        self.pinned()?.container()
     }
 }
 
@@ -196,177 +217,40 @@ pub struct MatrixEntry {
     pub targets: Vec<usize>,
 }
 
+#[derive(Default)]
 pub struct Plan {
-    /// Each comes after its dependencies.
+    /// Each node comes after its dependencies.
     pub(crate) nodes: Vec<Node>,
     pub(crate) targets: Vec<NodeId>,
-    /// Their content is needed like that of the targets.
+    /// Further nodes whose content a run must bring into the store, like that of the targets.
     pub(crate) also_wanted: Vec<NodeId>,
-    /// A run leaves these alone.
+    /// Nodes that a run leaves alone.
     pub(crate) passed_over: Vec<NodeId>,
     pub(crate) entries: Vec<MatrixEntry>,
-    pub(crate) executor: Arc<dyn Executor>,
     sites: BTreeMap<Pool, Site>,
-    /// These two are this machine's.
+    /// This machine's tools, as far as the steps declare them.
     pub(crate) toolbox: Toolbox,
+    /// This machine's GPUs, if a step asks for any.
     pub(crate) gpus: Gpus,
     pub(crate) caches: AllSettings,
     pub(crate) locking: Locking,
+    /// The recipe's folder.
     pub(crate) project: PathBuf,
     pub sharing: Sharing,
     pub warnings: Vec<String>,
 }
 
 impl Plan {
-    /// Runs the probes that the targets need, and examines their tools.
-    pub fn new(recipe: &Recipe, request: &Request, host: &Host) -> Checked<Self> {
-        Self::make(recipe, request, host, Arc::new(Local)).map_err(|mistake| recipe.settle(mistake))
-    }
-
-    /// Plans for a cluster. It waits for the jobs that examine the nodes.
-    pub fn on_slurm(
-        recipe: &Recipe,
-        request: &Request,
-        host: &Host,
-        slurm: Arc<Slurm>,
-    ) -> Checked<Self> {
-        Self::make(recipe, request, host, slurm).map_err(|mistake| recipe.settle(mistake))
-    }
-
-    /// The recipe's remotes and trusted keys, ahead of its plan.
-    pub fn sharing_of(recipe: &Recipe, request: &Request, host: &Host) -> Checked<Sharing> {
-        Planner::new(recipe, request, host, &Sites::new(recipe, host, &Local))?.sharing(request)
-    }
-
-    /// For a job, which knows the rest of the graph only by its order.
-    pub(crate) fn of_order(order: &BuildOrder, toolbox: Toolbox, gpus: Gpus) -> Self {
-        let (params, shown_params, variant) = Default::default();
-        let node = Node {
-            name: order.name.clone(),
-            definition: order.name.clone(),
-            place: order.step.view.place.clone(),
-            is_fixed: false,
-            params,
-            shown_params,
-            variant,
-            label: order.label.clone(),
-            work: Work::Step(Box::new(order.step.clone())),
-        };
-        let (targets, also_wanted, passed_over, entries, sites, locking, sharing, warnings) =
-            Default::default();
-        let (caches, project) = (order.caches.clone(), order.questions.project.clone());
-        Self {
-            nodes: vec![node],
-            executor: Arc::new(Local),
-            targets,
-            also_wanted,
-            passed_over,
-            entries,
-            sites,
-            toolbox,
-            gpus,
-            caches,
-            locking,
-            project,
-            sharing,
-            warnings,
-        }
-    }
-
-    /// `None` for a step that runs on this machine.
+    /// What is known of the cluster nodes that a step runs on. `None` stands for this machine.
     pub(crate) fn site_of(&self, step: &Step) -> Option<&Site> {
         step.pool.as_ref().map(|pool| &self.sites[pool])
     }
 
-    fn make(
-        recipe: &Recipe,
-        request: &Request,
-        host: &Host,
-        executor: Arc<dyn Executor>,
-    ) -> Checked<Self> {
-        let sites = Sites::new(recipe, host, &*executor);
-        let mut planner = Planner::new(recipe, request, host, &sites)?;
-        if request.all_sources {
-            planner.add_all_sources(request)?;
-        } else {
-            let named: Vec<_> =
-                request.targets.iter().map(|name| recipe.position(name)).collect::<Checked<_>>()?;
-            planner.add_matrix(&request.params, &request.matrix, &named)?;
-        }
-        let Planner { nodes, targets, entries, locking, sharing, caches, mut warnings, .. } =
-            planner;
-        locking.check(&nodes)?;
-        // A given step's tools are those that its tree links to, which only its users on the host need.
-        let real =
-            || nodes.iter().filter_map(Node::step).filter(|step| step.spec.promise.is_none());
-        let seen =
-            real().filter(|step| step.view.image().is_none()).flat_map(|step| step.view.visible());
-        let declared = Vec::from_iter(
-            real().chain(seen.filter_map(|id| nodes[id].step())).flat_map(|step| &step.spec.tools),
-        );
-        let tools: BTreeSet<_> = declared.iter().map(|tool| tool.text.clone()).collect();
-        let sites = sites.finish(&nodes, &tools)?;
-        let has_own_steps = real().any(|step| step.pool.is_none());
-        let toolbox = Toolbox::examine(
-            tools.iter().filter(|_| has_own_steps).map(String::as_str),
-            host,
-            &recipe.folder,
-        );
-        if sites.is_empty() {
-            declared.iter().try_for_each(|tool| toolbox.require(tool, ""))?;
-        }
-        for (node, step) in nodes.iter().filter_map(|node| {
-            Some((node, node.step().filter(|step| step.spec.promise.is_none())?))
-        }) {
-            let facts = step.pool.as_ref().map(|pool| &sites[pool].facts);
-            let (toolbox, place) = match facts {
-                None => (&toolbox, ""),
-                Some(facts) if facts.sees_project => (&facts.toolbox, " on the nodes"),
-                Some(facts) => (&facts.toolbox, " on the nodes, which do not see the checkout"),
-            };
-            step.spec.tools.iter().try_for_each(|tool| toolbox.require(tool, place))?;
-            if step.spec.gpus > 0 && facts.is_some_and(|facts| facts.gpu.is_none()) {
-                let message = format!(
-                    "`{}` has gpus, and a job that asked for one found none",
-                    node.definition
-                );
-                return Err(Mistake::new(message, "check `[slurm.gpu]`, and the nodes' driver"));
-            }
-        }
-        warnings.extend(toolbox.warnings());
-        let gpus = gpus_for(&nodes, host)?;
-        warnings.extend(gpus.warning());
-        let host_folders: Vec<_> = caches
-            .values()
-            .filter_map(|cache| mlb_store::resolve(cache.path.as_ref()?).ok())
-            .collect();
-        let (project, warnings) = (recipe.folder.clone(), warnings.into_iter().collect());
-        let mut plan = Self {
-            nodes,
-            targets,
-            also_wanted: Vec::new(),
-            passed_over: Vec::new(),
-            entries,
-            executor,
-            sites,
-            toolbox,
-            gpus,
-            caches,
-            locking,
-            project,
-            sharing,
-            warnings,
-        };
-        host_folders.iter().for_each(|folder| plan.leave_out(folder));
-        secrets::files(recipe, &plan.nodes, host)?.iter().for_each(|file| plan.leave_out(file));
-        Ok(plan)
-    }
-
-    pub(crate) fn sole_target(&self) -> Checked<NodeId> {
+    pub(crate) fn sole_target(&self) -> Result<NodeId> {
         let names: Vec<_> = self.targets.iter().map(|id| self.nodes[*id].name.as_str()).collect();
         match self.targets[..] {
             [target] => Ok(target),
-            _ => Err(Mistake::new(
+            _ => Err(Diagnostic::new(
                 "this command takes one target",
                 format!("name one of: {}", names.join(", ")),
             )),
@@ -390,25 +274,10 @@ impl Plan {
 
     /// All that a node depends on, in the plan's order, which is also that of a report's `steps`.
     pub fn ancestors(&self, node: NodeId) -> Vec<NodeId> {
-        let mut is_ancestor = vec![false; node];
-        for id in (0..=node).rev() {
-            if id == node || is_ancestor[id] {
-                self.nodes[id].dependencies().for_each(|dependency| is_ancestor[dependency] = true);
-            }
-        }
-        (0..node).filter(|id| is_ancestor[*id]).collect()
+        reachable(node, |id| self.nodes[id].dependencies())
     }
 
-    /// All that depends on a node, in the plan's order.
-    pub(crate) fn dependents(&self, node: NodeId) -> Vec<NodeId> {
-        let mut is_reached: Vec<_> = (0..self.nodes.len()).map(|id| id == node).collect();
-        for id in node + 1..self.nodes.len() {
-            is_reached[id] = self.nodes[id].dependencies().any(|dependency| is_reached[dependency]);
-        }
-        (node + 1..self.nodes.len()).filter(|id| is_reached[*id]).collect()
-    }
-
-    /// It tells apart two checkouts of one project, and two projects without a name.
+    /// A label that tells apart two checkouts of one project, and two projects without a name.
     pub(crate) fn local_label(&self, node: NodeId) -> StepLabel {
         StepLabel { project: self.project.display().to_string(), ..self.nodes[node].label.clone() }
     }
@@ -423,18 +292,14 @@ impl Plan {
     }
 }
 
-fn gpus_for(nodes: &[Node], host: &Host) -> Checked<Gpus> {
-    let wishes = nodes.iter().filter_map(|node| {
-        Some((node.step().filter(|step| step.pool.is_none())?.spec.gpus, &node.definition))
-    });
-    let Some((most @ 1.., name)) = wishes.max() else { return Ok(Gpus::default()) };
-    let gpus =
-        Gpus::examine(host).map_err(|why| Mistake::new(why, "correct or remove that file"))?;
-    if gpus.count() < most {
-        return Err(Mistake::new(
-            format!("`{name}` has gpus = {most}, and this machine offers {}", gpus.count()),
-            "run it on another, or check the driver and CUDA_VISIBLE_DEVICES",
-        ));
+/// The nodes that `edges` lead to from `start`, directly or not, in the plan's order.
+pub(crate) fn reachable<I: IntoIterator<Item = NodeId>>(
+    start: NodeId,
+    edges: impl Fn(NodeId) -> I,
+) -> Vec<NodeId> {
+    let (mut found, mut pending) = (BTreeSet::new(), vec![start]);
+    while let Some(id) = pending.pop() {
+        pending.extend(edges(id).into_iter().filter(|next| found.insert(*next)));
     }
-    Ok(gpus)
+    found.into_iter().collect()
 }

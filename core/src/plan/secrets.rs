@@ -6,14 +6,14 @@ use mlb_store::secret::Redactor;
 
 use super::{Node, Step};
 use crate::dockerfile::action::Action;
-use crate::mistake::Checked;
+use crate::error::Result;
 use crate::recipe::step::SecretSource;
 use crate::recipe::{Recipe, Spec};
 use crate::{Failure, Host};
 
 /// The files that `secrets` name, which no source may carry into an output. Steps that are not planned
 /// count too, so that a source is the same for every target.
-pub(super) fn files(recipe: &Recipe, nodes: &[Node], host: &Host) -> Checked<Vec<PathBuf>> {
+pub(super) fn files(recipe: &Recipe, nodes: &[Node], host: &Host) -> Result<Vec<PathBuf>> {
     let planned = nodes.iter().filter_map(Node::step).flat_map(|step| step.spec.secrets.clone());
     let mut secrets: Vec<_> = planned.collect();
     for definition in recipe.definitions.iter().filter(|definition| definition.has_secrets()) {
@@ -29,19 +29,20 @@ pub(super) fn files(recipe: &Recipe, nodes: &[Node], host: &Host) -> Checked<Vec
 }
 
 impl Step {
-    /// Knows the secrets among its params, probes and `ARG`s.
+    /// A redactor for the secrets among the step's params, probes and `ARG`s.
     fn redactor_of_values(&self) -> Redactor {
         let mut redactor = Redactor::default();
         for (name, value) in &self.secret_values {
             redactor.add_secret(name, value.as_bytes());
         }
-        for (name, value) in self.part.iter().flat_map(|part| part.chain.arguments.given()) {
+        for (name, value) in self.instruction().iter().flat_map(|part| part.chain.arguments.given())
+        {
             redactor.add_variable(name, value);
         }
         redactor
     }
 
-    /// Knows those, and the secrets in its variables. It depends on nothing but the step, so every
+    /// A redactor for those and for the secrets in its variables. It depends on nothing but the step, so every
     /// machine hides the same in a key.
     pub(crate) fn redactor(&self, action: Option<&Action>) -> Redactor {
         let mut redactor = self.redactor_of_values();
@@ -52,12 +53,12 @@ impl Step {
             written.add_found_in("in its command", &run.command.join(" "));
             run.env.iter().for_each(|(name, value)| written.add_variable(name, value));
         }
-        // A script or a Dockerfile that spells a value out may well mean to put it into its output.
+        // A script that spells a value out may well mean to write it, so that is masked but not refused.
         redactor.mask_all_of(written);
         redactor
     }
 
-    /// For what gets into an output without a command.
+    /// Checks a text that gets into an output without a command, such as a heredoc.
     pub(crate) fn refuse_secrets_in(&self, what: &str, text: &str) -> Result<(), Failure> {
         match self.redactor_of_values().find(text.as_bytes())? {
             None => Ok(()),

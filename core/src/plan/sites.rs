@@ -4,34 +4,39 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Node;
-use crate::executor::facts::{Facts, Questions};
-use crate::executor::{Executor, Pool};
-use crate::host::{Host, machine, probe};
-use crate::mistake::{Checked, Mistake};
+use super::machines::{Cluster, MachineFacts, Pool, ProbeRequest};
+use crate::error::{Diagnostic, Result};
+use crate::host::probe::{self, ProbeError};
+use crate::host::{Host, machine};
 use crate::recipe::{Recipe, Spec};
 
+/// A pool of a cluster, as a survey found it.
 pub(crate) struct Site {
-    pub(crate) facts: Facts,
-    /// Those that it was asked, each with its script.
+    pub(crate) facts: MachineFacts,
+    /// The script of each probe that ran there, by name.
     pub(crate) probes: BTreeMap<String, String>,
 }
 
-/// Shared by all entries of a matrix, so that a probe runs once on each site.
+/// All entries of a matrix share this, so that a probe runs once on each site.
 pub(super) struct Sites<'a> {
     pub(super) recipe: &'a Recipe,
-    pub(super) executor: &'a dyn Executor,
+    cluster: Option<&'a dyn Cluster>,
     host: &'a Host,
-    own_answers: RefCell<BTreeMap<String, Result<String, String>>>,
+    own_answers: RefCell<BTreeMap<String, Result<String, ProbeError>>>,
     /// The probes that were found not to need the checkout.
     checked: RefCell<BTreeSet<String>>,
     pools: RefCell<BTreeMap<Pool, Site>>,
 }
 
 impl<'a> Sites<'a> {
-    pub(super) fn new(recipe: &'a Recipe, host: &'a Host, executor: &'a dyn Executor) -> Self {
+    pub(super) fn new(
+        recipe: &'a Recipe,
+        host: &'a Host,
+        cluster: Option<&'a dyn Cluster>,
+    ) -> Self {
         Self {
             recipe,
-            executor,
+            cluster,
             host,
             own_answers: RefCell::default(),
             checked: RefCell::default(),
@@ -39,13 +44,22 @@ impl<'a> Sites<'a> {
         }
     }
 
-    pub(super) fn probe(&self, name: &str, pool: Option<&Pool>) -> Checked<String> {
+    /// See [`Cluster::pool_of`].
+    pub(super) fn pool_of(&self, step: Option<&str>, gpus: u32) -> Option<Pool> {
+        self.cluster?.pool_of(step, gpus)
+    }
+
+    fn is_local_probe(&self, name: &str) -> bool {
+        self.cluster.is_none_or(|cluster| cluster.is_local_probe(name))
+    }
+
+    pub(super) fn probe(&self, name: &str, pool: Option<&Pool>) -> Result<String> {
         let script = &self.recipe.probes[name];
         let own = || {
-            let run = || probe::run(&script.text, &self.recipe.folder, self.host);
+            let run = || probe::run(name, &script.text, &self.recipe.folder, self.host);
             self.own_answers.borrow_mut().entry(name.into()).or_insert_with(run).clone()
         };
-        let answer = match pool.filter(|_| !self.executor.is_local_probe(name)) {
+        let answer = match pool.filter(|_| !self.is_local_probe(name)) {
             None => own(),
             Some(pool) => {
                 let (answer, sees_project) = self.with_site(pool, |site| {
@@ -53,56 +67,57 @@ impl<'a> Sites<'a> {
                 })?;
                 if !sees_project
                     && self.checked.borrow_mut().insert(name.into())
-                    && own().ok() != self.answer_elsewhere(&script.text)
+                    && own().ok() != self.answer_elsewhere(name, &script.text)
                 {
-                    return Err(script.mistake(
-format!("the probe `{name}` depends on the checkout, which the nodes do not see, or on the time"),
-format!("run it on the driver, with local_probes = [\"{name}\"] under [slurm]"),
-));
+                    let cause =
+                        "depends on the checkout, which the nodes do not see, or on the time";
+                    return Err(script.diagnostic(
+                        format!("the probe `{name}` {cause}"),
+                        format!(
+                            "run it on the driver, with local_probes = [\"{name}\"] under [slurm]"
+                        ),
+                    ));
                 }
-                answer.map_err(|what| format!("ran on a node, and {what}"))
+                answer.map_err(ProbeError::on_node)
             }
         };
         answer.map_err(|what| {
-            script.mistake(
-                format!("the probe `{name}` {what}"),
-                "install what it asks about, or correct its command",
-            )
+            script.diagnostic(format!("the probe `{name}` {what}"), ProbeError::HINT)
         })
     }
 
-    pub(super) fn cpu(&self, pool: Option<&Pool>) -> Checked<String> {
+    pub(super) fn cpu(&self, pool: Option<&Pool>) -> Result<String> {
         let Some(pool) = pool else { return Ok(machine::cpu()) };
         self.with_site(pool, |site| site.facts.cpu.clone())
     }
 
-    /// On this machine, in an empty folder.
-    fn answer_elsewhere(&self, script: &str) -> Option<String> {
-        probe::run(script, tempfile::tempdir().ok()?.path(), self.host).ok()
+    /// What a probe prints on this machine in an empty folder.
+    fn answer_elsewhere(&self, name: &str, script: &str) -> Option<String> {
+        probe::run(name, script, tempfile::tempdir().ok()?.path(), self.host).ok()
     }
 
-    /// A survey waits in a queue, so this one asks for all that may be needed later.
-    fn with_site<T>(&self, pool: &Pool, read: impl FnOnce(&Site) -> T) -> Checked<T> {
+    /// A survey waits in the cluster's queue, so the first one asks for all that may be needed later.
+    fn with_site<T>(&self, pool: &Pool, read: impl FnOnce(&Site) -> T) -> Result<T> {
         let mut pools = self.pools.borrow_mut();
         if !pools.contains_key(pool) {
             let probes = self
                 .recipe
                 .probes
                 .iter()
-                .filter(|(name, _)| !self.executor.is_local_probe(name))
+                .filter(|(name, _)| !self.is_local_probe(name))
                 .map(|(name, script)| (name.clone(), script.text.clone()));
-            let mut questions = Questions {
+            let mut request = ProbeRequest {
                 project: self.recipe.folder.clone(),
                 probes: probes.collect(),
                 has_gpus: pool.has_gpus,
-                ..Questions::default()
+                ..ProbeRequest::default()
             };
             for definition in &self.recipe.definitions {
                 if let Spec::Step(step) = definition.read_unexpanded()?.0 {
-                    questions.tools.extend(step.tools.into_iter().map(|tool| tool.text));
+                    request.tools.extend(step.tools.into_iter().map(|tool| tool.text));
                 }
             }
-            pools.insert(pool.clone(), survey(self.executor, pool, &questions, self.host)?);
+            pools.insert(pool.clone(), survey(self.cluster, pool, &request)?);
         }
         Ok(read(&pools[pool]))
     }
@@ -112,8 +127,8 @@ format!("run it on the driver, with local_probes = [\"{name}\"] under [slurm]"),
         self,
         nodes: &[Node],
         tools: &BTreeSet<String>,
-    ) -> Checked<BTreeMap<Pool, Site>> {
-        let (mut sites, executor, host) = (self.pools.into_inner(), self.executor, self.host);
+    ) -> Result<BTreeMap<Pool, Site>> {
+        let (mut sites, cluster) = (self.pools.into_inner(), self.cluster);
         let used: BTreeSet<_> =
             nodes.iter().filter_map(|node| node.step()?.pool.as_ref()).collect();
         let is_known = |pool: &Pool| {
@@ -124,13 +139,13 @@ format!("run it on the driver, with local_probes = [\"{name}\"] under [slurm]"),
         let unknown: Vec<_> = used.into_iter().filter(|pool| !is_known(pool)).collect();
         let project = &self.recipe.folder;
         let surveyed = mlb_store::in_parallel(unknown.len(), &unknown, |(): &mut (), pool| {
-            let questions = Questions {
+            let request = ProbeRequest {
                 project: project.clone(),
                 tools: tools.clone(),
                 has_gpus: pool.has_gpus,
-                ..Questions::default()
+                ..ProbeRequest::default()
             };
-            survey(executor, pool, &questions, host)
+            survey(cluster, pool, &request)
         })?;
         for (pool, mut site) in unknown.into_iter().zip(surveyed) {
             if let Some(first) = sites.remove(pool) {
@@ -143,23 +158,19 @@ format!("run it on the driver, with local_probes = [\"{name}\"] under [slurm]"),
     }
 }
 
-fn survey(
-    executor: &dyn Executor,
-    pool: &Pool,
-    questions: &Questions,
-    host: &Host,
-) -> Checked<Site> {
-    let facts = executor.survey(pool, questions, host).map_err(|failure| {
-        Mistake::new(
+fn survey(cluster: Option<&dyn Cluster>, pool: &Pool, request: &ProbeRequest) -> Result<Site> {
+    let cluster = cluster.expect("only a cluster has pools");
+    let facts = cluster.survey(pool, request).map_err(|failure| {
+        Diagnostic::new(
             format!("the nodes' facts cannot be read: {}", failure.message),
             "no key can be made without them",
         )
     })?;
-    // Sources are pinned for the driver's.
+    // Sources are pinned for this machine's architecture.
     if facts.arch != machine::ARCH {
         let message =
             format!("the nodes are {}, and this machine is {}", facts.arch, machine::ARCH);
-        return Err(Mistake::new(message, "run the driver on a machine like them"));
+        return Err(Diagnostic::new(message, "run the driver on a machine like them"));
     }
-    Ok(Site { facts, probes: questions.probes.clone() })
+    Ok(Site { facts, probes: request.probes.clone() })
 }

@@ -8,27 +8,27 @@ use mlb_fetchers::{
 };
 
 use super::NodeId;
+use crate::error::{Result, Span};
 use crate::host::{Host, ask};
-use crate::mistake::{Checked, Span};
 use crate::recipe::Recipe;
 use crate::recipe::source::{self, PackagesSpec, PathSpec};
 use crate::recipe::value::Text;
 use crate::sandbox::layout;
 
-/// A source that comes from upstream.
+/// A source that is downloaded, and that `mlb.lock` pins.
 pub(crate) struct Pinned {
     pub(crate) declared: Declared,
     pub(crate) content: Content,
-    /// Every spec of it passes through this.
+    /// Takes the secrets out of the source's spec before that is written down.
     pub(crate) hidden: HiddenParts,
-    /// With `lock = false` it is resolved on every run.
+    /// This is false for `lock = false`, and the source is then resolved on every run.
     pub(crate) is_locked: bool,
     pub(crate) span: Span,
 }
 
 pub(crate) enum Content {
     Loaded(Box<Upstream>),
-    /// Its list of packages is a file of this other source.
+    /// The list of packages is a file of this other source, and is read once that is fetched.
     InSource(NodeId),
 }
 
@@ -46,7 +46,7 @@ pub(super) fn path(
     spec: PathSpec,
     recipe: &Recipe,
     host: &Host,
-) -> Checked<PathSource> {
+) -> Result<PathSource> {
     let PathSpec { path, include, exclude, gitignore } = spec;
     let project = recipe.folder.clone();
     let written = host.locate(&path.text, &project);
@@ -58,7 +58,7 @@ pub(super) fn path(
     let found = found.map_err(|error| {
         let message =
             format!("cannot read {:?} for the source `{}`: {error}", path.text, name.text);
-        path.mistake(
+        path.diagnostic(
             message,
             "name a file or folder; a relative path starts at the recipe's folder",
         )
@@ -73,14 +73,14 @@ pub(super) fn path(
     })
 }
 
-/// `inside` is the path of its file in another source, if it lies in one.
+/// `inside` is the path of the list of packages in another source, if it lies in one.
 pub(super) fn packages(
     name: &Text,
     spec: PackagesSpec,
     inside: Option<PathBuf>,
     recipe: &Recipe,
     host: &Host,
-) -> Checked<Declared> {
+) -> Result<Declared> {
     let list = match spec.list {
         source::List::Inline(lines) => List::Inline(lines),
         source::List::File(file) => List::File {
@@ -91,7 +91,7 @@ pub(super) fn packages(
     let ecosystem = match spec.ecosystem {
         source::Ecosystem::Pypi { python, index, deps } => {
             let unknown = || {
-                name.mistake(
+                name.diagnostic(
                     "there is no python3 on PATH to take the version from",
                     "add python = \"3.11\"",
                 )
@@ -119,9 +119,9 @@ fn host_python(recipe: &Recipe, host: &Host) -> Option<PythonVersion> {
 }
 
 /// Reads a source's file of packages from the project.
-pub(super) fn load(name: &Text, declared: &Declared, recipe: &Recipe) -> Checked<Upstream> {
+pub(super) fn load(name: &Text, declared: &Declared, recipe: &Recipe) -> Result<Upstream> {
     declared.load(&recipe.folder, false).map_err(|error| {
         let (cause, remedy) = error.into_parts();
-        name.mistake(format!("the source `{}`: {cause}", name.text), remedy)
+        name.diagnostic(format!("the source `{}`: {cause}", name.text), remedy)
     })
 }

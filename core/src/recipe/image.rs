@@ -1,18 +1,18 @@
-//! The keys of a step that concern images: `config`, and `dockerfile` with its companions.
+//! Reads the keys of a step that concern images: `config`, and `dockerfile` with its options.
 
 use std::collections::BTreeMap;
 
 use mlb_fetchers::ImageConfig;
 
+use super::env;
 use super::reader::Reader;
-use super::step;
 use super::value::{Table, Text, Value};
-use crate::dockerfile::words::Expander;
-use crate::mistake::{Checked, Mistake};
+use crate::dockerfile::words::{ExpandError, Expander};
+use crate::error::{Diagnostic, Result};
 
 pub(super) const CONFIG_KEYS: &[&str] = &["env", "user", "workdir", "entrypoint", "cmd", "labels"];
 
-/// What a step's `config` changes.
+/// The changes that a step's `config` makes to an image's config.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct ConfigSpec {
     env: BTreeMap<String, String>,
@@ -24,39 +24,28 @@ pub(crate) struct ConfigSpec {
 }
 
 impl ConfigSpec {
-    pub(super) fn read(value: &Value, reader: &mut Reader) -> Checked<Self> {
+    pub(super) fn read(value: &Value, reader: &mut Reader) -> Result<Self> {
         let table = value.table()?;
         table.check_keys("config key", CONFIG_KEYS)?;
-        let mut words = |key| {
-            let list = table.get(key).map(|list| reader.texts(Some(list))).transpose()?;
-            Ok(list.map(|list| list.into_iter().map(|word| word.text).collect()))
-        };
-        let (entrypoint, cmd) = (words("entrypoint")?, words("cmd")?);
-        let is_absolute = |path: &str| path.starts_with('/').then(|| path.to_owned());
+        let mut words = |key| table.get(key).map(|list| reader.strings(Some(list))).transpose();
         let spec = Self {
-            env: step::env(table.get("env"), reader)?,
-            user: reader.text(table.get("user"))?.map(|user| user.text),
-            workdir: reader.parsed(
-                table.get("workdir"),
-                "an absolute path",
-                "\"/app\"",
-                is_absolute,
-            )?,
-            labels: texts(table.get("labels"), reader)?
-                .into_iter()
-                .map(|(name, text)| (name.text, text.text))
+            entrypoint: words("entrypoint")?,
+            cmd: words("cmd")?,
+            env: env::read(table, reader)?,
+            user: reader.string(table.get("user"))?,
+            workdir: reader.absolute_path(table.get("workdir"), "\"/app\"")?,
+            labels: (reader.pairs(table, "labels")?.into_iter())
+                .map(|(name, value)| (name.text, value.text))
                 .collect(),
-            entrypoint,
-            cmd,
         };
         let remedy = "correct it, or write \\$ for the character itself";
         spec.apply(ImageConfig::default())
-            .map_err(|why| Mistake::new(why, remedy).at(&value.span))?;
+            .map_err(|why| Diagnostic::new(why, remedy).at(&value.span))?;
         Ok(spec)
     }
 
-    /// In `env`, `$NAME` is the value that `config` had.
-    pub(crate) fn apply(&self, mut config: ImageConfig) -> Result<ImageConfig, String> {
+    /// Returns `config` with the changes made. In `env`, `$NAME` is the variable's old value.
+    pub(crate) fn apply(&self, mut config: ImageConfig) -> Result<ImageConfig, ExpandError> {
         let before = config.clone();
         let value_of = |name: &str| {
             let usual = (name == "PATH").then_some(crate::sandbox::layout::SYSTEM_PATH);
@@ -69,7 +58,7 @@ impl ConfigSpec {
         config.user = self.user.clone().unwrap_or(config.user);
         config.working_dir = self.workdir.clone().unwrap_or(config.working_dir);
         if let Some(entrypoint) = &self.entrypoint {
-            // The base's arguments were for another program.
+            // As in Docker, a new entrypoint drops the `cmd` that was meant for the old one.
             (config.entrypoint, config.cmd) = (entrypoint.clone(), Vec::new());
         }
         config.cmd = self.cmd.clone().unwrap_or(config.cmd);
@@ -84,34 +73,25 @@ pub(crate) struct DockerfileSpec {
     pub(crate) context: Option<Text>,
     pub(crate) args: Vec<(Text, Text)>,
     pub(crate) stage: Option<Text>,
-    /// What stands in for each of these names: a source, a step or an image.
+    /// Names that the Dockerfile uses, each with the source, step or image that replaces it.
     pub(crate) bases: Vec<(Text, Text)>,
 }
 
 impl DockerfileSpec {
-    pub(super) fn read(file: &Value, table: &Table, reader: &mut Reader) -> Checked<Self> {
+    pub(super) fn read(file: &Value, table: &Table, reader: &mut Reader) -> Result<Self> {
         Ok(Self {
             file: reader.text(Some(file))?.unwrap_or(file.text()?),
             context: reader.text(table.get("context"))?,
-            args: texts(table.get("args"), reader)?,
+            args: reader.pairs(table, "args")?,
             stage: reader.text(table.get("stage"))?,
-            bases: texts(table.get("bases"), reader)?,
+            bases: reader.pairs(table, "bases")?,
         })
     }
 
-    /// For `NAME/folder`: the name of what may be a source or step, and the folder in it.
+    /// Splits a `context` of the form `NAME/folder`. `NAME` may or may not be a source or step.
     pub(crate) fn context_tree(&self) -> Option<(Text, &str)> {
-        let Text { text, span } = self.context.as_ref()?;
-        let (name, inside) = text.split_once('/').unwrap_or((text, ""));
-        Some((Text { text: name.into(), span: span.clone() }, inside))
+        let context = self.context.as_ref()?;
+        let (name, inside) = context.text.split_once('/').unwrap_or((&context.text, ""));
+        Some((context.with(name), inside))
     }
-}
-
-/// The entries of a table of strings.
-pub(super) fn texts(table: Option<&Value>, reader: &mut Reader) -> Checked<Vec<(Text, Text)>> {
-    let mut entries = Vec::new();
-    for (name, value) in table.map(Value::table).transpose()?.map_or(&[][..], Table::entries) {
-        entries.extend(reader.text(Some(value))?.map(|value| (name.clone(), value)));
-    }
-    Ok(entries)
 }

@@ -1,6 +1,9 @@
-//! `mlb.toml`. Parsing checks all that can be known without params and probes; the sources and
-//! steps are kept as written, and read again for each set of values.
+//! Reads a recipe, `mlb.toml`. Its strings may hold `${{ expressions }}` that use params and the
+//! output of probes (scripts that examine the machine). Parsing checks all that does not depend on
+//! those values. Sources and steps are kept as written, and read again for each set of values.
 
+pub(crate) mod cache;
+mod env;
 pub(crate) mod image;
 mod of_dockerfile;
 pub(crate) mod order;
@@ -18,25 +21,22 @@ pub(crate) mod units;
 pub(crate) mod value;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use mlb_fetchers::Declared;
-use mlb_store::CacheSettings;
 
+use self::cache::AllSettings;
 pub use self::of_dockerfile::DockerfileCall;
 use self::param::Param;
 use self::reader::Reader;
 use self::sharing::Sharing;
 use self::slurm::SlurmSettings;
-use self::source::SourceSpec;
+use self::source::{Origin, SourceSpec};
 use self::step::StepSpec;
 use self::template::{Template, Variable};
 use self::value::{Table, Text, Value};
-use crate::caches::{self, AllSettings};
-use crate::mistake::{Checked, Mistake};
+use crate::error::{Diagnostic, Result, TextFile};
 
-const MAX_SIZE: u64 = 8 << 20;
 const KEYS: &[&str] = &[
     "version",
     "name",
@@ -52,42 +52,8 @@ const KEYS: &[&str] = &[
     "cache",
     "slurm",
 ];
-const CACHE_KEYS: &[&str] = &["max_size", "push", "path"];
 
-/// The text of a recipe, or of the user's configuration. The spans of [`Mistake`]s point into it.
-#[derive(Debug)]
-pub struct RecipeFile {
-    pub path: PathBuf,
-    pub text: String,
-}
-
-impl RecipeFile {
-    pub fn read(path: &Path) -> Checked<Self> {
-        let mut bytes = Vec::new();
-        std::fs::File::open(path)
-            .and_then(|file| file.take(MAX_SIZE + 1).read_to_end(&mut bytes))
-            .map_err(|error| {
-                Mistake::new(
-                    format!("cannot read {}: {error}", path.display()),
-                    "name a recipe with -f",
-                )
-            })?;
-        if bytes.len() as u64 > MAX_SIZE {
-            let message = format!("{} is larger than {} MiB", path.display(), MAX_SIZE >> 20);
-            return Err(Mistake::new(message, "move long scripts into a source"));
-        }
-        let text = String::from_utf8(bytes).map_err(|error| {
-            Mistake::new(
-                format!("{} is not UTF-8: {}", path.display(), error.utf8_error()),
-                "save it as UTF-8",
-            )
-        })?;
-        // A carriage return would break a script, and change its key between checkouts.
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-        Ok(Self { path: path.to_owned(), text })
-    }
-}
-
+/// A source or step as it is written, with `[defaults]` applied.
 #[derive(Debug)]
 pub(crate) struct Definition {
     pub(crate) name: Text,
@@ -95,13 +61,14 @@ pub(crate) struct Definition {
     table: Table,
 }
 
+/// A source or step after its expressions are expanded.
 pub(crate) enum Spec {
     Source(Box<SourceSpec>),
     Step(Box<StepSpec>),
 }
 
 impl Spec {
-    /// The sources and steps that it names.
+    /// The sources and steps that this one uses. `own` is its own name.
     pub(crate) fn references(&self, recipe: &Recipe, own: &Text) -> Vec<Text> {
         match self {
             Self::Source(source) => {
@@ -120,15 +87,14 @@ impl Spec {
 }
 
 impl Definition {
-    /// Reads it without values, and also gives the variables that it uses.
-    pub(crate) fn read_unexpanded(&self) -> Checked<(Spec, BTreeSet<Variable>)> {
+    /// Reads the definition without expanding expressions, and also returns the variables in them.
+    pub(crate) fn read_unexpanded(&self) -> Result<(Spec, BTreeSet<Variable>)> {
         Reader::unexpanded(|reader| self.read(reader))
     }
 
-    pub(crate) fn is_locked_source(&self) -> Checked<bool> {
-        Ok(
-            matches!(self.read_unexpanded()?.0, Spec::Source(source) if source.lock && !matches!(source.origin, source::Origin::Path(_))),
-        )
+    pub(crate) fn is_locked_source(&self) -> Result<bool> {
+        let Spec::Source(source) = self.read_unexpanded()?.0 else { return Ok(false) };
+        Ok(source.lock && !matches!(source.origin, Origin::Path(_)))
     }
 
     pub(crate) fn has_secrets(&self) -> bool {
@@ -139,7 +105,7 @@ impl Definition {
         self.is_step && self.table.get("dockerfile").is_some()
     }
 
-    pub(crate) fn gpus(&self, reader: &mut Reader) -> Checked<u32> {
+    pub(crate) fn gpus(&self, reader: &mut Reader) -> Result<u32> {
         step::gpus(&self.table, reader)
     }
 
@@ -149,7 +115,7 @@ impl Definition {
             .is_some_and(|value| value.text().is_ok_and(|text| text.text.contains(template::OPEN)))
     }
 
-    pub(crate) fn read(&self, reader: &mut Reader) -> Checked<Spec> {
+    pub(crate) fn read(&self, reader: &mut Reader) -> Result<Spec> {
         Ok(if self.is_step {
             Spec::Step(Box::new(StepSpec::read(&self.name, &self.table, reader)?))
         } else {
@@ -160,14 +126,14 @@ impl Definition {
 
 #[derive(Debug)]
 pub struct Recipe {
-    /// Canonical, like `file`.
+    /// The canonical folder that holds `file`.
     pub(crate) folder: PathBuf,
     pub(crate) file: PathBuf,
-    /// It stands for a Dockerfile, and has no text that a mistake could point to.
+    /// Whether mlb generated the recipe for a Dockerfile that was named in its place.
     pub(crate) is_dockerfile: bool,
     pub(crate) params: Vec<Param>,
     pub(crate) probes: BTreeMap<String, Text>,
-    /// In the order of the text.
+    /// The sources and steps, in the order of the text.
     pub(crate) definitions: Vec<Definition>,
     positions: BTreeMap<String, usize>,
     top: Table,
@@ -183,30 +149,21 @@ pub(crate) struct Settings {
 }
 
 impl Recipe {
-    pub fn parse(file: &RecipeFile) -> Checked<Self> {
+    pub fn parse(file: &TextFile) -> Result<Self> {
         let top = Table::parse(&file.text)?;
         if let Some(version) = top.get("version").filter(|version| version.as_integer() != Some(1))
         {
-            return Err(Mistake::new(
+            return Err(Diagnostic::new(
                 "this mlb reads recipes of version 1",
                 "upgrade mlb, or write `version = 1`",
             )
             .at(&version.span));
         }
         top.check_keys("key", KEYS)?;
-        let section = |name| {
-            top.get(name)
-                .map(Value::table)
-                .transpose()
-                .map(|table| table.map_or(&[][..], Table::entries))
-        };
-
-        let params = section("params")?
-            .iter()
-            .map(|(name, value)| Param::read(name, value))
-            .collect::<Checked<_>>()?;
+        let params = top.section("params")?.iter().map(|(name, value)| Param::read(name, value));
+        let params = params.collect::<Result<_>>()?;
         let mut probes = BTreeMap::new();
-        for (name, script) in section("probe")? {
+        for (name, script) in top.section("probe")? {
             param::check_identifier(name)?;
             probes.insert(name.text.clone(), script.text()?);
         }
@@ -214,7 +171,7 @@ impl Recipe {
             top.get("defaults").map(Value::table).transpose()?.cloned().unwrap_or_default();
         step::check_keys(&defaults)?;
         let mut definitions = Vec::new();
-        for (is_step, entries) in [(false, section("source")?), (true, section("step")?)] {
+        for (is_step, entries) in [(false, top.section("source")?), (true, top.section("step")?)] {
             for (name, value) in entries {
                 check_name(name)?;
                 let table = match (is_step, value.table()?) {
@@ -232,21 +189,14 @@ impl Recipe {
         for (position, Definition { name, .. }) in definitions.iter().enumerate() {
             if positions.insert(name.text.clone(), position).is_some() {
                 let message = format!("`{}` names both a source and a step", name.text);
-                return Err(Mistake::new(message, "rename one of them").at(&name.span));
+                return Err(Diagnostic::new(message, "rename one of them").at(&name.span));
             }
         }
 
-        let locate = |path: &Path| {
-            fs_err::canonicalize(path)
-                .map_err(|error| Mistake::new(error.to_string(), "name a recipe with -f"))
-        };
         // A recipe that is a symlink still belongs to the folder in which it was found.
-        let folder = locate(
-            file.path
-                .parent()
-                .filter(|parent| !parent.as_os_str().is_empty())
-                .unwrap_or(Path::new(".")),
-        )?;
+        let parent = file.path.parent().filter(|parent| !parent.as_os_str().is_empty());
+        let folder = fs_err::canonicalize(parent.unwrap_or(Path::new(".")))
+            .map_err(|error| Diagnostic::new(error, "name a recipe with -f"))?;
         let file = folder.join(file.path.file_name().unwrap_or_default());
         let recipe = Self {
             folder,
@@ -263,9 +213,9 @@ impl Recipe {
         Ok(recipe)
     }
 
-    /// One that stands for a Dockerfile has no text to point to.
-    pub(crate) fn settle(&self, mistake: Mistake) -> Mistake {
-        if self.is_dockerfile { mistake.nowhere_in_recipe() } else { mistake }
+    /// Drops the position of an error in a generated recipe, whose text the user never saw.
+    pub(crate) fn settle(&self, diagnostic: Diagnostic) -> Diagnostic {
+        if self.is_dockerfile { diagnostic.nowhere_in_recipe() } else { diagnostic }
     }
 
     /// The folder that relative paths in the recipe start from.
@@ -273,29 +223,31 @@ impl Recipe {
         &self.folder
     }
 
-    pub(crate) fn position(&self, name: &str) -> Checked<usize> {
+    pub(crate) fn position(&self, name: &str) -> Result<usize> {
         let known = self.positions.keys().map(String::as_str);
         self.positions
             .get(name)
             .copied()
-            .ok_or_else(|| Mistake::unknown("source or step", name, known))
+            .ok_or_else(|| Diagnostic::unknown("source or step", name, known))
     }
 
-    /// Whether it has a source or step of this name, other than `own`.
+    /// Like `position`, with an error that points to the name.
+    fn position_of(&self, name: &Text) -> Result<usize> {
+        self.position(&name.text).map_err(|diagnostic| diagnostic.at(&name.span))
+    }
+
+    /// Whether the recipe has a source or step of this name, other than `own`.
     pub(crate) fn is_other(&self, name: &str, own: &Text) -> bool {
         name != own.text && self.positions.contains_key(name)
     }
 
-    /// Whether a source or step is an image, as far as that can be told without values.
-    pub(crate) fn is_image(&self, name: &str) -> Checked<bool> {
+    /// Whether a source or step is an image, as far as that can be told without expanding anything.
+    pub(crate) fn is_image(&self, name: &str) -> Result<bool> {
         let mut name = name.to_owned();
         loop {
             match self.definitions[self.position(&name)?].read_unexpanded()?.0 {
                 Spec::Source(source) => {
-                    return Ok(matches!(
-                        source.origin,
-                        source::Origin::Declared(Declared::Image(_))
-                    ));
+                    return Ok(matches!(source.origin, Origin::Declared(Declared::Image(_))));
                 }
                 Spec::Step(step) => match step.extends {
                     Some(base) => name = base.text,
@@ -305,7 +257,7 @@ impl Recipe {
         }
     }
 
-    /// The source that holds this one's file of packages, and the file's path in it.
+    /// For a list of packages that is a file in another source: that source, and the path in it.
     pub(crate) fn container_of<'s>(&self, source: &'s SourceSpec) -> Option<(Text, &'s str)> {
         let is_source = |name: &str| {
             self.positions.get(name).is_some_and(|position| !self.definitions[*position].is_step)
@@ -313,46 +265,21 @@ impl Recipe {
         source.container().filter(|(name, _)| is_source(&name.text))
     }
 
-    pub(crate) fn settings(&self, reader: &mut Reader) -> Checked<Settings> {
+    pub(crate) fn settings(&self, reader: &mut Reader) -> Result<Settings> {
         Ok(Settings {
-            name: reader
-                .text(self.top.get("name"))?
-                .map_or_else(|| "default".into(), |name| name.text),
+            name: reader.string(self.top.get("name"))?.unwrap_or_else(|| "default".into()),
             default: self.top.get("default").map(|names| reader.texts(Some(names))).transpose()?,
             sharing: self.sharing(reader)?,
-            caches: self.cache_settings(reader)?,
+            caches: cache::read(&self.top, reader)?,
         })
     }
 
-    pub(crate) fn sharing(&self, reader: &mut Reader) -> Checked<Sharing> {
+    pub(crate) fn sharing(&self, reader: &mut Reader) -> Result<Sharing> {
         Sharing::read(&self.top, reader)
     }
 
-    fn cache_settings(&self, reader: &mut Reader) -> Checked<AllSettings> {
-        let mut all = AllSettings::new();
-        for (name, value) in
-            self.top.get("cache").map(Value::table).transpose()?.map_or(&[][..], Table::entries)
-        {
-            let table = value.table()?;
-            table.check_keys("cache key", CACHE_KEYS)?;
-            let max_size =
-                reader.parsed(table.get("max_size"), "a size", "\"20G\"", units::size)?;
-            let is_private = reader.flag(table.get("push"))? == Some(false);
-            // An empty one lets a param turn it off.
-            let path = reader
-                .text(table.get("path"))?
-                .filter(|path| !path.text.is_empty())
-                .map(|path| path.text.into());
-            all.insert(
-                name.text.clone(),
-                caches::Settings { limits: CacheSettings { max_size, is_private }, path },
-            );
-        }
-        Ok(all)
-    }
-
-    /// Reads every part without values, which finds mistakes even in steps that no target needs.
-    fn check(&self) -> Checked<()> {
+    /// Reads every part without expanding it, to find errors even in steps that no target needs.
+    fn check(&self) -> Result<()> {
         for (position, param) in self.params.iter().enumerate() {
             param
                 .check(&mut |template| self.check_variables(template, &self.params[..position]))?;
@@ -361,46 +288,45 @@ impl Recipe {
             |template: &Template| self.check_variables(template, &self.params).map(|()| None);
         let mut reader = Reader::new(&mut unexpanded);
         for name in self.settings(&mut reader)?.default.unwrap_or_default() {
-            self.position(&name.text).map_err(|mistake| mistake.at(&name.span))?;
+            self.position_of(&name)?;
         }
-        let placed =
-            self.top.get("slurm").and_then(|slurm| slurm.table().ok()?.get("step")?.table().ok());
-        for (name, _) in placed.map_or(&[][..], Table::entries) {
-            self.position(&name.text).map_err(|mistake| mistake.at(&name.span))?;
+        let placed = self.top.get("slurm").map(|slurm| slurm.table()?.section("step"));
+        for (name, _) in placed.transpose()?.unwrap_or_default() {
+            self.position_of(name)?;
         }
         let all: Vec<_> = (0..self.definitions.len()).collect();
         order::dependencies_first(self, &all, |definition| Ok((definition.read(&mut reader)?, ())))
             .map(drop)
     }
 
-    fn check_variables(&self, template: &Template, params: &[Param]) -> Checked<()> {
+    fn check_variables(&self, template: &Template, params: &[Param]) -> Result<()> {
         let is_among =
             |params: &[Param], name: &str| params.iter().any(|param| param.name.text == name);
         for variable in template.variables()? {
-            let mistake = match &variable {
+            let diagnostic = match &variable {
                 Variable::Param(name) if is_among(params, name) => continue,
-                Variable::Param(name) if is_among(&self.params, name) => Mistake::new(
+                Variable::Param(name) if is_among(&self.params, name) => Diagnostic::new(
                     format!("`{name}` is used before it is defined"),
                     "a default may use only the params above it",
                 ),
-                Variable::Param(name) => Mistake::unknown(
+                Variable::Param(name) => Diagnostic::unknown(
                     "param",
                     name,
                     params.iter().map(|param| param.name.text.as_str()),
                 ),
                 Variable::Probe(name) if !self.probes.contains_key(name) => {
-                    Mistake::unknown("probe", name, self.probes.keys().map(String::as_str))
+                    Diagnostic::unknown("probe", name, self.probes.keys().map(String::as_str))
                 }
                 _ => continue,
             };
-            return Err(mistake.at(template.span()));
+            return Err(diagnostic.at(template.span()));
         }
         Ok(())
     }
 
-    /// The cached steps that no other cached step uses. Only names that need no values count, so
-    /// that choosing targets runs no probe.
-    pub(crate) fn unused_steps(&self) -> Checked<Vec<usize>> {
+    /// The cached steps that no other cached step uses: the default targets. A use by an expression
+    /// does not count, so that choosing targets runs no probe.
+    pub(crate) fn unused_steps(&self) -> Result<Vec<usize>> {
         let (mut cached, mut used) = (Vec::new(), HashSet::new());
         for (position, definition) in self.definitions.iter().enumerate() {
             let (spec, _) = definition.read_unexpanded()?;
@@ -416,8 +342,8 @@ impl Recipe {
     }
 }
 
-/// A name is a folder under `/mlb`, a part of `PATH` and a word in scripts.
-fn check_name(name: &Text) -> Checked<()> {
+/// A name must work as a folder under `/mlb`, a part of `PATH` and a word in scripts.
+fn check_name(name: &Text) -> Result<()> {
     let text = &name.text;
     let allowed = |c: char| {
         "_-.+".contains(c)
@@ -431,7 +357,7 @@ fn check_name(name: &Text) -> Checked<()> {
     {
         let remedy =
             "use up to 100 bytes of letters, digits and `_-.+`, and start with neither `.` nor `-`";
-        return Err(Mistake::new(format!("{text:?} cannot be a name"), remedy).at(&name.span));
+        return Err(Diagnostic::new(format!("{text:?} cannot be a name"), remedy).at(&name.span));
     }
     Ok(())
 }

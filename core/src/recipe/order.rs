@@ -1,10 +1,10 @@
-//! Walks the graph of names, and finds unknown ones and cycles.
+//! Sorts a recipe's sources and steps by their dependencies, and finds unknown names and cycles.
 
 use std::vec;
 
 use super::value::Text;
 use super::{Definition, Recipe, Spec};
-use crate::mistake::Checked;
+use crate::error::Result;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Mark {
@@ -13,13 +13,13 @@ enum Mark {
     Done,
 }
 
-/// Reads the definitions that `roots` lead to, and lists each after all that it names. It keeps
-/// its own stack, so a chain of any length is fine.
+/// Reads the definitions that `roots` lead to, and lists each after all that it uses. It does not
+/// recurse, so a chain of any length is fine.
 pub(crate) fn dependencies_first<T>(
     recipe: &Recipe,
     roots: &[usize],
-    mut read: impl FnMut(&Definition) -> Checked<(Spec, T)>,
-) -> Checked<Vec<(usize, Spec, T)>> {
+    mut read: impl FnMut(&Definition) -> Result<(Spec, T)>,
+) -> Result<Vec<(usize, Spec, T)>> {
     let mut marks = vec![Mark::New; recipe.definitions.len()];
     let mut order = Vec::new();
     let mut stack: Vec<((usize, Spec, T), vec::IntoIter<Text>)> = Vec::new();
@@ -38,18 +38,13 @@ pub(crate) fn dependencies_first<T>(
                 continue;
             }
             Some(Some(name)) => {
-                let position =
-                    recipe.position(&name.text).map_err(|mistake| mistake.at(&name.span))?;
+                let position = recipe.position_of(&name)?;
                 if marks[position] == Mark::Open {
-                    let cycle = stack
-                        .iter()
-                        .map(|((open, ..), _)| *open)
-                        .skip_while(|open| *open != position);
-                    let names: Vec<_> = cycle
-                        .chain([position])
-                        .map(|open| recipe.definitions[open].name.text.as_str())
-                        .collect();
-                    return Err(name.mistake(
+                    let open = stack.iter().map(|((open, ..), _)| *open);
+                    let cycle = open.skip_while(|open| *open != position).chain([position]);
+                    let names: Vec<_> =
+                        cycle.map(|open| &*recipe.definitions[open].name.text).collect();
+                    return Err(name.diagnostic(
                         format!("these form a cycle: {}", names.join(" -> ")),
                         "remove one of these links",
                     ));

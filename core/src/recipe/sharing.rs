@@ -1,21 +1,22 @@
-//! Remotes and whose results to take, which a recipe and the user's configuration write alike.
+//! Reads the remote caches and the trusted signing keys, from a recipe or the user's configuration.
 
 use mlb_store::PublicKey;
 
-use super::RecipeFile;
 use super::reader::Reader;
 use super::slurm::SlurmSettings;
 use super::template::Template;
 use super::units;
 use super::value::{Table, Value};
-use crate::mistake::{Checked, Mistake};
+use crate::error::{Diagnostic, Result, TextFile};
 
 pub(super) const REMOTE_KEYS: &[&str] = &["url", "push"];
+const CONFIG_KEYS: &[&str] =
+    &["remote", "trusted_keys", "require_sandbox", "max_size", "instance_credentials", "slurm"];
 
 #[derive(Clone, Debug)]
 pub struct RemoteEntry {
     pub url: String,
-    /// Always or never; without it, when the call asks for a push.
+    /// Whether to push always or never. `None` pushes when the command line asks for it.
     pub push: Option<bool>,
 }
 
@@ -27,28 +28,26 @@ pub struct Sharing {
 }
 
 impl Sharing {
-    pub(super) fn read(top: &Table, reader: &mut Reader) -> Checked<Self> {
+    pub(super) fn read(top: &Table, reader: &mut Reader) -> Result<Self> {
         let require_sandbox = reader.flag(top.get("require_sandbox"))?.unwrap_or(false);
         let mut sharing = Self { require_sandbox, ..Self::default() };
         for entry in top.get("remote").map(Value::list).transpose()?.unwrap_or_default() {
             let table = entry.table()?;
             table.check_keys("remote key", REMOTE_KEYS)?;
             let url = table.get("url").ok_or_else(|| {
-                Mistake::new(
+                Diagnostic::new(
                     "this remote has no `url`",
                     "add url = \"s3://BUCKET/PATH\", or a folder",
                 )
                 .at(&entry.span)
             })?;
             let push = reader.flag(table.get("push"))?;
-            sharing
-                .remotes
-                .extend(reader.text(Some(url))?.map(|url| RemoteEntry { url: url.text, push }));
+            sharing.remotes.extend(reader.string(Some(url))?.map(|url| RemoteEntry { url, push }));
         }
         for key in reader.texts(top.get("trusted_keys"))? {
-            // It may be a secret key, so its line is not shown.
+            // The user may have pasted a secret key, so the error does not show the line.
             let refuse = || {
-                Mistake::new(
+                Diagnostic::new(
                     "one of `trusted_keys` is not a public key",
                     "use what `mlb key generate` printed",
                 )
@@ -82,21 +81,11 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn parse(file: &RecipeFile) -> Checked<Self> {
+    pub fn parse(file: &TextFile) -> Result<Self> {
         let top = Table::parse(&file.text)?;
-        top.check_keys(
-            "setting",
-            &[
-                "remote",
-                "trusted_keys",
-                "require_sandbox",
-                "max_size",
-                "instance_credentials",
-                "slurm",
-            ],
-        )?;
+        top.check_keys("setting", CONFIG_KEYS)?;
         let mut refuse = |template: &Template| {
-            Err(Mistake::new("expressions work only in recipes", "write the value itself")
+            Err(Diagnostic::new("expressions work only in recipes", "write the value itself")
                 .at(template.span()))
         };
         let mut reader = Reader::new(&mut refuse);

@@ -1,4 +1,4 @@
-//! `[slurm]`, which a recipe and the user's configuration write alike.
+//! Reads the `[slurm]` table, from a recipe or the user's configuration.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use super::reader::Reader;
 use super::template::Template;
 use super::units;
 use super::value::{Table, Value};
-use crate::mistake::{Checked, Mistake};
+use crate::error::{Diagnostic, Result};
 
 pub(super) const PLACEMENT_KEYS: &[&str] = &["partition", "account", "constraint", "options"];
 pub(super) const KEYS: &[&str] = &["mlb", "store", "poll", "local_probes", "gpu", "step"];
@@ -19,7 +19,7 @@ pub(crate) struct StepPlacement {
     pub(crate) is_local: Option<bool>,
 }
 
-/// Each list holds arguments of sbatch, of which the later wins.
+/// How to submit jobs. `general`, `gpu` and `steps` hold arguments of sbatch; a later one wins.
 #[derive(Clone, Debug, Default)]
 pub struct SlurmSettings {
     pub(crate) general: Vec<String>,
@@ -31,7 +31,7 @@ pub struct SlurmSettings {
     pub(crate) poll: Option<Duration>,
 }
 
-fn options(table: &Table, further_keys: &[&str], reader: &mut Reader) -> Checked<Vec<String>> {
+fn options(table: &Table, further_keys: &[&str], reader: &mut Reader) -> Result<Vec<String>> {
     table.check_keys("slurm key", &[PLACEMENT_KEYS, further_keys].concat())?;
     let mut options = Vec::new();
     for key in ["partition", "account", "constraint"] {
@@ -40,7 +40,7 @@ fn options(table: &Table, further_keys: &[&str], reader: &mut Reader) -> Checked
     for option in reader.texts(table.get("options"))? {
         // sbatch would take any other word for the job's script.
         if !option.text.starts_with("--") || option.text == "--" {
-            return Err(option.mistake(
+            return Err(option.diagnostic(
                 "this is not a long option of sbatch",
                 "write each as one word, as in \"--qos=short\"",
             ));
@@ -51,58 +51,37 @@ fn options(table: &Table, further_keys: &[&str], reader: &mut Reader) -> Checked
 }
 
 impl SlurmSettings {
-    pub(super) fn read(top: &Table) -> Checked<Self> {
+    pub(super) fn read(top: &Table) -> Result<Self> {
         let Some(table) = top.get("slurm").map(Value::table).transpose()? else {
             return Ok(Self::default());
         };
         let mut refuse = |template: &Template| {
-            Err(Mistake::new("`[slurm]` takes no expressions", "write the value itself")
+            Err(Diagnostic::new("`[slurm]` takes no expressions", "write the value itself")
                 .at(template.span()))
         };
         let reader = &mut Reader::new(&mut refuse);
         let mut steps = BTreeMap::new();
-        for (name, step) in
-            table.get("step").map(Value::table).transpose()?.map_or(&[][..], Table::entries)
-        {
-            let (options, is_local) = (
-                options(step.table()?, STEP_KEYS, reader)?,
-                reader.flag(step.table()?.get("local"))?,
-            );
+        for (name, step) in table.section("step")? {
+            let options = options(step.table()?, STEP_KEYS, reader)?;
+            let is_local = reader.flag(step.table()?.get("local"))?;
             steps.insert(name.text.clone(), StepPlacement { options, is_local });
         }
-        let is_absolute = |path: &str| path.starts_with('/').then(|| path.to_owned());
-        let is_gentle =
+        let poll =
             |text: &str| units::duration(text).filter(|pause| (1..=120).contains(&pause.as_secs()));
         Ok(Self {
             general: options(table, KEYS, reader)?,
             gpu: table
                 .get("gpu")
-                .map(|gpu| options(gpu.table()?, &[], reader))
-                .transpose()?
-                .unwrap_or_default(),
+                .map_or(Ok(Vec::new()), |gpu| options(gpu.table()?, &[], reader))?,
             steps,
-            local_probes: reader
-                .texts(table.get("local_probes"))?
-                .into_iter()
-                .map(|name| name.text)
-                .collect(),
-            mlb: reader.text(table.get("mlb"))?.map(|path| path.text),
-            store: reader.parsed(
-                table.get("store"),
-                "an absolute path",
-                "\"/scratch/mlb-%u\"",
-                is_absolute,
-            )?,
-            poll: reader.parsed(
-                table.get("poll"),
-                "a duration from 1s to 2m",
-                "\"30s\"",
-                is_gentle,
-            )?,
+            local_probes: reader.strings(table.get("local_probes"))?,
+            mlb: reader.string(table.get("mlb"))?,
+            store: reader.absolute_path(table.get("store"), "\"/scratch/mlb-%u\"")?,
+            poll: reader.parsed(table.get("poll"), "a duration from 1s to 2m", "\"30s\"", poll)?,
         })
     }
 
-    /// Where both say something, `other` wins.
+    /// Merges two sets of settings. Where both set something, `other` wins.
     pub fn with(mut self, other: &Self) -> Self {
         self.general.extend_from_slice(&other.general);
         self.gpu.extend_from_slice(&other.gpu);

@@ -1,14 +1,15 @@
-//! `[source.NAME]`.
+//! Reads a `[source.NAME]` table: files that come from a folder, URL, repository or registry.
 
 use mlb_fetchers::{
     Declared, GitSource, Globs, ImageSource, PythonVersion, Sha256, Shape, UrlSource,
 };
 
 use super::reader::Reader;
+use super::units::number;
 use super::value::{Kind, Table, Text, Value};
-use crate::mistake::Checked;
+use crate::error::{Diagnostic, Result};
 
-/// Each kind of source, with the keys that it takes.
+/// The keys that each kind of source takes. The first key names the kind.
 pub(super) const KINDS: [&[&str]; 6] = [
     &["path", "include", "exclude", "gitignore"],
     &["url", "sha256", "filename", "executable", "unpack", "strip", "lock"],
@@ -19,7 +20,7 @@ pub(super) const KINDS: [&[&str]; 6] = [
 ];
 pub(crate) const IMAGE_FORMS: &str =
     "write it like debian:12, example.org/team/app:1.0, oci:DIR[:TAG] or docker-archive:FILE";
-/// That of manylinux_2_28, which PyTorch and NumPy build for.
+/// The minor version of glibc in manylinux_2_28, which PyTorch and NumPy build for.
 const DEFAULT_GLIBC: u32 = 28;
 
 pub(crate) struct PathSpec {
@@ -47,9 +48,9 @@ pub(crate) struct PackagesSpec {
 
 pub(crate) enum Origin {
     Path(Box<PathSpec>),
-    /// Complete as it stands.
+    /// A URL, repository or image, which can be fetched as it is written.
     Declared(Declared),
-    /// It may still need the host's Python version, or a file of another source.
+    /// A list of packages, which may still need the host's Python version or another source's file.
     Packages(PackagesSpec),
 }
 
@@ -60,13 +61,15 @@ pub(crate) struct SourceSpec {
 }
 
 impl SourceSpec {
-    pub(super) fn read(name: &Text, table: &Table, reader: &mut Reader) -> Checked<Self> {
+    pub(super) fn read(name: &Text, table: &Table, reader: &mut Reader) -> Result<Self> {
         let Some((keys, value)) = KINDS.iter().find_map(|keys| Some((keys, table.get(keys[0])?)))
         else {
             table.check_keys("source key", &KINDS.concat())?;
             let message = format!("the source `{}` does not say where it comes from", name.text);
-            return Err(name
-                .mistake(message, "add one of `path`, `url`, `git`, `image`, `pypi` and `conda`"));
+            return Err(name.diagnostic(
+                message,
+                "add one of `path`, `url`, `git`, `image`, `pypi` and `conda`",
+            ));
         };
         table.check_keys(&format!("key of a {} source", keys[0]), keys)?;
         let origin = match keys[0] {
@@ -81,35 +84,31 @@ impl SourceSpec {
             "image" => Origin::Declared(Declared::Image(image(value, reader)?)),
             kind => Origin::Packages(packages(kind, value, table, reader)?),
         };
-        Ok(Self {
-            name: name.clone(),
-            origin,
-            lock: reader.flag(table.get("lock"))?.unwrap_or(true),
-        })
+        let lock = reader.flag(table.get("lock"))?.unwrap_or(true);
+        Ok(Self { name: name.clone(), origin, lock })
     }
 
-    /// For `NAME/file`: the name of what may be another source, and the path inside it.
+    /// Splits a package file of the form `NAME/file`. `NAME` may or may not be another source.
     pub(crate) fn container(&self) -> Option<(Text, &str)> {
         let Origin::Packages(PackagesSpec { list: List::File(file), .. }) = &self.origin else {
             return None;
         };
         let (name, inside) =
             file.text.strip_prefix("/mlb/").unwrap_or(&file.text).split_once('/')?;
-        (name != self.name.text)
-            .then(|| (Text { text: name.into(), span: file.span.clone() }, inside))
+        (name != self.name.text).then(|| (file.with(name), inside))
     }
 }
 
-fn one_or_many(value: &Value, reader: &mut Reader) -> Checked<Vec<Text>> {
+fn one_or_many(value: &Value, reader: &mut Reader) -> Result<Vec<Text>> {
     match value.kind {
         Kind::List(_) => reader.texts(Some(value)),
         _ => Ok(reader.text(Some(value))?.into_iter().collect()),
     }
 }
 
-fn url(value: &Value, table: &Table, reader: &mut Reader) -> Checked<UrlSource> {
+fn url(value: &Value, table: &Table, reader: &mut Reader) -> Result<UrlSource> {
     let refuse = |at: &Value, message: &str, remedy: &str| {
-        Err(crate::Mistake::new(message, remedy).at(&at.span))
+        Err(Diagnostic::new(message, remedy).at(&at.span))
     };
     if value.list().is_ok_and(<[_]>::is_empty) {
         return refuse(value, "this list has no URL", "add one");
@@ -118,10 +117,8 @@ fn url(value: &Value, table: &Table, reader: &mut Reader) -> Checked<UrlSource> 
     let mut names = Vec::new();
     for mirror in &mirrors {
         let remedy = "write an http://, https://, gs://, s3:// or file:// URL";
-        names.extend(
-            UrlSource::check_address(mirror.text.trim())
-                .map_err(|why| mirror.mistake(why, remedy))?,
-        );
+        let name = UrlSource::check_address(mirror.text.trim());
+        names.extend(name.map_err(|why| mirror.diagnostic(why, remedy))?);
     }
     let is_name = |text: &str| {
         (!matches!(text, "" | "." | "..") && !text.contains('/')).then(|| text.to_owned())
@@ -129,9 +126,7 @@ fn url(value: &Value, table: &Table, reader: &mut Reader) -> Checked<UrlSource> 
     let filename =
         reader.parsed(table.get("filename"), "a file name", "\"installer.sh\"", is_name)?;
     let executable = reader.flag(table.get("executable"))?.unwrap_or(false);
-    let strip = reader
-        .parsed(table.get("strip"), "a number of folders", "1", |text| text.parse().ok())?
-        .unwrap_or(0);
+    let strip = reader.parsed(table.get("strip"), "a number of folders", "1", number)?.unwrap_or(0);
     let shape = match (reader.flag(table.get("unpack"))?, table.get("unpack"), table.get("strip")) {
         (Some(true), ..) => match table.get("filename").or(table.get("executable")) {
             Some(key) => {
@@ -172,14 +167,13 @@ fn url(value: &Value, table: &Table, reader: &mut Reader) -> Checked<UrlSource> 
     })
 }
 
-fn image(value: &Value, reader: &mut Reader) -> Checked<ImageSource> {
-    // Any name will do while its expressions have no values.
+fn image(value: &Value, reader: &mut Reader) -> Result<ImageSource> {
+    // While the recipe is only being checked, a placeholder stands for a name with an expression.
     let name = reader.text(Some(value))?.map_or("unknown".into(), |name| name.text);
-    ImageSource::parse(name.trim())
-        .map_err(|why| crate::Mistake::new(why, IMAGE_FORMS).at(&value.span))
+    ImageSource::parse(name.trim()).map_err(|why| Diagnostic::new(why, IMAGE_FORMS).at(&value.span))
 }
 
-fn git(value: &Value, table: &Table, reader: &mut Reader) -> Checked<GitSource> {
+fn git(value: &Value, table: &Table, reader: &mut Reader) -> Result<GitSource> {
     let is_address =
         |text: &str| (!text.is_empty() && !text.starts_with('-')).then(|| text.to_owned());
     let is_ref = |text: &str| mlb_fetchers::is_ref_name(text).then(|| text.to_owned());
@@ -201,20 +195,12 @@ fn git(value: &Value, table: &Table, reader: &mut Reader) -> Checked<GitSource> 
         submodules: reader.flag(table.get("submodules"))?.unwrap_or(false),
         lfs: reader.flag(table.get("lfs"))?.unwrap_or(true),
         keep_git: reader.flag(table.get("keep_git"))?.unwrap_or(false),
-        depth: reader
-            .parsed(table.get("depth"), "a number of commits", "1", |text| text.parse().ok())?,
+        depth: reader.parsed(table.get("depth"), "a number of commits", "1", number)?,
     })
 }
 
-fn packages(
-    kind: &str,
-    value: &Value,
-    table: &Table,
-    reader: &mut Reader,
-) -> Checked<PackagesSpec> {
-    let texts = |list: Vec<Text>| {
-        list.into_iter().map(|item| item.text.trim().to_owned()).collect::<Vec<_>>()
-    };
+fn packages(kind: &str, value: &Value, table: &Table, reader: &mut Reader) -> Result<PackagesSpec> {
+    let texts = |list: Vec<Text>| list.iter().map(|item| item.text.trim().to_owned()).collect();
     let list = match value.kind {
         Kind::List(_) => List::Inline(texts(reader.texts(Some(value))?)),
         _ => reader.text(Some(value))?.map_or(List::Inline(Vec::new()), List::File),

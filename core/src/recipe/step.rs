@@ -1,4 +1,4 @@
-//! `[step.NAME]`.
+//! Reads a `[step.NAME]` table: a script or Dockerfile, with its inputs and resources.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
@@ -6,16 +6,15 @@ use std::time::Duration;
 
 use mlb_fetchers::Globs;
 
-use super::image::{self, ConfigSpec, DockerfileSpec};
-use super::param::is_identifier;
+use super::env;
+use super::image::{ConfigSpec, DockerfileSpec};
 use super::reader::Reader;
-use super::units;
+use super::units::{self, number};
 use super::value::{Kind, Table, Text, Value};
-use crate::mistake::{Checked, Span};
-use crate::plan::given::Promise;
+use crate::error::{Result, Span};
 use crate::sandbox::layout;
 
-/// Of every step.
+/// The keys that both script steps and Dockerfile steps take.
 pub(super) const SHARED_KEYS: &[&str] = &[
     "network", "pass_env", "secrets", "timeout", "retries", "cpus", "memory", "gpus", "cache",
     "caches",
@@ -37,9 +36,8 @@ pub(super) const SCRIPT_KEYS: &[&str] = &[
     "host_packages",
 ];
 pub(super) const DOCKERFILE_KEYS: &[&str] = &["context", "args", "stage", "bases", "inputs"];
-const SET_BY_MLB: [&str; 3] = ["out", "MLB_CPUS", "MLB_MEMORY"];
 
-pub(super) fn check_keys(table: &Table) -> Checked<()> {
+pub(super) fn check_keys(table: &Table) -> Result<()> {
     let (what, own) = match table.get("dockerfile") {
         Some(_) => ("key of a dockerfile step", DOCKERFILE_KEYS),
         None => ("step key", SCRIPT_KEYS),
@@ -47,11 +45,11 @@ pub(super) fn check_keys(table: &Table) -> Checked<()> {
     table.check_keys(what, &[own, SHARED_KEYS, &["dockerfile"]].concat())
 }
 
-/// A variable that reaches the step but not its key.
+/// A variable that the step gets, but that is not in its cache key.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Passed {
     pub(crate) name: String,
-    /// Without one, it has the caller's.
+    /// `None` takes the value from the caller's environment.
     pub(crate) value: Option<String>,
 }
 
@@ -59,22 +57,22 @@ pub(crate) struct Passed {
 pub(crate) enum SecretSource {
     Variable(Passed),
     File(String),
-    /// A file that the driver has read for a job.
+    /// The content of a file, read by the submitting machine for a cluster job.
     Packed(Vec<u8>),
 }
 
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Secret {
-    /// By default, the name of its variable or file.
+    /// The name that the step knows the secret by; by default, that of its variable or file.
     pub(crate) id: String,
     pub(crate) source: SecretSource,
 }
 
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Workdir {
-    /// Without one, it lies in the step's image.
+    /// The source or step that the folder is in. `None` stands for the step's image.
     pub(crate) tree: Option<Text>,
-    /// Empty, or starting with a slash.
+    /// The path inside the tree: empty, or starting with a slash.
     pub(crate) inside: String,
     pub(crate) span: Span,
 }
@@ -82,7 +80,7 @@ pub(crate) struct Workdir {
 #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct StepSpec {
     pub(crate) run: String,
-    /// It has a `run`, and does not only change its base's config.
+    /// False for a step that has no `run`, such as one that only changes its base's config.
     pub(crate) has_script: bool,
     #[serde(skip)]
     pub(crate) dockerfile: Option<DockerfileSpec>,
@@ -91,10 +89,7 @@ pub(crate) struct StepSpec {
     pub(crate) config: Option<ConfigSpec>,
     pub(crate) gpus: u32,
     pub(crate) caches: BTreeSet<String>,
-    /// Another job has built it.
-    #[serde(skip)]
-    pub(crate) promise: Option<Promise>,
-    /// With the trees that `workdir` and `runtime` name, and without repeats.
+    /// The step's `inputs` and the trees that `workdir` and `runtime` name, without repeats.
     pub(crate) inputs: Vec<Text>,
     pub(crate) extends: Option<Text>,
     pub(crate) place: Option<Text>,
@@ -116,7 +111,7 @@ pub(crate) struct StepSpec {
 }
 
 impl StepSpec {
-    pub(super) fn read(name: &Text, table: &Table, reader: &mut Reader) -> Checked<Self> {
+    pub(super) fn read(name: &Text, table: &Table, reader: &mut Reader) -> Result<Self> {
         check_keys(table)?;
         let dockerfile = table
             .get("dockerfile")
@@ -125,7 +120,7 @@ impl StepSpec {
         let only_configures = table.get("config").and(table.get("extends")).is_some();
         let run = table.get("run").map(Value::text).transpose()?.map(|run| run.text);
         if run.is_none() && dockerfile.is_none() && !only_configures {
-            return Err(name.mistake(
+            return Err(name.diagnostic(
                 format!("the step `{}` has no `run`", name.text),
                 "add the script that fills $out, as in run = 'make'",
             ));
@@ -133,7 +128,7 @@ impl StepSpec {
         let mut step = Self {
             has_script: run.is_some(),
             run: run.unwrap_or_default(),
-            // `[defaults]` may give a root to the very step that makes it.
+            // `[defaults]` gives its `root` to the step that builds that root too, which ignores it.
             root: reader.text(table.get("root"))?.filter(|root| root.text != name.text),
             user: reader.text(table.get("user"))?,
             config: table
@@ -143,15 +138,14 @@ impl StepSpec {
             gpus: gpus(table, reader)?,
             caches: (reader.texts(table.get("caches"))?.into_iter())
                 .map(|name| super::check_name(&name).map(|()| name.text))
-                .collect::<Checked<_>>()?,
-            promise: None,
+                .collect::<Result<_>>()?,
             inputs: Vec::new(),
             extends: reader.text(table.get("extends"))?,
             place: reader.text(table.get("place"))?.map(place).transpose()?,
             workdir: reader.text(table.get("workdir"))?.map(workdir).transpose()?,
             runtime: reader.texts(table.get("runtime"))?,
             exclude: reader.globs(table.get("exclude"))?,
-            env: env(table.get("env"), reader)?,
+            env: env::read(table, reader)?,
             tools: reader.texts(table.get("tools"))?,
             host_paths: reader.texts(table.get("host_paths"))?,
             host_packages: reader.flag(table.get("host_packages"))?.unwrap_or(true),
@@ -160,8 +154,8 @@ impl StepSpec {
                 .texts(table.get("pass_env"))?
                 .iter()
                 .map(passed)
-                .collect::<Checked<_>>()?,
-            secrets: secrets(table.get("secrets"), reader)?,
+                .collect::<Result<_>>()?,
+            secrets: secrets(table, reader)?,
             timeout: reader.parsed(
                 table.get("timeout"),
                 "a duration",
@@ -169,11 +163,9 @@ impl StepSpec {
                 |text| units::duration(text).filter(|time| !time.is_zero()),
             )?,
             retries: reader
-                .parsed(table.get("retries"), "a number of retries", "2", |text| text.parse().ok())?
+                .parsed(table.get("retries"), "a number of retries", "2", number)?
                 .unwrap_or(0),
-            cpus: reader.parsed(table.get("cpus"), "a whole number of cores", "4", |text| {
-                text.parse().ok()
-            })?,
+            cpus: reader.parsed(table.get("cpus"), "a whole number of cores", "4", number)?,
             memory: reader.parsed(
                 table.get("memory"),
                 "an amount of memory",
@@ -197,21 +189,20 @@ impl StepSpec {
     }
 }
 
-pub(super) fn gpus(table: &Table, reader: &mut Reader) -> Checked<u32> {
-    Ok(reader
-        .parsed(table.get("gpus"), "a number of GPUs", "1", |text| text.parse().ok())?
-        .unwrap_or(0))
+pub(super) fn gpus(table: &Table, reader: &mut Reader) -> Result<u32> {
+    let count = reader.parsed(table.get("gpus"), "a number of GPUs", "1", number)?;
+    Ok(count.unwrap_or(0))
 }
 
-/// The parts of a path as `/a/b`, or `None` if one is `..`.
+/// Normalises a path to `/a/b`, or returns `None` if it holds `..`.
 fn normal_path(path: &str) -> Option<String> {
     let parts = path.split('/').filter(|part| !matches!(*part, "" | "."));
     parts.map(|part| (part != "..").then(|| format!("/{part}"))).collect()
 }
 
-fn place(place: Text) -> Checked<Text> {
+fn place(place: Text) -> Result<Text> {
     let refuse = |why: &str| {
-        place.mistake(
+        place.diagnostic(
             format!("{:?} cannot be a place: {why}", place.text),
             "use a path such as \"/opt/env\"",
         )
@@ -227,55 +218,28 @@ fn place(place: Text) -> Checked<Text> {
     Ok(Text { text, ..place })
 }
 
-fn workdir(workdir: Text) -> Checked<Workdir> {
+fn workdir(workdir: Text) -> Result<Workdir> {
     let (tree, inside) = workdir.text.split_once('/').unwrap_or((&workdir.text, ""));
     match normal_path(inside) {
         Some(inside) if !workdir.text.is_empty() && !matches!(tree, "." | "..") => {
-            let span = workdir.span.clone();
-            Ok(Workdir {
-                tree: (!tree.is_empty()).then(|| Text { text: tree.into(), span: span.clone() }),
-                inside,
-                span,
-            })
+            let tree = (!tree.is_empty()).then(|| workdir.with(tree));
+            Ok(Workdir { tree, inside, span: workdir.span })
         }
-        _ => Err(workdir.mistake(
+        _ => Err(workdir.diagnostic(
             format!("{:?} is not a folder of a source or step", workdir.text),
             "write NAME or NAME/folder, as in workdir = \"code/python\"",
         )),
     }
 }
 
-fn check_variable(name: &str, at: &Text) -> Checked<()> {
-    if !is_identifier(name) {
-        // The text may be a secret that was written where its name belongs.
-        return Err(at.mistake(
-            "this is not the name of a variable",
-            "use ASCII letters, digits and `_`, and start with a letter",
-        ));
-    }
-    if SET_BY_MLB.contains(&name) {
-        return Err(at.mistake(format!("mlb sets `{name}` itself"), "use another name"));
-    }
-    Ok(())
-}
-
-pub(super) fn env(table: Option<&Value>, reader: &mut Reader) -> Checked<BTreeMap<String, String>> {
-    let mut env = BTreeMap::new();
-    for (name, value) in table.map(Value::table).transpose()?.map_or(&[][..], Table::entries) {
-        check_variable(&name.text, name)?;
-        env.extend(reader.text(Some(value))?.map(|value| (name.text.clone(), value.text)));
-    }
-    Ok(env)
-}
-
-fn passed(entry: &Text) -> Checked<Passed> {
+fn passed(entry: &Text) -> Result<Passed> {
     let (name, value) = entry
         .text
         .split_once('=')
         .map_or((&*entry.text, None), |(name, value)| (name, Some(value)));
-    check_variable(name, entry)?;
+    env::check_name(name, entry)?;
     if name == "PATH" {
-        return Err(entry.mistake(
+        return Err(entry.diagnostic(
             "PATH decides what a step runs, so it must be in the key",
             "declare `tools`, or set it in `env`",
         ));
@@ -283,16 +247,17 @@ fn passed(entry: &Text) -> Checked<Passed> {
     Ok(Passed { name: name.into(), value: value.map(Into::into) })
 }
 
-/// A list, or a table that gives each an id.
-fn secrets(value: Option<&Value>, reader: &mut Reader) -> Checked<Vec<Secret>> {
+/// `secrets` is a list, or a table whose keys are the secrets' ids.
+fn secrets(table: &Table, reader: &mut Reader) -> Result<Vec<Secret>> {
+    let value = table.get("secrets");
     if !value.is_some_and(|value| matches!(value.kind, Kind::Table(_))) {
         return reader.texts(value)?.iter().map(secret).collect();
     }
-    let named = image::texts(value, reader)?.into_iter();
+    let named = reader.pairs(table, "secrets")?.into_iter();
     named.map(|(id, entry)| Ok(Secret { id: id.text, ..secret(&entry)? })).collect()
 }
 
-fn secret(entry: &Text) -> Checked<Secret> {
+fn secret(entry: &Text) -> Result<Secret> {
     let before_value = entry.text.split('=').next().unwrap_or_default();
     if before_value.contains(['/', '.']) {
         let id = entry.text.rsplit('/').next().unwrap_or_default().into();

@@ -1,4 +1,4 @@
-//! `${{ expression }}` inside strings.
+//! Parses and evaluates the `${{ Jinja expressions }}` inside a recipe's strings.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
@@ -8,7 +8,7 @@ use minijinja::{Environment, Expression, UndefinedBehavior};
 
 use super::typecheck::TypeCheck;
 use super::value::Text;
-use crate::mistake::{Checked, Mistake, Span};
+use crate::error::{Diagnostic, Result, Span};
 
 pub(crate) const OPEN: &str = "${{";
 const CLOSE: &str = "}}";
@@ -37,7 +37,7 @@ impl Variable {
     }
 }
 
-/// What an expression sees of a variable.
+/// The value of a variable in an expression.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Scalar {
     Text(String),
@@ -57,17 +57,17 @@ impl std::fmt::Display for Scalar {
 
 pub(crate) struct Template<'a> {
     source: &'a Text,
-    /// The text before each expression, the expression's own, and that compiled.
+    /// For each expression: the text before it, its source, and its compiled form.
     parts: Vec<(&'a str, &'a str, Expression<'static, 'static>)>,
     rest: &'a str,
 }
 
 impl<'a> Template<'a> {
-    pub(crate) fn parse(source: &'a Text) -> Checked<Self> {
+    pub(crate) fn parse(source: &'a Text) -> Result<Self> {
         let mut template = Self { source, parts: Vec::new(), rest: &source.text };
         while let Some((before, after)) = template.rest.split_once(OPEN) {
             let end = closing(after).ok_or_else(|| {
-                source.mistake("this `${{` is never closed", "end the expression with `}}`")
+                source.diagnostic("this `${{` is never closed", "end the expression with `}}`")
             })?;
             let expression = ENVIRONMENT.compile_expression_owned(after[..end].to_owned());
             let expression = expression.map_err(|error| template.failed(&error))?;
@@ -81,7 +81,7 @@ impl<'a> Template<'a> {
         &self.source.span
     }
 
-    pub(crate) fn variables(&self) -> Checked<BTreeSet<Variable>> {
+    pub(crate) fn variables(&self) -> Result<BTreeSet<Variable>> {
         let mut variables = BTreeSet::new();
         for path in
             self.parts.iter().flat_map(|(.., expression)| expression.undeclared_variables(true))
@@ -90,17 +90,15 @@ impl<'a> Template<'a> {
             variables.insert(match (names.next().unwrap_or_default(), names.next()) {
                 ("probe", Some(name)) => Variable::Probe(name.into()),
                 ("probe", None) => {
-                    return Err(self.source.mistake("`probe` needs a name", "write probe.NAME"));
+                    return Err(self.source.diagnostic("`probe` needs a name", "write probe.NAME"));
                 }
                 ("host", Some("arch")) => Variable::Arch,
                 ("host", Some("cpu")) => Variable::Cpu,
                 ("host", name) => {
-                    return Err(Mistake::unknown(
-                        "host fact",
-                        name.unwrap_or_default(),
-                        ["arch", "cpu"],
-                    )
-                    .at(self.span()));
+                    let name = name.unwrap_or_default();
+                    return Err(
+                        Diagnostic::unknown("host fact", name, ["arch", "cpu"]).at(self.span())
+                    );
                 }
                 (name, _) => Variable::Param(name.into()),
             });
@@ -108,12 +106,12 @@ impl<'a> Template<'a> {
         Ok(variables)
     }
 
-    pub(crate) fn render(&self, values: &BTreeMap<Variable, Scalar>) -> Checked<String> {
+    pub(crate) fn render(&self, values: &BTreeMap<Variable, Scalar>) -> Result<String> {
         let context = context(values);
         let mut text = String::new();
         for (before, source, expression) in &self.parts {
             let check = TypeCheck { environment: &ENVIRONMENT, context: &context };
-            check.check(source).map_err(|mistake| mistake.at(self.span()))?;
+            check.check(source).map_err(|diagnostic| diagnostic.at(self.span()))?;
             let value = expression.eval(context.clone()).map_err(|error| self.failed(&error))?;
             text += before;
             text += &match value.kind() {
@@ -123,17 +121,17 @@ impl<'a> Template<'a> {
                     let remedy = "make it give text: add an `else`, or `| join(',')` after a list";
                     return Err(self
                         .source
-                        .mistake(format!("this expression gives {kind}"), remedy));
+                        .diagnostic(format!("this expression gives {kind}"), remedy));
                 }
             };
         }
         Ok(text + self.rest)
     }
 
-    fn failed(&self, error: &minijinja::Error) -> Mistake {
+    fn failed(&self, error: &minijinja::Error) -> Diagnostic {
         let detail = error.detail().map(|detail| format!(": {detail}")).unwrap_or_default();
         let remedy = "write a Jinja expression, as in ${{ python | replace('.', '') }}";
-        self.source.mistake(format!("invalid expression: {}{detail}", error.kind()), remedy)
+        self.source.diagnostic(format!("invalid expression: {}{detail}", error.kind()), remedy)
     }
 }
 
@@ -163,10 +161,9 @@ fn context(values: &BTreeMap<Variable, Scalar>) -> minijinja::Value {
             Scalar::Bool(flag) => Value::from(*flag),
         };
         match variable {
-            Variable::Param(name) => top.push((name.as_str(), value)),
-            Variable::Probe(name) => probes.push((name.as_str(), value)),
-            Variable::Arch => host.push(("arch", value)),
-            Variable::Cpu => host.push(("cpu", value)),
+            Variable::Param(_) => top.push((variable.name(), value)),
+            Variable::Probe(_) => probes.push((variable.name(), value)),
+            Variable::Arch | Variable::Cpu => host.push((variable.name(), value)),
         }
     }
     top.extend([("probe", Value::from_pairs(probes)), ("host", Value::from_pairs(host))]);

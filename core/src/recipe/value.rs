@@ -1,10 +1,13 @@
-//! TOML values that remember where they were written.
+//! TOML values that remember where they were written, so that errors can point to them.
+
+use std::fmt::Display;
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use crate::mistake::{Checked, Mistake, Span};
+use crate::error::{Diagnostic, Result, Span};
 
+/// A string with its position in the recipe.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Text {
     pub(crate) text: String,
@@ -12,8 +15,13 @@ pub(crate) struct Text {
 }
 
 impl Text {
-    pub(crate) fn mistake(&self, message: impl Into<String>, remedy: impl Into<String>) -> Mistake {
-        Mistake::new(message, remedy).at(&self.span)
+    pub(crate) fn diagnostic(&self, message: impl Display, remedy: impl Display) -> Diagnostic {
+        Diagnostic::new(message, remedy).at(&self.span)
+    }
+
+    /// Another string with the same position, such as a part of this one.
+    pub(super) fn with(&self, text: &str) -> Self {
+        Self { text: text.into(), span: self.span.clone() }
     }
 }
 
@@ -47,7 +55,7 @@ impl Value {
         Self { kind, span: value.span() }
     }
 
-    pub(crate) fn expected(&self, what: &str, example: &str) -> Mistake {
+    pub(crate) fn expected(&self, what: &str, example: &str) -> Diagnostic {
         let found = match self.kind {
             Kind::String(_) => "a string",
             Kind::Bare(_) => "a number",
@@ -55,7 +63,7 @@ impl Value {
             Kind::List(_) => "a list",
             Kind::Table(_) => "a table",
         };
-        Mistake::new(format!("expected {what}, found {found}"), format!("write it as {example}"))
+        Diagnostic::new(format!("expected {what}, found {found}"), format!("write it as {example}"))
             .at(&self.span)
     }
 
@@ -67,10 +75,11 @@ impl Value {
     }
 
     /// A string as it was written, with no expression expanded.
-    pub(crate) fn text(&self) -> Checked<Text> {
+    pub(crate) fn text(&self) -> Result<Text> {
         match &self.kind {
             Kind::String(text) if text.contains('\0') => {
-                Err(Mistake::new("this string holds a NUL character", "remove it").at(&self.span))
+                Err(Diagnostic::new("this string holds a NUL character", "remove it")
+                    .at(&self.span))
             }
             Kind::String(text) => Ok(Text { text: text.clone(), span: self.span.clone() }),
             _ => Err(self.expected("a string", "\"...\"")),
@@ -78,7 +87,7 @@ impl Value {
     }
 
     /// Like `text`, but numbers and booleans stand for their spelling.
-    pub(crate) fn scalar(&self) -> Checked<Text> {
+    pub(crate) fn scalar(&self) -> Result<Text> {
         let text = match &self.kind {
             Kind::Bare(text) => text.clone(),
             Kind::Bool(flag) => flag.to_string(),
@@ -87,14 +96,14 @@ impl Value {
         Ok(Text { text, span: self.span.clone() })
     }
 
-    pub(crate) fn list(&self) -> Checked<&[Value]> {
+    pub(crate) fn list(&self) -> Result<&[Value]> {
         match &self.kind {
             Kind::List(items) => Ok(items),
             _ => Err(self.expected("a list", "[\"a\", \"b\"]")),
         }
     }
 
-    pub(crate) fn table(&self) -> Checked<&Table> {
+    pub(crate) fn table(&self) -> Result<&Table> {
         match &self.kind {
             Kind::Table(table) => Ok(table),
             _ => {
@@ -104,13 +113,13 @@ impl Value {
     }
 }
 
-/// Entries in the order of the text.
+/// A table's entries, in the order of the text.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Table(Vec<(Text, Value)>);
 
 impl Table {
-    pub(crate) fn parse(source: &str) -> Checked<Self> {
-        let table = DeTable::parse(source).map_err(|error| Mistake {
+    pub(crate) fn parse(source: &str) -> Result<Self> {
+        let table = DeTable::parse(source).map_err(|error| Diagnostic {
             message: format!("invalid TOML: {}", error.message()),
             remedy: "correct the syntax here; strings need quotes, and a script of several lines goes between ''' and '''".into(),
             span: error.span(),
@@ -121,10 +130,8 @@ impl Table {
 
     fn convert(table: &DeTable, source: &str) -> Self {
         let entry = |(key, value): (&Spanned<toml::de::DeString>, _)| {
-            (
-                Text { text: key.get_ref().to_string(), span: key.span() },
-                Value::convert(value, source),
-            )
+            let key = Text { text: key.get_ref().to_string(), span: key.span() };
+            (key, Value::convert(value, source))
         };
         let mut entries: Vec<_> = table.iter().map(entry).collect();
         entries.sort_by_key(|(key, _)| key.span.start);
@@ -139,10 +146,15 @@ impl Table {
         self.0.iter().find(|(name, _)| name.text == key).map(|(_, value)| value)
     }
 
-    pub(crate) fn check_keys(&self, what: &str, known: &[&str]) -> Checked<()> {
+    /// The entries of the table under `key`, or none if the key is absent.
+    pub(crate) fn section(&self, key: &str) -> Result<&[(Text, Value)]> {
+        self.get(key).map_or(Ok(&[]), |value| value.table().map(Self::entries))
+    }
+
+    pub(crate) fn check_keys(&self, what: &str, known: &[&str]) -> Result<()> {
         let unknown = self.0.iter().find(|(key, _)| !known.contains(&key.text.as_str()));
         unknown.map_or(Ok(()), |(key, _)| {
-            Err(Mistake::unknown(what, &key.text, known.iter().copied()).at(&key.span))
+            Err(Diagnostic::unknown(what, &key.text, known.iter().copied()).at(&key.span))
         })
     }
 
@@ -150,8 +162,9 @@ impl Table {
         Self(self.0.iter().filter(|(key, _)| keys.contains(&key.text.as_str())).cloned().collect())
     }
 
-    /// This table, with the keys of `defaults` that it lacks. The tables under `merged` are joined.
-    pub(crate) fn over(&self, defaults: &Self, merged: &str) -> Checked<Self> {
+    /// Returns this table with the keys of `defaults` that it lacks. If both have a table under the
+    /// key `merged`, those two are joined in the same way.
+    pub(crate) fn over(&self, defaults: &Self, merged: &str) -> Result<Self> {
         let mut table = self.clone();
         for (key, default) in &defaults.0 {
             match table.0.iter_mut().find(|(own, _)| own.text == key.text) {

@@ -1,79 +1,88 @@
-//! mlb's side of the sandbox: start the helper, relay its output, and stop it when it must end.
+//! mlb's side of the sandbox: starts the helper process, relays its output, and stops it on a timeout
+//! or when cancelled. It stops it by closing the lifeline, the socket that is its stdin.
 
-use std::io::{self, Read, Write};
+use std::io::{self, PipeReader, Read, Write};
 use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
+use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use mlb_store::Cancel;
+use mlb_store::cloud::Variables;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+use tracing::{debug, debug_span};
 
-use super::spawn::{Spawned, Standby};
-use super::{
-    AWAITING_IDS, AWAITING_PLACE, AWAITING_STREAMS, Confinement, HELD_PLACES, LISTENING, Request,
-    STARTED, WARNING, passing,
+use super::protocol::{
+    self, AWAITING_IDS, AWAITING_PLACE, AWAITING_STREAMS, LISTENING, PLACES_LOCKED, STARTED,
+    WARNING,
 };
-use crate::Host;
+use super::{Confinement, HELD_PLACES, Request, SANDBOX_ARGUMENT};
 
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Ending {
-    /// As a shell reports it: 128 plus the signal, if one ended the command.
+    /// The status as a shell reports it: 128 plus the signal, if one ended the command.
     Exited(i32),
     TimedOut(Duration),
     Cancelled,
-    /// The same, before the command began.
+    /// The run was cancelled before the command began.
     NeverStarted,
 }
 
-/// The user's end of a command that a person attends.
-pub struct Attendance {
-    /// Its stdin, stdout and stderr.
+/// The user's side of an interactive command.
+pub struct UserStreams {
+    /// The command's stdin, stdout and stderr.
     pub streams: [OwnedFd; 3],
-    /// They are a terminal that was made for it.
+    /// Whether the streams are a pseudo-terminal that was made for the command.
     pub has_terminal: bool,
     pub signals: Receiver<Signal>,
 }
 
 pub struct Signal {
     pub number: i32,
-    /// The user's terminal has sent it to the whole job, so it need not be passed on.
+    /// The terminal sent the signal to the whole process group, so the command already has it.
     pub is_for_job: bool,
 }
 
 pub(crate) struct Launcher<'a> {
-    pub(crate) host: &'a Host,
+    /// The program that acts as the helper.
+    pub(crate) executable: &'a Path,
+    /// The variables of mlb's caller.
+    pub(crate) env: &'a Variables,
     pub(crate) cancel: &'a Cancel,
-    /// Gets the listener for a request's `served_port`.
+    /// Is called with the listener for a request's `served_port`.
     pub(crate) serve: &'a dyn Fn(TcpListener),
-    /// Another holds a place that it needs.
+    /// Is called when the step has waited a while for a path that another step holds.
     pub(crate) on_wait: &'a dyn Fn(),
     pub(crate) warn: &'a dyn Fn(String),
-    /// For a request with a visitor.
-    pub(crate) attendance: Option<&'a Attendance>,
-    pub(crate) standby: Option<&'a Standby>,
+    /// The streams for an interactive request.
+    pub(crate) user_streams: Option<&'a UserStreams>,
+    pub(crate) preforked_helper: Option<&'a PreforkedHelper>,
 }
 
 impl<'a> Launcher<'a> {
-    pub(crate) fn new(host: &'a Host, cancel: &'a Cancel) -> Self {
+    pub(crate) fn new(executable: &'a Path, env: &'a Variables, cancel: &'a Cancel) -> Self {
         Self {
-            host,
+            executable,
+            env,
             cancel,
             serve: &drop,
             on_wait: &|| (),
             warn: &drop,
-            attendance: None,
-            standby: None,
+            user_streams: None,
+            preforked_helper: None,
         }
     }
 
-    /// Returns once every process of the sandbox is gone. An error means that the command never ran,
-    /// or that `output` failed.
+    /// Runs a request, and returns once every process of the sandbox is gone. An error means that the
+    /// command never ran, or that `output` failed.
     pub(crate) fn run(
         &self,
         request: &Request,
@@ -81,8 +90,8 @@ impl<'a> Launcher<'a> {
         output: &mut dyn Write,
     ) -> io::Result<Ending> {
         let held = self
-            .host
-            .variable(HELD_PLACES)
+            .env
+            .get(HELD_PLACES)
             .filter(|_| request.confinement == Confinement::None && request.image.is_none());
         let is_needed =
             |place: &&str| request.mounts.iter().any(|mount| mount.target == Path::new(place));
@@ -93,12 +102,13 @@ impl<'a> Launcher<'a> {
         }
         let mut message = serde_json::to_vec(request)?;
         message.push(b'\n');
-        let standby = self.standby.filter(|_| !request.joins_caller);
-        let Spawned { mut helper, mut lifeline, mut printed } = standby
-            .and_then(Standby::take)
-            .map_or_else(|| Spawned::new(self.host, request.joins_caller), Ok)?;
+        let preforked = self.preforked_helper.filter(|_| !request.joins_caller);
+        let Spawned { mut helper, mut lifeline, mut printed } = preforked
+            .and_then(PreforkedHelper::take)
+            .map_or_else(|| Spawned::new(self.executable, request.joins_caller), Ok)?;
+        let _span = debug_span!("sandbox", pid = helper.id(), ?request.confinement).entered();
 
-        let mut stopped = None;
+        let (mut stopped, mut wait) = (None, None);
         // Setting up, and waiting for a place, do not count against the timeout.
         let mut started: Option<Instant> = None;
         // The closure owns the lifeline, so the sandbox also ends on an early return.
@@ -112,7 +122,7 @@ impl<'a> Launcher<'a> {
                 if (self.cancel.is_cancelled() || overdue.is_some()) && lifeline.take().is_some() {
                     stopped = Some(overdue.map_or(Ending::Cancelled, Ending::TimedOut));
                 }
-                for signal in self.attendance.iter().flat_map(|user| user.signals.try_iter()) {
+                for signal in self.user_streams.iter().flat_map(|user| user.signals.try_iter()) {
                     match (&mut lifeline, started) {
                         (_, Some(_)) if signal.is_for_job => {}
                         (Some(lifeline), Some(_)) => _ = lifeline.write_all(&[signal.number as u8]),
@@ -120,7 +130,7 @@ impl<'a> Launcher<'a> {
                     }
                 }
                 match poll(&mut [PollFd::new(&printed, PollFlags::IN)], Some(&TICK)) {
-                    // What holds the pipe now is out of the helper's reach.
+                    // The helper is gone, and a process that it could not kill holds the pipe.
                     Ok(0) if helper.try_wait()?.is_some() => return Ok(()),
                     Ok(0) | Err(Errno::INTR) => continue,
                     ready => ready?,
@@ -132,19 +142,23 @@ impl<'a> Launcher<'a> {
                     (bytes, Some(_), ..) => output.write_all(bytes)?,
                     ([STARTED], ..) => {
                         started = Some(Instant::now());
-                        standby.into_iter().for_each(|standby| standby.fill(self.host));
+                        preforked.inspect(|next| next.fill(self.executable));
                     }
-                    ([AWAITING_PLACE], ..) => (self.on_wait)(),
+                    ([AWAITING_PLACE], ..) => match wait {
+                        None => wait = Some(debug_span!("wait for a place")),
+                        Some(_) => (self.on_wait)(),
+                    },
+                    ([PLACES_LOCKED], ..) => wait = None,
                     ([LISTENING], _, _, Some(lifeline)) => {
-                        let [listener] = passing::receive(lifeline)?;
+                        let [listener] = protocol::receive_files(lifeline)?;
                         (self.serve)(listener.into());
                     }
                     ([AWAITING_STREAMS], _, _, Some(lifeline)) => {
-                        let streams = self.attendance.iter().flat_map(|user| &user.streams);
-                        passing::send(lifeline, &streams.map(AsFd::as_fd).collect::<Vec<_>>())?;
+                        let streams = self.user_streams.iter().flat_map(|user| &user.streams);
+                        protocol::send_files(lifeline, &Vec::from_iter(streams.map(AsFd::as_fd)))?;
                     }
                     ([AWAITING_IDS], _, Some(image), Some(lifeline)) => {
-                        image.ids.grant(helper.id(), self.host)?;
+                        image.ids.grant(helper.id(), self.env)?;
                         lifeline.write_all(b"\n")?;
                     }
                     _ => {}
@@ -152,6 +166,7 @@ impl<'a> Launcher<'a> {
             }
         })();
         let ended = helper.wait_with_output()?;
+        debug!(status = ended.status.code(), ?stopped, "the sandbox helper has ended");
         let said = String::from_utf8_lossy(&ended.stderr);
         let (warnings, errors): (Vec<_>, Vec<_>) =
             said.lines().partition(|line| line.starts_with(WARNING));
@@ -159,8 +174,10 @@ impl<'a> Launcher<'a> {
         if stopped.is_some() && started.is_none() {
             return Ok(Ending::NeverStarted);
         }
-        if !errors.is_empty() {
-            return Err(io::Error::other(errors.join("\n").trim()));
+        if let Some(first) = errors.first() {
+            let kind = protocol::HINTED_KINDS.into_iter().find(|kind| kind.to_string() == *first);
+            let message = errors[kind.iter().len()..].join("\n");
+            return Err(io::Error::new(kind.unwrap_or(io::ErrorKind::Other), message.trim()));
         }
         relayed?;
         Ok(match (ended.status.code(), stopped) {
@@ -170,5 +187,61 @@ impl<'a> Launcher<'a> {
                 Ending::Exited(code.unwrap_or(128 + ended.status.signal().unwrap_or(0)))
             }
         })
+    }
+}
+
+struct Spawned {
+    helper: Child,
+    lifeline: UnixStream,
+    printed: PipeReader,
+}
+
+impl Spawned {
+    fn new(executable: &Path, joins_caller: bool) -> io::Result<Self> {
+        let (lifeline_end, lifeline) = UnixStream::pair()?;
+        let (printed, printed_end) = io::pipe()?;
+        let mut command = Command::new(executable);
+        if !joins_caller {
+            // Ctrl-C then reaches only mlb, which knows what to keep.
+            command.process_group(0);
+        }
+        let helper = command
+            .arg0("mlb")
+            .arg(SANDBOX_ARGUMENT)
+            .env_clear()
+            .stdin(OwnedFd::from(lifeline_end))
+            .stdout(printed_end)
+            .stderr(Stdio::piped())
+            .spawn()?;
+        debug!(pid = helper.id(), "started a sandbox helper");
+        Ok(Self { helper, lifeline, printed })
+    }
+}
+
+/// A helper that is started ahead of its step. Loading the binary is a tenth of a trivial step's time.
+#[derive(Default)]
+pub(crate) struct PreforkedHelper(Mutex<Option<Spawned>>);
+
+impl PreforkedHelper {
+    fn slot(&self) -> MutexGuard<'_, Option<Spawned>> {
+        self.0.lock()
+    }
+
+    pub(crate) fn fill(&self, executable: &Path) {
+        let mut slot = self.slot();
+        *slot = slot.take().or_else(|| Spawned::new(executable, false).ok());
+    }
+
+    fn take(&self) -> Option<Spawned> {
+        let mut spawned = self.slot().take()?;
+        matches!(spawned.helper.try_wait(), Ok(None)).then_some(spawned)
+    }
+}
+
+impl Drop for PreforkedHelper {
+    fn drop(&mut self) {
+        if let Some(mut spawned) = self.take() {
+            let _ = spawned.helper.kill().and_then(|()| spawned.helper.wait());
+        }
     }
 }

@@ -1,19 +1,19 @@
-//! Running a request in namespaces. The helper's child is the first process of the step's PID
+//! Runs a request in Linux namespaces. The helper's child is the first process of the step's PID
 //! namespace, so the kernel ends all others when it exits.
 
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
+use std::os::fd::AsFd;
 
 use fs_err as fs;
 use rustix::process::{getegid, geteuid};
 use rustix::thread::{CapabilitySet, UnshareFlags};
 
-use super::{
-    AWAITING_IDS, Image, Request, Visitor, helper, layout, mirror, mounts, owners, sys, unconfined,
-};
-use crate::host::ids::Ids;
+use super::ids::Ids;
+use super::protocol::{self, AWAITING_IDS, LISTENING, STOPPED};
+use super::{Image, InteractiveMode, Request, command, layout, mirror, mounts, owners, sys};
 
-/// What root may do in an image: as in a container, it cannot mount, and so cannot undo a mount.
+/// What root may do in an image. As in a container it cannot mount, and so cannot undo a mount.
 const CAPABILITIES: [CapabilitySet; 13] = [
     CapabilitySet::AUDIT_WRITE,
     CapabilitySet::CHOWN,
@@ -35,17 +35,17 @@ pub(super) fn run(request: &Request) -> io::Result<i32> {
     namespaces.set(UnshareFlags::NEWNET, !request.network);
     match &request.image {
         Some(image) => in_image(request, image, namespaces),
-        None if request.visitor == Some(Visitor::OnHost) => beside_host(request),
+        None if request.interactive == Some(InteractiveMode::OnHost) => beside_host(request),
         None => on_host(request, namespaces | UnshareFlags::NEWPID),
     }
 }
 
 fn on_host(request: &Request, namespaces: UnshareFlags) -> io::Result<i32> {
-    // Root mounts with its own rights, since in a user namespace it could not enter other users' folders.
+    // Root first tries without a user namespace, in which it could not enter other users' folders.
     if sys::unshare(namespaces).is_err() {
         become_only_user(0, 0, namespaces)?;
     }
-    helper::run_command(request, || {
+    command::run(request, || {
         enter(request)?;
         // This namespace does not own the mounts, so nothing in it can undo them.
         become_only_user(layout::USER_ID, layout::USER_ID, UnshareFlags::empty())?;
@@ -53,45 +53,46 @@ fn on_host(request: &Request, namespaces: UnshareFlags) -> io::Result<i32> {
     })
 }
 
-/// The command is its caller, and shares all but the mounts.
+/// Runs the command of `mlb run` as the calling user, in a new mount namespace and no other.
 fn beside_host(request: &Request) -> io::Result<i32> {
     let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
     let is_mapped = sys::unshare(UnshareFlags::NEWNS).is_err();
     if is_mapped {
         become_only_user(0, 0, UnshareFlags::NEWNS)?;
     }
-    unconfined::run_to_the_last_process(request, || {
+    command::run_to_the_last_process(request, || {
         mirror::enter_root(request)?;
         if is_mapped { become_only_user(uid, gid, UnshareFlags::empty()) } else { Ok(()) }
     })
 }
 
-/// The helper stays outside the step's mounts, as root of all its ids, to tidy up after it.
+/// Runs a step in an image. The helper stays outside the step's mounts, as root of the user
+/// namespace, so that it can clean up files of any owner afterwards.
 fn in_image(request: &Request, image: &Image, namespaces: UnshareFlags) -> io::Result<i32> {
     if image.ids == Ids::One {
         become_only_user(0, 0, UnshareFlags::empty())?;
     } else {
         sys::unshare(UnshareFlags::NEWUSER).map_err(denied)?;
-        // Only a process outside can map more than one id.
-        helper::tell(AWAITING_IDS)?;
-        if helper::read_line()?.is_empty() {
-            return Ok(helper::STOPPED);
+        // Only a process outside the namespace can map more than one id, so mlb does that.
+        protocol::tell(AWAITING_IDS)?;
+        if io::stdin().read_line(&mut String::new())? == 0 {
+            return Ok(STOPPED);
         }
     }
-    owners::around(request, image, || {
-        mounts::dress_trees(request, image)?;
+    owners::with_owners(request, image, || {
+        mounts::write_metadata_layers(request, image)?;
         sys::unshare(UnshareFlags::NEWPID)?;
-        helper::run_command(request, || {
+        command::run(request, || {
             sys::unshare(namespaces)?;
             enter(request)?;
             owners::make_workdir(&request.workdir, image)?;
-            // Opening a file for writing copies it up.
+            // Opening a file for writing makes overlayfs copy it to the upper layer.
             for path in &image.unshared {
                 fs::OpenOptions::new().write(true).open(path)?;
             }
             let kept: CapabilitySet = CAPABILITIES.into_iter().collect();
             for capability in (0..64).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
-                // It fails for those that this kernel does not have.
+                // The query fails for a capability that this kernel does not have.
                 if !kept.contains(capability)
                     && rustix::thread::capability_is_in_bounding_set(capability).is_ok()
                 {
@@ -114,7 +115,10 @@ fn enter(request: &Request) -> io::Result<()> {
         sys::raise_loopback()?;
     }
     if let Some(port) = request.served_port {
-        helper::hand_over(&TcpListener::bind((Ipv4Addr::LOCALHOST, port))?)?;
+        // A listener stays in the network namespace where it was made, so mlb can serve the step on it.
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
+        protocol::send_files(io::stdin(), &[listener.as_fd()])?;
+        protocol::tell(LISTENING)?;
     }
     Ok(())
 }

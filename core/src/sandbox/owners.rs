@@ -1,16 +1,17 @@
-//! Owners in an image: the helper sets them before the step, and takes them off afterwards, so that
-//! all that it leaves is the user's to read and remove.
+//! Handles file owners for a step in an image. The helper sets them before the step. Afterwards it
+//! saves them to a table and resets them, so that the user can read and remove all that is left.
 
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use fs_err as fs;
-use mlb_store::{Wardrobe, remove_all};
+use mlb_store::{MetadataTable, remove_all};
 use rustix::process::{Gid, Uid};
+use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
-use super::{Access, Image, OUTPUT, Request, Source, User, wardrobe_of};
-use crate::host::ids::Ids;
+use super::ids::Ids;
+use super::{Access, Image, OUTPUT, Request, Source, User, metadata_table_of};
 
 pub(super) fn give(path: &Path, Access { mode, uid, gid }: Access) -> io::Result<()> {
     if (uid, gid) != (0, 0) {
@@ -19,12 +20,12 @@ pub(super) fn give(path: &Path, Access { mode, uid, gid }: Access) -> io::Result
     fs::set_permissions(path, PermissionsExt::from_mode(mode))
 }
 
-pub(super) fn around(
+pub(super) fn with_owners(
     request: &Request,
     image: &Image,
     run: impl FnOnce() -> io::Result<i32>,
 ) -> io::Result<i32> {
-    image.litter.iter().for_each(|folder| _ = remove_all(folder));
+    image.stale_scratch.iter().for_each(|folder| _ = remove_all(folder));
     let prepared = request.mounts.iter().try_for_each(|mount| match &mount.source {
         Source::Writable(path) if image.ids != Ids::One => {
             fs::os::unix::fs::chown(path, Some(image.user.uid), Some(image.user.gid))
@@ -32,22 +33,23 @@ pub(super) fn around(
         _ => Ok(()),
     });
     let prepared = prepared.and_then(|()| {
-        let mut undressed =
-            request.written_folders().into_iter().filter(|folder| wardrobe_of(folder).exists());
-        undressed.try_for_each(|folder| Wardrobe::load(&wardrobe_of(&folder))?.redress(&folder))
+        let folders = request.written_folders();
+        folders.iter().filter(|folder| metadata_table_of(folder).exists()).try_for_each(|folder| {
+            MetadataTable::load(&metadata_table_of(folder))?.restore_owners(folder)
+        })
     });
     let mut staying = Vec::new();
     let mut keep = |folder: &Path| {
-        Wardrobe::undress(folder)?.save(&wardrobe_of(folder))?;
-        staying.extend([folder.to_owned(), wardrobe_of(folder)]);
+        MetadataTable::take_owners(folder)?.save(&metadata_table_of(folder))?;
+        staying.extend([folder.to_owned(), metadata_table_of(folder)]);
         io::Result::Ok(())
     };
     let status = prepared.and_then(|()| run()).and_then(|status| {
-        // mlb finds that such a cache is gone, and says so.
+        // An error is ignored here: mlb notices that the cache is gone, and says so.
         request.kept.iter().for_each(|cache| _ = keep(cache));
-        if request.leaves_remains(status) {
+        if request.leaves_failed_build(status) {
             request.written_folders().iter().for_each(|folder| _ = keep(folder));
-        } else if status == 0 && request.visitor.is_none() && !request.command.is_empty() {
+        } else if status == 0 && request.interactive.is_none() && !request.command.is_empty() {
             keep(&request.scratch.join(OUTPUT))?;
         }
         Ok(status)
@@ -69,15 +71,14 @@ pub(super) fn make_workdir(workdir: &Path, image: &Image) -> io::Result<()> {
 }
 
 pub(super) fn become_user(user: &User) -> io::Result<()> {
-    // Any user may then open /dev/stdout.
+    // Lets the new user reopen /dev/stdout.
     rustix::fs::fchmod(io::stdout(), 0o666.into())?;
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
     let groups =
         user.groups.as_ref().map(|groups| groups.iter().map(|gid| Gid::from_raw(*gid)).collect());
-    let changed = (groups
-        .map_or(Ok(()), |groups: Vec<_>| rustix::thread::set_thread_groups(&groups)))
-    .and_then(|()| rustix::thread::set_thread_res_gid(gid, gid, gid))
-    .and_then(|()| rustix::thread::set_thread_res_uid(uid, uid, uid));
+    let changed = (groups.map_or(Ok(()), |groups: Vec<_>| set_thread_groups(&groups)))
+        .and_then(|()| set_thread_res_gid(gid, gid, gid))
+        .and_then(|()| set_thread_res_uid(uid, uid, uid));
     changed.map_err(|errno| {
         io::Error::other(format!(
             "cannot become the user {}:{} ({errno}); an ordinary user needs that many ids in \

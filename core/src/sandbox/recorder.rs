@@ -1,4 +1,5 @@
-//! Running a step whose places others can write to, while its writes are recorded.
+//! Runs a step without namespaces in folders where the user may save files too. Each system call that
+//! changes a path is shown to a [`WriteTracker`] first, which can refuse it.
 
 use std::io::{self, PipeReader, Write};
 use std::os::fd::{AsFd, OwnedFd};
@@ -8,8 +9,9 @@ use std::path::PathBuf;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
-use super::ownership::{Findings, Ownership};
-use super::{Request, WARNING, layout, passing, seccomp, sys, unconfined};
+use super::protocol::{self, WARNING};
+use super::tracker::{Findings, WriteTracker};
+use super::{Request, command, layout, seccomp, sys};
 
 /// How many paths a message names.
 const MAX_NAMED: usize = 5;
@@ -18,9 +20,9 @@ fn remedy() -> String {
     format!("use a `place` under {}, or else {}", layout::PLACES, layout::HOW_TO_ALLOW_NAMESPACES)
 }
 
-pub(super) fn run(request: &Request, ownership: &mut Ownership) -> io::Result<i32> {
+pub(super) fn run(request: &Request, tracker: &mut WriteTracker) -> io::Result<i32> {
     let (ours, theirs) = UnixStream::pair()?;
-    let child = unconfined::start(request, move || {
+    let child = command::start_as_reaper(request, move || {
         let listener = seccomp::install().map_err(|error| {
             io::Error::other(format!(
                 "without namespaces, a place outside {} needs seccomp notifications to tell the step's files from yours, and they are denied here ({error}); {}",
@@ -28,26 +30,26 @@ pub(super) fn run(request: &Request, ownership: &mut Ownership) -> io::Result<i3
                 remedy()
             ))
         })?;
-        passing::send(theirs, &[listener.as_fd()])?;
+        protocol::send_files(theirs, &[listener.as_fd()])?;
         request.set_times()
     })?;
-    // The child has said why it sent none.
-    let Ok([listener]) = passing::receive(ours) else {
-        return unconfined::await_last_process(child);
+    // If no listener comes, the child has printed why.
+    let Ok([listener]) = protocol::receive_files(ours) else {
+        return command::await_last_process(child);
     };
     let (ended, running) = io::pipe()?;
     std::thread::scope(|scope| {
-        let recorder = scope.spawn(|| record(listener, ended, ownership));
-        let status = unconfined::await_last_process(child);
+        let recorder = scope.spawn(|| record(listener, ended, tracker));
+        let status = command::await_last_process(child);
         drop(running);
         recorder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(status)
     })
 }
 
-/// Answers the step's calls until the other end of `ended` is closed.
-fn record(listener: OwnedFd, ended: PipeReader, ownership: &mut Ownership) -> io::Result<()> {
+/// Answers the step's system calls until the other end of `ended` is closed.
+fn record(listener: OwnedFd, ended: PipeReader, tracker: &mut WriteTracker) -> io::Result<()> {
     loop {
-        let sources = [listener.as_fd(), ended.as_fd(), ownership.events()];
+        let sources = [listener.as_fd(), ended.as_fd(), tracker.events()];
         let mut polled = sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
         match poll(&mut polled, None) {
             Err(Errno::INTR) => continue,
@@ -58,15 +60,15 @@ fn record(listener: OwnedFd, ended: PipeReader, ownership: &mut Ownership) -> io
             return Ok(());
         }
         let held = if calls.contains(PollFlags::IN) { sys::receive_call(&listener)? } else { None };
-        ownership.read_events();
+        tracker.read_events();
         let Some(held) = held else { continue };
         let changes = seccomp::changes(&held);
-        let harmed = changes.iter().flatten().find_map(|change| ownership.admit(change).err());
-        // If it no longer waits, the call never ran, and what was read of it means nothing.
+        let harmed = changes.iter().flatten().find_map(|change| tracker.admit(change).err());
+        // If the thread no longer waits, its call never ran, and what was read of it is void.
         if sys::answer_call(&listener, &held, harmed.is_none())? {
-            ownership.findings.contested.extend(harmed);
+            tracker.findings.contested.extend(harmed);
             if let Err(error) = changes {
-                ownership.findings.unread = Some(error.to_string());
+                tracker.findings.unread = Some(error.to_string());
             }
         }
     }
@@ -82,7 +84,8 @@ fn named(mut paths: Vec<PathBuf>) -> String {
     }
 }
 
-/// Fails a step whose output would be in doubt. Where no output is taken, that is only a warning.
+/// Reports what others changed in the step's folders. Doubt about the result is an error if the step
+/// `has_output`, and otherwise a warning.
 pub(super) fn report(findings: Findings, has_output: bool) -> io::Result<()> {
     let Findings { added, contested, unread } = findings;
     let warn = |message: String| writeln!(io::stderr(), "{WARNING}{message}");

@@ -10,7 +10,10 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use rustix::net::{AddressFamily, SocketType};
+use libc::{
+    AT_FDCWD, SECCOMP_SET_MODE_FILTER, SYS_close_range, SYS_mount_setattr, SYS_seccomp, syscall,
+};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::process::Pid;
 use rustix::thread::UnshareFlags;
 
@@ -23,27 +26,27 @@ pub(super) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
     Ok(unsafe { rustix::thread::unshare_unsafe(namespaces) }?)
 }
 
-/// Gives the child's id to the parent, and `None` to the child.
+/// Returns the child's id in the parent, and `None` in the child.
 pub(super) fn fork() -> io::Result<Option<Pid>> {
+    debug_assert!(std::fs::read_dir("/proc/self/task").map_or(1, Iterator::count) == 1);
     // SAFETY: with one thread, no lock can be held by a thread that the child would lack.
     checked(unsafe { libc::fork() }).map(Pid::from_raw)
 }
 
-/// The command gets a session of its own, and controls its stdin if that is a terminal of no other.
+/// Gives the command a session of its own. If its stdin is a free terminal, it takes control of it.
 pub(super) fn lead_session(command: &mut Command) {
     let lead = || {
         rustix::process::setsid()?;
-        let stdin = rustix::stdio::stdin();
-        let _ = rustix::process::ioctl_tiocsctty(stdin);
+        let _ = rustix::process::ioctl_tiocsctty(rustix::stdio::stdin());
         Ok(())
     };
     // SAFETY: the closure only makes two system calls.
     unsafe { command.pre_exec(lead) };
 }
 
-/// What is sent to the caller's job is meant for the command. Unlike ignoring a signal, handling it
-/// is not inherited by a new program.
-pub(super) fn outlast_signals() {
+/// Keeps the helper alive when the terminal signals the whole process group, which is meant for the
+/// command. It uses a handler, because the command would inherit an ignored signal.
+pub(super) fn survive_signals() {
     extern "C" fn nothing(_: libc::c_int) {}
     for signal in
         [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2]
@@ -57,10 +60,10 @@ pub(super) fn outlast_signals() {
     }
 }
 
-/// Whatever mlb's caller left open must not reach a step.
+/// Closes the descriptors that mlb's caller left open, so that they do not reach a step.
 pub(super) fn close_inherited_files() {
     // SAFETY: the helper has opened nothing yet, so nothing in it owns a descriptor above 2.
-    unsafe { libc::syscall(libc::SYS_close_range, 3_u32, u32::MAX, 0_u32) };
+    unsafe { syscall(SYS_close_range, 3_u32, u32::MAX, 0_u32) };
 }
 
 #[derive(PartialEq)]
@@ -81,25 +84,13 @@ pub(super) fn make_read_only(mount: &Path, depth: Depth) -> io::Result<()> {
     let size = size_of_val(&attributes);
     // SAFETY: both pointers are to live values of the types that mount_setattr(2) reads.
     let result = unsafe {
-        libc::syscall(
-            libc::SYS_mount_setattr,
-            libc::AT_FDCWD,
-            path.as_ptr(),
-            flags,
-            &raw const attributes,
-            size,
-        )
+        syscall(SYS_mount_setattr, AT_FDCWD, path.as_ptr(), flags, &raw const attributes, size)
     };
     checked(result).map(drop)
 }
 
 pub(super) fn raise_loopback() -> io::Result<()> {
-    let socket = rustix::net::socket_with(
-        AddressFamily::INET,
-        SocketType::DGRAM,
-        rustix::net::SocketFlags::CLOEXEC,
-        None,
-    )?;
+    let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
     let mut request = libc::ifreq {
         ifr_name: [0; libc::IFNAMSIZ],
         ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short },
@@ -110,7 +101,7 @@ pub(super) fn raise_loopback() -> io::Result<()> {
         .map(drop)
 }
 
-/// Gives the filter's listener.
+/// Installs a seccomp filter, and returns the descriptor on which its calls arrive.
 pub(super) fn install_filter(program: &[libc::sock_filter]) -> io::Result<OwnedFd> {
     let program =
         libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
@@ -119,22 +110,15 @@ pub(super) fn install_filter(program: &[libc::sock_filter]) -> io::Result<OwnedF
         let flags =
             flags | libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
         // SAFETY: the kernel only reads `program` and its instructions, which outlive the call.
-        checked(unsafe {
-            libc::syscall(
-                libc::SYS_seccomp,
-                libc::SECCOMP_SET_MODE_FILTER,
-                flags,
-                &raw const program,
-            )
-        })
+        checked(unsafe { syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &raw const program) })
     };
-    // From Linux 5.19, a signal need not interrupt a call that is being answered.
+    // From Linux 5.19, this flag keeps a signal from interrupting a call that is being answered.
     let listener = install(libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV).or_else(|_| install(0))?;
     // SAFETY: the descriptor is new, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(listener as i32) })
 }
 
-/// A signal or its death may take a thread out of a held call at any time.
+/// Returns false if the paused thread has left its call, as it does on a signal or when it dies.
 fn unless_gone(result: libc::c_int) -> io::Result<bool> {
     match checked(result) {
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EINTR)) => Ok(false),
@@ -142,7 +126,7 @@ fn unless_gone(result: libc::c_int) -> io::Result<bool> {
     }
 }
 
-/// The next call that the filter holds.
+/// The next system call that the seccomp filter has paused.
 pub(super) fn receive_call(listener: &OwnedFd) -> io::Result<Option<libc::seccomp_notif>> {
     let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
     let mut held = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
@@ -152,7 +136,7 @@ pub(super) fn receive_call(listener: &OwnedFd) -> io::Result<Option<libc::seccom
     Ok(unless_gone(result)?.then_some(held))
 }
 
-/// Lets a held call run, or fails it with EACCES. Says whether its thread was still waiting.
+/// Lets a paused call run, or fails it with EACCES. Returns whether its thread was still waiting.
 pub(super) fn answer_call(
     listener: &OwnedFd,
     held: &libc::seccomp_notif,
@@ -177,7 +161,7 @@ pub(super) fn answer_call(
     }
 }
 
-/// The kernel grants a read lease only on a file that nobody has open for writing.
+/// Tries to take a read lease, which the kernel grants only if nobody has the file open for writing.
 pub(super) fn may_be_open_for_writing(path: &Path) -> bool {
     const F_SETSIG: libc::c_int = 10;
     let Ok(file) = std::fs::File::open(path) else { return true };

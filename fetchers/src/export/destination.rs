@@ -1,5 +1,6 @@
 //! Where an export goes. Each file appears whole or not at all.
 
+use std::fs::{DirEntry, ReadDir};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -10,10 +11,9 @@ use serde_json::{Value, json};
 
 use super::{Blob, Image};
 use crate::error::Result;
-use crate::image::address::DEFAULT_TAG;
-use crate::image::manifest::{INDEX, MANIFEST, TAG_ANNOTATION};
-use crate::image::registry::Registry;
-use crate::image::{blob_path, read_document};
+use crate::oci::address::{BadImageName, DEFAULT_TAG};
+use crate::oci::manifest::{INDEX, MANIFEST, TAG_ANNOTATION, blob_path, read_document};
+use crate::oci::registry::Registry;
 use crate::{Error, Fetcher, ImageAddress, Reference};
 
 const LAYOUT_MARKER: &str = "oci-layout";
@@ -26,46 +26,50 @@ pub enum Destination {
     Image(ImageAddress),
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum BadDestination {
+    #[error("write FILE.tar.zst, oci:DIR, docker-archive:FILE or docker://NAME")]
+    UnknownForm,
+    #[error(transparent)]
+    Name(#[from] BadImageName),
+    #[error("an exported image gets a tag, so leave out the digest")]
+    HasDigest,
+    #[error("a tag has only letters, digits and `-._:@+/`")]
+    Tag,
+    #[error("it is there and is no OCI layout; name a new or empty folder")]
+    NotALayout,
+    #[error("it is there and is not a file")]
+    NotAFile,
+}
+
 impl Destination {
-    /// Also checks all that can be known before anything is built.
-    pub fn parse(text: &str) -> Result<Self, String> {
+    /// Also looks at what is there already, so that a wrong path fails before anything is built.
+    pub fn parse(text: &str) -> Result<Self, BadDestination> {
         let is_image =
             ["oci:", "docker-archive:", "docker://"].iter().any(|form| text.starts_with(form));
         let destination = match is_image {
             true => Self::Image(ImageAddress::parse(text)?),
             false if text.ends_with(".tar.zst") => Self::Tarball(text.into()),
-            false => {
-                return Err(
-                    "write FILE.tar.zst, oci:DIR, docker-archive:FILE or docker://NAME".into()
-                );
-            }
+            false => return Err(BadDestination::UnknownForm),
         };
         match &destination {
             Self::Image(
                 ImageAddress::Registry(name) | ImageAddress::Archive { name: Some(name), .. },
-            ) if name.digest.is_some() => {
-                Err("an exported image gets a tag, so leave out the digest".into())
-            }
+            ) if name.digest.is_some() => Err(BadDestination::HasDigest),
             Self::Image(ImageAddress::Layout { tag: Some(tag), .. })
                 if !tag.chars().all(|c| c.is_ascii_alphanumeric() || "-._:@+/".contains(c)) =>
             {
-                Err("a tag has only letters, digits and `-._:@+/`".into())
+                Err(BadDestination::Tag)
             }
             Self::Image(ImageAddress::Layout { folder, .. }) => {
-                let is_empty = || {
-                    folder
-                        .read_dir()
-                        .is_ok_and(|entries| entries.flatten().all(|entry| is_unfinished(&entry)))
-                };
-                match !folder.exists() || folder.join(LAYOUT_MARKER).exists() || is_empty() {
-                    true => Ok(destination),
-                    false => {
-                        Err("it is there and is no OCI layout; name a new or empty folder".into())
-                    }
-                }
+                let is_empty = |entries: ReadDir| entries.flatten().all(|it| is_unfinished(&it));
+                let is_usable = !folder.exists()
+                    || folder.join(LAYOUT_MARKER).exists()
+                    || folder.read_dir().is_ok_and(is_empty);
+                if is_usable { Ok(destination) } else { Err(BadDestination::NotALayout) }
             }
             _ if destination.path().is_some_and(|file| file.exists() && !file.is_file()) => {
-                Err("it is there and is not a file".into())
+                Err(BadDestination::NotAFile)
             }
             _ => Ok(destination),
         }
@@ -85,10 +89,11 @@ impl Destination {
 
 const UNFINISHED: &str = ".mlb-export";
 
-fn is_unfinished(entry: &std::fs::DirEntry) -> bool {
+fn is_unfinished(entry: &DirEntry) -> bool {
     entry.file_name().as_encoded_bytes().starts_with(UNFINISHED.as_bytes())
 }
 
+/// Writes a temporary file beside `path`, and then renames it to `path`.
 pub(super) fn replace<T>(
     path: &Path,
     write: impl FnOnce(&mut dyn Write) -> Result<T>,
@@ -96,7 +101,8 @@ pub(super) fn replace<T>(
     let path = mlb_store::resolve(path)?;
     let folder = path.parent().unwrap_or(&path);
     fs::create_dir_all(folder)?;
-    // A file that is being written has bytes only once it is locked.
+    // Remove what killed exports left. A running one locks its file before it writes, so a file that has
+    // bytes and no lock is abandoned.
     for entry in folder.read_dir()?.flatten().filter(is_unfinished) {
         let is_abandoned = |file: std::fs::File| {
             file.metadata().is_ok_and(|found| found.len() > 0) && file.try_lock().is_ok()
@@ -106,10 +112,8 @@ pub(super) fn replace<T>(
         }
     }
     let mut builder = tempfile::Builder::new();
-    let file = builder
-        .prefix(UNFINISHED)
-        .permissions(PermissionsExt::from_mode(0o666))
-        .tempfile_in(folder)?;
+    builder.prefix(UNFINISHED).permissions(PermissionsExt::from_mode(0o666));
+    let file = builder.tempfile_in(folder)?;
     let _ = file.as_file().lock();
     let mut out = BufWriter::with_capacity(256 << 10, file.as_file());
     let answer = write(&mut out)?;
@@ -119,7 +123,7 @@ pub(super) fn replace<T>(
     Ok(answer)
 }
 
-/// The index has the image under `tag`, and the `others` that have another.
+/// An `index.json` with the image under `tag`, and those of the `others` that have another tag.
 fn index(image: &Image, tag: &str, mut others: Vec<Value>) -> Value {
     let mut entry = image.manifest.descriptor(MANIFEST);
     entry["annotations"] = json!({TAG_ANNOTATION: tag});
@@ -140,24 +144,21 @@ pub(super) fn write_layout(image: &Image, folder: &Path, tag: Option<&str>) -> R
         }
     }
     // Parallel exports keep each other's tags, where the filesystem can lock a folder.
-    let turn = fs::File::open(folder)?;
-    let _ = turn.lock();
+    let guard = fs::File::open(folder)?;
+    let _ = guard.lock();
     let path = folder.join("index.json");
     let mut others = Vec::new();
     if path.exists() {
-        let old: Value =
-            serde_json::from_slice(&read_document(fs::File::open(&path)?)?).map_err(|error| {
-                Error::new(
-                    format!("{} cannot be read: {error}", path.display()),
-                    "name another folder",
-                )
-            })?;
+        let bytes = read_document(fs::File::open(&path)?)?;
+        let old: Value = serde_json::from_slice(&bytes).map_err(|error| {
+            Error::new(format!("{} cannot be read: {error}", path.display()), "name another folder")
+        })?;
         others = old["manifests"].as_array().cloned().unwrap_or_default();
     }
     write("index.json", &index(image, tag.unwrap_or(DEFAULT_TAG), others).to_string())
 }
 
-/// Like what `docker save` writes today, it is an OCI layout too.
+/// Writes an archive for `docker load`. Like those of `docker save`, it is also an OCI layout.
 pub(super) fn write_archive(image: &Image, file: &Path, name: Option<&Reference>) -> Result<()> {
     let path_of = |blob: &Blob| blob_path(&blob.digest);
     let manifest = json!([{
@@ -196,12 +197,12 @@ pub(super) fn write_archive(image: &Image, file: &Path, name: Option<&Reference>
     })
 }
 
-/// Gives how many bytes it sent.
+/// Uploads the image, and gives how many bytes were sent.
 pub(super) fn push(image: &Image, fetcher: &Fetcher, reference: &Reference) -> Result<u64> {
     let registry = Registry::new(fetcher, reference, "pull,push")?;
     let send =
         |blob: &Blob| Ok(if registry.put_blob(&blob.digest, &blob.path)? { blob.size } else { 0 });
-    // The first request finds out how to reach the registry, and logs in.
+    // The config goes first and alone, so that only one request has to find the scheme and log in.
     let config = send(&image.config)?;
     let layers = in_parallel(UPLOADS, &image.layers, |(), layer| -> Result<u64> { send(layer) })?;
     registry.put_manifest(&fs::read(&image.manifest.path)?)?;

@@ -1,4 +1,4 @@
-//! Writing a tree, or what it changes in another, as a tar. The bytes depend on nothing else.
+//! Writing a tree, or its difference from another, as a tar. The same trees always give the same bytes.
 
 use std::collections::HashMap;
 use std::io::{self, BufReader, Read, Write};
@@ -10,14 +10,15 @@ use tar::{EntryType, Header};
 
 use crate::Error;
 use crate::error::Result;
-use crate::image::layer::{WHITEOUT, XATTR};
+use crate::oci::layer::{WHITEOUT, XATTR};
 
 /// The size of a header's fields for a name and a link.
 const FIELD: usize = 100;
 
 pub(super) struct TarWriter<'a, W: Write> {
     builder: tar::Builder<W>,
-    /// Where the files are: each checkout with its path in the tree. Later ones cover earlier ones.
+    /// The folders on disk that hold the files, each with its path in the tree. Later ones cover earlier
+    /// ones.
     checkouts: &'a [(PathBuf, &'a Checkout)],
     cancel: &'a Cancel,
     first_names: HashMap<File, PathBuf>,
@@ -64,12 +65,8 @@ impl<'a, W: Write> TarWriter<'a, W> {
                 self.cancel.check()?;
                 self.entry(&path, node)?;
                 if let Node::Folder(inner) = node {
-                    self.folder(
-                        &path,
-                        old.and_then(Node::as_folder).map(|old| &**old),
-                        inner,
-                        is_layer,
-                    )?;
+                    let old = old.and_then(Node::as_folder).map(|old| &**old);
+                    self.folder(&path, old, inner, is_layer)?;
                 }
             }
         }
@@ -80,13 +77,11 @@ impl<'a, W: Write> TarWriter<'a, W> {
         let first_name;
         let (kind, link) = match node {
             Node::Folder(_) => (EntryType::Directory, &[][..]),
-            Node::File(file) => match self.first_names.get(file) {
-                Some(first) => {
-                    first_name = first.clone();
-                    (EntryType::Link, first_name.as_os_str().as_bytes())
-                }
-                None => return self.file(path, file),
-            },
+            Node::File(file) => {
+                let Some(first) = self.first_names.get(file) else { return self.file(path, file) };
+                first_name = first.clone();
+                (EntryType::Link, first_name.as_os_str().as_bytes())
+            }
             Node::Symlink(link) => (EntryType::Symlink, &*link.target),
             Node::Fifo(_) => (EntryType::Fifo, &[][..]),
             Node::CharDevice(_) => (EntryType::Char, &[][..]),
@@ -114,8 +109,8 @@ impl<'a, W: Write> TarWriter<'a, W> {
         self.append(header, content.take(file.blob.size))
     }
 
-    /// What does not fit a header is written at once, as PAX records. Names stay as they are, which
-    /// the tar crate's own setters do not promise.
+    /// Makes an entry's header, and at once writes what does not fit into it as PAX records. Names are
+    /// copied in by hand, since the tar crate's setters may normalise them.
     fn header(
         &mut self,
         path: &Path,

@@ -83,7 +83,7 @@ impl<'a> Leftovers<'a> {
         match self.context.product(path, &|path| self.root.join(path)) {
             None | Some(Product::Binary) => false,
             Some(Product::Compiled) => true,
-            // A target may be written by hand, so it is left out only if `make` would make it again.
+            // A makefile's target may be a file that a person wrote, so it is left out only if `make` would make it again.
             Some(Product::Target(prerequisites)) => {
                 prerequisites.iter().any(|file| modified(file) > modified(path))
             }

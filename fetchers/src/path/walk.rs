@@ -11,7 +11,7 @@ use mlb_store::{Entry, Selection};
 use super::ignore::Ignores;
 use super::leftovers::Leftovers;
 use super::{LOCK_IN_THE_MAKING, PathRules, PathSource};
-use crate::globs::Globs;
+use crate::patterns::Globs;
 
 /// These change while the code does not, and would then cause needless builds.
 const NEVER_TAKEN: [&str; 3] = [".git", "mlb.toml", "mlb.lock"];

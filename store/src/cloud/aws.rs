@@ -1,14 +1,15 @@
 //! S3 and compatible servers, with credentials from where the AWS tools look for them.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use object_store::aws::{AmazonS3Builder, AwsCredential};
 use object_store::{CredentialProvider, ObjectStore, StaticCredentialProvider};
+use parking_lot::Mutex;
 use serde::Deserialize;
 
 use super::{Client, INSTANCE_CREDENTIALS, Variables, checked_endpoint, failed, no_retries};
-use crate::{Error, Result, fsutil};
+use crate::{Error, Result, fsutil, read_text};
 
 /// Credentials are renewed this many seconds before they expire.
 const MARGIN: i64 = 300;
@@ -67,10 +68,8 @@ pub(super) fn open(
             from_process: Arc::default(),
         }))
     } else if profile.name != "default" && profile.settings.is_empty() {
-        return Err(Error::Cloud(format!(
-            "there is no AWS profile {:?}; correct AWS_PROFILE",
-            profile.name
-        )));
+        let name = profile.name;
+        return Err(Error::Cloud(format!("there is no AWS profile {name:?}; correct AWS_PROFILE")));
     } else if variables.allows_instance_credentials() {
         builder
     } else {
@@ -109,9 +108,9 @@ impl Profile {
             variables.file("AWS_CONFIG_FILE", ".aws/config"),
             variables.file("AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials"),
         ] {
-            let text = file.and_then(|file| std::fs::read_to_string(file).ok()).unwrap_or_default();
+            let text = file.and_then(|file| read_text(&file, u64::MAX).ok()).unwrap_or_default();
             let mut is_ours = false;
-            for line in text.trim_start_matches('\u{feff}').lines().map(str::trim) {
+            for line in text.lines().map(str::trim) {
                 if let Some((header, _)) =
                     line.strip_prefix('[').and_then(|line| line.split_once(']'))
                 {
@@ -132,7 +131,7 @@ impl Profile {
         self.get("aws_access_key_id").is_some() || self.process().is_some()
     }
 
-    /// The AWS CLI does single sign-on and assumes roles, and prints what a `credential_process` would.
+    /// The command that prints credentials. For single sign-on and roles, that is the AWS CLI.
     fn process(&self) -> Option<&str> {
         let needs_cli =
             ["role_arn", "sso_session", "sso_start_url"].iter().any(|key| self.get(key).is_some());
@@ -167,32 +166,33 @@ impl std::fmt::Debug for ProfileCredentials {
     }
 }
 
+/// Why a profile gave no credentials. It quotes no output of the process, which may hold a secret.
+#[derive(Debug, thiserror::Error)]
+enum ProfileError {
+    #[error("the AWS profile {0:?} has no keys")]
+    NoKeys(String),
+    #[error(
+        "the credential process of the AWS profile {profile:?} {how}; run it by hand to see why"
+    )]
+    Process { profile: String, how: String },
+}
+
 impl ProfileCredentials {
-    fn current(&self) -> Result<Arc<AwsCredential>, String> {
+    fn current(&self) -> Result<Arc<AwsCredential>, ProfileError> {
         let profile = Profile::read(&self.variables);
         let Some(process) = profile.process() else {
-            return keys(|key| profile.get(key))
-                .map(Arc::new)
-                .ok_or_else(|| format!("the AWS profile {:?} has no keys", profile.name));
+            let keys = keys(|key| profile.get(key)).map(Arc::new);
+            return keys.ok_or(ProfileError::NoKeys(profile.name));
         };
-        let mut cached = self.from_process.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut cached = self.from_process.lock();
         let now = fsutil::now_seconds();
         if let Some((credential, _)) = cached.as_ref().filter(|(_, until)| now < *until) {
             return Ok(credential.clone());
         }
-        // Neither stream is quoted in an error, as either may hold a secret.
-        let failed = |how: String| {
-            format!(
-                "the credential process of the AWS profile {:?} {how}; run it by hand to see why",
-                profile.name
-            )
-        };
-        let output = self
-            .variables
-            .command("/bin/sh")
-            .args(["-c", process])
-            .output()
-            .map_err(|error| failed(error.to_string()))?;
+        let _span = tracing::debug_span!("credential_process", profile = profile.name).entered();
+        let failed = |how| ProfileError::Process { profile: profile.name.clone(), how };
+        let output = self.variables.command("/bin/sh").args(["-c", process]).output();
+        let output = output.map_err(|error| failed(error.to_string()))?;
         if !output.status.success() {
             return Err(failed(format!("ended with {}", output.status)));
         }
@@ -200,15 +200,11 @@ impl ProfileCredentials {
             .map_err(|_| failed("printed no credentials".into()))?;
         let expiry =
             answer.expiration.and_then(|time| chrono::DateTime::parse_from_rfc3339(&time).ok());
-        let credential = Arc::new(AwsCredential {
-            key_id: answer.access_key_id,
-            secret_key: answer.secret_access_key,
-            token: answer.session_token,
-        });
-        *cached = Some((
-            credential.clone(),
-            expiry.map_or(i64::MAX, |expiry| (expiry.timestamp() - MARGIN).max(now + 1)),
-        ));
+        let ProcessAnswer { access_key_id: key_id, secret_access_key: secret_key, .. } = answer;
+        let credential =
+            Arc::new(AwsCredential { key_id, secret_key, token: answer.session_token });
+        let until = expiry.map_or(i64::MAX, |expiry| (expiry.timestamp() - MARGIN).max(now + 1));
+        *cached = Some((credential.clone(), until));
         Ok(credential)
     }
 }
@@ -218,7 +214,8 @@ impl CredentialProvider for ProfileCredentials {
     type Credential = AwsCredential;
 
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
-        // A credential process that hangs must not stop the clock that times the request.
+        // This runs off the async threads, so that a hanging process cannot stop the request's
+        // timer.
         let this = self.clone();
         tokio::task::spawn_blocking(move || this.current()).await?.map_err(|why| {
             object_store::Error::Unauthenticated { path: String::new(), source: why.into() }

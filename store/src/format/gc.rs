@@ -1,32 +1,24 @@
-//! What a remote's garbage collector and its pushes tell one another.
+//! The records through which a remote's garbage collector and concurrent pushes coordinate.
 
 use std::collections::BTreeMap;
 
-use super::codec::{Record, fields};
+use super::codec::record;
 use super::id::PackId;
 use super::pack::Pack;
 
-/// Packs that may be deleted at any moment. A push treats them as absent.
+/// Packs that the collector may delete at any moment. A push treats them as absent.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct CondemnedPacks {
     pub(crate) packs: Vec<PackId>,
 }
-fields!(CondemnedPacks { packs });
+record!("mlb condemned packs 1\n", CondemnedPacks { packs });
 
-impl Record for CondemnedPacks {
-    const TAG: &'static str = "mlb condemned packs 1\n";
-}
-
-/// Every object that is to go, and when that was first announced, in nanoseconds by the remote's clock.
+/// Each object that is due for deletion, and since when, in nanoseconds by the remote's clock.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Condemned {
     pub(crate) since: BTreeMap<String, i64>,
 }
-fields!(Condemned { since });
-
-impl Record for Condemned {
-    const TAG: &'static str = "mlb condemned 1\n";
-}
+record!("mlb condemned 1\n", Condemned { since });
 
 /// The packs that a push has written so far. The collector spares them, and if the push is
 /// interrupted, the next one goes on from them.
@@ -34,8 +26,4 @@ impl Record for Condemned {
 pub(crate) struct Unfinished {
     pub(crate) packs: Vec<Pack>,
 }
-fields!(Unfinished { packs });
-
-impl Record for Unfinished {
-    const TAG: &'static str = "mlb unfinished 1\n";
-}
+record!("mlb unfinished 1\n", Unfinished { packs });

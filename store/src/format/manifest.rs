@@ -1,18 +1,18 @@
-//! Manifests: a tree's listing, and where in packs each of its files lies.
+//! Manifests, which describe a tree on a remote: its listing, and where in packs each file lies.
 
 use std::collections::HashSet;
-use std::io::Read;
+
 use std::sync::Arc;
 
-use super::codec::{self, Decoded, Field, Malformed, Record, ensure, fields};
+use super::codec::{self, Decoded, Field, Malformed, ensure, fields, record};
 use super::id::{FileId, TreeId};
 use super::pack::{FRAME_SIZE, Frame, Pack};
 use super::tree::{Blob, Tree};
 
-/// Before compression.
+/// The limit on a manifest's size before compression.
 pub(crate) const MAX_MANIFEST: u64 = 512 << 20;
 
-/// Each costs a pull some work for every file.
+/// The limit on a manifest's similar trees, since a pull searches all the files of each.
 pub(crate) const MAX_SIMILAR: usize = 12;
 
 pub(crate) const MAX_INLINE: u64 = 32 << 10;
@@ -40,13 +40,12 @@ pub(crate) fn with_file_offsets(extents: &[Extent]) -> impl Iterator<Item = (u64
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Manifest {
     pub(crate) tree: Arc<Tree>,
-    /// Trees that it shares chunks with: whoever has one of them need not download those.
+    /// Trees that share chunks with this one. A store that has one need not download those chunks.
     pub(crate) similar: Vec<TreeId>,
     pub(crate) frames: Vec<Frame>,
     /// The extents of each of the tree's `blobs`.
     pub(crate) extents: Vec<Vec<Extent>>,
-    /// In place of frames and extents, a small tree has its `blobs` here, one after another. That
-    /// saves a request each way.
+    /// A small tree's contents, end to end, in place of frames and extents. This saves a request.
     pub(crate) inline: Option<Box<[u8]>>,
 }
 fields!(Manifest { tree, similar, frames, extents, inline });
@@ -58,13 +57,12 @@ impl Manifest {
         packs.filter(|pack| seen.insert(*pack)).collect()
     }
 
-    /// The share of its frames' stored bytes that belongs to its files.
+    /// The compressed size of the tree's own bytes. Its frames may also hold those of other trees.
     pub(crate) fn own_size(&self) -> u64 {
         let mut used = vec![0; self.frames.len()];
-        self.extents
-            .iter()
-            .flatten()
-            .for_each(|extent| used[extent.frame] += u64::from(extent.len));
+        for extent in self.extents.iter().flatten() {
+            used[extent.frame] += u64::from(extent.len);
+        }
         let share = |(frame, used): (&Frame, u64)| {
             let raw_len = u64::from(frame.raw_len).max(1);
             u64::from(frame.stored_len) * used.min(raw_len) / raw_len
@@ -76,9 +74,8 @@ impl Manifest {
         let mut bytes = Vec::new();
         self.write(&mut bytes);
         if bytes.len() as u64 > MAX_MANIFEST {
-            return Err(std::io::Error::other(
-                "the tree has too many files for a remote; split it",
-            ));
+            let why = "the tree has too many files for a remote; split it";
+            return Err(std::io::Error::other(why));
         }
         let zstd = zstd::bulk::compress(&bytes, 3)?.into();
         Ok(CompressedManifest { zstd })
@@ -112,15 +109,11 @@ impl Manifest {
     }
 }
 
-/// A manifest as it is stored, and signed.
+/// A manifest in the form in which it is stored and signed.
 pub(crate) struct CompressedManifest {
     zstd: Box<[u8]>,
 }
-fields!(CompressedManifest { zstd });
-
-impl Record for CompressedManifest {
-    const TAG: &'static str = "mlb manifest 1\n";
-}
+record!("mlb manifest 1\n", CompressedManifest { zstd });
 
 impl CompressedManifest {
     pub(crate) fn open(&self, tree: TreeId) -> Decoded<Manifest> {
@@ -128,12 +121,7 @@ impl CompressedManifest {
         let size = size
             .filter(|size| *size <= MAX_MANIFEST)
             .ok_or(Malformed("does not decompress to 512 MiB or less"))?;
-        // It grows as bytes arrive, so a forged size allocates nothing.
-        let mut bytes = Vec::new();
-        zstd::Decoder::new(&*self.zstd)
-            .and_then(|decoder| decoder.take(size).read_to_end(&mut bytes))
-            .map_err(|_| Malformed("does not decompress"))?;
-        let manifest: Manifest = codec::read_whole(&bytes)?;
+        let manifest: Manifest = codec::read_whole(&codec::decompress(&self.zstd, size)?)?;
         ensure(manifest.tree.id() == tree, "describes another tree")?;
         ensure(manifest.similar.len() <= MAX_SIMILAR, "names too many similar trees")?;
         ensure(manifest.is_consistent(), "points outside its packs")?;

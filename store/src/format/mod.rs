@@ -1,5 +1,5 @@
-//! Everything that is hashed, signed or kept for good. `docs/formats.md` describes each encoding,
-//! and `tests` pins it: a change here changes what existing stores and remotes mean.
+//! Everything that is hashed, signed or stored for good. `docs/formats.md` describes each encoding
+//! and how formats may grow. `tests` pins them, as a change alters what existing stores mean.
 
 pub(crate) mod chunker;
 pub(crate) mod codec;
@@ -7,12 +7,18 @@ pub(crate) mod entries;
 pub(crate) mod gc;
 pub(crate) mod history;
 pub(crate) mod id;
+mod leaf;
 pub(crate) mod manifest;
 pub(crate) mod pack;
 pub(crate) mod result;
 pub(crate) mod root;
 pub(crate) mod sealed;
 pub(crate) mod tree;
+
+/// The file at the top of a store, which holds the version of the store's layout.
+pub(crate) const STORE_MARKER: &str = ".mlb-store";
+/// The file at the top of a remote, which holds the version of the remote's layout.
+pub(crate) const REMOTE_MARKER: &str = ".mlb-remote";
 
 #[cfg(test)]
 mod fuzz;

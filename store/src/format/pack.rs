@@ -1,4 +1,5 @@
-//! Packs: compressed frames of chunks, then the index of those chunks, then the index's length.
+//! Packs, the objects that hold file contents on a remote. A pack has zstd frames of chunks, then
+//! the index of those chunks, then the index's length.
 
 use std::io;
 use std::ops::Range;
@@ -7,14 +8,14 @@ use zstd::bulk::{Compressor, Decompressor};
 use zstd::zstd_safe::CParameter;
 
 use super::chunker::{CHUNKER, Chunk};
-use super::codec::{Decoded, Malformed, Record, ensure, fields};
+use super::codec::{Decoded, Malformed, Newer, Record, ensure, fields, record};
 use super::id::{FileId, PackId};
 
 /// A frame holds at most this many bytes before compression.
 pub(crate) const FRAME_SIZE: u32 = 4 << 20;
 /// A pack is closed once its frames reach this size.
 pub(crate) const PACK_SIZE: usize = 32 << 20;
-/// Or once it has this many, which bounds the index of a pack that compresses very well.
+/// A pack is also closed at this many frames, which bounds the index if they compress very well.
 pub(crate) const PACK_FRAMES: usize = 128;
 const MAX_INDEX: u32 = 64 << 20;
 const CODEC: &str = "zstd";
@@ -27,7 +28,7 @@ pub(crate) fn compressor() -> io::Result<Compressor<'static>> {
     Ok(compressor)
 }
 
-/// Decompresses frames into one buffer that it keeps.
+/// Decompresses frames into a buffer that it reuses.
 #[derive(Default)]
 pub(crate) struct FrameReader {
     decompressor: Decompressor<'static>,
@@ -70,8 +71,10 @@ impl Pack {
 
     pub(crate) fn decode_index(&self, bytes: &[u8]) -> Decoded<PackIndex> {
         ensure(FileId::of(bytes) == self.index_digest, "has an altered index")?;
-        let index = PackIndex::decode(bytes)?;
-        ensure(index.codec == CODEC, "uses an unknown compression")?;
+        let index = PackIndex::decode_checked(bytes)?;
+        if index.codec != CODEC || index.chunker != CHUNKER {
+            return Err(Newer);
+        }
         let stored: u64 = index.frames.iter().map(|frame| u64::from(frame.stored_len)).sum();
         let fits =
             |frame: &IndexedFrame| frame.stored_len > 0 && frame.raw_len() <= FRAME_SIZE.into();
@@ -100,18 +103,21 @@ pub(crate) struct PackIndex {
     chunker: String,
     frames: Vec<IndexedFrame>,
 }
-fields!(PackIndex { codec, chunker, frames });
-
-impl Record for PackIndex {
-    const TAG: &'static str = "mlb pack 1\n";
-}
+record!("mlb pack 1\n", PackIndex { codec, chunker, frames });
 
 impl PackIndex {
     pub(crate) fn new(frames: Vec<IndexedFrame>) -> Self {
         Self { codec: CODEC.into(), chunker: CHUNKER.into(), frames }
     }
 
-    /// The pack that this index describes, and the bytes that follow its frames.
+    /// The bytes with which every index of this version begins: its tag, codec and chunker.
+    pub(crate) fn header() -> Vec<u8> {
+        let mut bytes = Self::new(Vec::new()).encode();
+        bytes.pop();
+        bytes
+    }
+
+    /// Gives the pack that this index describes, and the bytes to write after its frames.
     pub(crate) fn close(&self, id: PackId) -> (Pack, Vec<u8>) {
         let mut tail = self.encode();
         let pack = Pack {
@@ -138,7 +144,7 @@ impl PackIndex {
     }
 }
 
-/// Where a frame lies.
+/// The position of a frame in its pack, and its size with and without compression.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Frame {
     pub(crate) pack: Pack,

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use ed25519_dalek::{Signer, SigningKey};
 use proptest::prelude::*;
 
-use super::chunker::{self, Chunk};
+use super::chunker::Chunk;
 use super::codec::{Malformed, Record, read_whole};
 use super::gc::{Condemned, CondemnedPacks, Unfinished};
 use super::id::PackId;
@@ -25,7 +25,7 @@ pub(crate) fn name(text: &str) -> Name {
     Name::new(OsStr::new(text)).unwrap()
 }
 
-/// One entry of every kind.
+/// A tree with one entry of every kind.
 pub(crate) fn root_filesystem() -> Arc<Tree> {
     let capability = BTreeMap::from([(b"security.capability"[..].into(), [1, 2][..].into())]);
     let setuid = Meta { mode: 0o4755, uid: 0, gid: 27, mtime: -1, xattrs: capability };
@@ -67,7 +67,7 @@ pub(super) fn result() -> BuildResult {
         build_millis: 1234,
         provenance: crate::Provenance {
             params: [("python".into(), "3.12".into())].into(),
-            inputs: [("input code".into(), crate::Supply { tree: TreeId([3; 32]), key: None })]
+            inputs: [("input code".into(), crate::InputRef { tree: TreeId([3; 32]), key: None })]
                 .into(),
             predecessor: Some(crate::Key([4; 32])),
             reason: Some("run changed".into()),
@@ -139,7 +139,8 @@ fn cut_points_are_pinned_and_ignore_block_boundaries() {
     let (path, bytes) = (folder.path().join("file"), noise(1, 3 << 20));
     fs_err::write(&path, &bytes).unwrap();
     let file = fs_err::File::open(&path).unwrap();
-    let chunks = chunker::cut(&file, 0..bytes.len() as u64, &mut Vec::new(), |_| {}).unwrap();
+    let chunks =
+        content::cut_chunks(&file, 0..bytes.len() as u64, &mut Vec::new(), |_| {}).unwrap();
     let lens: Vec<_> = chunks.iter().map(|chunk| chunk.len as usize).collect();
     let in_one_piece = fastcdc::v2020::FastCDC::new(&bytes, 8 << 10, 16 << 10, 64 << 10);
     assert_eq!(lens, in_one_piece.map(|chunk| chunk.length).collect::<Vec<_>>());
@@ -159,10 +160,8 @@ fn records_decode_to_what_was_encoded() {
 fn a_signature_covers_only_its_own_record() {
     let mut forged = signed(result());
     forged.record.output.own.tree = TreeId([0; 32]);
-    assert_eq!(
-        Sealed::<BuildResult>::decode(&forged.encode()),
-        Err(Malformed("has an invalid signature"))
-    );
+    let decoded = Sealed::<BuildResult>::decode(&forged.encode());
+    assert_eq!(decoded, Err(Malformed("has an invalid signature")));
 }
 
 #[test]
@@ -197,10 +196,8 @@ fn nesting_is_limited() {
     let deepest = (0..256)
         .fold(Tree::new(Meta::plain(0o755, EPOCH), BTreeMap::new()), |inner, _| nest(inner));
     assert!(Arc::<Tree>::decode(&deepest.encode()).is_ok());
-    assert_eq!(
-        Arc::<Tree>::decode(&nest(deepest).encode()),
-        Err(Malformed("nests its folders too deeply"))
-    );
+    let too_deep = Arc::<Tree>::decode(&nest(deepest).encode());
+    assert_eq!(too_deep, Err(Malformed("nests its folders too deeply")));
 }
 
 proptest! {

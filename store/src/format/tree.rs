@@ -1,171 +1,30 @@
-//! Trees: folders named by their Merkle digest.
+//! Trees: folders named by their Merkle digest. A *listing* is a tree's encoding, and a *checkout*
+//! is its copy on disk in the store.
 
 use std::collections::{BTreeMap, HashSet};
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::codec::{self, Decoded, Field, MAX_ITEMS, Malformed, Record, TOO_MANY, ensure, fields};
+use super::codec::{self, Decoded, Field, MAX_ITEMS, Newer, Record, TOO_MANY, ensure};
 use super::id::{FileId, TreeId};
+pub use super::leaf::{Blob, Device, File, Meta, Symlink};
+pub(crate) use super::leaf::{Name, Xattrs};
 
-/// 1980-01-02, the time of everything in a new tree. Zip refuses 1970, and the extra day keeps it
-/// inside 1980 in every time zone.
+/// 1980-01-02, the modification time of everything in a new tree. Zip cannot store dates before
+/// 1980, and the extra day covers every time zone.
 pub const EPOCH: i64 = 315_619_200;
-/// Before the time of any source, and still one that zip takes.
+/// A time before that of any source file, which zip can still store.
 pub const LONG_AGO: i64 = EPOCH - 3600;
-/// 2100-01-01, which stands for every time that lies over a year ahead.
+/// 2100-01-01, which is stored in place of any time that lies over a year ahead.
 pub const FAR_FUTURE: i64 = 4_102_444_800;
 pub(crate) const MAX_DEPTH: usize = 256;
 pub(crate) const FOLDER_WEIGHT: u64 = 10;
 pub(crate) const XATTR_WEIGHT: u64 = 3;
-/// The kernel's limit, also on a symlink's target.
+
+/// The kernel's limit on a path, and on a symlink's target.
 const MAX_PATH: u64 = 4095;
-/// Of all paths in a tree together. Deep folders make them far longer than their listing.
+/// The limit on all of a tree's paths together. Deep folders make them far longer than its listing.
 const MAX_PATH_BYTES: u64 = 1 << 30;
-
-/// One component of a path. It cannot lead out of its folder.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Name(Box<OsStr>);
-
-impl Name {
-    pub(crate) fn new(name: &OsStr) -> Decoded<Self> {
-        let bytes = name.as_bytes();
-        let valid = !matches!(bytes, b"" | b"." | b"..")
-            && bytes.len() <= 255
-            && !bytes.iter().any(|byte| matches!(byte, b'/' | 0));
-        ensure(valid, "holds an invalid file name")?;
-        Ok(Self(name.into()))
-    }
-}
-
-impl std::borrow::Borrow<OsStr> for Name {
-    fn borrow(&self) -> &OsStr {
-        &self.0
-    }
-}
-
-impl AsRef<Path> for Name {
-    fn as_ref(&self) -> &Path {
-        Path::new(&self.0)
-    }
-}
-
-impl Field for Name {
-    fn write(&self, out: &mut Vec<u8>) {
-        codec::write_bytes(self.0.as_bytes(), out);
-    }
-
-    fn read(input: &mut &[u8]) -> Decoded<Self> {
-        Self::new(OsStr::from_bytes(codec::read_bytes(input)?))
-    }
-}
-
-pub(crate) type Xattrs = BTreeMap<Box<[u8]>, Box<[u8]>>;
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Meta {
-    pub mode: u32,
-    pub uid: u32,
-    pub gid: u32,
-    /// Whole seconds since 1970.
-    pub mtime: i64,
-    pub xattrs: Xattrs,
-}
-fields!(Meta { mode, uid, gid, mtime, xattrs });
-
-impl Meta {
-    /// Metadata as it is outside root filesystems: one owner and no xattrs.
-    pub fn plain(mode: u32, mtime: i64) -> Self {
-        Self { mode, uid: 0, gid: 0, mtime, xattrs: BTreeMap::new() }
-    }
-
-    /// Other xattrs belong to one machine, or would steer an overlay.
-    pub fn keeps_xattr(name: &[u8]) -> bool {
-        name == b"security.capability"
-            || (name.starts_with(b"user.") && !name.starts_with(b"user.overlay."))
-    }
-
-    /// In a checkout, nothing is setuid, open to others' writes, or closed to the store's owner.
-    pub(crate) fn file_mode(&self) -> u32 {
-        (self.mode & 0o775) | 0o400
-    }
-
-    pub(crate) fn folder_mode(&self) -> u32 {
-        (self.mode & 0o775) | 0o700
-    }
-
-    pub(crate) fn xattr_bytes(&self) -> usize {
-        /// What memory spends on each, beside its bytes.
-        const OVERHEAD: usize = 64;
-        self.xattrs.iter().map(|(name, value)| name.len() + value.len() + OVERHEAD).sum()
-    }
-
-    fn is_roots_alone(&self) -> bool {
-        (self.uid, self.gid) == (0, 0) && self.xattrs.is_empty()
-    }
-}
-
-/// The content of a file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Blob {
-    pub id: FileId,
-    pub size: u64,
-}
-fields!(Blob { id, size });
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct File {
-    pub meta: Meta,
-    pub blob: Blob,
-    /// Equal files with the same label are hard links to one another. Unlike a path to a first
-    /// link, a label stays true when a later layer removes that link.
-    pub link_label: Option<Box<[u8]>>,
-}
-fields!(File { meta, blob, link_label });
-
-impl File {
-    /// A digest of what a checkout does not show of it, if there is any such thing.
-    pub(crate) fn hidden_part(&self) -> Option<FileId> {
-        let mut bytes = Vec::new();
-        (self.link_label.is_some() || !self.meta.is_roots_alone()).then(|| {
-            self.write(&mut bytes);
-            FileId::of(&bytes)
-        })
-    }
-
-    /// Keeps only the owner's execute bit of `mode`, so that no umask reaches a digest.
-    pub fn plain(blob: Blob, mode: u32, mtime: i64) -> Self {
-        let mode = if mode & 0o100 == 0 { 0o644 } else { 0o755 };
-        Self { meta: Meta::plain(mode, mtime), blob, link_label: None }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Symlink {
-    pub meta: Meta,
-    pub target: Box<[u8]>,
-}
-fields!(Symlink { meta, target });
-
-impl Symlink {
-    pub fn plain(target: &Path, mtime: i64) -> Self {
-        let target = target.as_os_str().as_bytes().into();
-        Self { meta: Meta::plain(0o777, mtime), target }
-    }
-
-    pub fn target(&self) -> &Path {
-        Path::new(OsStr::from_bytes(&self.target))
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Device {
-    pub meta: Meta,
-    pub major: u32,
-    pub minor: u32,
-}
-fields!(Device { meta, major, minor });
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Node {
@@ -195,14 +54,14 @@ impl Node {
         }
     }
 
-    /// It covers all that is in a folder.
+    /// The entry's digest, which for a folder covers all that is in it.
     pub fn digest(&self) -> FileId {
         let mut bytes = Vec::new();
         self.write(|folder, out| folder.id.write(out), &mut bytes);
         FileId::of(&bytes)
     }
 
-    /// The same with changed metadata, also for all that is in a folder.
+    /// A copy with `change` applied to its metadata, and to that of all that is in it.
     pub fn with_meta(&self, change: &impl Fn(&mut Meta)) -> Self {
         let mut node = self.clone();
         match &mut node {
@@ -217,21 +76,21 @@ impl Node {
         node
     }
 
-    /// What it counts for in the limit on entries, without what is in it. It follows what memory holds.
+    /// How much the entry itself counts towards the limit on entries, roughly by its use of memory.
     pub(crate) fn weight(&self) -> u64 {
         self.meta().xattrs.len() as u64 * XATTR_WEIGHT
             + self.as_folder().map_or(1, |_| FOLDER_WEIGHT)
     }
 
-    /// Only root can make one, so a checkout has none.
+    /// Whether it is a device. Only root can make one, so trees on disk leave them out.
     pub(crate) fn is_device(&self) -> bool {
         matches!(self, Self::CharDevice(_) | Self::BlockDevice(_))
     }
 
-    /// Whether it has its true metadata in a checkout, for those who see the store's owner as root.
+    /// Whether its stored copy has the true metadata, in a sandbox that maps the user to root.
     pub(crate) fn is_shown_by_checkout(&self) -> bool {
         let meta = self.meta();
-        meta.is_roots_alone()
+        meta.is_plain_root()
             && match self {
                 Self::Folder(_) => meta.mode == meta.folder_mode(),
                 Self::Symlink(_) => true,
@@ -271,14 +130,14 @@ impl Node {
             3 => Self::Fifo(Field::read(input)?),
             4 => Self::CharDevice(Field::read(input)?),
             5 => Self::BlockDevice(Field::read(input)?),
-            _ => return Err(Malformed("holds an unknown kind of entry")),
+            _ => return Err(Newer),
         };
         *count += node.weight();
         ensure(*count <= MAX_ITEMS, TOO_MANY).map(|()| node)
     }
 }
 
-/// Of all that is in a tree.
+/// Totals over all the paths in a tree, for checking its limits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 struct Paths {
     count: u64,
@@ -312,7 +171,7 @@ pub struct Tree {
 }
 
 impl TreeId {
-    /// Whether it names a new tree with nothing in it.
+    /// Whether this is the digest of an empty tree with default metadata.
     pub fn is_empty(self) -> bool {
         self == Tree::new(Meta::plain(0o755, EPOCH), BTreeMap::new()).id
     }
@@ -361,7 +220,7 @@ impl Tree {
         Record::decode(bytes).ok()
     }
 
-    /// The sum of its files' sizes.
+    /// The sum of the sizes of the tree's files.
     pub fn size(&self) -> u64 {
         self.size
     }
@@ -376,7 +235,7 @@ impl Tree {
         self.files_count
     }
 
-    /// The targets of its symlinks that are absolute paths.
+    /// The targets of the tree's symlinks that are absolute paths.
     pub fn absolute_link_targets(&self) -> HashSet<&Path> {
         let mut targets = HashSet::new();
         self.visit(&mut PathBuf::new(), &mut |_, node| {
@@ -404,7 +263,7 @@ impl Tree {
         &self.entries
     }
 
-    /// Its entries, in the order of their names.
+    /// The folder's entries, in the order of their names.
     pub fn children(&self) -> impl Iterator<Item = (&Path, &Node)> {
         self.entries.iter().map(|(name, node)| (name.as_ref(), node))
     }
@@ -422,13 +281,13 @@ impl Tree {
         Self::new(meta, entries.collect())
     }
 
-    /// The time for what a step changes in it: just past its newest, leaving out the far future.
+    /// The modification time for files that a step changes in this tree: just after the newest one.
     pub fn next_time(&self) -> i64 {
         // Zip keeps times in steps of two seconds.
         self.newest + 2
     }
 
-    /// How deep the folders in it nest.
+    /// How deeply the tree's folders nest.
     pub(crate) fn depth(&self) -> usize {
         let folders = self.entries.values().filter_map(Node::as_folder);
         folders.map(|folder| folder.depth() + 1).max().unwrap_or(0)
@@ -469,7 +328,8 @@ impl Tree {
         }
     }
 
-    /// The digest covers subfolders by their digests, and a listing spells them out.
+    /// Encodes the folder. `write_folder` writes a subfolder: as its digest, or in full for a
+    /// listing.
     fn write_with(&self, write_folder: fn(&Tree, &mut Vec<u8>), out: &mut Vec<u8>) {
         self.meta.write(out);
         self.entries.len().write(out);

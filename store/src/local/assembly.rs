@@ -1,9 +1,9 @@
-//! The one way in which a tree enters the store: link what is already here, have the caller fill
-//! the gaps, sync, rename, sync.
+//! The one way in which a tree enters the store: hard-link the files that are already here, have
+//! the caller write the missing ones, sync, rename the folder into place, and list its entries.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::os::unix::fs::MetadataExt;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -13,15 +13,15 @@ use rayon::prelude::*;
 
 use super::checkout::{Scrutiny, has_content};
 use super::linking::Donors;
-use super::recall::FRESH;
 use super::skeleton::Entry;
+use super::tree_cache::FRESH;
 use super::witnesses::WORTH_A_WITNESS;
 use super::{Area, Durability, Store, skeleton};
 use crate::format::codec::Record;
 use crate::format::tree::{Blob, File};
 use crate::{Checkout, Error, Result, Tree, TreeId, crash_point, fsutil};
 
-/// Up to this many files are synced one by one, which spares waiting for what others wrote.
+/// Up to this many files are synced one by one. More use `syncfs`, which also waits for others.
 const SYNC_SINGLY: usize = 32;
 
 /// The contents that the store lacks. The caller writes each to `root/path`, and checks its digest.
@@ -36,12 +36,10 @@ impl Gaps<'_> {
     /// A path under `root` for each content that is already there.
     pub(crate) fn present(&self) -> HashMap<Blob, PathBuf> {
         let unwritten: HashSet<_> = self.new.iter().map(|(path, _)| path.as_path()).collect();
-        // The further names of a file are made last.
+        // Additional hard links are made last, so they do not exist yet.
         let files = skeleton::Files::of(self.tree).distinct.into_iter();
-        files
-            .filter(|(path, _)| !unwritten.contains(path.as_path()))
-            .map(|(path, file)| (file.blob, path))
-            .collect()
+        let written = files.filter(|(path, _)| !unwritten.contains(path.as_path()));
+        written.map(|(path, file)| (file.blob, path)).collect()
     }
 }
 
@@ -54,13 +52,14 @@ impl Store {
         fill: impl FnOnce(&Gaps) -> Result<()>,
     ) -> Result<Checkout> {
         let id = tree.id();
+        let _span = tracing::debug_span!("assemble", tree = %id).entered();
         tree.check_limits().map_err(Error::TooLarge)?;
         self.lease(id)?;
         let _lock = self.lock_tree(id)?;
         if self.listing(id)?.is_some() && self.audit(tree, Scrutiny::TrustSeal)?.is_clean() {
             return Ok(self.checkout_of(tree));
         }
-        self.recall().forget(id);
+        self.tree_cache.lock().forget(id);
         let scratch = self.scratch()?;
         let root = scratch.path().join("new");
         fs::create_dir(&root)?;
@@ -106,7 +105,7 @@ impl Store {
         fsutil::with_parent(&checkout.path, || fs::rename(&root, &checkout.path))?;
         crash_point("checkout renamed");
         fsutil::sync_path(&self.area(Area::Checkouts))?;
-        // Unlinking an old checkout moves change times, so that comes before the seal.
+        // Removing the old checkout moves ctimes, so it must precede the time recorded as verified.
         drop(scratch);
         self.recheck_linked(&checkout, &new, linked_at)?;
         let listing = tree.encode();
@@ -114,15 +113,15 @@ impl Store {
         self.note_growth(listing.len() as u64 + written);
         self.write_file(&self.path(Area::Listings, id), &listing, Durability::Synced)?;
         self.seal(id, SystemTime::now());
-        self.recall().note_listing(tree);
-        self.recall().note_clean(id);
+        self.tree_cache.lock().note_listing(tree);
+        self.tree_cache.lock().note_clean(id);
         if tree.size() - written >= WORTH_A_WITNESS {
             self.add_witness(id)?;
         }
         Ok(checkout)
     }
 
-    /// The linked files were audited before the gaps were filled, which may have taken minutes.
+    /// Rechecks the linked files that have changed since their audit, which may be minutes ago.
     fn recheck_linked(&self, checkout: &Checkout, new: &[&Entry], since: SystemTime) -> Result<()> {
         if since.elapsed().is_ok_and(|time| time < FRESH)
             || new.len() as u64 == checkout.tree.files_count()
@@ -132,15 +131,16 @@ impl Store {
         let since =
             since.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos() as i64;
         let new: HashSet<_> = new.iter().map(|(path, _)| path).collect();
-        checkout.tree.files().par_iter().filter(|(path, _)| !new.contains(path)).try_for_each(
-            |(path, file)| {
-                let path = checkout.path.join(path);
-                let found = fs::symlink_metadata(&path)?;
-                let is_right = fsutil::nanos(found.ctime(), found.ctime_nsec()) <= since
-                    || has_content(&path, file);
-                if is_right { Ok(()) } else { Err(Error::Changed(path)) }
-            },
-        )
+        let linked = checkout.tree.files().into_par_iter().filter(|(path, _)| !new.contains(path));
+        linked.try_for_each(|(path, file)| {
+            let path = checkout.path.join(path);
+            let is_untouched = fsutil::ctime_nanos(&fs::symlink_metadata(&path)?) <= since;
+            if is_untouched || has_content(&path, file) {
+                Ok(())
+            } else {
+                Err(Error::Changed(path))
+            }
+        })
     }
 
     fn add_object(&self, path: &Path, file: &File) -> Result<()> {
@@ -191,8 +191,7 @@ fn write_new(
     new.par_iter().try_for_each(|(path, file)| skeleton::apply(&file.meta, &root.join(path)))
 }
 
-/// File contents must be on disk before a seal vouches for them. Names need less care: an audit
-/// notices one that a power cut lost.
+/// Syncs the new files, since later audits trust them unhashed. Audits do notice lost names.
 fn sync_new(new: &[&Entry], root: &Path) -> io::Result<()> {
     if new.len() <= SYNC_SINGLY {
         return new.par_iter().try_for_each(|(path, _)| fsutil::sync_path(&root.join(path)));

@@ -1,56 +1,58 @@
-//! Taking what a step wrote as a tree. The folder is a whole output or, so that only what changed
-//! is hashed, the upper layer of an overlay on a base. Its files are moved, not copied.
+//! Storing what a step wrote as a tree. The folder is either the whole output, or the upper layer
+//! of an overlay on a base tree, so that only changes are hashed. Files are moved, not copied.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::fs::Metadata as Stat;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use fs_err as fs;
+use parking_lot::Mutex;
 use rayon::prelude::*;
 
-use super::dressing::{Wardrobe, Worn};
-use super::snapshot::{check_depth, name_of};
+use super::metadata_layer::{FileMetadata, MetadataTable};
 use super::{Store, checkout, pyc};
 use crate::format::tree::{Blob, EPOCH, FAR_FUTURE, File, Meta, Name, Node, Symlink};
+use crate::tree::draft::{check_depth, name_of};
 use crate::{Checkout, Error, Result, Tree, TreeId, content, fsutil};
 
 type Exclude<'a> = dyn Fn(&Path, bool) -> bool + Sync + 'a;
 type Veto<'a> = dyn Fn(&Path) -> std::io::Result<Option<String>> + Sync + 'a;
 
-/// What becomes of modes, owners, xattrs and hard links.
+/// How much is kept of modes, owners, xattrs and hard links.
 #[derive(Clone, Copy)]
 pub enum Metadata<'a> {
     /// Only the execute bit is kept.
     Plain,
     /// All is kept, as a root filesystem needs.
-    Whole(&'a Wardrobe),
-    /// The same, but the step saw one owner: what the base had keeps its own, and the rest gets this.
-    OneOwner(&'a Wardrobe, u32, u32),
+    Whole(&'a MetadataTable),
+    /// Like `Whole`, but the step had one user id. Old entries keep their owner, and new ones get
+    /// this.
+    OneOwner(&'a MetadataTable, u32, u32),
 }
 
-/// What becomes of the times of new and changed entries.
+/// Which modification times new and changed entries get.
 #[derive(Clone, Copy)]
 pub enum Times<'a> {
-    /// For a cache, whose tools go by them.
+    /// Their real times, which the tools that use a cache folder rely on.
     Real,
-    /// Just past the base's newest, and for these files so many seconds later.
+    /// A time just after the base tree's newest, plus the given seconds for the listed files.
     Fixed(&'a HashMap<PathBuf, i64>),
 }
 
 pub struct Capture<'a> {
-    /// On the store's filesystem. It is taken apart.
+    /// The folder to store. It must be on the store's filesystem, and its files are moved away.
     pub folder: &'a Path,
     pub base: Option<&'a Arc<Tree>>,
-    /// The folder holds only what differs from the base.
+    /// Whether the folder holds only what differs from the base.
     pub is_overlay: bool,
     pub metadata: Metadata<'a>,
     pub times: Times<'a>,
     /// Whether to drop a path, given whether it is a folder. It applies to the base too.
     pub exclude: Option<&'a Exclude<'a>>,
-    /// Gets the relative path of each new file, symlink and folder, and may give a reason to store nothing.
+    /// A check of each new entry's relative path. If it gives a reason, nothing is stored.
     pub veto: Option<&'a Veto<'a>>,
     /// Trees that probably share files with this one.
     pub similar: &'a [TreeId],
@@ -65,7 +67,7 @@ impl Store {
             written: Mutex::default(),
         };
         let tree = walker.folder(Path::new(""), capture.base, &Sources::default(), 0)?;
-        let written = walker.written.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let written = walker.written.into_inner();
         let base = capture.base.map(|base| base.id());
         self.assemble(&tree, &[base.as_slice(), capture.similar].concat(), |gaps| {
             gaps.blobs.par_iter().try_for_each(|(path, blob)| {
@@ -83,7 +85,7 @@ impl Store {
     }
 }
 
-/// Whether a file can move into the store as it is: the user's own, without other links, xattrs or ACLs.
+/// Whether a file can be moved into the store: it is the user's, without links, xattrs or ACLs.
 fn is_ordinary(path: &Path) -> Result<bool> {
     let mut names = [0; 256];
     let has_xattrs = match rustix::fs::llistxattr(path, &mut names) {
@@ -96,13 +98,13 @@ fn is_ordinary(path: &Path) -> Result<bool> {
     Ok(!has_xattrs && found.nlink() == 1 && (found.uid(), found.gid()) == user)
 }
 
-/// An overlay marks a folder that was removed and made again.
+/// Whether overlayfs has marked a folder as opaque, because it was removed and made again.
 fn hides_base(folder: &Path) -> bool {
     let mut value = [0; 1];
     rustix::fs::lgetxattr(folder, "user.overlay.opaque", &mut value).is_ok() && value == *b"y"
 }
 
-/// The files of the folder around a `__pycache__`.
+/// The files of a `__pycache__` folder's parent, which are the sources of its `.pyc` files.
 #[derive(Default)]
 struct Sources<'a> {
     stored: Option<&'a BTreeMap<Name, Node>>,
@@ -146,18 +148,17 @@ impl Walker<'_> {
     }
 
     /// The true metadata of an entry in a root filesystem.
-    fn worn(&self, relative: &Path, old: Option<&Meta>) -> Result<Option<Worn>> {
-        let (wardrobe, owner) = match self.capture.metadata {
+    fn file_metadata(&self, relative: &Path, old: Option<&Meta>) -> Result<Option<FileMetadata>> {
+        let (table, owner) = match self.capture.metadata {
             Metadata::Plain => return Ok(None),
-            Metadata::Whole(wardrobe) => (wardrobe, None),
-            Metadata::OneOwner(wardrobe, uid, gid) => {
-                (wardrobe, Some(old.map_or((uid, gid), |old| (old.uid, old.gid))))
+            Metadata::Whole(table) => (table, None),
+            Metadata::OneOwner(table, uid, gid) => {
+                (table, Some(old.map_or((uid, gid), |old| (old.uid, old.gid))))
             }
         };
-        let mut worn =
-            wardrobe.of(relative).ok_or_else(|| Error::Changed(relative.into()))?.clone();
-        (worn.meta.uid, worn.meta.gid) = owner.unwrap_or((worn.meta.uid, worn.meta.gid));
-        Ok(Some(worn))
+        let mut saved = table.of(relative).ok_or_else(|| Error::Changed(relative.into()))?.clone();
+        (saved.meta.uid, saved.meta.gid) = owner.unwrap_or((saved.meta.uid, saved.meta.gid));
+        Ok(Some(saved))
     }
 
     fn folder(
@@ -176,7 +177,7 @@ impl Walker<'_> {
         let below = base.filter(|_| !hides_base(&path));
         let mut entries = match below {
             Some(below) if self.capture.is_overlay => self.kept(below, relative),
-            // The step never saw the devices.
+            // Devices are never put on disk, so the step cannot have removed them.
             Some(below) => (below.entries().iter())
                 .filter(|(name, node)| {
                     node.is_device() && !self.excludes(&relative.join(name), false)
@@ -193,15 +194,13 @@ impl Walker<'_> {
             let nodes = group.par_iter().map(|(name, metadata)| {
                 let path = relative.join(name);
                 let old = below.and_then(|below| below.entries().get::<OsStr>(name));
-                let node = match (metadata.is_dir(), old) {
-                    (is_folder, _) if self.excludes(&path, is_folder) => None,
-                    (true, Some(Node::Folder(old))) => {
-                        Some(Node::Folder(self.folder(&path, Some(old), &sources, depth + 1)?))
+                let node = match metadata.is_dir() {
+                    is_folder if self.excludes(&path, is_folder) => None,
+                    true => {
+                        let old = old.and_then(Node::as_folder);
+                        Some(Node::Folder(self.folder(&path, old, &sources, depth + 1)?))
                     }
-                    (true, _) => {
-                        Some(Node::Folder(self.folder(&path, None, &sources, depth + 1)?))
-                    }
-                    (false, _) => self.leaf(&path, metadata, old, around)?,
+                    false => self.leaf(&path, metadata, old, around)?,
                 };
                 Ok((name_of(&path)?, node))
             });
@@ -212,8 +211,8 @@ impl Walker<'_> {
                 };
             }
         }
-        let worn = self.worn(relative, base.map(|base| base.meta()))?;
-        let meta = worn.map_or(Meta::plain(0o755, EPOCH), |worn| worn.meta);
+        let saved = self.file_metadata(relative, base.map(|base| base.meta()))?;
+        let meta = saved.map_or(Meta::plain(0o755, EPOCH), |saved| saved.meta);
         let at = |mtime| Meta { mtime, ..meta.clone() };
         Ok(match base {
             Some(base) if *base.entries() == entries && *base.meta() == at(base.meta().mtime) => {
@@ -238,8 +237,8 @@ impl Walker<'_> {
         entries
     }
 
-    /// Gives `None` for a device, which is how an overlay marks a removal, and for a socket, which
-    /// means nothing without its process.
+    /// Captures an entry that is not a folder. Devices (overlayfs's deletions) and sockets give
+    /// `None`.
     fn leaf(
         &self,
         relative: &Path,
@@ -250,7 +249,7 @@ impl Walker<'_> {
         let path = self.capture.folder.join(relative);
         let mtime = metadata.mtime();
         let mut found = if metadata.is_file() {
-            let blob = self.content(relative, &path, metadata, around)?;
+            let blob = self.content(relative, metadata, around)?;
             Node::File(File::plain(blob, metadata.mode(), mtime))
         } else if metadata.is_symlink() {
             self.check_veto(relative)?;
@@ -260,14 +259,14 @@ impl Walker<'_> {
         } else {
             return Ok(None);
         };
-        if let Some(worn) = self.worn(relative, old.map(Node::meta))? {
-            found = found.with_meta(&|meta| *meta = Meta { mtime, ..worn.meta.clone() });
+        if let Some(saved) = self.file_metadata(relative, old.map(Node::meta))? {
+            found = found.with_meta(&|meta| *meta = Meta { mtime, ..saved.meta.clone() });
             if let Node::File(file) = &mut found {
-                file.link_label = worn.link_label;
+                file.link_label = saved.link_label;
             }
         }
-        // Opening a file for writing copies it up, whether or not anything is written, and parts it
-        // from its other names.
+        // overlayfs copies a file up when it is opened for writing, even if nothing is written, and
+        // that breaks its hard links. So an otherwise equal file counts as unchanged.
         let is_unchanged = |old: &&Node| match (old, &found) {
             (Node::File(old), Node::File(new)) if old.link_label.is_some() => {
                 (&old.meta, old.blob) == (&new.meta, new.blob)
@@ -278,13 +277,8 @@ impl Walker<'_> {
         Ok(Some(old.filter(is_unchanged).cloned().unwrap_or_else(changed)))
     }
 
-    fn content(
-        &self,
-        relative: &Path,
-        path: &Path,
-        metadata: &Stat,
-        around: &Sources,
-    ) -> Result<Blob> {
+    fn content(&self, relative: &Path, metadata: &Stat, around: &Sources) -> Result<Blob> {
+        let path = &self.capture.folder.join(relative);
         if metadata.mode() & 0o400 == 0 {
             fsutil::set_mode(path, 0o600)?;
         }
@@ -293,7 +287,7 @@ impl Walker<'_> {
             pyc::correct(path, &source)?;
         }
         let blob = content::hash_blob(path, metadata.len())?;
-        self.written.lock().unwrap_or_else(PoisonError::into_inner).insert(blob, path.to_owned());
+        self.written.lock().insert(blob, path.to_owned());
         Ok(blob)
     }
 

@@ -1,7 +1,8 @@
-//! Checkouts: trees on disk, and noticing when somebody has edited one.
+//! Checkouts, which are trees on disk, and audits, which notice when somebody has edited one.
 //!
-//! The time of a tree's listing is its *seal*: a moment at which its checkout was right. A file
-//! whose change time (which no user can set back) is no later than that needs no hashing.
+//! Hashing every file on every use would be slow. So the modification time of a tree's listing
+//! records the last moment at which the checkout was known to be right: its *seal*. A file whose
+//! ctime (which no user can set back) is no later than that is not hashed.
 
 use std::collections::HashSet;
 use std::fs::Metadata;
@@ -9,10 +10,11 @@ use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock};
 use std::time::SystemTime;
 
 use fs_err as fs;
+use parking_lot::Mutex;
 use rayon::prelude::*;
 
 use super::{Area, Store};
@@ -34,7 +36,7 @@ pub enum Presence {
     Edited,
 }
 
-/// How far an audit believes what the filesystem says of a file.
+/// Which files an audit takes as unchanged without hashing them.
 #[derive(Clone, Copy)]
 pub(crate) enum Scrutiny<'a> {
     TrustSeal,
@@ -44,9 +46,9 @@ pub(crate) enum Scrutiny<'a> {
 
 #[derive(Default)]
 pub(crate) struct Audit {
-    /// Missing or altered entries, relative to the checkout. A folder stands for all that it held.
+    /// Missing or altered entries, relative to the checkout. A folder stands for all that is in it.
     wrong: HashSet<PathBuf>,
-    /// Something was added, or a folder's mode or time is off.
+    /// Whether something was added, or a folder's mode or time is wrong.
     untidy: bool,
 }
 
@@ -65,7 +67,7 @@ impl Audit {
 }
 
 impl Store {
-    /// Checks a tree's checkout, and mends it if the right bytes are still at hand.
+    /// Checks a tree's checkout, and mends it if the store has the right bytes elsewhere.
     pub fn checkout(&self, id: TreeId) -> Result<Presence> {
         self.lease(id)?;
         let Some(tree) = self.listing(id)? else {
@@ -100,47 +102,47 @@ impl Store {
             scrutiny,
             seal: seal.unwrap_or(i64::MIN),
             is_vouched_for: &|path, file, found| {
-                witnesses.iter().any(|witness| {
-                    witness.as_ref().is_some_and(|witness| witness.vouches_for(path, file, found))
-                })
+                let mut witnesses = witnesses.iter().filter_map(|witness| witness.as_ref());
+                witnesses.any(|witness| witness.vouches_for(path, file, found))
             },
             hashed: AtomicBool::new(false),
             found: Mutex::default(),
         };
         auditor.folder(tree, Path::new(""))?;
-        let audit = auditor.found.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let audit = auditor.found.into_inner();
         if audit.is_clean() && auditor.hashed.into_inner() {
             self.seal(tree.id(), started);
         } else if !audit.wrong.is_empty() {
             self.break_seal(tree.id());
         }
         if audit.is_clean() {
-            self.recall().note_clean(tree.id());
+            self.tree_cache.lock().note_clean(tree.id());
         }
         Ok(audit)
     }
 
-    /// For a donor, which a quick step has only just had as its base.
+    /// Audits a tree, unless this process found it clean a moment ago, as in a chain of quick
+    /// steps.
     pub(super) fn audit_unless_fresh(&self, tree: &Tree) -> Result<Audit> {
-        let is_fresh = self.recall().was_just_clean(tree.id());
+        let is_fresh = self.tree_cache.lock().was_just_clean(tree.id());
         if is_fresh { Ok(Audit::default()) } else { self.audit(tree, Scrutiny::TrustSeal) }
     }
 
     pub(super) fn seal_of(&self, id: TreeId) -> Result<Option<i64>> {
         let listing = fsutil::if_found(fs::metadata(self.path(Area::Listings, id)))?;
-        let seal = listing.map(|listing| fsutil::nanos(listing.mtime(), listing.mtime_nsec()));
+        let seal = listing.as_ref().map(fsutil::mtime_nanos);
         Ok(seal.filter(|seal| *seal <= fsutil::now_nanos()))
     }
 
     pub(super) fn seal(&self, id: TreeId, at: SystemTime) {
-        // With an older seal, the next audit only hashes more.
+        // If this fails, the older seal only makes the next audit hash more.
         let listing = std::fs::File::open(self.path(Area::Listings, id));
         let _ = listing.and_then(|listing| listing.set_modified(at));
     }
 
     /// Makes the next audit hash every file: a disk can lose bits without changing any time.
     pub(crate) fn break_seal(&self, id: TreeId) {
-        self.recall().forget(id);
+        self.tree_cache.lock().forget(id);
         self.seal(id, SystemTime::UNIX_EPOCH);
     }
 }
@@ -163,7 +165,7 @@ struct Auditor<'a> {
     root: PathBuf,
     seal: i64,
     is_vouched_for: &'a (dyn Fn(&Path, &File, &Metadata) -> bool + Sync),
-    /// The seal did not cover every file.
+    /// Whether any file had changed since the seal.
     hashed: AtomicBool,
     found: Mutex<Audit>,
 }
@@ -171,17 +173,13 @@ struct Auditor<'a> {
 impl Auditor<'_> {
     fn trusts(&self, found: &Metadata) -> bool {
         match self.scrutiny {
-            Scrutiny::TrustSeal => fsutil::nanos(found.ctime(), found.ctime_nsec()) <= self.seal,
+            Scrutiny::TrustSeal => fsutil::ctime_nanos(found) <= self.seal,
             Scrutiny::TrustOnly(inodes) => inodes.contains(&found.ino()),
         }
     }
 
-    fn note(&self, change: impl FnOnce(&mut Audit)) {
-        change(&mut self.found.lock().unwrap_or_else(PoisonError::into_inner));
-    }
-
     fn wrong(&self, path: PathBuf) {
-        self.note(|audit| audit.wrong.extend([path]));
+        self.found.lock().wrong.insert(path);
     }
 
     fn folder(&self, tree: &Tree, relative: &Path) -> Result<()> {
@@ -195,7 +193,7 @@ impl Auditor<'_> {
                     && own.mtime() == tree.meta().mtime;
                 let expected = tree.entries().values().filter(|node| !node.is_device()).count();
                 if !as_stored || listed.len() != expected {
-                    self.note(|audit| audit.untidy = true);
+                    self.found.lock().untidy = true;
                 }
                 listed
             }
@@ -242,19 +240,12 @@ pub(super) fn list(path: &Path) -> io::Result<(Metadata, Vec<(std::ffi::OsString
     const BATCH: usize = 256;
     let entries: Vec<_> = fs::read_dir(path)?.collect::<io::Result<_>>()?;
     let examine = |entry: &fs::DirEntry| {
-        Ok(fsutil::if_found(entry.metadata())?.map(|found| (entry.file_name(), found)))
+        fsutil::if_found(entry.metadata().map(|found| (entry.file_name(), found))).transpose()
     };
-    // The sandbox's helper lists folders too, and must not start the pool's threads.
+    // The sandbox's helper process calls this before it forks, and must not start rayon's threads.
     let listed = match rayon::current_thread_index() {
-        Some(_) => entries
-            .par_iter()
-            .with_min_len(BATCH)
-            .map(examine)
-            .filter_map(Result::transpose)
-            .collect(),
-        None => {
-            entries.iter().map(examine).filter_map(Result::transpose).collect::<io::Result<_>>()
-        }
+        Some(_) => entries.par_iter().with_min_len(BATCH).filter_map(examine).collect(),
+        None => entries.iter().filter_map(examine).collect::<io::Result<_>>(),
     }?;
     Ok((fs::symlink_metadata(path)?, listed))
 }

@@ -1,4 +1,4 @@
-//! Keeping the store small: least recently used first, and never what is pinned or in use.
+//! The store's garbage collector. It removes the least recently used, unless pinned or in use.
 
 use std::collections::{HashMap, HashSet};
 use std::io::ErrorKind::{NotFound, PermissionDenied};
@@ -11,8 +11,8 @@ use fs_err as fs;
 
 use super::lock::Lock;
 use super::{Area, Durability, Store, checkout};
-use crate::error::DAMAGED_PIN;
-use crate::format::codec::Record;
+use crate::error::GcBlocker;
+use crate::format::codec::{Decoded, Record};
 use crate::format::root::Root;
 use crate::format::tree::File;
 use crate::fsutil::{self, if_found};
@@ -20,14 +20,15 @@ use crate::{Error, Key, Result, Sealed, TreeId, crash_point};
 
 /// When a store passes its configured size, it is trimmed to this share of it.
 const TRIMMED: f64 = 0.8;
-/// Lines with the size that was last measured, and what has been added since.
+/// A file of numbers, one to a line: the size last measured, and each addition since.
 const SIZE_ESTIMATE: &str = "size";
 
 #[derive(Clone, Debug, Default)]
 pub struct Limits {
     pub max_size: Option<u64>,
     pub max_age: Option<Duration>,
-    /// Treat pinned sources like any result, though one may be the last copy of its files.
+    /// Whether locked sources expire like other results, though one may be the last copy of its
+    /// files.
     pub sources: bool,
     pub dry_run: bool,
 }
@@ -37,38 +38,35 @@ pub struct Collected {
     pub results: u64,
     pub bytes: u64,
     pub bytes_left: u64,
-    /// Of `bytes_left`, what goes once the grace period is over.
+    /// The part of `bytes_left` that is deleted once a remote's grace period is over.
     pub bytes_condemned: u64,
 }
 
-/// What is kept or removed as one.
+/// Things that are kept or removed together.
 #[derive(Default)]
 struct Item {
     tree: Option<TreeId>,
-    /// Their results and logs.
+    /// The keys whose results and logs belong to the item.
     keys: Vec<Key>,
     upstream: Option<String>,
-    /// What a failed step left.
-    remains: Option<PathBuf>,
-    /// Of all but the tree's files.
+    /// The folder that a failed step left.
+    failed_build: Option<PathBuf>,
+    /// The item's size, without the files of its tree.
     own_size: u64,
     last_used: i64,
     is_pinned_source: bool,
-    /// It cannot fit by itself, so it goes first and does not take all older ones with it.
+    /// Whether it exceeds the limit alone. It then goes first, and does not evict all older items.
     is_oversized: bool,
-}
-
-fn modified(metadata: &std::fs::Metadata) -> i64 {
-    fsutil::nanos(metadata.mtime(), metadata.mtime_nsec())
 }
 
 /// The size of all that is at a path, and when any of it last changed.
 pub(super) fn measure(path: &Path) -> Result<(u64, i64)> {
     let Some(metadata) = if_found(fs::symlink_metadata(path))? else { return Ok((0, 0)) };
-    let mut total = (if metadata.is_file() { metadata.len() } else { 0 }, modified(&metadata));
+    let mut total =
+        (if metadata.is_file() { metadata.len() } else { 0 }, fsutil::mtime_nanos(&metadata));
     let listed = match metadata.is_dir().then(|| checkout::list(path)) {
         Some(Ok((_, listed))) => listed,
-        // While a step has a cache, its folders may belong to other ids.
+        // While a step uses a cache, its folders may belong to other user ids.
         Some(Err(error)) if !matches!(error.kind(), NotFound | PermissionDenied) => {
             return Err(error.into());
         }
@@ -81,30 +79,35 @@ pub(super) fn measure(path: &Path) -> Result<(u64, i64)> {
     Ok(total)
 }
 
+/// Gives `None` if the pin's file is gone, and otherwise the outcome of decoding its keys.
+pub(super) fn read_pin(path: &Path) -> Result<Option<Decoded<Vec<Key>>>> {
+    Ok(if_found(fs::read(path))?.map(|bytes| Ok(Sealed::<Root>::decode(&bytes)?.record.keys)))
+}
+
 impl Store {
-    /// Keeps these results from the garbage collector, in place of any that had this name.
+    /// Protects these results from the garbage collector, replacing any pin of the same name.
     pub fn pin(&self, name: &str, keys: Vec<Key>) -> Result<()> {
-        let root = Sealed::unsigned(Root { name: name.into(), keys });
-        self.write_file(
-            &self.path(Area::Roots, Root::file_name(name)),
-            &root.encode(),
-            Durability::Synced,
-        )
+        let root = Sealed::unsigned(Root { name: name.into(), keys }).encode();
+        self.write_file(&self.path(Area::Roots, Root::file_name(name)), &root, Durability::Synced)
     }
 
-    /// Says if there was such a pin.
+    /// Removes a pin, and says whether it existed.
     pub fn unpin(&self, name: &str) -> Result<bool> {
         Ok(if_found(fs::remove_file(self.path(Area::Roots, Root::file_name(name))))?.is_some())
     }
 
-    /// Removes a key's result, and its tree if no other result has that. Says if there was one.
+    /// Removes a key's result, and its tree if nothing else may need it. Says whether there was
+    /// one.
     pub fn evict(&self, key: Key) -> Result<bool> {
         let Some(mut item) = self.items()?.into_iter().find(|item| item.keys.contains(&key)) else {
             return Ok(false);
         };
         let had_result = self.path(Area::Results, key).exists();
-        item.tree = item.tree.filter(|_| item.keys.len() == 1);
         self.remove_records(key)?;
+        if !self.newer_objects()?.is_empty() {
+            return Ok(had_result);
+        }
+        item.tree = item.tree.filter(|_| item.keys.len() == 1);
         self.remove(&Item { keys: Vec::new(), ..item })?;
         self.remove_unlinked_objects()?;
         Ok(had_result)
@@ -125,37 +128,34 @@ impl Store {
         if estimate.is_some_and(|size| size <= limit) {
             return Ok(None);
         }
-        let Some(turn) = Lock::try_acquire(self.path(Area::Locks, "gc"))? else { return Ok(None) };
+        let Some(lock) = Lock::try_acquire(self.path(Area::Locks, "gc"))? else { return Ok(None) };
         let limits =
             Limits { max_size: Some((limit as f64 * TRIMMED) as u64), ..Limits::default() };
-        Ok(Some(self.collect_above(&turn, &limits, limit)?).filter(|collected| collected.bytes > 0))
+        Ok(Some(self.collect_above(&lock, &limits, limit)?).filter(|collected| collected.bytes > 0))
     }
 
     pub fn collect(&self, limits: &Limits) -> Result<Collected> {
         self.collect_above(&Lock::acquire(self.path(Area::Locks, "gc"))?, limits, 0)
     }
 
-    /// The size limit applies only to a store that is larger than `threshold`.
-    fn collect_above(&self, _turn: &Lock, limits: &Limits, threshold: u64) -> Result<Collected> {
+    /// Collects garbage. The size limit applies only if the store is larger than `threshold`.
+    fn collect_above(&self, _lock: &Lock, limits: &Limits, threshold: u64) -> Result<Collected> {
+        let _span = tracing::debug_span!("collect").entered();
         let mut items = self.items()?;
-        // Trees share files, so one frees only those that no other has.
+        // Trees share files, so removing a tree frees only the files that no other has.
         let mut holders: HashMap<File, u32> = HashMap::new();
+        let listing = |item: &Item| item.tree.map_or(Ok(None), |tree| self.listing(tree));
         let mut size = 0;
         for item in &mut items {
-            let Some(tree) = item.tree.map(|tree| self.listing(tree)).transpose()?.flatten() else {
-                size += item.own_size;
-                continue;
-            };
+            size += item.own_size;
+            let Some(tree) = listing(item)? else { continue };
             item.is_oversized = limits.max_size.is_some_and(|limit| tree.size() > limit);
-            size += item.own_size
-                + size_of_files(&tree, |file| {
-                    let holders = holders.entry(file.clone()).or_default();
-                    *holders += 1;
-                    *holders == 1
-                });
+            size += size_of_files(&tree, |file| {
+                *holders.entry(file.clone()).and_modify(|count| *count += 1).or_insert(1) == 1
+            });
         }
         items.sort_by_key(|item| {
-            let goes_first = item.is_oversized || item.remains.is_some();
+            let goes_first = item.is_oversized || item.failed_build.is_some();
             (item.is_pinned_source && !limits.sources, !goes_first, item.last_used)
         });
         let max_size = limits.max_size.filter(|_| size > threshold);
@@ -163,17 +163,15 @@ impl Store {
         let mut collected = Collected::default();
         for item in &items {
             let may_expire = limits.sources || !item.is_pinned_source;
-            let is_too_old = may_expire
-                && limits.max_age.is_some_and(|age| {
-                    u128::try_from(now - item.last_used).is_ok_and(|unused| unused > age.as_nanos())
-                });
+            let unused = Duration::from_nanos((now - item.last_used).max(0) as u64);
+            let is_too_old = may_expire && limits.max_age.is_some_and(|age| unused > age);
             let is_due = is_too_old || max_size.is_some_and(|limit| size - collected.bytes > limit);
             let is_safe = item.keys.iter().any(|key| pinned.contains(key))
                 || item.tree.is_some_and(|tree| leased.contains(&tree));
             if !is_due || is_safe {
                 continue;
             }
-            let files = item.tree.map(|tree| self.listing(tree)).transpose()?.flatten();
+            let files = listing(item)?;
             let results =
                 item.keys.iter().filter(|key| self.path(Area::Results, key).exists()).count();
             if limits.dry_run || self.remove(item)? {
@@ -192,118 +190,92 @@ impl Store {
             self.remove_unlinked_objects()?;
             self.remove_stale_hints()?;
             self.remove_free_locks()?;
-            self.write_file(
-                &self.root.join(SIZE_ESTIMATE),
-                format!("{}\n", collected.bytes_left).as_bytes(),
-                Durability::Hint,
-            )?;
+            let estimate = format!("{}\n", collected.bytes_left);
+            self.write_file(&self.root.join(SIZE_ESTIMATE), estimate.as_bytes(), Durability::Hint)?;
         }
         Ok(collected)
     }
 
-    /// The file of each pin, and its keys unless it is damaged.
-    pub(super) fn pins(&self) -> Result<Vec<(PathBuf, Option<Vec<Key>>)>> {
-        let mut pins = Vec::new();
-        for path in self.names_in(Area::Roots)?.into_iter().map(|name| self.path(Area::Roots, name))
-        {
-            pins.extend(if_found(fs::read(&path))?.map(|bytes| {
-                (path, Sealed::<Root>::decode(&bytes).ok().map(|root| root.record.keys))
-            }));
-        }
-        Ok(pins)
-    }
-
+    /// The keys of all pins. It fails if the collector cannot know everything that must stay.
     fn pinned(&self) -> Result<HashSet<Key>> {
-        let keys: Option<Vec<_>> = self.pins()?.into_iter().map(|(_, keys)| keys).collect();
-        let damaged =
-            || Error::NotCollectable { place: self.root.display().to_string(), why: DAMAGED_PIN };
-        Ok(keys.ok_or_else(damaged)?.into_iter().flatten().collect())
+        let blocked = |why| Error::NotCollectable { place: self.root.display().to_string(), why };
+        let newer = self.newer_objects()?;
+        if !newer.is_empty() {
+            return Err(blocked(GcBlocker::Newer(newer)));
+        }
+        let mut keys = HashSet::new();
+        for path in self.paths_in(Area::Roots)? {
+            let pin = read_pin(&path)?.transpose().map_err(|_| blocked(GcBlocker::DamagedPin))?;
+            keys.extend(pin.into_iter().flatten());
+        }
+        Ok(keys)
     }
 
-    /// Each tree with its results, and each other thing that takes space.
+    /// Lists each tree with its results, and each other thing that takes space.
     fn items(&self) -> Result<Vec<Item>> {
         let (results, trees_used) = self.last_uses()?;
         let mut by_tree: HashMap<TreeId, Item> = HashMap::new();
         for tree in self.ids_in(Area::Listings)?.into_iter().chain(self.ids_in(Area::Checkouts)?) {
             let (own_size, sealed) = measure(&self.path(Area::Listings, tree))?;
-            by_tree.insert(
-                tree,
-                Item {
-                    tree: Some(tree),
-                    own_size,
-                    last_used: trees_used.get(&tree).copied().unwrap_or(sealed),
-                    ..Item::default()
-                },
-            );
+            let last_used = trees_used.get(&tree).copied().unwrap_or(sealed);
+            by_tree.insert(tree, Item { tree: Some(tree), own_size, last_used, ..Item::default() });
         }
         let mut with_result = HashSet::new();
         let records = |key: Key| -> Result<(u64, i64)> {
             let log = self.log_path(key);
-            let [result, log, again] = [
-                measure(&self.path(Area::Results, key))?,
-                measure(&log)?,
-                measure(&log.with_extension("again"))?,
-            ];
+            let (result, again) = (self.path(Area::Results, key), log.with_extension("again"));
+            let [result, log, again] = [measure(&result)?, measure(&log)?, measure(&again)?];
             Ok((result.0 + log.0 + again.0, log.1))
         };
         for (key, entry) in results {
-            let item = by_tree
-                .entry(entry.tree)
-                .or_insert_with(|| Item { tree: Some(entry.tree), ..Item::default() });
-            // Until a run says when it used the tree, the listing's time stands in.
-            let known = if item.keys.is_empty() && !trees_used.contains_key(&entry.tree) {
-                0
-            } else {
-                item.last_used
-            };
-            item.last_used = known.max(entry.last_used);
+            let item = by_tree.entry(entry.tree).or_default();
+            item.tree = Some(entry.tree);
+            // If no run has recorded a use of the tree, its listing's time counts, unless it has a
+            // result.
+            if item.keys.is_empty() && !trees_used.contains_key(&entry.tree) {
+                item.last_used = 0;
+            }
+            item.last_used = item.last_used.max(entry.last_used);
             item.is_pinned_source |= entry.is_pinned_source();
             item.own_size += records(key)?.0;
             item.keys.push(key);
             with_result.insert(key);
         }
         let mut items: Vec<Item> = by_tree.into_values().collect();
-        for key in
-            self.ids_in::<Key>(Area::Logs)?.into_iter().filter(|key| !with_result.contains(key))
-        {
+        let logs = self.ids_in::<Key>(Area::Logs)?;
+        for key in logs.into_iter().filter(|key| !with_result.contains(key)) {
             let (own_size, last_used) = records(key)?;
             items.push(Item { keys: vec![key], own_size, last_used, ..Item::default() });
         }
-        for name in self
-            .names_in(Area::Upstream)?
-            .into_iter()
-            .filter(|name| !self.path(Area::Upstream, name).is_symlink())
-        {
+        let upstream = self.names_in(Area::Upstream)?.into_iter();
+        for name in upstream.filter(|name| !self.path(Area::Upstream, name).is_symlink()) {
             let (own_size, last_used) = measure(&self.path(Area::Upstream, &name))?;
             items.push(Item { upstream: Some(name), own_size, last_used, ..Item::default() });
         }
-        for path in self.remains_folders()? {
-            // Its files may be dated years ahead.
-            let last_used = if_found(fs::metadata(&path))?.as_ref().map_or(0, modified);
+        for path in self.failed_build_folders()? {
+            // The folder's own time is used, since the files in it may be dated years ahead.
+            let last_used = if_found(fs::metadata(&path))?.as_ref().map_or(0, fsutil::mtime_nanos);
             let own_size = measure(&path)?.0;
-            items.push(Item { remains: Some(path), own_size, last_used, ..Item::default() });
+            items.push(Item { failed_build: Some(path), own_size, last_used, ..Item::default() });
         }
         Ok(items)
     }
 
-    /// Says if it did: something may have come into use since the plan was made.
+    /// Removes an item and says whether it did, since it may have come into use meanwhile.
     fn remove(&self, item: &Item) -> Result<bool> {
-        if let Some(folder) = &item.remains {
-            return self.remove_remains(folder);
+        if let Some(folder) = &item.failed_build {
+            return self.remove_failed_build(folder);
         }
-        let names =
-            item.tree.iter().map(|tree| format!("tree-{tree}")).chain(item.upstream.clone());
-        let mut locks = Vec::new();
-        // The log of a key that is being built has no result yet.
-        for name in names
-            .chain(item.keys.iter().filter(|_| item.tree.is_none()).map(|key| format!("key-{key}")))
-        {
-            locks.push(Lock::try_acquire(self.path(Area::Locks, name))?);
-        }
-        if locks.iter().any(Option::is_none)
-            || item
-                .tree
-                .map_or(Ok(false), |tree| self.leased().map(|leased| leased.contains(&tree)))?
+        let mut names: Vec<_> = match item.tree {
+            Some(tree) => vec![format!("tree-{tree}")],
+            // A log without a result may belong to a running build, which holds the key's lock.
+            None => item.keys.iter().map(|key| format!("key-{key}")).collect(),
+        };
+        names.extend(item.upstream.clone());
+        let locks = names.iter().map(|name| Lock::try_acquire(self.path(Area::Locks, name)));
+        let Some(_locks) = locks.collect::<Result<Option<Vec<_>>, _>>()? else { return Ok(false) };
+        if let Some(tree) = item.tree
+            && self.leased()?.contains(&tree)
         {
             return Ok(false);
         }
@@ -316,7 +288,7 @@ impl Store {
             crash_point("checkout removed");
         }
         if let Some(name) = &item.upstream {
-            // Half a git mirror must not pass for a whole one.
+            // It is renamed first, so that a crash cannot leave half a git mirror under its name.
             let doomed = self.temporary_path()?;
             if_found(fs::rename(self.path(Area::Upstream, name), &doomed))?;
             crash_point("upstream moved");
@@ -327,25 +299,22 @@ impl Store {
 
     fn remove_records(&self, key: Key) -> Result<()> {
         let log = self.log_path(key);
-        Ok([self.path(Area::Results, key), log.with_extension("again"), log]
-            .iter()
-            .try_for_each(|path| fsutil::remove_all(path))?)
+        let paths = [self.path(Area::Results, key), log.with_extension("again"), log];
+        Ok(paths.iter().try_for_each(|path| fsutil::remove_all(path))?)
     }
 
-    /// An object that no checkout links to. One that is linked meanwhile only loses its name here.
+    /// Removes the objects that no checkout links to. A link that is made meanwhile keeps its
+    /// content.
     fn remove_unlinked_objects(&self) -> Result<()> {
-        for shard in self.names_in(Area::Objects)? {
-            let shard = self.path(Area::Objects, shard);
+        for shard in self.paths_in(Area::Objects)? {
             let (_, objects) = checkout::list(&shard)?;
-            objects
-                .iter()
-                .filter(|(_, object)| object.nlink() == 1)
-                .try_for_each(|(name, _)| fsutil::remove_all(&shard.join(name)))?;
+            let mut unlinked = objects.iter().filter(|(_, object)| object.nlink() == 1);
+            unlinked.try_for_each(|(name, _)| fsutil::remove_all(&shard.join(name)))?;
         }
         Ok(())
     }
 
-    /// A lock's file goes with its holder, unless that is killed.
+    /// Removes the lock files of killed processes, by taking and releasing each lock.
     fn remove_free_locks(&self) -> Result<()> {
         for name in self.names_in(Area::Locks)? {
             Lock::try_acquire(self.path(Area::Locks, name))?;
@@ -356,27 +325,21 @@ impl Store {
     fn remove_stale_hints(&self) -> Result<()> {
         const DAY: Duration = Duration::from_secs(24 * 3600);
         for (area, life) in [(Area::Reported, DAY), (Area::Sources, 90 * DAY)] {
-            for path in self.names_in(area)?.into_iter().map(|name| self.path(area, name)) {
+            for path in self.paths_in(area)? {
                 if fsutil::now_nanos() - measure(&path)?.1 > life.as_nanos() as i64 {
                     fsutil::remove_all(&path)?;
                 }
             }
         }
-        let pointers =
-            self.names_in(Area::Upstream)?.into_iter().map(|name| self.path(Area::Upstream, name));
-        Ok(pointers
-            .filter(|path| path.is_symlink() && !path.exists())
-            .try_for_each(|path| fsutil::remove_all(&path))?)
+        let mut dangling = self.paths_in(Area::Upstream)?;
+        dangling.retain(|path| path.is_symlink() && !path.exists());
+        Ok(dangling.iter().try_for_each(|path| fsutil::remove_all(path))?)
     }
 }
 
-/// Equal files within one tree are copies, and each takes its space.
+/// Sums the files for which `counts` holds. A file's further copies in the tree always count.
 fn size_of_files(tree: &crate::Tree, mut counts: impl FnMut(&File) -> bool) -> u64 {
     let mut seen = HashSet::new();
-    super::skeleton::Files::of(tree)
-        .distinct
-        .into_iter()
-        .filter(|(_, file)| !seen.insert(*file) || counts(file))
-        .map(|(_, file)| file.blob.size)
-        .sum()
+    let files = super::skeleton::Files::of(tree).distinct.into_iter().map(|(_, file)| file);
+    files.filter(|file| !seen.insert(*file) || counts(file)).map(|file| file.blob.size).sum()
 }

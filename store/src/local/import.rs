@@ -10,24 +10,24 @@ use fs_err as fs;
 use rayon::prelude::*;
 
 use super::Store;
-use crate::draft::{Draft, MAX_PATH, refuse};
 use crate::format::tree::{Blob, EPOCH, FOLDER_WEIGHT, File, Meta, Node, Symlink, XATTR_WEIGHT};
+use crate::tree::draft::{Draft, MAX_PATH, refuse};
 use crate::{Cancel, Checkout, FileId, Result, Scratch, TreeId, content, fsutil};
 
-/// A CUDA toolkit has some 20,000 entries and 10 GiB.
+/// The limits on one import. For scale, a CUDA toolkit has some 20,000 entries and 10 GiB.
 const MAX_ENTRIES: u64 = 4_000_000;
 const MAX_BYTES: u64 = 256 << 30;
-/// Of paths, links and xattrs, which memory holds.
+/// The limit on the bytes of paths, link targets and xattrs, which are all held in memory.
 const MAX_METADATA: u64 = 512 << 20;
 
 enum Content {
-    /// In scratch space, from where it can be moved.
+    /// A file in scratch space, which can be moved into the store.
     Owned(PathBuf),
     Borrowed(PathBuf),
 }
 
 pub struct Import<'a> {
-    /// Each file in it must have come through this import, or from a checkout that it `borrow`s.
+    /// The tree so far. Each file's content must come from this import or a `borrow`ed checkout.
     pub draft: Draft,
     store: &'a Store,
     cancel: &'a Cancel,
@@ -35,6 +35,12 @@ pub struct Import<'a> {
     contents: HashMap<Blob, Content>,
     lenders: Vec<Checkout>,
     buffer: Vec<u8>,
+    used: Usage,
+}
+
+/// How much of each limit an import has used.
+#[derive(Default)]
+struct Usage {
     entries: u64,
     bytes: u64,
     metadata: u64,
@@ -42,20 +48,9 @@ pub struct Import<'a> {
 
 impl<'a> Import<'a> {
     pub fn new(store: &'a Store, cancel: &'a Cancel) -> Result<Self> {
-        let (draft, contents, lenders, entries, bytes, metadata) = Default::default();
+        let (draft, contents, lenders, used) = Default::default();
         let (scratch, buffer) = (store.scratch()?, vec![0; content::BLOCK as usize]);
-        Ok(Self {
-            draft,
-            store,
-            cancel,
-            scratch,
-            contents,
-            lenders,
-            buffer,
-            entries,
-            bytes,
-            metadata,
-        })
+        Ok(Self { draft, store, cancel, scratch, contents, lenders, buffer, used })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -73,16 +68,13 @@ impl<'a> Import<'a> {
 
     /// Makes a folder if it is missing, and gives it this metadata.
     pub fn folder_with(&mut self, path: &Path, meta: Meta) -> Result<()> {
-        self.count(
-            path,
-            FOLDER_WEIGHT + meta.xattrs.len() as u64 * XATTR_WEIGHT,
-            meta.xattr_bytes(),
-        )?;
+        let weight = FOLDER_WEIGHT + meta.xattrs.len() as u64 * XATTR_WEIGHT;
+        self.count(path, weight, meta.xattr_bytes())?;
         self.draft.folder(path, &Meta::plain(0o755, EPOCH))?.meta = meta;
         Ok(())
     }
 
-    /// Reads exactly `size` bytes.
+    /// Adds a file with exactly `size` bytes from `content`.
     pub fn file(
         &mut self,
         path: &Path,
@@ -94,7 +86,7 @@ impl<'a> Import<'a> {
         self.put(path, Node::File(File::plain(blob, mode, EPOCH)))
     }
 
-    /// Reads exactly `size` bytes, for the file at `path`.
+    /// Stores exactly `size` bytes without adding an entry. `path` is only for error messages.
     pub fn content(&mut self, path: &Path, size: u64, content: &mut dyn Read) -> Result<Blob> {
         self.charge(path, size)?;
         let temporary = self.scratch.path().join(self.contents.len().to_string());
@@ -113,26 +105,21 @@ impl<'a> Import<'a> {
         Ok(blob)
     }
 
-    /// Takes a file on the store's filesystem, and may move it.
+    /// Adds a file that is on the store's filesystem, and may move it.
     pub fn take_file(&mut self, path: &Path, mode: u32, from: &Path) -> Result<()> {
-        self.file_at(path, mode, from, Content::Owned)
+        self.file_at(path, mode, Content::Owned(from.into()))
     }
 
-    /// Takes a file that must stay where it is.
+    /// Adds a copy of a file, which stays where it is.
     pub fn copy_file(&mut self, path: &Path, mode: u32, from: &Path) -> Result<()> {
-        self.file_at(path, mode, from, Content::Borrowed)
+        self.file_at(path, mode, Content::Borrowed(from.into()))
     }
 
-    fn file_at(
-        &mut self,
-        path: &Path,
-        mode: u32,
-        from: &Path,
-        held: fn(PathBuf) -> Content,
-    ) -> Result<()> {
+    fn file_at(&mut self, path: &Path, mode: u32, held: Content) -> Result<()> {
+        let (Content::Owned(from) | Content::Borrowed(from)) = &held;
         let blob = content::hash_blob(from, fs::metadata(from)?.len())?;
         self.charge(path, blob.size)?;
-        self.contents.entry(blob).or_insert_with(|| held(from.to_owned()));
+        self.contents.entry(blob).or_insert(held);
         self.put(path, Node::File(File::plain(blob, mode, EPOCH)))
     }
 
@@ -164,7 +151,7 @@ impl<'a> Import<'a> {
         self.draft.leaf(original).cloned().ok_or_else(absent)
     }
 
-    /// A later entry replaces an earlier one, as in tar.
+    /// Adds an entry. It replaces an earlier one at that path, as in tar.
     pub fn put(&mut self, path: &Path, node: Node) -> Result<()> {
         if let Node::Symlink(Symlink { target, .. }) = &node
             && (target.is_empty() || target.len() > MAX_PATH || target.contains(&0))
@@ -199,40 +186,31 @@ impl<'a> Import<'a> {
         })
     }
 
-    /// Comes before the bytes are read, so that a huge entry is refused at once.
+    /// Counts bytes against the limit, before they are read, so that a huge entry is refused at
+    /// once.
     fn charge(&mut self, path: &Path, size: u64) -> Result<()> {
-        self.bytes = self.bytes.saturating_add(size);
-        if self.bytes > MAX_BYTES {
+        self.used.bytes = self.used.bytes.saturating_add(size);
+        if self.used.bytes > MAX_BYTES {
             return Err(refuse(path, format!("a source may hold {} GiB at most", MAX_BYTES >> 30)));
         }
         Ok(())
     }
 
-    /// Counts an entry, and the folders that it brings about.
+    /// Counts an entry against the limits, with the missing parent folders that it will create.
     fn count(&mut self, path: &Path, weight: u64, further_bytes: usize) -> Result<()> {
         self.cancel.check()?;
         let folders = path.ancestors().skip(1).take(MAX_PATH);
         let new = folders.take_while(|folder| self.draft.get(folder).is_none());
         let added = 1 + new.count();
-        self.entries += weight + (added as u64 - 1) * FOLDER_WEIGHT;
-        self.metadata += (added * path.as_os_str().len() + further_bytes) as u64;
-        if self.metadata > MAX_METADATA {
-            return Err(refuse(
-                path,
-                format!(
-                    "a source may hold {} MiB of paths, links and xattrs at most",
-                    MAX_METADATA >> 20
-                ),
-            ));
-        }
-        if self.entries > MAX_ENTRIES {
-            return Err(refuse(
-                path,
-                format!(
-                    "a source may hold {MAX_ENTRIES} entries at most, with a folder counted as {FOLDER_WEIGHT}"
-                ),
-            ));
-        }
-        Ok(())
+        self.used.entries += weight + (added as u64 - 1) * FOLDER_WEIGHT;
+        self.used.metadata += (added * path.as_os_str().len() + further_bytes) as u64;
+        let limit = if self.used.metadata > MAX_METADATA {
+            format!("{} MiB of paths, links and xattrs at most", MAX_METADATA >> 20)
+        } else if self.used.entries > MAX_ENTRIES {
+            format!("{MAX_ENTRIES} entries at most, with a folder counted as {FOLDER_WEIGHT}")
+        } else {
+            return Ok(());
+        };
+        Err(refuse(path, format!("a source may hold {limit}")))
     }
 }

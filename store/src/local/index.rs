@@ -5,7 +5,7 @@
 //! rebuilt from the results.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::os::unix::fs::MetadataExt;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
@@ -13,9 +13,10 @@ use fs_err as fs;
 
 use super::lock::Lock;
 use super::{Area, Durability, Store, scratch};
-use crate::format::codec::{self, Field, Record, fields};
+use crate::format::codec::{self, Field, Record, fields, record};
 use crate::{
-    BuildResult, Error, History, Isolation, Key, Result, StepLabel, TreeId, crash_point, fsutil,
+    BuildResult, Error, History, Isolation, Key, Result, Sealed, StepLabel, TreeId, crash_point,
+    fsutil,
 };
 
 const RESULT: &str = "result/";
@@ -23,17 +24,17 @@ const TREE: &str = "tree/";
 const HISTORY: &str = "history/";
 const MAX_JOURNALS: usize = 100;
 /// How long to wait for the index when it is only wanted for hints.
-const PATIENCE: Duration = Duration::from_secs(1);
+const HINT_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// One step's part in one run.
+/// What one step used or built in one run.
 #[derive(Clone, Debug)]
 pub struct Use {
     pub label: StepLabel,
-    /// Of its result. A `path` source has none.
+    /// The key of the step's result. A `path` source (a folder of the user's) has none.
     pub key: Option<Key>,
-    /// Of an attempt that gave no result.
+    /// The key of an attempt that failed.
     pub failed: Option<Key>,
-    /// Its tree, if that is in the store.
+    /// The step's tree, if that is in the store.
     pub tree: Option<TreeId>,
 }
 fields!(Use { label, key, failed, tree });
@@ -42,21 +43,17 @@ struct Journal {
     time: i64,
     uses: Vec<Use>,
 }
-fields!(Journal { time, uses });
-
-impl Record for Journal {
-    const TAG: &'static str = "mlb journal 1\n";
-}
+record!("mlb journal 1\n", Journal { time, uses });
 
 pub(super) struct Entry {
     label: StepLabel,
     pub(super) tree: TreeId,
     isolation: Isolation,
     size: u64,
-    /// Nanoseconds since 1970, like a journal's time.
+    /// When the result was last used, in nanoseconds since 1970.
     pub(super) last_used: i64,
 }
-fields!(Entry { label, tree, isolation, size, last_used });
+record!("mlb index entry 1\n", Entry { label, tree, isolation, size, last_used });
 
 impl Entry {
     fn new(result: &BuildResult, last_used: i64) -> Self {
@@ -77,30 +74,23 @@ impl Entry {
 /// Every result, and when each tree was last used.
 type LastUses = (Vec<(Key, Entry)>, HashMap<TreeId, i64>);
 
-impl Record for Entry {
-    const TAG: &'static str = "mlb index entry 1\n";
-}
-
 /// What the store knows of one step of one project.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct StepUsage {
     pub project: String,
     pub step: String,
     pub results: u64,
-    /// The sum of its outputs' sizes, before any sharing.
+    /// The sum of the sizes of the step's outputs, with shared files counted each time.
     pub bytes: u64,
-    /// Seconds since 1970.
+    /// When the step was last used, in seconds since 1970.
     pub last_used: i64,
 }
 
 impl Store {
     pub fn record_uses(&self, uses: Vec<Use>) -> Result<()> {
         let journal = Journal { time: fsutil::now_nanos(), uses };
-        self.write_file(
-            &self.path(Area::Journal, scratch::unique_name()),
-            &journal.encode(),
-            Durability::Hint,
-        )?;
+        let path = self.path(Area::Journal, scratch::unique_name());
+        self.write_file(&path, &journal.encode(), Durability::Hint)?;
         if self.names_in(Area::Journal)?.len() > MAX_JOURNALS
             && let Some(lock) = Lock::try_acquire(self.index_lock())?
         {
@@ -109,21 +99,16 @@ impl Store {
         Ok(())
     }
 
-    /// The history of each step. It is empty if the index is busy or cannot be used.
+    /// Gives the history of each step, or empty ones if the index is busy or cannot be used.
     pub fn histories(&self, labels: &[StepLabel]) -> Vec<History> {
-        let read = || {
-            let deadline = Instant::now() + PATIENCE;
-            while Instant::now() < deadline {
-                if let Some(lock) = Lock::try_acquire(self.index_lock()).ok()? {
-                    let all =
-                        |index: &Index| labels.iter().map(|label| index.history(label)).collect();
-                    return self.with_index(&lock, all).ok();
-                }
-                std::thread::sleep(Duration::from_millis(5));
-            }
-            None
-        };
-        read().unwrap_or_else(|| vec![History::default(); labels.len()])
+        let deadline = Instant::now() + HINT_TIMEOUT;
+        let lock = Lock::poll(self.index_lock(), || {
+            std::thread::sleep(Duration::from_millis(5));
+            if Instant::now() < deadline { Ok(()) } else { Err(Error::Cancelled) }
+        });
+        let all = |index: &Index| labels.iter().map(|label| index.history(label)).collect();
+        lock.and_then(|lock| self.with_index(&lock, all))
+            .unwrap_or_else(|_| vec![History::default(); labels.len()])
     }
 
     pub(super) fn usage(&self) -> Result<Vec<StepUsage>> {
@@ -132,12 +117,8 @@ impl Store {
             let mut steps: BTreeMap<_, StepUsage> = BTreeMap::new();
             for pair in index.db.scan_prefix(RESULT) {
                 let Entry { label, size, last_used, .. } = decode(&pair?.1)?;
-                let StepLabel { project, step, .. } = label;
-                let usage = steps.entry((project.clone(), step.clone())).or_insert(StepUsage {
-                    project,
-                    step,
-                    ..StepUsage::default()
-                });
+                let usage = steps.entry((label.project.clone(), label.step.clone())).or_default();
+                (usage.project, usage.step) = (label.project, label.step);
                 usage.results += 1;
                 usage.bytes = usage.bytes.saturating_add(size);
                 usage.last_used = usage.last_used.max(last_used / 1_000_000_000);
@@ -185,6 +166,7 @@ impl Store {
         // sled may panic on a damaged file.
         match catch_unwind(AssertUnwindSafe(attempt)) {
             Ok(Err(Error::Index(_))) | Err(_) => {
+                tracing::debug!("the index is damaged; rebuilding it");
                 fsutil::remove_all(&self.area(Area::Index))?;
                 attempt()
             }
@@ -212,7 +194,7 @@ impl<'a> Index<'a> {
             .path(store.area(Area::Index))
             .cache_capacity(16 << 20)
             .flush_every_ms(None);
-        let deadline = Instant::now() + 5 * PATIENCE;
+        let deadline = Instant::now() + 5 * HINT_TIMEOUT;
         let db = loop {
             match config.open() {
                 // sled's own lock can outlive the last holder's handle by a moment.
@@ -253,16 +235,14 @@ impl<'a> Index<'a> {
         Ok(())
     }
 
-    /// Gives the names of the journals, which may go once the index is flushed.
+    /// Adds the journals to the index, and gives their names, to delete once the index is flushed.
     fn fold_journals(&self) -> Result<Vec<String>> {
         let names = self.store.names_in(Area::Journal)?;
         let (mut last_used, mut trees) = (BTreeMap::new(), BTreeMap::new());
         for name in &names {
-            // A power cut may have emptied it.
-            let Ok(journal) = Journal::decode(&fs::read(self.store.path(Area::Journal, name))?)
-            else {
-                continue;
-            };
+            // A journal is not synced, so a power cut may have emptied it.
+            let bytes = fs::read(self.store.path(Area::Journal, name))?;
+            let Ok(journal) = Journal::decode(&bytes) else { continue };
             for used in &journal.uses {
                 self.add_to_history(used)?;
                 last_used.extend(used.key.map(|key| (key, journal.time)));
@@ -293,25 +273,12 @@ impl<'a> Index<'a> {
         }
         let mut found = Vec::new();
         for key in unlisted {
-            if let Some(result) = self.store.any_result(key)? {
-                let result = result.record;
-                let Some(file) =
-                    fsutil::if_found(fs::metadata(self.store.path(Area::Results, key)))?
-                else {
-                    continue;
-                };
-                let written = fsutil::nanos(file.mtime(), file.mtime_nsec());
-                self.put(key, &Entry::new(&result, written))?;
-                found.push((
-                    written,
-                    Use {
-                        label: result.label,
-                        key: Some(key),
-                        failed: None,
-                        tree: Some(result.output.own.tree),
-                    },
-                ));
-            }
+            let Some(Sealed { record, .. }) = self.store.any_result(key)? else { continue };
+            let file = fsutil::if_found(fs::metadata(self.store.path(Area::Results, key)))?;
+            let Some(written) = file.as_ref().map(fsutil::mtime_nanos) else { continue };
+            self.put(key, &Entry::new(&record, written))?;
+            let tree = Some(record.output.own.tree);
+            found.push((written, Use { label: record.label, key: Some(key), failed: None, tree }));
         }
         found.sort_by_key(|(written, _)| *written);
         found.iter().try_for_each(|(_, used)| self.add_to_history(used))

@@ -8,7 +8,8 @@ use fs_err as fs;
 use rayon::prelude::*;
 
 use super::checkout::{self, Scrutiny};
-use super::{Area, Store};
+use super::{Area, Store, gc};
+use crate::format::codec::Malformed;
 use crate::{Key, Presence, Result, StepUsage, TreeId, content, fsutil};
 
 #[derive(Debug, Default)]
@@ -16,9 +17,9 @@ pub struct Stats {
     pub results: u64,
     pub trees: u64,
     pub pins: u64,
-    /// What the contents take, with shared files counted once.
+    /// The size of the contents, with shared files counted once.
     pub bytes: u64,
-    /// Empty for a remote.
+    /// The usage by step. It is empty for a remote.
     pub steps: Vec<StepUsage>,
 }
 
@@ -27,14 +28,16 @@ pub struct Verdict {
     pub results: u64,
     pub trees: u64,
     pub problems: Vec<String>,
+    /// The objects that a newer mlb wrote. They are neither checked nor repaired.
+    pub newer: Vec<String>,
 }
 
 impl Store {
     pub fn stats(&self) -> Result<Stats> {
         let steps = self.usage()?;
         let mut bytes = 0;
-        for shard in self.names_in(Area::Objects)? {
-            let (_, objects) = checkout::list(&self.path(Area::Objects, shard))?;
+        for shard in self.paths_in(Area::Objects)? {
+            let (_, objects) = checkout::list(&shard)?;
             bytes += objects.iter().map(|(_, object)| object.len()).sum::<u64>();
         }
         Ok(Stats {
@@ -46,24 +49,26 @@ impl Store {
         })
     }
 
-    /// Hashes everything. With `repair`, it mends what it can and removes the rest, which is then
-    /// downloaded or built again when it is needed.
+    /// Checks every record and hashes every file. With `repair`, it mends what it can and removes
+    /// the other damaged things, which are downloaded or built again when they are needed.
     pub fn verify(&self, repair: bool) -> Result<Verdict> {
-        let mut verdict = Verdict::default();
+        let mut verdict = Verdict { newer: self.newer_objects()?, ..Verdict::default() };
+        let mut damaged = Vec::new();
         for key in self.ids_in::<Key>(Area::Results)? {
             verdict.results += 1;
-            if self.any_result(key)?.is_none() && self.path(Area::Results, key).exists() {
+            if let Some(Err(Malformed(_))) = self.read_result(key)? {
                 verdict.problems.push(format!("result {key} is damaged"));
-                if repair {
-                    fsutil::remove_all(&self.path(Area::Results, key))?;
-                }
+                damaged.push(self.path(Area::Results, key));
             }
         }
-        for (path, _) in self.pins()?.into_iter().filter(|(_, keys)| keys.is_none()) {
-            verdict.problems.push(format!("the pin {} is damaged", path.display()));
-            if repair {
-                fsutil::remove_all(&path)?;
+        for path in self.paths_in(Area::Roots)? {
+            if let Some(Err(Malformed(_))) = gc::read_pin(&path)? {
+                verdict.problems.push(format!("the pin {} is damaged", path.display()));
+                damaged.push(path);
             }
+        }
+        if repair {
+            damaged.iter().try_for_each(|path| fsutil::remove_all(path))?;
         }
         let mut hashed = HashSet::new();
         for id in self.ids_in::<TreeId>(Area::Listings)? {
@@ -78,8 +83,7 @@ impl Store {
                 fsutil::remove_all(&self.checkout_path(id))?;
             }
         }
-        for shard in self.names_in(Area::Objects)? {
-            let shard = self.path(Area::Objects, shard);
+        for shard in self.paths_in(Area::Objects)? {
             let (_, objects) = checkout::list(&shard)?;
             let unhashed = objects.par_iter().filter(|(_, object)| !hashed.contains(&object.ino()));
             let paths = unhashed.map(|(name, _)| shard.join(name));
@@ -93,12 +97,13 @@ impl Store {
         Ok(verdict)
     }
 
-    /// Notes the inodes of a sound tree in `hashed`.
+    /// Describes a tree's problem, if it has one. The inodes that were found sound join `hashed`.
     fn verify_tree(&self, id: TreeId, hashed: &mut HashSet<u64>) -> Result<Option<String>> {
         let _lock = self.lock_tree(id)?;
         let Some(tree) = self.listing(id)? else {
-            let was_collected = self.unchecked_path(id).is_none();
-            return Ok((!was_collected).then(|| format!("the listing of tree {id} is damaged")));
+            let is_damaged = self.unchecked_path(id).is_some()
+                && !self.is_newer(Area::Listings, &id.to_string())?;
+            return Ok(is_damaged.then(|| format!("the listing of tree {id} is damaged")));
         };
         let root = self.checkout_path(id);
         let audit = self.audit(&tree, Scrutiny::TrustOnly(hashed))?;
@@ -114,7 +119,7 @@ impl Store {
 
 fn is_named_by_content(object: &Path) -> bool {
     let name = object.file_name().unwrap_or_default().to_string_lossy();
-    // The garbage collector may have just taken it.
+    // The garbage collector may have just removed the file, which is no problem.
     content::hash_file(object)
         .map_or_else(|_| !object.exists(), |id| name.starts_with(&id.to_string()))
 }

@@ -1,10 +1,13 @@
-//! The local store. Files are the truth; the index only makes questions about them cheap.
+//! The local store. Its files are authoritative, and the index is only a cache of them.
+//!
+//! A tree is kept as a *listing* (its encoded entries) and a *checkout* (its files on disk). Each
+//! distinct file also has a hard link in `objects/`, from which later checkouts link it.
 
 mod assembly;
 pub(crate) mod capture;
 pub(crate) mod checkout;
 pub(crate) mod copy_out;
-pub(crate) mod dressing;
+pub(crate) mod failed_build;
 mod file_memo;
 pub(crate) mod gc;
 pub(crate) mod import;
@@ -12,83 +15,73 @@ pub(crate) mod index;
 pub(crate) mod inspect;
 mod linking;
 pub(crate) mod lock;
+pub(crate) mod metadata_layer;
+mod newer;
 mod parts;
 mod pyc;
-mod recall;
-pub(crate) mod remains;
 pub(crate) mod scratch;
 mod skeleton;
 pub(crate) mod snapshot;
 mod stat_cache;
+mod tree_cache;
 mod witnesses;
 
 use std::fmt::Display;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use fs_err as fs;
+use parking_lot::Mutex;
 
 pub(crate) use self::assembly::Gaps;
 use self::lock::Lock;
-use crate::format::codec::Record;
+use crate::format::STORE_MARKER as MARKER;
+use crate::format::codec::{self, Decoded, Newer, Record};
 use crate::format::id::PackId;
 use crate::format::tree::File;
 use crate::fsutil::{self, if_found};
 use crate::{BuildResult, Cancel, Error, Key, Result, Sealed, Tree, TreeId, Trust, crash_point};
 
-const MARKER: &str = ".mlb-store";
 const FORMAT: &str = "mlb store 1\n";
 
-/// Stands before a result that did not come from elsewhere.
-const BUILT_HERE: &[u8] = b"mlb built here 1\n";
+/// The line that precedes a result which this store built itself.
+const BUILT_HERE: &str = "mlb built here 1\n";
 
-/// Every folder of a store.
-#[derive(Clone, Copy)]
-enum Area {
-    Results,
-    Listings,
-    Checkouts,
-    Objects,
-    Logs,
-    Failed,
-    Saved,
-    Roots,
-    Reported,
-    Sources,
-    Upstream,
-    Damaged,
-    Index,
-    Journal,
-    Locks,
-    Tmp,
-}
+/// The name of one of the folders at the top of a store.
+#[derive(Clone, Copy, PartialEq)]
+struct Area(&'static str);
 
-impl Area {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Results => "results",
-            Self::Listings => "listings",
-            Self::Checkouts => "trees",
-            Self::Objects => "objects",
-            Self::Roots => "roots",
-            Self::Reported => "reported",
-            Self::Logs => "logs",
-            Self::Failed => "failed",
-            Self::Saved => "saved",
-            Self::Sources => "sources",
-            Self::Upstream => "upstream",
-            Self::Damaged => "damaged",
-            Self::Index => "index",
-            Self::Journal => "journal",
-            Self::Locks => "locks",
-            Self::Tmp => "tmp",
+macro_rules! areas {
+    ($($area:ident = $name:literal,)+) => {
+        #[allow(non_upper_case_globals, reason = "they are used like an enum's variants")]
+        impl Area {
+            $(const $area: Self = Self($name);)+
+            const NAMES: &[&str] = &[$($name),+];
         }
-    }
+    };
+}
+areas! {
+    Results = "results",
+    Listings = "listings",
+    Checkouts = "trees",
+    Objects = "objects",
+    Logs = "logs",
+    Failed = "failed",
+    Saved = "saved",
+    Roots = "roots",
+    Reported = "reported",
+    Sources = "sources",
+    Upstream = "upstream",
+    Damaged = "damaged",
+    Index = "index",
+    Journal = "journal",
+    Locks = "locks",
+    Tmp = "tmp",
 }
 
-/// Whether a write must outlast a power cut, or is only a hint.
+/// Whether a write must survive a power cut, or may be lost without harm.
 #[derive(Clone, Copy, PartialEq)]
 enum Durability {
     Synced,
@@ -99,7 +92,7 @@ pub struct Store {
     root: PathBuf,
     pub(crate) trust: Trust,
     workspace: Mutex<Option<scratch::Workspace>>,
-    recall: Mutex<recall::Recall>,
+    tree_cache: Mutex<tree_cache::TreeCache>,
 }
 
 impl Store {
@@ -111,24 +104,18 @@ impl Store {
         }
         let found = fs::read_to_string(&marker)?;
         if found != FORMAT {
-            return Err(Error::UnknownFormat {
-                place: format!("the store {}", root.display()),
-                found: found.trim().into(),
-            });
+            let place = format!("the store {}", root.display());
+            return Err(Error::UnknownFormat { place, found: found.trim().into() });
         }
-        Ok(Self {
-            root: fs::canonicalize(root)?,
-            trust,
-            workspace: Mutex::default(),
-            recall: Mutex::default(),
-        })
+        let (workspace, tree_cache) = Default::default();
+        Ok(Self { root: fs::canonicalize(root)?, trust, workspace, tree_cache })
     }
 
     pub fn root(&self) -> &Path {
         &self.root
     }
 
-    /// Writes, syncs, links and locks as builds do. Gives the bytes that are free.
+    /// Checks that the store can be written, synced, linked and locked, and gives the free bytes.
     pub fn try_out(&self) -> Result<u64> {
         let scratch = self.scratch()?;
         let file = scratch.path().join("file");
@@ -147,38 +134,46 @@ impl Store {
         self.trust.requires_sandbox
     }
 
-    /// A record that is damaged or not to be believed counts as absent, so that the step is built again.
+    /// Looks a key up. A result that is damaged, untrusted or from a newer mlb is a miss.
     pub fn result(&self, key: Key) -> Result<Option<Sealed<BuildResult>>> {
         Ok(self.any_result(key)?.filter(|result| self.trust.believes(result)))
     }
 
     fn any_result(&self, key: Key) -> Result<Option<Sealed<BuildResult>>> {
-        let bytes = if_found(fs::read(self.path(Area::Results, key)))?.unwrap_or_default();
-        let own = bytes.strip_prefix(BUILT_HERE);
-        Ok(Sealed::decode_for(key, own.unwrap_or(&bytes))
-            .ok()
-            .map(|result| Sealed { is_own: own.is_some(), ..result }))
+        Ok(self.read_result(key)?.and_then(Result::ok))
     }
 
-    /// Call this only once the output is in the store or on a remote.
+    /// Gives `None` if the key has no file, and otherwise the outcome of decoding that file.
+    fn read_result(&self, key: Key) -> Result<Option<Decoded<Sealed<BuildResult>>>> {
+        let decode = |bytes: Vec<u8>| match codec::strip_tag(&bytes, BUILT_HERE) {
+            Ok(rest) => Ok(Sealed { is_own: true, ..Sealed::decode_for(key, rest)? }),
+            Err(Newer) => Err(Newer),
+            Err(_) => Sealed::decode_for(key, &bytes),
+        };
+        Ok(if_found(fs::read(self.path(Area::Results, key)))?.map(decode))
+    }
+
+    /// Stores a result, unless a newer mlb's is there. Its output must be here or on a remote.
     pub fn put_result(&self, result: &Sealed<BuildResult>) -> Result<()> {
-        let path = self.path(Area::Results, result.record.derivation.key());
-        let bytes = [if result.is_own { BUILT_HERE } else { b"" }, &result.encode()].concat();
+        let key = result.record.derivation.key();
+        if matches!(self.read_result(key), Ok(Some(Err(Newer)))) {
+            tracing::debug!(%key, "keeping the result of a newer mlb");
+            return Ok(());
+        }
+        // A result from a remote needs no sync: it can be fetched again, and damage is noticed.
+        let (prefix, durability) =
+            if result.is_own { (BUILT_HERE, Durability::Synced) } else { ("", Durability::Hint) };
+        let bytes = [prefix.as_bytes(), &result.encode()].concat();
         self.note_growth(bytes.len() as u64);
-        // A result from a remote can be had again, and a damaged one is noticed.
-        self.write_file(
-            &path,
-            &bytes,
-            if result.is_own { Durability::Synced } else { Durability::Hint },
-        )
+        self.write_file(&self.path(Area::Results, key), &bytes, durability)
     }
 
     pub fn log_path(&self, key: Key) -> PathBuf {
         self.path(Area::Logs, key)
     }
 
-    /// Starts a log as a new file, since a push may still be reading the last one. Where the key has
-    /// a result, that result's log stays until `keep_log`.
+    /// Starts a log as a new file, since a push may still be reading the old one. If the key has a
+    /// result, that result's log stays until `keep_log` replaces it.
     pub fn create_log(&self, key: Key) -> Result<fs::File> {
         let has_result = self.path(Area::Results, key).exists();
         let path = self.log_path(key).with_extension(if has_result { "again" } else { "" });
@@ -203,36 +198,26 @@ impl Store {
         Ok(self.path(Area::Upstream, name))
     }
 
-    /// Waits for the sole use of an `upstream_path`.
+    /// Waits for exclusive use of an `upstream_path`.
     pub fn lock_upstream(&self, name: &str, cancel: &Cancel) -> Result<Lock> {
-        loop {
-            if let Some(lock) = Lock::try_acquire(self.path(Area::Locks, name))? {
-                return Ok(lock);
-            }
-            cancel.sleep(Duration::from_millis(20))?;
-        }
+        Lock::poll(self.path(Area::Locks, name), || cancel.sleep(Duration::from_millis(20)))
     }
 
-    /// Held while a tree's checkout is made, replaced or removed.
+    /// Takes the lock that is held while a tree's checkout is made, replaced or removed.
     fn lock_tree(&self, id: TreeId) -> Result<Lock> {
         Ok(Lock::acquire(self.path(Area::Locks, format!("tree-{id}")))?)
     }
 
-    /// Limits how often this store tells a remote the same thing.
-    pub(crate) fn is_first_this_hour(&self, news: &str) -> Result<bool> {
-        let path = self.path(Area::Reported, crate::FileId::of(news.as_bytes()));
-        let age = fs::metadata(&path)
-            .and_then(|note| note.modified())
-            .ok()
-            .and_then(|time| time.elapsed().ok());
-        if age.is_some_and(|age| age < Duration::from_secs(3600)) {
+    /// Whether this message was not yet sent to a remote in the last hour. It then counts as sent.
+    pub(crate) fn is_first_this_hour(&self, message: &str) -> Result<bool> {
+        let path = self.path(Area::Reported, crate::FileId::of(message.as_bytes()));
+        if fsutil::age(&path).is_some_and(|age| age < Duration::from_secs(3600)) {
             return Ok(false);
         }
         self.write_file(&path, &[], Durability::Hint).map(|()| true)
     }
 
-    /// Damage inside a pack shows only to those who read it. This note makes later pushes from
-    /// this store send its chunks again.
+    /// Notes that a download found a pack damaged, so that later pushes send its chunks again.
     pub(crate) fn note_damaged_pack(&self, pack: PackId) -> Result<()> {
         self.write_file(&self.path(Area::Damaged, pack), &[], Durability::Hint)
     }
@@ -242,16 +227,14 @@ impl Store {
     }
 
     pub fn listing(&self, id: TreeId) -> Result<Option<Arc<Tree>>> {
-        let (path, known) = (self.path(Area::Listings, id), self.recall().listing(id));
+        let (path, known) = (self.path(Area::Listings, id), self.tree_cache.lock().listing(id));
         if known.is_some() && path.exists() {
             return Ok(known);
         }
         let tree = if_found(fs::read(path))?.and_then(|bytes| Arc::<Tree>::decode(&bytes).ok());
-        Ok(tree.filter(|tree| tree.id() == id).inspect(|tree| self.recall().note_listing(tree)))
-    }
-
-    fn recall(&self) -> MutexGuard<'_, recall::Recall> {
-        self.recall.lock().unwrap_or_else(PoisonError::into_inner)
+        Ok(tree
+            .filter(|tree| tree.id() == id)
+            .inspect(|tree| self.tree_cache.lock().note_listing(tree)))
     }
 
     pub(crate) fn checkout_path(&self, id: TreeId) -> PathBuf {
@@ -259,15 +242,15 @@ impl Store {
     }
 
     fn area(&self, area: Area) -> PathBuf {
-        self.root.join(area.name())
+        self.root.join(area.0)
     }
 
     fn path(&self, area: Area, name: impl Display) -> PathBuf {
         self.area(area).join(name.to_string())
     }
 
-    /// Hard links share their mode and time, so both are part of an object's name. So is all else
-    /// that tells two files apart, or one inode could get into a checkout twice.
+    /// A file's path in `objects/`. Hard links share their mode and time, so both are in the name.
+    /// So is all other metadata, or two different files of one checkout could become one inode.
     fn object_path(&self, file: &File) -> PathBuf {
         let (id, meta) = (file.blob.id, &file.meta);
         let rest = file.hidden_part().map(|rest| format!(".{rest:.16}")).unwrap_or_default();
@@ -275,12 +258,11 @@ impl Store {
     }
 
     fn names_in(&self, area: Area) -> Result<Vec<String>> {
-        let mut names = Vec::new();
-        for entry in if_found(fs::read_dir(self.area(area)))?.into_iter().flatten() {
-            names.extend(entry?.file_name().into_string());
-        }
-        names.sort();
-        Ok(names)
+        names_in(&self.area(area))
+    }
+
+    fn paths_in(&self, area: Area) -> Result<Vec<PathBuf>> {
+        Ok(self.names_in(area)?.iter().map(|name| self.path(area, name)).collect())
     }
 
     fn ids_in<T: std::str::FromStr>(&self, area: Area) -> Result<Vec<T>> {
@@ -305,7 +287,17 @@ impl Store {
     }
 }
 
-/// mlb deletes things inside a store, so it never adopts a folder that holds other files.
+/// The sorted names in a folder, which need not exist.
+fn names_in(folder: &Path) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for entry in if_found(fs::read_dir(folder))?.into_iter().flatten() {
+        names.extend(entry?.file_name().into_string());
+    }
+    names.sort();
+    Ok(names)
+}
+
+/// Creates a store. mlb deletes things in a store, so it refuses a folder that holds other files.
 fn create(root: &Path) -> Result<()> {
     if !fs::exists(root)? {
         fs::create_dir_all(root)?;
@@ -316,7 +308,7 @@ fn create(root: &Path) -> Result<()> {
         let name = entry?.file_name();
         let expected =
             name == "lost+found" || name.as_encoded_bytes().starts_with(MARKER.as_bytes());
-        // Another process may have created the store meanwhile; its marker came first.
+        // Another process may be creating the store too. It writes the marker before all else.
         if !expected && !fs::exists(&marker)? {
             return Err(Error::NotAStore(root.to_owned()));
         }

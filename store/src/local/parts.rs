@@ -42,7 +42,7 @@ fn spans(tree: &Tree, base: Option<&Checkout>) -> Vec<Span> {
     .collect()
 }
 
-/// Each file that has bytes in a part of the contents, with their offset in the file and their range in the part.
+/// Each file with bytes in a part, with their offset in the file and their range in the part.
 fn pieces(spans: &[Span], part: u64) -> impl Iterator<Item = (&Span, u64, Range<usize>)> {
     let (start, end) = (part * PART, (part + 1) * PART);
     let rest = &spans[spans.partition_point(|span| span.range.end <= start)..];
@@ -53,14 +53,12 @@ fn pieces(spans: &[Span], part: u64) -> impl Iterator<Item = (&Span, u64, Range<
 }
 
 fn mismatch(tree: TreeId) -> Error {
-    io::Error::other(format!(
-        "what arrived is not the tree {tree:.12}; run `mlb cache verify --repair` where it was sent from"
-    ))
-    .into()
+    let remedy = "run `mlb cache verify --repair` where it was sent from";
+    io::Error::other(format!("what arrived is not the tree {tree:.12}; {remedy}")).into()
 }
 
 impl Checkout {
-    /// Gives each part to `send` with its number, and says how many of them hold the listing.
+    /// Passes each part to `send` with its number, and gives how many parts hold the listing.
     pub fn send_parts(
         &self,
         base: Option<&Checkout>,
@@ -118,9 +116,8 @@ impl Store {
 
             let lacking =
                 spans.iter().filter(|span| span.blob.size > 0 && wanted.contains_key(&span.blob));
-            let mut parts: Vec<_> = lacking
-                .flat_map(|span| span.range.start / PART..span.range.end.div_ceil(PART))
-                .collect();
+            let parts_of = |span: &Span| span.range.start / PART..span.range.end.div_ceil(PART);
+            let mut parts: Vec<_> = lacking.flat_map(parts_of).collect();
             parts.dedup();
             meter.begin(Some(wanted.keys().map(|blob| blob.size).sum()));
             workers::in_parallel(THREADS, &parts, |(): &mut (), part| -> Result<()> {

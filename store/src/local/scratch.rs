@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::PoisonError;
 use std::sync::mpsc::{self, SyncSender};
 use std::thread::{self, JoinHandle};
 
@@ -25,14 +24,14 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        // Whatever stays is swept later.
+        // Whatever cannot be removed now is removed by a later process.
         let _ = fsutil::remove_all(&self.0);
     }
 }
 
-/// One process's share of `tmp`. The lock beside it says that the process lives.
+/// One process's folder in `tmp/`. The process holds the lock beside it for as long as it lives.
 pub(super) struct Workspace {
-    /// It ends before the folder goes.
+    /// This field comes first, so that its thread has ended when the folder is removed.
     sweeper: Sweeper,
     folder: Scratch,
     _lock: Lock,
@@ -40,7 +39,7 @@ pub(super) struct Workspace {
     leased: HashSet<TreeId>,
 }
 
-/// Removes folders while the next step runs.
+/// A thread that removes scratch folders while the next step runs.
 #[derive(Default)]
 struct Sweeper(Option<(SyncSender<Scratch>, JoinHandle<()>)>);
 
@@ -53,10 +52,10 @@ impl Drop for Sweeper {
     }
 }
 
-/// In a workspace: the trees that its process uses, one to a line.
+/// The file in a workspace that lists the trees which its process uses, one to a line.
 const LEASES: &str = "leases";
 
-/// Unique among the processes that share a store, and ordered by time.
+/// A name that is unique among the processes that share a store, and that sorts by time.
 pub(super) fn unique_name() -> String {
     format!("{:016x}-{:x}", fsutil::now_nanos(), std::process::id())
 }
@@ -68,16 +67,14 @@ impl Store {
         Ok(Scratch(path))
     }
 
-    /// A new folder for files of the user's, which nothing ever collects.
+    /// Makes a folder for the user's own files, which the garbage collector never removes.
     pub fn folder_to_keep(&self) -> Result<PathBuf> {
         let path = self.path(Area::Saved, unique_name());
         fsutil::with_parent(&path, || fs::create_dir(&path))?;
-        fsutil::set_mode(&path, 0o700)?;
-        let _ = rustix::fs::removexattr(&path, "system.posix_acl_default");
-        Ok(path)
+        make_private(&path).map(|()| path)
     }
 
-    /// Like dropping it, but it waits only while the last one is still being removed.
+    /// Removes a scratch folder in the background. It blocks only while a backlog is being removed.
     pub fn discard(&self, scratch: Scratch) {
         let queue = self.with_workspace(|workspace| {
             let (queue, _) = workspace.sweeper.0.get_or_insert_with(|| {
@@ -89,15 +86,12 @@ impl Store {
         let _ = queue.map(|queue| queue.send(scratch));
     }
 
-    /// Keeps a tree from the garbage collector until this process ends. It comes before any look
-    /// at whether the tree is there.
+    /// Protects a tree from garbage collection until this process ends. Call it before using one.
     pub fn lease(&self, tree: TreeId) -> Result<()> {
         self.with_workspace(|workspace| {
             if workspace.leased.insert(tree) {
-                let mut leases = fs::OpenOptions::new()
-                    .append(true)
-                    .create(true)
-                    .open(workspace.folder.0.join(LEASES))?;
+                let path = workspace.folder.0.join(LEASES);
+                let mut leases = fs::File::options().append(true).create(true).open(path)?;
                 leases.write_all(format!("{tree}\n").as_bytes())?;
             }
             Ok(())
@@ -106,7 +100,8 @@ impl Store {
         self.lock_tree(tree).map(drop)
     }
 
-    /// For a process that is about to remove what it has only looked at.
+    /// Gives up this process's leases, so that it can itself remove the trees that it has looked
+    /// at.
     pub fn end_leases(&self) -> Result<()> {
         self.with_workspace(|workspace| {
             workspace.leased.clear();
@@ -114,15 +109,10 @@ impl Store {
         })
     }
 
-    /// The trees that living processes use.
+    /// The trees that running processes have leased.
     pub(super) fn leased(&self) -> Result<HashSet<TreeId>> {
         let mut trees = HashSet::new();
-        for workspace in self
-            .names_in(Area::Tmp)?
-            .into_iter()
-            .map(|name| self.path(Area::Tmp, name))
-            .filter(|path| path.is_dir())
-        {
+        for workspace in self.paths_in(Area::Tmp)?.into_iter().filter(|path| path.is_dir()) {
             if Lock::try_acquire(workspace.with_extension("lock"))?.is_none() {
                 let leases = fsutil::if_found(fs::read_to_string(workspace.join(LEASES)))?
                     .unwrap_or_default();
@@ -132,13 +122,13 @@ impl Store {
         Ok(trees)
     }
 
-    /// What dead processes left that could not be swept away, as it belongs to subordinate ids.
+    /// Dead processes' folders that could not be removed, as subordinate user ids own files in
+    /// them.
     pub fn stuck_scratch(&self) -> Result<Vec<PathBuf>> {
-        let paths = self.names_in(Area::Tmp)?.into_iter().map(|name| self.path(Area::Tmp, name));
         let is_abandoned = |path: &PathBuf| {
             path.is_dir() && matches!(Lock::try_acquire(path.with_extension("lock")), Ok(Some(_)))
         };
-        Ok(paths.filter(is_abandoned).collect())
+        Ok(self.paths_in(Area::Tmp)?.into_iter().filter(is_abandoned).collect())
     }
 
     pub(crate) fn temporary_path(&self) -> Result<PathBuf> {
@@ -149,7 +139,7 @@ impl Store {
     }
 
     fn with_workspace<T>(&self, work: impl FnOnce(&mut Workspace) -> Result<T>) -> Result<T> {
-        let mut guard = self.workspace.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut guard = self.workspace.lock();
         let workspace = match &mut *guard {
             Some(workspace) => workspace,
             empty => empty.insert(self.new_workspace()?),
@@ -167,15 +157,14 @@ impl Store {
         let path = self.path(Area::Tmp, unique_name());
         let lock = Lock::acquire(path.with_extension("lock"))?;
         fs::create_dir(&path)?;
-        // Neither a setgid folder nor a default ACL around the store may shape what steps write.
-        fsutil::set_mode(&path, 0o700)?;
-        let _ = rustix::fs::removexattr(&path, "system.posix_acl_default");
-        Ok(Workspace {
-            sweeper: Sweeper::default(),
-            folder: Scratch(path),
-            _lock: lock,
-            names_given: 0,
-            leased: HashSet::new(),
-        })
+        make_private(&path)?;
+        let (sweeper, names_given, leased) = Default::default();
+        Ok(Workspace { sweeper, folder: Scratch(path), _lock: lock, names_given, leased })
     }
+}
+
+/// Closes a folder to others. What is written in it then inherits no setgid bit or default ACL.
+fn make_private(folder: &Path) -> Result<()> {
+    let _ = rustix::fs::removexattr(folder, "system.posix_acl_default");
+    Ok(fsutil::set_mode(folder, 0o700)?)
 }

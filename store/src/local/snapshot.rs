@@ -1,4 +1,4 @@
-//! Taking a copy of the user's files as a tree.
+//! Copying a folder of the user's into the store as a tree.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
@@ -7,47 +7,50 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use fs_err as fs;
+use parking_lot::Mutex;
 use rayon::prelude::*;
 
 use super::scratch::Scratch;
 use super::stat_cache::{Fingerprint, Seen, StatCache};
 use super::{Store, checkout, copy_out};
-use crate::format::tree::{Blob, EPOCH, File, LONG_AGO, MAX_DEPTH, Meta, Name, Node, Symlink};
-use crate::{Cancel, Checkout, Error, FileId, Result, Tree, TreeId, content, fsutil, remote};
+use crate::format::tree::{Blob, EPOCH, File, LONG_AGO, Meta, Name, Node, Symlink};
+use crate::format::{REMOTE_MARKER, STORE_MARKER};
+use crate::tree::draft::{check_depth, name_of};
+use crate::{Cancel, Checkout, Error, FileId, Result, Tree, TreeId, content, fsutil};
 
 /// How often to start over when files change under the scan.
 const ATTEMPTS: u32 = 3;
-/// A file of this size is copied as it is hashed, so that the disk need not wait for the whole scan.
+/// A file of this size or more is copied while it is hashed, so that writing starts early.
 const WORTH_STAGING: u64 = 1 << 20;
 
-/// Where such copies are.
+/// The copies that were made while hashing, by their content.
 type Staged = HashMap<Blob, PathBuf>;
 
 /// How a file or symlink gets into a snapshot.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Entry {
     Taken,
-    /// A symlink stands for the file behind it.
+    /// The symlink is replaced by the file that it points to.
     Followed,
-    /// A file gets the time `LONG_AGO`, so that it looks older than all others.
+    /// The file gets the time `LONG_AGO`, so that it looks older than all others.
     Outdated,
 }
 
-/// Says which entries of one folder belong to a snapshot. Paths are relative to its root, which lies
-/// in the selection that the snapshot starts with.
+/// Says which entries of one folder belong to a snapshot. Paths are relative to the snapshot's
+/// root. The first selection is for the root's parent, so `inside` is called for the root too.
 pub trait Selection: Sized + Sync {
     /// Whether a folder is worth listing.
     fn may_enter(&self, folder: &Path) -> bool;
     /// The selection for the entries of a folder, or `None` to leave the folder out.
     fn inside(&self, folder: &Path, names: &[&OsStr]) -> io::Result<Option<Self>>;
-    /// `None` leaves a file or symlink out.
+    /// How to take a file or symlink, or `None` to leave it out.
     fn entry(&self, path: &Path, is_symlink: bool) -> Option<Entry>;
     /// Whether to take the selection's own folder, if that is empty.
     fn takes_empty(&self, folder: &Path) -> bool;
-    /// Whether modes are kept as they are, and so are folders of which nothing is selected.
+    /// Whether to keep exact modes, and also the folders in which nothing is selected.
     fn is_exact(&self) -> bool;
 }
 
@@ -91,6 +94,7 @@ impl Store {
         cancel: &Cancel,
         take: impl Fn(&Arc<Tree>, Option<TreeId>, &Staged) -> Result<T>,
     ) -> Result<T> {
+        let _span = tracing::debug_span!("snapshot", name).entered();
         let source = FileId::of(&[root.as_os_str().as_bytes(), b"\0", name.as_bytes()].concat());
         let cache = StatCache::load(self, source);
         let mut known = cache.by_fingerprint();
@@ -101,19 +105,19 @@ impl Store {
                 known: &known,
                 started: fsutil::now_nanos(),
                 seen: Mutex::default(),
-                // Otherwise the store probably has the content already.
+                // Only a first snapshot stages copies. Later, the store has most of the content.
                 staging: cache.tree.is_none().then(|| self.scratch()).transpose()?,
                 staged: Mutex::default(),
                 cancel,
             };
             let taken = scanner.folder(Path::new(""), selection, 0).and_then(|entries| {
                 let tree = Tree::new(Meta::plain(0o755, EPOCH), entries.unwrap_or_default());
-                let staged = scanner.staged.lock().unwrap_or_else(PoisonError::into_inner);
+                let staged = scanner.staged.lock();
                 Ok((take(&tree, cache.tree, &staged)?, tree.id()))
             });
             match taken {
                 Ok((taken, tree)) => {
-                    let files = scanner.seen.into_inner().unwrap_or_else(PoisonError::into_inner);
+                    let files = scanner.seen.into_inner();
                     if cache.tree != Some(tree)
                         || files.iter().any(|seen| !known.contains_key(&seen.fingerprint))
                     {
@@ -121,7 +125,10 @@ impl Store {
                     }
                     return Ok(taken);
                 }
-                Err(error) if attempt < ATTEMPTS && is_race(&error) => known.clear(),
+                Err(error) if attempt < ATTEMPTS && is_race(&error) => {
+                    tracing::debug!(attempt, %error, "files changed during the snapshot; retrying");
+                    known.clear();
+                }
                 Err(error) => return Err(error),
             }
             attempt += 1;
@@ -155,25 +162,11 @@ fn is_race(error: &Error) -> bool {
     }
 }
 
-pub(crate) fn check_depth(path: &Path, depth: usize) -> Result<()> {
-    if depth > MAX_DEPTH {
-        let why = format!("folders may nest {MAX_DEPTH} deep at most; exclude it");
-        return Err(Error::Unstorable { path: path.iter().take(4).collect(), why });
-    }
-    Ok(())
-}
-
-pub(crate) fn name_of(path: &Path) -> Result<Name> {
-    Name::new(path.file_name().unwrap_or_default()).map_err(|_| Error::Unstorable {
-        path: path.to_owned(),
-        why: "its name is longer than 255 bytes; rename or exclude it".into(),
-    })
-}
-
-/// Stores, remotes and copied outputs change with every build, and must not feed the next one.
+/// Whether a name marks a store, a remote or an `-o` folder. Those change with every build, so they
+/// are left out of snapshots.
 fn marks_mlb_folder(name: &OsStr, folder: &Path) -> bool {
-    name == super::MARKER
-        || name == remote::MARKER
+    name == STORE_MARKER
+        || name == REMOTE_MARKER
         || (name == copy_out::MARKER && copy_out::is_marked(folder))
 }
 
@@ -188,8 +181,8 @@ struct Scanner<'a> {
 }
 
 impl Scanner<'_> {
-    /// Gives `None` for a folder of which nothing is selected: whether such a folder exists varies
-    /// between checkouts of one commit.
+    /// Scans a folder. One with nothing selected gives `None`, since whether it exists varies
+    /// between clones of one git commit.
     fn folder(
         &self,
         relative: &Path,
@@ -259,11 +252,11 @@ impl Scanner<'_> {
         };
         let copy = staging.path().join(FileId::of(path.as_os_str().as_bytes()).to_string());
         let blob = content::copy(&from, &copy, size)?;
-        // Half of a write that came meanwhile must not get into a tree.
+        // If the file was written during the copy, the copy may be torn.
         if Fingerprint::of(path, &fs::metadata(&from)?) != Fingerprint::of(path, metadata) {
             return Err(Error::Changed(from));
         }
-        self.staged.lock().unwrap_or_else(PoisonError::into_inner).insert(blob, copy);
+        self.staged.lock().insert(blob, copy);
         Ok(blob.id)
     }
 
@@ -277,7 +270,7 @@ impl Scanner<'_> {
             }
         };
         if fingerprint.had_settled_by(self.started) {
-            let mut seen = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut seen = self.seen.lock();
             seen.push(Seen { fingerprint, content: id });
         }
         Ok(Blob { id, size })

@@ -3,32 +3,35 @@
 use std::io;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use object_store::Error::{AlreadyExists, Generic, NotFound, NotSupported, Precondition};
 use object_store::path::Path as ObjectPath;
 use object_store::{
-    GetOptions, GetResult, GetResultPayload, ObjectMeta, ObjectStoreExt, PutMode, PutPayload,
+    GetOptions, GetResult, GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode,
+    PutPayload,
 };
+use parking_lot::Mutex;
+use tracing::Span;
 
 use super::address::Address;
 use super::layout::{FORMAT, MARKER};
 use super::link::{Access, Link};
 use super::{MISSING, folder};
-use crate::format::codec::Malformed;
+use crate::format::codec::{DecodeError, Malformed, Newer};
 use crate::{Error, Meter, Result, crash_point};
 
-/// The limit on results, hints, roots and logs.
-pub(super) const MAX_RECORD: u64 = 16 << 20;
+/// The limit on the size of results, listings, logs and messages.
+pub(crate) const MAX_RECORD: u64 = 16 << 20;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Object {
-    pub(super) name: String,
-    pub(super) size: u64,
-    /// Nanoseconds since 1970, by the remote's clock.
-    pub(super) modified: i64,
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Object {
+    pub(crate) name: String,
+    pub(crate) size: u64,
+    /// When the object was written, in nanoseconds since 1970 by the remote's clock.
+    pub(crate) modified: i64,
 }
 
 impl From<ObjectMeta> for Object {
@@ -49,7 +52,7 @@ enum Marker {
     Present,
 }
 
-pub(super) struct Backend {
+pub(crate) struct Backend {
     pub(super) link: Link,
     may_create: bool,
     marker: Mutex<Marker>,
@@ -59,8 +62,7 @@ pub(super) struct Backend {
 async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> object_store::Result<T> {
-    let failed =
-        |error: io::Error| object_store::Error::Generic { store: "folder", source: error.into() };
+    let failed = |error: io::Error| Generic { store: "folder", source: error.into() };
     tokio::task::spawn_blocking(work).await?.map_err(failed)
 }
 
@@ -69,19 +71,24 @@ impl Backend {
         Self { link, may_create, marker: Mutex::default() }
     }
 
-    pub(super) fn folder(&self) -> Option<&Path> {
+    pub(crate) fn folder(&self) -> Option<&Path> {
         match &self.link.address {
             Address::Folder(folder) => Some(folder),
             _ => None,
         }
     }
 
-    pub(super) fn damaged(&self, object: &str, why: Malformed) -> Error {
+    /// The error for an object that cannot be decoded. One from a newer mlb is not counted as damage.
+    pub(crate) fn unreadable(&self, object: &str, why: DecodeError) -> Error {
+        if why == Newer {
+            tracing::debug!(object, "an object is from a newer mlb");
+            return Error::Newer { remote: self.link.address.name(), object: object.into() };
+        }
         self.link.count(|traffic| traffic.errors += 1);
         Error::Damaged { remote: self.link.address.name(), object: object.into(), why }
     }
 
-    /// A folder shows no progress, so it gets time by size; and a sync waits for all that others wrote.
+    /// Extra time for a request to a folder, which reports no progress and may have to sync.
     fn allowance(&self, access: Access, bytes: u64) -> Duration {
         match (self.folder(), access) {
             (None, _) => Duration::ZERO,
@@ -91,78 +98,70 @@ impl Backend {
     }
 
     async fn body(&self, response: GetResult, meter: &Meter) -> object_store::Result<Bytes> {
+        let len = (response.range.end - response.range.start) as usize;
+        Span::current().record("bytes", len);
         if matches!(response.payload, GetResultPayload::File(..)) {
             return response.bytes().await.inspect(|bytes| meter.advance(bytes.len() as u64));
         }
-        let len = (response.range.end - response.range.start) as usize;
         let (mut bytes, mut parts) = (Vec::with_capacity(len), response.into_stream());
         while let Some(part) = parts.try_next().await?.filter(|_| bytes.len() <= len) {
-            self.link.patience.note_bytes(part.len());
+            self.link.stall_budget.note_bytes(part.len());
             meter.advance(part.len() as u64);
             bytes.extend_from_slice(&part);
         }
         Ok(bytes.into())
     }
 
-    pub(super) fn get(&self, object: &str, limit: u64) -> Result<Option<Bytes>> {
+    pub(crate) fn get(&self, object: &str, limit: u64) -> Result<Option<Bytes>> {
         self.check_format()?;
         self.get_unchecked(object, limit)
     }
 
     fn get_unchecked(&self, object: &str, limit: u64) -> Result<Option<Bytes>> {
-        let found = self.link.send(Access::Read, Duration::ZERO, async |objects| {
+        let found = self.link.send("GET", object, Duration::ZERO, async |objects| {
             let response = objects.get(&object.into()).await?;
             if response.meta.size > limit {
                 return Ok(Err(Malformed("is larger than any valid one")));
             }
             self.body(response, &Meter::default()).await.map(Ok)
         })?;
-        let bytes = found.transpose().map_err(|why| self.damaged(object, why))?;
+        let bytes = found.transpose().map_err(|why| self.unreadable(object, why))?;
         self.link
             .count(|traffic| traffic.bytes_down += bytes.as_ref().map_or(0, Bytes::len) as u64);
         Ok(bytes)
     }
 
     /// Reads part of an object that should have `size` bytes.
-    pub(super) fn get_range(&self, object: &str, range: Range<u64>, size: u64) -> Result<Bytes> {
+    pub(crate) fn get_range(&self, object: &str, range: Range<u64>, size: u64) -> Result<Bytes> {
         self.get_range_metered(object, range, size, &Meter::default())
     }
 
-    pub(super) fn get_range_metered(
+    pub(crate) fn get_range_metered(
         &self,
         object: &str,
         range: Range<u64>,
         size: u64,
         meter: &Meter,
     ) -> Result<Bytes> {
-        let found = self.link.send(
-            Access::Read,
-            self.allowance(Access::Read, range.end - range.start),
-            async |objects| {
-                let path = ObjectPath::from(object);
-                let response = match objects
-                    .get_opts(&path, GetOptions::new().with_range(Some(range.clone())))
-                    .await
-                {
-                    // A web server that ignores ranges.
-                    Err(object_store::Error::NotSupported { .. }) => objects.get(&path).await?,
-                    // A range past the end is an error like any other, but says nothing of the remote.
-                    Err(object_store::Error::Generic { .. })
-                        if objects.head(&path).await?.size != size =>
-                    {
-                        return Ok(None);
-                    }
-                    response => response?,
-                };
-                if response.meta.size != size {
-                    return Ok(None);
-                }
-                Ok(Some((response.range.start, self.body(response, meter).await?)))
-            },
-        )?;
-        let wrong_size = || self.damaged(object, Malformed("has the wrong size"));
+        let allowance = self.allowance(Access::Read, range.end - range.start);
+        let found = self.link.send("GET", object, allowance, async |objects| {
+            let path = ObjectPath::from(object);
+            let options = GetOptions::new().with_range(Some(range.clone()));
+            let response = match objects.get_opts(&path, options).await {
+                // Some web servers ignore ranges.
+                Err(NotSupported { .. }) => objects.get(&path).await?,
+                // A range past the end fails like an outage, but only means that the object is cut.
+                Err(Generic { .. }) if objects.head(&path).await?.size != size => return Ok(None),
+                response => response?,
+            };
+            if response.meta.size != size {
+                return Ok(None);
+            }
+            Ok(Some((response.range.start, self.body(response, meter).await?)))
+        })?;
+        let wrong_size = || self.unreadable(object, Malformed("has the wrong size"));
         let (start, bytes) =
-            found.ok_or_else(|| self.damaged(object, MISSING))?.ok_or_else(wrong_size)?;
+            found.ok_or_else(|| self.unreadable(object, MISSING))?.ok_or_else(wrong_size)?;
         self.link.count(|traffic| traffic.bytes_down += bytes.len() as u64);
         if start > range.start || start + (bytes.len() as u64) < range.end {
             return Err(wrong_size());
@@ -170,15 +169,16 @@ impl Backend {
         Ok(bytes.slice((range.start - start) as usize..(range.end - start) as usize))
     }
 
-    pub(super) fn head(&self, object: &str) -> Result<Option<Object>> {
-        self.link.send(Access::Read, Duration::ZERO, async |objects| {
+    pub(crate) fn head(&self, object: &str) -> Result<Option<Object>> {
+        self.link.send("HEAD", object, Duration::ZERO, async |objects| {
             Ok(objects.head(&object.into()).await?.into())
         })
     }
 
     /// Every object in a folder of the layout, by name.
-    pub(super) fn list(&self, prefix: &str) -> Result<Vec<Object>> {
-        /// What a line of a listing is worth, as a sign of life.
+    pub(crate) fn list(&self, prefix: &str) -> Result<Vec<Object>> {
+        /// Each listed object counts as this many bytes of progress, to show that the remote is
+        /// alive.
         const LINE: usize = 1000;
         if matches!(self.link.address, Address::Web(_)) {
             return Err(Error::BadRemote(
@@ -186,9 +186,10 @@ impl Backend {
             ));
         }
         self.check_format()?;
-        let listed = self.link.send(Access::Read, Duration::from_secs(20), async |objects| {
-            let listing =
-                objects.list(Some(&prefix.into())).inspect(|_| self.link.patience.note_bytes(LINE));
+        let listed = self.link.send("LIST", prefix, Duration::from_secs(20), async |objects| {
+            let listing = objects
+                .list(Some(&prefix.into()))
+                .inspect(|_| self.link.stall_budget.note_bytes(LINE));
             listing.map_ok(Object::from).try_collect::<Vec<_>>().await
         })?;
         let mut listed =
@@ -197,74 +198,85 @@ impl Backend {
         Ok(listed)
     }
 
-    pub(super) fn delete(&self, names: &[String]) -> Result<()> {
+    /// The names of the folders at the top of the remote.
+    pub(crate) fn top_folders(&self) -> Result<Vec<String>> {
+        let list = async |objects: &dyn ObjectStore| objects.list_with_delimiter(None).await;
+        let listed = self.link.send("LIST", "", Duration::from_secs(20), list)?;
+        Ok(listed.iter().flat_map(|top| &top.common_prefixes).map(ToString::to_string).collect())
+    }
+
+    pub(crate) fn delete(&self, names: &[String]) -> Result<()> {
         for batch in names.chunks(500) {
-            self.link.send(Access::Write, Duration::from_secs(60), async |objects| {
-                let paths: Vec<_> =
-                    batch.iter().map(|name| Ok(ObjectPath::from(name.as_str()))).collect();
-                let mut deleted = objects.delete_stream(stream::iter(paths).boxed());
-                while let Some(outcome) = deleted.next().await {
-                    if !matches!(outcome, Err(object_store::Error::NotFound { .. })) {
-                        outcome?;
+            self.link.send(
+                "DELETE",
+                &batch.join(" "),
+                Duration::from_secs(60),
+                async |objects| {
+                    let paths: Vec<_> =
+                        batch.iter().map(|name| Ok(ObjectPath::from(name.as_str()))).collect();
+                    let mut deleted = objects.delete_stream(stream::iter(paths).boxed());
+                    while let Some(outcome) = deleted.next().await {
+                        if !matches!(outcome, Err(NotFound { .. })) {
+                            outcome?;
+                        }
                     }
-                }
-                Ok(())
-            })?;
+                    Ok(())
+                },
+            )?;
             crash_point("remote objects deleted");
         }
         Ok(())
     }
 
-    pub(super) fn put(&self, object: &str, payload: impl Into<PutPayload>) -> Result<()> {
+    pub(crate) fn put(&self, object: &str, payload: impl Into<PutPayload>) -> Result<()> {
         self.mark()?;
         self.write(object, payload.into(), PutMode::Overwrite).map(drop)
     }
 
-    /// Writes an object unless it exists, and says if it did. A server that ignores the condition
-    /// overwrites, and either of two valid results is right.
-    pub(super) fn create(&self, object: &str, payload: impl Into<PutPayload>) -> Result<bool> {
+    /// Writes an object unless it exists, and says whether it did. Some servers overwrite anyway.
+    pub(crate) fn create(&self, object: &str, payload: impl Into<PutPayload>) -> Result<bool> {
         self.mark()?;
         self.write(object, payload.into(), PutMode::Create)
     }
 
-    pub(super) fn write(&self, object: &str, payload: PutPayload, mode: PutMode) -> Result<bool> {
+    pub(crate) fn write(&self, object: &str, payload: PutPayload, mode: PutMode) -> Result<bool> {
         let len = payload.content_length() as u64;
+        let allowance = self.allowance(Access::Write, len);
         let in_folder = || self.folder().map(|root| (root.to_owned(), object.to_owned()));
-        let written =
-            self.link.send(Access::Write, self.allowance(Access::Write, len), async |objects| {
-                if let Some((root, object)) = in_folder() {
-                    off_thread(move || folder::prepare(&root, &object)).await?;
+        let is_conditional = mode == PutMode::Create;
+        // SMB and FUSE mounts may lack hard links, and old servers conditional writes.
+        let may_lack_support = |error: &object_store::Error| {
+            self.folder().is_some() || error.to_string().contains("status code: 501")
+        };
+        let written = self.link.send("PUT", object, allowance, async |objects| {
+            Span::current().record("bytes", len);
+            if let Some((root, object)) = in_folder() {
+                off_thread(move || folder::prepare(&root, &object)).await?;
+            }
+            crash_point("remote folder made");
+            let path = ObjectPath::from(object);
+            match objects.put_opts(&path, payload.clone(), mode.clone().into()).await {
+                Err(AlreadyExists { .. } | Precondition { .. }) if is_conditional => {
+                    return Ok(false);
                 }
-                crash_point("remote folder made");
-                let path = ObjectPath::from(object);
-                match objects.put_opts(&path, payload.clone(), mode.clone().into()).await {
-                    Err(
-                        object_store::Error::AlreadyExists { .. }
-                        | object_store::Error::Precondition { .. },
-                    ) if mode == PutMode::Create => return Ok(false),
-                    // SMB and FUSE mounts may lack the hard link that this takes, and old servers the condition.
-                    Err(error)
-                        if mode == PutMode::Create
-                            && (self.folder().is_some()
-                                || error.to_string().contains("status code: 501")) =>
-                    {
-                        objects.put(&path, payload.clone()).await?
-                    }
-                    outcome => outcome?,
-                };
-                if let Some((root, object)) = in_folder() {
-                    tokio::task::spawn_blocking(move || folder::share(&root, &object)).await?;
+                Err(error) if is_conditional && may_lack_support(&error) => {
+                    objects.put(&path, payload.clone()).await?
                 }
-                Ok(true)
-            })?;
+                outcome => outcome?,
+            };
+            if let Some((root, object)) = in_folder() {
+                tokio::task::spawn_blocking(move || folder::share(&root, &object)).await?;
+            }
+            Ok(true)
+        })?;
         crash_point("remote object written");
         self.link.count(|traffic| traffic.bytes_up += len);
         written.ok_or_else(|| self.link.fail(Access::Write, "there is no such bucket; create it"))
     }
 
-    /// Reads the marker once, before anything else.
+    /// Reads the remote's format marker, once, and fails if it names an unknown format.
     fn check_format(&self) -> Result<Marker> {
-        let mut marker = self.marker.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut marker = self.marker.lock();
         if *marker == Marker::Unread {
             let found =
                 super::unless_damaged(self.get_unchecked(MARKER, 1 << 10))?.unwrap_or_default();
@@ -275,10 +287,8 @@ impl Backend {
                     Error::UnknownFormat { place: "it".into(), found: found.trim().into() };
                 return Err(self.link.fail(Access::Read, &unknown.to_string()));
             }
-            if let (true, Some(root)) =
-                (found.is_empty() && !self.may_create, self.folder().map(Path::to_owned))
-                && !root.exists()
-            {
+            let is_needed = found.is_empty() && !self.may_create;
+            if is_needed && self.folder().is_some_and(|root| !root.exists()) {
                 return Err(self
                     .link
                     .fail(Access::Read, "there is no such folder; a push creates it"));
@@ -288,30 +298,27 @@ impl Backend {
         Ok(*marker)
     }
 
-    pub(super) fn is_marked(&self) -> Result<bool> {
+    pub(crate) fn is_marked(&self) -> Result<bool> {
         Ok(self.check_format()? == Marker::Present)
     }
 
     fn mark(&self) -> Result<()> {
         if self.check_format()? == Marker::Absent {
             if let Some(root) = self.folder() {
-                folder::create(root)
-                    .map_err(|error| self.link.fail(Access::Write, &error.to_string()))?;
+                folder::create(root).map_err(|error| self.link.fail_io(Access::Write, &error))?;
             }
             self.write(MARKER, FORMAT.into(), PutMode::Create)
                 .and_then(|created| if created { Ok(true) } else { self.rewrite_marker() })?;
-            *self.marker.lock().unwrap_or_else(PoisonError::into_inner) = Marker::Present;
+            *self.marker.lock() = Marker::Present;
         }
         Ok(())
     }
 
-    /// Another writer may have just made it, and a bucket's policy may forbid replacing it.
+    /// Replaces a damaged marker. A sound one is left, as a bucket's policy may forbid replacing
+    /// it.
     fn rewrite_marker(&self) -> Result<bool> {
         let found = super::unless_damaged(self.get_unchecked(MARKER, 1 << 10))?;
-        if found.is_some_and(|found| found == FORMAT) {
-            Ok(true)
-        } else {
-            self.write(MARKER, FORMAT.into(), PutMode::Overwrite)
-        }
+        let is_sound = found.is_some_and(|found| found == FORMAT);
+        Ok(is_sound || self.write(MARKER, FORMAT.into(), PutMode::Overwrite)?)
     }
 }

@@ -1,47 +1,30 @@
-//! Remotes: results, manifests and packs in an object store that many machines share.
-//!
-//! A push writes packs, then the manifest, then the result, so whoever finds a result finds its
-//! content. A pull believes nothing: each file is checked against the digest in its tree.
+//! Remotes: object stores in which many machines share results. This module reads and writes their
+//! records; `transfer` moves whole trees, and `maintenance` verifies and collects.
 
 mod address;
-mod backend;
-mod census;
-mod download;
-pub(crate) mod entries;
-mod folder;
-mod gc;
+pub(crate) mod backend;
+pub(crate) mod folder;
 mod hints;
-mod inspect;
-mod known;
-mod layout;
-mod letters;
+pub(crate) mod layout;
 mod link;
-mod local_chunks;
-mod packer;
-mod patience;
-mod publish;
-mod repack;
-mod resume;
+mod messages;
 mod roots;
-mod upload;
-
-#[cfg(test)]
-mod fuzz;
-#[cfg(test)]
-mod tests;
+mod stall_budget;
 
 use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
+
+use parking_lot::Mutex;
 
 use self::address::Address;
 use self::backend::{Backend, MAX_RECORD};
-pub(crate) use self::layout::MARKER;
+use self::layout::MARKER;
 use self::link::Link;
 pub use self::link::Traffic;
-pub use self::publish::Pushed;
+use crate::format::sealed::open_envelope;
+
 use crate::cloud::Variables;
-use crate::format::codec::{Decoded, Malformed, Record, ensure};
+use crate::format::codec::{DecodeError, Decoded, Malformed, Newer, Record, ensure};
 use crate::format::id::PackId;
 use crate::format::manifest::{CompressedManifest, MAX_MANIFEST, Manifest};
 use crate::format::pack::{Pack, PackIndex};
@@ -49,23 +32,23 @@ use crate::trust::Slot;
 use crate::{BuildResult, Error, Key, Result, Sealed, Store, TreeId, workers};
 
 /// How many small requests are in flight at once.
-const LOOKUPS: usize = 16;
-const MISSING: Malformed = Malformed("is missing");
+pub(crate) const LOOKUPS: usize = 16;
+pub(crate) const MISSING: DecodeError = Malformed("is missing");
 
 /// What a command may do to a remote.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Permission {
     Nothing,
-    /// Tell its garbage collector which results were used.
+    /// Write only the markers that tell the remote's garbage collector which results were used.
     MarkUse,
     Push,
 }
 
 pub struct Remote {
-    backend: Backend,
+    pub(crate) backend: Backend,
     permission: Permission,
-    /// As last read by a push.
-    condemned: Mutex<Option<HashSet<PackId>>>,
+    /// The packs that the garbage collector is about to delete, as a push last read them.
+    pub(crate) condemned: Mutex<Option<HashSet<PackId>>>,
     used: Mutex<BTreeSet<Key>>,
     hints: Mutex<hints::Hints>,
 }
@@ -106,18 +89,19 @@ impl Remote {
         self.backend.link.traffic()
     }
 
-    /// A denied read counts as a miss. This is the first, for the user to hear of.
+    /// The first denied read, for a warning. Such a read otherwise counts as a miss.
     pub fn read_denial(&self) -> Option<Error> {
         self.backend.link.read_denial()
     }
 
-    /// Says if anything was ever pushed to it.
+    /// Checks that the remote can be read, and says whether anything was ever pushed to it.
     pub fn try_reading(&self) -> Result<bool> {
         let is_marked = self.backend.is_marked()?;
         self.read_denial().map_or(Ok(is_marked), Err)
     }
 
-    /// Writes a use marker that names no result, unless nothing may be written.
+    /// Checks that the remote can be written, with an empty object. Gives `None` if it is
+    /// read-only.
     pub fn try_writing(&self) -> Option<Result<()>> {
         (self.permission != Permission::Nothing).then(|| {
             if let Some(folder) = self.folder().filter(|folder| !folder.join(MARKER).exists()) {
@@ -125,21 +109,21 @@ impl Remote {
             }
             let marker = layout::use_marker(&[Key([0; 32])]);
             self.backend.write(&marker, Vec::new().into(), Default::default())?;
-            // Most jobs may not delete, and then the garbage collector does.
+            // Most CI jobs may not delete. The garbage collector then removes the marker.
             let _ = self.backend.delete(&[marker]);
             Ok(())
         })
     }
 
-    /// A result that the store believes. Reading it is neither a hit nor a use.
+    /// Looks up a trusted result, without counting a hit or marking it as used.
     pub fn past_result(&self, store: &Store, key: Key) -> Result<Option<Sealed<BuildResult>>> {
-        first_of(&store.trust.result_slots(), |slot| {
+        unless_newer(first_of(&store.trust.result_slots(), |slot| {
             let result = self.result_in(key, slot)?;
             Ok(result.filter(|result| store.trust.is_confined_enough(&result.record)))
-        })
+        }))
     }
 
-    /// A result that the store believes.
+    /// Looks up a trusted result, counts the hit or miss, and notes the use.
     pub fn result(&self, store: &Store, key: Key) -> Result<Option<Sealed<BuildResult>>> {
         let found = self.past_result(store, key)?;
         self.backend.link.count(|traffic| {
@@ -151,105 +135,142 @@ impl Remote {
 
     /// Whether the remote has all of a tree, as far as can be told without downloading it.
     pub fn holds(&self, store: &Store, tree: TreeId) -> Result<bool> {
-        self.holds_in(store, tree, &store.trust.pull_slots())
+        Ok(unless_newer(self.holds_in(store, tree, &store.trust.pull_slots()).map(Some))?
+            == Some(true))
     }
 
-    fn holds_in(&self, store: &Store, tree: TreeId, slots: &[Slot]) -> Result<bool> {
-        for &slot in slots {
-            if let Some(manifest) = unless_damaged(self.manifest(tree, slot))?
-                && self.unsound_packs(store, &manifest.packs())?.is_empty()
-            {
-                return Ok(true);
+    /// Like `holds`, for these slots. It fails with [`Error::Newer`] if only a newer mlb could tell.
+    pub(crate) fn holds_in(&self, store: &Store, tree: TreeId, slots: &[Slot]) -> Result<bool> {
+        let whole = first_of(slots, |slot| match unless_damaged(self.manifest(tree, slot))? {
+            Some(manifest) => {
+                Ok(self.unsound_packs(store, &manifest.packs())?.is_empty().then_some(()))
             }
-        }
-        Ok(false)
+            None => Ok(None),
+        });
+        Ok(whole?.is_some())
     }
 
-    fn read<T>(
+    pub(crate) fn read<T>(
         &self,
         object: &str,
         limit: u64,
         decode: impl FnOnce(&[u8]) -> Decoded<T>,
     ) -> Result<Option<T>> {
-        let bytes = self.backend.get(object, limit)?;
-        bytes
-            .map(|bytes| decode(&bytes).map_err(|why| self.backend.damaged(object, why)))
-            .transpose()
+        let decoded = self.backend.get(object, limit)?.map(|bytes| decode(&bytes));
+        decoded.transpose().map_err(|why| self.backend.unreadable(object, why))
     }
 
     /// Reads a record that must be signed by the owner of its slot.
-    fn read_in<T: Record>(&self, object: &str, slot: Slot) -> Result<Option<T>> {
-        self.read(object, MAX_MANIFEST, |bytes| Ok(admitted(Sealed::decode(bytes)?, slot)?.record))
+    pub(crate) fn read_in<T: Record>(&self, object: &str, slot: Slot) -> Result<Option<T>> {
+        self.read(object, MAX_MANIFEST, |bytes| Ok(admitted(bytes, slot, Sealed::decode)?.record))
     }
 
-    fn result_in(&self, key: Key, slot: Slot) -> Result<Option<Sealed<BuildResult>>> {
+    pub(crate) fn result_in(&self, key: Key, slot: Slot) -> Result<Option<Sealed<BuildResult>>> {
         self.read(&layout::result(key, slot), MAX_RECORD, |bytes| {
-            admitted(Sealed::decode_for(key, bytes)?, slot)
+            admitted(bytes, slot, |bytes| Sealed::decode_for(key, bytes))
         })
     }
 
-    fn manifest(&self, tree: TreeId, slot: Slot) -> Result<Option<Manifest>> {
+    pub(crate) fn manifest(&self, tree: TreeId, slot: Slot) -> Result<Option<Manifest>> {
         let object = layout::manifest(tree, slot);
         let stored = self.read_in::<CompressedManifest>(&object, slot)?;
-        stored
-            .map(|stored| stored.open(tree).map_err(|why| self.backend.damaged(&object, why)))
-            .transpose()
+        let opened = stored.map(|stored| stored.open(tree)).transpose();
+        opened.map_err(|why| self.backend.unreadable(&object, why))
     }
 
-    fn pack_index(&self, store: &Store, pack: &Pack) -> Result<PackIndex> {
-        let object = layout::pack(pack.id);
-        let bytes = self.backend.get_range(&object, pack.index_range(), pack.size())?;
-        pack.decode_index(&bytes).map_err(|why| self.blame(store, pack, why))
+    pub(crate) fn pack_index(&self, store: &Store, pack: &Pack) -> Result<PackIndex> {
+        self.read_index(pack)?.map_err(|why| self.report(store, pack, why))
     }
 
-    /// Those of `packs` that are missing, cut, known to be damaged or, during a push, condemned.
-    fn unsound_packs(&self, store: &Store, packs: &[Pack]) -> Result<Vec<Pack>> {
-        let is_condemned = |pack: &Pack| {
-            let condemned = self.condemned.lock().unwrap_or_else(PoisonError::into_inner);
-            condemned.as_ref().is_some_and(|condemned| condemned.contains(&pack.id))
-        };
+    fn read_index(&self, pack: &Pack) -> Result<Decoded<PackIndex>> {
+        let bytes =
+            self.backend.get_range(&layout::pack(pack.id), pack.index_range(), pack.size())?;
+        Ok(pack.decode_index(&bytes))
+    }
+
+    /// Whether a pack's index says that a newer mlb wrote it. Mostly its first bytes tell.
+    pub(crate) fn is_newer_pack(&self, pack: &Pack) -> Result<bool> {
+        let (header, index) = (PackIndex::header(), pack.index_range());
+        let start = index.start..index.end.min(index.start + header.len() as u64);
+        let found = self.backend.get_range(&layout::pack(pack.id), start, pack.size())?;
+        Ok(found != header && self.read_index(pack)? == Err(Newer))
+    }
+
+    /// Those of `packs` that are missing, truncated, known to be damaged or about to be deleted.
+    pub(crate) fn unsound_packs(&self, store: &Store, packs: &[Pack]) -> Result<Vec<Pack>> {
         let unsound = workers::in_parallel(LOOKUPS, packs, |(): &mut (), pack| -> Result<_> {
-            let sound = !store.knows_pack_is_damaged(pack.id)
-                && !is_condemned(pack)
-                && self
-                    .backend
-                    .head(&layout::pack(pack.id))?
-                    .is_some_and(|object| object.size == pack.size());
-            Ok((!sound).then_some(*pack))
+            let is_condemned = self.condemned.lock().iter().any(|ids| ids.contains(&pack.id));
+            let head = || self.backend.head(&layout::pack(pack.id));
+            let is_sound = !is_condemned
+                && !store.knows_pack_is_damaged(pack.id)
+                && head()?.is_some_and(|object| object.size == pack.size());
+            Ok((!is_sound).then_some(*pack))
         })?;
         Ok(unsound.into_iter().flatten().collect())
     }
 
-    /// Reports damage inside a pack, and remembers it for the next push.
-    fn blame(&self, store: &Store, pack: &Pack, why: Malformed) -> Error {
-        match store.note_damaged_pack(pack.id) {
-            Ok(()) => self.backend.damaged(&layout::pack(pack.id), why),
+    /// The error for a pack whose frames gave the wrong bytes. That is damage, unless the pack has
+    /// a codec that only a newer mlb knows.
+    pub(crate) fn blame(&self, store: &Store, pack: &Pack, why: DecodeError) -> Error {
+        match self.is_newer_pack(pack) {
+            Ok(is_newer) => self.report(store, pack, if is_newer { Newer } else { why }),
             Err(error) => error,
         }
     }
+
+    /// Remembers damage inside a pack for the next push, and gives the error.
+    fn report(&self, store: &Store, pack: &Pack, why: DecodeError) -> Error {
+        let noted = if why == Newer { Ok(()) } else { store.note_damaged_pack(pack.id) };
+        noted.err().unwrap_or_else(|| self.backend.unreadable(&layout::pack(pack.id), why))
+    }
 }
 
-fn admitted<T>(sealed: Sealed<T>, slot: Slot) -> Decoded<Sealed<T>> {
-    ensure(slot.admits(&sealed), "lacks the signature that its name promises").map(|()| sealed)
+/// Decodes a sealed record, and checks that it has the signature of its slot's owner. So must a
+/// newer record, or anybody could block a signer's slot with one.
+fn admitted<T>(
+    bytes: &[u8],
+    slot: Slot,
+    decode: impl Fn(&[u8]) -> Decoded<Sealed<T>>,
+) -> Decoded<Sealed<T>> {
+    let decoded = decode(bytes);
+    let is_admitted = match &decoded {
+        Ok(sealed) => slot.admits(sealed),
+        Err(Newer) => open_envelope(bytes).map_or(true, |envelope| slot.admits(&envelope)),
+        Err(_) => true,
+    };
+    ensure(is_admitted, "lacks the signature that its name promises").and(decoded)
 }
 
-/// What the first slot has. Damage in one is reported only if no later one makes up for it.
-fn first_of<T>(slots: &[Slot], read: impl Fn(Slot) -> Result<Option<T>>) -> Result<Option<T>> {
-    let mut damage = None;
+/// The first object found in any of the slots. One that cannot be read is reported only if no later
+/// slot makes up for it.
+pub(crate) fn first_of<T>(
+    slots: &[Slot],
+    read: impl Fn(Slot) -> Result<Option<T>>,
+) -> Result<Option<T>> {
+    let mut unreadable = None;
     for &slot in slots {
         match read(slot) {
             Ok(None) => {}
-            Err(error @ Error::Damaged { .. }) => damage = damage.or(Some(error)),
+            Err(error @ (Error::Damaged { .. } | Error::Newer { .. })) => {
+                _ = unreadable.get_or_insert(error)
+            }
             found => return found,
         }
     }
-    damage.map_or(Ok(None), Err)
+    unreadable.map_or(Ok(None), Err)
 }
 
-/// To a push, a damaged object is an absent one.
-fn unless_damaged<T>(result: Result<Option<T>>) -> Result<Option<T>> {
-    match result {
-        Err(Error::Damaged { .. }) => Ok(None),
-        other => other,
-    }
+/// Takes a damaged object as absent. This is for callers that go on to replace or delete.
+pub(crate) fn unless_damaged<T>(result: Result<Option<T>>) -> Result<Option<T>> {
+    if let Err(Error::Damaged { .. }) = result { Ok(None) } else { result }
+}
+
+/// Takes an object from a newer mlb as absent. This is for look-ups, where it is a miss.
+pub(crate) fn unless_newer<T>(result: Result<Option<T>>) -> Result<Option<T>> {
+    if let Err(Error::Newer { .. }) = result { Ok(None) } else { result }
+}
+
+/// Takes both as absent. This is for objects that are read only to save work.
+pub(crate) fn unless_unreadable<T>(result: Result<Option<T>>) -> Result<Option<T>> {
+    unless_newer(unless_damaged(result))
 }

@@ -1,21 +1,19 @@
 //! Telling a remote what to keep: use markers, pins and evictions.
 
-use std::sync::PoisonError;
-
 use super::{LOOKUPS, Permission, Remote, layout};
 use crate::format::codec::Record;
 use crate::format::root::Root;
 use crate::{Key, Result, Store, workers};
 
 impl Remote {
-    pub(super) fn note_use(&self, key: Key) {
-        self.used.lock().unwrap_or_else(PoisonError::into_inner).insert(key);
+    pub(crate) fn note_use(&self, key: Key) {
+        self.used.lock().insert(key);
     }
 
-    /// Tells the garbage collector of the results that this run took or found. Readers often may
-    /// not write, so failing to is no error.
+    /// Tells the garbage collector which results this run used. Failing to is not an error, since
+    /// readers often lack the right to write.
     pub fn mark_use(&self, store: &Store) {
-        let used = std::mem::take(&mut *self.used.lock().unwrap_or_else(PoisonError::into_inner));
+        let used = std::mem::take(&mut *self.used.lock());
         if self.permission == Permission::Nothing {
             return;
         }
@@ -25,21 +23,20 @@ impl Remote {
         let errors = self.traffic().errors;
         let _ = workers::in_parallel(LOOKUPS, &markers, |(): &mut (), marker| -> Result<()> {
             if store.is_first_this_hour(&format!("{} {marker}", self.name()))? {
-                self.backend.put(marker, Vec::new())
-            } else {
-                Ok(())
+                self.backend.put(marker, Vec::new())?;
             }
+            Ok(())
         });
         self.backend.link.count(|traffic| traffic.errors = errors);
     }
 
-    /// Keeps these results from the garbage collector, in place of any that had this name.
+    /// Protects these results from the garbage collector, replacing any pin of the same name.
     pub fn pin(&self, store: &Store, name: &str, keys: Vec<Key>) -> Result<()> {
         let root = store.trust.seal(Root { name: name.into(), keys });
         self.backend.put(&layout::root(name, store.trust.own_slot()), root.encode())
     }
 
-    /// Says if there was such a pin.
+    /// Removes a pin, and says whether it existed.
     pub fn unpin(&self, store: &Store, name: &str) -> Result<bool> {
         let mut found = Vec::new();
         for slot in store.trust.own_slot().and_any() {
@@ -48,8 +45,8 @@ impl Remote {
         self.backend.delete(&found).map(|()| !found.is_empty())
     }
 
-    /// Removes every signer's result for a key, and says if there was one. The next collections
-    /// take its content.
+    /// Removes every signer's result for a key, and says whether there was one. Its content is left
+    /// to the garbage collector.
     pub fn evict(&self, key: Key) -> Result<bool> {
         let near =
             self.backend.list(&layout::results_near(key))?.into_iter().map(|object| object.name);

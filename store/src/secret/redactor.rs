@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read, Write};
 use std::sync::OnceLock;
 
-use aho_corasick::AhoCorasick;
+use aho_corasick::{AhoCorasick, AhoCorasickKind};
 
 use self::Certainty::{Declared, Likely, Possible};
 use super::rule::{self, MIN_DISTINCTIVE, is_distinctive, is_readable, is_secret, tokens_in};
@@ -44,8 +44,12 @@ pub struct Redactor {
     searcher: OnceLock<AhoCorasick>,
 }
 
-fn automaton<'a>(secrets: impl Iterator<Item = &'a Vec<u8>>) -> AhoCorasick {
-    AhoCorasick::new(secrets).expect("secrets are far smaller than an automaton may be")
+fn automaton<'a>(secrets: impl Iterator<Item = &'a Vec<u8>> + Clone) -> AhoCorasick {
+    // The default is a DFA, which searches faster but can take quadratic time to build.
+    let is_long = secrets.clone().any(|secret| secret.len() > MAX_WHOLE);
+    let kind = is_long.then_some(AhoCorasickKind::NoncontiguousNFA);
+    let built = AhoCorasick::builder().kind(kind).build(secrets);
+    built.expect("secrets are far smaller than an automaton may be")
 }
 
 /// How an error names one entry of a secret. What was parsed as the entry's name may be a piece of a

@@ -12,7 +12,7 @@ const SECRET_ENDINGS: [&str; 9] = [
     "credentials",
     "apikey",
 ];
-/// These make a name a secret's only as whole words, and so not in `PATH` or `AUTHOR`.
+/// These mark a secret only as whole words, and not inside `PATH` or `AUTHOR`.
 const SECRET_WORDS: [&str; 6] = ["pat", "pw", "pwd", "authorization", "creds", "cookie"];
 /// These words also have everyday meanings, as in `S3_KEY` and `OPT_PASS`, so the value decides.
 const WEAK_WORDS: [&str; 3] = ["key", "pass", "auth"];

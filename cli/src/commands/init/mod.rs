@@ -3,10 +3,10 @@
 mod compilers;
 mod conda;
 mod draft;
-mod needs;
 mod package;
 mod python;
 mod recipe;
+mod requirements;
 mod setuptools;
 mod steps;
 mod survey;
@@ -14,30 +14,31 @@ mod survey;
 use std::io::Write;
 use std::path::Path;
 
-use mlb_core::{Recipe, RecipeFile};
+use mlb_core::{Recipe, TextFile};
 
 use self::survey::Survey;
-use crate::json::Reply;
-use crate::problem::Problem;
-use crate::terminal::note;
+use crate::error::{CliError, Result};
+use crate::ui::json::Reply;
+use crate::ui::terminal::note;
 
-pub(super) fn init(folder: &Path, reply: &mut Reply) -> Result<(), Problem> {
+pub(super) fn init(folder: &Path, reply: &mut Reply) -> Result {
     let path = folder.join("mlb.toml");
     let path = path.strip_prefix(".").unwrap_or(&path);
     if path.symlink_metadata().is_ok() {
-        return Err(Problem::in_call(format!(
-            "{} exists, and mlb init never overwrites it; edit it, or move it away to start again",
-            path.display()
-        )));
+        let message = format!("{} exists, and mlb init never overwrites it", path.display());
+        return Err(CliError::usage(message).hint("edit it, or move it away to start again"));
     }
-    let cannot_write =
-        |error| Problem::in_call(format!("{error}; name a folder that you can write to"));
+    let cannot_write = |error: std::io::Error| {
+        CliError::usage(&error)
+            .hint("name a folder that you can write to")
+            .hint_if_any(mlb_store::io_hint(&error))
+    };
     fs_err::create_dir_all(folder).map_err(cannot_write)?;
 
     let mut survey = Survey::new(folder);
     let recipe::Written { text, targets } = recipe::write(&mut survey)?;
-    let file = RecipeFile { path: path.to_owned(), text };
-    Recipe::parse(&file).map_err(|mistake| Problem::in_recipe(mistake, &file))?;
+    let file = TextFile { path: path.to_owned(), text };
+    Recipe::parse(&file).map_err(|diagnostic| CliError::in_recipe(diagnostic, &file))?;
     let mut created = fs_err::File::create_new(path).map_err(cannot_write)?;
     created.write_all(file.text.as_bytes()).inspect_err(|_| {
         // Half a recipe would be in the way of the next attempt.

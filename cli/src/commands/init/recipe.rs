@@ -4,7 +4,7 @@ use super::draft::Draft;
 use super::package::Package;
 use super::python::PythonProject;
 use super::survey::Survey;
-use crate::problem::Problem;
+use crate::error::Result;
 
 const INTRODUCTION: &str = "\
     A source is a folder of files from outside. A step runs a script in a sandbox, with no network,
@@ -26,11 +26,11 @@ run = 'echo "Hello, $WHO" > "$out/hello.txt"'"#;
 
 pub(super) struct Written {
     pub(super) text: String,
-    /// Arguments for `mlb realise`, and what they give.
+    /// What to suggest next: arguments for `mlb realise`, each with what that call does.
     pub(super) targets: Vec<(&'static str, &'static str)>,
 }
 
-pub(super) fn write(survey: &mut Survey) -> Result<Written, Problem> {
+pub(super) fn write(survey: &mut Survey) -> Result<Written> {
     let package = Package::find(survey)?;
     let name = package.as_ref().and_then(|package| package.name.clone());
     let python = PythonProject::find(survey, package)?;
@@ -42,7 +42,7 @@ pub(super) fn write(survey: &mut Survey) -> Result<Written, Problem> {
     if let Some(name) = name.or_else(|| survey.folder_name()) {
         draft.value("name", &name);
     }
-    // A package's Dockerfile tends to be a helper, and an application's is the product.
+    // A library's Dockerfile tends to be a helper, but an application's is what gets shipped.
     let mut targets = match (&python, dockerfile) {
         (None, None) => {
             draft.line(STARTER);

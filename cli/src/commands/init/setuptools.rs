@@ -1,7 +1,7 @@
 //! What can be read from `setup.py` and `setup.cfg` without running them.
 
 use super::survey::Survey;
-use crate::problem::Problem;
+use crate::error::Result;
 
 /// Modules that a `setup.py` may import without declaring them, and the packages that hold them.
 const BUILD_IMPORTS: [(&str, &str); 6] = [
@@ -14,14 +14,14 @@ const BUILD_IMPORTS: [(&str, &str); 6] = [
 ];
 
 pub(super) struct Setup {
-    /// Without the lines that are comments.
+    /// The text of `setup.py`, without its comment lines.
     pub(super) script: String,
     config: String,
 }
 
 impl Setup {
-    pub(super) fn read(survey: &Survey) -> Result<Self, Problem> {
-        let read = |file| -> Result<String, Problem> {
+    pub(super) fn read(survey: &Survey) -> Result<Self> {
+        let read = |file| -> Result<String> {
             let text = survey.text_of(file)?;
             let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
             Ok(lines.collect::<Vec<_>>().join("\n"))
@@ -70,7 +70,7 @@ impl Setup {
     }
 }
 
-/// A Python list of plain strings, and what follows it.
+/// Parses a Python list of plain strings, and gives it with the text that follows it.
 fn literal_list(text: &str) -> Option<(Vec<String>, &str)> {
     let mut rest = text.trim_start().strip_prefix('[')?;
     let (mut items, mut is_separated) = (Vec::new(), true);

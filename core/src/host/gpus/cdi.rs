@@ -1,18 +1,19 @@
-//! The Container Device Interface: specs in which a vendor's tools list what a container needs.
-//! Their hooks are not run.
+//! Reads Container Device Interface (CDI) specs, in which a GPU vendor's tools list the devices and
+//! files that a container needs. The specs' hooks are not run.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use mlb_store::{FileId, hash_file};
 use yaml_rust2::{Yaml, YamlLoader};
 
 use super::{Edits, Gpu};
-use crate::host::Host;
-use crate::recipe::RecipeFile;
+use crate::error::{Diagnostic, Result, TextFile};
+use crate::host::{Host, paths_in};
 
 /// A later folder's spec replaces an earlier one's of the same kind.
 const FOLDERS: &str = "/etc/cdi:/var/run/cdi";
+const REMEDY: &str = "correct or remove that file";
 
 fn list(yaml: &Yaml) -> &[Yaml] {
     yaml.as_vec().map_or(&[], Vec::as_slice)
@@ -37,30 +38,27 @@ fn edits(own: &Yaml, shared: &Yaml) -> Edits {
     }
 }
 
-/// The GPUs of the specs, if there are any. A spec names no model, so that comes from the `known` ones.
-pub(super) fn described(host: &Host, known: &[Gpu]) -> Result<Option<Vec<Gpu>>, String> {
+/// The GPUs that the specs list, if any. A spec names no model, so that comes from the `known` GPUs.
+pub(super) fn described(host: &Host, known: &[Gpu]) -> Result<Option<Vec<Gpu>>> {
     let mut specs = BTreeMap::new();
     for folder in host.variable("MLB_CDI_DIRS").unwrap_or(FOLDERS).split(':') {
-        let entries = Path::new(folder).read_dir().into_iter().flatten().flatten();
-        let mut files: Vec<PathBuf> = entries.map(|entry| entry.path()).collect();
-        files.retain(|file| {
-            file.extension().is_some_and(|ending| ending == "json" || ending == "yaml")
-        });
+        let is_spec =
+            |file: &PathBuf| file.extension().is_some_and(|end| end == "json" || end == "yaml");
+        let mut files: Vec<_> = paths_in(folder).filter(is_spec).collect();
         files.sort();
         for file in files {
-            let text = RecipeFile::read(&file).map_err(|mistake| mistake.message)?.text;
+            let text = TextFile::read(&file).map_err(|error| Diagnostic::new(error, REMEDY))?.text;
             if !text.contains("/gpu") {
                 continue;
             }
-            let documents = YamlLoader::load_from_str(&text)
-                .map_err(|error| format!("{} cannot be read: {error}", file.display()))?;
-            let kind_of = |spec: Yaml| {
-                Some((
-                    spec["kind"].as_str().filter(|kind| kind.ends_with("/gpu"))?.to_owned(),
-                    spec,
-                ))
-            };
-            specs.extend(documents.into_iter().filter_map(kind_of));
+            let documents = YamlLoader::load_from_str(&text).map_err(|error| {
+                Diagnostic::new(format!("{} cannot be read: {error}", file.display()), REMEDY)
+            })?;
+            for spec in documents {
+                if let Some(kind) = spec["kind"].as_str().filter(|kind| kind.ends_with("/gpu")) {
+                    specs.insert(kind.to_owned(), spec.clone());
+                }
+            }
         }
     }
     let mut gpus: Vec<Gpu> = Vec::new();
@@ -69,7 +67,7 @@ pub(super) fn described(host: &Host, known: &[Gpu]) -> Result<Option<Vec<Gpu>>, 
             list(&spec["devices"]).iter().filter(|device| device["name"].as_str() != Some("all"))
         {
             let edits = edits(device, spec);
-            // A spec has each GPU under several names, and may outlast it.
+            // A spec lists each GPU under several names, and may list one that was removed.
             let is_there = edits.devices.first().is_some_and(|(_, path)| path.exists());
             if !is_there || gpus.iter().any(|gpu| gpu.edits.devices == edits.devices) {
                 continue;
@@ -81,17 +79,10 @@ pub(super) fn described(host: &Host, known: &[Gpu]) -> Result<Option<Vec<Gpu>>, 
                 Some(gpu) => Gpu { edits, ..gpu.clone() },
                 None => {
                     let contents = edits.files.iter().filter_map(|(_, path)| hash_file(path).ok());
-                    let driver = FileId::of(
-                        contents.map(|id| id.to_string()).collect::<String>().as_bytes(),
-                    );
-                    Gpu {
-                        vendor: None,
-                        index: gpus.len(),
-                        uuid: None,
-                        model: kind.clone(),
-                        driver: driver.to_string(),
-                        edits,
-                    }
+                    let digests: String = contents.map(|id| id.to_string()).collect();
+                    let (model, driver) =
+                        (kind.clone(), FileId::of(digests.as_bytes()).to_string());
+                    Gpu { vendor: None, index: gpus.len(), uuid: None, model, driver, edits }
                 }
             });
         }

@@ -1,4 +1,4 @@
-//! The host's GPUs: what goes into keys, and the devices and driver files that a step needs.
+//! The host's GPUs: their model and driver for cache keys, and the devices and files that a step needs.
 
 mod cdi;
 mod vendors;
@@ -7,15 +7,17 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::Host;
+use super::{Host, file_name, paths_in};
+use crate::error::Result;
 use crate::sandbox::{Confinement, Mount, Source};
 
-/// A step's share of them is a set of bits.
+/// The GPUs that a step gets are the bits of a `u64`.
 const MAX_GPUS: usize = 64;
 
-/// Each path in the step, with the host's.
+/// Pairs of a path inside the step and the host's path behind it.
 type Paths = Vec<(PathBuf, PathBuf)>;
 
+/// What to add to a step for a GPU. The Container Device Interface calls these "edits".
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Edits {
     devices: Paths,
@@ -32,21 +34,21 @@ enum Vendor {
 #[derive(Clone, Debug, PartialEq)]
 struct Gpu {
     vendor: Option<Vendor>,
-    /// Its position among the vendor's, and its lasting name if it has one.
+    /// The GPU's position among those of its vendor.
     index: usize,
     uuid: Option<String>,
     model: String,
     driver: String,
-    /// Its own device comes first.
+    /// What a step needs to use the GPU. The first device is the GPU's own.
     edits: Edits,
 }
 
-/// All of one model, so that any of them fits a key.
+/// The GPUs that steps may use. All are of one model, so a cache key holds whichever a step gets.
 #[derive(Debug, Default)]
 pub(crate) struct Gpus(Vec<Gpu>);
 
 impl Vendor {
-    /// Slurm and users choose GPUs with this.
+    /// The variable with which Slurm and users choose GPUs.
     fn variable(self) -> &'static str {
         match self {
             Self::Nvidia => "CUDA_VISIBLE_DEVICES",
@@ -68,7 +70,7 @@ impl Gpu {
 }
 
 impl Gpus {
-    pub(crate) fn examine(host: &Host) -> Result<Self, String> {
+    pub(crate) fn examine(host: &Host) -> Result<Self> {
         let known = [vendors::nvidia(host), vendors::amd(Path::new("/"))].concat();
         let mut gpus = cdi::described(host, &known)?.unwrap_or(known);
         gpus.retain(|gpu| gpu.is_allowed(host));
@@ -94,19 +96,19 @@ impl Gpus {
         ))
     }
 
-    /// For a step that has none, where their devices cannot be hidden.
+    /// Variables that hide all GPUs from a step, for when the devices themselves cannot be hidden.
     pub(crate) fn hiding() -> [(String, String); 2] {
         [Vendor::Nvidia, Vendor::Amd].map(|vendor| (vendor.variable().into(), String::new()))
     }
 
-    /// Whether a device is open only to a group.
-    pub(crate) fn need_callers_groups(&self) -> bool {
+    /// Whether a device is closed to other users, so that a step must keep the caller's groups.
+    pub(crate) fn needs_callers_groups(&self) -> bool {
         let mut devices = self.0.iter().flat_map(|gpu| &gpu.edits.devices);
         devices.any(|(_, path)| path.metadata().is_ok_and(|found| found.mode() & 0o006 != 0o006))
     }
 
-    /// For the GPUs whose bits are set. The driver's libraries and programs go under `home`, where
-    /// any distribution finds them.
+    /// Returns the mounts for the GPUs whose bits are set in `chosen`. The driver's libraries and
+    /// programs go under `home`, and `env` is extended so that any distribution finds them there.
     pub(crate) fn mounts(
         &self,
         chosen: u64,
@@ -114,25 +116,21 @@ impl Gpus {
         confinement: Confinement,
         env: &mut BTreeMap<String, String>,
     ) -> Vec<Mount> {
-        let gpus: Vec<_> = self
-            .0
-            .iter()
-            .enumerate()
-            .filter(|(bit, _)| chosen >> bit & 1 == 1)
-            .map(|(_, gpu)| gpu)
-            .collect();
+        let numbered = self.0.iter().enumerate();
+        let gpus: Vec<_> =
+            numbered.filter(|(bit, _)| chosen >> bit & 1 == 1).map(|(_, gpu)| gpu).collect();
         let mut sources: BTreeMap<PathBuf, Source> = BTreeMap::new();
         for edits in gpus.iter().map(|gpu| &gpu.edits) {
-            edits
-                .env
-                .iter()
-                .for_each(|(name, value)| _ = env.entry(name.clone()).or_insert(value.clone()));
+            for (name, value) in &edits.env {
+                env.entry(name.clone()).or_insert(value.clone());
+            }
             for (target, path) in edits.devices.iter().chain(&edits.files) {
                 let Ok(real) = path.canonicalize() else { continue };
                 let name = real.file_name().unwrap_or_default();
                 let target = if name.to_string_lossy().contains(".so") {
-                    let links = other_names(path, &real)
-                        .map(|link| (home.join("lib").join(link), Source::Symlink(name.into())));
+                    let links = other_names(path, &real).map(|link| {
+                        (home.join("lib").join(file_name(&link)), Source::Symlink(name.into()))
+                    });
                     sources.extend(links);
                     home.join("lib").join(name)
                 } else if target.parent().is_some_and(|folder| folder.ends_with("bin")) {
@@ -147,17 +145,12 @@ impl Gpus {
             [("LD_LIBRARY_PATH", home.join("lib")), ("PATH", home.join("bin"))]
         {
             if sources.keys().any(|target| target.starts_with(&folder)) {
-                let before = env
-                    .get(variable)
-                    .filter(|list| !list.is_empty())
-                    .map(|list| format!("{list}:"));
-                env.insert(
-                    variable.into(),
-                    format!("{}{}", before.unwrap_or_default(), folder.display()),
-                );
+                let list = env.entry(variable.into()).or_default();
+                let separator = if list.is_empty() { "" } else { ":" };
+                *list += &format!("{separator}{}", folder.display());
             }
         }
-        // Without namespaces, the other GPUs are in sight.
+        // Without namespaces the step sees every GPU's device, so a variable names its own.
         if let (Some(vendor), Confinement::None) =
             (gpus.first().and_then(|gpu| gpu.vendor), confinement)
         {
@@ -169,23 +162,12 @@ impl Gpus {
     }
 }
 
-/// Programs ask for a library by the symlinks beside it, such as `libcuda.so.1`.
-fn other_names(path: &Path, real: &Path) -> impl Iterator<Item = std::ffi::OsString> {
-    let stem = real
-        .file_name()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .split('.')
-        .next()
-        .unwrap_or_default()
-        .to_owned();
-    let beside =
-        path.parent().and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
-    let is_link = move |entry: &std::fs::DirEntry| {
-        let name = entry.file_name();
-        name.as_encoded_bytes().starts_with(stem.as_bytes())
-            && Some(&*name) != real.file_name()
-            && entry.path().canonicalize().is_ok_and(|target| target == real)
-    };
-    beside.filter(is_link).map(|entry| entry.file_name())
+/// The symlinks beside a library, such as `libcuda.so.1`. Programs load it by those names.
+fn other_names(path: &Path, real: &Path) -> impl Iterator<Item = PathBuf> {
+    let stem = file_name(real).split('.').next().unwrap_or_default();
+    path.parent().into_iter().flat_map(paths_in).filter(move |link| {
+        file_name(link).starts_with(stem)
+            && link.file_name() != real.file_name()
+            && link.canonicalize().is_ok_and(|target| target == real)
+    })
 }

@@ -202,8 +202,8 @@ impl Scan<'_> {
         known(content, is_listed || (is_unlisted && self.is_from_store(content, &metadata)))
     }
 
-    /// Without a listing, only the store can show that a file is a copy of an output. The user may
-    /// have made that copy, so this is asked only of what is to be replaced, and nothing is removed.
+    /// Release 1 wrote no list of its files, so a file counts as mlb's if the store has the same. The
+    /// user may have made such a copy too, so it may be overwritten by the new output, but never deleted.
     fn is_from_store(&self, content: Option<Content>, found: &Metadata) -> bool {
         match content {
             Some(Content::File(id)) => {

@@ -1,0 +1,251 @@
+//! The loop that carries out the scheduler's actions. Each task gets a thread, which only reports back.
+
+use std::collections::HashSet;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::mpsc::{self, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::summary::Summary;
+use super::tasks::{TaskResult, Workers};
+use crate::error::Failure;
+use crate::key::KeyedStep;
+use crate::options::{Mode, Options};
+use crate::plan::{NodeId, Step};
+use crate::report::{self, Activity, Span, Status};
+use crate::runner::{BuildSpec, ResolvedInputs, Share};
+use crate::scheduler::{Action, BuildTask, Event, Resources, Scheduler, Task};
+use crate::tiers::Binding;
+
+/// How often to try for a key that another process is building.
+const POLL: Duration = Duration::from_millis(50);
+
+struct Driver<'scope, 'a> {
+    workers: &'a Workers<'a>,
+    options: &'a Options,
+    scheduler: Scheduler<'a>,
+    threads: &'scope thread::Scope<'scope, 'a>,
+    finished: Sender<(NodeId, Span, thread::Result<TaskResult>)>,
+    began: Instant,
+    /// The steps of which the user has been told that they wait for their key.
+    seen_waiting: HashSet<NodeId>,
+}
+
+/// Gives the scheduler back when nothing is left to do.
+pub(super) fn run<'a>(
+    workers: &'a Workers,
+    options: &'a Options,
+    summary: &mut Summary,
+) -> Scheduler<'a> {
+    let Workers { plan, tiers, reporter, .. } = workers;
+    let resources = Resources {
+        machine: Share::of_this_machine(plan.gpus.count()),
+        remotes: tiers.remotes.len(),
+        has_writable_remote: tiers.remotes.iter().any(|remote| remote.is_writable()),
+    };
+    let mut scheduler = Scheduler::new(plan, options, resources);
+    // With an empty store and no remote, the targets are sure to be built.
+    if options.mode == Mode::Build && tiers.remotes.is_empty() && !tiers.store.has_had_results() {
+        plan.targets.iter().for_each(|target| scheduler.warm_up_for(*target));
+    }
+    let (finished, reports) = mpsc::channel();
+    thread::scope(|threads| {
+        let (began, seen_waiting) = (Instant::now(), HashSet::new());
+        let mut driver =
+            Driver { workers, options, scheduler, threads, finished, began, seen_waiting };
+        loop {
+            driver.do_all_that_is_due(summary);
+            let scheduler = &mut driver.scheduler;
+            let report = match scheduler.has_locked_keys() {
+                true => reports.recv_timeout(POLL).ok(),
+                false if scheduler.has_running_tasks() => reports.recv().ok(),
+                false => return driver.scheduler,
+            };
+            scheduler.retry_locked_keys();
+            let Some((id, span, result)) = report else { continue };
+            let TaskResult { outcome, notes, snapshots } = result.unwrap_or_else(|panic| {
+                tiers.cancel.cancel();
+                resume_unwind(panic)
+            });
+            if matches!(span.activity, Activity::Build | Activity::Acquire) {
+                reporter.send(report::Event::Idle { title: &plan.nodes[id].title });
+            }
+            summary.notes.extend(notes.map(|notes| (id, notes)));
+            snapshots.into_iter().for_each(|upload| scheduler.handle(id, Event::ToPush(upload)));
+            scheduler.handle(id, Event::Finished(span, outcome));
+        }
+    })
+}
+
+impl<'scope, 'a> Driver<'scope, 'a> {
+    fn do_all_that_is_due(&mut self, summary: &Summary) {
+        loop {
+            if self.workers.tiers.cancel.is_cancelled() {
+                self.scheduler.stop();
+            }
+            let Some((id, action)) = self.scheduler.next_action() else { return };
+            if let Some(event) = self
+                .perform(id, action, summary)
+                .unwrap_or_else(|failure| Some(Event::Failed(failure)))
+            {
+                self.scheduler.handle(id, event);
+            }
+        }
+    }
+
+    fn perform(
+        &mut self,
+        id: NodeId,
+        action: Action,
+        summary: &Summary,
+    ) -> Result<Option<Event>, Failure> {
+        let Workers { plan, tiers, sources, runner, explainer, reporter, .. } = self.workers;
+        let (node, states) = (&plan.nodes[id], self.scheduler.states());
+        let event = match action {
+            Action::FindPin => {
+                let container = node.container().map(|id| self.scheduler.output_of(id).own.tree);
+                Event::Pinned(sources.bind_known_pin(id, container)?)
+            }
+            Action::DeriveKey => {
+                let step = node.step().expect("only steps have keys");
+                let keyed = self.key_of(id, step)?;
+                let Options { ignore_store, mode, .. } = self.options;
+                let may_hit =
+                    if step.spec.cache { !ignore_store } else { mode.follows_last_effects() };
+                let stored = if may_hit { tiers.store.result(keyed.key)? } else { None };
+                tracing::debug!(step = node.title, key = %keyed.key, in_store = stored.is_some(), "derived the key");
+                Event::Keyed(
+                    keyed.into(),
+                    stored.map(|result| Binding::of_result(result, Status::Local)),
+                )
+            }
+            Action::CheckSandbox => {
+                return Ok(runner.sandboxes.refusal_of_images().map(Event::ImagesRefused));
+            }
+            Action::ExplainMiss => {
+                let keyed = states[id].keyed.as_ref().expect("a miss has a key");
+                let provenance = explainer.provenance(id, keyed, states);
+                Event::Missing(explainer.with_reason(id, keyed, provenance).reason)
+            }
+            Action::Start(task) => return Ok(self.start(id, task)),
+            Action::WarmUp => {
+                self.threads.spawn(|| {
+                    tiers.history(&node.label);
+                    runner.warm_up();
+                });
+                return Ok(None);
+            }
+            Action::Adopt(adoptions) => {
+                adoptions.iter().try_for_each(|(_, result)| tiers.adopt(result))?;
+                Event::Adopted(adoptions)
+            }
+            Action::Report(state) => {
+                tracing::debug!(step = node.title, status = ?state.status(), "settled");
+                reporter.send(report::Event::Settled(&summary.step_report(id, &state)));
+                return Ok(None);
+            }
+            Action::Warn(warning) => {
+                reporter.warn(warning);
+                return Ok(None);
+            }
+            Action::WindDown => {
+                self.workers.dispatcher.iter().for_each(|dispatcher| dispatcher.slurm.wind_down());
+                return Ok(None);
+            }
+        };
+        Ok(Some(event))
+    }
+
+    /// A machine with one user id looks for a step's usual key first, unless its store has only the
+    /// key that it can build itself.
+    fn key_of(&self, id: NodeId, step: &Step) -> Result<KeyedStep, Failure> {
+        let resolve = |has_one_id| {
+            self.workers.keys.resolve(step, |id| self.scheduler.output_of(id), has_one_id)
+        };
+        let usual = resolve(false)?;
+        if usual.can_be_built {
+            return Ok(usual);
+        }
+        let (own, store) = (resolve(true)?, self.workers.tiers.store);
+        let is_own = self.scheduler.states()[id].unbuildable_key == Some(usual.key)
+            || (store.result(usual.key)?.is_none() && store.result(own.key)?.is_some());
+        Ok(if is_own { own } else { usual })
+    }
+
+    /// Gathers what the task needs of the scheduler's state, as its thread cannot look there.
+    fn start(&mut self, id: NodeId, task: Task) -> Option<Event> {
+        let (workers, activity) = (self.workers, task.activity());
+        let (node, states) = (&workers.plan.nodes[id], self.scheduler.states());
+        let (binding, key) = (states[id].binding.clone(), states[id].key());
+        match task {
+            Task::Snapshot => self.spawn(id, activity, move || workers.snapshot(id).into()),
+            Task::LookUp { key, ancestors } => {
+                self.spawn(id, activity, move || workers.look_up(id, key, &ancestors).into())
+            }
+            Task::Fetch { download } => {
+                let base = node.base().map(|base| self.scheduler.output_of(base).own.tree);
+                let bound = binding.expect("only a bound node is fetched");
+                self.spawn(id, activity, move || {
+                    workers.fetch(id, (key, &bound), base, download).into()
+                });
+            }
+            Task::Acquire => {
+                let container = node.container().and_then(|id| states[id].checkout().cloned());
+                self.spawn(id, activity, move || workers.acquire(id, container, binding).into());
+            }
+            Task::Build(task) => return self.start_build(id, task),
+            Task::Push(upload) => {
+                self.spawn(id, activity, move || workers.push(id, &upload).into())
+            }
+        }
+        None
+    }
+
+    fn start_build(&mut self, id: NodeId, task: BuildTask) -> Option<Event> {
+        let (workers, states) = (self.workers, self.scheduler.states());
+        let Workers { plan, tiers, explainer, reporter, .. } = workers;
+        let node = &plan.nodes[id];
+        let (step, keyed) = node
+            .step()
+            .zip(states[id].keyed.as_deref())
+            .expect("a step has a key before it is built");
+        let Some(lock) = tiers.store.try_lock_key(keyed.key).transpose() else {
+            if self.seen_waiting.insert(id) {
+                let reason = "the same key is being built";
+                reporter.send(report::Event::Waiting { title: &node.title, reason });
+            }
+            return Some(Event::KeyLocked);
+        };
+        let mut inputs =
+            ResolvedInputs::gather(step, &plan.nodes, |id| self.scheduler.output_of(id));
+        inputs.cache_writers =
+            task.cache_writers.iter().map(|(name, it)| (name.clone(), it.key)).collect();
+        let mut spec =
+            BuildSpec::new((plan, id), step.clone(), keyed.clone(), inputs, self.options);
+        spec.provenance = explainer.provenance(id, keyed, states);
+        let here = node.content_inputs().filter_map(|id| states[id].checkout());
+        let here = here.map(|checkout| (checkout.tree.id(), checkout.clone())).collect();
+        self.spawn(id, Activity::Build, move || match lock {
+            Ok(_lock) => workers.build(id, spec, &here, &task),
+            Err(error) => Err(error.into()).into(),
+        });
+        None
+    }
+
+    fn spawn(
+        &self,
+        id: NodeId,
+        activity: Activity,
+        work: impl FnOnce() -> TaskResult + Send + 'scope,
+    ) {
+        let (finished, began) = (self.finished.clone(), self.began);
+        let title = &self.workers.plan.nodes[id].title;
+        self.threads.spawn(move || {
+            let (log_span, start) =
+                (tracing::debug_span!("step", name = title, ?activity), began.elapsed());
+            let result = log_span.in_scope(|| catch_unwind(AssertUnwindSafe(work)));
+            drop(log_span);
+            let _ = finished.send((id, Span { activity, start, end: began.elapsed() }, result));
+        });
+    }
+}

@@ -1,0 +1,59 @@
+//! Realising a plan: for each node, look in the store, then in each remote, else build it.
+
+mod converge;
+mod driver;
+mod reasons;
+mod summary;
+mod tasks;
+
+use mlb_store::{Cancel, Remote, Store};
+
+use self::reasons::Explainer;
+use self::summary::Summary;
+use self::tasks::Workers;
+use crate::cluster::dispatch::Dispatcher;
+use crate::cluster::slurm::Slurm;
+use crate::host::Host;
+use crate::host::info::HostInfo;
+use crate::key::KeyResolver;
+use crate::options::Options;
+use crate::plan::Plan;
+use crate::report::{Event, Report, Reporter};
+use crate::runner::StepRunner;
+use crate::sources::SourceResolver;
+use crate::tiers::CacheTiers;
+
+/// Results go to each of the `remotes` that is writable. `slurm` is the cluster that the plan was made
+/// for, if any. After `cancel`, running steps are stopped, and finished ones are still recorded and pushed.
+pub fn realise(
+    plan: &Plan,
+    (store, remotes): (&Store, &[Remote]),
+    (host, slurm): (&Host, Option<&Slurm>),
+    options: &Options,
+    cancel: &Cancel,
+    on_event: &(dyn Fn(Event) + Sync),
+) -> Report {
+    let (reporter, info) = (&Reporter::new(on_event), &HostInfo::new(host));
+    let labels = plan.nodes.iter().map(|node| node.label.clone()).collect();
+    let tiers = &CacheTiers::new((store, remotes), labels, options, reporter, cancel);
+    let sources = &SourceResolver::new(plan, tiers, host, options, reporter);
+    let runner = &StepRunner::new(tiers, (info, &plan.toolbox, &plan.gpus), options, reporter);
+    let dispatcher = slurm.map(|slurm| Dispatcher {
+        slurm,
+        plan,
+        tiers,
+        host,
+        options,
+        reporter,
+        pushed: Default::default(),
+    });
+    let keys = KeyResolver { plan, host: info, store };
+    let explainer = Explainer { plan, tiers, keys, mode: options.mode };
+    let workers = Workers { plan, tiers, sources, runner, dispatcher, keys, explainer, reporter };
+    let mut summary = Summary::new(plan, tiers, explainer);
+
+    plan.warnings.iter().for_each(|warning| reporter.warn(warning.clone()));
+    sources.write_salts();
+    let scheduler = driver::run(&workers, options, &mut summary);
+    summary.conclude(scheduler.states(), sources, options, reporter)
+}

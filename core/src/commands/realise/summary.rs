@@ -1,0 +1,146 @@
+//! From the states of a run's nodes to its report.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use mlb_fetchers::ImageConfig;
+use mlb_store::{InputRef, Output, Use};
+
+use super::reasons::Explainer;
+use crate::error::Failure;
+use crate::explain::{Archive, Files};
+use crate::options::{Mode, Options};
+use crate::plan::{NodeId, Plan};
+use crate::report::{BuildNotes, Report, Reporter, Status, StepReport};
+use crate::scheduler::NodeState;
+use crate::sources::SourceResolver;
+use crate::tiers::CacheTiers;
+
+pub(super) struct Summary<'a> {
+    plan: &'a Plan,
+    tiers: &'a CacheTiers<'a>,
+    explainer: Explainer<'a>,
+    pub(super) notes: HashMap<NodeId, BuildNotes>,
+}
+
+impl<'a> Summary<'a> {
+    pub(super) fn new(plan: &'a Plan, tiers: &'a CacheTiers, explainer: Explainer<'a>) -> Self {
+        Self { plan, tiers, explainer, notes: HashMap::new() }
+    }
+
+    /// The files in which a rebuilt output differs from the one that it has replaced.
+    fn differing_files(&self, state: &NodeState) -> Option<Files> {
+        let listing = |tree| self.tiers.listing(InputRef { tree, key: state.key() });
+        let before = listing(state.replaced.filter(|_| state.differs == Some(true))?)?;
+        Some(Files::of(listing(state.bound()?.tree())?.differences(&before)))
+    }
+
+    pub(super) fn step_report(&self, id: NodeId, state: &NodeState) -> StepReport {
+        let (node, store) = (&self.plan.nodes[id], self.tiers.store);
+        let key = state.key();
+        let output = state.bound().map(|binding| &binding.output);
+        let status = state.status();
+        let notes = self.notes.get(&id).cloned().unwrap_or_default();
+        let hit = state
+            .bound()
+            .and_then(|bound| bound.result.as_ref())
+            .filter(|_| status != Status::Built);
+        let mut dependencies: Vec<_> = node.dependencies().collect();
+        dependencies.sort_unstable();
+        dependencies.dedup();
+        StepReport {
+            dependencies,
+            uses_network: node.step().is_some_and(|step| step.spec.network),
+            whole_output: output.cloned(),
+            spans: state.spans.clone(),
+            built_at: hit.map(|result| result.record.built_at),
+            explanation: None,
+            differing_files: self.differing_files(state).unwrap_or_default(),
+            name: node.name.clone(),
+            definition: node.definition.clone(),
+            config: output.and_then(|output| ImageConfig::of(&output.own)),
+            variant: node.variant.clone(),
+            title: node.title.clone(),
+            params: node.shown_params.clone(),
+            label: node.label.clone(),
+            is_source: node.step().is_none(),
+            is_pinned: node.pinned().is_some(),
+            status,
+            key,
+            output: output.map(Output::id),
+            handover: output.and_then(|output| self.plan.export_of(node, &output.linked_tools)),
+            time: state.time,
+            saved: hit.map(|result| {
+                (Duration::from_millis(result.record.build_millis), result.record.size)
+            }),
+            caches: notes.caches,
+            job: notes.job,
+            path: output
+                .filter(|_| !state.is_on_remote || state.checkout().is_some())
+                .and_then(|output| store.unchecked_path(output.own.tree)),
+            checkout: state.checkout().cloned(),
+            log: state
+                .failure
+                .as_ref()
+                .and_then(|failure| failure.log.clone())
+                .or(key.map(|key| store.log_path(key)))
+                .filter(|log| log.exists()),
+            reason: (state.reason.clone().or(notes.reason))
+                .filter(|_| !matches!(status, Status::Local | Status::Remote)),
+            differs: state.differs,
+            failure: state.failure.clone(),
+        }
+    }
+
+    /// Also records the run in the store's index and, for `mlb lock`, in the lock.
+    pub(super) fn conclude(
+        &self,
+        states: &[NodeState],
+        sources: &SourceResolver,
+        options: &Options,
+        reporter: &Reporter,
+    ) -> Report {
+        let tiers = self.tiers;
+        let mut steps: Vec<_> =
+            states.iter().enumerate().map(|(id, state)| self.step_report(id, state)).collect();
+        if options.explain {
+            self.explainer.explain_all(states, &mut steps);
+        }
+        tiers.note_denials();
+        if options.mode.writes() {
+            if !tiers.cancel.is_cancelled() {
+                tiers.remotes.iter().for_each(|remote| remote.mark_use(tiers.store));
+            }
+            let used = steps
+                .iter()
+                .zip(states)
+                .filter(|(step, _)| step.output.is_some() || step.status == Status::Failed);
+            let uses = used.map(|(step, state)| {
+                let tree =
+                    step.path.as_ref().and(state.bound()).map(|binding| binding.output.own.tree);
+                let (key, failed) =
+                    if step.failure.is_some() { (None, step.key) } else { (step.key, None) };
+                Use { label: step.label.clone(), key, failed, tree }
+            });
+            if let Err(error) = tiers.store.record_uses(uses.collect()) {
+                reporter.warn(format!("this run is missing from the store's index: {error}"));
+            }
+        }
+        let is_resolved =
+            options.mode == Mode::Lock && states.iter().all(|state| state.bound().is_some());
+        let errors = tiers.errors.lock();
+        Report {
+            steps,
+            lock_error: is_resolved
+                .then(|| sources.write_whole_lock().err())
+                .flatten()
+                .map(Failure::from),
+            stale_pins: sources.stale_pins(),
+            upstream: sources.traffic(),
+            targets: self.plan.targets.clone(),
+            entries: self.plan.entries.clone(),
+            pull_errors: errors.pull.values().cloned().collect(),
+            push_errors: errors.push.values().cloned().collect(),
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! What the thread of each kind of task does.
+
+use mlb_store::{Checkout, Key, TreeId};
+
+use super::converge::converge;
+use super::reasons::Explainer;
+use crate::caches;
+use crate::cluster::dispatch::Dispatcher;
+use crate::error::Failure;
+use crate::key::KeyResolver;
+use crate::plan::{NodeId, Plan, Work};
+use crate::report::{BuildNotes, Event, Reporter, Status};
+use crate::runner::{BuildSpec, CacheEffects, Checkouts, StepRunner};
+use crate::scheduler::{Ancestor, BuildTask, Outcome};
+use crate::sources::SourceResolver;
+use crate::tiers::{Binding, CacheTiers, Content, Upload};
+
+/// The parts that do a run's work.
+pub(super) struct Workers<'a> {
+    pub(super) plan: &'a Plan,
+    pub(super) tiers: &'a CacheTiers<'a>,
+    pub(super) sources: &'a SourceResolver<'a>,
+    pub(super) runner: &'a StepRunner<'a>,
+    pub(super) dispatcher: Option<Dispatcher<'a>>,
+    pub(super) keys: KeyResolver<'a>,
+    pub(super) explainer: Explainer<'a>,
+    pub(super) reporter: &'a Reporter<'a>,
+}
+
+type Attempt = Result<Outcome, Failure>;
+
+pub(super) struct TaskResult {
+    pub(super) outcome: Attempt,
+    /// Only a build has notes and snapshots of caches.
+    pub(super) notes: Option<BuildNotes>,
+    pub(super) snapshots: Vec<Upload>,
+}
+
+impl From<Attempt> for TaskResult {
+    fn from(outcome: Attempt) -> Self {
+        Self { outcome, notes: None, snapshots: Vec::new() }
+    }
+}
+
+impl Workers<'_> {
+    pub(super) fn snapshot(&self, id: NodeId) -> Attempt {
+        let Work::Path(source) = &self.plan.nodes[id].work else {
+            unreachable!("only a path has a snapshot")
+        };
+        self.sources.snapshot(id, source).map(Outcome::Bound)
+    }
+
+    pub(super) fn look_up(&self, id: NodeId, key: Key, ancestors: &[Ancestor]) -> Attempt {
+        if let Some(result) = self.tiers.remote_result(key)? {
+            return Ok(Outcome::Bound(Binding::of_result(result, Status::Remote)));
+        }
+        let adoptions = converge(self.tiers, self.keys, id, ancestors)?;
+        Ok(if adoptions.is_empty() { Outcome::NotFound } else { Outcome::Converges(adoptions) })
+    }
+
+    /// `base` is the tree that the step extends.
+    pub(super) fn fetch(
+        &self,
+        id: NodeId,
+        (key, bound): (Option<Key>, &Binding),
+        base: Option<TreeId>,
+        download: bool,
+    ) -> Attempt {
+        let (node, tree) = (&self.plan.nodes[id], bound.tree());
+        let content = match (&node.work, key) {
+            (Work::Path(source), _) => {
+                Content::Here(self.sources.check_snapshot(id, source, tree)?)
+            }
+            (Work::Step(_), Some(key)) => {
+                let private = self.dispatcher.as_ref().map(|dispatcher| &dispatcher.slurm.private);
+                if let Some(private) =
+                    private.filter(|private| download && private.get(tree).is_some())
+                {
+                    private.obtain(self.tiers, &node.into(), tree)?;
+                }
+                match self.tiers.fetch(&node.into(), bound, base, download)? {
+                    Content::Missing if download => {
+                        self.tiers.fetch_other_output(&node.into(), (key, bound), base)?
+                    }
+                    content => content,
+                }
+            }
+            _ => self.sources.fetch(id, bound, download)?,
+        };
+        Ok(match content {
+            Content::Here(binding) => Outcome::Bound(binding),
+            Content::OnRemote => Outcome::OnRemote,
+            Content::Missing => Outcome::NotFound,
+        })
+    }
+
+    pub(super) fn acquire(
+        &self,
+        id: NodeId,
+        container: Option<Checkout>,
+        lost: Option<Binding>,
+    ) -> Attempt {
+        let source = self.plan.nodes[id].pinned().expect("only a pinned source is acquired");
+        let binding = self.sources.acquire(id, source, container.as_ref(), lost.as_ref())?;
+        Ok(binding.map_or(Outcome::NotFound, Outcome::Bound))
+    }
+
+    pub(super) fn push(&self, id: NodeId, upload: &Upload) -> Attempt {
+        self.tiers.push(&(&self.plan.nodes[id]).into(), upload);
+        Ok(Outcome::OnRemote)
+    }
+
+    /// The caller holds the lock of the step's key. `here` has the inputs that are in this store.
+    pub(super) fn build(
+        &self,
+        id: NodeId,
+        mut spec: BuildSpec,
+        here: &Checkouts,
+        task: &BuildTask,
+    ) -> TaskResult {
+        if let Some(outcome) = self.instead_of_building(spec.keyed.key, task).transpose() {
+            return outcome.into();
+        }
+        spec.provenance = self.explainer.with_reason(id, &spec.keyed, spec.provenance);
+        let reason = spec.provenance.reason.clone();
+        self.reporter
+            .send(Event::Started { title: &spec.subject.title, reason: reason.as_deref() });
+        let (mut notes, mut effects) =
+            (BuildNotes { reason, ..BuildNotes::default() }, CacheEffects::default());
+        let outcome = match self.dispatcher.as_ref().filter(|_| spec.step.pool.is_some()) {
+            Some(dispatcher) => {
+                dispatcher.build(&spec, here, task.may_reuse, &mut notes).map(Outcome::Delivered)
+            }
+            None => self.runner.run(&spec, here, task.share, &mut effects).map(Outcome::Bound),
+        };
+        notes.caches.extend(effects.uses);
+        let outcome = outcome.map_err(|failure| self.sources.with_omission(id, failure));
+        TaskResult { outcome, notes: Some(notes), snapshots: effects.snapshots }
+    }
+
+    /// Another process may have built the key meanwhile, or an earlier `RUN` may have to run first.
+    fn instead_of_building(&self, key: Key, task: &BuildTask) -> Result<Option<Outcome>, Failure> {
+        if task.may_reuse
+            && let Some(binding) = self.tiers.whole_result(key)?
+        {
+            return Ok(Some(Outcome::Bound(binding)));
+        }
+        for (name, writer) in task.cache_writers.iter().filter(|(_, writer)| writer.can_run_again) {
+            if !self.tiers.has_snapshot(&caches::left_by(name, writer.key))? {
+                return Ok(Some(Outcome::Awaits(writer.id)));
+            }
+        }
+        Ok(None)
+    }
+}

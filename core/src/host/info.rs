@@ -1,0 +1,45 @@
+//! Facts of this machine that are slow to find out. Each is found when first needed, and a run with
+//! nothing to build needs none.
+
+use std::path::Path;
+use std::sync::OnceLock;
+
+use mlb_store::FileId;
+
+use super::system::System;
+use super::{Host, packages};
+use crate::sandbox::ids::Ids;
+
+pub(crate) struct HostInfo<'a> {
+    pub(crate) host: &'a Host,
+    ids: OnceLock<Ids>,
+    system: OnceLock<System>,
+    packages: OnceLock<FileId>,
+}
+
+impl<'a> HostInfo<'a> {
+    pub(crate) fn new(host: &'a Host) -> Self {
+        Self { host, ids: OnceLock::new(), system: OnceLock::new(), packages: OnceLock::new() }
+    }
+
+    pub(crate) fn ids(&self) -> &Ids {
+        self.ids.get_or_init(|| Ids::examine(&self.host.env))
+    }
+
+    /// Whether a step in an image gets only one user id here.
+    pub(crate) fn has_one_id(&self) -> bool {
+        *self.ids() == Ids::One
+    }
+
+    pub(crate) fn system(&self) -> &System {
+        self.system.get_or_init(System::examine)
+    }
+
+    /// A digest of the packages in a conda prefix, or else of the system's.
+    pub(crate) fn packages(&self, prefix: Option<&Path>) -> Option<FileId> {
+        match prefix {
+            Some(prefix) => packages::of_conda_prefix(prefix),
+            None => Some(*self.packages.get_or_init(|| packages::of_system(self.host))),
+        }
+    }
+}

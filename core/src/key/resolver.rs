@@ -1,0 +1,83 @@
+//! Deriving a step's key for the machine that it runs on. Only this file of the module reads anything:
+//! the host's facts, and the listings of `path` sources.
+
+use std::path::Path;
+
+use mlb_store::{Derivation, Key, Output, Store};
+
+use super::{HostFacts, of_instruction, of_script, tools_of};
+use crate::dockerfile::action::Action;
+use crate::error::Failure;
+use crate::host::info::HostInfo;
+use crate::host::machine;
+use crate::plan::{NodeId, Plan, Step, StepKind};
+
+/// A step's key, with all that went into it.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub(crate) struct KeyedStep {
+    pub(crate) key: Key,
+    pub(crate) derivation: Derivation,
+    /// What the step does, if it is an instruction of a Dockerfile.
+    pub(crate) action: Option<Action>,
+    /// The names of the host's tools that the step sees, in the order of its `PATH`.
+    pub(crate) tools: Vec<String>,
+    /// A machine with one user id can use what others built with many, but cannot build that key.
+    pub(crate) can_be_built: bool,
+}
+
+impl KeyedStep {
+    /// For a step whose facts are not known.
+    pub(crate) fn bare(key: Key) -> Self {
+        let derivation = Derivation::default();
+        Self { key, derivation, action: None, tools: Vec::new(), can_be_built: true }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct KeyResolver<'a> {
+    pub(crate) plan: &'a Plan,
+    pub(crate) host: &'a HostInfo<'a>,
+    pub(crate) store: &'a Store,
+}
+
+impl KeyResolver<'_> {
+    /// With `has_one_id`, it gives the key under which a machine with one user id builds the step.
+    pub(crate) fn resolve<'o>(
+        &self,
+        step: &Step,
+        output_of: impl Fn(NodeId) -> &'o Output,
+        has_one_id: bool,
+    ) -> Result<KeyedStep, Failure> {
+        if let StepKind::Imported(imported) = &step.kind {
+            return Ok(KeyedStep::bare(imported.key));
+        }
+        let Plan { nodes, toolbox, gpus, .. } = self.plan;
+        let node = self.plan.site_of(step).map(|site| &site.facts);
+        let tools = tools_of(step, node.map_or(toolbox, |node| &node.toolbox), &output_of)?;
+        let derive = |host: &HostFacts| match step.instruction() {
+            Some(part) => {
+                of_instruction(step, part, nodes, &output_of, host, &|id| self.store.listing(id))
+                    .map(|(facts, action)| (facts, Some(action)))
+            }
+            None => Ok((of_script(step, nodes, &output_of, &tools, host), None)),
+        };
+        let (derivation, action) = match node {
+            Some(node) => node.for_keys(has_one_id, derive),
+            None => derive(&HostFacts {
+                arch: machine::ARCH,
+                os: &machine::OS_RELEASE,
+                has_one_id,
+                gpu: gpus.model_and_driver(),
+                packages: &|prefix: Option<&Path>| self.host.packages(prefix),
+            }),
+        }?;
+        let lacks_ids = || node.map_or_else(|| self.host.has_one_id(), |node| node.has_one_id);
+        Ok(KeyedStep {
+            key: derivation.key(),
+            derivation,
+            action,
+            tools: tools.iter().map(|tool| tool.declared.clone()).collect(),
+            can_be_built: has_one_id || !step.runs_in_image() || !lacks_ids(),
+        })
+    }
+}

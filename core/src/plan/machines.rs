@@ -1,0 +1,105 @@
+//! What planning needs to know of a cluster: where each step runs, and what those nodes are like.
+//! The facts are plain data, so that one machine can derive the keys of steps that run on another.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use mlb_store::FileId;
+use serde::{Deserialize, Serialize};
+
+use crate::host::gpus::Gpus;
+use crate::host::tools::Toolbox;
+use crate::host::{machine, packages, probe};
+use crate::sandbox::ids::Ids;
+use crate::{Failure, Host};
+
+pub trait Cluster: Sync {
+    /// Where a step runs; `None` stands for this machine. Without a step's name, it gives the pool
+    /// on which the probes of sources and params run.
+    fn pool_of(&self, step: Option<&str>, gpus: u32) -> Option<Pool>;
+    /// Runs a job on the pool to learn the facts of its nodes.
+    fn survey(&self, pool: &Pool, request: &ProbeRequest) -> Result<MachineFacts, Failure>;
+    /// Whether a probe runs on this machine, wherever the steps that use it do.
+    fn is_local_probe(&self, name: &str) -> bool;
+}
+
+/// The nodes on which a step may run. They are taken to be alike, and each job checks that.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Pool {
+    /// The cluster's options for all such steps, which a step's resources override.
+    pub(crate) general: Vec<String>,
+    /// The cluster's options for one step, which override its resources.
+    pub(crate) own: Vec<String>,
+    pub(crate) has_gpus: bool,
+}
+
+/// What to find out about a machine.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct ProbeRequest {
+    pub(crate) project: PathBuf,
+    /// The script of each probe, by name.
+    pub(crate) probes: BTreeMap<String, String>,
+    pub(crate) tools: BTreeSet<String>,
+    pub(crate) has_gpus: bool,
+    /// A step uses `host.cpu`, so the processor must be the same on all its nodes.
+    pub(crate) has_cpu: bool,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct MachineFacts {
+    pub(crate) arch: String,
+    pub(crate) os: String,
+    pub(crate) cpu: String,
+    /// A step in an image gets only one user id there.
+    pub(crate) has_one_id: bool,
+    /// The recipe's folder is there too, as on a shared file system.
+    pub(crate) sees_project: bool,
+    /// The GPUs' model and driver.
+    pub(crate) gpu: Option<(String, String)>,
+    pub(crate) probes: BTreeMap<String, Result<String, probe::ProbeError>>,
+    pub(crate) toolbox: Toolbox,
+    /// A digest of the system's packages, if there is a compiler among the tools.
+    system_packages: Option<FileId>,
+    prefix_packages: BTreeMap<PathBuf, FileId>,
+}
+
+impl MachineFacts {
+    pub(crate) fn examine(request: &ProbeRequest, host: &Host) -> Result<Self, Failure> {
+        let ProbeRequest { project, probes, tools, has_gpus, .. } = request;
+        let nowhere = tempfile::tempdir()?;
+        let sees_project = project.read_dir().is_ok_and(|mut entries| entries.next().is_some());
+        let folder = if sees_project { project } else { nowhere.path() };
+        let toolbox = Toolbox::examine(tools.iter().map(String::as_str), host, folder);
+        let gpus =
+            if *has_gpus { Gpus::examine(host).map_err(Failure::new)? } else { Gpus::default() };
+        let compilers = || toolbox.tools().filter(|tool| tool.is_compiler());
+        let prefixes = compilers()
+            .flat_map(|tool| &tool.programs)
+            .flat_map(|program| program.installation.folders());
+        let (model, driver) = gpus.model_and_driver();
+        let system_packages = compilers().next().map(|_| packages::of_system(host));
+        let prefix_packages = prefixes
+            .filter_map(|prefix| Some((prefix.clone(), packages::of_conda_prefix(prefix)?)))
+            .collect();
+        Ok(Self {
+            arch: machine::ARCH.into(),
+            os: machine::OS_RELEASE.clone(),
+            cpu: machine::cpu(),
+            sees_project,
+            has_one_id: Ids::examine(&host.env) == Ids::One,
+            gpu: (gpus.count() > 0).then(|| (model.into(), driver.into())),
+            probes: probes
+                .iter()
+                .map(|(name, script)| (name.clone(), probe::run(name, script, folder, host)))
+                .collect(),
+            system_packages,
+            prefix_packages,
+            toolbox,
+        })
+    }
+
+    /// A digest of the packages in a conda prefix, or else of the system's.
+    pub(crate) fn packages(&self, prefix: Option<&Path>) -> Option<FileId> {
+        prefix.map_or(self.system_packages, |prefix| self.prefix_packages.get(prefix).copied())
+    }
+}

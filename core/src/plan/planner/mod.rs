@@ -1,0 +1,503 @@
+//! Making the nodes that the targets need, for each entry of a matrix.
+
+mod dockerfile;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::PathBuf;
+
+use mlb_fetchers::Declared;
+use mlb_store::{FileId, StepLabel};
+
+use super::imports::{ImportedResult, ImportedSteps, is_shown_as};
+use super::locking::{self, Locking};
+use super::scope::Scope;
+use super::sites::Sites;
+use super::source::{self, Content, Pinned};
+use super::view::View;
+use super::{Axis, MatrixEntry, Node, NodeId, Plan, Request, Step, StepKind, Work};
+use crate::error::{Diagnostic, Result};
+use crate::host::{Host, machine};
+use crate::recipe::sharing::Sharing;
+use crate::recipe::source::{Origin, SourceSpec};
+use crate::recipe::step::StepSpec;
+use crate::recipe::template::{self, Variable};
+use crate::recipe::value::Text;
+use crate::recipe::{Recipe, Spec, order};
+use crate::sandbox::layout;
+
+const MAX_MATRIX: usize = 4096;
+
+/// The params that the request sets, for each entry of the matrix.
+fn combinations<'a>(
+    params: &'a [(String, String)],
+    matrix: &'a [Axis],
+) -> Result<Vec<BTreeMap<&'a str, &'a str>>> {
+    let mut entries = vec![
+        params
+            .iter()
+            .map(|(name, value)| (name.as_str(), value.as_str()))
+            .collect::<BTreeMap<_, _>>(),
+    ];
+    for (name, values) in matrix {
+        if entries.iter().any(|entry| entry.contains_key(name.as_str())) {
+            return Err(Diagnostic::new(
+                format!("`{name}` is given twice"),
+                format!("give all its values in one --matrix {name}=A,B"),
+            ));
+        }
+        if entries.len() * values.len() > MAX_MATRIX {
+            return Err(Diagnostic::new(
+                format!("the matrix has more than {MAX_MATRIX} entries"),
+                "split it over several calls",
+            ));
+        }
+        let with = |entry: &BTreeMap<_, _>, value| {
+            entry.clone().into_iter().chain([(name.as_str(), value)]).collect()
+        };
+        entries = entries
+            .iter()
+            .flat_map(|entry| values.iter().map(move |value| with(entry, value.as_str())))
+            .collect();
+    }
+    Ok(entries)
+}
+
+/// The params and host facts that a definition uses.
+#[derive(Clone)]
+struct Values {
+    params: BTreeMap<String, String>,
+    is_fixed: bool,
+    used: BTreeSet<Variable>,
+}
+
+/// A node, without what follows from its dependencies.
+struct Draft {
+    name: String,
+    definition: String,
+    /// The name under which its earlier results are filed.
+    label: String,
+    values: Values,
+    work: Work,
+}
+
+impl Draft {
+    fn part_of(step: &Text, part: &str, values: &Values, work: Work) -> Self {
+        let name = format!("{}:{part}", step.text);
+        // A fixed source has one pin, but a Dockerfile has several under one name.
+        let values = Values { is_fixed: false, ..values.clone() };
+        Self { label: name.clone(), name, definition: step.text.clone(), values, work }
+    }
+}
+
+pub(super) struct Planner<'a> {
+    pub(super) plan: Plan,
+    pub(super) warnings: BTreeSet<String>,
+    recipe: &'a Recipe,
+    host: &'a Host,
+    sites: &'a Sites<'a>,
+    imported: &'a ImportedSteps,
+    /// Only sources are planned, as for `mlb lock`.
+    is_pinning: bool,
+    /// Entries of a matrix share a node that uses none of the params in which they differ.
+    ids: HashMap<(String, BTreeMap<String, String>), NodeId>,
+    targets: BTreeSet<NodeId>,
+    entry: CurrentEntry,
+}
+
+/// The entry of the matrix that is being planned.
+#[derive(Default)]
+struct CurrentEntry {
+    project_name: String,
+    axes: Vec<Axis>,
+    /// Where a Dockerfile stands for the recipe, the request's params are its `ARG`s.
+    build_args: BTreeMap<String, String>,
+    /// The Dockerfile steps that are being expanded. One that comes up again is in a cycle.
+    expanding: Vec<String>,
+}
+
+impl<'a> Planner<'a> {
+    pub(super) fn new(
+        recipe: &'a Recipe,
+        request: &'a Request,
+        host: &'a Host,
+        sites: &'a Sites,
+    ) -> Result<Self> {
+        let locking = Locking::new(recipe, request)?;
+        Ok(Self {
+            plan: Plan { locking, project: recipe.folder.clone(), ..Plan::default() },
+            warnings: BTreeSet::new(),
+            recipe,
+            host,
+            sites,
+            imported: &request.given,
+            is_pinning: request.all_sources,
+            ids: HashMap::new(),
+            targets: BTreeSet::new(),
+            entry: CurrentEntry::default(),
+        })
+    }
+
+    fn scope<'s>(&mut self, given: BTreeMap<&'s str, &'s str>) -> Result<Scope<'s>>
+    where
+        'a: 's,
+    {
+        if !self.recipe.is_dockerfile {
+            return Scope::new(self.sites, given);
+        }
+        self.entry.build_args =
+            given.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+        Scope::new(self.sites, BTreeMap::new())
+    }
+
+    /// The recipe's remotes and trusted keys, for the first entry of the matrix.
+    pub(super) fn sharing(&mut self, request: &Request) -> Result<Sharing> {
+        let recipe = self.recipe;
+        let first =
+            combinations(&request.params, &request.matrix)?.into_iter().next().unwrap_or_default();
+        Ok(self.scope(first)?.read(|reader| recipe.sharing(reader))?.0)
+    }
+
+    /// Plans each pinned source, for every combination of the `choices` that it depends on.
+    pub(super) fn add_all_sources(&mut self, request: &Request) -> Result<()> {
+        let recipe = self.recipe;
+        let mut scope = self.scope(combinations(&request.params, &[])?.remove(0))?;
+        // The settings may need a param that only the loop below supplies.
+        self.plan.sharing.add(
+            scope
+                .read(|reader| recipe.settings(reader))
+                .map(|(settings, _)| settings.sharing)
+                .unwrap_or_default(),
+        );
+        for (position, definition) in self.recipe.definitions.iter().enumerate() {
+            if !definition.is_locked_source()? && !definition.is_dockerfile() {
+                continue;
+            }
+            let (mut axes, is_closed) = locking::axes(self.recipe, position)?;
+            axes.retain(|(name, _)| request.params.iter().all(|(given, _)| given != name));
+            self.add_matrix(&request.params, &axes, &[position])?;
+            if is_closed && request.params.is_empty() && !recipe.is_dockerfile {
+                self.plan.locking.note_complete(&definition.name.text);
+            }
+        }
+        Ok(())
+    }
+
+    /// Plans the `named` targets, or else the recipe's default, for each entry of the matrix.
+    pub(super) fn add_matrix(
+        &mut self,
+        params: &[(String, String)],
+        matrix: &[Axis],
+        named: &[usize],
+    ) -> Result<()> {
+        let recipe = self.recipe;
+        for given in combinations(params, matrix)? {
+            let values = matrix
+                .iter()
+                .map(|(name, _)| (name.clone(), given[name.as_str()].to_owned()))
+                .collect();
+            let mut scope = self.scope(given)?;
+            let (settings, _) = scope.read(|reader| recipe.settings(reader))?;
+            let takes_unused = named.is_empty() && settings.default.is_none();
+            let roots = match settings.default {
+                _ if !named.is_empty() => Ok(named.to_vec()),
+                Some(names) => names
+                    .iter()
+                    .map(|name| {
+                        recipe.position(&name.text).map_err(|diagnostic| diagnostic.at(&name.span))
+                    })
+                    .collect(),
+                None => recipe.unused_steps(),
+            }?;
+            if roots.is_empty() {
+                return Err(Diagnostic::new(
+                    "the recipe has no default target",
+                    "name a target, or add a [step.NAME] with a `run`",
+                ));
+            }
+            self.entry.project_name = settings.name;
+            for (name, mut cache) in settings.caches {
+                cache.path = cache
+                    .path
+                    .map(|path| self.host.locate(&path.to_string_lossy(), &recipe.folder));
+                self.plan.caches.insert(name, cache);
+            }
+            self.entry.axes = matrix.to_vec();
+            let ids = self.add_definitions(&mut scope, &roots)?;
+            let names = roots.iter().map(|root| recipe.definitions[*root].name.text.as_str());
+            let targets: Vec<_> = names.filter_map(|name| ids.get(name).copied()).collect();
+            targets.iter().for_each(|id| self.add_target(*id));
+            self.plan.entries.push(MatrixEntry { values, targets });
+            self.plan.sharing.add(settings.sharing);
+            if takes_unused {
+                // The default is the steps that nothing uses, and what a Dockerfile uses is known only now.
+                let parts =
+                    self.plan.nodes.iter().filter(|node| {
+                        node.step().is_some_and(|step| step.instruction().is_some())
+                    });
+                let used: BTreeSet<_> = parts.flat_map(Node::dependencies).collect();
+                self.targets.retain(|target| !used.contains(target));
+                self.plan.targets.retain(|target| !used.contains(target));
+            }
+        }
+        Ok(())
+    }
+
+    fn add_target(&mut self, id: NodeId) {
+        if self.targets.insert(id) {
+            self.plan.targets.push(id);
+        }
+    }
+
+    /// Plans the definitions and all that they name, and gives the node of each.
+    fn add_definitions(
+        &mut self,
+        scope: &mut Scope,
+        roots: &[usize],
+    ) -> Result<HashMap<&'a str, NodeId>> {
+        let recipe = self.recipe;
+        let mut needed = order::dependencies_first(recipe, roots, |definition| {
+            let name = &definition.name;
+            match self.imported.find(name, scope.given())?.filter(|_| definition.is_step) {
+                Some(step) => {
+                    let (spec, result) = step.spec(name, self.imported)?;
+                    Ok((
+                        Spec::Step(spec.into()),
+                        (BTreeSet::new(), step.params.clone(), Some(result)),
+                    ))
+                }
+                None => {
+                    let (gpus, _) = scope.read(|reader| definition.gpus(reader))?;
+                    let pool = self.sites.pool_of(definition.is_step.then_some(&name.text), gpus);
+                    let (spec, used) =
+                        scope.read_for(pool.as_ref(), |reader| definition.read(reader))?;
+                    let params = scope.values(&used);
+                    Ok((spec, (used, params, None)))
+                }
+            }
+        })?;
+        // To pin a Dockerfile's bases and downloads, the steps below it are not needed.
+        if self.is_pinning && roots.iter().any(|root| recipe.definitions[*root].is_step) {
+            needed.retain(|(position, ..)| roots.contains(position));
+        }
+        let mut ids: HashMap<&str, NodeId> = HashMap::new();
+        for (position, spec, (used, params, imported)) in needed {
+            let name = &recipe.definitions[position].name;
+            let values = Values {
+                is_fixed: used.is_empty() && params.is_empty(),
+                params,
+                used: used.clone(),
+            };
+            let work = match spec {
+                Spec::Source(spec) => self.source(*spec, &ids)?,
+                Spec::Step(mut spec) => match spec.dockerfile.take() {
+                    None => self.step(name, *spec, imported, &used, &ids)?,
+                    Some(_) if self.entry.expanding.contains(&name.text) => {
+                        let message =
+                            format!("the Dockerfile of `{}` names what depends on it", name.text);
+                        return Err(name.diagnostic(message, "remove one of these links"));
+                    }
+                    Some(own) => {
+                        self.entry.expanding.push(name.text.clone());
+                        ids.extend(
+                            self.expand_dockerfile(scope, name, *spec, &own, &values)?
+                                .map(|id| (&*name.text, id)),
+                        );
+                        self.entry.expanding.pop();
+                        continue;
+                    }
+                },
+            };
+            let [own, definition, label] = [(); 3].map(|()| name.text.clone());
+            ids.insert(
+                &name.text,
+                self.add_node(scope, Draft { name: own, definition, label, values, work })?,
+            );
+        }
+        Ok(ids)
+    }
+
+    fn add_node(&mut self, scope: &Scope, draft: Draft) -> Result<NodeId> {
+        let Draft {
+            mut name,
+            definition,
+            mut label,
+            values: Values { mut params, mut is_fixed, used },
+            mut work,
+        } = draft;
+        if let Work::Pinned(source) = &mut work {
+            let mut redactor = scope.redactor(&used);
+            self.entry
+                .build_args
+                .iter()
+                .for_each(|(name, value)| redactor.add_variable(name, value));
+            // A Dockerfile's download is named after its URL.
+            name = redactor.clone().only_distinctive().text(&name);
+            label.clone_from(&name);
+            let passed =
+                scope.passed(&used).chain(self.entry.build_args.values().map(String::as_str));
+            source.hidden = source.declared.hidden_parts(redactor, &Vec::from_iter(passed));
+        }
+        if let Work::Step(step) = &mut work {
+            step.secret_values = scope.secrets_in(&used);
+            if step.runs_a_command() {
+                step.used = used;
+            }
+        }
+        for dependency in work.dependencies().map(|id| &self.plan.nodes[id]) {
+            for (param, value) in &dependency.params {
+                if params
+                    .insert(param.clone(), value.clone())
+                    .is_some_and(|own| !is_shown_as(&own, value))
+                {
+                    let message = format!(
+                        "--from has `{}` for another `{param}` than `{name}` uses",
+                        dependency.name
+                    );
+                    return Err(Diagnostic::new(
+                        message,
+                        format!("pass the same -p {param}=VALUE as the job that built it"),
+                    ));
+                }
+            }
+            is_fixed &= dependency.is_fixed;
+        }
+        // Two downloads of a Dockerfile may differ only in what their names do not show.
+        let identity = match &work {
+            Work::Pinned(source) => {
+                format!("{name} {}", source.hidden.apply(source.declared.spec()).digest())
+            }
+            _ => name.clone(),
+        };
+        let id = *self.ids.entry((identity, params.clone())).or_insert(self.plan.nodes.len());
+        if id < self.plan.nodes.len() {
+            return Ok(id);
+        }
+        let show = |(name, value): (&String, &String)| (name.clone(), scope.shown(name, value));
+        let shown: BTreeMap<_, _> = params.iter().map(show).collect();
+        let variant = self.entry.axes.iter().filter_map(|(name, values)| {
+            let (value, shown) = (params.get(name)?, shown.get(name)?);
+            // Entries that differ only in a secret still need names of their own.
+            let is_twin = |other: &String| other != value && scope.shown(name, other) == *shown;
+            let number = values.iter().position(|other| other == value).unwrap_or(0) + 1;
+            let number =
+                if values.iter().any(is_twin) { number.to_string() } else { String::new() };
+            Some(format!("{name}={shown}{number}"))
+        });
+        let variant: Vec<_> = variant.collect();
+        let mut title = name.clone();
+        if !variant.is_empty() {
+            title += &format!("[{}]", variant.join(","));
+        }
+        if let Some(summary) = work.step().and_then(|step| step.instruction()?.summary()) {
+            title += &format!(" {summary}");
+        }
+        let values: String =
+            shown.iter().map(|(name, value)| format!("{name}={value}\0")).collect();
+        let label = StepLabel {
+            project: self.entry.project_name.clone(),
+            step: label,
+            variant: FileId::of(values.as_bytes()),
+        };
+        let place = match &work {
+            Work::Step(step) => step.view.place.clone(),
+            Work::Pinned(source) if matches!(source.declared, Declared::Image(_)) => {
+                layout::ROOT.into()
+            }
+            _ => layout::default_place(&definition),
+        };
+        self.plan.nodes.push(Node {
+            name,
+            definition,
+            title,
+            place,
+            variant,
+            params,
+            shown_params: shown,
+            is_fixed,
+            label,
+            work,
+        });
+        Ok(id)
+    }
+
+    fn source(&self, spec: SourceSpec, ids: &HashMap<&str, NodeId>) -> Result<Work> {
+        let (recipe, host) = (self.recipe, self.host);
+        let (container, inside) = recipe
+            .container_of(&spec)
+            .map(|(name, inside)| (ids[name.text.as_str()], inside.into()))
+            .unzip();
+        let SourceSpec { name, origin, lock } = spec;
+        let declared = match origin {
+            Origin::Path(spec) => {
+                return Ok(Work::Path(Box::new(source::path(&name, *spec, recipe, host)?)));
+            }
+            Origin::Declared(declared) => declared,
+            Origin::Packages(spec) => source::packages(&name, spec, inside, recipe, host)?,
+        };
+        let content = match container {
+            Some(container) => Content::InSource(container),
+            None => Content::Loaded(Box::new(source::load(&name, &declared, recipe)?)),
+        };
+        Ok(Work::Pinned(Box::new(Pinned {
+            declared,
+            content,
+            hidden: Default::default(),
+            is_locked: lock,
+            span: name.span,
+        })))
+    }
+
+    fn step(
+        &mut self,
+        name: &Text,
+        spec: StepSpec,
+        imported: Option<ImportedResult>,
+        used: &BTreeSet<Variable>,
+        ids: &HashMap<&str, NodeId>,
+    ) -> Result<Work> {
+        let view = View::new(name, &spec, &self.plan.nodes, |name| ids[name.text.as_str()])?;
+        let pool = self.sites.pool_of(Some(&name.text), spec.gpus).filter(|_| imported.is_none());
+        let mut host_paths = Vec::new();
+        for written in &spec.host_paths {
+            let path: PathBuf =
+                self.host.locate(&written.text, &self.recipe.folder).components().collect();
+            if path.iter().any(|part| part == "..") || layout::would_be_covered_by(&path) {
+                let message = format!("{:?} cannot be shown to a step", written.text);
+                return Err(
+                    written.diagnostic(message, "name the one folder that it needs, without `..`")
+                );
+            }
+            if let (Err(error), None) = (path.metadata(), &pool) {
+                return Err(written.diagnostic(
+                    format!("cannot read the host's {}: {error}", path.display()),
+                    "install it, or correct the path",
+                ));
+            }
+            host_paths.push(path);
+        }
+        let is_keyed_by_cpu = used.contains(&Variable::Cpu);
+        let native = spec
+            .env
+            .values()
+            .chain([&spec.run])
+            .find_map(|text| machine::native_flag(text.as_bytes()));
+        if let (Some(flag), false) = (native, is_keyed_by_cpu) {
+            self.warnings.insert(machine::native_warning(&name.text, flag));
+        }
+        if spec.run.contains(template::OPEN) {
+            self.warnings.insert(format!(
+                "`{}` has ${{{{ }}}} in its script, where it is not expanded; pass the value through `env`",
+                name.text
+            ));
+        }
+        let salt = self.plan.locking.salt(&name.text).filter(|_| spec.network);
+        let kind = match imported {
+            Some(result) => StepKind::Imported(result),
+            None if spec.has_script => StepKind::Script,
+            None => StepKind::Passthrough,
+        };
+        let step =
+            Step { kind, spec, view, host_paths, is_keyed_by_cpu, salt, pool, ..Step::default() };
+        Ok(Work::Step(step.into()))
+    }
+}

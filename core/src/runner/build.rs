@@ -1,0 +1,155 @@
+//! One build of a step, and what its parts all ask about it.
+
+use std::cell::RefCell;
+use std::io;
+
+use mlb_store::{Cancel, Store};
+use mlb_store::{Checkout, FileId, Import, Key, TreeId};
+
+use super::accounts::{Account, Accounts};
+use super::inputs::{Checkouts, ResolvedInputs};
+use super::slots::Share;
+use super::spec::BuildSpec;
+use super::{CacheEffects, StepRunner};
+use crate::caches::toolchain;
+use crate::dockerfile::action::{Action, RunMount};
+use crate::error::Failure;
+use crate::host::Host;
+use crate::host::tools::Tool;
+use crate::plan::Step;
+use crate::recipe::cache::Settings;
+use crate::sandbox::layout::{self, EMPTY_WORKDIR, HOME, SCRIPT, SYSTEM_PATH, TMP};
+use crate::sandbox::{Access, Confinement};
+
+pub(crate) struct Build<'a> {
+    pub(super) runner: &'a StepRunner<'a>,
+    pub(super) spec: &'a BuildSpec,
+    pub(super) inputs: ResolvedInputs,
+    pub(super) share: Share,
+    pub(super) confinement: Confinement,
+    pub(super) effects: RefCell<CacheEffects>,
+    // Short ways to parts of the spec and the runner.
+    pub(super) step: &'a Step,
+    pub(super) action: Option<&'a Action>,
+    pub(super) store: &'a Store,
+    pub(super) cancel: &'a Cancel,
+    pub(super) host: &'a Host,
+}
+
+/// Where a script on the host's root finds the folders and files that mlb gives it.
+pub(super) struct OwnFolders {
+    pub(super) home: String,
+    pub(super) tmp: String,
+    pub(super) build: String,
+    pub(super) script: String,
+    /// The folder for anything else, such as a GPU's libraries.
+    pub(super) extras: String,
+}
+
+impl<'a> Build<'a> {
+    pub(crate) fn new(
+        runner: &'a StepRunner,
+        spec: &'a BuildSpec,
+        checkouts: &Checkouts,
+        share: Share,
+        confinement: Confinement,
+    ) -> Self {
+        Self {
+            runner,
+            spec,
+            inputs: spec.inputs.clone().with(checkouts),
+            share,
+            confinement,
+            effects: RefCell::default(),
+            step: &spec.step,
+            action: spec.keyed.action.as_ref(),
+            store: runner.tiers.store,
+            cancel: runner.tiers.cancel,
+            host: runner.host.host,
+        }
+    }
+
+    pub(super) fn warn(&self, warning: String) {
+        self.runner.reporter.warn(warning);
+    }
+
+    pub(super) fn base_or_scratch(&self) -> Result<Checkout, Failure> {
+        let scratch = || Import::new(self.store, self.cancel)?.finish(&[]);
+        Ok(self.inputs.base.clone().map_or_else(scratch, Ok)?)
+    }
+
+    /// Trees that probably share files with the output.
+    pub(super) fn similar_trees(&self) -> Vec<TreeId> {
+        let mut trees = self.runner.tiers.earlier_trees(&self.spec.subject.label);
+        trees.extend(self.inputs.mounted.iter().map(|input| input.checkout.tree.id()));
+        trees
+    }
+
+    /// The host's tools that the step sees, in the order of its `PATH`.
+    pub(super) fn tools(&self) -> impl Iterator<Item = &'a Tool> {
+        self.spec.keyed.tools.iter().filter_map(|name| self.runner.toolbox.get(name))
+    }
+
+    pub(super) fn has_one_id(&self) -> bool {
+        self.runner.host.has_one_id()
+    }
+
+    /// With one user id, every file belongs to the image's root.
+    pub(super) fn as_possible(&self, access: Access) -> Access {
+        if self.has_one_id() { Access::owned_by_root(access.mode) } else { access }
+    }
+
+    /// The `--mount` options of a `RUN`.
+    pub(super) fn run_mounts(&self) -> &'a [RunMount] {
+        if let Some(Action::Run(run)) = self.action { &run.mounts } else { &[] }
+    }
+
+    pub(super) fn cache_settings(&self, name: &str) -> Settings {
+        self.spec.cache_settings.get(name).cloned().unwrap_or_default()
+    }
+
+    /// The user that the command runs as in an image.
+    pub(super) fn account(&self, image: &Checkout) -> io::Result<Account> {
+        let user = match (self.action, &self.step.spec.user) {
+            (Some(Action::Run(run)), _) => &run.user,
+            (_, Some(user)) => &user.text,
+            _ => &self.inputs.config.user,
+        };
+        Accounts::of(image)?.account(user)
+    }
+
+    /// Without namespaces, steps that run at once need folders of their own. Two steps with
+    /// one place never run at once there, so the folders are named after the place.
+    pub(super) fn own_folders(&self) -> OwnFolders {
+        let private =
+            format!("{}/{:.12}", layout::PRIVATE, FileId::of(self.step.view.place.as_bytes()));
+        let [home, tmp, build, script, extras] = match self.confinement {
+            Confinement::Namespaces => {
+                [HOME, TMP, EMPTY_WORKDIR, SCRIPT, layout::IN_IMAGE].map(Into::into)
+            }
+            Confinement::None => {
+                ["/home", "/tmp", "/build", "/run", ""].map(|name| format!("{private}{name}"))
+            }
+        };
+        OwnFolders { home, tmp, build, script, extras }
+    }
+
+    /// A digest of the compilers and headers that the step may use. See [`toolchain::identify`].
+    pub(super) fn toolchain(&self, image: Option<&Checkout>, is_tool: fn(&str) -> bool) -> Key {
+        let path = match self.action {
+            Some(Action::Run(run)) => run.env.get("PATH").map(String::as_str),
+            _ => self.inputs.config.variable("PATH"),
+        };
+        let base = self.inputs.base.iter().filter(|_| !self.step.view.is_image());
+        let trees = base.chain(
+            self.inputs.mounted.iter().filter(|input| !input.is_image).map(|input| &input.checkout),
+        );
+        let image = image.map(|image| (&image.tree, path.unwrap_or(SYSTEM_PATH)));
+        toolchain::identify(
+            &self.spec.keyed.derivation,
+            image,
+            trees.map(|checkout| &checkout.tree),
+            is_tool,
+        )
+    }
+}

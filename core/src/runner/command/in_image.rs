@@ -1,0 +1,265 @@
+//! What a script or a `RUN` sees in an image.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use fs_err as fs;
+use mlb_store::{Checkout, EPOCH, Last, Node, Tree};
+
+use super::Command;
+use crate::dockerfile::action::{Action, Run, RunMount};
+use crate::error::Failure;
+use crate::host::image_settings::ImageSettings;
+use crate::host::network::NetworkSettings;
+use crate::host::system::name_files;
+use crate::runner::accounts::Account;
+use crate::runner::attempt_dir::{AttemptDir, with_mount_points};
+use crate::runner::build::Build;
+use crate::sandbox::layout::{self, IN_IMAGE, SYSTEM_PATH};
+use crate::sandbox::{Access, Confinement, Image, Mount, OUTPUT, Request, Source};
+
+/// These programs refuse a file that has other hard links, as every file in a checkout has.
+const COMPRESSORS: [&str; 7] = ["gzip", "gunzip", "bzip2", "bunzip2", "xz", "unxz", "lzma"];
+const COMPRESSED: [&str; 7] = ["gz", "tgz", "bz2", "tbz2", "xz", "txz", "lzma"];
+
+/// The parts of a request in which a script and a `RUN` differ.
+struct Process {
+    command: Vec<String>,
+    env: BTreeMap<String, String>,
+    workdir: String,
+    mounts: Vec<Mount>,
+}
+
+impl Command<'_> {
+    pub(super) fn request_in_image(
+        &self,
+        image: &Checkout,
+        attempt_dir: &AttemptDir,
+        caches: &[Mount],
+    ) -> Result<Request, Failure> {
+        let (spec, mut account) = (&self.build.step.spec, self.build.account(image)?);
+        let mut process = match self.build.action {
+            Some(Action::Run(run)) => self.instruction(run, attempt_dir)?,
+            _ => self.script(image, &account, attempt_dir)?,
+        };
+        let mut env = self.unkeyed_env();
+        env.insert("HOME".into(), account.home.clone());
+        if self.build.has_one_id() {
+            let config = format!("{IN_IMAGE}/apt.conf");
+            process.mounts.push(Mount::file(&config, "APT::Sandbox::User \"root\";\n"));
+            env.insert("APT_CONFIG".into(), config);
+        }
+        env.extend(process.env);
+
+        let mut mounts =
+            Vec::from(name_files(spec.network).map(|(file, content)| Mount::file(file, content)));
+        // A file of settings that the image has is not replaced.
+        mounts.extend(
+            self.network
+                .mounts
+                .iter()
+                .filter(|mount| image.tree.follow(&mount.target).is_none())
+                .cloned(),
+        );
+        mounts.extend(self.gpu_mounts(Path::new(IN_IMAGE), &mut env));
+        mounts.extend(process.mounts);
+        mounts.extend_from_slice(caches);
+        for mount in mounts.iter_mut().filter(|mount| !mount.target.starts_with("/dev")) {
+            let last =
+                if matches!(mount.source, Source::Symlink(_)) { Last::Keep } else { Last::Follow };
+            mount.target = Path::new("/").join(image.tree.resolve(&mount.target, last)?);
+        }
+        if spec.gpus > 0 && self.build.runner.gpus.needs_callers_groups() {
+            account.user.groups = None;
+        }
+
+        let mut wanted = self.as_seen(&image.tree);
+        if attempt_dir.confinement == Confinement::Namespaces {
+            wanted = with_mount_points(&wanted, &mounts)?;
+        }
+        let upper = if self.build.step.view.is_image() { OUTPUT } else { "root" };
+        let text = [process.command.join(" "), spec.run.clone()].concat();
+        Ok(Request {
+            confinement: attempt_dir.confinement,
+            scratch: attempt_dir.path.into(),
+            image: Some(Image {
+                root: attempt_dir.layers(upper, image, Some(wanted))?,
+                user: account.user,
+                ids: self.build.runner.host.ids().clone(),
+                pool: self.build.runner.sandboxes.pool()?,
+                unshared: to_be_compressed(&image.tree, &text, &mounts),
+                stale_scratch: self.build.store.stuck_scratch()?,
+            }),
+            mounts,
+            network: spec.network,
+            workdir: process.workdir.into(),
+            env,
+            command: process.command,
+            ..Request::default()
+        })
+    }
+
+    /// With one user id, every file belongs to the image's root.
+    fn as_seen(&self, tree: &Arc<Tree>) -> Arc<Tree> {
+        if self.build.has_one_id() {
+            tree.with_meta(&|meta| (meta.uid, meta.gid) = (0, 0))
+        } else {
+            tree.clone()
+        }
+    }
+
+    fn script(
+        &self,
+        image: &Checkout,
+        account: &Account,
+        attempt_dir: &AttemptDir,
+    ) -> io::Result<Process> {
+        let (spec, view, config) =
+            (&self.build.step.spec, &self.build.step.view, &self.build.inputs.config);
+        let own = self.build.as_possible(Access {
+            mode: 0o400,
+            uid: account.user.uid,
+            gid: account.user.gid,
+        });
+        let writable = |tree: &Arc<Tree>| {
+            Some(tree.with_meta(&|meta| (meta.uid, meta.gid) = (own.uid, own.gid)))
+        };
+        let script = format!("{IN_IMAGE}/run");
+        let mut mounts = vec![
+            Mount::file(&script, spec.run.as_str()),
+            attempt_dir.empty("tmp", 0o1777, layout::TMP)?,
+        ];
+        for path in &self.build.step.host_paths {
+            mounts.push(Mount::new(path, Source::Host(fs::canonicalize(path)?)));
+        }
+        mounts.extend(self.tree_mounts(attempt_dir, writable)?);
+        mounts.extend(self.secrets.mounts(own));
+        let workdir = match config.working_dir.as_str() {
+            "" => view.workdir.clone(),
+            own if view.has_default_workdir => own.into(),
+            _ => view.workdir.clone(),
+        };
+        if workdir == layout::EMPTY_WORKDIR
+            && view.has_default_workdir
+            && config.working_dir.is_empty()
+        {
+            mounts.push(attempt_dir.empty("build", 0o755, &workdir)?);
+        }
+
+        let mut env = BTreeMap::from([("SOURCE_DATE_EPOCH".into(), EPOCH.to_string())]);
+        env.extend(
+            account
+                .name
+                .iter()
+                .flat_map(|name| ["USER", "LOGNAME"].map(|key| (key.into(), name.clone()))),
+        );
+        env.extend(config.variables().map(|(name, value)| (name.into(), value.into())));
+        self.add_own_env(&mut env, config.variable("PATH").unwrap_or(SYSTEM_PATH), "");
+        let command = match bash_in(image) {
+            Some(bash) => vec![bash.into(), "-euo".into(), "pipefail".into(), script],
+            None => vec!["/bin/sh".into(), "-eu".into(), script],
+        };
+        Ok(Process { command, env, workdir, mounts })
+    }
+
+    fn instruction(&self, run: &Run, attempt_dir: &AttemptDir) -> Result<Process, Failure> {
+        let (mut env, mut mounts) = (run.env.clone(), Vec::new());
+        mounts.extend(run.program.clone().map(|(path, text)| Mount::program(path, text)));
+        for (number, mount) in run.mounts.iter().enumerate() {
+            match mount {
+                RunMount::Tmpfs { target } => {
+                    mounts.push(Mount::new(target, Source::Empty(0o1777)))
+                }
+                RunMount::Cache { .. } => {}
+                RunMount::Secret { target, variable, id, access, .. } => {
+                    let Some(value) = self.secrets.mounted(id) else { continue };
+                    env.extend(
+                        variable
+                            .clone()
+                            .map(|name| (name, String::from_utf8_lossy(value).into_owned())),
+                    );
+                    let source = Source::File(value.to_vec(), self.build.as_possible(*access));
+                    mounts.extend(target.as_ref().map(|target| Mount::new(target, source)));
+                }
+                RunMount::Bind { target, origin, source: path, is_read_only } => {
+                    let Checkout { tree, path: top } = self.build.bound(origin)?;
+                    let name = format!("bind{number}");
+                    let source = match tree.follow(Path::new(path)) {
+                        Some((real, Node::Folder(tree))) => {
+                            let wanted = Some(self.as_seen(&tree));
+                            Source::Tree(attempt_dir.layers(
+                                &name,
+                                &Checkout { tree, path: top.join(real) },
+                                wanted,
+                            )?)
+                        }
+                        // With a cache mount, the file must look new, so it is copied below.
+                        Some((real, Node::File(_)))
+                            if *is_read_only && self.folder_caches.is_empty() =>
+                        {
+                            Source::Host(top.join(real))
+                        }
+                        Some((real, Node::File(_))) => {
+                            fs::copy(top.join(real), attempt_dir.path.join(&name))?;
+                            Source::Writable(attempt_dir.path.join(&name))
+                        }
+                        _ => {
+                            return Err(Failure::new(format!(
+                                "{path} is not in {origin}; correct the mount's source"
+                            )));
+                        }
+                    };
+                    mounts.push(Mount {
+                        target: target.into(),
+                        source,
+                        is_read_only: *is_read_only,
+                    });
+                }
+            }
+        }
+        Ok(Process { command: run.command.clone(), env, workdir: run.workdir.clone(), mounts })
+    }
+}
+
+/// The host's proxies and mirrors, as far as the image has no settings of its own.
+pub(super) fn network(build: &Build, image: &Checkout) -> io::Result<NetworkSettings> {
+    let (mut config, spec) = (build.inputs.config.clone(), &build.step.spec);
+    let (env, script) = match build.action {
+        Some(Action::Run(run)) => {
+            let program = run.program.as_ref().map_or("", |(_, text)| text);
+            (&run.env, format!("{}\n{program}", run.command.join(" ")))
+        }
+        _ => (&spec.env, spec.run.clone()),
+    };
+    env.iter().for_each(|(name, value)| config.set_variable(name, value));
+    let home = config.variable("HOME").map_or(build.account(image)?.home, Into::into);
+    let own = ImageSettings { image, config: &config, home: &home, script: &script };
+    Ok(NetworkSettings::in_image(build.host, &own))
+}
+
+pub(super) fn bash_in(image: &Checkout) -> Option<&'static str> {
+    let has = |program: &&str| image.tree.follow(Path::new(program)).is_some();
+    ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash"].into_iter().find(has)
+}
+
+/// The files that a command may hand to one of the [`COMPRESSORS`].
+fn to_be_compressed(tree: &Tree, command: &str, mounts: &[Mount]) -> Vec<PathBuf> {
+    let words: Vec<_> =
+        command.split(|c: char| c.is_whitespace() || "/;&|()\"'".contains(c)).collect();
+    if !words.iter().any(|word| COMPRESSORS.contains(word)) {
+        return Vec::new();
+    }
+    let is_likely = |path: &PathBuf| {
+        let is_named = path.file_name().is_some_and(|name| words.iter().any(|word| name == *word));
+        let is_compressed =
+            path.extension().is_some_and(|ending| COMPRESSED.iter().any(|known| ending == *known));
+        let is_systems = ["/bin", "/dev", "/proc", "/sys", "/usr/bin", "/usr/lib", "/usr/share"]
+            .iter()
+            .any(|folder| path.starts_with(folder));
+        let is_covered = mounts.iter().any(|mount| path.starts_with(&mount.target));
+        (is_named || is_compressed) && !is_systems && !is_covered && path.to_str().is_some()
+    };
+    tree.files().into_iter().map(|(path, _)| Path::new("/").join(path)).filter(is_likely).collect()
+}

@@ -1,0 +1,374 @@
+//! Running a step's script or a `RUN` in a sandbox, and taking what it wrote into the store.
+
+mod failed_build;
+mod in_image;
+mod interactive;
+mod on_host;
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::path::Path;
+use std::sync::Arc;
+
+use mlb_store::{Capture, Checkout, Metadata, MetadataTable, Times, Tree};
+
+pub(crate) use self::interactive::InteractiveCommand;
+use super::attempt_dir::AttemptDir;
+use super::build::Build;
+use super::compile_caches::CompileCaches;
+use super::folder_caches::{CacheMounts, FolderCaches};
+use super::log::{self, Log};
+use super::secrets::Secrets;
+use super::write_order;
+use crate::error::Failure;
+use crate::host::gpus::Gpus;
+use crate::host::network::NetworkSettings;
+use crate::host::{guard, machine};
+use crate::report::Event;
+use crate::sandbox::ids::Ids;
+use crate::sandbox::{
+    Confinement, Ending, Launcher, Mount, OUTPUT, Request, Source, UserStreams, layout,
+    metadata_table_of,
+};
+
+const ONE_ID: &str = "here a step has only one user id, so it can neither give a file to another user nor use sudo. Install \
+    newuidmap (the package uidmap) and run `sudo usermod --add-subuids 100000-165535 --add-subgids 100000-165535 $USER`";
+
+/// A step's command, with all that it gets from its caller outside its key.
+pub(crate) struct Command<'a> {
+    build: &'a Build<'a>,
+    /// Without an image, the command runs on the host's root.
+    image: Option<Checkout>,
+    secrets: Secrets,
+    network: NetworkSettings,
+    folder_caches: FolderCaches<'a>,
+    compile_caches: CompileCaches<'a>,
+    /// The variables and files that point tools at the caches.
+    cache_env: BTreeMap<String, String>,
+    cache_files: Vec<Mount>,
+}
+
+impl<'a> Command<'a> {
+    pub(crate) fn new(build: &'a Build) -> Result<Self, Failure> {
+        let Build { step, host, spec, .. } = build;
+        let own_image = step.view.is_image().then(|| build.base_or_scratch()).transpose()?;
+        let image = own_image.or(build.inputs.root.clone());
+        let network = match (step.spec.network, &image) {
+            (false, _) => NetworkSettings::default(),
+            (true, Some(image)) => in_image::network(build, image)?,
+            (true, None) => NetworkSettings::on_host(host, &build.own_folders().home),
+        };
+        let compile_caches = CompileCaches::new(build)?;
+        let mut redactor = step.redactor(build.action);
+        network.add_secrets_to(&mut redactor);
+        redactor.mask(compile_caches.prefix.as_bytes());
+        for passed in &step.spec.pass_env {
+            redactor.add_variable(&passed.name, &passed.value_on(host).unwrap_or_default());
+        }
+        let (declared, project) = (&step.spec.secrets, &spec.project);
+        let secrets = match build.action {
+            Some(_) => Secrets::for_mounts(build.run_mounts(), declared, redactor, host, project)?,
+            None => Secrets::gather(declared, redactor, host, project)?,
+        };
+        let (mut cache_env, cache_files) =
+            compile_caches.settings_for_tools(image.as_ref(), !secrets.is_empty())?;
+        let folder_caches = FolderCaches::new(build, image.as_ref())?;
+        if folder_caches.has_build_folder() {
+            // A script may go on after a rule has failed, whose half-written target would look up to date.
+            cache_env.insert("GNUMAKEFLAGS".into(), "--eval=.DELETE_ON_ERROR:".into());
+        }
+        Ok(Self {
+            build,
+            image,
+            secrets,
+            network,
+            folder_caches,
+            compile_caches,
+            cache_env,
+            cache_files,
+        })
+    }
+
+    pub(super) fn run(&self) -> Result<Checkout, Failure> {
+        let (title, reporter) = (&self.build.spec.subject.title, self.build.runner.reporter);
+        let show = |bytes: &[u8]| reporter.send(Event::Printed { title, bytes });
+        let redactor = &self.secrets.redactor;
+        let file = self.build.store.create_log(self.build.spec.keyed.key)?;
+        let log_path = file.path().to_owned();
+        let mut log = redactor.writer(Log::new(file, &show));
+        if let Some(failed_build) = &self.build.spec.failed_build {
+            self.build.store.drop_failed_build(&failed_build.label)?;
+        }
+        let built = self.with_launcher(None, |launcher| self.attempts(launcher, &mut log));
+        let Log { native_flag, failed_to_chown, .. } = log.finish()?;
+        if let (Some(flag), false) = (native_flag, self.build.step.is_keyed_by_cpu) {
+            self.build.warn(machine::native_warning(&self.build.spec.name, flag));
+        }
+        if let Ok(output) = &built {
+            let users = |image: &Checkout| image.tree.at(Path::new("etc/passwd"));
+            if self.build.has_one_id()
+                && self.build.step.view.is_image()
+                && self.image.as_ref().is_some_and(|image| users(image) != users(output))
+            {
+                self.build.warn(format!(
+                    "`{}` changes the image's users, whose files stay root's: {ONE_ID}",
+                    self.build.spec.name
+                ));
+            }
+            self.build.store.keep_log(self.build.spec.keyed.key, &log_path)?;
+        }
+        built.or_else(|failure| {
+            let tail = log::tail(&log_path)?;
+            let hint = self.hint(&tail, failed_to_chown).map(|hint| format!("; {hint}"));
+            let message = redactor.text(&failure.message) + &hint.unwrap_or_default();
+            Err(Failure { message, tail, log: Some(log_path), ..failure })
+        })
+    }
+
+    /// What the end of a failed step's log suggests.
+    fn hint(&self, tail: &str, failed_to_chown: bool) -> Option<String> {
+        const OF_OTHER_IDS: [&str; 5] =
+            ["sudo:", "chown", "setgroups", "setuid", "Invalid argument"];
+        // apt warns about the owner of its own log, whatever the real error is.
+        let lacks_ids = |line: &str| {
+            !line.starts_with("W: ") && OF_OTHER_IDS.iter().any(|word| line.contains(word))
+        };
+        if !self.build.step.runs_in_image() {
+            let program = guard::not_found_in(tail)?;
+            Some(format!(
+                "a step sees the host's {program} only if it declares it: tools = [\"{program}\"]"
+            ))
+        } else if self.build.has_one_id() && (failed_to_chown || tail.lines().any(lacks_ids)) {
+            Some(ONE_ID.into())
+        } else {
+            let may_lack_proc = ["/proc", "/dev/fd", "/dev/std", "shared libraries"]
+                .iter()
+                .any(|word| tail.contains(word));
+            (self.build.confinement == Confinement::None && may_lack_proc).then(|| {
+                format!(
+                    "without namespaces an image has no /proc; {}",
+                    layout::HOW_TO_ALLOW_NAMESPACES
+                )
+            })
+        }
+    }
+
+    /// Gives `work` a launcher, and serves the compile caches meanwhile. A command with `user_streams`
+    /// is interactive, and may only read them.
+    fn with_launcher<T>(
+        &self,
+        user_streams: Option<&UserStreams>,
+        work: impl FnOnce(&Launcher) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let Build { runner, host, cancel, spec, .. } = self.build;
+        let reason = "another step, `mlb run` or `mlb shell` has one of its places";
+        let on_wait =
+            &|| runner.reporter.send(Event::Waiting { title: &spec.subject.title, reason });
+        let seen = (self.image.as_ref(), &self.secrets);
+        self.compile_caches.serve(seen, user_streams.is_some(), |serve| {
+            work(&Launcher {
+                serve,
+                on_wait,
+                warn: &|warning| runner.reporter.warn(warning),
+                user_streams,
+                preforked_helper: user_streams.is_none().then_some(&runner.sandboxes.helper),
+                ..Launcher::new(&host.executable, &host.env, cancel)
+            })
+        })
+    }
+
+    fn request(&self, attempt_dir: &AttemptDir, mounted: &CacheMounts) -> Result<Request, Failure> {
+        let caches = [&*mounted.mounts, &self.cache_files].concat();
+        let mut request = match &self.image {
+            Some(image) => self.request_in_image(image, attempt_dir, &caches)?,
+            None => self.request_on_host(attempt_dir, &caches)?,
+        };
+        if self.build.confinement == Confinement::Namespaces {
+            // A remote's folder may be a dead mount, so it is looked at only where that matters.
+            let folders = self
+                .build
+                .runner
+                .tiers
+                .remotes
+                .iter()
+                .filter(|_| request.shares_a_folder())
+                .filter_map(|remote| remote.folder()?.canonicalize().ok());
+            request.cover(
+                &self.build.host.secret_files,
+                &Vec::from_iter(folders.chain([self.build.store.root().into()])),
+            )?;
+        }
+        let mut times = self.build.newer_inputs()?;
+        times.extend(mounted.times.clone());
+        Ok(Request {
+            kept: mounted.kept(),
+            times,
+            served_port: self.compile_caches.port_inside,
+            keeps_failed_build: self.build.spec.failed_build.is_some(),
+            ..request
+        })
+    }
+
+    fn attempts(&self, launcher: &Launcher, log: &mut dyn Write) -> Result<Checkout, Failure> {
+        let spec = &self.build.step.spec;
+        let mut retries = 0;
+        loop {
+            let scratch = self.build.store.scratch()?;
+            let attempt_dir =
+                AttemptDir { path: scratch.path(), confinement: self.build.confinement };
+            let mounted = self.folder_caches.mount(&attempt_dir)?;
+            let request = self.request(&attempt_dir, &mounted)?;
+            tracing::debug!(attempt = retries + 1, "starting the command");
+            let ending = launcher.run(&request, spec.timeout, log)?;
+            if ending != Ending::NeverStarted {
+                self.folder_caches.save_all(
+                    &mounted,
+                    &attempt_dir,
+                    &self.secrets,
+                    ending == Ending::Exited(0),
+                );
+            }
+            let message = match ending {
+                Ending::Exited(0) => {
+                    let output = self.capture(scratch.path());
+                    self.build.store.discard(scratch);
+                    return output;
+                }
+                Ending::Exited(137) => {
+                    "its script was killed (exit status 137), perhaps for lack of memory".into()
+                }
+                Ending::Exited(status) => format!("its script ended with exit status {status}"),
+                Ending::TimedOut(after) => {
+                    format!("it timed out after {after:?}; raise its `timeout`")
+                }
+                Ending::Cancelled | Ending::NeverStarted => {
+                    return Err(Failure::cancelled());
+                }
+            };
+            if retries == spec.retries {
+                let has_failed_build = self.keep_failed_build(scratch, &request);
+                return Err(Failure { has_failed_build, ..Failure::new(message) });
+            }
+            retries += 1;
+            writeln!(log, "mlb: {message}; retry {retries} of {}", spec.retries)?;
+            self.build.warn(format!(
+                "`{}`: {message}; retry {retries} of {}",
+                self.build.spec.name, spec.retries
+            ));
+        }
+    }
+
+    /// The variables that are not in the key. Those in the key are set later, and so override them.
+    fn unkeyed_env(&self) -> BTreeMap<String, String> {
+        let passed = self.build.step.spec.pass_env.iter();
+        let mut env = self.network.env.clone();
+        if self.build.confinement == Confinement::None && self.build.share.gpus == 0 {
+            env.extend(Gpus::hiding());
+        }
+        env.extend(
+            passed.filter_map(|passed| {
+                Some((passed.name.clone(), passed.value_on(self.build.host)?))
+            }),
+        );
+        env.extend(self.secrets.env.clone());
+        env.extend(self.cache_env.clone());
+        env.insert("MLB_CPUS".into(), self.build.share.cpus.to_string());
+        env.insert("MLB_MEMORY".into(), self.build.share.memory.to_string());
+        env
+    }
+
+    /// Adds a script's `env`, `out` and `PATH`. In that, `tools` (empty, or ending in a colon) comes
+    /// before the `system`'s folders.
+    fn add_own_env(&self, env: &mut BTreeMap<String, String>, system: &str, tools: &str) {
+        let (spec, view) = (&self.build.step.spec, &self.build.step.view);
+        env.extend(spec.env.clone());
+        let bins = self.bin_folders();
+        let rest = spec.env.get("PATH").map_or(system, String::as_str);
+        env.insert("PATH".into(), format!("{bins}{tools}{rest}"));
+        env.insert("out".into(), view.place.clone());
+    }
+
+    /// The `bin` folder of `$out` and of each input, each followed by a colon.
+    fn bin_folders(&self) -> String {
+        let view = &self.build.step.view;
+        let inputs = self
+            .build
+            .inputs
+            .mounted
+            .iter()
+            .filter(|input| !input.is_image)
+            .map(|input| &input.place);
+        let places = (!view.is_image()).then_some(&view.place).into_iter().chain(inputs);
+        places.map(|place| format!("{place}/bin:")).collect()
+    }
+
+    /// Mounts `$out`, unless that is the root, then the inputs and the symlinks to them. `wanted` may
+    /// give a tree other owners.
+    fn tree_mounts(
+        &self,
+        attempt_dir: &AttemptDir,
+        wanted: impl Fn(&Arc<Tree>) -> Option<Arc<Tree>>,
+    ) -> io::Result<Vec<Mount>> {
+        let view = &self.build.step.view;
+        let mount = |name: &str, place: &str, checkout: &Checkout| {
+            io::Result::Ok(Mount::new(
+                place,
+                Source::Tree(attempt_dir.layers(name, checkout, wanted(&checkout.tree))?),
+            ))
+        };
+        let mut mounts = Vec::new();
+        match &self.build.inputs.base {
+            _ if view.is_image() => {}
+            Some(base) => mounts.push(mount(OUTPUT, &view.place, base)?),
+            None => mounts.push(attempt_dir.empty(OUTPUT, 0o755, &view.place)?),
+        }
+        for input in &self.build.inputs.mounted {
+            let name = format!("input-{:.16}", mlb_store::FileId::of(input.place.as_bytes()));
+            mounts.push(mount(&name, &input.place, &input.checkout)?);
+        }
+        let aliases = view.aliases.iter();
+        mounts
+            .extend(aliases.map(|(alias, place)| Mount::new(alias, Source::Symlink(place.into()))));
+        Ok(mounts)
+    }
+
+    fn gpu_mounts(&self, folder: &Path, env: &mut BTreeMap<String, String>) -> Vec<Mount> {
+        self.build.runner.gpus.mounts(
+            self.build.share.gpus,
+            &folder.join("gpu"),
+            self.build.confinement,
+            env,
+        )
+    }
+
+    /// Takes what the command wrote to `$out` into the store.
+    fn capture(&self, scratch: &Path) -> Result<Checkout, Failure> {
+        let (folder, secrets) = (&scratch.join(OUTPUT), &self.secrets);
+        let image = self.image.as_ref().filter(|_| self.build.step.view.is_image());
+        let metadata_table =
+            image.map(|_| MetadataTable::load(&metadata_table_of(folder))).transpose()?;
+        let metadata = match (metadata_table.as_ref().zip(image), self.build.runner.host.ids()) {
+            (None, _) => Metadata::Plain,
+            (Some((metadata_table, image)), Ids::One) => {
+                let user = self.build.account(image)?.user;
+                Metadata::OneOwner(metadata_table, user.uid, user.gid)
+            }
+            (Some((metadata_table, _)), _) => Metadata::Whole(metadata_table),
+        };
+        let globs = &self.build.step.spec.exclude;
+        let exclude = |path: &Path, is_folder| globs.matches(path, is_folder);
+        let veto = |path: &Path| secrets.veto(&folder.join(path), path);
+        let base = image.or(self.build.inputs.base.as_ref());
+        let delays = write_order::delays(folder, base, self.build.action.is_some())?;
+        Ok(self.build.store.capture(&Capture {
+            folder,
+            base: base.map(|base| &base.tree),
+            is_overlay: self.build.confinement == Confinement::Namespaces,
+            metadata,
+            times: Times::Fixed(&delays),
+            exclude: (!globs.is_empty()).then_some(&exclude),
+            veto: (!secrets.is_empty()).then_some(&veto),
+            similar: &self.build.similar_trees(),
+        })?)
+    }
+}

@@ -1,0 +1,394 @@
+//! Folder caches. Between runs each is a snapshot: a tree in the store, with the folder under `files`
+//! and its [`Ledger`] beside that. A step writes over it, and what it leaves is the next snapshot.
+//!
+//! A folder of downloads is shared by all steps. A build folder serves only the same command, and only
+//! while its tool is known to track every change to the inputs. A Dockerfile's cache mount also carries
+//! files from one `RUN` to the next, so each `RUN` can fall back on what the one before it left.
+
+mod on_host;
+mod save;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use fs_err as fs;
+use mlb_store::{
+    CacheSettings, Checkout, Derivation, Draft, EPOCH, FAR_FUTURE, Import, Key, LONG_AGO, Meta,
+    Node, Tree, now_seconds,
+};
+
+use self::on_host::HostFolder;
+use super::attempt_dir::AttemptDir;
+use super::build::Build;
+use crate::caches::kind::Kind;
+use crate::caches::ledger::Ledger;
+use crate::caches::tracking::{BuildFolder, Inputs};
+use crate::caches::{self, Tool};
+use crate::dockerfile::action::{Action, RunMount};
+use crate::error::Failure;
+use crate::host::guard;
+use crate::key::Fact;
+use crate::recipe::cache::Settings;
+use crate::sandbox::{self, Access, Mount, Source};
+
+const FILES: &str = "files";
+const LEDGER: &str = ".mlb-inputs";
+/// The facts that hold files, which the ledger compares one by one.
+const OF_INPUTS: [Fact; 4] = [Fact::Input, Fact::Base, Fact::Files, Fact::Dockerignore];
+const BUILD_TOOLS: [&str; 5] = ["make", "ninja", "cmake", "meson", "setup.py"];
+
+/// A step's folder caches.
+pub(super) struct FolderCaches<'a> {
+    build: &'a Build<'a>,
+    caches: Vec<FolderCache>,
+}
+
+struct FolderCache {
+    name: String,
+    target: String,
+    kind: Kind,
+    settings: Settings,
+    access: Access,
+    is_read_only: bool,
+    /// It is a `--mount=type=cache` of a `RUN`, and not one of a step's `caches`.
+    is_mount: bool,
+    /// The step gets nothing from an earlier run, as under `--rebuild`.
+    starts_afresh: bool,
+    /// The key of the last `RUN` above that writes to this mount, if that may hold more than downloads.
+    earlier_writer: Option<Key>,
+    /// Snapshots that serve any command are filed under this.
+    shared: Derivation,
+    /// Snapshots of a build folder, which serve only this command, are filed under this.
+    own: Derivation,
+}
+
+/// The folder caches as they are mounted for one attempt.
+#[derive(Default)]
+pub(super) struct CacheMounts<'a> {
+    pub(super) mounts: Vec<Mount>,
+    /// The input files that must look new, each with the time to give it.
+    pub(super) times: BTreeMap<PathBuf, i64>,
+    snapshots: Vec<(&'a FolderCache, PathBuf, Checkout)>,
+    host_folders: Vec<HostFolder>,
+}
+
+impl CacheMounts<'_> {
+    /// The folders that the sandbox must leave, whatever becomes of the step.
+    pub(super) fn kept(&self) -> Vec<PathBuf> {
+        self.snapshots.iter().map(|(_, folder, _)| folder.clone()).collect()
+    }
+}
+
+impl FolderCache {
+    /// Uses a private snapshot in place of the cache's `path`, so that the host's folder is not changed.
+    fn keep_off_the_host(&mut self) {
+        if self.settings.path.take().is_some() {
+            self.settings.limits = CacheSettings { max_size: Some(u64::MAX), is_private: true };
+        }
+    }
+
+    /// A `RUN` starts from what an earlier one left, so its snapshots are filed under that one's key too.
+    fn after_writer(&self, snapshots: &Derivation) -> Derivation {
+        let mut derivation = snapshots.clone();
+        self.earlier_writer.iter().for_each(|key| derivation.set("follows", key));
+        derivation
+    }
+}
+
+/// A snapshot's folder, with the files in it and the newest of their times.
+fn contents(snapshot: &Checkout) -> (PathBuf, Vec<PathBuf>, i64) {
+    let folder = snapshot.tree.child(FILES.as_ref()).and_then(Node::as_folder);
+    let files = folder.map(|folder| folder.files()).unwrap_or_default();
+    let times = files.iter().map(|(_, file)| file.meta.mtime).filter(|time| *time < FAR_FUTURE);
+    let newest = times.max().unwrap_or(0);
+    (snapshot.path.join(FILES), files.into_iter().map(|(path, _)| path).collect(), newest)
+}
+
+fn read_ledger(folder: &Path) -> Option<Ledger> {
+    Tree::from_bytes(&fs::read(folder.join(LEDGER)).ok()?).map(Ledger)
+}
+
+impl<'a> FolderCaches<'a> {
+    pub(super) fn new(build: &'a Build, image: Option<&Checkout>) -> io::Result<Self> {
+        let caches = Self { build, caches: Vec::new() }.declared(image)?;
+        Ok(Self { build, caches })
+    }
+
+    pub(super) fn has_build_folder(&self) -> bool {
+        self.caches.iter().any(|cache| cache.kind == Kind::Build)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.caches.is_empty()
+    }
+
+    pub(super) fn keep_off_the_host(&mut self) {
+        self.caches.iter_mut().for_each(FolderCache::keep_off_the_host);
+    }
+
+    fn declared(&self, image: Option<&Checkout>) -> io::Result<Vec<FolderCache>> {
+        let account = image.map(|image| self.build.account(image)).transpose()?;
+        let user = account.map(|account| account.user).unwrap_or_default();
+        let access = Access { mode: 0o755, uid: user.uid, gid: user.gid };
+        let is_folder = |name: &&String| {
+            Tool::named(name).is_none() || self.build.cache_settings(name).path.is_some()
+        };
+        let named = self.build.step.spec.caches.iter().filter(is_folder);
+        let named = named.map(|name| {
+            self.folder_cache(name, &sandbox::layout::cache_folder(name), access, image)
+        });
+        let mounted = self.build.run_mounts().iter().filter_map(|mount| {
+            let RunMount::Cache { target, id, access, is_read_only } = mount else { return None };
+            let mut cache = FolderCache {
+                is_read_only: *is_read_only,
+                is_mount: true,
+                ..self.folder_cache(id, target, *access, image)
+            };
+            let writer = self.build.inputs.cache_writers.get(id).copied();
+            if cache.kind == Kind::Build {
+                cache.earlier_writer = writer;
+                // Each `RUN` needs a snapshot of its own, which one folder on the host cannot be.
+                cache.keep_off_the_host();
+            } else {
+                // Even under `--rebuild`, keep what an earlier `RUN` of this build has just put there,
+                // such as the lists from `apt-get update`.
+                cache.starts_afresh &= writer.is_none();
+            }
+            Some(cache)
+        });
+        Ok(named.chain(mounted).collect())
+    }
+
+    fn folder_cache(
+        &self,
+        name: &str,
+        target: &str,
+        access: Access,
+        image: Option<&Checkout>,
+    ) -> FolderCache {
+        let (kind, access) = (Kind::of(name, target), self.build.as_possible(access));
+        let mut shared = caches::snapshots_of(name);
+        shared.set("project", &self.build.spec.subject.label.project);
+        shared
+            .set("access", serde_json::json!([access, image.is_some() && self.build.has_one_id()]));
+        let mut own = shared.clone();
+        own.set("command", Fact::partition(&self.build.spec.keyed.derivation, &OF_INPUTS).1.key());
+        own.set(
+            "config",
+            mlb_store::FileId::of(self.build.inputs.config.to_json().to_string().as_bytes()),
+        );
+        shared.set("architecture", std::env::consts::ARCH);
+        match (self.build.step.instruction(), kind) {
+            // The instructions that share a mount are often those that change the toolchain.
+            (Some(part), _) => shared.set("toolchain", mlb_store::redact(&part.chain.base_name)),
+            (None, Kind::SelfChecking) => {
+                shared.set("toolchain", self.build.toolchain(image, guard::is_compiler))
+            }
+            (None, _) => {}
+        }
+        let (name, target, settings) =
+            (name.into(), target.into(), self.build.cache_settings(name));
+        let (is_read_only, is_mount, earlier_writer) = Default::default();
+        FolderCache {
+            name,
+            target,
+            kind,
+            settings,
+            access,
+            is_read_only,
+            is_mount,
+            starts_afresh: self.build.spec.provenance.is_rebuild(),
+            earlier_writer,
+            shared,
+            own,
+        }
+    }
+
+    fn all_inputs(&self) -> Result<Inputs<'_>, Failure> {
+        let base =
+            self.build.inputs.base.iter().map(|base| (&*self.build.step.view.place, base.clone()));
+        let brought = self.build.brought()?.into_iter().map(|tree| (tree.place, tree.checkout));
+        let (mut draft, mut checkouts) = (Draft::default(), Vec::new());
+        for (place, Checkout { tree, path }) in base.chain(brought) {
+            match draft.resolve(Path::new(place), mlb_store::Last::Follow)? {
+                top if top.as_os_str().is_empty() => draft = Draft::of(&tree),
+                real => draft.put(&real, Node::Folder(tree), &Meta::plain(0o755, EPOCH))?,
+            }
+            checkouts.push((Path::new(place), path));
+        }
+        Ok(Inputs { tree: draft.finish(), checkouts })
+    }
+
+    pub(super) fn mount(&self, attempt_dir: &AttemptDir) -> Result<CacheMounts<'_>, Failure> {
+        let mut mounted = CacheMounts::default();
+        if self.caches.is_empty() {
+            return Ok(mounted);
+        }
+        let inputs = &self.all_inputs()?;
+        let mut in_order: Vec<_> = self.caches.iter().enumerate().collect();
+        // Folders are locked in one order, so that no two steps wait for each other.
+        in_order.sort_by_key(|(_, cache)| (&cache.settings.path, &cache.name));
+        for (number, cache) in in_order {
+            let name = &format!("cache{number}");
+            let (mounts, times) = match &cache.settings.path {
+                Some(path) => {
+                    let (folder, mounts) =
+                        self.mount_host_folder(cache, path, inputs, (attempt_dir, name))?;
+                    let times: Vec<_> = folder.ledger.iter().flat_map(Ledger::times).collect();
+                    mounted.host_folders.push(folder);
+                    (mounts, times)
+                }
+                None => {
+                    let (snapshot, ledger) = self.starting_point(cache, inputs)?;
+                    let folder = attempt_dir.folder(name, 0o755)?;
+                    ledger.iter().try_for_each(|ledger| {
+                        fs::write(folder.join(LEDGER), ledger.0.to_bytes())
+                    })?;
+                    let mount = self.mount_of(cache, &snapshot, (attempt_dir, name))?;
+                    mounted.snapshots.push((cache, folder, snapshot));
+                    (vec![mount], ledger.iter().flat_map(Ledger::times).collect())
+                }
+            };
+            for (path, time) in times {
+                mounted
+                    .times
+                    .entry(path)
+                    .and_modify(|other| *other = time.max(*other))
+                    .or_insert(time);
+            }
+            mounted.mounts.extend(
+                mounts.into_iter().map(|mount| Mount { is_read_only: cache.is_read_only, ..mount }),
+            );
+        }
+        Ok(mounted)
+    }
+
+    fn mount_of(
+        &self,
+        cache: &FolderCache,
+        snapshot: &Checkout,
+        (attempt_dir, name): (&AttemptDir, &str),
+    ) -> io::Result<Mount> {
+        let tree = snapshot.tree.child(FILES.as_ref()).and_then(Node::as_folder).cloned();
+        let tree = tree.unwrap_or_else(|| Draft::default().finish());
+        let wanted = self.build.step.runs_in_image().then(|| tree.clone());
+        let files = Checkout { tree, path: snapshot.path.join(FILES) };
+        Ok(Mount::new(
+            &cache.target,
+            Source::Tree(attempt_dir.layers(&format!("{name}/{FILES}"), &files, wanted)?),
+        ))
+    }
+
+    fn find_snapshot(&self, derivation: &Derivation) -> Result<Option<Checkout>, Failure> {
+        let has_files =
+            |found: &Checkout| found.tree.child(FILES.as_ref()).and_then(Node::as_folder).is_some();
+        Ok(self.build.runner.tiers.find_snapshot(derivation)?.filter(has_files))
+    }
+
+    /// The snapshot that the step starts from, and for a build folder its ledger.
+    fn starting_point(
+        &self,
+        cache: &FolderCache,
+        inputs: &Inputs,
+    ) -> Result<(Checkout, Option<Ledger>), Failure> {
+        let of_earlier_run = |derivation: &Derivation| match cache.starts_afresh {
+            true => Ok(None),
+            false => self.find_snapshot(&cache.after_writer(derivation)),
+        };
+        if cache.kind != Kind::Build {
+            let found = of_earlier_run(&cache.shared)?;
+            return Ok((found.map_or_else(|| self.empty_snapshot(cache), Ok)?, None));
+        }
+        if let Some(own) = of_earlier_run(&cache.own)? {
+            let (root, files, newest) = contents(&own);
+            let folder = BuildFolder { root: &root, files: &files };
+            if let Some(ledger) =
+                self.if_tracked(read_ledger(&own.path), &folder, newest, inputs)?
+            {
+                return Ok((own, Some(ledger)));
+            }
+        }
+        let mut left = if cache.is_mount && !self.runs_build_tool() {
+            of_earlier_run(&cache.shared)?
+        } else {
+            None
+        };
+        if let (None, Some(writer)) = (&left, cache.earlier_writer) {
+            left = self.find_snapshot(&caches::left_by(&cache.name, writer))?;
+        }
+        if let Some((snapshot, ledger)) =
+            left.map(|left| self.as_in_docker(left, inputs)).transpose()?.flatten()
+        {
+            return Ok((snapshot, Some(ledger)));
+        }
+        Ok((self.empty_snapshot(cache)?, Some(Ledger::begin(&inputs.tree))))
+    }
+
+    /// A time for changed inputs that lies after `newest`, unless that is from a clock that runs ahead.
+    fn time_after(&self, newest: i64) -> Result<Option<i64>, Failure> {
+        // Times are whole seconds.
+        if let lead @ 0..=2 = newest - now_seconds() {
+            self.build.cancel.sleep(Duration::from_secs(1 + lead as u64))?;
+        }
+        Ok(Some(now_seconds()).filter(|now| *now > newest))
+    }
+
+    /// The ledger for this run, if the folder's tool is known to track all that has changed.
+    fn if_tracked(
+        &self,
+        ledger: Option<Ledger>,
+        folder: &BuildFolder,
+        newest: i64,
+        inputs: &Inputs,
+    ) -> Result<Option<Ledger>, Failure> {
+        let Some((edits, ledger)) =
+            ledger.and_then(|ledger| Some((ledger.edits(&inputs.tree)?, ledger)))
+        else {
+            return Ok(None);
+        };
+        if edits.is_empty() {
+            return Ok(Some(ledger));
+        }
+        let now = if folder.tracks(&edits, inputs) { self.time_after(newest)? } else { None };
+        Ok(now.and_then(|now| ledger.advance(&inputs.tree, now)))
+    }
+
+    /// Keeps a cache mount whatever has changed, as Docker does, and makes the changed inputs look
+    /// newer than all in it.
+    fn as_in_docker(
+        &self,
+        left: Checkout,
+        inputs: &Inputs,
+    ) -> Result<Option<(Checkout, Ledger)>, Failure> {
+        let Some(ledger) = read_ledger(&left.path) else { return Ok(None) };
+        let now = self.time_after(contents(&left).2)?;
+        if let Some(ledger) = now.and_then(|now| ledger.advance(&inputs.tree, now)) {
+            return Ok(Some((left, ledger)));
+        }
+        let mut import = Import::new(self.build.store, self.build.cancel)?;
+        import.borrow(&left);
+        let age = |meta: &mut Meta| {
+            meta.mtime = if meta.mtime < FAR_FUTURE { LONG_AGO } else { FAR_FUTURE }
+        };
+        import.draft = Draft::of(&left.tree.with_meta(&age));
+        let ledger = ledger.advance_lookalikes(&inputs.tree, now_seconds());
+        Ok(Some((import.finish(&[])?, ledger.unwrap_or_else(|| Ledger::begin(&inputs.tree)))))
+    }
+
+    fn runs_build_tool(&self) -> bool {
+        let Some(Action::Run(run)) = self.build.action else { return false };
+        let texts = run.command.iter().chain(run.program.iter().map(|(_, text)| text));
+        let mut words =
+            texts.flat_map(|text| text.split(|c: char| c.is_whitespace() || ";&|()".contains(c)));
+        words.any(|word| BUILD_TOOLS.contains(&word))
+    }
+
+    fn empty_snapshot(&self, cache: &FolderCache) -> Result<Checkout, Failure> {
+        let (Access { mode, uid, gid }, mut import) =
+            (cache.access, Import::new(self.build.store, self.build.cancel)?);
+        import.folder(FILES.as_ref())?.meta = Meta { uid, gid, ..Meta::plain(mode, LONG_AGO) };
+        Ok(import.finish(&[])?)
+    }
+}

@@ -1,0 +1,103 @@
+//! What a step needs of the rest of the graph, once its dependencies have outputs.
+
+use std::collections::{BTreeMap, HashMap};
+
+use mlb_fetchers::ImageConfig;
+use mlb_store::{Checkout, Key, Output, PlacedTree, TreeId};
+use serde::{Deserialize, Serialize};
+
+use crate::plan::view::place_as_input;
+use crate::plan::{Node, NodeId, Step};
+
+pub(crate) type Checkouts = HashMap<TreeId, Checkout>;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Input<T> {
+    pub(crate) id: NodeId,
+    pub(crate) place: String,
+    pub(crate) is_image: bool,
+    /// The step's base, or one below that, was built with this input too.
+    pub(crate) is_known_to_base: bool,
+    pub(crate) checkout: T,
+}
+
+/// `T` stands for a tree: its checkout, or its id where it may be on another machine.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ResolvedInputs<T = Checkout> {
+    pub(crate) base: Option<T>,
+    pub(crate) root: Option<T>,
+    pub(crate) mounted: Vec<Input<T>>,
+    /// What the output will need wherever it is used, by name.
+    pub(crate) runtime: BTreeMap<String, PlacedTree>,
+    /// The outputs that went into the step's key, by their labels.
+    pub(crate) outputs: BTreeMap<String, Output>,
+    pub(crate) base_output: Option<PlacedTree>,
+    /// The config of the image that the step runs in.
+    pub(crate) config: ImageConfig,
+    /// For each cache mount of a `RUN`, the key of the last `RUN` above it that writes there.
+    pub(crate) cache_writers: BTreeMap<String, Key>,
+}
+
+impl ResolvedInputs<TreeId> {
+    pub(crate) fn trees(&self) -> Vec<TreeId> {
+        let inputs = self.mounted.iter().map(|input| input.checkout);
+        self.base.into_iter().chain(self.root).chain(inputs).collect()
+    }
+
+    /// There must be a checkout for each of [`Self::trees`].
+    pub(crate) fn with(self, checkouts: &Checkouts) -> ResolvedInputs {
+        let Self { base, root, mounted, runtime, outputs, base_output, config, cache_writers } =
+            self;
+        let of = |tree| checkouts[&tree].clone();
+        let input = |Input { id, place, is_image, is_known_to_base, checkout }| Input {
+            id,
+            place,
+            is_image,
+            is_known_to_base,
+            checkout: of(checkout),
+        };
+        ResolvedInputs {
+            base: base.map(of),
+            root: root.map(of),
+            mounted: mounted.into_iter().map(input).collect(),
+            runtime,
+            outputs,
+            base_output,
+            config,
+            cache_writers,
+        }
+    }
+
+    pub(crate) fn gather<'o>(
+        step: &Step,
+        nodes: &[Node],
+        output_of: impl Fn(NodeId) -> &'o Output,
+    ) -> Self {
+        let view = &step.view;
+        let tree_of = |id: NodeId| output_of(id).own.tree;
+        let input = |&id: &NodeId| {
+            let (node, checkout) = (&nodes[id], tree_of(id));
+            let bases = std::iter::successors(view.base, |base| nodes[*base].base());
+            let is_known_to_base = bases
+                .filter_map(|base| nodes[base].step())
+                .any(|base| base.view.mounted.contains(&id));
+            let (place, is_image) = (place_as_input(node), node.is_image());
+            Input { id, place, is_image, is_known_to_base, checkout }
+        };
+        let needed = |id: &NodeId| (nodes[*id].name.clone(), output_of(*id).own.clone());
+        let config_of = |id: NodeId| ImageConfig::of(&output_of(id).own);
+        Self {
+            base: view.base.map(tree_of),
+            root: view.root.map(tree_of),
+            mounted: view.mounted.iter().map(input).collect(),
+            runtime: view.runtime.iter().map(needed).collect(),
+            outputs: step
+                .keyed_by()
+                .map(|id| (nodes[id].label.step.clone(), output_of(id).clone()))
+                .collect(),
+            base_output: view.base.map(|base| output_of(base).own.clone()),
+            config: view.image().and_then(config_of).unwrap_or_default(),
+            cache_writers: BTreeMap::new(),
+        }
+    }
+}

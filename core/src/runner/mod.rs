@@ -1,0 +1,164 @@
+//! Building one step on this machine, from a [`BuildSpec`] to a result in the store.
+
+mod accounts;
+mod attempt_dir;
+mod build;
+mod command;
+mod compile_caches;
+mod copy;
+mod folder_caches;
+mod inputs;
+mod log;
+mod newer_inputs;
+mod sandboxes;
+mod saved_files;
+mod secrets;
+mod slots;
+mod spec;
+pub(crate) mod trial;
+mod write_order;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use mlb_fetchers::ImageConfig;
+use mlb_store::{BuildResult, Output, PlacedTree, Sealed, now_seconds};
+
+pub(crate) use self::build::Build;
+pub(crate) use self::command::{Command, InteractiveCommand};
+pub(crate) use self::inputs::{Checkouts, ResolvedInputs};
+use self::sandboxes::Sandboxes;
+pub(crate) use self::slots::{Demand, Share, Slots};
+pub(crate) use self::spec::BuildSpec;
+use crate::dockerfile::action::Action;
+use crate::error::Failure;
+use crate::host::gpus::Gpus;
+use crate::host::info::HostInfo;
+use crate::host::tools::Toolbox;
+use crate::key;
+use crate::options::Options;
+use crate::report::{CacheUses, Reporter, Status};
+use crate::sandbox::Confinement;
+use crate::tiers::{Binding, CacheTiers, Upload};
+
+pub(crate) struct StepRunner<'a> {
+    tiers: &'a CacheTiers<'a>,
+    host: &'a HostInfo<'a>,
+    toolbox: &'a Toolbox,
+    gpus: &'a Gpus,
+    reporter: &'a Reporter<'a>,
+    is_offline: bool,
+    pub(crate) sandboxes: Sandboxes<'a>,
+}
+
+/// What a build leaves beside its output, even if it fails.
+#[derive(Default)]
+pub(crate) struct CacheEffects {
+    pub(crate) uses: CacheUses,
+    /// The new snapshots of its folder caches, which are yet to be pushed.
+    pub(crate) snapshots: Vec<Upload>,
+}
+
+impl<'a> StepRunner<'a> {
+    pub(crate) fn new(
+        tiers: &'a CacheTiers,
+        (host, toolbox, gpus): (&'a HostInfo, &'a Toolbox, &'a Gpus),
+        options: &Options,
+        reporter: &'a Reporter,
+    ) -> Self {
+        let trial = trial::Trial { store: tiers.store, host: host.host, cancel: tiers.cancel };
+        let sandboxes = Sandboxes::new(trial, options.confinement, reporter);
+        Self { tiers, host, toolbox, gpus, reporter, is_offline: options.offline, sandboxes }
+    }
+
+    /// Does in advance what the first script of a run would wait for.
+    pub(crate) fn warm_up(&self) {
+        if self.sandboxes.confinement().is_ok() {
+            self.sandboxes.helper.fill(&self.host.host.executable);
+            self.host.system();
+        }
+    }
+
+    /// Builds a step and records its result. `checkouts` must have each tree of the spec's inputs.
+    pub(crate) fn run(
+        &self,
+        spec: &BuildSpec,
+        checkouts: &Checkouts,
+        share: Share,
+        effects: &mut CacheEffects,
+    ) -> Result<Binding, Failure> {
+        let step = &spec.step;
+        if step.spec.network && self.is_offline {
+            return Err(Failure::new(
+                "it has to run, and needs the network; run without --offline",
+            ));
+        }
+        let config = output_config(spec)?;
+        if let Some(config) = &config {
+            step.refuse_secrets_in("the image's config", &config.to_json().to_string())?;
+        }
+        let confinement = if step.runs_a_command() {
+            self.sandboxes.confinement()?
+        } else {
+            Confinement::Namespaces
+        };
+        let (build, started) =
+            (Build::new(self, spec, checkouts, share, confinement), Instant::now());
+        let built = match build.action {
+            Some(Action::Copy(copy)) => copy::copy(&build, copy),
+            Some(Action::MakeFolder { path, user }) => copy::make_folder(&build, path, user),
+            _ if step.runs_a_command() => Command::new(&build).and_then(|command| command.run()),
+            _ => build.base_or_scratch(),
+        };
+        *effects = build.effects.take();
+        let checkout = built?;
+
+        let image_config = match (build.action, step.instruction()) {
+            (Some(action), Some(part)) if !part.is_last => {
+                Some(key::history(&spec.keyed.derivation, action, spec.inputs.base_output.as_ref()))
+            }
+            _ => config.map(|config| config.members()),
+        };
+        let linked = build.tools().filter(|tool| tool.is_linked_from(&checkout.tree));
+        let output = Output {
+            own: PlacedTree {
+                tree: checkout.tree.id(),
+                place: step.view.place.clone(),
+                image_config,
+            },
+            runtime: spec.inputs.runtime.clone(),
+            linked_tools: linked.map(|tool| tool.declared.clone()).collect(),
+        };
+        // An uncached step's result is never a hit. It lets `cache push` and `log` find its dependents.
+        let result = Sealed::built_here(BuildResult {
+            derivation: spec.keyed.derivation.clone(),
+            output: output.clone(),
+            size: checkout.tree.size(),
+            isolation: confinement.into(),
+            label: spec.subject.label.clone(),
+            built_at: now_seconds(),
+            build_millis: started.elapsed().as_millis() as u64,
+            provenance: spec.provenance.clone(),
+        });
+        self.tiers.store.put_result(&result)?;
+        let result = step.spec.cache.then(|| Arc::new(result));
+        Ok(Binding { result, checkout: Some(checkout), ..Binding::new(output, Status::Built) })
+    }
+}
+
+/// The image config that the step's output gets, if any.
+fn output_config(
+    BuildSpec { step, keyed, inputs, .. }: &BuildSpec,
+) -> Result<Option<ImageConfig>, Failure> {
+    let inherited = inputs.base_output.as_ref().and_then(ImageConfig::of);
+    let is_last = step.instruction().is_some_and(|part| part.is_last);
+    match (&keyed.action, &step.spec.config) {
+        (Some(Action::Configure(config)), _) if is_last => Ok(Some((**config).clone())),
+        // Each later instruction works the config out from the Dockerfile.
+        (Some(_), _) => Ok(None),
+        (None, Some(own)) => {
+            own.apply(inherited.unwrap_or(inputs.config.clone())).map(Some).map_err(Failure::new)
+        }
+        (None, None) => Ok(inherited),
+    }
+}

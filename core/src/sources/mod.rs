@@ -1,0 +1,70 @@
+//! Getting sources into the store: snapshots of `path` sources, and pins and downloads of all others.
+
+mod lock;
+mod path;
+mod pinned;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::PathBuf;
+
+use mlb_fetchers::{Entry, Fetcher, ImageConfig};
+use mlb_store::{Output, PlacedTree, Store, Traffic, TreeId};
+use parking_lot::Mutex;
+
+use crate::host::Host;
+use crate::options::Options;
+use crate::plan::{NodeId, Plan};
+use crate::report::Reporter;
+use crate::tiers::CacheTiers;
+
+pub(crate) struct SourceResolver<'a> {
+    plan: &'a Plan,
+    store: &'a Store,
+    tiers: &'a CacheTiers<'a>,
+    options: &'a Options,
+    reporter: &'a Reporter<'a>,
+    fetcher: Fetcher<'a>,
+    findings: Mutex<Findings>,
+}
+
+/// What this run has learnt of its sources.
+#[derive(Default)]
+struct Findings {
+    /// The pins that it has made or confirmed.
+    pins: Vec<(NodeId, Entry)>,
+    /// The names for which `--locked` has kept it from changing the lock.
+    stale_pins: BTreeSet<String>,
+    /// The paths that mlb's own rules left out of each `path` source, each with the reason.
+    dropped: HashMap<NodeId, Vec<(PathBuf, String)>>,
+}
+
+impl<'a> SourceResolver<'a> {
+    pub(crate) fn new(
+        plan: &'a Plan,
+        tiers: &'a CacheTiers,
+        host: &'a Host,
+        options: &'a Options,
+        reporter: &'a Reporter,
+    ) -> Self {
+        let store = tiers.store;
+        let mut fetcher =
+            Fetcher::new(store, &host.env, &plan.project, options.offline, tiers.cancel);
+        fetcher.meters = options.meters.clone();
+        Self { plan, store, tiers, options, reporter, fetcher, findings: Mutex::default() }
+    }
+
+    pub(crate) fn stale_pins(&self) -> BTreeSet<String> {
+        self.findings.lock().stale_pins.clone()
+    }
+
+    /// What has been downloaded from the sources' own servers.
+    pub(crate) fn traffic(&self) -> Traffic {
+        self.fetcher.traffic()
+    }
+
+    fn output(&self, id: NodeId, tree: TreeId, config: Option<&ImageConfig>) -> Output {
+        let image_config = config.map(ImageConfig::members);
+        let own = PlacedTree { tree, place: self.plan.nodes[id].place.clone(), image_config };
+        Output { own, runtime: BTreeMap::new(), linked_tools: Vec::new() }
+    }
+}

@@ -1,0 +1,268 @@
+//! The tiers of the cache: the local store first, then each remote in order.
+//!
+//! A remote that cannot be reached or is damaged gives a miss and a warning, and fails no step.
+
+mod binding;
+mod push;
+mod snapshots;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, OnceLock};
+
+use mlb_store::{
+    BuildResult, Cancel, Checkout, Direction, Error, History, InputRef, Key, Presence, Remote,
+    Sealed, StepLabel, Store, Tree, TreeId,
+};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::binding::{Binding, KeyedPin};
+pub(crate) use self::push::Upload;
+use crate::error::Failure;
+use crate::explain::Archive;
+use crate::options::Options;
+use crate::plan::Node;
+use crate::report::{Event, Reporter, Status};
+
+/// The source or step that a result or transfer is for.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Subject {
+    /// What messages call it.
+    pub(crate) title: String,
+    /// What its results are filed under.
+    pub(crate) label: StepLabel,
+}
+
+impl From<&Node> for Subject {
+    fn from(node: &Node) -> Self {
+        Self { title: node.title.clone(), label: node.label.clone() }
+    }
+}
+
+/// Where an output's files were found.
+pub(crate) enum Content {
+    Here(Binding),
+    /// A remote has them, and no download was asked for.
+    OnRemote,
+    Missing,
+}
+
+/// An earlier result, with the name of its remote unless the store has it.
+pub(crate) type PastResult = (BuildResult, Option<String>);
+
+/// What has gone wrong with the remotes, each by its message.
+#[derive(Default)]
+pub(crate) struct RemoteErrors {
+    pub(crate) pull: BTreeMap<String, Failure>,
+    pub(crate) push: BTreeMap<String, Failure>,
+    pub(crate) has_damage: bool,
+}
+
+pub(crate) struct CacheTiers<'a> {
+    pub(crate) store: &'a Store,
+    pub(crate) remotes: &'a [Remote],
+    pub(crate) cancel: &'a Cancel,
+    options: &'a Options,
+    reporter: &'a Reporter<'a>,
+    /// What the remotes have answered, so that no key is asked for twice.
+    answers: Mutex<HashMap<Key, Option<Sealed<BuildResult>>>>,
+    pub(crate) errors: Mutex<RemoteErrors>,
+    /// The labels of the run's steps. Their histories are read all at once, when the first is needed.
+    labels: Vec<StepLabel>,
+    histories: OnceLock<HashMap<StepLabel, History>>,
+}
+
+impl<'a> CacheTiers<'a> {
+    pub(crate) fn new(
+        (store, remotes): (&'a Store, &'a [Remote]),
+        labels: Vec<StepLabel>,
+        options: &'a Options,
+        reporter: &'a Reporter,
+        cancel: &'a Cancel,
+    ) -> Self {
+        let (answers, errors, histories) = Default::default();
+        Self { store, remotes, cancel, options, reporter, answers, errors, labels, histories }
+    }
+
+    /// Turns a remote's error into a miss and a warning. An error of the store stays one.
+    pub(crate) fn or_miss<T>(
+        &self,
+        answer: Result<Option<T>, Error>,
+    ) -> Result<Option<T>, Failure> {
+        match answer {
+            Err(error @ (Error::Unreachable { .. } | Error::Damaged { .. })) => {
+                self.errors.lock().has_damage |= matches!(error, Error::Damaged { .. });
+                self.note_pull_error(error.into());
+                Ok(None)
+            }
+            other => Ok(other?),
+        }
+    }
+
+    fn note_pull_error(&self, failure: Failure) {
+        self.errors.lock().pull.insert(failure.message.clone(), failure.clone());
+        self.reporter.warn(failure.message);
+    }
+
+    /// Warns of each remote that has refused to be read.
+    pub(crate) fn note_denials(&self) {
+        for denial in self.remotes.iter().filter_map(Remote::read_denial) {
+            self.note_pull_error(Failure::new(denial));
+        }
+    }
+
+    /// The first remote's result for a key.
+    pub(crate) fn peek_at_remotes(&self, key: Key) -> Result<Option<Sealed<BuildResult>>, Failure> {
+        let known = || self.answers.lock();
+        if let Some(answer) = known().get(&key) {
+            return Ok(answer.clone());
+        }
+        let mut answers =
+            self.remotes.iter().map(|remote| self.or_miss(remote.result(self.store, key)));
+        let answer = answers.find_map(Result::transpose).transpose()?;
+        self.note_denials();
+        known().insert(key, answer.clone());
+        Ok(answer)
+    }
+
+    /// The first remote's result for a key, which is also copied into the store.
+    pub(crate) fn remote_result(&self, key: Key) -> Result<Option<Sealed<BuildResult>>, Failure> {
+        let result = self.peek_at_remotes(key)?;
+        result.iter().try_for_each(|result| self.adopt(result))?;
+        Ok(result)
+    }
+
+    /// Makes a remote's result the store's own for its key.
+    pub(crate) fn adopt(&self, result: &Sealed<BuildResult>) -> Result<(), Error> {
+        if self.options.mode.writes() { self.store.put_result(result) } else { Ok(()) }
+    }
+
+    /// The store's result for a key, if the store has all its files too.
+    pub(crate) fn whole_result(&self, key: Key) -> Result<Option<Binding>, Failure> {
+        let Some(result) = self.store.result(key)? else { return Ok(None) };
+        let binding = Binding::of_result(result, Status::Local);
+        Ok(match self.store.checkout(binding.tree())? {
+            Presence::Whole(checkout) => Some(binding.with_checkout(checkout, Status::Local)),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn is_on_a_remote(&self, tree: TreeId) -> Result<bool, Failure> {
+        for remote in self.remotes {
+            if self.or_miss(remote.holds(self.store, tree).map(Some))? == Some(true) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Brings an output's files into the store, or without `download` only finds them. They need not
+    /// be downloaded where the tree `base` has them.
+    pub(crate) fn fetch(
+        &self,
+        subject: &Subject,
+        bound: &Binding,
+        base: Option<TreeId>,
+        download: bool,
+    ) -> Result<Content, Failure> {
+        let here = |checkout, status| Content::Here(bound.clone().with_checkout(checkout, status));
+        match self.store.checkout(bound.tree())? {
+            Presence::Whole(checkout) => return Ok(here(checkout, bound.status)),
+            Presence::Edited => self.reporter.warn(format!(
+                "the stored output of `{}` was edited, and is replaced; use -o for a copy to work in",
+                subject.title
+            )),
+            Presence::Absent => {}
+        }
+        if !download {
+            let is_on_remote = self.is_on_a_remote(bound.tree())?;
+            return Ok(if is_on_remote { Content::OnRemote } else { Content::Missing });
+        }
+        let status = if bound.status == Status::Built { Status::Built } else { Status::Remote };
+        let pulled = self.pull(subject, bound.tree(), base)?;
+        Ok(pulled.map_or(Content::Missing, |checkout| here(checkout, status)))
+    }
+
+    /// For a step whose output's files are lost. A remote may have another output for the same key.
+    pub(crate) fn fetch_other_output(
+        &self,
+        subject: &Subject,
+        (key, lost): (Key, &Binding),
+        base: Option<TreeId>,
+    ) -> Result<Content, Failure> {
+        for remote in self.remotes {
+            let Some(other) = self.or_miss(remote.result(self.store, key))? else { continue };
+            if other.record.output == lost.output {
+                let (name, title) = (remote.name(), &subject.title);
+                self.note_pull_error(Failure::new(format!(
+                    "remote {name} has a result for `{title}`, but not its content"
+                )));
+            } else if let Some(checkout) = self.pull(subject, other.record.output.own.tree, base)? {
+                self.store.put_result(&other)?;
+                let binding = Binding::of_result(other, Status::Remote);
+                return Ok(Content::Here(binding.with_checkout(checkout, Status::Remote)));
+            }
+        }
+        Ok(Content::Missing)
+    }
+
+    /// Downloads a tree from the first remote that has it whole.
+    pub(crate) fn pull(
+        &self,
+        Subject { title, label }: &Subject,
+        tree: TreeId,
+        base: Option<TreeId>,
+    ) -> Result<Option<Checkout>, Failure> {
+        let meter = self.meter(Direction::Down, title);
+        for remote in self.remotes {
+            let similar = [self.earlier_trees(label).as_slice(), base.as_slice()].concat();
+            let pulled = remote.pull(self.store, tree, &similar, &meter, self.cancel);
+            if let Some(checkout) = self.or_miss(pulled)? {
+                self.reporter.send(Event::Downloaded { title, remote: &remote.name() });
+                return Ok(Some(checkout));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Shows the progress of a transfer to the user.
+    pub(crate) fn meter(&self, direction: Direction, title: &str) -> Arc<mlb_store::Meter> {
+        self.options.meters.add(direction, title)
+    }
+
+    /// The earlier results in this store of one of the run's steps.
+    pub(crate) fn history(&self, label: &StepLabel) -> &History {
+        let read = || self.labels.iter().cloned().zip(self.store.histories(&self.labels)).collect();
+        &self.histories.get_or_init(read)[label]
+    }
+
+    /// Trees that probably share files with a step's next output.
+    pub(crate) fn earlier_trees(&self, label: &StepLabel) -> Vec<TreeId> {
+        self.history(label).similar_trees(label)
+    }
+
+    /// A result to compare with. Errors are dropped, as they only cost an explanation.
+    pub(crate) fn past_result(&self, key: Key) -> Option<PastResult> {
+        let local = self.store.result(key).ok().flatten().map(|result| (result.record, None));
+        local.or_else(|| {
+            self.remotes.iter().find_map(|remote| {
+                Some((remote.past_result(self.store, key).ok()??.record, Some(remote.name())))
+            })
+        })
+    }
+}
+
+impl Archive for CacheTiers<'_> {
+    fn result(&self, key: Key) -> Option<BuildResult> {
+        self.past_result(key).map(|(result, _)| result)
+    }
+
+    fn listing(&self, InputRef { tree, key }: InputRef) -> Option<Arc<Tree>> {
+        self.store.listing(tree).ok().flatten().or_else(|| {
+            self.remotes.iter().find_map(|remote| match key {
+                Some(_) => remote.listing(self.store, tree).ok()?,
+                None => remote.source_listing(tree).ok()?,
+            })
+        })
+    }
+}

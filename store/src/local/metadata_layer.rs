@@ -1,0 +1,283 @@
+//! Owners, special modes and xattrs on disk.
+//!
+//! A stored tree's files belong to the user, so they lack this metadata. Before a step runs, a
+//! process that is root in the sandbox recreates the affected entries in a [`MetadataLayer`].
+//! Afterwards it records the metadata of what the step wrote in a [`MetadataTable`], and gives
+//! those files back to the user. That process has yet to fork, so neither starts a thread.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsStr;
+use std::fs::Metadata;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use fs_err as fs;
+use rayon::prelude::*;
+use rustix::fs::{CWD, Mode, XattrFlags};
+
+use super::checkout;
+use crate::format::codec::{Field, Record, fields, record};
+use crate::format::tree::{File, Meta, Node, Xattrs};
+use crate::{FileId, Tree, fsutil};
+
+/// Entries that are to be created with their full metadata.
+pub struct MetadataLayer(Arc<Tree>);
+
+impl MetadataLayer {
+    /// A layer with a whole tree, for making a private copy of it.
+    pub fn whole(wanted: &Arc<Tree>) -> Self {
+        Self(wanted.clone())
+    }
+
+    /// A layer with a whole tree, but with only the metadata that its stored files have.
+    pub fn as_checked_out(tree: &Tree) -> Self {
+        Self(tree.with_meta(&|meta| *meta = Meta::plain(meta.file_mode(), meta.mtime)))
+    }
+
+    /// The layer that makes a checkout look like `wanted` when it is mounted on top. `wanted` has
+    /// the same contents, but may have other owners and additional empty entries.
+    pub fn over(checkout: &Path, wanted: &Tree) -> io::Result<Self> {
+        not_shown(Some(checkout), wanted).map(Self)
+    }
+
+    pub fn save(&self, file: &Path) -> io::Result<()> {
+        fs::write(file, self.0.encode())
+    }
+
+    pub fn load(file: &Path) -> io::Result<Self> {
+        Ok(Self(Record::decode(&fs::read(file)?).map_err(io::Error::other)?))
+    }
+
+    /// Creates the entries in the existing `folder`. Copied files are kept in `pool`, if given, so
+    /// that the next step can hard-link them; they must then never be written to.
+    pub fn fill(&self, folder: &Path, checkout: &Path, pool: Option<&Path>) -> io::Result<()> {
+        LayerWriter { top: folder, checkout, pool, linked: HashMap::new() }
+            .folder(&self.0, Path::new(""))
+    }
+
+    /// Gives a folder the metadata of the tree's root folder.
+    pub fn apply_to_top(&self, folder: &Path) -> io::Result<()> {
+        apply_metadata(folder, self.0.meta(), false)
+    }
+}
+
+fn not_shown(folder: Option<&Path>, wanted: &Tree) -> io::Result<Arc<Tree>> {
+    let listed = folder.map(checkout::list).transpose()?.map(|(_, listed)| listed);
+    let listed: HashMap<_, _> = listed.into_iter().flatten().collect();
+    let user = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    let entries = wanted.entries().par_iter().map(|(name, node)| {
+        let found = listed.get(name.as_ref().as_os_str()).filter(|found| match node {
+            Node::Folder(_) => found.is_dir(),
+            Node::File(_) => found.is_file(),
+            _ => !found.is_dir() && !found.is_file(),
+        });
+        // A container volume may have changed the group of the whole store.
+        let is_own =
+            |found: &&Metadata| (found.uid(), found.gid()) == user && found.mode() & 0o7000 == 0;
+        let is_shown = found.filter(is_own).is_some() && node.is_shown_by_checkout();
+        let node = match node {
+            Node::Folder(tree) => {
+                let inner =
+                    not_shown(found.and(folder).map(|folder| folder.join(name)).as_deref(), tree)?;
+                (!is_shown || !inner.entries().is_empty()).then_some(Node::Folder(inner))
+            }
+            leaf => (!is_shown && !leaf.is_device()).then(|| leaf.clone()),
+        };
+        Ok(node.map(|node| (name.clone(), node)))
+    });
+    let entries = entries.filter_map(io::Result::transpose).collect::<io::Result<_>>()?;
+    Ok(Tree::new(wanted.meta().clone(), entries))
+}
+
+struct LayerWriter<'a> {
+    top: &'a Path,
+    checkout: &'a Path,
+    pool: Option<&'a Path>,
+    /// The first name of each file that has several.
+    linked: HashMap<&'a File, PathBuf>,
+}
+
+impl<'a> LayerWriter<'a> {
+    fn folder(&mut self, tree: &'a Tree, relative: &Path) -> io::Result<()> {
+        for (name, node) in tree.entries() {
+            let relative = relative.join(name);
+            let path = self.top.join(&relative);
+            match node {
+                Node::Folder(folder) => {
+                    fs::create_dir(&path)?;
+                    self.folder(folder, &relative)?;
+                }
+                Node::File(file) => self.file(file, &relative, &path)?,
+                Node::Symlink(link) => {
+                    fs::os::unix::fs::symlink(link.target(), &path)?;
+                    apply_metadata(&path, &link.meta, true)?;
+                }
+                Node::Fifo(meta) => {
+                    rustix::fs::mkfifoat(CWD, &path, Mode::empty()).map_err(fsutil::at(&path))?;
+                    apply_metadata(&path, meta, false)?;
+                }
+                Node::CharDevice(_) | Node::BlockDevice(_) => {}
+            }
+        }
+        apply_metadata(&self.top.join(relative), tree.meta(), false)
+    }
+
+    fn file(&mut self, file: &'a File, relative: &Path, path: &Path) -> io::Result<()> {
+        if let Some(first) = self.linked.get(file) {
+            return fs::hard_link(first, path);
+        }
+        if file.link_label.is_some() {
+            self.linked.insert(file, path.to_owned());
+        }
+        let pooled = self.pool.filter(|_| file.blob.size > 0).map(|pool| {
+            let mut name = relative.as_os_str().as_bytes().to_vec();
+            file.write(&mut name);
+            pool.join(FileId::of(&name).to_string())
+        });
+        if pooled.as_ref().is_some_and(|pooled| std::fs::hard_link(pooled, path).is_ok()) {
+            return Ok(());
+        }
+        match file.blob.size {
+            0 => drop(fs::File::create(path)?),
+            // This is a reflink where the filesystem has them.
+            _ => drop(fs::copy(self.checkout.join(relative), path)?),
+        }
+        apply_metadata(path, &file.meta, false)?;
+        // This fails harmlessly if another step has pooled the file first.
+        pooled.into_iter().for_each(|pooled| _ = std::fs::hard_link(path, pooled));
+        Ok(())
+    }
+}
+
+/// Sets an entry's metadata. A new entry already counts as root's, so the owner 0:0 is not set.
+fn apply_metadata(path: &Path, meta: &Meta, is_symlink: bool) -> io::Result<()> {
+    let Meta { uid, gid, .. } = *meta;
+    if (uid, gid) != (0, 0) {
+        std::os::unix::fs::lchown(path, Some(uid), Some(gid)).map_err(|error| {
+            let name = path.file_name().unwrap_or_default().display();
+            io::Error::other(format!(
+                "cannot give {name} its owner {uid}:{gid} ({error}); an ordinary user needs that \
+                 many ids in /etc/subuid and /etc/subgid"
+            ))
+        })?;
+    }
+    if !is_symlink {
+        // Changing the owner clears setuid bits and capabilities, so they come after it.
+        fsutil::set_mode(path, meta.mode & 0o7777)?;
+        for (name, value) in meta.xattrs.iter().filter(|(name, _)| Meta::keeps_xattr(name)) {
+            rustix::fs::lsetxattr(path, OsStr::from_bytes(name), value, XattrFlags::empty())
+                .map_err(fsutil::at(path))?;
+        }
+    }
+    fsutil::set_mtime(path, meta.mtime)
+}
+
+#[derive(Clone)]
+pub(super) struct FileMetadata {
+    pub(super) meta: Meta,
+    pub(super) link_label: Option<Box<[u8]>>,
+}
+fields!(FileMetadata { meta, link_label });
+
+/// The metadata that each path under a folder had before `take_owners` reset it.
+#[derive(Default)]
+pub struct MetadataTable {
+    by_path: BTreeMap<Box<[u8]>, FileMetadata>,
+}
+record!("mlb wardrobe 1\n", MetadataTable { by_path });
+
+impl MetadataTable {
+    /// Records the metadata of all under `folder`, and makes it root's, readable and removable.
+    pub fn take_owners(folder: &Path) -> io::Result<Self> {
+        let mut table = Self::default();
+        let mut linked: HashMap<u64, FileMetadata> = HashMap::new();
+        walk(folder, &mut |relative, path, found| {
+            let key: Box<[u8]> = relative.as_os_str().as_bytes().into();
+            let has_links = found.is_file() && found.nlink() > 1;
+            let saved = match linked.get(&found.ino()).filter(|_| has_links) {
+                Some(first) => first.clone(),
+                None => FileMetadata {
+                    meta: reset_metadata(path, found)?,
+                    link_label: has_links.then(|| key.clone()),
+                },
+            };
+            linked.extend(has_links.then(|| (found.ino(), saved.clone())));
+            table.by_path.insert(key, saved);
+            Ok(())
+        })?;
+        Ok(table)
+    }
+
+    /// Undoes `take_owners`, for the paths that are still there.
+    pub fn restore_owners(&self, folder: &Path) -> io::Result<()> {
+        let mut listed = Vec::new();
+        walk(folder, &mut |relative, path, found| {
+            let entry = |saved| (path.to_owned(), saved, found.is_symlink());
+            listed.extend(self.of(relative).map(entry));
+            Ok(())
+        })?;
+        listed.iter().rev().try_for_each(|(path, saved, is_symlink)| {
+            apply_metadata(path, &saved.meta, *is_symlink)
+        })
+    }
+
+    pub(super) fn of(&self, relative: &Path) -> Option<&FileMetadata> {
+        self.by_path.get(relative.as_os_str().as_bytes())
+    }
+
+    pub fn save(&self, file: &Path) -> io::Result<()> {
+        fs::write(file, self.encode())
+    }
+
+    pub fn load(file: &Path) -> io::Result<Self> {
+        Self::decode(&fs::read(file)?).map_err(io::Error::other)
+    }
+}
+
+type Visitor<'a> = dyn FnMut(&Path, &Path, &Metadata) -> io::Result<()> + 'a;
+
+/// Calls `visit` with each entry's relative path, full path and metadata, in a fixed order.
+fn walk(top: &Path, visit: &mut Visitor) -> io::Result<()> {
+    let mut pending = vec![(PathBuf::new(), fs::symlink_metadata(top)?)];
+    while let Some((relative, found)) = pending.pop() {
+        let path = top.join(&relative);
+        visit(&relative, &path, &found)?;
+        if found.is_dir() {
+            let (_, mut listed) = checkout::list(&path)?;
+            listed.sort_unstable_by(|a, b| b.0.cmp(&a.0));
+            pending.extend(listed.into_iter().map(|(name, found)| (relative.join(name), found)));
+        }
+    }
+    Ok(())
+}
+
+fn reset_metadata(path: &Path, found: &Metadata) -> io::Result<Meta> {
+    let (mode, uid, gid) = (found.mode() & 0o7777, found.uid(), found.gid());
+    let meta = Meta { mode, uid, gid, mtime: found.mtime(), xattrs: xattrs(path)? };
+    if (uid, gid) != (0, 0) {
+        fs::os::unix::fs::lchown(path, Some(0), Some(0))?;
+    }
+    let harmless = (mode & 0o777) | if found.is_dir() { 0o700 } else { 0o400 };
+    if mode != harmless && !found.is_symlink() {
+        fsutil::set_mode(path, harmless)?;
+    }
+    Ok(meta)
+}
+
+fn xattrs(path: &Path) -> io::Result<Xattrs> {
+    // The kernel limits both the list of names and each value to this size.
+    let mut buffer = [0; 64 << 10];
+    let names = match rustix::fs::llistxattr(path, &mut buffer) {
+        Err(rustix::io::Errno::NOTSUP) => Vec::new(),
+        len => buffer[..len.map_err(fsutil::at(path))?].to_vec(),
+    };
+    let kept = names.split(|byte| *byte == 0).filter(|name| Meta::keeps_xattr(name));
+    kept.map(|name| {
+        let len = rustix::fs::lgetxattr(path, OsStr::from_bytes(name), &mut buffer);
+        Ok((name.into(), buffer[..len.map_err(fsutil::at(path))?].into()))
+    })
+    .collect()
+}

@@ -1,0 +1,218 @@
+//! Collecting a remote's garbage without a lock, while pushes and pulls go on.
+//!
+//! The collector first publishes a list of what it will delete (the *condemned* objects), and
+//! pushes treat those packs as absent. After a grace period it lists everything again, and deletes
+//! only what is still unwanted and unreferenced: results, then manifests, then packs.
+
+use std::collections::{BTreeMap, HashSet};
+use std::time::Duration;
+
+use super::inventory::Inventory;
+use super::repack;
+use super::survey::{Survey, is_bloated, nanos};
+use crate::error::GcBlocker;
+use crate::format::codec::Record;
+use crate::format::gc::{Condemned, CondemnedPacks};
+use crate::remote::backend::Object;
+use crate::remote::{LOOKUPS, Remote, folder, layout, unless_damaged, unless_unreadable};
+use crate::transfer::publish::LEAST_GRACE;
+use crate::trust::Slot;
+use crate::{
+    Cancel, Collected, Error, Key, Limits, Result, Sealed, Store, TreeId, fsutil, workers,
+};
+
+/// A grace period up to this long is slept through. With a longer one, a later run deletes.
+const WORTH_WAITING: Duration = Duration::from_secs(60);
+
+/// The number of results among the objects, and their bytes.
+fn tally(objects: &[&Object]) -> (u64, u64) {
+    let results = objects.iter().filter(|object| object.name.starts_with(layout::RESULTS));
+    let keys: HashSet<Key> = results.filter_map(|object| layout::id_of(&object.name)).collect();
+    (keys.len() as u64, objects.iter().map(|object| object.size).sum())
+}
+
+impl Remote {
+    pub fn collect(
+        &self,
+        store: &Store,
+        limits: &Limits,
+        grace: Duration,
+        cancel: &Cancel,
+    ) -> Result<Collected> {
+        let grace = grace.max(LEAST_GRACE);
+        let mut inventory = self.collectable_inventory(Inventory::default(), cancel)?;
+        let refuse = |why| Err(Error::NotCollectable { place: self.name(), why });
+        if !self.backend.is_marked()? {
+            return if inventory.objects.is_empty() {
+                Ok(Collected::default())
+            } else {
+                refuse(GcBlocker::NoMarker)
+            };
+        }
+        if inventory.damaged.keys().any(|name| name.starts_with(layout::ROOTS)) {
+            return refuse(GcBlocker::DamagedPin);
+        }
+        if limits.dry_run {
+            let survey = Survey::new(&inventory, fsutil::now_nanos());
+            let wanted = survey.wanted(limits);
+            let (results, bytes) = tally(&survey.garbage(&wanted, |_| true));
+            let sparse =
+                repack::sparse_packs(&survey.manifests_of(&wanted), store.trust.own_slot());
+            let bytes = bytes
+                + sparse.iter().map(|(pack, used)| u64::from(pack.frames_len) - used).sum::<u64>();
+            let all: u64 = inventory.objects.iter().map(|object| object.size).sum();
+            let bytes_left = all.saturating_sub(bytes);
+            return Ok(Collected { results, bytes, bytes_left, bytes_condemned: 0 });
+        }
+
+        let mut condemned =
+            unless_damaged(self.read_in::<Condemned>(layout::CONDEMNED, Slot::Any))?
+                .unwrap_or_default();
+        let now = self.publish(&condemned)?;
+        let survey = Survey::new(&inventory, now);
+        let mut bloated = survey.manifests_of(&survey.wanted(limits));
+        bloated.retain(|manifest| is_bloated(manifest, limits));
+        if !bloated.is_empty() {
+            self.compact(store, &bloated, cancel)?;
+            inventory = self.collectable_inventory(inventory, cancel)?;
+        }
+        let survey = Survey::new(&inventory, now);
+        let kept = survey.manifests_of(&survey.wanted(limits));
+        let sparse = repack::sparse_packs(&kept, store.trust.own_slot());
+        if !sparse.is_empty() {
+            self.repack(store, &kept, &sparse, cancel)?;
+            inventory = self.collectable_inventory(inventory, cancel)?;
+        }
+        let survey = Survey::new(&inventory, now);
+        let garbage = survey.garbage(&survey.wanted(limits), |_| true);
+        // An object that was rewritten since it was condemned gets a new grace period.
+        let since = |object: &Object| {
+            condemned.since.get(&object.name).copied().filter(|since| object.modified <= *since)
+        };
+        let mut schedule: BTreeMap<_, _> = garbage
+            .iter()
+            .map(|object| (object.name.clone(), since(object).unwrap_or(i64::MAX)))
+            .collect();
+        let announced = self.publish(&Condemned { since: schedule.clone() })?;
+        schedule.values_mut().for_each(|since| *since = announced.min(*since));
+        condemned.since = schedule;
+
+        let waits = grace <= WORTH_WAITING && !condemned.since.is_empty();
+        let waited = if waits { grace } else { Duration::ZERO };
+        cancel.sleep(waited)?;
+        let inventory = self.collectable_inventory(inventory, cancel)?;
+        let survey = Survey::new(&inventory, announced.saturating_add(nanos(waited)));
+        // Another collector may have replaced the list that pushes read.
+        let published = self.read_in::<CondemnedPacks>(layout::CONDEMNED_PACKS, Slot::Any)?;
+        let published: HashSet<_> =
+            published.unwrap_or_default().packs.into_iter().map(layout::pack).collect();
+        let is_due = |object: &Object| {
+            let is_past_grace = |since: &i64| {
+                object.modified <= *since && survey.now.saturating_sub(*since) >= nanos(grace)
+            };
+            condemned.since.get(&object.name).is_some_and(is_past_grace)
+                && (!object.name.starts_with(layout::PACKS) || published.contains(&object.name))
+        };
+        let deleted = self.delete_in_order(survey.garbage(&survey.wanted(limits), is_due))?;
+        self.remove_latecomers(store, &inventory, &deleted, cancel)?;
+        let (results, bytes) = tally(&deleted);
+        deleted.iter().for_each(|object| _ = condemned.since.remove(&object.name));
+        self.publish(&condemned)?;
+        if let Some(root) = self.folder() {
+            folder::remove_leftovers(root)?;
+        }
+        let all: u64 = inventory.objects.iter().map(|object| object.size).sum();
+        let pending = inventory.objects.iter().filter(|it| condemned.since.contains_key(&it.name));
+        let bytes_condemned = pending.map(|object| object.size).sum();
+        Ok(Collected { results, bytes, bytes_left: all - bytes, bytes_condemned })
+    }
+
+    /// Takes an inventory, and fails if a newer mlb wrote any of it, as that may refer to anything.
+    fn collectable_inventory(&self, earlier: Inventory, cancel: &Cancel) -> Result<Inventory> {
+        let inventory = self.inventory(earlier, cancel)?;
+        if inventory.newer.is_empty() {
+            return Ok(inventory);
+        }
+        let why = GcBlocker::Newer(inventory.newer.into_iter().collect());
+        Err(Error::NotCollectable { place: self.name(), why })
+    }
+
+    /// Writes the lists of what is condemned, and gives the time by the remote's clock.
+    fn publish(&self, condemned: &Condemned) -> Result<i64> {
+        let names = condemned.since.keys().filter(|name| name.starts_with(layout::PACKS));
+        let packs =
+            CondemnedPacks { packs: names.filter_map(|name| layout::id_of(name)).collect() };
+        self.backend.put(layout::CONDEMNED_PACKS, Sealed::unsigned(packs).encode())?;
+        let objects = Condemned { since: condemned.since.clone() };
+        self.backend.put(layout::CONDEMNED, Sealed::unsigned(objects).encode())?;
+        // A listing's times are finer than those of a single object's headers.
+        let written = self.backend.list(layout::GC)?.iter().map(|object| object.modified).max();
+        Ok(written.unwrap_or_else(fsutil::now_nanos))
+    }
+
+    /// Removes results whose tree was just deleted. A push can leave one if it checked its content
+    /// just before the deletion.
+    fn remove_latecomers(
+        &self,
+        store: &Store,
+        before: &Inventory,
+        deleted: &[&Object],
+        cancel: &Cancel,
+    ) -> Result<()> {
+        let manifests = deleted.iter().filter(|object| object.name.starts_with(layout::MANIFESTS));
+        let trees: HashSet<TreeId> =
+            manifests.filter_map(|object| layout::id_of(&object.name)).collect();
+        if trees.is_empty() {
+            return Ok(());
+        }
+        let known: HashSet<_> =
+            before.under(layout::RESULTS).map(|object| (&object.name, object.modified)).collect();
+        for object in self.backend.list(layout::RESULTS)? {
+            cancel.check()?;
+            let place = layout::id_of(&object.name).zip(layout::slot_of(&object.name));
+            if let Some((key, slot)) =
+                place.filter(|_| !known.contains(&(&object.name, object.modified)))
+                && let Some(result) = unless_unreadable(self.result_in(key, slot))?
+                && trees.contains(&result.record.output.own.tree)
+                && self.surely_lacks(store, result.record.output.own.tree, slot)?
+            {
+                self.backend.delete(&[object.name])?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes referring objects before what they refer to, and stops if a push has rewritten one.
+    fn delete_in_order<'a>(&self, garbage: Vec<&'a Object>) -> Result<Vec<&'a Object>> {
+        let mut deleted = Vec::new();
+        for folder in [
+            layout::RESULTS,
+            layout::MANIFESTS,
+            layout::PACKS,
+            layout::ENTRIES,
+            layout::LOGS,
+            layout::LISTINGS,
+            layout::UNFINISHED,
+            layout::USED,
+            layout::MESSAGES,
+        ] {
+            let objects: Vec<_> =
+                garbage.iter().copied().filter(|object| object.name.starts_with(folder)).collect();
+            let may_be_replaced = [layout::RESULTS, layout::MANIFESTS].contains(&folder);
+            let is_unchanged = |(): &mut (), object: &&Object| -> Result<bool> {
+                let now = if may_be_replaced { self.backend.head(&object.name)? } else { None };
+                Ok(now.is_none_or(|now| now.modified <= object.modified))
+            };
+            let unchanged = workers::in_parallel(LOOKUPS, &objects, is_unchanged)?;
+            let due = objects.iter().zip(&unchanged).filter(|(_, unchanged)| **unchanged);
+            let due: Vec<_> = due.map(|(object, _)| *object).collect();
+            self.backend
+                .delete(&due.iter().map(|object| object.name.clone()).collect::<Vec<_>>())?;
+            deleted.extend(due);
+            if unchanged.contains(&false) {
+                break;
+            }
+        }
+        Ok(deleted)
+    }
+}

@@ -1,0 +1,304 @@
+//! Downloading a tree. Each frame (a compressed run of chunks) is read once and written to every
+//! file that needs part of it, so memory holds only a few frames however files share them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use fs_err as fs;
+use fs_err::os::unix::fs::FileExt;
+use rayon::prelude::*;
+
+use super::local_chunks::{self, LocalFrame, LocalSearch, Piece};
+use super::resume::PullProgress;
+use crate::format::codec::Malformed;
+use crate::format::manifest::{self, Extent, Manifest};
+use crate::format::pack::{Frame, FrameReader};
+use crate::format::tree::Blob;
+use crate::local::Gaps;
+use crate::remote::{Remote, first_of, layout, unless_newer};
+use crate::{
+    Cancel, Checkout, Error, FileId, Meter, Result, Store, TreeId, content, crash_point, fsutil,
+    workers,
+};
+
+/// Neighbouring frames are read in one request of up to this size.
+const MAX_REQUEST: u64 = 16 << 20;
+/// Up to this many unwanted bytes between two frames cost less than another request.
+const MAX_GAP: u64 = 256 << 10;
+/// Threads beyond the cores, which keep requests in flight while others decompress.
+const WAITING_THREADS: usize = 3;
+const MAX_THREADS: usize = 16;
+
+/// A file that is to be written.
+struct Wanted<'a> {
+    path: PathBuf,
+    blob: Blob,
+    extents: &'a [Extent],
+}
+
+enum Job<'a> {
+    /// One request for neighbouring frames of a pack, given by their positions in the manifest.
+    Download(Vec<usize>),
+    Reuse(usize, &'a LocalFrame),
+}
+
+#[derive(Default)]
+struct Buffers {
+    reader: FrameReader,
+    raw: Vec<u8>,
+}
+
+impl Remote {
+    /// Puts a tree into the store, taking what it can from `similar` trees that are already there.
+    /// Gives `None` if the remote has no manifest for it.
+    pub fn pull(
+        &self,
+        store: &Store,
+        tree: TreeId,
+        similar: &[TreeId],
+        meter: &Meter,
+        cancel: &Cancel,
+    ) -> Result<Option<Checkout>> {
+        let pull = |manifest: &Manifest| {
+            let similar = [similar, &manifest.similar].concat();
+            let download =
+                Download { remote: self, store, manifest, meter, cancel, takes_local_parts: true };
+            store.assemble(&manifest.tree, &similar, |gaps| download.fill(gaps, &similar))
+        };
+        let _span = tracing::debug_span!("pull", %tree).entered();
+        unless_newer(first_of(&store.trust.pull_slots(), |slot| {
+            let Some(manifest) = self.manifest(tree, slot)? else { return Ok(None) };
+            match pull(&manifest) {
+                // The garbage collector may have moved its frames meanwhile.
+                Err(damage @ Error::Damaged { .. }) => {
+                    tracing::debug!(%damage, "retrying the pull if its manifest has changed");
+                    let current = self.manifest(tree, slot)?.filter(|current| *current != manifest);
+                    pull(&current.ok_or(damage)?)
+                }
+                pulled => pulled,
+            }
+            .map(Some)
+        }))
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Download<'a> {
+    remote: &'a Remote,
+    store: &'a Store,
+    manifest: &'a Manifest,
+    meter: &'a Meter,
+    takes_local_parts: bool,
+    cancel: &'a Cancel,
+}
+
+impl Download<'_> {
+    fn fill(&self, gaps: &Gaps, similar: &[TreeId]) -> Result<()> {
+        if let Some(mut rest) = self.manifest.inline.as_deref() {
+            let next = |(_, blob): (_, Blob)| {
+                (blob, rest.split_off(..blob.size as usize).unwrap_or_default())
+            };
+            let contents: HashMap<_, _> =
+                self.manifest.tree.blobs().into_iter().map(next).collect();
+            // Where names ignore case, a symlink may have taken this one.
+            return Ok(gaps.blobs.iter().try_for_each(|(path, blob)| {
+                fs::File::create_new(gaps.root.join(path))?.write_all(contents[blob])
+            })?);
+        }
+        let progress = PullProgress::open(self.store, self.manifest.tree.id())?;
+        match self.fetch(gaps, similar, &progress) {
+            Ok(()) => {
+                gaps.blobs.par_iter().try_for_each(|(path, blob)| {
+                    crash_point("download checked");
+                    fs::rename(progress.path_of(*blob), gaps.root.join(path))
+                })?;
+                progress.discard()
+            }
+            Err(Error::Changed(_)) if progress.is_resumed() || self.takes_local_parts => {
+                // What an earlier attempt left is suspected first, and then the local files.
+                let takes_local_parts = self.takes_local_parts && progress.is_resumed();
+                tracing::debug!(takes_local_parts, "a file came out wrong; retrying the download");
+                progress.discard()?;
+                Self { takes_local_parts, ..*self }.fill(gaps, similar)
+            }
+            Err(error @ (Error::Damaged { .. } | Error::Newer { .. })) => {
+                progress.discard().and(Err(error))
+            }
+            Err(Error::Io(full)) if full.kind() == io::ErrorKind::StorageFull => {
+                progress.discard().and(Err(full.into()))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    fn fetch(&self, gaps: &Gaps, similar: &[TreeId], progress: &PullProgress) -> Result<()> {
+        let blobs = self.manifest.tree.blobs().into_iter().map(|(_, blob)| blob);
+        let extents: HashMap<Blob, &[Extent]> =
+            blobs.zip(self.manifest.extents.iter().map(Vec::as_slice)).collect();
+        let present = if self.takes_local_parts { gaps.present() } else { HashMap::new() };
+        let similar = if self.takes_local_parts { similar } else { &[] };
+        let spare = local_chunks::spare_files(self.store, similar, gaps, &present)?;
+
+        // A local file with another mode or time could not be hard-linked, but can be copied.
+        let copies: HashMap<Blob, &Path> =
+            spare.iter().map(|(path, blob)| (*blob, path.as_path())).collect();
+        let wanted: Vec<Wanted> = (gaps.blobs.par_iter())
+            .map(|(_, blob)| Wanted {
+                path: progress.path_of(*blob),
+                blob: *blob,
+                extents: extents[blob],
+            })
+            .filter(|file| {
+                let original = copies.get(&file.blob);
+                original
+                    .is_none_or(|from| content::copy_verified(from, &file.path, file.blob).is_err())
+            })
+            .collect();
+
+        let mut pieces: BTreeMap<usize, Vec<Piece>> = BTreeMap::new();
+        for (file, wanted) in wanted.iter().enumerate() {
+            if wanted.extents.is_empty() {
+                fs::File::create(&wanted.path)?;
+            }
+            for (offset, extent) in manifest::with_file_offsets(wanted.extents) {
+                pieces.entry(extent.frame).or_default().push(Piece { extent, file, offset });
+            }
+        }
+        pieces.retain(|frame, _| !progress.has(&self.manifest.frames[*frame]));
+        let kept: Vec<_> =
+            present.iter().map(|(blob, path)| (gaps.root.join(path), extents[blob])).collect();
+        let Self { remote, store, manifest, cancel, .. } = *self;
+        let search = LocalSearch { remote, store, manifest, cancel };
+        let wanted_bytes = wanted.iter().map(|file| file.blob.size).sum();
+        let local = search.local_frames(&pieces, wanted_bytes, spare, &kept)?;
+
+        let missing: Vec<_> =
+            pieces.keys().copied().filter(|frame| !local.frames.contains_key(frame)).collect();
+        let sizes = missing.iter().map(|frame| u64::from(self.manifest.frames[*frame].stored_len));
+        self.meter.begin(Some(sizes.sum()));
+        let mut jobs = self.requests(missing);
+        jobs.extend(local.frames.iter().map(|(frame, parts)| Job::Reuse(*frame, parts)));
+        // A wrong file that used local bytes may be wrong because of those, so no pack is blamed.
+        let is_local = |extent: &Extent| local.frames.contains_key(&extent.frame);
+        let check = |file: &Wanted, found| match file.extents.iter().any(is_local) {
+            true if found != file.blob.id => Err(Error::Changed(file.path.clone())),
+            _ => self.check(file, found),
+        };
+        let threads = (workers::cores() + WAITING_THREADS).min(MAX_THREADS);
+        workers::in_parallel(threads, &jobs, |buffers: &mut Buffers, job| {
+            self.cancel.check()?;
+            match job {
+                Job::Download(frames) => {
+                    self.download(frames, &mut buffers.reader, |frame, raw| {
+                        scatter(raw, &pieces[&frame], &wanted, check)?;
+                        crash_point("frame written");
+                        progress.note(&self.manifest.frames[frame])
+                    })
+                }
+                Job::Reuse(frame, parts) => {
+                    local
+                        .read(parts, &mut buffers.raw)
+                        .map_err(|_| Error::Changed(gaps.root.into()))?;
+                    scatter(&buffers.raw, &pieces[frame], &wanted, check)
+                }
+            }
+        })?;
+
+        if progress.is_resumed() {
+            // A wrong file may be left from the last attempt, so no pack is blamed.
+            let is_right = |file: &Wanted| {
+                content::hash_blob(&file.path, file.blob.size).is_ok_and(|blob| blob == file.blob)
+            };
+            let wrong = wanted.par_iter().find_any(|file| !is_right(file));
+            return wrong.map_or(Ok(()), |file| Err(Error::Changed(file.path.clone())));
+        }
+        // Files with a single extent were checked as they were written.
+        wanted.par_iter().filter(|file| file.extents.len() != 1).try_for_each(|file| {
+            self.cancel.check()?;
+            check(file, content::hash_blob(&file.path, file.blob.size)?.id)
+        })
+    }
+
+    fn requests<'j>(&self, mut wanted: Vec<usize>) -> Vec<Job<'j>> {
+        let frames = &self.manifest.frames;
+        wanted.sort_by_key(|&frame| (frames[frame].pack.id, frames[frame].offset));
+        let mut requests: Vec<Vec<usize>> = Vec::new();
+        for position in wanted {
+            let next = &frames[position];
+            let joins = |request: &[usize]| {
+                let (first, last) = (&frames[request[0]], &frames[request[request.len() - 1]]);
+                let gap = next.range().start.checked_sub(last.range().end);
+                last.pack == next.pack
+                    && gap.is_some_and(|gap| gap <= MAX_GAP)
+                    && next.range().end - first.range().start <= MAX_REQUEST
+            };
+            match requests.last_mut() {
+                Some(request) if joins(request) => request.push(position),
+                _ => requests.push(vec![position]),
+            }
+        }
+        // In the order of first use, files are written nearly front to back.
+        requests.sort_by_key(|request| request[0]);
+        requests.into_iter().map(Job::Download).collect()
+    }
+
+    fn download(
+        &self,
+        positions: &[usize],
+        reader: &mut FrameReader,
+        take: impl Fn(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let frame = |position: usize| -> &Frame { &self.manifest.frames[position] };
+        let (first, last) = (frame(positions[0]), frame(positions[positions.len() - 1]));
+        let range = first.range().start..last.range().end;
+        let (object, size) = (layout::pack(first.pack.id), first.pack.size());
+        let bytes = self.remote.backend.get_range_metered(&object, range, size, self.meter)?;
+        for &position in positions {
+            let Frame { pack, offset, stored_len, raw_len } = *frame(position);
+            let stored = &bytes[(offset - first.offset) as usize..][..stored_len as usize];
+            let raw = reader.read(stored, raw_len.into());
+            take(position, raw.map_err(|why| self.remote.blame(self.store, &pack, why))?)?;
+        }
+        Ok(())
+    }
+
+    fn check(&self, file: &Wanted, found: FileId) -> Result<()> {
+        if found == file.blob.id {
+            return Ok(());
+        }
+        let why = Malformed("does not give the bytes that were pushed");
+        // Any of the file's packs may be at fault, so each is noted.
+        let mut packs: Vec<_> =
+            file.extents.iter().map(|extent| self.manifest.frames[extent.frame].pack).collect();
+        packs.dedup();
+        let blamed: Vec<Error> =
+            packs.iter().map(|pack| self.remote.blame(self.store, pack, why)).collect();
+        let manifest = format!("the manifest of {}", self.manifest.tree.id());
+        Err(blamed
+            .into_iter()
+            .next()
+            .unwrap_or_else(|| self.remote.backend.unreadable(&manifest, why)))
+    }
+}
+
+fn scatter(
+    raw: &[u8],
+    pieces: &[Piece],
+    wanted: &[Wanted],
+    check: impl Fn(&Wanted, FileId) -> Result<()>,
+) -> Result<()> {
+    for pieces in pieces.chunk_by(|a, b| a.file == b.file) {
+        let target = &wanted[pieces[0].file];
+        let file = fs::OpenOptions::new().write(true).create(true).open(&target.path)?;
+        for Piece { extent, offset, .. } in pieces {
+            let bytes = &raw[extent.offset as usize..][..extent.len as usize];
+            if target.extents.len() == 1 {
+                check(target, FileId::of(bytes))?;
+            }
+            file.write_all_at(bytes, *offset)?;
+            fsutil::start_writeback(&file, *offset, bytes.len());
+        }
+    }
+    Ok(())
+}

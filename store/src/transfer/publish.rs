@@ -1,0 +1,257 @@
+//! Publishing results, with their logs.
+
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::time::{Duration, Instant};
+
+use fs_err as fs;
+
+use crate::remote::backend::MAX_RECORD;
+
+use crate::format::codec::{self, Malformed, Record};
+use crate::format::gc::CondemnedPacks;
+use crate::format::pack::Pack;
+use crate::remote::{Remote, first_of, layout, unless_damaged, unless_newer};
+use crate::trust::Slot;
+use crate::{
+    BuildResult, Cancel, Error, Key, Meter, Presence, Result, Sealed, StepLabel, Store, TreeId,
+    fsutil,
+};
+
+/// Only this much of the end of a log is uploaded.
+const MAX_LOG: u64 = 8 << 20;
+/// How often a tree is sent if the garbage collector keeps deleting its packs meanwhile.
+const ATTEMPTS: u32 = 3;
+/// The garbage collector never deletes anything younger, so a quicker push need not check.
+pub(crate) const LEAST_GRACE: Duration = Duration::from_secs(1);
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Pushed {
+    Sent,
+    AlreadyThere,
+    /// The remote already has this other, trusted result for the key, and keeps it.
+    Lost(Box<Sealed<BuildResult>>),
+    /// Neither the remote nor the store has the output's content.
+    NoContent,
+}
+
+/// The packs that a tree on a remote needs.
+pub(crate) struct PackRefs {
+    pub(super) packs: Vec<Pack>,
+    /// Whether this push wrote all the packs and the manifest, and reused nothing.
+    pub(super) is_new: bool,
+}
+
+fn supersedes(ours: &BuildResult, theirs: &BuildResult) -> bool {
+    let is_later_rebuild = theirs.provenance.is_rebuild() && theirs.built_at > ours.built_at;
+    ours.provenance.is_rebuild() && !is_later_rebuild && ours.output != theirs.output
+}
+
+impl Remote {
+    /// Makes the remote hold a whole result for the key. `similar` names trees, such as the
+    /// step's base and inputs, whose chunks the remote may already have.
+    pub fn push(
+        &self,
+        store: &Store,
+        result: &Sealed<BuildResult>,
+        label: &StepLabel,
+        similar: &[TreeId],
+        meter: &Meter,
+        cancel: &Cancel,
+    ) -> Result<Pushed> {
+        // Only what was built here is signed. Any other result is sent as it was received.
+        let sealed = || Sealed { is_own: true, ..store.trust.seal(result.record.clone()) };
+        let result = &if result.is_own { sealed() } else { result.clone() };
+        let (key, tree) = (result.record.derivation.key(), result.record.output.own.tree);
+        let _span = tracing::debug_span!("push", %key).entered();
+        if self.condemned.lock().is_none() {
+            self.read_condemned()?;
+        }
+        if let Some(settled) = self.defer_to_existing(store, result, Slot::of(result))? {
+            self.note_use(key);
+            return Ok(settled);
+        }
+        let is_anothers = |slot: &Slot| ![Slot::Any, Slot::of(result)].contains(slot);
+        for slot in store.trust.result_slots().into_iter().filter(is_anothers) {
+            if let Some(lost @ Pushed::Lost(_)) =
+                unless_newer(self.defer_to_existing(store, result, slot))?
+            {
+                return Ok(lost);
+            }
+        }
+
+        let mut history = self.history(store, label)?;
+        let similar = [history.similar_trees(label).as_slice(), similar].concat();
+        for attempt in 1.. {
+            let started = Instant::now();
+            let Some(pack_refs) = self.send_tree(store, tree, &similar, meter, cancel)? else {
+                return Ok(Pushed::NoContent);
+            };
+            if let Some(lost) = self.write_result(store, result)? {
+                return Ok(lost);
+            }
+            if (pack_refs.is_new && started.elapsed() < LEAST_GRACE)
+                || self.is_safe_from_gc(store, tree, &pack_refs)?
+            {
+                break;
+            }
+            tracing::debug!(attempt, "the garbage collector took part of the tree during the push");
+            if attempt == ATTEMPTS {
+                let why = Malformed("or one of its packs was collected at once");
+                return Err(self
+                    .backend
+                    .unreadable(&layout::manifest(tree, store.trust.own_slot()), why));
+            }
+        }
+        self.push_log(store, key)?;
+        history.record(label, key, Some(tree));
+        self.put_history(store, label, history)?;
+        self.put_listings(store, &result.record)?;
+        Ok(Pushed::Sent)
+    }
+
+    /// Sends a tree that has no result, and so lasts only for the garbage collector's grace period.
+    pub fn push_tree(
+        &self,
+        store: &Store,
+        tree: TreeId,
+        similar: &[TreeId],
+        meter: &Meter,
+        cancel: &Cancel,
+    ) -> Result<()> {
+        self.read_condemned()?;
+        let sent = self.send_tree(store, tree, similar, meter, cancel)?;
+        sent.map(drop).ok_or(Error::ContentLost(tree))
+    }
+
+    /// Reads which packs are about to be deleted, and says whether a garbage collector has ever
+    /// run.
+    fn read_condemned(&self) -> Result<bool> {
+        let found = self.read_in::<CondemnedPacks>(layout::CONDEMNED_PACKS, Slot::Any);
+        let has_run = !matches!(found, Ok(None));
+        let condemned = unless_damaged(found)?.unwrap_or_default();
+        *self.condemned.lock() = Some(condemned.packs.into_iter().collect());
+        Ok(has_run)
+    }
+
+    /// Whether the tree is safe from a concurrent collection. The collector announces a pack, lists
+    /// the results again, and then deletes; so a pack that is unannounced after the result is
+    /// written stays.
+    fn is_safe_from_gc(&self, store: &Store, tree: TreeId, pack_refs: &PackRefs) -> Result<bool> {
+        if !self.read_condemned()? {
+            return Ok(true);
+        }
+        let manifest = first_of(&store.trust.push_slots(), |slot| {
+            self.backend.head(&layout::manifest(tree, slot))
+        })?;
+        Ok(manifest.is_some() && self.unsound_packs(store, &pack_refs.packs)?.is_empty())
+    }
+
+    /// Uploads a tree unless the remote has it. Gives `None` if the store lacks it too.
+    fn send_tree(
+        &self,
+        store: &Store,
+        tree: TreeId,
+        similar: &[TreeId],
+        meter: &Meter,
+        cancel: &Cancel,
+    ) -> Result<Option<PackRefs>> {
+        let existing =
+            unless_damaged(first_of(&store.trust.push_slots(), |slot| self.manifest(tree, slot)))?;
+        let packs = existing.map(|manifest| manifest.packs());
+        let old_refs = |packs| PackRefs { packs, is_new: false };
+        // A manifest without packs is written again, since its new time cancels a pending deletion.
+        if let Some(old) = packs.as_ref().filter(|packs| !packs.is_empty())
+            && self.unsound_packs(store, old)?.is_empty()
+        {
+            return Ok(packs.map(old_refs));
+        }
+        match store.checkout(tree)? {
+            // If only some packs are lost, the tree's old manifest saves sending the others.
+            Presence::Whole(checkout) => {
+                let own = packs.map(|_| tree);
+                let similar = [own.as_slice(), similar].concat();
+                let pack_refs = self.upload(store, &checkout, &similar, meter, cancel)?;
+                Ok(Some(PackRefs { is_new: pack_refs.is_new && own.is_none(), ..pack_refs }))
+            }
+            Presence::Absent => Ok(packs.filter(Vec::is_empty).map(old_refs)),
+            Presence::Edited => Err(Error::ContentLost(tree)),
+        }
+    }
+
+    /// Writes a result, or gives `Pushed::Lost` if another got there first.
+    fn write_result(&self, store: &Store, result: &Sealed<BuildResult>) -> Result<Option<Pushed>> {
+        let key = result.record.derivation.key();
+        for slot in Slot::of(result).and_any() {
+            if !self.backend.create(&layout::result(key, slot), result.encode())? {
+                match self.defer_to_existing(store, result, slot) {
+                    // A signer's own slot is written, and only the spare copy has no place.
+                    Err(Error::Newer { .. }) if slot != Slot::of(result) => {}
+                    Err(error) => return Err(error),
+                    Ok(Some(lost @ Pushed::Lost(_))) => return Ok(Some(lost)),
+                    Ok(Some(_)) => self.note_use(key),
+                    Ok(None) => self.backend.put(&layout::result(key, slot), result.encode())?,
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Gives `None` if ours should be written to the slot. The first complete result wins, so that
+    /// machines converge on one output for a key. Cache snapshots and rebuilds replace it.
+    fn defer_to_existing(
+        &self,
+        store: &Store,
+        ours: &Sealed<BuildResult>,
+        slot: Slot,
+    ) -> Result<Option<Pushed>> {
+        let Some(theirs) = unless_damaged(self.result_in(ours.record.derivation.key(), slot))?
+        else {
+            return Ok(None);
+        };
+        let slots = if slot == Slot::Any { vec![slot] } else { store.trust.push_slots() };
+        // An unsandboxed result is replaced, or those who require the sandbox could never share
+        // this key.
+        let gives_way = ours.record.derivation.cache_name().is_some()
+            || !store.trust.is_confined_enough(&theirs.record)
+            || (ours.is_own && supersedes(&ours.record, &theirs.record));
+        if gives_way || !self.holds_in(store, theirs.record.output.own.tree, &slots)? {
+            return Ok(None);
+        }
+        let is_rival = theirs.record.output != ours.record.output && store.trust.believes(&theirs);
+        Ok(Some(if is_rival { Pushed::Lost(Box::new(theirs)) } else { Pushed::AlreadyThere }))
+    }
+
+    /// Uploads a failed build's log, unless the remote has a result for the key, whose log must
+    /// stay.
+    pub fn push_log_of_failure(&self, store: &Store, key: Key) -> Result<()> {
+        match unless_damaged(self.result_in(key, Slot::Any)) {
+            Ok(None) => self.push_log(store, key),
+            found => unless_newer(found).map(drop),
+        }
+    }
+
+    /// Sends the key's log, if the store has one that is not empty.
+    fn push_log(&self, store: &Store, key: Key) -> Result<()> {
+        let Some(mut log) = fsutil::if_found(fs::File::open(store.log_path(key)))? else {
+            return Ok(());
+        };
+        let len = log.metadata()?.len();
+        if len == 0 {
+            return Ok(());
+        }
+        log.seek(SeekFrom::Start(len.saturating_sub(MAX_LOG)))?;
+        self.backend.put(&layout::log(key), zstd::encode_all(log.take(MAX_LOG), 3)?)
+    }
+
+    /// Copies the key's log into the store, and says if the remote had one.
+    pub fn pull_log(&self, store: &Store, key: Key) -> Result<bool> {
+        let log =
+            self.read(&layout::log(key), MAX_RECORD, |bytes| codec::decompress(bytes, MAX_LOG))?;
+        if let Some(log) = &log {
+            let mut file = store.create_log(key)?;
+            file.write_all(log)?;
+            store.keep_log(key, file.path())?;
+        }
+        Ok(log.is_some())
+    }
+}
