@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -196,6 +197,10 @@ def cold_and_warm(bench: Bench, tool: Tool, with_mlb: bool, env: dict[str, str])
 
 def provide_bazel(bench: Bench) -> dict[str, str]:
     lent = from_conda(bench.work, "bazel=7.7.1", "bazel").parent
+    # Bazel takes its files for modified unless they are dated far ahead, which micromamba may undo.
+    far_ahead = time.time() + 10 * 365 * 24 * 3600
+    for file in (lent.parent / "share" / "bazel" / "install").rglob("*"):
+        os.utime(file, (far_ahead, far_ahead), follow_symlinks=False)
     return {"PATH": f"{lent}:{os.environ['PATH']}", "JAVA_HOME": str(lent.parent / "lib" / "jvm")}
 
 
