@@ -107,6 +107,8 @@ fn a_build_folder_is_kept_only_if_its_tool_reads_what_lists_the_edited_file() {
         (&[("Makefile", "CFLAGS = -MMD")], "", "a.h", "empty"),
         (&[("Makefile", "DEPS = $(O:.o=.d)\n-include $(DEPS)")], "", "a.h", "kept"),
         (&[("Makefile", "-include *.d"), ("mk/v.mk", "V = $(shell cat a.h)")], "", "a.h", "empty"),
+        (&[("Makefile", "-include *.d")], "v$(cat /mlb/code/a.h)\n:", "a.h", "empty"),
+        (&[("Makefile", "-include *.d")], "v$(cat /mlb/code/a.h)\n:", "a.c", "kept"),
         (&[("Makefile", "")], "", "a.c", "empty"),
         (&[("Makefile", "-include *.d")], "b.o", "a.c", "empty"),
         (&[("Makefile", "-include *.d")], "", "a.c", "kept"),

@@ -35,6 +35,8 @@ pub(crate) struct Inputs<'a> {
     pub(crate) tree: std::sync::Arc<Tree>,
     /// Each input's path in the step, outermost first, with the folder on disk that holds its files.
     pub(crate) checkouts: Vec<(&'a Path, PathBuf)>,
+    /// The text of the step's script or `RUN`.
+    pub(crate) command: String,
 }
 
 fn has_ending(path: &Path, ending: &str) -> bool {
@@ -129,6 +131,9 @@ impl BuildFolder<'_> {
 
     /// Whether the folder's tool will redo all that depends on these files, once they look newer.
     pub(crate) fn tracks(&self, edited: &[PathBuf], inputs: &Inputs) -> bool {
+        if edited.iter().any(|file| is_read_by_command(&inputs.command, file)) {
+            return false;
+        }
         if self.has(&[CARGO]) {
             // Only a build script compiles C, and it may not say which files it has read.
             let has_scripts = self.has(&["root-output"]);
@@ -260,6 +265,18 @@ fn reading_functions(statements: &[String]) -> BTreeSet<&str> {
         }
     }
     found
+}
+
+/// Whether a shell command may take a value from the file, as in `make V=$(grep VERSION a.h)`. The
+/// build tool would not know what that value went into.
+fn is_read_by_command(command: &str, file: &Path) -> bool {
+    let name = file.file_name().unwrap_or_default().to_string_lossy();
+    let reads = |line: &str| ["$(", "`", "<", "|"].iter().any(|sign| line.contains(sign));
+    let is_variable = |line: &str| {
+        line.split_whitespace().any(|word| word.contains('=') && word.contains(&*name))
+    };
+    let command = command.replace("\\\n", " ");
+    command.lines().any(|line| line.contains(&*name) && (reads(line) || is_variable(line)))
 }
 
 /// Whether one of the statements may read the file itself.

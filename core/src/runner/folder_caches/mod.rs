@@ -218,7 +218,7 @@ impl<'a> FolderCaches<'a> {
             }
             checkouts.push((Path::new(place), path));
         }
-        Ok(Inputs { tree: draft.finish(), checkouts })
+        Ok(Inputs { tree: draft.finish(), checkouts, command: self.command() })
     }
 
     pub(super) fn mount(&self, attempt_dir: &AttemptDir) -> Result<CacheMounts<'_>, Failure> {
@@ -377,12 +377,18 @@ impl<'a> FolderCaches<'a> {
         Ok(Some((import.finish(&[])?, ledger.unwrap_or_else(|| Ledger::begin(&inputs.tree)))))
     }
 
+    /// The text of the step's script or `RUN`.
+    fn command(&self) -> String {
+        let Some(Action::Run(run)) = self.build.action else {
+            return self.build.step.spec.run.clone();
+        };
+        format!("{}\n{}", run.command.join(" "), run.program.as_ref().map_or("", |(_, text)| text))
+    }
+
     fn runs_build_tool(&self) -> bool {
-        let Some(Action::Run(run)) = self.build.action else { return false };
-        let texts = run.command.iter().chain(run.program.iter().map(|(_, text)| text));
-        let mut words =
-            texts.flat_map(|text| text.split(|c: char| c.is_whitespace() || ";&|()".contains(c)));
-        words.any(|word| BUILD_TOOLS.contains(&word))
+        let is_gap = |c: char| c.is_whitespace() || ";&|()".contains(c);
+        self.build.action.is_some()
+            && self.command().split(is_gap).any(|word| BUILD_TOOLS.contains(&word))
     }
 
     fn empty_snapshot(&self, cache: &FolderCache) -> Result<Checkout, Failure> {
