@@ -99,6 +99,12 @@ impl<'a> Build<'a> {
         if self.has_one_id() { Access::owned_by_root(access.mode) } else { access }
     }
 
+    /// The text of the step's script or `RUN`.
+    pub(super) fn command_text(&self) -> String {
+        let Some(Action::Run(run)) = self.action else { return self.step.spec.run.clone() };
+        format!("{}\n{}", run.command.join(" "), run.program.as_ref().map_or("", |(_, text)| text))
+    }
+
     /// The `--mount` options of a `RUN`.
     pub(super) fn run_mounts(&self) -> &'a [RunMount] {
         if let Some(Action::Run(run)) = self.action { &run.mounts } else { &[] }

@@ -4,9 +4,9 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 
 use mlb_store::{Entry, Selection};
+use parking_lot::Mutex;
 
 use super::ignore::Ignores;
 use super::leftovers::Leftovers;
@@ -64,7 +64,7 @@ impl<'a> Walk<'a> {
     }
 
     pub(super) fn into_omissions(self) -> Omissions {
-        let mut omissions = self.omissions.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let mut omissions = self.omissions.into_inner();
         omissions.dropped.sort();
         omissions.outward_links.sort();
         omissions.outward_links.dedup();
@@ -72,7 +72,7 @@ impl<'a> Walk<'a> {
     }
 
     fn note(&self, change: impl FnOnce(&mut Omissions)) {
-        change(&mut self.omissions.lock().unwrap_or_else(PoisonError::into_inner))
+        change(&mut self.omissions.lock())
     }
 
     fn is_excluded(&self, path: &Path, is_folder: bool) -> bool {

@@ -225,14 +225,9 @@ impl Command<'_> {
 
 /// The host's proxies and mirrors, as far as the image has no settings of its own.
 pub(super) fn network(build: &Build, image: &Checkout) -> io::Result<NetworkSettings> {
-    let (mut config, spec) = (build.inputs.config.clone(), &build.step.spec);
-    let (env, script) = match build.action {
-        Some(Action::Run(run)) => {
-            let program = run.program.as_ref().map_or("", |(_, text)| text);
-            (&run.env, format!("{}\n{program}", run.command.join(" ")))
-        }
-        _ => (&spec.env, spec.run.clone()),
-    };
+    let (mut config, script) = (build.inputs.config.clone(), build.command_text());
+    let env =
+        if let Some(Action::Run(run)) = build.action { &run.env } else { &build.step.spec.env };
     env.iter().for_each(|(name, value)| config.set_variable(name, value));
     let home = config.variable("HOME").map_or(build.account(image)?.home, Into::into);
     let own = ImageSettings { image, config: &config, home: &home, script: &script };

@@ -26,7 +26,7 @@ use crate::caches::kind::Kind;
 use crate::caches::ledger::Ledger;
 use crate::caches::tracking::{BuildFolder, Inputs};
 use crate::caches::{self, Tool};
-use crate::dockerfile::action::{Action, RunMount};
+use crate::dockerfile::action::RunMount;
 use crate::error::Failure;
 use crate::host::guard;
 use crate::key::Fact;
@@ -218,7 +218,7 @@ impl<'a> FolderCaches<'a> {
             }
             checkouts.push((Path::new(place), path));
         }
-        Ok(Inputs { tree: draft.finish(), checkouts, command: self.command() })
+        Ok(Inputs { tree: draft.finish(), checkouts, command: self.build.command_text() })
     }
 
     pub(super) fn mount(&self, attempt_dir: &AttemptDir) -> Result<CacheMounts<'_>, Failure> {
@@ -377,18 +377,10 @@ impl<'a> FolderCaches<'a> {
         Ok(Some((import.finish(&[])?, ledger.unwrap_or_else(|| Ledger::begin(&inputs.tree)))))
     }
 
-    /// The text of the step's script or `RUN`.
-    fn command(&self) -> String {
-        let Some(Action::Run(run)) = self.build.action else {
-            return self.build.step.spec.run.clone();
-        };
-        format!("{}\n{}", run.command.join(" "), run.program.as_ref().map_or("", |(_, text)| text))
-    }
-
     fn runs_build_tool(&self) -> bool {
         let is_gap = |c: char| c.is_whitespace() || ";&|()".contains(c);
         self.build.action.is_some()
-            && self.command().split(is_gap).any(|word| BUILD_TOOLS.contains(&word))
+            && self.build.command_text().split(is_gap).any(|word| BUILD_TOOLS.contains(&word))
     }
 
     fn empty_snapshot(&self, cache: &FolderCache) -> Result<Checkout, Failure> {
