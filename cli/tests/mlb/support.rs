@@ -410,6 +410,10 @@ impl Waiter {
     /// Returns once every process that had the connection is gone.
     pub(crate) fn await_death(mut self) {
         self.0.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
-        assert_eq!(std::io::Read::read(&mut self.0, &mut [0]).unwrap(), 0);
+        match std::io::Read::read(&mut self.0, &mut [0]) {
+            // A step that dies before it has read its answer resets the connection.
+            Err(error) => assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset),
+            Ok(len) => assert_eq!(len, 0),
+        }
     }
 }
