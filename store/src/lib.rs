@@ -23,7 +23,7 @@ pub use error::{Error, Result, io_hint, some_paths};
 pub use format::history::{History, StepLabel};
 pub use format::id::{FileId, Key, OutputId, TreeId};
 pub use format::result::{
-    BuildResult, Derivation, InputRef, Isolation, Output, PlacedTree, Provenance,
+    BuildResult, Derivation, HostUse, InputRef, Isolation, Output, PlacedTree, Provenance,
 };
 pub use format::sealed::Sealed;
 pub use format::tree::{

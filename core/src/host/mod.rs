@@ -5,6 +5,7 @@ pub(crate) mod guard;
 pub(crate) mod image_settings;
 pub(crate) mod info;
 pub(crate) mod installation;
+pub(crate) mod loader_cache;
 pub(crate) mod machine;
 pub(crate) mod network;
 pub(crate) mod packages;
@@ -12,6 +13,7 @@ pub(crate) mod probe;
 mod shims;
 pub(crate) mod system;
 pub(crate) mod tools;
+pub(crate) mod usage;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};

@@ -16,7 +16,36 @@ fields!(Derivation { facts });
 /// The fact that marks a result as the snapshot of a step's cache folder.
 const CACHE: &str = "snapshot of cache";
 
+/// Begins the name of each fact that was found by watching the step, and not declared beforehand.
+const USED: &str = "used ";
+
+/// What a step used of its host: the name of each dependency, such as `file /usr/bin/cc`, and its state.
+pub type HostUse = BTreeMap<String, String>;
+
 impl Derivation {
+    /// The facts that are known before the step runs. Their key leads to the step's results, of which
+    /// there is one for each kind of host.
+    pub fn declared(&self) -> Self {
+        let declared = self.facts.iter().filter(|(name, _)| !name.starts_with(USED));
+        Self { facts: declared.map(|(name, value)| (name.clone(), value.clone())).collect() }
+    }
+
+    /// The other facts, as in a [`HostUse`].
+    pub fn used(&self) -> impl Iterator<Item = (&str, &str)> + Clone {
+        let from_first = self.facts.range(USED.to_owned()..);
+        from_first.map_while(|(name, state)| Some((name.strip_prefix(USED)?, state.as_str())))
+    }
+
+    pub fn host_use(&self) -> HostUse {
+        self.used().map(|(name, state)| (name.into(), state.into())).collect()
+    }
+
+    pub fn with_use(mut self, used: &HostUse) -> Self {
+        self.facts
+            .extend(used.iter().map(|(name, state)| (format!("{USED}{name}"), state.clone())));
+        self
+    }
+
     pub fn of_cache(name: &str) -> Self {
         Self { facts: [(CACHE.into(), name.into())].into() }
     }
@@ -125,8 +154,37 @@ pub struct Provenance {
     pub predecessor: Option<Key>,
     /// Why it was built, in a few words.
     pub reason: Option<String>,
+    /// The version of each of the host's packages of which the step used a file, by name.
+    pub packages: BTreeMap<String, String>,
 }
-fields!(Provenance { params, inputs, predecessor, reason });
+
+/// Packages are stored among the params, behind this prefix that no param's name can have.
+const PACKAGE: &str = "package ";
+
+impl Field for Provenance {
+    fn write(&self, out: &mut Vec<u8>) {
+        let mut named = self.params.clone();
+        named.extend(
+            self.packages.iter().map(|(name, it)| (format!("{PACKAGE}{name}"), it.clone())),
+        );
+        named.write(out);
+        self.inputs.write(out);
+        self.predecessor.write(out);
+        self.reason.write(out);
+    }
+
+    fn read(input: &mut &[u8]) -> Decoded<Self> {
+        let (mut params, mut packages) = <(BTreeMap<_, _>, BTreeMap<_, _>)>::default();
+        for (name, value) in BTreeMap::<String, String>::read(input)? {
+            match name.strip_prefix(PACKAGE) {
+                Some(package) => packages.insert(package.into(), value),
+                None => params.insert(name, value),
+            };
+        }
+        let (inputs, predecessor) = (Field::read(input)?, Field::read(input)?);
+        Ok(Self { params, inputs, predecessor, reason: Field::read(input)?, packages })
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct InputRef {

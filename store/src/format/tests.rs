@@ -66,6 +66,7 @@ pub(super) fn result() -> BuildResult {
         built_at: 1_800_000_000,
         build_millis: 1234,
         provenance: crate::Provenance {
+            packages: Default::default(),
             params: [("python".into(), "3.12".into())].into(),
             inputs: [("input code".into(), crate::InputRef { tree: TreeId([3; 32]), key: None })]
                 .into(),

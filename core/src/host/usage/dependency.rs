@@ -1,0 +1,103 @@
+//! The things of a host that a step can depend on, and their names in a result.
+
+use std::borrow::Cow;
+use std::ffi::OsStr;
+use std::fmt;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path};
+
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
+
+/// The state of a path that does not exist.
+pub(crate) const ABSENT: &str = "absent";
+/// Begins the state of a symlink. Its target follows.
+pub(crate) const LINK: &str = "link to ";
+const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+
+/// What a step has learned about a path. Results store these names, so none may change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub(crate) enum Aspect {
+    /// Whether it exists, its kind, whether it may be run, and where it leads if it is a symlink.
+    Entry,
+    /// The same, and a file's content.
+    File,
+    /// The names and kinds of a folder's entries.
+    Listing,
+    /// All that is in a folder, at any depth.
+    Tree,
+    /// The real path behind one that `host_paths` names.
+    Target,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Dependency<'a> {
+    /// An absolute path. Except for a `Target`, no folder in it is a symlink.
+    Path(Aspect, Cow<'a, Path>),
+    /// The files that the dynamic loader's cache lists for a library's name.
+    Library(&'a str),
+    Processor,
+    Gpu,
+    /// The step ran unwatched and without a sandbox, and so may have read anything.
+    Confinement,
+}
+
+/// A path as text, with `%` escapes for what is not printable ASCII.
+pub(crate) fn escaped(path: &Path) -> impl fmt::Display {
+    percent_encode(path.as_os_str().as_bytes(), ESCAPED)
+}
+
+impl<'a> Dependency<'a> {
+    pub(crate) fn of(aspect: Aspect, path: &'a Path) -> Self {
+        Self::Path(aspect, path.into())
+    }
+
+    /// Gives `None` for a name that this version does not write. Such a dependency never holds.
+    pub(crate) fn parse(name: &'a str) -> Option<Self> {
+        Some(match name.split_once(' ').unwrap_or((name, "")) {
+            ("processor", "") => Self::Processor,
+            ("GPU", "") => Self::Gpu,
+            ("confinement", "") => Self::Confinement,
+            ("library", name) => Self::Library(name),
+            (aspect, path) => {
+                let path = match percent_decode_str(path).into() {
+                    Cow::Borrowed(bytes) => Cow::Borrowed(Path::new(OsStr::from_bytes(bytes))),
+                    Cow::Owned(bytes) => Cow::Owned(OsStr::from_bytes(&bytes).into()),
+                };
+                let climbs = path.components().any(|part| part == Component::ParentDir);
+                (path.is_absolute() && !climbs).then_some(Self::Path(aspect.parse().ok()?, path))?
+            }
+        })
+    }
+
+    pub(crate) fn path(&self) -> Option<&Path> {
+        if let Self::Path(_, path) = self { Some(path) } else { None }
+    }
+}
+
+impl fmt::Display for Dependency<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Path(aspect, path) => write!(f, "{} {}", <&str>::from(aspect), escaped(path)),
+            Self::Library(name) => write!(f, "library {name}"),
+            Self::Processor => f.write_str("processor"),
+            Self::Gpu => f.write_str("GPU"),
+            Self::Confinement => f.write_str("confinement"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_path_survives_its_name_and_none_climbs_out() {
+        let path = Path::new(OsStr::from_bytes(b"/usr/a b/50%: \n\xff\xc3\xa9"));
+        let dependency = Dependency::of(Aspect::Listing, path);
+        assert_eq!(Dependency::parse(&dependency.to_string()), Some(dependency));
+        for name in ["file usr", "file /usr/../root", "file /usr/%2e%2e/root", "later /usr", ""] {
+            assert_eq!(Dependency::parse(name), None, "{name}");
+        }
+    }
+}

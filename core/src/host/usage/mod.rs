@@ -1,0 +1,3 @@
+//! What a step used of its host, and whether a machine still has the same.
+
+pub(crate) mod dependency;
