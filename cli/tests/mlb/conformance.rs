@@ -78,7 +78,7 @@ run = 'stat -c "%n %Y" /opt/env/{edited,touched,twin} > $out/f; cat file /mlb/la
 }
 
 #[test]
-fn declared_tools_run_and_an_undeclared_compiler_does_not() {
+fn declared_tools_run_and_so_does_an_undeclared_compiler() {
     if !has(&["gcc"]) {
         return;
     }
@@ -86,7 +86,7 @@ fn declared_tools_run_and_an_undeclared_compiler_does_not() {
                   [step.b]\nrun = 'gcc --version'\n";
     same_everywhere(recipe, |world| {
         world.write_script("loose", "echo ran");
-        world.mlb("realise b").exits(1).says(r#"tools = ["gcc"]"#);
+        world.realise("b");
         let built = world.realise("a");
         assert_eq!(built.file("a", "f"), "ran\n/mlb/.tools/loose");
         built

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use mlb_store::{Derivation, Key, Node, Tree};
 
-use crate::host::guard;
+use crate::host::file_name;
 use crate::key::Fact;
 
 /// The facts of a key that describe the host's programs.
@@ -35,7 +35,7 @@ pub(crate) fn identify<'a>(
 ) -> Key {
     let has_compiler = |prefix: &Tree| {
         let programs = prefix.child(Path::new("bin")).and_then(Node::as_folder);
-        programs.is_some_and(|bin| bin.children().any(|(name, _)| is_tool(guard::file_name(name))))
+        programs.is_some_and(|bin| bin.children().any(|(name, _)| is_tool(file_name(name))))
     };
     let (mut facts, _) = Fact::partition(step, &OF_HOST);
     for (position, input) in inputs.filter(|input| has_compiler(input)).enumerate() {

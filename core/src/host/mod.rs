@@ -1,12 +1,13 @@
 //! Examines the machine that mlb runs on: its tools, GPUs, system folders and network settings.
 
 pub(crate) mod gpus;
-pub(crate) mod guard;
 pub(crate) mod image_settings;
 pub(crate) mod info;
+mod inode;
 pub(crate) mod installation;
 pub(crate) mod loader_cache;
 pub(crate) mod machine;
+pub(crate) mod names;
 pub(crate) mod network;
 pub(crate) mod packages;
 pub(crate) mod probe;

@@ -3,7 +3,8 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use super::{Host, ask, field, file_name, guard, is_program};
+use super::inode::Inode;
+use super::{Host, ask, field, file_name, is_program, names, paths_in};
 
 const MAX_SCRIPT: u64 = 64 << 10;
 
@@ -24,7 +25,7 @@ pub(super) fn script_text(program: &Path) -> Option<String> {
 pub(super) fn is_masquerade(found: &Path) -> bool {
     let real = found.canonicalize().unwrap_or_default();
     ["ccache", "sccache", "distcc", "icecc"].contains(&file_name(&real))
-        && guard::is_compiler(file_name(found))
+        && names::is_compiler(file_name(found))
 }
 
 /// The program that `found` would run in the project's folder: itself, unless it is a shim.
@@ -46,7 +47,7 @@ pub(super) fn resolve(
         }
         command
     } else if script.is_some()
-        && guard::is_python(name)
+        && names::is_python(name)
         && found.parent().is_some_and(|folder| folder.ends_with("shims"))
     {
         let mut command = host.command(&found);
@@ -62,15 +63,16 @@ pub(super) fn resolve(
 }
 
 /// The Python that a venv was made from, if `found` is in a venv. Steps get that one, since the
-/// venv's packages are in no cache key and its path differs between machines.
+/// venv's packages are the user's own and its path differs between machines.
 pub(super) fn base_of_venv(found: &Path) -> Option<PathBuf> {
     let config =
         mlb_store::read_text(&found.parent()?.parent()?.join("pyvenv.cfg"), MAX_SCRIPT).ok()?;
-    let home = field(&config, "home", '=').filter(|_| guard::is_python(file_name(found)))?;
+    let home = field(&config, "home", '=').filter(|_| names::is_python(file_name(found)))?;
     let real = found.canonicalize().ok()?;
     let same_content =
         |path: &PathBuf| mlb_store::hash_file(path).ok() == mlb_store::hash_file(&real).ok();
-    let pythons = guard::guarded_in(Path::new(home)).into_iter().map(|(path, _)| path);
+    let pythons = paths_in(home).filter(|path| names::is_python(file_name(path)));
+    let pythons = pythons.filter_map(|path| path.canonicalize().ok());
     let named_alike = Some(Path::new(home).join(file_name(found)));
     named_alike.into_iter().chain(pythons).find(same_content)
 }
@@ -92,8 +94,7 @@ fn manager(found: &Path, script: Option<&str>) -> Option<PathBuf> {
             if file_name(&real) == "mise" && name != "mise" {
                 Some(real)
             } else {
-                (name != "rustup" && guard::Inode::of(&rustup)? == guard::Inode::of(found)?)
-                    .then_some(rustup)
+                (name != "rustup" && Inode::of(&rustup)? == Inode::of(found)?).then_some(rustup)
             }
         }
     }

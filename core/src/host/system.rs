@@ -2,17 +2,14 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use super::guard::{self, Inode};
-use super::paths_in;
-use crate::sandbox::layout::{self, HOST_NAME, SYSTEM_FOLDERS, SYSTEM_PATH};
+use crate::sandbox::layout::{self, HOST_NAME, SYSTEM_FOLDERS};
 use crate::sandbox::{Mount, Source};
 
-/// The system's mounts, and the compilers and Pythons in them. It is examined at most once a run.
+/// The system's mounts. The system is examined at most once a run.
 pub(crate) struct System {
     mounts: Vec<Mount>,
-    pub(crate) guarded: Vec<(PathBuf, Inode)>,
 }
 
 impl System {
@@ -36,18 +33,7 @@ impl System {
         mounts.extend(replace("/etc/group", group));
         mounts.extend(replace("/etc/hostname", format!("{HOST_NAME}\n")));
         mounts.extend(replace("/etc/machine-id", String::new()));
-
-        let toolkits = paths_in("/usr/local").map(|toolkit| toolkit.join("bin"));
-        let mut folders: Vec<_> = SYSTEM_PATH
-            .split(':')
-            .map(PathBuf::from)
-            .chain(toolkits)
-            .filter_map(|folder| folder.canonicalize().ok())
-            .collect();
-        folders.sort();
-        folders.dedup();
-        let guarded = folders.iter().flat_map(|folder| guard::guarded_in(folder)).collect();
-        Self { mounts, guarded }
+        Self { mounts }
     }
 
     pub(crate) fn mounts(&self, network: bool) -> Vec<Mount> {

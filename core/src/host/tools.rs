@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use mlb_store::{FileId, Tree};
 use rayon::prelude::*;
 
-use super::guard::{self, Inode};
+use super::inode::Inode;
 use super::installation::Installation;
-use super::{Host, ask, file_name, is_program, paths_in, quoted, shims};
+use super::{Host, ask, file_name, is_program, names, paths_in, quoted, shims};
 use crate::error::{Diagnostic, Result, Span};
 use crate::sandbox::layout::{SYSTEM_PATH, TOOLS, is_system};
 use crate::sandbox::{Mount, Source};
@@ -204,10 +204,10 @@ impl Finder<'_> {
             let (path, name) = (Path::new(word), file_name(Path::new(word)));
             if path.is_absolute()
                 && is_program(path)
-                && (guard::is_guarded(name) || !is_system(&path.canonicalize().ok()?))
+                && (names::is_compiler_or_python(name) || !is_system(&path.canonicalize().ok()?))
             {
                 self.program(name.into(), path, false).ok()
-            } else if word == name && guard::is_guarded(name) {
+            } else if word == name && names::is_compiler_or_python(name) {
                 let found = shims::resolve(self.by_name(name)?, self.host, self.project).ok()?;
                 self.program(name.into(), &found, true).ok()
             } else {
@@ -239,7 +239,7 @@ impl Finder<'_> {
 impl Tool {
     pub(crate) fn is_compiler(&self) -> bool {
         self.programs.iter().any(|program| {
-            guard::is_compiler(&program.name) || guard::is_compiler(file_name(&program.real))
+            names::is_compiler(&program.name) || names::is_compiler(file_name(&program.real))
         })
     }
 
@@ -250,16 +250,12 @@ impl Tool {
             self.programs.iter().any(|program| target == program.path || inode == program.inode)
         };
         let is_copied =
-            |program: &Program| guard::is_python(&program.name) && tree.has_file(program.content);
+            |program: &Program| names::is_python(&program.name) && tree.has_file(program.content);
         tree.absolute_link_targets().into_iter().any(leads_here) || is_copied(&self.programs[0])
     }
 }
 
 impl Program {
-    pub(crate) fn is(&self, inode: Inode) -> bool {
-        self.inode == Some(inode)
-    }
-
     /// The mounts that make the program work inside a step.
     pub(crate) fn mounts(&self, has_system_path: bool) -> Vec<Mount> {
         let mut mounts: Vec<_> = self.installation.folders().iter().map(Mount::host).collect();
@@ -276,7 +272,7 @@ impl Program {
         {
             // Python and nvcc look for their files beside the path that they were started by, so a
             // script starts them by that path. A program that acts by its name gets a symlink.
-            mounts.push(if file_name(&self.path) == self.name || guard::is_python(&self.name) {
+            mounts.push(if file_name(&self.path) == self.name || names::is_python(&self.name) {
                 launch_script(launcher, &self.path)
             } else {
                 Mount::new(launcher, Source::Symlink(self.path.clone()))
@@ -289,8 +285,9 @@ impl Program {
     pub(crate) fn aliases(&self) -> Vec<Mount> {
         let has_folder = self.is_on_path && !self.installation.folders().is_empty();
         let siblings = self.path.parent().filter(|_| has_folder).into_iter().flat_map(paths_in);
-        let same = siblings
-            .filter(|path| guard::is_guarded(file_name(path)) && Inode::of(path) == self.inode);
+        let same = siblings.filter(|path| {
+            names::is_compiler_or_python(file_name(path)) && Inode::of(path) == self.inode
+        });
         same.map(|path| launch_script(Path::new(TOOLS).join(file_name(&path)), &path)).collect()
     }
 

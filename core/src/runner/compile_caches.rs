@@ -12,7 +12,7 @@ use super::secrets::Secrets;
 use crate::caches::http::Server;
 use crate::caches::{Tool, ccache_variables};
 use crate::error::Failure;
-use crate::host::guard;
+use crate::host::names;
 use crate::sandbox::layout::{CACHE_PORT, IN_IMAGE, cache_folder};
 use crate::sandbox::{Access, Confinement, Mount, Source};
 
@@ -65,8 +65,11 @@ impl<'a> CompileCaches<'a> {
             let settings = self.build.cache_settings(name);
             if let (Some(tool), None) = (Tool::named(name), settings.path) {
                 // Bazel's actions also run whatever Python they find.
-                let is_tool =
-                    if tool == Tool::Bazel { guard::is_guarded } else { guard::is_compiler };
+                let is_tool = if tool == Tool::Bazel {
+                    names::is_compiler_or_python
+                } else {
+                    names::is_compiler
+                };
                 let scope = tool.scope(self.build.toolchain(image, is_tool), store);
                 caches.push((
                     tool,

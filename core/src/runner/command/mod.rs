@@ -23,7 +23,7 @@ use super::write_order;
 use crate::error::Failure;
 use crate::host::gpus::Gpus;
 use crate::host::network::NetworkSettings;
-use crate::host::{guard, machine};
+use crate::host::{machine, names};
 use crate::report::Event;
 use crate::sandbox::ids::Ids;
 use crate::sandbox::{
@@ -134,7 +134,7 @@ impl<'a> Command<'a> {
             !line.starts_with("W: ") && OF_OTHER_IDS.iter().any(|word| line.contains(word))
         };
         if !self.build.step.runs_in_image() {
-            let program = guard::not_found_in(tail)?;
+            let program = names::not_found_in(tail)?;
             Some(format!(
                 "a step sees the host's {program} only if it declares it: tools = [\"{program}\"]"
             ))

@@ -1,14 +1,12 @@
 //! What a script sees on the host's root: its trees, the host's system and tools, and its variables.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 
 use super::Command;
-use crate::host::guard;
 use crate::runner::attempt_dir::AttemptDir;
 use crate::sandbox::layout::{self, EMPTY_WORKDIR, SYSTEM_PATH, TOOLS, is_system};
 use crate::sandbox::{Access, Confinement, Mount, Request};
@@ -38,9 +36,6 @@ impl Command<'_> {
         if self.build.confinement == Confinement::Namespaces {
             mounts.extend(self.build.runner.host.system().mounts(spec.network));
             mounts.extend(self.hidden_folders(&host_paths));
-            mounts.extend(
-                self.undeclared(&host_paths, &trees).map(|(path, stub)| Mount::program(path, stub)),
-            );
             mounts.push(attempt_dir.empty("var-tmp", 0o755, "/var/tmp")?);
         } else {
             env.insert("TMPDIR".into(), own.tmp.clone());
@@ -50,13 +45,6 @@ impl Command<'_> {
             } else {
                 tools.clear();
             }
-            // Without namespaces no program can be covered, so the stubs come earlier on PATH.
-            let guards = format!("{}/guard", own.extras);
-            mounts.extend(
-                self.guards_by_name(&host_paths, &trees)
-                    .map(|(name, stub)| Mount::program(Path::new(&guards).join(name), stub)),
-            );
-            tools += &format!("{guards}:");
         }
         // Later entries win, so nothing outside the key can override what is in it.
         env.extend(self.unkeyed_env());
@@ -148,47 +136,5 @@ impl Command<'_> {
                     && !layout::is_reserved(&folder.to_string_lossy())
             })
             .map(Mount::empty)
-    }
-
-    /// Each well-known program that the step has not declared, with the stub that takes its place.
-    fn undeclared(
-        &self,
-        host_paths: &[PathBuf],
-        trees: &[Mount],
-    ) -> impl Iterator<Item = (PathBuf, String)> {
-        let mut guarded = self.build.runner.host.system().guarded.clone();
-        guarded
-            .extend(self.installations().flat_map(|folder| guard::guarded_in(&folder.join("bin"))));
-        guarded.sort_by(|a, b| a.0.cmp(&b.0));
-        guarded.dedup();
-        guarded.retain(|(path, inode)| {
-            self.comes_with_tools(path, host_paths)
-                && !trees.iter().any(|tree| path.starts_with(&tree.target))
-                && !self.programs().any(|program| program.is(*inode))
-        });
-        let stub = guard::stub(self.programs().map(|program| program.name.as_str()));
-        guarded.into_iter().map(move |(path, _)| (path, stub.clone()))
-    }
-
-    /// The same stubs, under each name by which `PATH` would lead to such a program.
-    fn guards_by_name(
-        &self,
-        host_paths: &[PathBuf],
-        trees: &[Mount],
-    ) -> impl Iterator<Item = (OsString, String)> {
-        let stubs: BTreeMap<_, _> = self.undeclared(host_paths, trees).collect();
-        let folders =
-            self.build.step.spec.env.get("PATH").map_or(SYSTEM_PATH, String::as_str).split(':');
-        let mut firsts = BTreeMap::new();
-        for entry in
-            folders.filter_map(|folder| Path::new(folder).read_dir().ok()).flatten().flatten()
-        {
-            if entry.file_name().to_str().is_some_and(guard::is_guarded) {
-                firsts.entry(entry.file_name()).or_insert(entry.path());
-            }
-        }
-        firsts.into_iter().filter_map(move |(name, path)| {
-            Some((name, stubs.get(&path.canonicalize().ok()?)?.clone()))
-        })
     }
 }

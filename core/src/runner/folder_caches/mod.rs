@@ -28,7 +28,7 @@ use crate::caches::tracking::{BuildFolder, Inputs};
 use crate::caches::{self, Tool};
 use crate::dockerfile::action::RunMount;
 use crate::error::Failure;
-use crate::host::guard;
+use crate::host::names;
 use crate::key::Fact;
 use crate::recipe::cache::Settings;
 use crate::sandbox::{self, Access, Mount, Source};
@@ -184,7 +184,7 @@ impl<'a> FolderCaches<'a> {
             // The instructions that share a mount are often those that change the toolchain.
             (Some(part), _) => shared.set("toolchain", mlb_store::redact(&part.chain.base_name)),
             (None, Kind::SelfChecking) => {
-                shared.set("toolchain", self.build.toolchain(image, guard::is_compiler))
+                shared.set("toolchain", self.build.toolchain(image, names::is_compiler))
             }
             (None, _) => {}
         }
