@@ -11,7 +11,7 @@ use mlb_store::cloud::Variables;
 use parking_lot::Mutex;
 
 use crate::Host;
-use crate::host::{network, probe};
+use crate::host::{is_listed, network, probe, tool_env};
 use crate::plan::Step;
 use crate::plan::machines::ProbeRequest;
 use crate::recipe::step::SecretSource;
@@ -37,13 +37,6 @@ const FOR_GCS: &str = "
     GOOGLE_APPLICATION_CREDENTIALS GOOGLE_OAUTH_ACCESS_TOKEN GOOGLE_SERVICE_ACCOUNT_KEY
     CLOUDSDK_CONFIG STORAGE_EMULATOR_HOST MLB_INSTANCE_CREDENTIALS";
 
-fn is_listed(name: &str, list: &str) -> bool {
-    list.split_whitespace().any(|entry| match entry.strip_suffix('*') {
-        Some(prefix) => name.starts_with(prefix),
-        None => name == entry,
-    })
-}
-
 fn is_for_every_job(name: &str, remotes: &[Remote]) -> bool {
     let is_for = |remote: &Remote| {
         let own = match remote.name().split_once("://") {
@@ -66,6 +59,8 @@ pub(crate) struct JobEnvironment {
     pub(super) common: Variables,
     /// The driver's other variables.
     withheld: Variables,
+    /// The names of the variables that a node may pass to a step for its tools.
+    for_tools: Vec<String>,
     /// The names of the withheld variables that a probe reads, by its script.
     read_by_probes: Mutex<HashMap<String, Vec<String>>>,
 }
@@ -77,18 +72,19 @@ impl JobEnvironment {
         Self {
             common: Variables(common),
             withheld: Variables(withheld),
+            for_tools: tool_env::candidates(driver),
             read_by_probes: Mutex::default(),
         }
     }
 
-    /// What a job needs beyond the common variables, to run the probes and the step.
+    /// What a job needs beyond the common variables, to examine the tools and to run the probes and the step.
     pub(super) fn for_job(
         &self,
         request: &ProbeRequest,
         step: Option<&Step>,
     ) -> BTreeMap<String, String> {
         let mut known = self.read_by_probes.lock();
-        let mut names = Vec::new();
+        let mut names = if request.tools.is_empty() { Vec::new() } else { self.for_tools.clone() };
         for (probe, script) in &request.probes {
             let find = || self.read_by(probe, script, &request.project);
             names.extend(known.entry(script.clone()).or_insert_with(find).clone());
@@ -147,4 +143,29 @@ fn minimize(
     let (first, second) = candidates.split_at(candidates.len() / 2);
     let of_first = needed_of(first, second);
     [needed_of(second, &of_first), of_first].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_with_tools_gets_their_variables_in_its_spec() {
+        let module = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&module, "setenv FLAVOUR fast\nsetenv API_TOKEN s3cr3t-t0ken").unwrap();
+        let driver = [
+            ("_LMFILES_", module.path().to_str().unwrap()),
+            ("FLAVOUR", "fast"),
+            ("API_TOKEN", "s3cr3t-t0ken"),
+            ("CPATH", "/apps/a/include"),
+            ("UNRELATED", "1"),
+        ];
+        let driver = Variables(driver.map(|(name, value)| (name.into(), value.into())).into());
+        let environment = JobEnvironment::new(&driver, &[]);
+        let request = ProbeRequest { tools: ["cc".into()].into(), ..ProbeRequest::default() };
+        let sent = environment.for_job(&request, None);
+        assert_eq!(Vec::from_iter(sent.keys()), ["CPATH", "FLAVOUR"]);
+        assert_eq!(Vec::from_iter(environment.common.0.keys()), ["_LMFILES_"]);
+        assert!(environment.for_job(&ProbeRequest::default(), None).is_empty());
+    }
 }

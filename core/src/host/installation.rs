@@ -2,12 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::sandbox::layout::is_system;
+use super::file_name;
+use super::route::MAX_LINKS;
+use crate::sandbox::layout::{self, is_system};
 
-/// A folder with `bin` and one of these is the prefix of an installation.
+/// A folder with one of these is the prefix of an installation.
 const PREFIX_MARKS: [&str; 7] =
     ["lib", "lib64", "libexec", "include", "share", "conda-meta", "pyvenv.cfg"];
-const MAX_LINKS: usize = 40;
+/// The folders of a prefix that hold its code.
+pub(super) const CODE_FOLDERS: [&str; 6] = ["bin", "sbin", "lib", "lib64", "libexec", "include"];
+const SHARED_FOLDERS: [&str; 8] =
+    ["/tmp", "/var/tmp", "/var/lib", "/opt", "/mnt", "/srv", "/home", "/nix/store"];
 
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Installation {
@@ -19,46 +24,97 @@ pub(crate) enum Installation {
     SingleFile,
 }
 
+/// The user's folders, which no tool may bring into a step. All paths here are canonical.
+#[derive(Clone, Copy)]
+pub(super) struct Private<'a> {
+    pub(super) home: Option<&'a Path>,
+    pub(super) project: &'a Path,
+}
+
+impl Private<'_> {
+    /// Whether the folder holds more than one installation's files.
+    pub(super) fn is_shared(self, folder: &Path) -> bool {
+        let shared = SHARED_FOLDERS.map(Path::new).into_iter().chain([self.project]);
+        shared.chain(self.home).any(|path| path.starts_with(folder))
+            || layout::would_be_covered_by(folder)
+            || ["/dev", "/sys"].iter().any(|kernel| folder.starts_with(kernel))
+    }
+
+    pub(super) fn is_dot_local(self, prefix: &Path) -> bool {
+        prefix.parent() == self.home && prefix.ends_with(".local")
+    }
+}
+
 impl Installation {
-    /// `real` is the program's canonical path; `home` and `project` are canonical too.
-    pub(crate) fn of(real: &Path, home: Option<&Path>, project: &Path) -> Self {
-        if is_system(real) {
-            return Self::System;
+    pub(super) fn of_program(real: &Path, private: Private) -> Self {
+        let folder = real.parent().unwrap_or(real);
+        match folder.parent() {
+            _ if is_system(real) => Self::System,
+            Some(prefix) if folder.ends_with("bin") || folder.ends_with("sbin") => {
+                Self::of_prefix(prefix, private)
+            }
+            _ => Self::of_folder(folder, private),
         }
-        let is_shared = |folder: &Path| {
-            let shared = ["/tmp", "/var/tmp", "/opt", "/mnt", "/srv", "/home"].map(Path::new);
-            shared.into_iter().chain([project]).chain(home).any(|path| path.starts_with(folder))
-        };
-        let is_in_home = |folder: &Path| folder.parent() == home;
-        let Some(folder) = real.parent() else {
-            return Self::SingleFile;
-        };
-        if let Some(prefix) =
-            folder.parent().filter(|_| folder.ends_with("bin") || folder.ends_with("sbin"))
-        {
-            let mut marks = PREFIX_MARKS.map(|mark| prefix.join(mark)).to_vec();
-            marks.retain(|mark| mark.exists());
-            // Inside the project, a step may see a venv or conda environment, but no source files.
-            let is_environment = marks
-                .iter()
-                .any(|mark| mark.ends_with("conda-meta") || mark.ends_with("pyvenv.cfg"));
-            let is_checkout =
-                prefix.starts_with(project) && home != Some(project) && !is_environment;
-            // `~/.local/share` holds keyrings, so it is left out. `~/.cargo` holds tokens, but has no mark.
-            return if is_in_home(prefix) && prefix.ends_with(".local") {
-                let libraries = marks.into_iter().filter(|mark| !mark.ends_with("share"));
-                Self::Folders(libraries.chain([folder.to_owned()]).collect())
-            } else if is_shared(prefix) || is_checkout || marks.is_empty() {
-                Self::SingleFile
-            } else {
-                Self::Folders(vec![prefix.to_owned()])
-            };
+    }
+
+    /// The prefix that `folder` lies in, as `PREFIX/lib/pkgconfig` does, or else that folder alone.
+    pub(super) fn of_folder(folder: &Path, private: Private) -> Self {
+        if let around @ (Self::System | Self::Folders(_)) = Self::around(folder, private) {
+            return around;
         }
-        let is_temporary = folder.starts_with("/tmp");
-        if is_shared(folder) || is_in_home(folder) || is_temporary || folder.starts_with(project) {
+        let in_home = private.home.and_then(|home| folder.strip_prefix(home).ok());
+        let is_private = folder.starts_with(private.project)
+            || in_home.is_some_and(|path| path.iter().count() == 1 || path == ".local/share");
+        if private.is_shared(folder) || is_private || folder.starts_with("/tmp") {
             return Self::SingleFile;
         }
         Self::Folders(vec![folder.to_owned()])
+    }
+
+    /// The prefix that `folder` lies in. It is `SingleFile` if there is none that a step may see.
+    pub(super) fn around(folder: &Path, private: Private) -> Self {
+        let code = folder.ancestors().find(|folder| CODE_FOLDERS.contains(&file_name(folder)));
+        // A `lib` further up may be a site's place for all its software, with nothing beside it.
+        let is_likely = |prefix: &&Path| {
+            code == Some(folder)
+                || CODE_FOLDERS.iter().filter(|name| prefix.join(name).exists()).count() > 1
+        };
+        match code.and_then(Path::parent).filter(is_likely) {
+            _ if is_system(folder) => Self::System,
+            Some(prefix) => Self::of_prefix(prefix, private),
+            None => Self::SingleFile,
+        }
+    }
+
+    /// The prefix that `folder` is or lies in.
+    pub(super) fn named_by(folder: &Path, private: Private) -> Self {
+        match Self::of_prefix(folder, private) {
+            Self::Folders(folders) if !CODE_FOLDERS.contains(&file_name(folder)) => {
+                Self::Folders(folders)
+            }
+            _ => Self::around(folder, private),
+        }
+    }
+
+    /// It is `SingleFile` if `prefix` is no prefix, or one that a step may not see.
+    pub(super) fn of_prefix(prefix: &Path, private: Private) -> Self {
+        if is_system(prefix) {
+            return Self::System;
+        }
+        let has = |name: &&str| prefix.join(name).exists();
+        // Inside the project, a step may see a venv or conda environment, but no source files.
+        let is_checkout = prefix.starts_with(private.project)
+            && private.home != Some(private.project)
+            && !["conda-meta", "pyvenv.cfg"].iter().any(has);
+        // `~/.local/share` holds keyrings, so it is left out. `~/.cargo` holds tokens, but has no mark.
+        if private.is_dot_local(prefix) {
+            let names = CODE_FOLDERS.into_iter().filter(has);
+            Self::Folders(names.map(|name| prefix.join(name)).collect())
+        } else if private.is_shared(prefix) || is_checkout || !PREFIX_MARKS.iter().any(has) {
+            Self::SingleFile
+        } else {
+            Self::Folders(vec![prefix.to_owned()])
+        }
     }
 
     pub(crate) fn folders(&self) -> &[PathBuf] {

@@ -1,20 +1,28 @@
 //! Examines the machine that mlb runs on: its tools, GPUs, system folders and network settings.
 
+mod finder;
 pub(crate) mod gpus;
 pub(crate) mod image_settings;
 pub(crate) mod info;
 mod inode;
 pub(crate) mod installation;
+mod linkage;
 pub(crate) mod loader_cache;
 pub(crate) mod machine;
+mod modules;
 pub(crate) mod names;
 pub(crate) mod network;
 pub(crate) mod packages;
 pub(crate) mod probe;
+pub(crate) mod program;
+mod route;
 mod shims;
+mod siblings;
 pub(crate) mod system;
+pub(crate) mod tool_env;
 pub(crate) mod tools;
 pub(crate) mod usage;
+mod visible;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -65,6 +73,16 @@ impl Host {
 /// Quotes `text` as one word for a shell.
 pub(crate) fn quoted(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+/// Whether `list`, of names separated by white space, has this one. A `*` at either end of a name
+/// stands for any text.
+pub(crate) fn is_listed(name: &str, list: &str) -> bool {
+    list.split_whitespace().any(|entry| match (entry.strip_suffix('*'), entry.strip_prefix('*')) {
+        (Some(start), _) => name.starts_with(start),
+        (_, Some(end)) => name.ends_with(end),
+        _ => name == entry,
+    })
 }
 
 /// The paths in a folder, or none if it cannot be read.

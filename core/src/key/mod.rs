@@ -233,16 +233,42 @@ fn add_host(facts: &mut Derivation, step: &Step, tools: &[&Tool], host: &HostFac
     }
 }
 
+/// Adds what decides which of the host's paths a step sees, and how it finds them. The content of
+/// those paths counts only where the step uses it.
 fn add_tools(facts: &mut Derivation, tools: &[&Tool]) {
-    let mut commands = BTreeSet::new();
-    for Tool { declared, version, programs, .. } in tools {
-        facts.set(with_detail(Fact::Tool.of(declared), "version"), version);
+    // The order of tools matters only where two have one name, and the first gets it.
+    let (mut commands, mut aliases) = (BTreeSet::new(), BTreeSet::new());
+    for Tool { declared, programs, visible, .. } in tools {
+        let mut set = |detail: String, value: String| {
+            facts.set(with_detail(Fact::Tool.of(declared), detail), value);
+        };
         for (position, program) in programs.iter().enumerate() {
-            // The order of tools matters only where two have one name, and the first gets it.
-            let role = if commands.insert(&program.name) { "" } else { " shadowed" };
-            let value =
-                format!("{} {} {}{role}", program.name, program.content, program.path.display());
-            facts.set(with_detail(Fact::Tool.of(declared), position), value);
+            let (name, path) = (&program.name, program.path.display());
+            let is_shadowed = program.needs_launcher(false) && !commands.insert(name);
+            let role = if is_shadowed { " shadowed" } else { "" };
+            let content = program.content.map_or("-".into(), |content| content.to_string());
+            set(position.to_string(), format!("{name} {content} {path}{role}"));
+            let own = program.needs_launcher(true).then_some(name);
+            let others = program.aliases.iter().filter(|alias| aliases.insert(*alias));
+            for name in own.into_iter().chain(others) {
+                set(format!("command {name}"), position.to_string());
+            }
+        }
+        for folder in &visible.folders {
+            set(format!("folder {}", folder.display()), String::new());
+        }
+        for (file, content) in &visible.files {
+            set(format!("file {}", file.display()), content.to_string());
+        }
+        for (link, target) in &visible.links {
+            set(format!("link {}", link.display()), target.display().to_string());
+        }
+    }
+    for (name, value) in Tool::variables(tools.iter().copied()) {
+        // The step's own `env` wins, and is among the facts already.
+        let own = Fact::Env.of(&name);
+        if facts.get(&own).is_none() {
+            facts.set(if name == "PATH" { with_detail(own, "modules") } else { own }, value);
         }
     }
 }

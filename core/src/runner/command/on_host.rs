@@ -1,15 +1,17 @@
 //! What a script sees on the host's root: its trees, the host's system and tools, and its variables.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 
 use super::Command;
+use crate::host::program::Program;
+use crate::host::tools::Tool;
 use crate::runner::attempt_dir::AttemptDir;
 use crate::sandbox::layout::{self, EMPTY_WORKDIR, SYSTEM_PATH, TOOLS, is_system};
-use crate::sandbox::{Access, Confinement, Mount, Request};
+use crate::sandbox::{Access, Confinement, Mount, Request, Source};
 
 impl Command<'_> {
     pub(super) fn request_on_host(
@@ -20,7 +22,10 @@ impl Command<'_> {
         let (spec, view, own) =
             (&self.build.step.spec, &self.build.step.view, self.build.own_folders());
         let trees = self.tree_mounts(attempt_dir, |_| None)?;
-        let (shown, host_paths) = self.shown_of_host(&trees)?;
+        let mut for_tools = Tool::variables(self.build.tools());
+        let of_modules = for_tools.remove("PATH").map(|folders| format!("{folders}:{SYSTEM_PATH}"));
+        let has_system_path = of_modules.is_none() && !spec.env.contains_key("PATH");
+        let (shown, host_paths) = self.shown_of_host(&trees, has_system_path)?;
         let epoch = mlb_store::EPOCH.to_string();
         let fixed = [
             ("HOME", &*own.home),
@@ -48,12 +53,15 @@ impl Command<'_> {
         }
         // Later entries win, so nothing outside the key can override what is in it.
         env.extend(self.unkeyed_env());
-        self.add_own_env(&mut env, SYSTEM_PATH, &tools);
+        // The exception is where a cache lies, which changes no output.
+        env.extend(for_tools.into_iter().filter(|(name, _)| !self.cache_env.contains_key(name)));
+        self.add_own_env(&mut env, of_modules.as_deref().unwrap_or(SYSTEM_PATH), &tools);
 
         mounts.extend(shown);
         for (name, target) in [("tmp", &own.tmp), ("home", &own.home), ("build", &own.build)] {
             mounts.push(attempt_dir.empty(name, 0o755, target)?);
         }
+        mounts.extend(self.build.tools().filter_map(|tool| tool.mount_in_home(own.home.as_ref())));
         let gpus = self.gpu_mounts(Path::new(&own.extras), &mut env);
         mounts.extend(
             gpus.into_iter().filter(|mount| !(is_system(&mount.target) && mount.target.exists())),
@@ -76,19 +84,24 @@ impl Command<'_> {
         })
     }
 
-    fn programs(&self) -> impl Iterator<Item = &crate::host::tools::Program> {
+    fn programs(&self) -> impl Iterator<Item = &Program> {
         self.build.tools().flat_map(|tool| &tool.programs)
     }
 
     /// The mounts for tools, `host_paths` and network settings. It also gives the real paths of `host_paths`.
-    fn shown_of_host(&self, trees: &[Mount]) -> io::Result<(Vec<Mount>, Vec<PathBuf>)> {
+    fn shown_of_host(
+        &self,
+        trees: &[Mount],
+        has_system_path: bool,
+    ) -> io::Result<(Vec<Mount>, Vec<PathBuf>)> {
         let programs = || self.programs();
-        let has_system_path = !self.build.step.spec.env.contains_key("PATH");
         let mut shown: Vec<Mount> =
             programs().flat_map(|program| program.mounts(has_system_path)).collect();
-        let is_unclaimed =
-            |alias: &Mount| programs().all(|program| !alias.target.ends_with(&program.name));
-        shown.extend(programs().flat_map(|program| program.aliases()).filter(is_unclaimed));
+        let is_unclaimed = |alias: &Mount| {
+            programs().all(|it| !(it.needs_launcher(false) && alias.target.ends_with(&it.name)))
+        };
+        shown.extend(programs().flat_map(Program::alias_mounts).filter(is_unclaimed));
+        shown.extend(self.build.tools().flat_map(|tool| tool.visible.mounts()));
         shown.extend(self.network.mounts.iter().cloned());
         let mut host_paths = Vec::new();
         for path in &self.build.step.host_paths {
@@ -97,7 +110,7 @@ impl Command<'_> {
             host_paths.push(real);
         }
         let mut mounts: Vec<Mount> = Vec::new();
-        for mount in shown {
+        for mount in without_clashing_links(shown) {
             if let Some(tree) = trees.iter().find(|tree| mount.target.starts_with(&tree.target)) {
                 let (path, place) = (mount.target.display(), tree.target.display());
                 return Err(io::Error::other(format!(
@@ -112,8 +125,8 @@ impl Command<'_> {
         Ok((mounts, host_paths))
     }
 
-    fn installations(&self) -> impl Iterator<Item = &PathBuf> {
-        self.programs().flat_map(|program| program.installation.folders())
+    fn installations(&self) -> impl Iterator<Item = &Path> {
+        self.build.tools().flat_map(Tool::folders)
     }
 
     fn comes_with_tools(&self, path: &Path, host_paths: &[PathBuf]) -> bool {
@@ -137,4 +150,19 @@ impl Command<'_> {
             })
             .map(Mount::empty)
     }
+}
+
+/// Leaves out a symlink that a mounted folder has already, and a mount that a symlink leads to anyway.
+fn without_clashing_links(mut mounts: Vec<Mount>) -> Vec<Mount> {
+    let is_link = |mount: &Mount| matches!(mount.source, Source::Symlink(_));
+    let targets = |of_links: bool| {
+        let chosen = mounts.iter().filter(|mount| is_link(mount) == of_links);
+        HashSet::<PathBuf>::from_iter(chosen.map(|mount| mount.target.clone()))
+    };
+    let (links, others) = (targets(true), targets(false));
+    mounts.retain(|mount| {
+        let outer = if is_link(mount) { &others } else { &links };
+        !mount.target.ancestors().skip(1).any(|folder| outer.contains(folder))
+    });
+    mounts
 }
