@@ -1,17 +1,20 @@
 //! Facts of this machine that are slow to find out. Each is found when first needed, and a run with
 //! nothing to build needs none.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use mlb_store::FileId;
+use mlb_store::{FileId, HostUse};
 
+use super::owners::Owners;
 use super::system::System;
 use super::{Host, packages};
 use crate::sandbox::ids::Ids;
 
 pub(crate) struct HostInfo<'a> {
     pub(crate) host: &'a Host,
+    pub(crate) owners: Owners<'a>,
     ids: OnceLock<Ids>,
     system: OnceLock<System>,
     packages: OnceLock<FileId>,
@@ -19,7 +22,18 @@ pub(crate) struct HostInfo<'a> {
 
 impl<'a> HostInfo<'a> {
     pub(crate) fn new(host: &'a Host) -> Self {
-        Self { host, ids: OnceLock::new(), system: OnceLock::new(), packages: OnceLock::new() }
+        Self {
+            host,
+            owners: Owners::new(host),
+            ids: OnceLock::new(),
+            system: OnceLock::new(),
+            packages: OnceLock::new(),
+        }
+    }
+
+    /// The version of each package that owns a file or link among these dependencies, by name.
+    pub(crate) fn packages_of(&self, used: &HostUse) -> BTreeMap<String, String> {
+        self.owners.versions(used)
     }
 
     pub(crate) fn ids(&self) -> &Ids {

@@ -8,6 +8,7 @@ pub(crate) mod installation;
 pub(crate) mod loader_cache;
 pub(crate) mod machine;
 pub(crate) mod network;
+pub(crate) mod owners;
 pub(crate) mod packages;
 pub(crate) mod probe;
 mod shims;

@@ -25,8 +25,16 @@ pub(crate) fn is_program(path: &Path) -> bool {
 /// Runs a program that should answer at once. Returns whether it succeeded, and the start of its
 /// stdout, mixed with its stderr if `with_stderr` is set.
 pub(crate) fn ask(command: &mut Command, with_stderr: bool) -> io::Result<(bool, String)> {
+    ask_for_up_to(4 << 20, command, with_stderr)
+}
+
+/// Like [`ask`], with a limit of the caller's on the answer's length.
+pub(crate) fn ask_for_up_to(
+    max_bytes: u64,
+    command: &mut Command,
+    with_stderr: bool,
+) -> io::Result<(bool, String)> {
     const TIMEOUT: Timespec = Timespec { tv_sec: 60, tv_nsec: 0 };
-    const MAX_ANSWER: u64 = 4 << 20;
     // Output goes to a file, since a daemon that the program starts would keep a pipe open.
     let mut answer = tempfile::tempfile()?;
     let stderr = if with_stderr { answer.try_clone()?.into() } else { Stdio::null() };
@@ -42,6 +50,6 @@ pub(crate) fn ask(command: &mut Command, with_stderr: bool) -> io::Result<(bool,
     let succeeded = child.wait()?.success();
     let mut bytes = Vec::new();
     answer.rewind()?;
-    answer.take(MAX_ANSWER).read_to_end(&mut bytes)?;
+    answer.take(max_bytes).read_to_end(&mut bytes)?;
     Ok((succeeded, String::from_utf8_lossy(&bytes).trim().to_owned()))
 }
