@@ -12,6 +12,7 @@ pub(crate) mod machine;
 mod modules;
 pub(crate) mod names;
 pub(crate) mod network;
+pub(crate) mod owners;
 pub(crate) mod packages;
 pub(crate) mod probe;
 pub(crate) mod program;
