@@ -9,8 +9,8 @@ use super::installation::{Installation, Private};
 use super::linkage::Linkage;
 use super::program::Program;
 use super::siblings::{Loader, Siblings};
+use super::tool::{Tool, ToolError};
 use super::tool_env::ToolEnv;
-use super::tools::{Tool, ToolError};
 use super::{Host, file_name, is_program, names, paths_in, shims};
 use crate::sandbox::layout::{SYSTEM_PATH, TOOLS, is_system};
 

@@ -19,6 +19,7 @@ mod route;
 mod shims;
 mod siblings;
 pub(crate) mod system;
+mod tool;
 pub(crate) mod tool_env;
 pub(crate) mod tools;
 pub(crate) mod usage;

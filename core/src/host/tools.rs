@@ -1,46 +1,16 @@
-//! The host programs that a recipe declares as `tools`, and what a step must see and be told to run them.
+//! Examines the host programs that a recipe declares as `tools`.
 
 use std::collections::{BTreeMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use mlb_store::Tree;
 use rayon::prelude::*;
 
+use super::Host;
 use super::finder::Finder;
-use super::inode::Inode;
-use super::installation::{Installation, Private};
-use super::program::Program;
+use super::installation::Private;
 use super::siblings::Loader;
-use super::tool_env::ToolEnv;
-use super::visible::Visible;
-use super::{Host, file_name, names};
+pub(crate) use super::tool::{Tool, ToolError};
 use crate::error::{Diagnostic, Result, Span};
-use crate::sandbox::Mount;
-
-#[derive(Debug, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Tool {
-    /// The name or path as the recipe writes it.
-    pub(crate) declared: String,
-    /// Where the tool was found, if that was in a venv. `programs` then has the venv's base Python.
-    pub(super) in_venv: Option<PathBuf>,
-    /// The tool, then the programs that it runs if it is a script.
-    pub(crate) programs: Vec<Program>,
-    pub(crate) visible: Visible,
-    pub(super) env: ToolEnv,
-    /// Whether the search for the prefixes that it needs reached a limit.
-    pub(super) is_cut_short: bool,
-}
-
-/// Why a tool cannot be used. It holds only text, since a cluster's node sends it to the driver.
-#[derive(Debug, thiserror::Error, serde::Serialize, serde::Deserialize)]
-#[error("{0}")]
-pub(crate) struct ToolError(String);
-
-impl ToolError {
-    pub(super) fn new(why: impl ToString) -> Self {
-        Self(why.to_string())
-    }
-}
 
 /// The examined tools, by the name that the recipe declares.
 #[derive(Default, serde::Serialize, serde::Deserialize)]
@@ -98,51 +68,5 @@ impl Toolbox {
 
     pub(crate) fn get(&self, declared: &str) -> Option<&Tool> {
         self.0.get(declared)?.as_ref().ok()
-    }
-}
-
-impl Tool {
-    /// The canonical folders of the host that a step sees because of the tool, each at its own path.
-    pub(crate) fn folders(&self) -> impl Iterator<Item = &Path> {
-        self.visible.folders.iter().map(PathBuf::as_path)
-    }
-
-    /// The other paths of the host that a step reaches because of the tool: single files and symlinks.
-    /// The tool's facts hold their digests and targets.
-    pub(crate) fn own_paths(&self) -> impl Iterator<Item = &Path> {
-        let alone = self.programs.iter().filter(|it| it.installation == Installation::SingleFile);
-        let others = self.visible.files.keys().chain(self.visible.links.keys());
-        alone.map(|program| &program.real).chain(others).map(PathBuf::as_path)
-    }
-
-    /// The variables that a step gets for its tools. `PATH` holds only the folders to add to the step's.
-    pub(crate) fn variables<'a>(tools: impl Iterator<Item = &'a Self>) -> BTreeMap<String, String> {
-        ToolEnv::merge(tools.map(|tool| &tool.env))
-    }
-
-    /// Makes a tool that is declared as `~/bin/x` run by that path, in a step whose home is `home`.
-    pub(crate) fn mount_in_home(&self, home: &Path) -> Option<Mount> {
-        let inside = Path::new(self.declared.strip_prefix("~/")?);
-        let stays_inside = inside.is_relative() && !inside.iter().any(|name| name == "..");
-        stays_inside.then(|| self.programs[0].launcher(home.join(inside)))
-    }
-
-    pub(crate) fn is_compiler(&self) -> bool {
-        self.programs.iter().any(|program| {
-            names::is_compiler(&program.name) || names::is_compiler(file_name(&program.real))
-        })
-    }
-
-    /// Whether the tree has a symlink to this tool, or a copy of a Python, which still needs its library.
-    pub(crate) fn is_linked_from(&self, tree: &Tree) -> bool {
-        let leads_here = |target: &Path| {
-            let inode = Inode::of(target);
-            self.programs.iter().any(|program| target == program.path || inode == program.inode)
-        };
-        let is_copied = |program: &Program| {
-            let content = || program.content.or_else(|| mlb_store::hash_file(&program.real).ok());
-            names::is_python(&program.name) && content().is_some_and(|id| tree.has_file(id))
-        };
-        tree.absolute_link_targets().into_iter().any(leads_here) || is_copied(&self.programs[0])
     }
 }
