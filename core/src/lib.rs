@@ -31,7 +31,7 @@ pub use commands::interactive::{Call, InteractiveRun};
 pub use commands::realise::realise;
 pub use commands::serve::Service;
 pub use error::{Diagnostic, Failure, TextFile};
-pub use explain::{Change, Explanation, Files, printable};
+pub use explain::{Change, Explanation, Files, HostChange, HostChanges, HostDependency, printable};
 pub use host::Host;
 pub use mlb_fetchers::{Destination, Exported, ImageConfig};
 pub use options::{Mode, Options};

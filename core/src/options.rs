@@ -58,6 +58,8 @@ pub struct Options {
     pub confinement: Option<Confinement>,
     /// Give each step an explanation.
     pub explain: bool,
+    /// An explanation also lists all that the step's result used of the host.
+    pub list_host_use: bool,
     /// Keep what a step that fails has written.
     pub keep_failed_build: bool,
     /// Each transfer reports its progress here.
@@ -76,6 +78,7 @@ impl Options {
             ignore_store: false,
             confinement: None,
             explain: false,
+            list_host_use: false,
             keep_failed_build: false,
             meters: Meters::default(),
         }

@@ -18,6 +18,7 @@ pub(crate) const REALISE: &str = "Examples:
 
 pub(crate) const EXPLAIN: &str = "Examples:
   mlb explain wheel                        # compare with the last build here
+  mlb explain wheel --host                 # list what it used of this machine
   mlb explain --remote s3://team/cache     # on a fresh runner, with the remote's";
 
 pub(crate) const GRAPH: &str = "Examples:

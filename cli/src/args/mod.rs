@@ -61,7 +61,7 @@ pub(crate) enum Command {
     Realise(Realise),
     /// Say why each step would run, or why it did
     #[command(after_help = examples::EXPLAIN)]
-    Explain(Targets),
+    Explain(Explain),
     /// Show the steps, their inputs, and which are cached
     #[command(after_help = examples::GRAPH)]
     Graph(Graph),
@@ -146,6 +146,16 @@ pub(crate) enum GraphFormat {
     Tree,
     Dot,
     Mermaid,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Explain {
+    #[command(flatten)]
+    pub(crate) targets: Targets,
+
+    /// Also list what each cached step used of the host, with the packages and their versions
+    #[arg(long)]
+    pub(crate) host: bool,
 }
 
 #[derive(Debug, clap::Args)]

@@ -1,15 +1,16 @@
-use mlb_core::{Report, Status};
+use mlb_core::{Mode, Options, Report, Status};
 
-use super::common::run::dry_run;
-use crate::args::{Args, Targets};
+use super::common::run::dry_run_with;
+use crate::args::{Args, Explain};
 use crate::error::Result;
 use crate::ui::explanation;
 use crate::ui::json::Reply;
 use crate::ui::style::{STDOUT, Tone};
 use crate::ui::terminal::print;
 
-pub(super) fn explain(args: &Args, targets: &Targets, reply: &mut Reply) -> Result {
-    let report = dry_run(args, targets, true, reply)?;
+pub(super) fn explain(args: &Args, call: &Explain, reply: &mut Reply) -> Result {
+    let options = Options { explain: true, list_host_use: call.host, ..Options::new(Mode::DryRun) };
+    let report = dry_run_with(args, &call.targets, &options, reply)?;
     if !args.json {
         show(&report);
     }
@@ -36,6 +37,7 @@ fn show(report: &Report) {
         }
         let label = STDOUT.paint(Tone::Warning, "hint:");
         lines.extend(explanation.advice.iter().map(|advice| format!("{label} {advice}")));
+        lines.extend(explanation.host.as_deref().into_iter().flat_map(explanation::host_use));
         lines.iter().for_each(|line| print(format_args!("  {line}")));
     }
 }

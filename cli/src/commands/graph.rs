@@ -8,7 +8,7 @@ use crate::ui::style::STDOUT;
 use crate::ui::terminal::print;
 
 pub(super) fn graph(args: &Args, call: &Graph, reply: &mut Reply) -> Result {
-    let report = dry_run(args, &call.targets, false, reply)?;
+    let report = dry_run(args, &call.targets, reply)?;
     match call.format {
         _ if args.json => {}
         GraphFormat::Tree => tree(&report),

@@ -16,7 +16,7 @@ pub(super) fn matrix(args: &Args, targets: &Targets, reply: &mut Reply) -> Resul
     if targets.matrix.is_empty() {
         return Err(CliError::usage("there is no matrix").hint("give one with --matrix NAME=A,B"));
     }
-    let report = dry_run(args, targets, false, reply)?;
+    let report = dry_run(args, targets, reply)?;
     // A mask would reach the CI system's jobs as the value.
     let mut values = report.entries.iter().flat_map(|entry| &entry.values);
     if let Some((name, _)) = values.find(|(name, it)| is_secret(name, it) || redact(it) != **it) {

@@ -28,7 +28,7 @@ pub(crate) fn run(args: &Args, reply: &mut Reply) -> Result {
         }
         Command::Cache(command) => cache::run(args, command, reply),
         Command::Key(KeyCommand::Generate { file }) => key::generate(args, file, reply),
-        Command::Explain(targets) => explain::explain(args, targets, reply),
+        Command::Explain(call) => explain::explain(args, call, reply),
         Command::Graph(graph) => graph::graph(args, graph, reply),
         Command::Matrix(targets) => matrix::matrix(args, targets, reply),
         Command::Job(job) => job::job(args, job),

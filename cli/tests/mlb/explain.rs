@@ -46,7 +46,7 @@ fn each_kind_of_change_is_named_before_the_step_runs_and_after() {
   run changed
       2 - echo $FLAGS >> $out/lib
       2 + echo $FLAGS >> $out/flags
-  tool ./bin/cc changed: cc 1.0 -> cc 2.0
+  tool ./bin/cc changed: cc is another file
   input code changed
     changed  a.c
     mode     b.c
@@ -124,6 +124,42 @@ fn a_fresh_runner_compares_with_the_remote_until_that_is_collected() {
     world.mlb("cache gc --remote ../remote --grace 1s --max-size 1").exits(0);
     assert_eq!(world.sh(listings), "0\n");
     world.use_store("fourth").mlb("explain lib").exits(0).prints("no earlier build is known");
+}
+
+#[test]
+fn the_nearest_result_is_compared_with_and_a_dependent_tells_the_same_story() {
+    let mut world = project();
+    world.set("MLB_REMOTES", world.path("../remote")).realise("--push");
+    // Another branch is built last, and more than once.
+    for round in 0..3 {
+        world.sh(&format!("for n in $(seq 40); do echo {round} > code/branch$n.c; done"));
+        world.realise("--push");
+    }
+    world.sh("rm code/branch*");
+    for store in ["store", "fresh"] {
+        world.write("code/a.c", store);
+        (world.use_store(store).mlb("explain"))
+            .prints("  input code changed\n    changed  a.c\napp runs only if lib gives")
+            .never_says("branch");
+        world.realise("lib").says("building lib (input code changed: a.c)");
+        (world.mlb("explain app"))
+            .prints("    changed  a.c\napp would run; since the result ")
+            .never_says("because there");
+    }
+}
+
+#[test]
+fn older_results_are_asked_for_only_while_none_is_near() {
+    let mut world = project();
+    world.set("MLB_REMOTES", world.path("../remote"));
+    let mut requests = Vec::new();
+    for round in 0..4 {
+        world.sh(&format!("echo {round} | tee code/a.c code/b.c code/notes"));
+        let explained = world.use_store(&format!("fresh{round}")).mlb("explain lib --json");
+        requests.push(explained.transfer("requests"));
+        world.realise("lib --push");
+    }
+    assert_eq!(requests[1], requests[3]);
 }
 
 #[test]

@@ -8,9 +8,14 @@ use mlb_fetchers::PathPattern;
 use mlb_store::secret::{MASK, is_secret_name};
 use mlb_store::{BuildResult, Derivation, InputRef, Key, Provenance, Tree};
 
-use super::{Change, Files};
+use super::{Change, Files, host, printable};
 use crate::dockerfile::select::select;
+use crate::host::owners::Owners;
 use crate::key::fact::{self, Fact};
+
+/// Release 1 knew the host by a digest of its packages, and by each tool's version.
+const HOST_PACKAGES: &str = "host packages";
+const TOOL_VERSION: &str = "version";
 
 /// Earlier results and listings, from the store or a remote.
 pub(crate) trait Archive {
@@ -41,6 +46,7 @@ impl<'a> From<&'a BuildResult> for Version<'a> {
 
 pub(crate) struct Comparison<'a> {
     archive: &'a dyn Archive,
+    owners: &'a Owners<'a>,
     depth: Depth,
     /// The pairs of keys that have been compared, so that each cause is told once.
     told: BTreeSet<(Key, Key)>,
@@ -49,19 +55,15 @@ pub(crate) struct Comparison<'a> {
 }
 
 impl<'a> Comparison<'a> {
-    pub(crate) fn new(archive: &'a dyn Archive, depth: Depth) -> Self {
-        Self { archive, depth, told: BTreeSet::new(), present_pins: BTreeMap::new() }
+    pub(crate) fn new(archive: &'a dyn Archive, owners: &'a Owners<'a>, depth: Depth) -> Self {
+        Self { archive, owners, depth, told: BTreeSet::new(), present_pins: BTreeMap::new() }
     }
 
-    /// Lists the likeliest causes first: params, then the step's own settings, then its inputs.
+    /// Lists the likeliest causes first: params, then the step's own settings, its inputs, and the host.
     pub(crate) fn changes(&mut self, before: Version, now: Version) -> Vec<Change> {
         self.told.insert((before.facts.key(), now.facts.key()));
-        let mut by_subject: BTreeMap<&str, &str> = BTreeMap::new();
-        for name in now.facts.differences(before.facts) {
-            by_subject.entry(fact::subject(name)).or_insert(name);
-        }
         let (mut own, mut inputs) = (Vec::new(), Vec::new());
-        for (subject, first) in by_subject {
+        for (subject, first) in differing_subjects(before, now) {
             match [before, now].map(|version| version.provenance.inputs.get(first)) {
                 [None, None] => own.extend(of_own_fact(subject, first, before, now)),
                 [Some(old), Some(new)] => inputs.push(self.of_input(subject, *old, *new)),
@@ -81,7 +83,8 @@ impl<'a> Comparison<'a> {
             Some(Change::of_value(&format!("param {name}"), Some(old), Some(value)))
         });
         let is_any = !own.is_empty() || !inputs.is_empty();
-        params.filter(|_| is_any).chain(own).chain(inputs).collect()
+        let host = host::changes(self.owners, before, now);
+        params.filter(|_| is_any).chain(own).chain(inputs).chain(host).collect()
     }
 
     fn of_input(&mut self, subject: &str, old: InputRef, new: InputRef) -> Change {
@@ -129,6 +132,29 @@ impl<'a> Comparison<'a> {
     }
 }
 
+/// The subjects of the declared facts that differ, each with the first such fact.
+pub(super) fn differing_subjects<'a>(
+    before: Version<'a>,
+    now: Version<'a>,
+) -> BTreeMap<&'a str, &'a str> {
+    let has_both = |name: &str| before.facts.get(name).and(now.facts.get(name)).is_some();
+    let is_in_other_form = |subject: &str| match Fact::parse(subject) {
+        Some((Fact::Tool, _)) => {
+            let version = fact::with_detail(subject, TOOL_VERSION);
+            has_both(&first_program(subject))
+                && before.facts.get(&version).is_some() != now.facts.get(&version).is_some()
+        }
+        _ => subject == HOST_PACKAGES,
+    };
+    let mut by_subject = BTreeMap::new();
+    for name in now.facts.declared_differences(before.facts) {
+        // Facts that two releases write differently say no more than that the rules have changed.
+        let name = if is_in_other_form(fact::subject(name)) { Fact::Rules.name() } else { name };
+        by_subject.entry(fact::subject(name)).or_insert(name);
+    }
+    by_subject
+}
+
 /// The paths that a pattern of `COPY` stands for in either tree.
 fn taken_by(pattern: &str, trees: [&Arc<Tree>; 2]) -> Vec<PathBuf> {
     let Ok(pattern) = PathPattern::new(pattern) else { return Vec::new() };
@@ -141,10 +167,16 @@ fn of_own_fact(subject: &str, first: &str, before: Version, now: Version) -> Opt
     let values = |name: &str| (before.facts.get(name), now.facts.get(name));
     let (old, new) = values(first);
     let (kind, argument) = Fact::parse(subject).unzip();
-    let is_digest = matches!(kind, Some(Fact::HostPackages | Fact::Salt | Fact::Dockerignore));
+    let is_digest = matches!(kind, Some(Fact::Salt | Fact::Dockerignore));
     let is_masked = now.facts.get(&fact::hidden_part(first)).is_some();
     Some(match kind {
         _ if is_digest || fact::is_hidden_part(first) => Change::bare(subject, Some(""), Some("")),
+        Some(Fact::Rules) => Change {
+            detail: Some("the earlier result is of another version of mlb".into()),
+            before: old.map(str::to_owned),
+            after: new.map(str::to_owned),
+            ..Change::bare(subject, old, new)
+        },
         // The earlier result may be one of release 1, whose facts hold their secrets.
         Some(Fact::Env) if argument.is_some_and(is_secret_name) => Change::bare(subject, old, new),
         Some(Fact::Run) if now.facts.get(Fact::Instruction.name()).is_some() => {
@@ -152,9 +184,12 @@ fn of_own_fact(subject: &str, first: &str, before: Version, now: Version) -> Opt
         }
         Some(Fact::Run) => Change::of_lines(subject, old, new),
         _ if is_masked => Change::bare(subject, old, new),
-        Some(Fact::Tool) => {
-            of_tool(subject, values(&fact::with_detail(subject, "version")), (old, new))
-        }
+        Some(Fact::Tool) => match values(&first_program(subject)) {
+            (Some(_), Some(_)) => {
+                of_tool(subject, fact::detail(first).unwrap_or_default(), old, new)
+            }
+            (old, new) => Change::bare(subject, old, new),
+        },
         Some(Fact::Package) => {
             // The value begins with a position, which moves with every package before this one.
             let digest = |value: Option<&'_ str>| Some(value?.rsplit(' ').next()?.to_owned());
@@ -168,25 +203,27 @@ fn of_own_fact(subject: &str, first: &str, before: Version, now: Version) -> Opt
     })
 }
 
-type Values<'a> = (Option<&'a str>, Option<&'a str>);
+fn first_program(tool: &str) -> String {
+    fact::with_detail(tool, 0)
+}
 
-/// The fact of a `program` holds its name, digest and path.
-fn of_tool(subject: &str, version: Values, program: Values) -> Change {
-    let (Some(old), Some(new)) = version else {
-        return Change::bare(subject, version.0, version.1);
-    };
+/// A tool that both sides have. The fact of each of its programs is numbered, and holds a name, a digest
+/// and a path.
+fn of_tool(subject: &str, detail: &str, old: Option<&str>, new: Option<&str>) -> Change {
     let path = |program: Option<&'_ str>| Some(program?.splitn(3, ' ').nth(2)?.to_owned());
-    let (old_path, new_path) = (path(program.0), path(program.1));
-    match old.lines().zip(new.lines()).find(|(old, new)| old != new) {
-        Some((old, new)) => Change::of_value(subject, Some(old), Some(new)),
-        None if old != new => Change::of_value(subject, Some(old), Some(new)),
-        None if old_path.is_some() && new_path.is_some() && old_path != new_path => {
-            Change::of_value(subject, old_path.as_deref(), new_path.as_deref())
+    let changed = Change::bare(subject, Some(""), Some(""));
+    if detail.parse::<usize>().is_err() {
+        let change = Change::of_value(subject, old.or(Some("")), new.or(Some("")));
+        let detail = format!("{} {}", printable(detail), change.detail.unwrap_or_default());
+        return Change { detail: Some(detail), ..change };
+    }
+    match (path(old), path(new)) {
+        (Some(old), Some(new)) if old != new => Change::of_value(subject, Some(&old), Some(&new)),
+        (Some(_), Some(_)) => {
+            let name = new.and_then(|program| program.split(' ').next()).unwrap_or_default();
+            Change { detail: Some(printable(&format!("{name} is another file"))), ..changed }
         }
-        None => {
-            let detail = Some("the same version, but another file".into());
-            Change { detail, ..Change::bare(subject, Some(old), Some(new)) }
-        }
+        _ => Change { detail: Some("it has other programs".into()), ..changed },
     }
 }
 

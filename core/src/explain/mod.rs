@@ -2,6 +2,8 @@
 
 pub(crate) mod arguments;
 mod compare;
+pub(crate) mod host;
+mod nearest;
 mod text;
 
 use std::path::PathBuf;
@@ -9,6 +11,7 @@ use std::path::PathBuf;
 use mlb_store::{Difference, Key};
 
 pub(crate) use self::compare::{Archive, Comparison, Depth, Version};
+pub(crate) use self::nearest::{Distance, Ruler};
 pub use self::text::printable;
 
 /// Listing more changed files would only make the JSON large.
@@ -24,6 +27,19 @@ pub struct Explanation {
     /// Its last run here, with this very key, failed.
     pub has_failed: bool,
     pub advice: Vec<String>,
+    /// What the step's result used of the host, if it has one and that was asked for.
+    pub host: Option<Vec<HostDependency>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct HostDependency {
+    /// As in `file`, `listing`, `library` or `processor`.
+    pub how: String,
+    /// A path or a library's name. It is empty for the hardware.
+    pub path: String,
+    pub state: String,
+    /// The owner's name and version.
+    pub package: Option<(String, String)>,
 }
 
 #[derive(Clone, Debug)]
@@ -39,7 +55,7 @@ pub struct Earlier {
 pub struct Change {
     /// As in `env CC` or `input code`.
     pub subject: String,
-    /// `added`, `removed` or `changed`.
+    /// `added`, `removed` or `changed`. Things of the host have `appeared` or `disappeared`.
     pub verb: &'static str,
     /// The change in a few words.
     pub detail: Option<String>,
@@ -49,6 +65,9 @@ pub struct Change {
     /// The lines that differ, for a longer value.
     pub lines: Vec<Line>,
     pub files: Files,
+    /// The host's package that owns the `paths`. Its versions are `before` and `after`.
+    pub package: Option<String>,
+    pub paths: HostChanges,
     /// What changed in the step or source that gives this input, unless its own explanation says so.
     pub causes: Vec<Change>,
 }
@@ -82,7 +101,56 @@ impl Files {
     }
 }
 
+/// A path of the host that is not as the earlier result found it.
+#[derive(Clone, Debug)]
+pub struct HostChange {
+    pub path: String,
+    /// `appeared`, `disappeared` or `changed`.
+    pub verb: &'static str,
+    pub detail: Option<String>,
+    /// Its states, as results store them.
+    pub before: String,
+    pub after: String,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct HostChanges {
+    pub count: usize,
+    pub listed: Vec<HostChange>,
+}
+
+impl HostChanges {
+    fn of(mut listed: Vec<HostChange>) -> Self {
+        let count = listed.len();
+        listed.truncate(MAX_FILES);
+        Self { count, listed }
+    }
+
+    /// What has happened to all of the paths, or else `changed`.
+    fn verb(&self) -> &'static str {
+        let verb = self.listed.first().map(|first| first.verb);
+        verb.filter(|verb| self.listed.iter().all(|path| path.verb == *verb)).unwrap_or("changed")
+    }
+
+    fn in_short(&self) -> Option<String> {
+        let first = &self.listed.first()?.path;
+        Some(if self.count == 1 {
+            first.clone()
+        } else {
+            format!("{first} and {} more", self.count - 1)
+        })
+    }
+}
+
 impl Change {
+    /// The headline. For a package it also names a path, as no list follows.
+    fn in_short(&self) -> String {
+        match self.package.as_ref().and(self.paths.in_short()) {
+            Some(paths) => format!("{}, in {paths}", self.headline()),
+            None => self.headline(),
+        }
+    }
+
     pub fn headline(&self) -> String {
         let detail = self.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
         format!("{} {}{detail}", self.subject, self.verb)
@@ -97,7 +165,7 @@ impl Explanation {
             return self.has_failed.then(|| "it failed last time".into());
         };
         let named: Vec<_> = rest.iter().take(MAX_NAMED).map(|change| &*change.subject).collect();
-        let (first, named) = (first.headline(), named.join(", "));
+        let (first, named) = (first.in_short(), named.join(", "));
         Some(match rest.len() {
             0 => first,
             1..=MAX_NAMED => format!("{first}; also {named}"),

@@ -70,6 +70,11 @@ impl Derivation {
         Key(digest("mlb derivation 1", self))
     }
 
+    /// The names of the declared facts in which two derivations differ.
+    pub fn declared_differences<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a str> {
+        self.differences(other).into_iter().filter(|name| !name.starts_with(USED))
+    }
+
     /// The names of the facts in which two derivations differ.
     pub fn differences<'a>(&'a self, other: &'a Self) -> BTreeSet<&'a str> {
         let names = self.facts.keys().chain(other.facts.keys());

@@ -13,17 +13,21 @@ use crate::ui::json::{Reply, Tier};
 use crate::ui::progress::{self, Progress};
 use crate::ui::signals::Interruption;
 
-/// Finds out what a run would do, and shows no progress. `explain` adds the reasons to the report.
-pub(crate) fn dry_run(
+/// Finds out what a run would do, and shows no progress.
+pub(crate) fn dry_run(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<Report> {
+    dry_run_with(args, targets, &Options::new(Mode::DryRun), reply)
+}
+
+pub(crate) fn dry_run_with(
     args: &Args,
     targets: &Targets,
-    explain: bool,
+    options: &Options,
     reply: &mut Reply,
 ) -> Result<Report> {
     let names = targets.names.iter().map(|name| definition_of(name)).collect();
     let request = Request { targets: names, ..targets.request() };
     let project = Project::open(args, &targets.recipe, &request, Writes::None)?;
-    let report = project.realise_quietly(&Options { explain, ..Options::new(Mode::DryRun) });
+    let report = project.realise_quietly(options);
     reply.set_report(&report);
     reply.set_traffic(project.traffic());
     none_failed(&report).map(|()| report)

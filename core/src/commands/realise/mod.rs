@@ -2,6 +2,7 @@
 
 mod converge;
 mod driver;
+mod earlier;
 mod reasons;
 mod summary;
 mod tasks;

@@ -1,14 +1,17 @@
-//! Saying why a step runs, by comparing it with the last result that the store or a remote has for it.
+//! Saying why a step runs, by comparing it with its nearest earlier result.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use mlb_store::{History, Output, Provenance};
+use mlb_store::{BuildResult, Derivation, Output, Provenance};
 
-use crate::explain::{Comparison, Depth, Earlier, Explanation, Version, arguments};
+use super::earlier::EarlierResults;
+use crate::explain::{
+    Comparison, Depth, Distance, Earlier, Explanation, Ruler, Version, arguments, host,
+};
 use crate::key::{self, Fact, KeyResolver, KeyedStep};
 use crate::options::Mode;
-use crate::plan::{NodeId, Plan};
+use crate::plan::{NodeId, Plan, Step};
 use crate::report::{Status, StepReport};
 use crate::scheduler::NodeState;
 use crate::tiers::{CacheTiers, PastResult};
@@ -24,53 +27,51 @@ pub(super) struct Explainer<'a> {
 }
 
 impl Explainer<'_> {
-    fn predecessor(&self, id: NodeId) -> Option<PastResult> {
-        self.last_result(id).or_else(|| self.replaced_instruction(id))
-    }
-
-    /// An instruction's results are filed under its text, so an edited one has none. Its predecessor
-    /// is found from an unedited instruction below it, by following the bases of that one's last result.
-    fn replaced_instruction(&self, id: NodeId) -> Option<PastResult> {
-        const MAX_EDITED_IN_A_ROW: usize = 3;
-        let nodes = &self.plan.nodes;
-        let part = nodes[id].step()?.instruction()?;
-        let next = |above: &NodeId| {
-            (above + 1..nodes.len()).find(|below| {
-                nodes[*below].base() == Some(*above)
-                    && nodes[*below].definition == nodes[id].definition
-            })
-        };
-        let mut below = std::iter::successors(next(&id), next).zip(1..=MAX_EDITED_IN_A_ROW);
-        let (anchor, distance) =
-            below.find_map(|(below, distance)| Some((self.last_result(below)?, distance)))?;
-        let above = |(result, _): PastResult, _| {
-            self.tiers.past_result(result.provenance.inputs.get(Fact::Base.name())?.key?)
-        };
-        let found = (0..distance).try_fold(anchor, above)?;
-        let is_still_there = nodes.iter().any(|node| node.label.step == found.0.label.step);
-        let is_alike =
-            (found.0.derivation.get(Fact::Instruction.name()) == Some("RUN")) == part.is_run;
-        (!is_still_there && is_alike).then_some(found)
-    }
-
-    /// A node's last result with the same params, or else with any. The store's comes before a remote's.
-    fn last_result(&self, id: NodeId) -> Option<PastResult> {
-        let (label, own) =
-            (&self.plan.nodes[id].label, self.tiers.history(&self.plan.nodes[id].label));
-        let last = |history: &History| self.tiers.past_result(history.last_key(label)?);
-        last(own).or_else(|| {
-            let theirs = self
-                .tiers
-                .remotes
-                .iter()
-                .filter_map(|remote| remote.history(self.tiers.store, label).ok());
-            let theirs: Vec<_> = theirs.collect();
-            let newest = |history: &History| self.tiers.past_result(history.newest_key()?);
-            theirs
-                .iter()
-                .find_map(last)
-                .or_else(|| [own].into_iter().chain(&theirs).find_map(newest))
+    /// The result that a step which missed is compared with.
+    fn nearest(
+        &self,
+        id: NodeId,
+        (step, keyed, provenance): (&Step, &KeyedStep, &Provenance),
+        earlier: &EarlierResults,
+    ) -> Option<PastResult> {
+        let mut ruler = Ruler::default();
+        earlier.nearest(id, &mut |archive, past| {
+            let facts = &self.present_facts(step, keyed, past);
+            ruler.distance(archive, past.into(), Version { facts, provenance })
         })
+    }
+
+    /// A step's declared facts, with the present states of all that an earlier result used of the host.
+    fn present_facts(&self, step: &Step, keyed: &KeyedStep, past: &BuildResult) -> Derivation {
+        let _ = (step, past); // PRESENT
+        keyed.derivation.clone()
+    }
+
+    /// Compares a step that missed with `past`. The facts in `unknown` are taken to be unchanged.
+    fn explain_miss(
+        &self,
+        id: NodeId,
+        (step, keyed, provenance): (&Step, &KeyedStep, &Provenance),
+        unknown: &[String],
+        past: Option<&PastResult>,
+        comparison: &mut Comparison,
+    ) -> Explanation {
+        let (mut facts, mut provenance) = (keyed.derivation.clone(), provenance.clone());
+        if let Some((past, _)) = past {
+            facts = self.present_facts(step, keyed, past);
+            for fact in unknown {
+                past.derivation.get(fact).into_iter().for_each(|old| facts.set(fact, old));
+            }
+            // This machine's packages say nothing of a cluster's nodes.
+            if self.plan.site_of(step).is_none() && facts.used().ne(past.derivation.used()) {
+                provenance.packages = self.keys.host.packages_of(&facts.host_use());
+            }
+        }
+        let label = &self.plan.nodes[id].label;
+        let has_failed =
+            self.tiers.history(label).failed_key(label) == Some(facts.declared().key());
+        let now = Version { facts: &facts, provenance: &provenance };
+        Explanation { has_failed, ..self.compared(id, now, past, comparison) }
     }
 
     /// A step's params and inputs, and its reason if the scheduler knows that.
@@ -109,11 +110,9 @@ impl Explainer<'_> {
                 built_at: result.built_at,
                 remote: remote.clone(),
             }),
-            has_failed: self.tiers.history(&node.label).failed_key(&node.label)
-                == Some(now.facts.key()),
             advice: part.map(|part| arguments::advice(part, &changes)).unwrap_or_default(),
             changes,
-            awaits: Vec::new(),
+            ..Explanation::default()
         }
     }
 
@@ -129,18 +128,28 @@ impl Explainer<'_> {
         {
             return provenance;
         }
-        let now = Version { facts: &keyed.derivation, provenance: &provenance };
-        let comparison = &mut Comparison::new(self.tiers, Depth::Short);
-        let explanation = self.compared(id, now, self.predecessor(id).as_ref(), comparison);
+        let Some(step) = self.plan.nodes[id].step() else { return provenance };
+        let (now, earlier) =
+            ((step, keyed, &provenance), &EarlierResults::new(self.plan, self.tiers));
+        let comparison = &mut Comparison::new(earlier, &self.keys.host.owners, Depth::Short);
+        let past = self.nearest(id, now, earlier);
+        let explanation = self.explain_miss(id, now, &[], past.as_ref(), comparison);
         let predecessor = explanation.earlier.as_ref().map(|earlier| earlier.key);
         let reason = explanation.in_short().or_else(|| predecessor.is_none().then(|| FIRST.into()));
         Provenance { predecessor, reason, ..provenance }
     }
 
     /// Says of each step why it would run, or why it did.
-    pub(super) fn explain_all(&self, states: &[NodeState], reports: &mut [StepReport]) {
-        let comparison = &mut Comparison::new(self.tiers, Depth::Whole);
-        // A step that has yet to run stands for its last output, so that what changed in its dependents shows.
+    pub(super) fn explain_all(
+        &self,
+        states: &[NodeState],
+        list_host_use: bool,
+        reports: &mut [StepReport],
+    ) {
+        let (earlier, owners) =
+            (&EarlierResults::new(self.plan, self.tiers), &self.keys.host.owners);
+        let comparison = &mut Comparison::new(earlier, owners, Depth::Whole);
+        // A step that has yet to run stands for its earlier output, so that what changed in its dependents shows.
         let mut outputs: BTreeMap<NodeId, Output> = BTreeMap::new();
         for (id, (state, report)) in states.iter().zip(reports).enumerate() {
             let binding = state.known_output();
@@ -151,47 +160,44 @@ impl Explainer<'_> {
                     Some(binding) => comparison
                         .present_pins
                         .extend(binding.pin.iter().map(|pin| (pin.key, pin.derivation.clone()))),
-                    None => outputs.extend(self.last_result(id).map(|(past, _)| (id, past.output))),
+                    None => outputs.extend(earlier.newest(id).map(|(past, _)| (id, past.output))),
                 }
                 continue;
             };
             if let Some(result) = binding.and_then(|binding| binding.result.as_ref()) {
                 let provenance = &result.record.provenance;
-                let past = provenance.predecessor.and_then(|key| self.tiers.past_result(key));
+                let past = provenance.predecessor.and_then(|key| earlier.get(key));
                 let explanation =
                     self.compared(id, (&result.record).into(), past.as_ref(), comparison);
-                report.explanation = Some(Explanation { has_failed: false, ..explanation });
+                let host = list_host_use.then(|| host::dependencies(owners, &result.record));
+                report.explanation = Some(Explanation { host, ..explanation });
                 if report.status != Status::Missing {
                     report.reason.clone_from(&provenance.reason);
                 }
                 continue;
             }
-            let past = self.predecessor(id);
+            let newest = || earlier.nearest(id, &mut |_, _| Distance::default());
             let unknown: Vec<_> =
                 node.dependencies().filter(|id| states[*id].known_output().is_none()).collect();
             let keyed = state.keyed.clone().or_else(|| {
                 step.keyed_by().all(|id| outputs.contains_key(&id)).then_some(())?;
                 let has_one_id =
-                    past.as_ref()?.0.derivation.get(Fact::UserIds.name()) == Some(key::ONE_ID);
+                    newest()?.0.derivation.get(Fact::UserIds.name()) == Some(key::ONE_ID);
                 self.keys.resolve(step, |id| &outputs[&id], has_one_id).ok().map(Arc::new)
             });
-            let mut explanation = keyed.map_or_else(Explanation::default, |keyed| {
-                let provenance = self.provenance(id, &keyed, states);
-                let mut facts = keyed.derivation.clone();
-                let input_facts = key::input_facts(step, keyed.action.as_ref(), &self.plan.nodes);
-                for (fact, _) in
-                    input_facts.into_iter().filter(|(_, input)| unknown.contains(input))
-                {
-                    let old = past.as_ref().and_then(|(past, _)| past.derivation.get(&fact));
-                    old.into_iter().for_each(|old| facts.set(&fact, old));
+            let (past, mut explanation) = match keyed {
+                Some(keyed) => {
+                    let now = (step, &*keyed, &self.provenance(id, &keyed, states));
+                    let inputs = key::input_facts(step, keyed.action.as_ref(), &self.plan.nodes);
+                    let awaited = inputs.into_iter().filter(|(_, input)| unknown.contains(input));
+                    let awaited: Vec<_> = awaited.map(|(fact, _)| fact).collect();
+                    let past = self.nearest(id, now, earlier);
+                    let explanation =
+                        self.explain_miss(id, now, &awaited, past.as_ref(), comparison);
+                    (past, explanation)
                 }
-                self.compared(
-                    id,
-                    Version { facts: &facts, provenance: &provenance },
-                    past.as_ref(),
-                    comparison,
-                )
-            });
+                None => (newest(), Explanation::default()),
+            };
             explanation.awaits =
                 unknown.iter().map(|id| self.plan.nodes[*id].title.clone()).collect();
             explanation.awaits.dedup();

@@ -104,7 +104,7 @@ impl<'a> Summary<'a> {
         let mut steps: Vec<_> =
             states.iter().enumerate().map(|(id, state)| self.step_report(id, state)).collect();
         if options.explain {
-            self.explainer.explain_all(states, &mut steps);
+            self.explainer.explain_all(states, options.list_host_use, &mut steps);
         }
         tiers.note_denials();
         if options.mode.writes() {
