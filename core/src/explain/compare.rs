@@ -208,22 +208,23 @@ fn first_program(tool: &str) -> String {
 }
 
 /// A tool that both sides have. The fact of each of its programs is numbered, and holds a name, a digest
-/// and a path.
+/// and a path. Its other facts say what else it brings, as in `folder /opt/lib`.
 fn of_tool(subject: &str, detail: &str, old: Option<&str>, new: Option<&str>) -> Change {
     let path = |program: Option<&'_ str>| Some(program?.splitn(3, ' ').nth(2)?.to_owned());
-    let changed = Change::bare(subject, Some(""), Some(""));
-    if detail.parse::<usize>().is_err() {
-        let change = Change::of_value(subject, old.or(Some("")), new.or(Some("")));
-        let detail = format!("{} {}", printable(detail), change.detail.unwrap_or_default());
-        return Change { detail: Some(detail), ..change };
-    }
-    match (path(old), path(new)) {
-        (Some(old), Some(new)) if old != new => Change::of_value(subject, Some(&old), Some(&new)),
-        (Some(_), Some(_)) => {
-            let name = new.and_then(|program| program.split(' ').next()).unwrap_or_default();
-            Change { detail: Some(printable(&format!("{name} is another file"))), ..changed }
+    let told = |text: String| Change {
+        detail: Some(printable(&text)),
+        ..Change::bare(subject, Some(""), Some(""))
+    };
+    let is_program = detail.parse::<usize>().is_ok();
+    match (old, new) {
+        (None, _) | (_, None) if is_program => told("it has other programs".into()),
+        (None, _) => told(format!("it now has the {detail}")),
+        (_, None) => told(format!("it no longer has the {detail}")),
+        _ if !is_program => told(format!("its {detail} differs")),
+        _ if path(old) != path(new) => {
+            Change::of_value(subject, path(old).as_deref(), path(new).as_deref())
         }
-        _ => Change { detail: Some("it has other programs".into()), ..changed },
+        (_, Some(new)) => told(format!("{} is another file", new.split(' ').next().unwrap_or(new))),
     }
 }
 

@@ -38,7 +38,7 @@ pub(super) fn changes(owners: &Owners, before: Version, now: Version) -> Vec<Cha
     let (mut changes, mut links, mut others) = (Vec::new(), Vec::new(), Vec::new());
     let mut packages = BTreeMap::<String, Vec<HostChange>>::new();
     let [old_versions, new_versions] = [before, now].map(|version| &version.provenance.packages);
-    let mut told = BTreeSet::new();
+    let (mut told, mut has_tree) = (BTreeSet::new(), false);
     for (name, old, new) in differences(before.facts, now.facts) {
         let dependency = Dependency::parse(name);
         let path = match &dependency {
@@ -49,6 +49,7 @@ pub(super) fn changes(owners: &Owners, before: Version, now: Version) -> Vec<Cha
                 continue;
             }
         };
+        has_tree |= matches!(dependency, Some(Dependency::Path(Aspect::Tree, _)));
         let change = of_path(path, dependency.as_ref(), old, new);
         // A path that has come or gone differs in each way in which it was used.
         if !told.insert((change.path.clone(), change.verb, change.detail.clone())) {
@@ -70,26 +71,21 @@ pub(super) fn changes(owners: &Owners, before: Version, now: Version) -> Vec<Cha
     }));
     let has_lost_paths = others.iter().any(|path| path.after == ABSENT);
     changes.extend(of_paths("path", others));
-    if has_lost_paths {
-        changes.extend(lost_packages(before, now));
+    // Without the present versions, as on a cluster, every package would seem to be gone.
+    if !new_versions.is_empty() && !old_versions.is_empty() {
+        let names: BTreeSet<_> = old_versions.keys().chain(new_versions.keys()).collect();
+        let is_told = |name: &&String| changes.iter().any(|it| it.package.as_ref() == Some(name));
+        let untold = Vec::from_iter(names.into_iter().filter(|name| !is_told(name)));
+        let [old_names, new_names] = [before, now].map(|it| it.facts.used().map(|(name, _)| name));
+        let has_same_paths = old_names.eq(new_names);
+        // No path leads to these: a folder's digest names none, and a path that is gone has no owner.
+        changes.extend(untold.into_iter().filter_map(|name| {
+            let [old, new] = [old_versions, new_versions].map(|versions| versions.get(name));
+            let is_lost = has_lost_paths && has_same_paths && new.is_none();
+            (old != new && (has_tree || is_lost)).then(|| of_package(name, [old, new], Vec::new()))
+        }));
     }
     changes
-}
-
-/// A path that is gone has no owner to ask for. But if both sides looked at the same paths, the
-/// packages that own none of them any longer are known.
-fn lost_packages(before: Version, now: Version) -> Vec<Change> {
-    let (old, new) = (&before.provenance.packages, &now.provenance.packages);
-    let [old_names, new_names] = [before, now].map(|it| it.facts.used().map(|(name, _)| name));
-    if new.is_empty() || old_names.ne(new_names) {
-        return Vec::new();
-    }
-    let lost = old.iter().filter(|(name, _)| !new.contains_key(*name));
-    lost.map(|(name, version)| Change {
-        detail: Some(printable(&format!("was {version}, and has none of the used files now"))),
-        ..of_package(name, [Some(version), None], Vec::new())
-    })
-    .collect()
 }
 
 fn of_path(path: String, dependency: Option<&Dependency>, old: &str, new: &str) -> HostChange {
@@ -100,7 +96,9 @@ fn of_path(path: String, dependency: Option<&Dependency>, old: &str, new: &str) 
     };
     let detail = match (dependency, old.strip_prefix(LINK), new.strip_prefix(LINK)) {
         (_, Some(old), Some(new)) => Some(format!("{old} -> {new}")),
-        (Some(Dependency::Library(_)), ..) => Some("in the dynamic loader's cache".into()),
+        (Some(Dependency::Library(_)), ..) => {
+            Some(format!("in the dynamic loader's cache, {old} -> {new}"))
+        }
         (_, Some(target), _) | (_, _, Some(target)) if verb != "changed" => {
             Some(format!("a link to {target}"))
         }
@@ -112,7 +110,6 @@ fn of_path(path: String, dependency: Option<&Dependency>, old: &str, new: &str) 
         (Some(Dependency::Path(Aspect::Tree, _)), ..) => {
             Some("the step could not be watched, and so depends on all of this folder".into())
         }
-        (Some(Dependency::Path(Aspect::Target, _)), ..) => Some(format!("{old} -> {new}")),
         _ => None,
     };
     let detail = detail.as_deref().map(printable);
@@ -122,7 +119,7 @@ fn of_path(path: String, dependency: Option<&Dependency>, old: &str, new: &str) 
 /// A state without its digest.
 fn kind(state: &str) -> &str {
     match state.split_once(' ') {
-        Some((kind @ ("file" | "program" | "folder"), _)) => kind,
+        Some((kind @ ("file" | "program" | "folder" | "unreadable"), _)) => kind,
         _ => state,
     }
 }
@@ -154,7 +151,12 @@ fn of_package(name: &str, [old, new]: [Option<&String>; 2], mut paths: Vec<HostC
     };
     Change {
         subject: printable(&format!("host package {name}")),
-        verb: if old.and(new).is_some() { "changed" } else { paths.verb() },
+        verb: match (old, new) {
+            (Some(_), Some(_)) => "changed",
+            _ if paths.count > 0 => paths.verb(),
+            (None, _) => "appeared",
+            (_, None) => "disappeared",
+        },
         detail: detail.as_deref().map(printable),
         before: old.cloned(),
         after: new.cloned(),

@@ -4,6 +4,8 @@ pub(crate) mod arguments;
 mod compare;
 pub(crate) mod host;
 mod nearest;
+#[cfg(test)]
+mod tests;
 mod text;
 
 use std::path::PathBuf;

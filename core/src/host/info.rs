@@ -31,7 +31,8 @@ impl<'a> HostInfo<'a> {
         }
     }
 
-    /// The version of each package that owns a file or link among these dependencies, by name.
+    /// The version of each package that owns a file or link among these dependencies, by name. A
+    /// dependency on a whole folder brings all its packages.
     pub(crate) fn packages_of(&self, used: &HostUse) -> BTreeMap<String, String> {
         self.owners.versions(used)
     }

@@ -60,6 +60,10 @@ impl Index {
         Some(self.packages[id? as usize].clone())
     }
 
+    pub(super) fn packages(&self) -> &[Arc<Package>] {
+        &self.packages
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.buckets.is_empty()
     }

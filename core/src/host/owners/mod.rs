@@ -32,10 +32,24 @@ impl<'a> Owners<'a> {
         Self { host, system: OnceLock::new(), folders: Mutex::default() }
     }
 
+    fn system(&self) -> &SystemPackages {
+        self.system.get_or_init(|| SystemPackages::read(Path::new("/"), self.host))
+    }
+
+    /// All the packages in a folder on which a step depends as a whole.
+    fn in_tree(&self, name: &str) -> Vec<Arc<Package>> {
+        match Dependency::parse(name) {
+            Some(Dependency::Path(Aspect::Tree, path)) if path == Path::new("/usr") => {
+                self.system().packages().to_vec()
+            }
+            Some(Dependency::Path(Aspect::Tree, path)) => prefixes::read(&path).packages().to_vec(),
+            _ => Vec::new(),
+        }
+    }
+
     /// The owner of a file or link. No folder in `path` may be a symlink.
     fn of_path(&self, path: &Path) -> Option<Arc<Package>> {
-        let system = self.system.get_or_init(|| SystemPackages::read(Path::new("/"), self.host));
-        system.owner(path).or_else(|| {
+        self.system().owner(path).or_else(|| {
             let mut folders = self.folders.lock();
             // The nearest folder comes first, since pip may have replaced a package of conda's.
             path.ancestors().skip(1).find_map(|folder| {
@@ -56,8 +70,8 @@ impl<'a> Owners<'a> {
 
     /// The version of each owner, by name. Two prefixes may have one name, which then gets both versions.
     pub(super) fn versions(&self, used: &HostUse) -> BTreeMap<String, String> {
-        let owners: BTreeSet<_> =
-            used.iter().filter_map(|(name, state)| self.of(name, state)).collect();
+        let mut owners: BTreeSet<_> = used.keys().flat_map(|name| self.in_tree(name)).collect();
+        owners.extend(used.iter().filter_map(|(name, state)| self.of(name, state)));
         let mut versions = BTreeMap::<String, String>::new();
         for Package { name, version } in owners.iter().map(Arc::as_ref) {
             let known = versions.entry(name.clone()).or_default();

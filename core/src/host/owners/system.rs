@@ -39,6 +39,10 @@ impl SystemPackages {
         Self { index, aliases: MERGED.into_iter().filter_map(alias).collect() }
     }
 
+    pub(super) fn packages(&self) -> &[Arc<Package>] {
+        self.index.packages()
+    }
+
     pub(super) fn owner(&self, path: &Path) -> Option<Arc<Package>> {
         let by_alias = |(real, alias): &(PathBuf, PathBuf)| {
             self.index.owner(&alias.join(path.strip_prefix(real).ok()?))
@@ -49,6 +53,8 @@ impl SystemPackages {
 
 fn dpkg(database: &Path, index: &mut Index) {
     let status = text_of(database.join("status"));
+    let is_removed =
+        |status: &str| status.ends_with("config-files") || status.ends_with("not-installed");
     let mut ids = HashMap::new();
     for paragraph in status.split("\n\n") {
         let [Some(name), Some(architecture), Some(version)] =
@@ -56,6 +62,9 @@ fn dpkg(database: &Path, index: &mut Index) {
         else {
             continue;
         };
+        if field(paragraph, "Status", ':').is_some_and(is_removed) {
+            continue;
+        }
         let id = *ids.entry(name).insert_entry(index.package(name, version)).get();
         // The list of a package that may be installed for several architectures has one in its name.
         let mut names = [format!("info/{name}.list"), format!("info/{name}:{architecture}.list")];
