@@ -18,7 +18,7 @@ mod tree;
 mod trust;
 mod util;
 
-pub use compile_cache::{CacheSettings, CacheUse, EntryCache};
+pub use compile_cache::{CacheSettings, CacheUse, EntryCache, EntryReader};
 pub use error::{Error, Result, io_hint, some_paths};
 pub use format::history::{History, StepLabel};
 pub use format::id::{FileId, Key, OutputId, TreeId};
@@ -33,6 +33,7 @@ pub use local::Store;
 pub use local::capture::{Capture, Metadata, Times};
 pub use local::checkout::{Checkout, Presence};
 pub use local::copy_out::OutputFolder;
+pub use local::digest_cache::DigestCache;
 pub use local::failed_build::FailedBuild;
 pub use local::gc::{Collected, Limits};
 pub use local::import::Import;

@@ -15,13 +15,14 @@ use http_body_util::{BodyExt, Either, Full, StreamBody};
 use hyper::body::{Body, Bytes, Frame, Incoming};
 use hyper::header::{CONNECTION, CONTENT_LENGTH, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
-use mlb_store::{CacheUse, Cancel, EntryCache};
+use mlb_store::{CacheUse, Cancel, EntryReader};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
 use super::Tool;
+use super::entries::Entries;
 
 const MAX_ENTRY: u64 = 16 << 30;
 /// A smaller entry is read at once, and a larger one streamed in pieces of this size.
@@ -38,7 +39,7 @@ type Answer = Response<Either<Full<Bytes>, Stream>>;
 pub(crate) struct Server<'a> {
     /// Every path begins with this. Where other users share the loopback, it is a secret.
     prefix: String,
-    caches: Vec<(Tool, EntryCache<'a>)>,
+    caches: Vec<(Tool, Entries<'a>)>,
     veto: &'a Veto<'a>,
     /// Writes are accepted and thrown away.
     pub(crate) is_read_only: bool,
@@ -51,7 +52,7 @@ pub(crate) struct Server<'a> {
 impl<'a> Server<'a> {
     pub(crate) fn new(
         prefix: String,
-        caches: Vec<(Tool, EntryCache<'a>)>,
+        caches: Vec<(Tool, Entries<'a>)>,
         veto: &'a Veto,
         warn: &'a (dyn Fn(String) + Sync),
     ) -> Self {
@@ -79,7 +80,16 @@ impl<'a> Server<'a> {
             self.stopped.cancel();
             answer
         });
-        (answer, self.caches.iter().map(|(tool, cache)| (*tool, cache.close())).collect())
+        let close = |(tool, cache): &(Tool, Entries)| {
+            let (noted, used) = cache.close();
+            self.or_warn(noted);
+            (*tool, used)
+        };
+        (answer, self.caches.iter().map(close).collect())
+    }
+
+    fn or_warn(&self, outcome: mlb_store::Result<()>) {
+        outcome.unwrap_or_else(|error| (self.warn)(error.to_string()));
     }
 
     fn push_from_time_to_time(&self) {
@@ -88,10 +98,7 @@ impl<'a> Server<'a> {
             if last.elapsed() > PUSH_INTERVAL
                 || self.caches.iter().any(|(_, cache)| cache.has_full_batch())
             {
-                for (_, cache) in &self.caches {
-                    cache.push();
-                    cache.trim();
-                }
+                self.caches.iter().for_each(|(_, cache)| self.or_warn(cache.push()));
                 last = Instant::now();
             }
         }
@@ -180,7 +187,7 @@ impl<'a> Server<'a> {
         }))
     }
 
-    fn route<'p>(&self, path: &'p str) -> Option<(&EntryCache<'a>, &'p str)> {
+    fn route<'p>(&self, path: &'p str) -> Option<(&Entries<'a>, &'p str)> {
         let (tool, name) = path.strip_prefix(&self.prefix)?.strip_prefix('/')?.split_once('/')?;
         self.caches.iter().find(|(known, _)| known.name() == tool).map(|(_, cache)| (cache, name))
     }
@@ -196,7 +203,7 @@ fn bare(status: StatusCode) -> Answer {
     answer
 }
 
-fn with_content(mut content: io::Take<fs_err::File>) -> io::Result<Answer> {
+fn with_content(mut content: EntryReader) -> io::Result<Answer> {
     let len = content.limit();
     let mut answer = Response::new(if len <= PIECE {
         let mut bytes = Vec::with_capacity(len as usize);

@@ -2,16 +2,19 @@
 
 use std::path::{Path, PathBuf};
 
-/// Tools that find their entries by content or by URL, and notice one that is not whole.
-const SELF_CHECKING: [&str; 9] =
-    ["apt", "lists", "dnf", "yum", "apk", "npm", "go-build", "bazel", "sccache"];
+/// The tools in these two lists find their entries by content or by URL, and notice one that is not whole.
+const FOR_DOWNLOADS: [&str; 6] = ["apt", "lists", "dnf", "yum", "apk", "npm"];
+const FOR_OBJECTS: [&str; 2] = ["go-build", "bazel"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Kind {
     Pip,
     Uv,
     Conda,
-    SelfChecking,
+    /// The cache of another package manager.
+    Downloads,
+    /// The cache of a compiler.
+    Objects,
     /// Any other cache is taken for a build folder, whose tool compares file times.
     Build,
 }
@@ -25,13 +28,17 @@ impl Kind {
                 "pip" => Some(Self::Pip),
                 "uv" => Some(Self::Uv),
                 "conda" | "pkgs" => Some(Self::Conda),
-                _ if name.ends_with("ccache") || SELF_CHECKING.contains(&name) => {
-                    Some(Self::SelfChecking)
-                }
-                _ => path.starts_with("/var/cache/apt/").then_some(Self::SelfChecking),
+                _ if name.ends_with("ccache") || FOR_OBJECTS.contains(&name) => Some(Self::Objects),
+                _ if FOR_DOWNLOADS.contains(&name) => Some(Self::Downloads),
+                _ => path.starts_with("/var/cache/apt/").then_some(Self::Downloads),
             }
         };
         by_name(name).or_else(|| by_name(target)).unwrap_or(Self::Build)
+    }
+
+    /// Whether it holds what the host's programs have made, and so serves only where those are the same.
+    pub(crate) fn depends_on_host(self) -> bool {
+        matches!(self, Self::Objects | Self::Build)
     }
 
     /// Whether an entry at the top of the folder may outlive a failed step, which may have stopped halfway
@@ -44,7 +51,7 @@ impl Kind {
                 starts(&["wheels-v", "simple-v", "archive-v", "CACHEDIR.TAG", ".gitignore"])
             }
             Self::Conda => name.ends_with(".conda") || name.ends_with(".tar.bz2"),
-            Self::SelfChecking => true,
+            Self::Downloads | Self::Objects => true,
             Self::Build => false,
         }
     }
@@ -61,7 +68,13 @@ pub(crate) fn built_packages(cache: &Path) -> Vec<PathBuf> {
             let starts = |starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
             if name == "wheels" && is_pips_wheel_cache(&path) {
                 built.push(path);
-            } else if starts(&["sdists-v", "built-wheels-v", "builds-v", "environments-v"]) {
+            } else if starts(&[
+                "sdists-v",
+                "built-wheels-v",
+                "builds-v",
+                "environments-v",
+                "interpreter-v",
+            ]) {
                 let links = below(&path, UV_DEPTH).into_iter().filter(|entry| entry.is_symlink());
                 built.extend(links.filter_map(|link| uv_archive(&link, &folder)).chain([path]));
             } else if starts(&["wheels-v"]) {

@@ -3,6 +3,7 @@
 //! A compile cache (ccache, Bazel) is served to the tool over HTTP, entry by entry. A folder cache
 //! (pip, a build folder) is mounted whole. This module has the rules; `runner` applies them.
 
+pub(crate) mod entries;
 pub(crate) mod http;
 pub(crate) mod kind;
 pub(crate) mod ledger;

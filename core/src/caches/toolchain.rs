@@ -9,8 +9,9 @@ use mlb_store::{Derivation, Key, Node, Tree};
 use crate::host::file_name;
 use crate::key::Fact;
 
-/// The facts of a key that describe the host's programs.
-const OF_HOST: [Fact; 4] = [Fact::Architecture, Fact::OsRelease, Fact::Tool, Fact::HostPackages];
+/// The declared facts that describe the host. Each entry is also checked against what its writer used.
+const OF_HOST: [Fact; 5] =
+    [Fact::Rules, Fact::Architecture, Fact::OsRelease, Fact::Tool, Fact::HostPackages];
 /// The folders of an image that count. The whole image changes with every `COPY` of a source.
 const OF_IMAGE: [&str; 10] = [
     "bin",

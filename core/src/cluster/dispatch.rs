@@ -66,6 +66,7 @@ impl Dispatcher<'_> {
             tools: spec.keyed.tools.iter().cloned().collect(),
             has_gpus: step.spec.gpus > 0,
             has_cpu: step.used.contains(&Variable::Cpu),
+            ..ProbeRequest::default()
         };
         drop_unused_secrets(&mut spec);
         spec.step
@@ -174,12 +175,13 @@ impl Dispatcher<'_> {
         notes.caches = caches.into_iter().filter_map(known).collect();
         // A job that found the result on the remote has printed nothing, and the real log is there.
         if log.metadata()?.len() > 0 {
-            store.keep_log(key, log.path())?
+            store.keep_log(result.derivation.key(), log.path())?
         } else {
             fs_err::remove_file(log.path())?
         }
         if !is_own {
-            return Ok(Binding::new(result.output, Status::Remote));
+            let key = Some(result.derivation.key());
+            return Ok(Binding { key, ..Binding::new(result.output, Status::Remote) });
         }
         let result = Sealed::built_here(result);
         store.put_result(&result)?;

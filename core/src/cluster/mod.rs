@@ -12,3 +12,4 @@ mod outbox;
 mod private_trees;
 pub(crate) mod protocol;
 pub(crate) mod slurm;
+mod survey;

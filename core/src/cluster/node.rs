@@ -9,11 +9,12 @@ use super::channel::{MessageChannel, SPEC};
 use super::outbox::{Outbox, keep_trying};
 use super::private_trees::PrivateTrees;
 use super::protocol::{BuildJob, Delivery, JobKind, JobSpec, JobToken, Verdict};
+use super::survey::survey;
 use crate::error::Failure;
 use crate::host::Host;
 use crate::host::gpus::Gpus;
 use crate::host::info::HostInfo;
-use crate::key;
+use crate::key::{self, Query};
 use crate::options::{Mode, Options};
 use crate::plan::machines::MachineFacts;
 use crate::report::{Event, Reporter};
@@ -48,8 +49,10 @@ impl ClusterJob<'_> {
         let store = (self.open_store)(signing_key.as_deref())?;
         outbox.during(channel, self.token.job, self.node, || {
             let verdict = match kind {
-                JobKind::Survey(request) => MachineFacts::examine(&request, &self.host)
-                    .map(|facts| Verdict::Surveyed(facts.into())),
+                JobKind::Survey(request) => {
+                    survey(&request, &self.host, (store, self.remotes), self.cancel)
+                        .map(|facts| Verdict::Surveyed(facts.into()))
+                }
                 JobKind::Build(job) => self.build(&job, store, &private, &outbox),
             };
             verdict.unwrap_or_else(|failure| match self.cancel.is_cancelled() {
@@ -118,7 +121,13 @@ impl ClusterJob<'_> {
         let labels = vec![job.spec.subject.label.clone()];
         let tiers =
             CacheTiers::new((store, self.remotes), labels, &options, &reporter, self.cancel);
-        let runner = StepRunner::new(&tiers, (&host, &facts.toolbox, &gpus), &options, &reporter);
+        let runner = StepRunner::new(
+            &tiers,
+            (&host, &facts.toolbox, &gpus),
+            &job.spec.project,
+            &options,
+            &reporter,
+        );
         let inputs = job.spec.inputs.trees();
         NodeBuild { job, tiers: &tiers, private, inputs, effects: CacheEffects::default() }
             .run(&runner, share)
@@ -146,7 +155,10 @@ impl NodeBuild<'_> {
         // A result in the node's own store is not taken: it may have been removed from the remote on
         // purpose, or have been built for a driver that is not trusted to sign.
         if *may_reuse
-            && let Some(theirs) = tiers.peek_at_remotes(key)?
+            && let Some(theirs) =
+                tiers.peek_at_remotes(&Query::of(&spec.step, &spec.keyed, || {
+                    runner.view_of(&spec.step, &spec.keyed)
+                }))?
             && tiers.is_on_a_remote(theirs.record.output.own.tree)?
         {
             return Ok(Verdict::Delivered(self.delivery(&theirs)));
@@ -168,7 +180,8 @@ impl NodeBuild<'_> {
         if built.is_err() && is_cached {
             tiers.push(subject, &Upload::LogOfFailure(key));
         }
-        let output = built?.checkout.expect("a build gives its files");
+        let built = built?;
+        let (output, key) = built.checkout.zip(built.key).expect("a build gives its files and key");
 
         let stored = || {
             tiers

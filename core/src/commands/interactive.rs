@@ -128,8 +128,13 @@ impl InteractiveRun {
             &reporter,
             &cancel,
         );
-        let runner =
-            StepRunner::new(&tiers, (&info, &plan.toolbox, &plan.gpus), options, &reporter);
+        let runner = StepRunner::new(
+            &tiers,
+            (&info, &plan.toolbox, &plan.gpus),
+            &plan.project,
+            options,
+            &reporter,
+        );
         let found = steps
             .iter()
             .enumerate()
@@ -167,7 +172,17 @@ impl InteractiveRun {
             inputs.config = ImageConfig::of(&outputs[&self.node].own).unwrap_or(inputs.config);
             KeyedStep::bare(Derivation::default().key())
         } else {
-            KeyResolver { plan, host: &info, store }.resolve(&step, |id| &outputs[&id], false)?
+            let (machine, states) = (&runner, &runner.states);
+            KeyResolver {
+                plan,
+                host: &info,
+                store,
+                machine,
+                states,
+                cluster: None,
+                confinement: options.confinement,
+            }
+            .resolve(&step, |id| &outputs[&id], false)?
         };
         let share =
             Slots::new(Share::of_this_machine(plan.gpus.count()), None).take((&step.spec).into());

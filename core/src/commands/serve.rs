@@ -4,6 +4,7 @@ use std::net::TcpListener;
 
 use mlb_store::{CacheSettings, Cancel, EntryCache, Remote, Store};
 
+use crate::caches::entries::{Entries, Outside};
 use crate::caches::{Tool, http, peer};
 use crate::report::CacheUses;
 
@@ -20,9 +21,10 @@ impl Service<'_> {
     /// Serves `/ccache` and `/bazel` until it is cancelled.
     pub fn serve(&self, listener: TcpListener, cancel: &Cancel) -> mlb_store::Result<CacheUses> {
         let open = |tool: Tool| {
-            let scope = tool.scope(format_args!("outside {}", self.scope), self.store);
+            let scope = tool.scope(format_args!("labelled, outside {}", self.scope), self.store);
             let settings = CacheSettings { max_size: self.max_size, is_private: false };
-            Ok((tool, EntryCache::new(self.store, self.remotes, scope, settings, self.warn)?))
+            let cache = EntryCache::new(self.store, self.remotes, scope, settings, self.warn)?;
+            Ok((tool, Entries::new(cache, &Outside)))
         };
         let caches = Tool::ALL.into_iter().map(open).collect::<mlb_store::Result<_>>()?;
         let mut server = http::Server::new(String::new(), caches, &|_| Ok(None), self.warn);

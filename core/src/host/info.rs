@@ -2,14 +2,13 @@
 //! nothing to build needs none.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::OnceLock;
 
-use mlb_store::{FileId, HostUse};
+use mlb_store::HostUse;
 
+use super::Host;
 use super::owners::Owners;
 use super::system::System;
-use super::{Host, packages};
 use crate::sandbox::ids::Ids;
 
 pub(crate) struct HostInfo<'a> {
@@ -17,18 +16,11 @@ pub(crate) struct HostInfo<'a> {
     pub(crate) owners: Owners<'a>,
     ids: OnceLock<Ids>,
     system: OnceLock<System>,
-    packages: OnceLock<FileId>,
 }
 
 impl<'a> HostInfo<'a> {
     pub(crate) fn new(host: &'a Host) -> Self {
-        Self {
-            host,
-            owners: Owners::new(host),
-            ids: OnceLock::new(),
-            system: OnceLock::new(),
-            packages: OnceLock::new(),
-        }
+        Self { host, owners: Owners::new(host), ids: OnceLock::new(), system: OnceLock::new() }
     }
 
     /// The version of each package that owns a file or link among these dependencies, by name. A
@@ -48,13 +40,5 @@ impl<'a> HostInfo<'a> {
 
     pub(crate) fn system(&self) -> &System {
         self.system.get_or_init(System::examine)
-    }
-
-    /// A digest of the packages in a conda prefix, or else of the system's.
-    pub(crate) fn packages(&self, prefix: Option<&Path>) -> Option<FileId> {
-        match prefix {
-            Some(prefix) => packages::of_conda_prefix(prefix),
-            None => Some(*self.packages.get_or_init(|| packages::of_system(self.host))),
-        }
     }
 }

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-pub(crate) const PATH: &str = "/etc/ld.so.cache";
+pub(crate) use crate::sandbox::layout::LOADER_CACHE as PATH;
+
 const MAGIC: &[u8] = b"glibc-ld.so.cache1.1";
 const HEADER: usize = 48;
 const ENTRY: usize = 24;

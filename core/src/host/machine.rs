@@ -35,19 +35,6 @@ pub(crate) fn cpu() -> String {
     )
 }
 
-/// The first compiler flag in `text` that builds for the current processor only.
-pub(crate) fn native_flag(text: &[u8]) -> Option<&'static str> {
-    let flags = ["-march=native", "-mcpu=native", "target-cpu=native"];
-    flags.into_iter().find(|flag| memchr::memmem::find(text, flag.as_bytes()).is_some())
-}
-
-pub(crate) fn native_warning(step: &str, flag: &str) -> String {
-    format!(
-        "`{step}` uses {flag}, but its key does not hold the processor, so another machine may get \
-         code that it cannot run; add env = {{ CPU = \"${{{{ host.cpu }}}}\" }}"
-    )
-}
-
 pub(crate) fn cores() -> u32 {
     std::thread::available_parallelism().map_or(1, NonZero::get) as u32
 }

@@ -13,7 +13,6 @@ mod modules;
 pub(crate) mod names;
 pub(crate) mod network;
 pub(crate) mod owners;
-pub(crate) mod packages;
 pub(crate) mod probe;
 pub(crate) mod program;
 mod route;

@@ -33,6 +33,15 @@ const SYSTEM_BUNDLES: [&str; 3] = [
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/ssl/ca-bundle.pem",
 ];
+/// The folders that hold the system's certificates, or links to them.
+const TRUST_STORES: [&str; 6] = [
+    "/etc/ssl",
+    "/etc/pki",
+    "/etc/ca-certificates",
+    "/usr/lib/ssl/certs",
+    "/usr/share/ca-certificates",
+    "/usr/local/share/ca-certificates",
+];
 const MAX_FILE: u64 = 16 << 20;
 const VARIABLES: &[&str] = &[
     "no_proxy",
@@ -87,6 +96,7 @@ pub(crate) struct NetworkSettings {
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) mounts: Vec<Mount>,
     proxies: Vec<String>,
+    trust_stores: &'static [&'static str],
     /// The text of every setting, to be searched for passwords.
     texts: Vec<String>,
     /// If set, the host's files are mounted under this folder, and not at their own paths.
@@ -100,7 +110,7 @@ pub(crate) fn is_proxy_variable(name: &str) -> bool {
 
 impl NetworkSettings {
     pub(crate) fn on_host(host: &Host, home: &str) -> Self {
-        let mut settings = Self::default();
+        let mut settings = Self { trust_stores: &TRUST_STORES, ..Self::default() };
         settings.take_variables(host, VARIABLES.iter().chain(BUNDLES).copied());
         let in_home = [".pip/pip.conf", ".config/pip/pip.conf", ".condarc"];
         settings.take_configs(host, in_home.map(|file| Path::new(home).join(file)));
@@ -135,6 +145,15 @@ impl NetworkSettings {
         }
         own.overriding_variables().into_iter().for_each(|name| _ = settings.env.remove(name));
         settings
+    }
+
+    /// The host's files that these settings stand for, under all their names.
+    pub(crate) fn host_files(&self) -> impl Iterator<Item = PathBuf> {
+        let named = self.mounts.iter().filter_map(|mount| match &mount.source {
+            Source::Host(real) => Some([mount.target.clone(), real.clone()]),
+            _ => None,
+        });
+        named.flatten().chain(self.trust_stores.iter().map(PathBuf::from))
     }
 
     pub(crate) fn add_secrets_to(&self, redactor: &mut Redactor) {

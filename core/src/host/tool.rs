@@ -7,10 +7,10 @@ use mlb_store::Tree;
 
 use super::inode::Inode;
 use super::installation::Installation;
+use super::names;
 use super::program::Program;
 use super::tool_env::ToolEnv;
 use super::visible::Visible;
-use super::{file_name, names};
 use crate::sandbox::Mount;
 
 #[derive(Debug, serde::Serialize, serde::Deserialize)]
@@ -62,12 +62,6 @@ impl Tool {
         let inside = Path::new(self.declared.strip_prefix("~/")?);
         let stays_inside = inside.is_relative() && !inside.iter().any(|name| name == "..");
         stays_inside.then(|| self.programs[0].launcher(home.join(inside)))
-    }
-
-    pub(crate) fn is_compiler(&self) -> bool {
-        self.programs.iter().any(|program| {
-            names::is_compiler(&program.name) || names::is_compiler(file_name(&program.real))
-        })
     }
 
     /// Whether the tree has a symlink to this tool, or a copy of a Python, which still needs its library.

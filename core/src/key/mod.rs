@@ -1,15 +1,16 @@
 //! What goes into a step's key. The key is a hash of a derivation, which is a list of named facts.
 //!
-//! These functions only compute: the same step, outputs and host facts give the same key anywhere.
+//! These are the declared facts. A result's key also covers what its step was seen to use of the host.
+//! The functions here only compute: the same step, outputs and host facts give the same key anywhere.
 
 pub(crate) mod fact;
+mod hosts;
 mod instruction;
 mod resolver;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
-use std::path::Path;
 use std::sync::Arc;
 
 use mlb_store::secret::Redactor;
@@ -17,6 +18,7 @@ use mlb_store::{Derivation, FileId, Output, Tree, TreeId};
 
 pub(crate) use self::fact::Fact;
 use self::fact::with_detail;
+pub(crate) use self::hosts::{Query, view_of};
 pub(crate) use self::instruction::history;
 pub(crate) use self::resolver::{KeyResolver, KeyedStep};
 use crate::dockerfile::action::Action;
@@ -28,7 +30,7 @@ use crate::plan::{Node, NodeId, Step};
 
 /// Raise this whenever the same facts could give another output: when what a step sees changes,
 /// or how its output is taken.
-pub(crate) const RULES: u32 = 2;
+pub(crate) const RULES: u32 = 3;
 /// The value of [`Fact::UserIds`] on a machine that gives a step in an image only one user id.
 pub(crate) const ONE_ID: &str = "one";
 
@@ -43,16 +45,12 @@ struct HostFacts<'a> {
     has_one_id: bool,
     /// The GPUs' model and driver.
     gpu: (&'a str, &'a str),
-    /// Gives a digest of the packages in a conda prefix, or else of the system's. That is slow, and
-    /// only steps with a compiler need it.
-    packages: &'a dyn Fn(Option<&Path>) -> Option<FileId>,
 }
 
 impl MachineFacts {
     fn for_keys<T>(&self, has_one_id: bool, derive: impl FnOnce(&HostFacts) -> T) -> T {
         let gpu = self.gpu.as_ref().map_or(("", ""), |(model, driver)| (model, driver));
-        let packages = &|prefix: Option<&Path>| self.packages(prefix);
-        derive(&HostFacts { arch: &self.arch, os: &self.os, has_one_id, gpu, packages })
+        derive(&HostFacts { arch: &self.arch, os: &self.os, has_one_id, gpu })
     }
 }
 
@@ -219,17 +217,8 @@ fn add_host(facts: &mut Derivation, step: &Step, tools: &[&Tool], host: &HostFac
         facts.set(Fact::OsRelease, host.os);
     }
     add_tools(facts, tools);
-    if step.spec.host_packages && tools.iter().any(|tool| tool.is_compiler()) {
-        (host.packages)(None)
-            .into_iter()
-            .for_each(|packages| facts.set(Fact::HostPackages, packages));
-        let compilers =
-            tools.iter().filter(|tool| tool.is_compiler()).flat_map(|tool| &tool.programs);
-        for prefix in compilers.flat_map(|program| program.installation.folders()) {
-            if let Some(packages) = (host.packages)(Some(prefix)) {
-                facts.set(with_detail(Fact::HostPackages, prefix.display()), packages);
-            }
-        }
+    if !step.spec.host_packages {
+        facts.set(Fact::HostPackages, false);
     }
 }
 

@@ -1,7 +1,5 @@
-//! Deriving a step's key for the machine that it runs on. Only this file of the module reads anything:
+//! Deriving a step's key for the machine that it runs on. It reads
 //! the host's facts, and the listings of `path` sources.
-
-use std::path::Path;
 
 use mlb_store::{Derivation, Key, Output, Store};
 
@@ -10,9 +8,12 @@ use crate::dockerfile::action::Action;
 use crate::error::Failure;
 use crate::host::info::HostInfo;
 use crate::host::machine;
+use crate::host::usage::{HostStates, Machine};
+use crate::plan::machines::Cluster;
 use crate::plan::{NodeId, Plan, Step, StepKind};
+use crate::sandbox::Confinement;
 
-/// A step's key, with all that went into it.
+/// The key of a step's declared facts, with all that went into it.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct KeyedStep {
     pub(crate) key: Key,
@@ -38,6 +39,12 @@ pub(crate) struct KeyResolver<'a> {
     pub(crate) plan: &'a Plan,
     pub(crate) host: &'a HostInfo<'a>,
     pub(crate) store: &'a Store,
+    /// This machine, as a look-up asks it.
+    pub(crate) machine: &'a dyn Machine,
+    pub(crate) states: &'a HostStates<'a>,
+    pub(crate) cluster: Option<&'a dyn Cluster>,
+    /// How steps are confined, if the user has chosen that.
+    pub(crate) confinement: Option<Confinement>,
 }
 
 impl KeyResolver<'_> {
@@ -68,7 +75,6 @@ impl KeyResolver<'_> {
                 os: &machine::OS_RELEASE,
                 has_one_id,
                 gpu: gpus.model_and_driver(),
-                packages: &|prefix: Option<&Path>| self.host.packages(prefix),
             }),
         }?;
         let lacks_ids = || node.map_or_else(|| self.host.has_one_id(), |node| node.has_one_id);

@@ -3,13 +3,8 @@ use mlb_store::PlacedTree;
 use super::*;
 use crate::plan::tests::plan;
 
-const DEBIAN: HostFacts = HostFacts {
-    arch: "x86_64",
-    os: "debian 12",
-    has_one_id: false,
-    gpu: ("", ""),
-    packages: &|_| None,
-};
+const DEBIAN: HostFacts =
+    HostFacts { arch: "x86_64", os: "debian 12", has_one_id: false, gpu: ("", "") };
 
 /// The derivation of a step with these lines, whose inputs all have a tree made of the digits `tree`.
 fn derive(lines: &str, tree: &str, host: &HostFacts) -> Derivation {
@@ -56,6 +51,5 @@ fn a_secret_changes_the_key_without_being_among_its_facts() {
 fn a_stored_name_is_split_into_kind_and_argument() {
     assert_eq!(Fact::parse("tool gcc: version"), Some((Fact::Tool, "gcc")));
     assert_eq!(Fact::parse("user ids"), Some((Fact::UserIds, "")));
-    assert_eq!(Fact::parse("host packages: /opt/conda"), Some((Fact::HostPackages, "")));
     assert_eq!(Fact::parse("of a later version"), None);
 }

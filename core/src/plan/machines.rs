@@ -4,12 +4,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use mlb_store::FileId;
+use mlb_store::{HostUse, StepLabel};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::host::gpus::Gpus;
 use crate::host::tools::Toolbox;
-use crate::host::{machine, packages, probe};
+use crate::host::usage::dependency::{Dependency, state_of_confinement};
+use crate::host::usage::{Machine, UNKNOWN};
+use crate::host::{machine, probe};
+use crate::sandbox::Confinement;
 use crate::sandbox::ids::Ids;
 use crate::{Failure, Host};
 
@@ -43,6 +47,12 @@ pub struct ProbeRequest {
     pub(crate) has_gpus: bool,
     /// A step uses `host.cpu`, so the processor must be the same on all its nodes.
     pub(crate) has_cpu: bool,
+    /// The dependencies whose states are wanted.
+    pub(crate) dependencies: Vec<String>,
+    /// So are those of the latest results of these steps, as far as they lie in the system's folders,
+    /// the tools' or these `host_paths`. Most runs then need no further job to find their hits.
+    pub(crate) steps: Vec<StepLabel>,
+    pub(crate) host_paths: Vec<PathBuf>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -58,9 +68,8 @@ pub struct MachineFacts {
     pub(crate) gpu: Option<(String, String)>,
     pub(crate) probes: BTreeMap<String, Result<String, probe::ProbeError>>,
     pub(crate) toolbox: Toolbox,
-    /// A digest of the system's packages, if there is a compiler among the tools.
-    system_packages: Option<FileId>,
-    prefix_packages: BTreeMap<PathBuf, FileId>,
+    /// The states of some dependencies there, by name. More are added as they are asked for.
+    pub(crate) states: Mutex<HostUse>,
 }
 
 impl MachineFacts {
@@ -72,15 +81,7 @@ impl MachineFacts {
         let toolbox = Toolbox::examine(tools.iter().map(String::as_str), host, folder);
         let gpus =
             if *has_gpus { Gpus::examine(host).map_err(Failure::new)? } else { Gpus::default() };
-        let compilers = || toolbox.tools().filter(|tool| tool.is_compiler());
-        let prefixes = compilers()
-            .flat_map(|tool| &tool.programs)
-            .flat_map(|program| program.installation.folders());
         let (model, driver) = gpus.model_and_driver();
-        let system_packages = compilers().next().map(|_| packages::of_system(host));
-        let prefix_packages = prefixes
-            .filter_map(|prefix| Some((prefix.clone(), packages::of_conda_prefix(prefix)?)))
-            .collect();
         Ok(Self {
             arch: machine::ARCH.into(),
             os: machine::OS_RELEASE.clone(),
@@ -92,14 +93,46 @@ impl MachineFacts {
                 .iter()
                 .map(|(name, script)| (name.clone(), probe::run(name, script, folder, host)))
                 .collect(),
-            system_packages,
-            prefix_packages,
+            states: Mutex::default(),
             toolbox,
         })
     }
+}
 
-    /// A digest of the packages in a conda prefix, or else of the system's.
-    pub(crate) fn packages(&self, prefix: Option<&Path>) -> Option<FileId> {
-        prefix.map_or(self.system_packages, |prefix| self.prefix_packages.get(prefix).copied())
+/// The nodes of a pool, as a look-up asks them.
+pub(crate) struct Nodes<'a> {
+    pub(super) pool: &'a Pool,
+    pub(super) facts: &'a MachineFacts,
+    pub(super) project: &'a Path,
+    pub(super) cluster: Option<&'a dyn Cluster>,
+    /// How steps are confined there, if the user has chosen that.
+    pub(super) confinement: Option<Confinement>,
+}
+
+impl Machine for Nodes<'_> {
+    /// If a survey fails, nothing holds. The step's job then looks for a result on its own node.
+    fn states(&self, names: &[&str]) -> Vec<String> {
+        let mut known = self.facts.states.lock();
+        known.extend(
+            self.confinement
+                .map(|it| (Dependency::Confinement.to_string(), state_of_confinement(it).into())),
+        );
+        let unknown =
+            names.iter().filter(|name| !known.contains_key(**name)).map(|name| (*name).into());
+        let request = ProbeRequest {
+            project: self.project.into(),
+            dependencies: unknown.collect(),
+            ..ProbeRequest::default()
+        };
+        if let Some(cluster) = self.cluster.filter(|_| !request.dependencies.is_empty())
+            && let Ok(facts) = cluster.survey(self.pool, &request)
+        {
+            facts
+                .states
+                .into_inner()
+                .into_iter()
+                .for_each(|(name, it)| _ = known.entry(name).or_insert(it));
+        }
+        names.iter().map(|name| known.get(*name).map_or(UNKNOWN, String::as_str).into()).collect()
     }
 }

@@ -28,7 +28,7 @@ use serde::{Deserialize, Serialize};
 use self::imports::{ImportedResult, ImportedSteps};
 use self::instruction::Part;
 use self::locking::Locking;
-use self::machines::Pool;
+use self::machines::{Cluster, Nodes, Pool};
 use self::sites::Site;
 use self::source::Pinned;
 use self::view::View;
@@ -39,6 +39,7 @@ use crate::recipe::cache::AllSettings;
 use crate::recipe::sharing::Sharing;
 use crate::recipe::step::StepSpec;
 use crate::recipe::template::Variable;
+use crate::sandbox::Confinement;
 
 /// A position in [`Plan::nodes`].
 pub(crate) type NodeId = usize;
@@ -84,8 +85,6 @@ pub(crate) struct Step {
     pub(crate) view: View,
     /// The step's `host_paths`, made absolute.
     pub(crate) host_paths: Vec<PathBuf>,
-    /// The step uses `host.cpu`, so it may build for this processor.
-    pub(crate) is_keyed_by_cpu: bool,
     /// A random text from the lock that gives a network step a new key after `--update`.
     pub(crate) salt: Option<String>,
     /// The params and probes in the step's definition that are secrets, by name.
@@ -244,6 +243,16 @@ impl Plan {
     /// What is known of the cluster nodes that a step runs on. `None` stands for this machine.
     pub(crate) fn site_of(&self, step: &Step) -> Option<&Site> {
         step.pool.as_ref().map(|pool| &self.sites[pool])
+    }
+
+    /// The same nodes with their tools, for asking what they have.
+    pub(crate) fn nodes_of<'a>(
+        &'a self,
+        step: &Step,
+        (cluster, confinement): (Option<&'a dyn Cluster>, Option<Confinement>),
+    ) -> Option<(Nodes<'a>, &'a Toolbox)> {
+        let (pool, Site { facts, .. }) = self.sites.get_key_value(step.pool.as_ref()?)?;
+        Some((Nodes { pool, facts, project: &self.project, cluster, confinement }, &facts.toolbox))
     }
 
     pub(crate) fn sole_target(&self) -> Result<NodeId> {

@@ -3,11 +3,14 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
+use mlb_store::{FileId, StepLabel};
+
 use super::Node;
 use super::machines::{Cluster, MachineFacts, Pool, ProbeRequest};
 use crate::error::{Diagnostic, Result};
 use crate::host::probe::{self, ProbeError};
 use crate::host::{Host, machine};
+use crate::recipe::value::Text;
 use crate::recipe::{Recipe, Spec};
 
 /// A pool of a cluster, as a survey found it.
@@ -20,6 +23,8 @@ pub(crate) struct Site {
 /// All entries of a matrix share this, so that a probe runs once on each site.
 pub(super) struct Sites<'a> {
     pub(super) recipe: &'a Recipe,
+    /// What the recipe's results are filed under, once that is known.
+    pub(super) project_name: RefCell<String>,
     cluster: Option<&'a dyn Cluster>,
     host: &'a Host,
     own_answers: RefCell<BTreeMap<String, Result<String, ProbeError>>>,
@@ -36,6 +41,7 @@ impl<'a> Sites<'a> {
     ) -> Self {
         Self {
             recipe,
+            project_name: RefCell::default(),
             cluster,
             host,
             own_answers: RefCell::default(),
@@ -115,6 +121,11 @@ impl<'a> Sites<'a> {
             for definition in &self.recipe.definitions {
                 if let Spec::Step(step) = definition.read_unexpanded()?.0 {
                     request.tools.extend(step.tools.into_iter().map(|tool| tool.text));
+                    let locate = |path: &Text| self.host.locate(&path.text, &self.recipe.folder);
+                    request.host_paths.extend(step.host_paths.iter().map(locate));
+                    let (project, step) =
+                        (self.project_name.borrow().clone(), definition.name.text.clone());
+                    request.steps.push(StepLabel { project, step, variant: FileId::of(b"") });
                 }
             }
             pools.insert(pool.clone(), survey(self.cluster, pool, &request)?);
@@ -139,9 +150,14 @@ impl<'a> Sites<'a> {
         let unknown: Vec<_> = used.into_iter().filter(|pool| !is_known(pool)).collect();
         let project = &self.recipe.folder;
         let surveyed = mlb_store::in_parallel(unknown.len(), &unknown, |(): &mut (), pool| {
+            let steps = nodes.iter().filter_map(|node| Some((node, node.step()?)));
+            let steps = steps
+                .filter(|(_, step)| step.pool.as_ref() == Some(*pool) && step.runs_a_command());
             let request = ProbeRequest {
                 project: project.clone(),
                 tools: tools.clone(),
+                steps: steps.clone().map(|(node, _)| node.label.clone()).collect(),
+                host_paths: steps.flat_map(|(_, step)| step.host_paths.clone()).collect(),
                 has_gpus: pool.has_gpus,
                 ..ProbeRequest::default()
             };

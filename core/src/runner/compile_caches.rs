@@ -8,7 +8,9 @@ use std::path::Path;
 use mlb_store::{Checkout, EntryCache, FileId, Node};
 
 use super::build::Build;
+use super::host_watch::HostWatch;
 use super::secrets::Secrets;
+use crate::caches::entries::Entries;
 use crate::caches::http::Server;
 use crate::caches::{Tool, ccache_variables};
 use crate::error::Failure;
@@ -54,12 +56,13 @@ impl<'a> CompileCaches<'a> {
     /// Serves the caches while `work` runs. That gets a function to hand over a sandbox's listener.
     pub(super) fn serve<T>(
         &self,
-        (image, secrets): (Option<&Checkout>, &Secrets),
+        (image, secrets, watch): (Option<&Checkout>, &Secrets, &HostWatch),
         is_read_only: bool,
         work: impl FnOnce(&dyn Fn(TcpListener)) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
         let Build { runner, step, store, .. } = self.build;
         let warn = &|warning| runner.reporter.warn(warning);
+        let host = &watch.for_caches(&secrets.redactor);
         let mut caches = Vec::new();
         for name in &step.spec.caches {
             let settings = self.build.cache_settings(name);
@@ -71,10 +74,9 @@ impl<'a> CompileCaches<'a> {
                     names::is_compiler
                 };
                 let scope = tool.scope(self.build.toolchain(image, is_tool), store);
-                caches.push((
-                    tool,
-                    EntryCache::new(store, runner.tiers.remotes, scope, settings.limits, warn)?,
-                ));
+                let cache =
+                    EntryCache::new(store, runner.tiers.remotes, scope, settings.limits, warn)?;
+                caches.push((tool, Entries::new(cache, host)));
             }
         }
         let veto = |file: &Path| secrets.veto(file, Path::new(""));

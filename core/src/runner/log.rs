@@ -1,11 +1,9 @@
-//! A step's log file, which is also watched for signs of two common mistakes.
+//! A step's log file, which is also watched for signs of a common mistake.
 
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use fs_err as fs;
-
-use crate::host::machine;
 
 const TAIL_LINES: usize = 25;
 const TAIL_BYTES: u64 = 16 << 10;
@@ -13,21 +11,18 @@ const TAIL_BYTES: u64 = 16 << 10;
 pub(super) struct Log<'a> {
     file: fs::File,
     show: &'a dyn Fn(&[u8]),
-    /// A flag such as `-march=native` that the step printed. The recipe may not show it.
-    pub(super) native_flag: Option<&'static str>,
     /// Some program could not change a file's owner. dpkg goes on after that, so the log's end may not say.
     pub(super) failed_to_chown: bool,
 }
 
 impl<'a> Log<'a> {
     pub(super) fn new(file: fs::File, show: &'a dyn Fn(&[u8])) -> Self {
-        Self { file, show, native_flag: None, failed_to_chown: false }
+        Self { file, show, failed_to_chown: false }
     }
 }
 
 impl Write for Log<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.native_flag = self.native_flag.or_else(|| machine::native_flag(bytes));
         let complaints =
             ["setting ownership", "changing ownership", "change ownership", "set ownership"];
         self.failed_to_chown |=

@@ -7,6 +7,7 @@ mod command;
 mod compile_caches;
 mod copy;
 mod folder_caches;
+mod host_watch;
 mod inputs;
 mod log;
 mod newer_inputs;
@@ -18,11 +19,11 @@ mod spec;
 pub(crate) mod trial;
 mod write_order;
 
-use std::sync::Arc;
+use std::path::Path;
 use std::time::Instant;
 
 use mlb_fetchers::ImageConfig;
-use mlb_store::{BuildResult, Output, PlacedTree, Sealed, now_seconds};
+use mlb_store::{BuildResult, Output, PlacedTree, Provenance, Sealed, now_seconds};
 
 pub(crate) use self::build::Build;
 pub(crate) use self::command::{Command, InteractiveCommand};
@@ -35,8 +36,10 @@ use crate::error::Failure;
 use crate::host::gpus::Gpus;
 use crate::host::info::HostInfo;
 use crate::host::tools::Toolbox;
-use crate::key;
+use crate::host::usage::{HostStates, HostView, Machine};
+use crate::key::{self, KeyedStep};
 use crate::options::Options;
+use crate::plan::Step;
 use crate::report::{CacheUses, Reporter, Status};
 use crate::sandbox::Confinement;
 use crate::tiers::{Binding, CacheTiers, Upload};
@@ -49,6 +52,13 @@ pub(crate) struct StepRunner<'a> {
     reporter: &'a Reporter<'a>,
     is_offline: bool,
     pub(crate) sandboxes: Sandboxes<'a>,
+    pub(crate) states: HostStates<'a>,
+}
+
+impl Machine for StepRunner<'_> {
+    fn states(&self, names: &[&str]) -> Vec<String> {
+        self.states.lately(names, &|| self.sandboxes.is_unconfined())
+    }
 }
 
 /// What a build leaves beside its output, even if it fails.
@@ -63,12 +73,28 @@ impl<'a> StepRunner<'a> {
     pub(crate) fn new(
         tiers: &'a CacheTiers,
         (host, toolbox, gpus): (&'a HostInfo, &'a Toolbox, &'a Gpus),
+        project: &'a Path,
         options: &Options,
         reporter: &'a Reporter,
     ) -> Self {
         let trial = trial::Trial { store: tiers.store, host: host.host, cancel: tiers.cancel };
         let sandboxes = Sandboxes::new(trial, options.confinement, reporter);
-        Self { tiers, host, toolbox, gpus, reporter, is_offline: options.offline, sandboxes }
+        let states = HostStates::new(host.host, tiers.store, project, tiers.cancel);
+        Self {
+            tiers,
+            host,
+            toolbox,
+            gpus,
+            reporter,
+            is_offline: options.offline,
+            sandboxes,
+            states,
+        }
+    }
+
+    /// What a step sees of this machine.
+    pub(crate) fn view_of(&self, step: &Step, keyed: &KeyedStep) -> HostView<'_> {
+        key::view_of((step, keyed), (self, self.toolbox), (self.host.host, &self.states))
     }
 
     /// Does in advance what the first script of a run would wait for.
@@ -104,10 +130,15 @@ impl<'a> StepRunner<'a> {
         };
         let (build, started) =
             (Build::new(self, spec, checkouts, share, confinement), Instant::now());
+        let mut derivation = spec.keyed.derivation.clone();
         let built = match build.action {
             Some(Action::Copy(copy)) => copy::copy(&build, copy),
             Some(Action::MakeFolder { path, user }) => copy::make_folder(&build, path, user),
-            _ if step.runs_a_command() => Command::new(&build).and_then(|command| command.run()),
+            _ if step.runs_a_command() => Command::new(&build).and_then(|command| {
+                let (checkout, with_use) = command.run()?;
+                derivation = with_use;
+                Ok(checkout)
+            }),
             _ => build.base_or_scratch(),
         };
         *effects = build.effects.take();
@@ -129,20 +160,22 @@ impl<'a> StepRunner<'a> {
             runtime: spec.inputs.runtime.clone(),
             linked_tools: linked.map(|tool| tool.declared.clone()).collect(),
         };
+        let packages = self.host.packages_of(&derivation.host_use());
         // An uncached step's result is never a hit. It lets `cache push` and `log` find its dependents.
         let result = Sealed::built_here(BuildResult {
-            derivation: spec.keyed.derivation.clone(),
-            output: output.clone(),
+            derivation,
+            output,
             size: checkout.tree.size(),
             isolation: confinement.into(),
             label: spec.subject.label.clone(),
             built_at: now_seconds(),
             build_millis: started.elapsed().as_millis() as u64,
-            provenance: spec.provenance.clone(),
+            provenance: Provenance { packages, ..spec.provenance.clone() },
         });
         self.tiers.store.put_result(&result)?;
-        let result = step.spec.cache.then(|| Arc::new(result));
-        Ok(Binding { result, checkout: Some(checkout), ..Binding::new(output, Status::Built) })
+        let binding =
+            Binding::of_result(result, Status::Built).with_checkout(checkout, Status::Built);
+        Ok(Binding { result: binding.result.filter(|_| step.spec.cache), ..binding })
     }
 }
 

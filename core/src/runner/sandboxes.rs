@@ -27,6 +27,7 @@ pub(crate) struct Sandboxes<'a> {
     trial: Trial<'a>,
     requested: Option<Confinement>,
     reporter: &'a Reporter<'a>,
+    namespaces: OnceLock<Result<(), Failure>>,
     confinement: OnceLock<Result<Confinement, Failure>>,
     pool: OnceLock<Result<Scratch, Failure>>,
     pub(super) helper: PreforkedHelper,
@@ -38,19 +39,31 @@ impl<'a> Sandboxes<'a> {
         requested: Option<Confinement>,
         reporter: &'a Reporter,
     ) -> Self {
-        let (confinement, pool, helper) = Default::default();
-        Self { trial, requested, reporter, confinement, pool, helper }
+        let (namespaces, confinement, pool, helper) = Default::default();
+        Self { trial, requested, reporter, namespaces, confinement, pool, helper }
     }
 
     pub(crate) fn confinement(&self) -> Result<Confinement, Failure> {
         self.confinement.get_or_init(|| self.choose_confinement()).clone()
     }
 
+    fn namespaces(&self) -> Result<(), Failure> {
+        self.namespaces.get_or_init(|| self.trial.namespaces()).clone()
+    }
+
+    /// Whether a step would run without a sandbox. Unlike `confinement`, this gives no warning.
+    pub(super) fn is_unconfined(&self) -> bool {
+        self.requested.map_or_else(
+            || self.namespaces().is_err_and(|it| !it.cancelled),
+            |it| it == Confinement::None,
+        )
+    }
+
     fn choose_confinement(&self) -> Result<Confinement, Failure> {
         if self.requested == Some(Confinement::None) {
             return Ok(Confinement::None);
         }
-        match (self.trial.namespaces(), self.requested) {
+        match (self.namespaces(), self.requested) {
             (Ok(()), _) => Ok(Confinement::Namespaces),
             (Err(failure), _) if failure.cancelled => Err(failure),
             (Err(Failure { message: denial, .. }), Some(_)) => Err(Failure::new(format!(

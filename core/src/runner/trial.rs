@@ -69,7 +69,6 @@ impl Trial<'_> {
                 user: User { uid: layout::USER_ID, gid: layout::USER_ID, groups: Some(Vec::new()) },
                 ids,
                 pool: attempt_dir.path.into(),
-                unshared: Vec::new(),
                 stale_scratch: Vec::new(),
             };
             Ok(Request { image: Some(image), workdir: layout::ROOT.into(), ..Request::default() })

@@ -8,6 +8,7 @@ use mlb_store::remove_all;
 
 use super::copy::{is_filled, put};
 use super::ids::Ids;
+use super::watch::{self, Journal};
 use super::{Image, Mount, Request, Source, command, layout, owners};
 
 pub(super) fn run(request: &Request, image: &Image) -> io::Result<i32> {
@@ -29,6 +30,7 @@ pub(super) fn run(request: &Request, image: &Image) -> io::Result<i32> {
     }
     mounts.extend(devices.filter(|device| device.exists()).map(Mount::host));
     let enter = || {
+        let journal = Journal::of(request)?;
         rustix::process::chroot(root)?;
         rustix::process::chdir("/")?;
         fs::File::open("/dev/null").map_err(|error| {
@@ -37,7 +39,11 @@ pub(super) fn run(request: &Request, image: &Image) -> io::Result<i32> {
         owners::make_workdir(&request.workdir, image)?;
         request.set_times()?;
         let is_root_already = image.ids == Ids::One && image.user.uid == 0;
-        if is_root_already { Ok(()) } else { owners::become_user(&image.user) }
+        if !is_root_already {
+            owners::become_user(&image.user)?;
+        }
+        // Root in a container may not read the memory of other users' processes.
+        watch::start(request, journal)
     };
     let added =
         mounts.iter().chain(request.mounts_in_order()).try_for_each(|mount| copies.add(mount));

@@ -53,7 +53,8 @@ fn supervise(request: &Request) -> io::Result<i32> {
     if !request.joins_caller {
         rustix::process::setsid()?;
     }
-    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    // The watcher has to read the call that starts the command, from a copy of this process.
+    rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)?;
     // Without a PID namespace, dying with the helper would leave the command running.
     if request.confinement == Confinement::Namespaces {
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
@@ -96,6 +97,9 @@ fn supervise(request: &Request) -> io::Result<i32> {
             return Ok(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 });
         }
     };
+    if request.confinement == Confinement::Namespaces {
+        rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    }
     let kill = if request.joins_caller { kill_process } else { kill_process_group };
     static IS_STOPPING: AtomicBool = AtomicBool::new(false);
     let (command, has_caches) = (Pid::from_child(&command), request.has_caches());

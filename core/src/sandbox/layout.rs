@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 pub(crate) const SYSTEM_FOLDERS: [&str; 8] =
     ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc"];
 pub(crate) const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(crate) const LOADER_CACHE: &str = "/etc/ld.so.cache";
 pub(crate) const PLACES: &str = "/mlb";
 /// The place of a tree that is an image.
 pub(crate) const ROOT: &str = "/";
@@ -23,6 +24,8 @@ pub(crate) const PRIVATE: &str = "/mlb/.steps";
 pub(super) const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 /// The port of a step's compile cache: below the ephemeral range, and not well known.
 pub(crate) const CACHE_PORT: u16 = 29_417;
+/// The kernel's limit on the symlinks in one path.
+pub(super) const MAX_SYMLINKS: usize = 40;
 pub(crate) const HOST_NAME: &str = "mlb";
 pub(crate) const USER: &str = "mlb";
 /// Steps never run as root: `tar` would try to set owners, and some build tools refuse root.
@@ -51,6 +54,12 @@ pub(crate) fn is_system(path: &Path) -> bool {
 /// Whether a path is `/dev`, or lies in `/proc` or `/sys`.
 pub(crate) fn is_kernel_path(path: &str) -> bool {
     path == "/dev" || ["/proc", "/sys"].iter().any(|kernel| Path::new(path).starts_with(kernel))
+}
+
+pub(crate) const KERNEL_FOLDERS: [&str; 3] = ["/proc", "/sys", "/dev"];
+
+pub(crate) fn is_of_kernel(path: &Path) -> bool {
+    KERNEL_FOLDERS.iter().any(|folder| path.starts_with(folder))
 }
 
 /// Whether a mount at `path` would hide something that the sandbox provides.

@@ -24,6 +24,7 @@ mod seccomp;
 mod sys;
 mod tracker;
 mod unconfined;
+pub(crate) mod watch;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -74,6 +75,7 @@ pub(crate) struct Request {
     pub(crate) network: bool,
     /// A port on the step's own loopback that mlb serves.
     pub(crate) served_port: Option<u16>,
+    pub(crate) watch: Option<Watch>,
     pub(crate) workdir: PathBuf,
     pub(crate) env: BTreeMap<String, String>,
     /// The program and its arguments. If this is empty, the sandbox is only set up.
@@ -83,6 +85,15 @@ pub(crate) struct Request {
     pub(crate) interactive: Option<InteractiveMode>,
     /// The command stays in the caller's process group, and shares its terminal and signals.
     pub(crate) joins_caller: bool,
+}
+
+/// Asks for the command's system calls to be watched.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Watch {
+    /// An existing file, to which each new [`watch::Sighting`] is added before the call goes on.
+    pub(crate) journal: PathBuf,
+    /// Whether every path is followed. Otherwise only the programs that start are looked at.
+    pub(crate) follows_paths: bool,
 }
 
 /// Where an interactive command runs. It gets the user's streams, and each byte on the lifeline is a
@@ -107,8 +118,6 @@ pub(crate) struct Image {
     pub(crate) ids: Ids,
     /// A folder that keeps files copied to give them owners, so that later steps need only link them.
     pub(crate) pool: PathBuf,
-    /// Files that must be copied before the command starts, and not be hard links into the store.
-    pub(crate) unshared: Vec<PathBuf>,
     /// Scratch folders of earlier runs to remove. That needs the ids that only a helper has.
     pub(crate) stale_scratch: Vec<PathBuf>,
 }
@@ -188,6 +197,15 @@ impl Request {
         let mounted = self.mounts.iter().filter_map(|mount| mount.source.write_target());
         let all = mounted.chain(self.image.as_ref().map(|image| &image.root.upper));
         all.filter(|path| path.parent() == Some(&self.scratch) && path.is_dir()).cloned().collect()
+    }
+
+    /// Where the step finds something of mlb's, and not the host's own entry.
+    pub(crate) fn own_mount_points(&self) -> Vec<PathBuf> {
+        let is_own = |mount: &&Mount| mount.source != Source::Host(mount.target.clone());
+        let points = self.mounts.iter().filter(is_own).map(|mount| mount.target.clone());
+        points
+            .chain(layout::KERNEL_FOLDERS.into_iter().chain([layout::PLACES]).map(PathBuf::from))
+            .collect()
     }
 
     /// Hides the `secrets` in every mounted folder of the host. Also hides the `tiers` (the store and

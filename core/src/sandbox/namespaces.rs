@@ -11,7 +11,8 @@ use rustix::thread::{CapabilitySet, UnshareFlags};
 
 use super::ids::Ids;
 use super::protocol::{self, AWAITING_IDS, LISTENING, STOPPED};
-use super::{Image, InteractiveMode, Request, command, layout, mirror, mounts, owners, sys};
+use super::watch::Journal;
+use super::{Image, InteractiveMode, Request, command, layout, mirror, mounts, owners, sys, watch};
 
 /// What root may do in an image. As in a container it cannot mount, and so cannot undo a mount.
 const CAPABILITIES: [CapabilitySet; 13] = [
@@ -46,10 +47,12 @@ fn on_host(request: &Request, namespaces: UnshareFlags) -> io::Result<i32> {
         become_only_user(0, 0, namespaces)?;
     }
     command::run(request, || {
+        let journal = Journal::of(request)?;
         enter(request)?;
         // This namespace does not own the mounts, so nothing in it can undo them.
         become_only_user(layout::USER_ID, layout::USER_ID, UnshareFlags::empty())?;
-        Ok(rustix::thread::set_no_new_privs(true)?)
+        rustix::thread::set_no_new_privs(true)?;
+        watch::start(request, journal)
     })
 }
 
@@ -83,13 +86,10 @@ fn in_image(request: &Request, image: &Image, namespaces: UnshareFlags) -> io::R
         mounts::write_metadata_layers(request, image)?;
         sys::unshare(UnshareFlags::NEWPID)?;
         command::run(request, || {
+            let journal = Journal::of(request)?;
             sys::unshare(namespaces)?;
             enter(request)?;
             owners::make_workdir(&request.workdir, image)?;
-            // Opening a file for writing makes overlayfs copy it to the upper layer.
-            for path in &image.unshared {
-                fs::OpenOptions::new().write(true).open(path)?;
-            }
             let kept: CapabilitySet = CAPABILITIES.into_iter().collect();
             for capability in (0..64).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
                 // The query fails for a capability that this kernel does not have.
@@ -99,10 +99,12 @@ fn in_image(request: &Request, image: &Image, namespaces: UnshareFlags) -> io::R
                     rustix::thread::remove_capability_from_bounding_set(capability)?;
                 }
             }
+            // The watcher's threads must keep root's rights, but a new user namespace takes one thread.
             match (&image.ids, image.user.uid) {
-                (Ids::One, 0) => Ok(()),
-                (Ids::One, uid) => become_only_user(uid, image.user.gid, UnshareFlags::empty()),
-                _ => owners::become_user(&image.user),
+                (Ids::One, 0) => watch::start(request, journal),
+                (Ids::One, uid) => become_only_user(uid, image.user.gid, UnshareFlags::empty())
+                    .and_then(|()| watch::start(request, journal)),
+                _ => watch::start(request, journal).and_then(|()| owners::become_user(&image.user)),
             }
         })
     })

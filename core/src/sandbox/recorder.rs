@@ -10,8 +10,10 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
 use super::protocol::{self, WARNING};
+use super::seccomp::{PausedCall, changes};
 use super::tracker::{Findings, WriteTracker};
-use super::{Request, command, layout, seccomp, sys};
+use super::watch::{Journal, Watcher};
+use super::{Request, command, layout, sys};
 
 /// How many paths a message names.
 const MAX_NAMED: usize = 5;
@@ -22,8 +24,14 @@ fn remedy() -> String {
 
 pub(super) fn run(request: &Request, tracker: &mut WriteTracker) -> io::Result<i32> {
     let (ours, theirs) = UnixStream::pair()?;
+    // A process can have only one listener, so this one serves the watcher too.
+    let watcher = Journal::of(request)?.map(|journal| Watcher::new(request, journal));
+    let mut filter = watcher.as_ref().map(Watcher::filter).unwrap_or_default();
+    filter.rules.extend(changes::rules());
+    filter.is_for_files = true;
     let child = command::start_as_reaper(request, move || {
-        let listener = seccomp::install().map_err(|error| {
+        rustix::thread::set_no_new_privs(true)?;
+        let listener = filter.install().map_err(|error| {
             io::Error::other(format!(
                 "without namespaces, a place outside {} needs seccomp notifications to tell the step's files from yours, and they are denied here ({error}); {}",
                 layout::PLACES,
@@ -38,8 +46,9 @@ pub(super) fn run(request: &Request, tracker: &mut WriteTracker) -> io::Result<i
         return command::await_last_process(child);
     };
     let (ended, running) = io::pipe()?;
+    watcher.iter().for_each(Watcher::begin);
     std::thread::scope(|scope| {
-        let recorder = scope.spawn(|| record(listener, ended, tracker));
+        let recorder = scope.spawn(|| record(listener, ended, tracker, watcher.as_ref()));
         let status = command::await_last_process(child);
         drop(running);
         recorder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(status)
@@ -47,7 +56,12 @@ pub(super) fn run(request: &Request, tracker: &mut WriteTracker) -> io::Result<i
 }
 
 /// Answers the step's system calls until the other end of `ended` is closed.
-fn record(listener: OwnedFd, ended: PipeReader, tracker: &mut WriteTracker) -> io::Result<()> {
+fn record(
+    listener: OwnedFd,
+    ended: PipeReader,
+    tracker: &mut WriteTracker,
+    watcher: Option<&Watcher>,
+) -> io::Result<()> {
     loop {
         let sources = [listener.as_fd(), ended.as_fd(), tracker.events()];
         let mut polled = sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
@@ -61,11 +75,12 @@ fn record(listener: OwnedFd, ended: PipeReader, tracker: &mut WriteTracker) -> i
         }
         let held = if calls.contains(PollFlags::IN) { sys::receive_call(&listener)? } else { None };
         tracker.read_events();
-        let Some(held) = held else { continue };
-        let changes = seccomp::changes(&held);
+        let Some(held) = held.map(PausedCall) else { continue };
+        let (changes, watched) = (changes::of(&held), watcher.map(|it| (it, it.observe(&held))));
         let harmed = changes.iter().flatten().find_map(|change| tracker.admit(change).err());
         // If the thread no longer waits, its call never ran, and what was read of it is void.
-        if sys::answer_call(&listener, &held, harmed.is_none())? {
+        if sys::answer_call(&listener, &held.0, harmed.is_none())? {
+            watched.into_iter().for_each(|(watcher, outcome)| watcher.conclude(outcome));
             tracker.findings.contested.extend(harmed);
             if let Err(error) = changes {
                 tracker.findings.unread = Some(error.to_string());

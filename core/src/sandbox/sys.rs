@@ -114,6 +114,12 @@ pub(super) fn install_filter(program: &[libc::sock_filter]) -> io::Result<OwnedF
     };
     // From Linux 5.19, this flag keeps a signal from interrupting a call that is being answered.
     let listener = install(libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV).or_else(|_| install(0))?;
+    // From Linux 6.6, this lets a paused thread and its listener take turns on one core, which makes
+    // each call several times cheaper.
+    const SET_FLAGS: u32 = 0x4008_2104;
+    const SYNC_WAKE_UP: libc::c_ulong = 1;
+    // SAFETY: the request takes its argument by value.
+    unsafe { libc::ioctl(listener as i32, SET_FLAGS as _, SYNC_WAKE_UP) };
     // SAFETY: the descriptor is new, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(listener as i32) })
 }
@@ -134,6 +140,15 @@ pub(super) fn receive_call(listener: &OwnedFd) -> io::Result<Option<libc::seccom
     let result =
         unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut held) };
     Ok(unless_gone(result)?.then_some(held))
+}
+
+/// Whether the thread still waits in this call, so that what was read of it is valid.
+pub(super) fn is_still_paused(listener: &OwnedFd, held: &libc::seccomp_notif) -> bool {
+    // SAFETY: the request reads one `u64`, which lives until the call returns.
+    let result = unsafe {
+        libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &raw const held.id)
+    };
+    result == 0 || io::Error::last_os_error().raw_os_error() != Some(libc::ENOENT)
 }
 
 /// Lets a paused call run, or fails it with EACCES. Returns whether its thread was still waiting.
@@ -159,6 +174,15 @@ pub(super) fn answer_call(
             return unless_gone(result);
         }
     }
+}
+
+/// Reads another process's memory, and returns how many bytes it had there.
+pub(super) fn read_memory(thread: u32, address: u64, bytes: &mut [u8]) -> io::Result<usize> {
+    let here = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+    let there = libc::iovec { iov_base: address as *mut _, iov_len: bytes.len() };
+    // SAFETY: the kernel writes at most `bytes.len()` bytes to `bytes`, and checks the other address.
+    checked(unsafe { libc::process_vm_readv(thread as i32, &here, 1, &there, 1, 0) })
+        .map(|len| len as usize)
 }
 
 /// Tries to take a read lease, which the kernel grants only if nobody has the file open for writing.

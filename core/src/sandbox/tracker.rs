@@ -20,7 +20,7 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 use rustix::io::Errno;
 
-use super::seccomp::Change;
+use super::seccomp::changes::Change;
 use super::{copy, sys};
 
 const MORE_INOTIFY: &str = "raise the sysctls under fs.inotify, or use a `place` under /mlb";

@@ -11,6 +11,7 @@ use rustix::process::Gid;
 use super::copy::{copy_all, is_filled, put};
 use super::places::Claims;
 use super::tracker::{Clearing, Findings, WriteTracker};
+use super::watch::{self, Journal};
 use super::{Mount, OUTPUT, Request, Source, chroot, command, layout, owners, protocol, recorder};
 
 pub(super) fn run(request: &Request) -> io::Result<i32> {
@@ -48,7 +49,10 @@ fn on_host(request: &Request) -> io::Result<i32> {
     });
     let status = placed.and_then(|()| match &mut tracker {
         Some(tracker) if shared.has_a_folder() => recorder::run(request, tracker),
-        _ => command::run_to_the_last_process(request, || request.set_times()),
+        _ => command::run_to_the_last_process(request, || {
+            request.set_times()?;
+            watch::start(request, Journal::of(request)?)
+        }),
     });
     let wanted: Vec<_> = (mounts.iter())
         .filter_map(|mount| Some((&*mount.target, mount.source.write_target()?)))

@@ -42,7 +42,6 @@ pub(crate) enum Task {
     Snapshot,
     /// `ancestors` is empty unless some may give way to a remote's outputs.
     LookUp {
-        key: Key,
         ancestors: Vec<Ancestor>,
     },
     /// Without `download`, it is enough to find the files on a remote.
@@ -88,6 +87,7 @@ pub(crate) struct CacheWriter {
 pub(crate) struct Ancestor {
     pub(crate) id: NodeId,
     pub(crate) output: Output,
+    /// The key of its declared facts.
     pub(crate) key: Option<Key>,
     /// An earlier run in this store built the output.
     pub(crate) is_own: bool,

@@ -190,13 +190,11 @@ impl Scheduler<'_> {
             self.states[id].share = self.slots.take(demand);
         }
         let state = &self.states[id];
-        match (activity, state.key()) {
-            (Activity::Snapshot, _) => Task::Snapshot,
-            (Activity::LookUp, Some(key)) => {
-                Task::LookUp { key, ancestors: self.ancestors_to_reconsider(id) }
-            }
-            (Activity::Fetch, _) => Task::Fetch { download: self.wants_download(id) == Some(true) },
-            (Activity::Acquire, _) => Task::Acquire,
+        match activity {
+            Activity::Snapshot => Task::Snapshot,
+            Activity::LookUp => Task::LookUp { ancestors: self.ancestors_to_reconsider(id) },
+            Activity::Fetch => Task::Fetch { download: self.wants_download(id) == Some(true) },
+            Activity::Acquire => Task::Acquire,
             _ => {
                 let is_cached = self.plan.nodes[id].step().is_some_and(|step| step.spec.cache);
                 let may_reuse = is_cached && !self.must_rebuild(id) && !state.must_run;
@@ -219,7 +217,7 @@ impl Scheduler<'_> {
             Ancestor {
                 id,
                 output: self.output_of(id).clone(),
-                key: state.key(),
+                key: state.keyed.as_ref().map(|keyed| keyed.key),
                 is_own: state.is_own(),
             }
         };

@@ -85,9 +85,13 @@ impl NodeState {
         self.binding.as_ref().filter(|_| holds)
     }
 
+    /// The key of the node's result. A step that has none yet is known by its declared facts.
     pub(crate) fn key(&self) -> Option<Key> {
         let of_pin = || Some(self.binding.as_ref()?.pin.as_ref()?.key);
-        self.keyed.as_ref().map(|keyed| keyed.key).or_else(of_pin)
+        let declared = self.keyed.as_ref().map(|keyed| keyed.key);
+        declared
+            .map(|declared| self.known_output().and_then(|it| it.key).unwrap_or(declared))
+            .or_else(of_pin)
     }
 
     pub(crate) fn input_ref(&self) -> Option<InputRef> {

@@ -80,7 +80,7 @@ impl SourceResolver<'_> {
             remembered.map_err(|error| self.explain(id, error, true))?;
             if result.is_none() {
                 // The remote that gave the files may have a signed result for them.
-                let theirs = self.tiers.remote_result(pinned.key)?;
+                let theirs = self.tiers.remote_result(&pinned.key.into())?;
                 result =
                     theirs.filter(|theirs| theirs.record.output == binding.output).map(Arc::new);
             }
@@ -284,7 +284,7 @@ impl SourceResolver<'_> {
         if let Some(identity) = self.fetcher.identify(upstream).map_err(explain)? {
             let key = identity.derivation(spec, &node.place).key();
             let known = match self.store.result(key)? {
-                None => self.tiers.remote_result(key)?,
+                None => self.tiers.remote_result(&key.into())?,
                 local => local,
             };
             if let Some(result) = known {

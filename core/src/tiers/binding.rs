@@ -18,6 +18,8 @@ pub(crate) struct KeyedPin {
 #[derive(Clone)]
 pub(crate) struct Binding {
     pub(crate) output: Output,
+    /// The key of the result. With what its step used of the host, that is more than the declared facts.
+    pub(crate) key: Option<Key>,
     /// The record that a push sends. `path` sources and uncached steps have none.
     pub(crate) result: Option<Arc<Sealed<BuildResult>>>,
     pub(crate) pin: Option<Arc<KeyedPin>>,
@@ -28,12 +30,12 @@ pub(crate) struct Binding {
 
 impl Binding {
     pub(crate) fn new(output: Output, status: Status) -> Self {
-        Self { output, result: None, pin: None, checkout: None, status }
+        Self { output, key: None, result: None, pin: None, checkout: None, status }
     }
 
     pub(crate) fn of_result(result: Sealed<BuildResult>, status: Status) -> Self {
-        let output = result.record.output.clone();
-        Self { result: Some(Arc::new(result)), ..Self::new(output, status) }
+        let (output, key) = (result.record.output.clone(), Some(result.record.derivation.key()));
+        Self { key, result: Some(Arc::new(result)), ..Self::new(output, status) }
     }
 
     pub(crate) fn with_checkout(self, checkout: Checkout, status: Status) -> Self {

@@ -20,6 +20,7 @@ pub(crate) use self::binding::{Binding, KeyedPin};
 pub(crate) use self::push::Upload;
 use crate::error::Failure;
 use crate::explain::Archive;
+use crate::key::Query;
 use crate::options::Options;
 use crate::plan::Node;
 use crate::report::{Event, Reporter, Status};
@@ -111,23 +112,62 @@ impl<'a> CacheTiers<'a> {
         }
     }
 
-    /// The first remote's result for a key.
-    pub(crate) fn peek_at_remotes(&self, key: Key) -> Result<Option<Sealed<BuildResult>>, Failure> {
-        let known = || self.answers.lock();
-        if let Some(answer) = known().get(&key) {
-            return Ok(answer.clone());
+    /// The store's result for a query.
+    pub(crate) fn stored_result(
+        &self,
+        query: &Query,
+    ) -> Result<Option<Sealed<BuildResult>>, Error> {
+        let exact = if query.may_be_exact { self.store.result(query.key)? } else { None };
+        match (exact, &query.host) {
+            (None, Some(host)) => {
+                self.store.result_for_host(query.key, &|facts| host.holds(facts.used()))
+            }
+            (exact, _) => Ok(exact),
         }
-        let mut answers =
-            self.remotes.iter().map(|remote| self.or_miss(remote.result(self.store, key)));
+    }
+
+    fn result_on(
+        &self,
+        remote: &Remote,
+        query: &Query,
+    ) -> Result<Option<Sealed<BuildResult>>, Failure> {
+        self.or_miss(match &query.host {
+            Some(host) => {
+                remote.result_for_host(self.store, query.key, query.may_be_exact, &|used| {
+                    host.holds_all(used)
+                })
+            }
+            None => remote.result(self.store, query.key),
+        })
+    }
+
+    /// The first remote's result for a query.
+    pub(crate) fn peek_at_remotes(
+        &self,
+        query: &Query,
+    ) -> Result<Option<Sealed<BuildResult>>, Failure> {
+        let known = || self.answers.lock();
+        let answer = known().get(&query.key).cloned();
+        // The answer may have been for another pool of a cluster.
+        let fits = |result: &Sealed<BuildResult>| {
+            query.host.as_ref().is_none_or(|host| host.holds(result.record.derivation.used()))
+        };
+        if let Some(answer) = answer.filter(|answer| answer.as_ref().is_none_or(fits)) {
+            return Ok(answer);
+        }
+        let mut answers = self.remotes.iter().map(|remote| self.result_on(remote, query));
         let answer = answers.find_map(Result::transpose).transpose()?;
         self.note_denials();
-        known().insert(key, answer.clone());
+        known().insert(query.key, answer.clone());
         Ok(answer)
     }
 
-    /// The first remote's result for a key, which is also copied into the store.
-    pub(crate) fn remote_result(&self, key: Key) -> Result<Option<Sealed<BuildResult>>, Failure> {
-        let result = self.peek_at_remotes(key)?;
+    /// The first remote's result for a query, which is also copied into the store.
+    pub(crate) fn remote_result(
+        &self,
+        query: &Query,
+    ) -> Result<Option<Sealed<BuildResult>>, Failure> {
+        let result = self.peek_at_remotes(query)?;
         result.iter().try_for_each(|result| self.adopt(result))?;
         Ok(result)
     }
@@ -137,9 +177,9 @@ impl<'a> CacheTiers<'a> {
         if self.options.mode.writes() { self.store.put_result(result) } else { Ok(()) }
     }
 
-    /// The store's result for a key, if the store has all its files too.
-    pub(crate) fn whole_result(&self, key: Key) -> Result<Option<Binding>, Failure> {
-        let Some(result) = self.store.result(key)? else { return Ok(None) };
+    /// The store's result for a query, if the store has all its files too.
+    pub(crate) fn whole_result(&self, query: &Query) -> Result<Option<Binding>, Failure> {
+        let Some(result) = self.stored_result(query)? else { return Ok(None) };
         let binding = Binding::of_result(result, Status::Local);
         Ok(match self.store.checkout(binding.tree())? {
             Presence::Whole(checkout) => Some(binding.with_checkout(checkout, Status::Local)),
@@ -187,11 +227,11 @@ impl<'a> CacheTiers<'a> {
     pub(crate) fn fetch_other_output(
         &self,
         subject: &Subject,
-        (key, lost): (Key, &Binding),
+        (query, lost): (&Query, &Binding),
         base: Option<TreeId>,
     ) -> Result<Content, Failure> {
         for remote in self.remotes {
-            let Some(other) = self.or_miss(remote.result(self.store, key))? else { continue };
+            let Some(other) = self.result_on(remote, query)? else { continue };
             if other.record.output == lost.output {
                 let (name, title) = (remote.name(), &subject.title);
                 self.note_pull_error(Failure::new(format!(

@@ -40,7 +40,7 @@ impl CacheTiers<'_> {
             Upload::Result { result, similar } => {
                 self.push_result(subject, remote, result, similar)
             }
-            Upload::FromAnotherRemote(key) => match self.remote_result(*key)? {
+            Upload::FromAnotherRemote(key) => match self.remote_result(&(*key).into())? {
                 Some(result) => self.push_result(subject, remote, &result, &[]),
                 None => Ok(()),
             },

@@ -16,16 +16,16 @@ fn name_of(cache: &Derivation) -> String {
 impl CacheTiers<'_> {
     /// Whether some tier has the whole snapshot. Nothing is downloaded.
     pub(crate) fn has_snapshot(&self, cache: &Derivation) -> Result<bool, Failure> {
-        if self.whole_result(cache.key())?.is_some() {
+        if self.whole_result(&cache.key().into())?.is_some() {
             return Ok(true);
         }
-        let theirs = self.peek_at_remotes(cache.key())?;
+        let theirs = self.peek_at_remotes(&cache.key().into())?;
         theirs.map_or(Ok(false), |theirs| self.is_on_a_remote(theirs.record.output.own.tree))
     }
 
     /// The store's own snapshot comes first, since it fits what was built here last.
     pub(crate) fn find_snapshot(&self, cache: &Derivation) -> Result<Option<Checkout>, Failure> {
-        if let Some(own) = self.whole_result(cache.key())? {
+        if let Some(own) = self.whole_result(&cache.key().into())? {
             return Ok(own.checkout);
         }
         for remote in self.remotes {

@@ -41,6 +41,9 @@ pub struct CacheUse {
     pub written: u64,
 }
 
+pub type EntryReader = io::Take<fs::File>;
+type Accept<'a> = &'a dyn Fn(&mut EntryReader) -> bool;
+
 pub struct EntryCache<'a> {
     store: &'a Store,
     /// A digest of the tool and toolchain that the cache is for.
@@ -111,24 +114,31 @@ impl<'a> EntryCache<'a> {
         })
     }
 
-    /// Gets an entry from the store, or else from the first remote that has it.
-    pub fn get(&self, name: &str) -> Option<io::Take<fs::File>> {
-        let name = FileId::of(name.as_bytes());
-        let found =
-            self.local(name).or_else(|| self.download(name).and_then(|()| self.local(name)));
+    /// Gets an entry from the store, or else from the first remote that has it. `accept` may read the
+    /// start of each candidate, and refuse it.
+    pub fn get(&self, name: &str, accept: Accept) -> Option<EntryReader> {
+        let found = self.find(name, accept);
         let mut used = self.used.lock();
         *(if found.is_some() { &mut used.hits } else { &mut used.misses }) += 1;
         found
     }
 
-    /// Whether the store has an entry. This is not counted as a hit or a miss.
-    pub fn has(&self, name: &str) -> bool {
-        self.local(FileId::of(name.as_bytes())).is_some()
+    /// Like `get`, but it is not counted as a hit or a miss.
+    pub fn find(&self, name: &str, accept: Accept) -> Option<EntryReader> {
+        let name = FileId::of(name.as_bytes());
+        let local = || self.local(name, accept);
+        local().or_else(|| self.downloads(name).find_map(|()| local()))
     }
 
-    fn local(&self, name: FileId) -> Option<io::Take<fs::File>> {
+    /// Whether the store has an acceptable entry. This is not counted either.
+    pub fn has(&self, name: &str, accept: Accept) -> bool {
+        self.local(FileId::of(name.as_bytes()), accept).is_some()
+    }
+
+    fn local(&self, name: FileId, accept: Accept) -> Option<EntryReader> {
         self.origins().find_map(|origin| {
-            let (content, blob) = open(&self.path(&origin, name))?;
+            let (mut content, blob) = open(&self.path(&origin, name))?;
+            accept(&mut content).then_some(())?;
             let _ = content.get_ref().file().set_modified(SystemTime::now());
             if origin == OWN {
                 self.note_unpushed(name, blob.size, false);
@@ -145,8 +155,9 @@ impl<'a> EntryCache<'a> {
         }
     }
 
-    fn download(&self, name: FileId) -> Option<()> {
-        self.catalogues().find_map(|(remote, catalogue)| {
+    /// Each item brings one further remote's entry into the store.
+    fn downloads(&self, name: FileId) -> impl Iterator<Item = ()> {
+        self.catalogues().filter_map(move |(remote, catalogue)| {
             let (entry, slot) = catalogue.get(name)?;
             let fill = |file: &mut fs::File| remote.read_entry(self.scope, catalogue, entry, file);
             self.or_warn(self.write(&self.path(slot, name), fill)).map(drop)
@@ -188,6 +199,14 @@ impl<'a> EntryCache<'a> {
         })?;
         self.note_unpushed(name, size, true);
         self.used.lock().written += 1;
+        Ok(())
+    }
+
+    /// Stores an entry of mlb's own, which is not counted as written.
+    pub fn put_note(&self, name: &str, content: &[u8]) -> Result<()> {
+        let name = FileId::of(name.as_bytes());
+        let size = self.write(&self.path(OWN, name), |file| Ok(file.write_all(content)?))?;
+        self.note_unpushed(name, size, true);
         Ok(())
     }
 

@@ -6,11 +6,12 @@ use std::io::Read;
 pub(crate) use DecodeError::{Malformed, Newer};
 
 /// The tags of the records that this version shares with others, without their version numbers.
-const KINDS: [&str; 11] = [
+const KINDS: [&str; 12] = [
     "condemned",
     "condemned packs",
     "entries",
     "history",
+    "hosts",
     "listing",
     "manifest",
     "pack",

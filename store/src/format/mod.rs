@@ -6,6 +6,7 @@ pub(crate) mod codec;
 pub(crate) mod entries;
 pub(crate) mod gc;
 pub(crate) mod history;
+pub(crate) mod hosts;
 pub(crate) mod id;
 mod leaf;
 pub(crate) mod manifest;

@@ -36,6 +36,14 @@ impl Derivation {
         from_first.map_while(|(name, state)| Some((name.strip_prefix(USED)?, state.as_str())))
     }
 
+    /// The dependency of a result that no host can be known to fit. Its state is a random text.
+    pub const UNKNOWN_HOST: &str = "unknown host";
+
+    /// Whether the result is to be found by its declared facts, on the hosts that fit it.
+    pub(crate) fn is_for_a_host(&self) -> bool {
+        self.used().next().is_some() && self.get(&format!("{USED}{}", Self::UNKNOWN_HOST)).is_none()
+    }
+
     pub fn host_use(&self) -> HostUse {
         self.used().map(|(name, state)| (name.into(), state.into())).collect()
     }
@@ -44,6 +52,12 @@ impl Derivation {
         self.facts
             .extend(used.iter().map(|(name, state)| (format!("{USED}{name}"), state.clone())));
         self
+    }
+
+    /// Whether the other has the same declared facts, and fits every host that this one fits.
+    pub(crate) fn includes(&self, other: &Self) -> bool {
+        self.declared() == other.declared()
+            && other.iter().all(|(name, it)| self.get(name) == Some(it))
     }
 
     pub fn of_cache(name: &str) -> Self {

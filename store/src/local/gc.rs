@@ -189,6 +189,7 @@ impl Store {
         if !limits.dry_run {
             self.remove_unlinked_objects()?;
             self.remove_stale_hints()?;
+            self.unlist_removed_results()?;
             self.remove_free_locks()?;
             let estimate = format!("{}\n", collected.bytes_left);
             self.write_file(&self.root.join(SIZE_ESTIMATE), estimate.as_bytes(), Durability::Hint)?;

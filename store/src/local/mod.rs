@@ -7,9 +7,11 @@ mod assembly;
 pub(crate) mod capture;
 pub(crate) mod checkout;
 pub(crate) mod copy_out;
+pub(crate) mod digest_cache;
 pub(crate) mod failed_build;
 mod file_memo;
 pub(crate) mod gc;
+mod hosts;
 pub(crate) mod import;
 pub(crate) mod index;
 pub(crate) mod inspect;
@@ -73,6 +75,7 @@ areas! {
     Roots = "roots",
     Reported = "reported",
     Sources = "sources",
+    Hints = "hints",
     Upstream = "upstream",
     Damaged = "damaged",
     Index = "index",
@@ -159,6 +162,9 @@ impl Store {
         if matches!(self.read_result(key), Ok(Some(Err(Newer)))) {
             tracing::debug!(%key, "keeping the result of a newer mlb");
             return Ok(());
+        }
+        if result.record.derivation.is_for_a_host() {
+            self.list_for_host(key, &result.record)?;
         }
         // A result from a remote needs no sync: it can be fetched again, and damage is noticed.
         let (prefix, durability) =

@@ -11,16 +11,12 @@ use crate::format::codec::{self, Newer, Record};
 use crate::fsutil::if_found;
 use crate::{Key, Result, Tree};
 
-/// The folder that later versions use for what needs nothing else to stay.
-const HINTS: &str = "hints";
-
 impl Store {
     /// The paths, relative to the store, of the folders and records that only a newer mlb knows.
     pub(super) fn newer_objects(&self) -> Result<Vec<String>> {
         // Filesystems and backup tools add folders too, such as `lost+found` and `.snapshot`.
         let is_unknown_area = |name: &String| {
             name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
-                && name != HINTS
                 && !Area::NAMES.contains(&name.as_str())
                 && self.root.join(name).is_dir()
         };

@@ -131,7 +131,7 @@ impl Store {
         Ok(self.paths_in(Area::Tmp)?.into_iter().filter(is_abandoned).collect())
     }
 
-    pub(crate) fn temporary_path(&self) -> Result<PathBuf> {
+    pub fn temporary_path(&self) -> Result<PathBuf> {
         self.with_workspace(|workspace| {
             workspace.names_given += 1;
             Ok(workspace.folder.0.join(workspace.names_given.to_string()))

@@ -21,7 +21,7 @@ pub(super) struct Fingerprint {
     mtime: i64,
     ctime: i64,
     /// A hash of the path, since some network and FUSE filesystems reuse or invent inode numbers.
-    path_hash: [u8; 8],
+    pub(super) path_hash: [u8; 8],
 }
 fields!(Fingerprint { device, inode, size, mtime, ctime, path_hash });
 

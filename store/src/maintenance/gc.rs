@@ -195,10 +195,12 @@ impl Remote {
             layout::UNFINISHED,
             layout::USED,
             layout::MESSAGES,
+            layout::HOSTS,
         ] {
             let objects: Vec<_> =
                 garbage.iter().copied().filter(|object| object.name.starts_with(folder)).collect();
-            let may_be_replaced = [layout::RESULTS, layout::MANIFESTS].contains(&folder);
+            let may_be_replaced =
+                [layout::RESULTS, layout::MANIFESTS, layout::HOSTS].contains(&folder);
             let is_unchanged = |(): &mut (), object: &&Object| -> Result<bool> {
                 let now = if may_be_replaced { self.backend.head(&object.name)? } else { None };
                 Ok(now.is_none_or(|now| now.modified <= object.modified))

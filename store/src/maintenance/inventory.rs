@@ -19,6 +19,8 @@ const MANIFEST_READERS: usize = 8;
 pub(super) struct ResultEntry {
     pub(super) object: Object,
     pub(super) key: Key,
+    /// The key of its declared facts, under which its hosts are listed.
+    pub(super) declared: Key,
     pub(super) tree: TreeId,
     pub(super) is_pinned_source: bool,
     /// The `path` sources that it was built from.
@@ -114,6 +116,7 @@ impl Remote {
             Ok(self.result_in(key, slot)?.map(|sealed| ResultEntry {
                 object,
                 key,
+                declared: sealed.record.derivation.declared().key(),
                 tree: sealed.record.output.own.tree,
                 is_pinned_source: sealed.record.isolation == Isolation::Fetched,
                 sources: sealed.record.provenance.local_sources().collect(),

@@ -75,6 +75,12 @@ impl<'a> Survey<'a> {
         });
 
         let manifests = self.inventory.manifests_by_tree();
+        let mut host_lists: HashMap<Key, u64> = HashMap::new();
+        for list in self.inventory.under(layout::HOSTS) {
+            layout::id_of(&list.name)
+                .into_iter()
+                .for_each(|key| *host_lists.entry(key).or_default() += list.size);
+        }
         let logs = self.inventory.under(layout::LOGS);
         let logs: HashMap<Key, u64> =
             logs.filter_map(|log| Some((layout::id_of(&log.name)?, log.size))).collect();
@@ -94,6 +100,10 @@ impl<'a> Survey<'a> {
             size += batches.get(&key).map_or(0, |batch| batch.size);
             size += logs.get(&key).unwrap_or(&0)
                 + results.iter().map(|result| result.object.size).sum::<u64>();
+            size += results
+                .iter()
+                .filter_map(|result| host_lists.remove(&result.declared))
+                .sum::<u64>();
             let new_trees = results.iter().filter(|result| trees.insert(result.tree));
             for manifest in new_trees.filter_map(|result| manifests.get(&result.tree)).flatten() {
                 let new_frames = manifest.frames.iter().filter(|frame| frames.insert(*frame));
@@ -197,6 +207,10 @@ impl<'a> Survey<'a> {
         garbage.extend(inventory.under(layout::LOGS).filter(|log| {
             had_result.contains(&log.name) || self.now - log.modified > FAILURE_LOG_LIFE
         }));
+        let declared: HashSet<_> = results.iter().map(|result| result.declared).collect();
+        let leads_nowhere =
+            |list: &&Object| layout::id_of(&list.name).is_some_and(|key| !declared.contains(&key));
+        garbage.extend(inventory.under(layout::HOSTS).filter(leads_nowhere));
         let messages = inventory.under(layout::MESSAGES);
         garbage.extend(messages.filter(|message| self.now - message.modified > MESSAGE_LIFE));
         // A file whose name is not a digest is not mlb's, and is never deleted.

@@ -15,6 +15,7 @@ pub(crate) const MANIFESTS: &str = "v1/manifests";
 pub(crate) const RESULTS: &str = "v1/results";
 pub(crate) const ENTRIES: &str = "v1/entries";
 const HISTORY: &str = "v1/history";
+pub(crate) const HOSTS: &str = "v1/hosts";
 pub(crate) const ROOTS: &str = "v1/roots";
 pub(crate) const LOGS: &str = "v1/logs";
 pub(crate) const LISTINGS: &str = "v1/listings";
@@ -65,6 +66,10 @@ pub(crate) fn results_near(key: Key) -> String {
 
 pub(crate) fn result(key: Key, slot: Slot) -> String {
     format!("{}/{key}.{slot}", results_near(key))
+}
+
+pub(crate) fn hosts(declared: Key, slot: Slot) -> String {
+    format!("{HOSTS}/{declared:.2}/{declared}.{slot}")
 }
 
 pub(crate) fn history(label: &StepLabel, slot: Slot) -> String {
@@ -120,7 +125,7 @@ pub(crate) fn is_newer_name(object: &str) -> bool {
         PACKS => ending.is_none(),
         LOGS => ending == Some("zst"),
         ENTRIES => is_slot || ending == Some("batch"),
-        MANIFESTS | RESULTS | HISTORY | ROOTS | LISTINGS | UNFINISHED => is_slot,
+        MANIFESTS | RESULTS | HISTORY | HOSTS | ROOTS | LISTINGS | UNFINISHED => is_slot,
         MESSAGES | USED | GC => true,
         _ => return true,
     };

@@ -5,6 +5,7 @@ mod address;
 pub(crate) mod backend;
 pub(crate) mod folder;
 mod hints;
+mod hosts;
 pub(crate) mod layout;
 mod link;
 mod messages;
@@ -117,7 +118,16 @@ impl Remote {
 
     /// Looks up a trusted result, without counting a hit or marking it as used.
     pub fn past_result(&self, store: &Store, key: Key) -> Result<Option<Sealed<BuildResult>>> {
-        unless_newer(first_of(&store.trust.result_slots(), |slot| {
+        self.result_among(store, key, &store.trust.result_slots())
+    }
+
+    fn result_among(
+        &self,
+        store: &Store,
+        key: Key,
+        slots: &[Slot],
+    ) -> Result<Option<Sealed<BuildResult>>> {
+        unless_newer(first_of(slots, |slot| {
             let result = self.result_in(key, slot)?;
             Ok(result.filter(|result| store.trust.is_confined_enough(&result.record)))
         }))
@@ -125,12 +135,15 @@ impl Remote {
 
     /// Looks up a trusted result, counts the hit or miss, and notes the use.
     pub fn result(&self, store: &Store, key: Key) -> Result<Option<Sealed<BuildResult>>> {
-        let found = self.past_result(store, key)?;
+        Ok(self.count_look_up(key, self.past_result(store, key)?))
+    }
+
+    fn count_look_up<T>(&self, key: Key, found: Option<T>) -> Option<T> {
         self.backend.link.count(|traffic| {
             *(if found.is_some() { &mut traffic.hits } else { &mut traffic.misses }) += 1
         });
         found.iter().for_each(|_| self.note_use(key));
-        Ok(found)
+        found
     }
 
     /// Whether the remote has all of a tree, as far as can be told without downloading it.

@@ -61,11 +61,37 @@ impl Remote {
         // Only what was built here is signed. Any other result is sent as it was received.
         let sealed = || Sealed { is_own: true, ..store.trust.seal(result.record.clone()) };
         let result = &if result.is_own { sealed() } else { result.clone() };
-        let (key, tree) = (result.record.derivation.key(), result.record.output.own.tree);
-        let _span = tracing::debug_span!("push", %key).entered();
+        let _span = tracing::debug_span!("push", key = %result.record.derivation.key()).entered();
         if self.condemned.lock().is_none() {
             self.read_condemned()?;
         }
+        let lists = self.host_lists(store, &result.record)?;
+        if let Some(key) = lists.replacement()
+            && let Some(rebuild) = unless_damaged(self.past_result(store, key))?
+            && rebuild.record.provenance.is_rebuild()
+            && rebuild.record.output != result.record.output
+            && result.record.derivation.includes(&rebuild.record.derivation)
+            && self.holds(store, rebuild.record.output.own.tree)?
+        {
+            return Ok(Pushed::Lost(Box::new(rebuild)));
+        }
+        let pushed = self.push_result(store, result, label, similar, meter, cancel)?;
+        if pushed != Pushed::NoContent {
+            self.add_to_host_lists(store, lists, &result.record)?;
+        }
+        Ok(pushed)
+    }
+
+    fn push_result(
+        &self,
+        store: &Store,
+        result: &Sealed<BuildResult>,
+        label: &StepLabel,
+        similar: &[TreeId],
+        meter: &Meter,
+        cancel: &Cancel,
+    ) -> Result<Pushed> {
+        let (key, tree) = (result.record.derivation.key(), result.record.output.own.tree);
         if let Some(settled) = self.defer_to_existing(store, result, Slot::of(result))? {
             self.note_use(key);
             return Ok(settled);

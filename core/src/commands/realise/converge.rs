@@ -22,23 +22,24 @@ pub(super) fn converge(
 ) -> Result<Adoptions, Failure> {
     let (mut outputs, mut adoptions) = (HashMap::new(), Vec::new());
     let step_of = |id: NodeId| keys.plan.nodes[id].step();
-    let key_on = |id: NodeId, outputs: &HashMap<NodeId, Output>| {
-        Some(keys.resolve(step_of(id)?, |id| &outputs[&id], false).ok()?.key)
+    let query_on = |id: NodeId, outputs: &HashMap<NodeId, Output>| {
+        let keyed = keys.resolve(step_of(id)?, |id| &outputs[&id], false).ok()?;
+        Some(keys.query(step_of(id)?, &keyed))
     };
     for ancestor in ancestors {
         let mut output = ancestor.output.clone();
-        match key_on(ancestor.id, &outputs) {
-            Some(key) if Some(key) != ancestor.key => {
-                match tiers.peek_at_remotes(key)?.or(tiers.store.result(key)?) {
+        match query_on(ancestor.id, &outputs) {
+            Some(query) if Some(query.key) != ancestor.key => {
+                match tiers.peek_at_remotes(&query)?.or(tiers.stored_result(&query)?) {
                     Some(result) if step_of(ancestor.id).is_some_and(|step| step.spec.cache) => {
                         output = result.record.output
                     }
                     _ => return Ok(Vec::new()),
                 }
             }
-            Some(key) if ancestor.is_own => {
+            Some(query) if ancestor.is_own => {
                 if let Some(theirs) =
-                    tiers.peek_at_remotes(key)?.filter(|theirs| theirs.record.output != output)
+                    tiers.peek_at_remotes(&query)?.filter(|theirs| theirs.record.output != output)
                 {
                     output = theirs.record.output.clone();
                     adoptions.push((ancestor.id, theirs));
@@ -48,8 +49,8 @@ pub(super) fn converge(
         }
         outputs.insert(ancestor.id, output);
     }
-    let key = (!adoptions.is_empty()).then(|| key_on(missing, &outputs)).flatten();
-    let Some(hit) = key.map(|key| tiers.peek_at_remotes(key)).transpose()?.flatten() else {
+    let query = (!adoptions.is_empty()).then(|| query_on(missing, &outputs)).flatten();
+    let Some(hit) = query.map(|query| tiers.peek_at_remotes(&query)).transpose()?.flatten() else {
         return Ok(Vec::new());
     };
     for result in adoptions.iter().map(|(_, result)| result).chain([&hit]) {

@@ -31,6 +31,11 @@ struct Driver<'scope, 'a> {
     seen_waiting: HashSet<NodeId>,
 }
 
+/// Whether even a look into the store may need a job on a cluster, and so has to be a task.
+fn waits_for_nodes(step: &Step) -> bool {
+    step.pool.is_some() && step.spec.cache
+}
+
 /// Gives the scheduler back when nothing is left to do.
 pub(super) fn run<'a>(
     workers: &'a Workers,
@@ -109,10 +114,10 @@ impl<'scope, 'a> Driver<'scope, 'a> {
             Action::DeriveKey => {
                 let step = node.step().expect("only steps have keys");
                 let keyed = self.key_of(id, step)?;
-                let Options { ignore_store, mode, .. } = self.options;
-                let may_hit =
-                    if step.spec.cache { !ignore_store } else { mode.follows_last_effects() };
-                let stored = if may_hit { tiers.store.result(keyed.key)? } else { None };
+                let stored = match self.may_use_store(step) && !waits_for_nodes(step) {
+                    true => tiers.stored_result(&self.workers.keys.query(step, &keyed))?,
+                    false => None,
+                };
                 tracing::debug!(step = node.title, key = %keyed.key, in_store = stored.is_some(), "derived the key");
                 Event::Keyed(
                     keyed.into(),
@@ -156,6 +161,11 @@ impl<'scope, 'a> Driver<'scope, 'a> {
         Ok(Some(event))
     }
 
+    fn may_use_store(&self, step: &Step) -> bool {
+        let Options { ignore_store, mode, .. } = self.options;
+        if step.spec.cache { !ignore_store } else { mode.follows_last_effects() }
+    }
+
     /// A machine with one user id looks for a step's usual key first, unless its store has only the
     /// key that it can build itself.
     fn key_of(&self, id: NodeId, step: &Step) -> Result<KeyedStep, Failure> {
@@ -166,9 +176,11 @@ impl<'scope, 'a> Driver<'scope, 'a> {
         if usual.can_be_built {
             return Ok(usual);
         }
-        let (own, store) = (resolve(true)?, self.workers.tiers.store);
+        let (own, Workers { tiers, keys, .. }) = (resolve(true)?, self.workers);
+        let is_stored =
+            |keyed| tiers.stored_result(&keys.query(step, keyed)).map(|it| it.is_some());
         let is_own = self.scheduler.states()[id].unbuildable_key == Some(usual.key)
-            || (store.result(usual.key)?.is_none() && store.result(own.key)?.is_some());
+            || (!is_stored(&usual)? && is_stored(&own)?);
         Ok(if is_own { own } else { usual })
     }
 
@@ -176,17 +188,21 @@ impl<'scope, 'a> Driver<'scope, 'a> {
     fn start(&mut self, id: NodeId, task: Task) -> Option<Event> {
         let (workers, activity) = (self.workers, task.activity());
         let (node, states) = (&workers.plan.nodes[id], self.scheduler.states());
-        let (binding, key) = (states[id].binding.clone(), states[id].key());
+        let (binding, keyed) = (states[id].binding.clone(), states[id].keyed.clone());
         match task {
             Task::Snapshot => self.spawn(id, activity, move || workers.snapshot(id).into()),
-            Task::LookUp { key, ancestors } => {
-                self.spawn(id, activity, move || workers.look_up(id, key, &ancestors).into())
+            Task::LookUp { ancestors } => {
+                let (step, keyed) = node.step().zip(keyed).expect("only a keyed step is looked up");
+                let in_store = self.may_use_store(step) && waits_for_nodes(step);
+                self.spawn(id, activity, move || {
+                    workers.look_up(id, &keyed, in_store, &ancestors).into()
+                })
             }
             Task::Fetch { download } => {
                 let base = node.base().map(|base| self.scheduler.output_of(base).own.tree);
                 let bound = binding.expect("only a bound node is fetched");
                 self.spawn(id, activity, move || {
-                    workers.fetch(id, (key, &bound), base, download).into()
+                    workers.fetch(id, (keyed.as_deref(), &bound), base, download).into()
                 });
             }
             Task::Acquire => {
@@ -223,6 +239,10 @@ impl<'scope, 'a> Driver<'scope, 'a> {
         let mut spec =
             BuildSpec::new((plan, id), step.clone(), keyed.clone(), inputs, self.options);
         spec.provenance = explainer.provenance(id, keyed, states);
+        if spec.provenance.is_rebuild() {
+            spec.provenance.predecessor =
+                states[id].binding.as_ref().and_then(|replaced| replaced.key);
+        }
         let here = node.content_inputs().filter_map(|id| states[id].checkout());
         let here = here.map(|checkout| (checkout.tree.id(), checkout.clone())).collect();
         self.spawn(id, Activity::Build, move || match lock {

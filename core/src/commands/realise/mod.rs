@@ -19,6 +19,7 @@ use crate::host::info::HostInfo;
 use crate::key::KeyResolver;
 use crate::options::Options;
 use crate::plan::Plan;
+use crate::plan::machines::Cluster;
 use crate::report::{Event, Report, Reporter};
 use crate::runner::StepRunner;
 use crate::sources::SourceResolver;
@@ -38,7 +39,13 @@ pub fn realise(
     let labels = plan.nodes.iter().map(|node| node.label.clone()).collect();
     let tiers = &CacheTiers::new((store, remotes), labels, options, reporter, cancel);
     let sources = &SourceResolver::new(plan, tiers, host, options, reporter);
-    let runner = &StepRunner::new(tiers, (info, &plan.toolbox, &plan.gpus), options, reporter);
+    let runner = &StepRunner::new(
+        tiers,
+        (info, &plan.toolbox, &plan.gpus),
+        &plan.project,
+        options,
+        reporter,
+    );
     let dispatcher = slurm.map(|slurm| Dispatcher {
         slurm,
         plan,
@@ -48,7 +55,16 @@ pub fn realise(
         reporter,
         pushed: Default::default(),
     });
-    let keys = KeyResolver { plan, host: info, store };
+    let cluster = slurm.map(|slurm| slurm as &dyn Cluster);
+    let keys = KeyResolver {
+        plan,
+        host: info,
+        store,
+        machine: runner,
+        states: &runner.states,
+        cluster,
+        confinement: options.confinement,
+    };
     let explainer = Explainer { plan, tiers, keys, mode: options.mode };
     let workers = Workers { plan, tiers, sources, runner, dispatcher, keys, explainer, reporter };
     let mut summary = Summary::new(plan, tiers, explainer);

@@ -1,13 +1,13 @@
 //! What the thread of each kind of task does.
 
-use mlb_store::{Checkout, Key, TreeId};
+use mlb_store::{Checkout, TreeId};
 
 use super::converge::converge;
 use super::reasons::Explainer;
 use crate::caches;
 use crate::cluster::dispatch::Dispatcher;
 use crate::error::Failure;
-use crate::key::KeyResolver;
+use crate::key::{KeyResolver, KeyedStep, Query};
 use crate::plan::{NodeId, Plan, Work};
 use crate::report::{BuildNotes, Event, Reporter, Status};
 use crate::runner::{BuildSpec, CacheEffects, Checkouts, StepRunner};
@@ -50,8 +50,23 @@ impl Workers<'_> {
         self.sources.snapshot(id, source).map(Outcome::Bound)
     }
 
-    pub(super) fn look_up(&self, id: NodeId, key: Key, ancestors: &[Ancestor]) -> Attempt {
-        if let Some(result) = self.tiers.remote_result(key)? {
+    fn query(&self, id: NodeId, keyed: &KeyedStep) -> Query<'_> {
+        self.keys.query(self.plan.nodes[id].step().expect("only steps have keys"), keyed)
+    }
+
+    /// With `in_store`, the store has not been asked yet.
+    pub(super) fn look_up(
+        &self,
+        id: NodeId,
+        keyed: &KeyedStep,
+        in_store: bool,
+        ancestors: &[Ancestor],
+    ) -> Attempt {
+        let query = &self.query(id, keyed);
+        if in_store && let Some(result) = self.tiers.stored_result(query)? {
+            return Ok(Outcome::Bound(Binding::of_result(result, Status::Local)));
+        }
+        if let Some(result) = self.tiers.remote_result(query)? {
             return Ok(Outcome::Bound(Binding::of_result(result, Status::Remote)));
         }
         let adoptions = converge(self.tiers, self.keys, id, ancestors)?;
@@ -62,16 +77,16 @@ impl Workers<'_> {
     pub(super) fn fetch(
         &self,
         id: NodeId,
-        (key, bound): (Option<Key>, &Binding),
+        (keyed, bound): (Option<&KeyedStep>, &Binding),
         base: Option<TreeId>,
         download: bool,
     ) -> Attempt {
         let (node, tree) = (&self.plan.nodes[id], bound.tree());
-        let content = match (&node.work, key) {
+        let content = match (&node.work, keyed) {
             (Work::Path(source), _) => {
                 Content::Here(self.sources.check_snapshot(id, source, tree)?)
             }
-            (Work::Step(_), Some(key)) => {
+            (Work::Step(_), Some(keyed)) => {
                 let private = self.dispatcher.as_ref().map(|dispatcher| &dispatcher.slurm.private);
                 if let Some(private) =
                     private.filter(|private| download && private.get(tree).is_some())
@@ -79,9 +94,11 @@ impl Workers<'_> {
                     private.obtain(self.tiers, &node.into(), tree)?;
                 }
                 match self.tiers.fetch(&node.into(), bound, base, download)? {
-                    Content::Missing if download => {
-                        self.tiers.fetch_other_output(&node.into(), (key, bound), base)?
-                    }
+                    Content::Missing if download => self.tiers.fetch_other_output(
+                        &node.into(),
+                        (&self.query(id, keyed), bound),
+                        base,
+                    )?,
                     content => content,
                 }
             }
@@ -118,7 +135,9 @@ impl Workers<'_> {
         here: &Checkouts,
         task: &BuildTask,
     ) -> TaskResult {
-        if let Some(outcome) = self.instead_of_building(spec.keyed.key, task).transpose() {
+        if let Some(outcome) =
+            self.instead_of_building(&self.query(id, &spec.keyed), task).transpose()
+        {
             return outcome.into();
         }
         spec.provenance = self.explainer.with_reason(id, &spec.keyed, spec.provenance);
@@ -139,9 +158,13 @@ impl Workers<'_> {
     }
 
     /// Another process may have built the key meanwhile, or an earlier `RUN` may have to run first.
-    fn instead_of_building(&self, key: Key, task: &BuildTask) -> Result<Option<Outcome>, Failure> {
+    fn instead_of_building(
+        &self,
+        query: &Query,
+        task: &BuildTask,
+    ) -> Result<Option<Outcome>, Failure> {
         if task.may_reuse
-            && let Some(binding) = self.tiers.whole_result(key)?
+            && let Some(binding) = self.tiers.whole_result(query)?
         {
             return Ok(Some(Outcome::Bound(binding)));
         }

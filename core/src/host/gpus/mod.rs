@@ -3,7 +3,7 @@
 mod cdi;
 mod vendors;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -86,6 +86,15 @@ impl Gpus {
 
     pub(crate) fn model_and_driver(&self) -> (&str, &str) {
         self.0.first().map_or(("", ""), |gpu| (&gpu.model, &gpu.driver))
+    }
+
+    /// The models and drivers that a compiler would find, or `None` if that cannot be told.
+    pub(crate) fn describe(host: &Host) -> Option<String> {
+        let known = [vendors::nvidia(host), vendors::amd(Path::new("/"))].concat();
+        let gpus = cdi::described(host, &known).ok()?.unwrap_or(known);
+        let models =
+            BTreeSet::from_iter(gpus.iter().map(|gpu| format!("{} {}", gpu.model, gpu.driver)));
+        Some(if models.is_empty() { "none".into() } else { Vec::from_iter(models).join(", ") })
     }
 
     pub(crate) fn warning(&self) -> Option<String> {

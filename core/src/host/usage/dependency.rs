@@ -3,10 +3,16 @@
 use std::borrow::Cow;
 use std::ffi::OsStr;
 use std::fmt;
+use std::fs::Metadata;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path};
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
+
+use crate::host::file_name;
+use crate::sandbox::Confinement;
+use crate::sandbox::layout::is_system;
 
 /// The state of a path that does not exist.
 pub(crate) const ABSENT: &str = "absent";
@@ -26,6 +32,8 @@ pub(crate) enum Aspect {
     Listing,
     /// All that is in a folder, at any depth.
     Tree,
+    /// The same under `host_packages = false`.
+    TreeWithoutLibraries,
     /// The real path behind one that `host_paths` names.
     Target,
 }
@@ -47,6 +55,42 @@ pub(crate) fn escaped(path: &Path) -> impl fmt::Display {
     percent_encode(path.as_os_str().as_bytes(), ESCAPED)
 }
 
+pub(super) fn unescaped(text: &str) -> Cow<'_, Path> {
+    match percent_decode_str(text).into() {
+        Cow::Borrowed(bytes) => Cow::Borrowed(Path::new(OsStr::from_bytes(bytes))),
+        Cow::Owned(bytes) => Cow::Owned(OsStr::from_bytes(&bytes).into()),
+    }
+}
+
+pub(crate) fn state_of_confinement(confinement: Confinement) -> &'static str {
+    match confinement {
+        Confinement::Namespaces => "sandbox",
+        Confinement::None => "unconfined",
+    }
+}
+
+/// Whether a file says who the user or the machine is. A sandbox replaces these, and no key holds them.
+pub(super) fn is_identity(path: &Path) -> bool {
+    const NAMES: [&str; 6] = ["passwd", "group", "hostname", "hosts", "resolv.conf", "machine-id"];
+    path.parent() == Some(Path::new("/etc")) && NAMES.contains(&file_name(path))
+}
+
+/// Whether an entry of `/etc` is closed to other users than its owner.
+pub(super) fn is_closed(path: &Path, found: &Metadata) -> bool {
+    found.mode() & 0o004 == 0 && path.starts_with("/etc")
+}
+
+/// Whether a path in the system's folders is one that development packages and libraries fill.
+pub(super) fn is_header_or_library(path: &Path) -> bool {
+    let is_named = |names: &[&str]| path.iter().any(|part| names.iter().any(|name| part == *name));
+    let is_in_libraries = path.iter().any(|part| part.as_bytes().starts_with(b"lib"));
+    let ending = file_name(path).split('.').skip(1).filter(|it| it.parse::<u32>().is_err()).last();
+    is_system(path)
+        && (is_named(&["include", "pkgconfig", "ld.so.cache"])
+            || (is_in_libraries
+                && (is_named(&["cmake"]) || matches!(ending, Some("so" | "a" | "o" | "la")))))
+}
+
 impl<'a> Dependency<'a> {
     pub(crate) fn of(aspect: Aspect, path: &'a Path) -> Self {
         Self::Path(aspect, path.into())
@@ -60,18 +104,16 @@ impl<'a> Dependency<'a> {
             ("confinement", "") => Self::Confinement,
             ("library", name) => Self::Library(name),
             (aspect, path) => {
-                let path = match percent_decode_str(path).into() {
-                    Cow::Borrowed(bytes) => Cow::Borrowed(Path::new(OsStr::from_bytes(bytes))),
-                    Cow::Owned(bytes) => Cow::Owned(OsStr::from_bytes(&bytes).into()),
-                };
+                let path = unescaped(path);
                 let climbs = path.components().any(|part| part == Component::ParentDir);
                 (path.is_absolute() && !climbs).then_some(Self::Path(aspect.parse().ok()?, path))?
             }
         })
     }
 
-    pub(crate) fn path(&self) -> Option<&Path> {
-        if let Self::Path(_, path) = self { Some(path) } else { None }
+    /// Whether a name is that of a tree, with or without its libraries.
+    pub(crate) fn is_whole_folder(name: &str) -> bool {
+        name.starts_with(<&str>::from(Aspect::Tree))
     }
 }
 

@@ -16,7 +16,7 @@ use super::source::{self, Content, Pinned};
 use super::view::View;
 use super::{Axis, MatrixEntry, Node, NodeId, Plan, Request, Step, StepKind, Work};
 use crate::error::{Diagnostic, Result};
-use crate::host::{Host, machine};
+use crate::host::Host;
 use crate::recipe::sharing::Sharing;
 use crate::recipe::source::{Origin, SourceSpec};
 use crate::recipe::step::StepSpec;
@@ -214,6 +214,7 @@ impl<'a> Planner<'a> {
                     "name a target, or add a [step.NAME] with a `run`",
                 ));
             }
+            self.sites.project_name.replace(settings.name.clone());
             self.entry.project_name = settings.name;
             for (name, mut cache) in settings.caches {
                 cache.path = cache
@@ -290,7 +291,7 @@ impl<'a> Planner<'a> {
             let work = match spec {
                 Spec::Source(spec) => self.source(*spec, &ids)?,
                 Spec::Step(mut spec) => match spec.dockerfile.take() {
-                    None => self.step(name, *spec, imported, &used, &ids)?,
+                    None => self.step(name, *spec, imported, &ids)?,
                     Some(_) if self.entry.expanding.contains(&name.text) => {
                         let message =
                             format!("the Dockerfile of `{}` names what depends on it", name.text);
@@ -452,7 +453,6 @@ impl<'a> Planner<'a> {
         name: &Text,
         spec: StepSpec,
         imported: Option<ImportedResult>,
-        used: &BTreeSet<Variable>,
         ids: &HashMap<&str, NodeId>,
     ) -> Result<Work> {
         let view = View::new(name, &spec, &self.plan.nodes, |name| ids[name.text.as_str()])?;
@@ -475,15 +475,6 @@ impl<'a> Planner<'a> {
             }
             host_paths.push(path);
         }
-        let is_keyed_by_cpu = used.contains(&Variable::Cpu);
-        let native = spec
-            .env
-            .values()
-            .chain([&spec.run])
-            .find_map(|text| machine::native_flag(text.as_bytes()));
-        if let (Some(flag), false) = (native, is_keyed_by_cpu) {
-            self.warnings.insert(machine::native_warning(&name.text, flag));
-        }
         if spec.run.contains(template::OPEN) {
             self.warnings.insert(format!(
                 "`{}` has ${{{{ }}}} in its script, where it is not expanded; pass the value through `env`",
@@ -496,8 +487,7 @@ impl<'a> Planner<'a> {
             None if spec.has_script => StepKind::Script,
             None => StepKind::Passthrough,
         };
-        let step =
-            Step { kind, spec, view, host_paths, is_keyed_by_cpu, salt, pool, ..Step::default() };
+        let step = Step { kind, spec, view, host_paths, salt, pool, ..Step::default() };
         Ok(Work::Step(step.into()))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use fs_err as fs;
@@ -19,10 +19,6 @@ use crate::runner::attempt_dir::{AttemptDir, with_mount_points};
 use crate::runner::build::Build;
 use crate::sandbox::layout::{self, IN_IMAGE, SYSTEM_PATH};
 use crate::sandbox::{Access, Confinement, Image, Mount, OUTPUT, Request, Source};
-
-/// These programs refuse a file that has other hard links, as every file in a checkout has.
-const COMPRESSORS: [&str; 7] = ["gzip", "gunzip", "bzip2", "bunzip2", "xz", "unxz", "lzma"];
-const COMPRESSED: [&str; 7] = ["gz", "tgz", "bz2", "tbz2", "xz", "txz", "lzma"];
 
 /// The parts of a request in which a script and a `RUN` differ.
 struct Process {
@@ -80,7 +76,6 @@ impl Command<'_> {
             wanted = with_mount_points(&wanted, &mounts)?;
         }
         let upper = if self.build.step.view.is_image() { OUTPUT } else { "root" };
-        let text = [process.command.join(" "), spec.run.clone()].concat();
         Ok(Request {
             confinement: attempt_dir.confinement,
             scratch: attempt_dir.path.into(),
@@ -89,7 +84,6 @@ impl Command<'_> {
                 user: account.user,
                 ids: self.build.runner.host.ids().clone(),
                 pool: self.build.runner.sandboxes.pool()?,
-                unshared: to_be_compressed(&image.tree, &text, &mounts),
                 stale_scratch: self.build.store.stuck_scratch()?,
             }),
             mounts,
@@ -237,24 +231,4 @@ pub(super) fn network(build: &Build, image: &Checkout) -> io::Result<NetworkSett
 pub(super) fn bash_in(image: &Checkout) -> Option<&'static str> {
     let has = |program: &&str| image.tree.follow(Path::new(program)).is_some();
     ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash"].into_iter().find(has)
-}
-
-/// The files that a command may hand to one of the [`COMPRESSORS`].
-fn to_be_compressed(tree: &Tree, command: &str, mounts: &[Mount]) -> Vec<PathBuf> {
-    let words: Vec<_> =
-        command.split(|c: char| c.is_whitespace() || "/;&|()\"'".contains(c)).collect();
-    if !words.iter().any(|word| COMPRESSORS.contains(word)) {
-        return Vec::new();
-    }
-    let is_likely = |path: &PathBuf| {
-        let is_named = path.file_name().is_some_and(|name| words.iter().any(|word| name == *word));
-        let is_compressed =
-            path.extension().is_some_and(|ending| COMPRESSED.iter().any(|known| ending == *known));
-        let is_systems = ["/bin", "/dev", "/proc", "/sys", "/usr/bin", "/usr/lib", "/usr/share"]
-            .iter()
-            .any(|folder| path.starts_with(folder));
-        let is_covered = mounts.iter().any(|mount| path.starts_with(&mount.target));
-        (is_named || is_compressed) && !is_systems && !is_covered && path.to_str().is_some()
-    };
-    tree.files().into_iter().map(|(path, _)| Path::new("/").join(path)).filter(is_likely).collect()
 }

@@ -61,6 +61,7 @@ impl Command<'_> {
         };
         let mounted = self.folder_caches.mount(&attempt_dir)?;
         let mut request = self.request(&attempt_dir, &mounted)?;
+        self.watch.attach(&mut request, true);
 
         let script: Vec<_> = request.command.iter().map(|word| quoted(word)).collect();
         let env = &mut request.env;

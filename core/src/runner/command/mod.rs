@@ -8,22 +8,25 @@ mod on_host;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::Path;
+use std::rc::Rc;
 use std::sync::Arc;
 
-use mlb_store::{Capture, Checkout, Metadata, MetadataTable, Times, Tree};
+use mlb_store::{Capture, Checkout, Derivation, HostUse, Metadata, MetadataTable, Times, Tree};
 
 pub(crate) use self::interactive::InteractiveCommand;
 use super::attempt_dir::AttemptDir;
 use super::build::Build;
 use super::compile_caches::CompileCaches;
-use super::folder_caches::{CacheMounts, FolderCaches};
+use super::folder_caches::{CacheMounts, FolderCaches, Outcome};
+use super::host_watch::HostWatch;
 use super::log::{self, Log};
 use super::secrets::Secrets;
 use super::write_order;
 use crate::error::Failure;
 use crate::host::gpus::Gpus;
+use crate::host::names;
 use crate::host::network::NetworkSettings;
-use crate::host::{machine, names};
+use crate::host::usage::Usage;
 use crate::report::Event;
 use crate::sandbox::ids::Ids;
 use crate::sandbox::{
@@ -41,6 +44,7 @@ pub(crate) struct Command<'a> {
     image: Option<Checkout>,
     secrets: Secrets,
     network: NetworkSettings,
+    watch: Rc<HostWatch<'a>>,
     folder_caches: FolderCaches<'a>,
     compile_caches: CompileCaches<'a>,
     /// The variables and files that point tools at the caches.
@@ -72,7 +76,8 @@ impl<'a> Command<'a> {
         };
         let (mut cache_env, cache_files) =
             compile_caches.settings_for_tools(image.as_ref(), !secrets.is_empty())?;
-        let folder_caches = FolderCaches::new(build, image.as_ref())?;
+        let watch = Rc::new(HostWatch::new(build, image.as_ref(), &network)?);
+        let folder_caches = FolderCaches::new(build, image.as_ref(), watch.clone())?;
         if folder_caches.has_build_folder() {
             // A script may go on after a rule has failed, whose half-written target would look up to date.
             cache_env.insert("GNUMAKEFLAGS".into(), "--eval=.DELETE_ON_ERROR:".into());
@@ -82,6 +87,7 @@ impl<'a> Command<'a> {
             image,
             secrets,
             network,
+            watch,
             folder_caches,
             compile_caches,
             cache_env,
@@ -89,7 +95,8 @@ impl<'a> Command<'a> {
         })
     }
 
-    pub(super) fn run(&self) -> Result<Checkout, Failure> {
+    /// Gives the output, and the facts of its result.
+    pub(super) fn run(&self) -> Result<(Checkout, Derivation), Failure> {
         let (title, reporter) = (&self.build.spec.subject.title, self.build.runner.reporter);
         let show = |bytes: &[u8]| reporter.send(Event::Printed { title, bytes });
         let redactor = &self.secrets.redactor;
@@ -100,11 +107,8 @@ impl<'a> Command<'a> {
             self.build.store.drop_failed_build(&failed_build.label)?;
         }
         let built = self.with_launcher(None, |launcher| self.attempts(launcher, &mut log));
-        let Log { native_flag, failed_to_chown, .. } = log.finish()?;
-        if let (Some(flag), false) = (native_flag, self.build.step.is_keyed_by_cpu) {
-            self.build.warn(machine::native_warning(&self.build.spec.name, flag));
-        }
-        if let Ok(output) = &built {
+        let Log { failed_to_chown, .. } = log.finish()?;
+        if let Ok((output, facts)) = &built {
             let users = |image: &Checkout| image.tree.at(Path::new("etc/passwd"));
             if self.build.has_one_id()
                 && self.build.step.view.is_image()
@@ -115,7 +119,7 @@ impl<'a> Command<'a> {
                     self.build.spec.name
                 ));
             }
-            self.build.store.keep_log(self.build.spec.keyed.key, &log_path)?;
+            self.build.store.keep_log(facts.key(), &log_path)?;
         }
         built.or_else(|failure| {
             let tail = log::tail(&log_path)?;
@@ -164,7 +168,7 @@ impl<'a> Command<'a> {
         let reason = "another step, `mlb run` or `mlb shell` has one of its places";
         let on_wait =
             &|| runner.reporter.send(Event::Waiting { title: &spec.subject.title, reason });
-        let seen = (self.image.as_ref(), &self.secrets);
+        let seen = (self.image.as_ref(), &self.secrets, &*self.watch);
         self.compile_caches.serve(seen, user_streams.is_some(), |serve| {
             work(&Launcher {
                 serve,
@@ -209,7 +213,11 @@ impl<'a> Command<'a> {
         })
     }
 
-    fn attempts(&self, launcher: &Launcher, log: &mut dyn Write) -> Result<Checkout, Failure> {
+    fn attempts(
+        &self,
+        launcher: &Launcher,
+        log: &mut dyn Write,
+    ) -> Result<(Checkout, Derivation), Failure> {
         let spec = &self.build.step.spec;
         let mut retries = 0;
         loop {
@@ -217,22 +225,25 @@ impl<'a> Command<'a> {
             let attempt_dir =
                 AttemptDir { path: scratch.path(), confinement: self.build.confinement };
             let mounted = self.folder_caches.mount(&attempt_dir)?;
-            let request = self.request(&attempt_dir, &mounted)?;
+            let mut request = self.request(&attempt_dir, &mounted)?;
+            self.watch.attach(&mut request, false);
             tracing::debug!(attempt = retries + 1, "starting the command");
             let ending = launcher.run(&request, spec.timeout, log)?;
+            self.build.runner.states.forget();
+            let has_succeeded = ending == Ending::Exited(0);
+            let is_needed = (has_succeeded && spec.cache) || self.folder_caches.depend_on_host();
+            let used = if is_needed { self.host_use(has_succeeded)? } else { HostUse::new() };
+            let declared = self.build.spec.keyed.derivation.clone();
+            let facts = if spec.cache { declared.with_use(&used) } else { declared };
             if ending != Ending::NeverStarted {
-                self.folder_caches.save_all(
-                    &mounted,
-                    &attempt_dir,
-                    &self.secrets,
-                    ending == Ending::Exited(0),
-                );
+                let outcome = Outcome { has_succeeded, used: &used, key: facts.key() };
+                self.folder_caches.save_all(&mounted, &attempt_dir, &self.secrets, &outcome);
             }
             let message = match ending {
                 Ending::Exited(0) => {
                     let output = self.capture(scratch.path());
                     self.build.store.discard(scratch);
-                    return output;
+                    return Ok((output?, facts));
                 }
                 Ending::Exited(137) => {
                     "its script was killed (exit status 137), perhaps for lack of memory".into()
@@ -256,6 +267,26 @@ impl<'a> Command<'a> {
                 self.build.spec.name, spec.retries
             ));
         }
+    }
+
+    /// What the step has used of the host. If it has a result, the user is told what makes that hard to hit.
+    fn host_use(&self, has_succeeded: bool) -> io::Result<HostUse> {
+        let Usage { used, missed, changed } = self.watch.usage(&self.secrets.redactor)?;
+        let name = &self.build.spec.name;
+        let warning = match (changed, missed) {
+            (Some(what), _) => Some(format!(
+                "`{name}` will run again next time, as the host's {what} changed while it ran"
+            )),
+            (None, Some(why)) => {
+                Some(format!("`{name}` depends on all that it sees of the host, as {why}"))
+            }
+            (None, None) => None,
+        };
+        let warning = warning.filter(|_| has_succeeded && self.build.step.spec.cache);
+        warning
+            .into_iter()
+            .for_each(|warning| self.build.warn(self.secrets.redactor.text(&warning)));
+        Ok(used)
     }
 
     /// The variables that are not in the key. Those in the key are set later, and so override them.

@@ -25,7 +25,7 @@ impl Command<'_> {
         let mut for_tools = Tool::variables(self.build.tools());
         let of_modules = for_tools.remove("PATH").map(|folders| format!("{folders}:{SYSTEM_PATH}"));
         let has_system_path = of_modules.is_none() && !spec.env.contains_key("PATH");
-        let (shown, host_paths) = self.shown_of_host(&trees, has_system_path)?;
+        let shown = self.shown_of_host(&trees, has_system_path)?;
         let epoch = mlb_store::EPOCH.to_string();
         let fixed = [
             ("HOME", &*own.home),
@@ -40,7 +40,7 @@ impl Command<'_> {
         let (mut mounts, mut tools) = (Vec::new(), format!("{TOOLS}:"));
         if self.build.confinement == Confinement::Namespaces {
             mounts.extend(self.build.runner.host.system().mounts(spec.network));
-            mounts.extend(self.hidden_folders(&host_paths));
+            mounts.extend(self.watch.view().covered.iter().map(Mount::empty));
             mounts.push(attempt_dir.empty("var-tmp", 0o755, "/var/tmp")?);
         } else {
             env.insert("TMPDIR".into(), own.tmp.clone());
@@ -88,12 +88,8 @@ impl Command<'_> {
         self.build.tools().flat_map(|tool| &tool.programs)
     }
 
-    /// The mounts for tools, `host_paths` and network settings. It also gives the real paths of `host_paths`.
-    fn shown_of_host(
-        &self,
-        trees: &[Mount],
-        has_system_path: bool,
-    ) -> io::Result<(Vec<Mount>, Vec<PathBuf>)> {
+    /// The mounts for tools, `host_paths` and network settings.
+    fn shown_of_host(&self, trees: &[Mount], has_system_path: bool) -> io::Result<Vec<Mount>> {
         let programs = || self.programs();
         let mut shown: Vec<Mount> =
             programs().flat_map(|program| program.mounts(has_system_path)).collect();
@@ -103,11 +99,8 @@ impl Command<'_> {
         shown.extend(programs().flat_map(Program::alias_mounts).filter(is_unclaimed));
         shown.extend(self.build.tools().flat_map(|tool| tool.visible.mounts()));
         shown.extend(self.network.mounts.iter().cloned());
-        let mut host_paths = Vec::new();
         for path in &self.build.step.host_paths {
-            let real = fs::canonicalize(path)?;
-            shown.extend(Mount::host_by_both_names(path, real.clone()));
-            host_paths.push(real);
+            shown.extend(Mount::host_by_both_names(path, fs::canonicalize(path)?));
         }
         let mut mounts: Vec<Mount> = Vec::new();
         for mount in without_clashing_links(shown) {
@@ -122,33 +115,7 @@ impl Command<'_> {
                 mounts.push(mount);
             }
         }
-        Ok((mounts, host_paths))
-    }
-
-    fn installations(&self) -> impl Iterator<Item = &Path> {
-        self.build.tools().flat_map(Tool::folders)
-    }
-
-    fn comes_with_tools(&self, path: &Path, host_paths: &[PathBuf]) -> bool {
-        let is_asked_for = host_paths.iter().any(|asked| path.starts_with(asked));
-        !is_asked_for
-            && (is_system(path) || self.installations().any(|folder| path.starts_with(folder)))
-    }
-
-    /// Covers the project, the home and the store where they lie in a system folder such as `/usr/src`.
-    fn hidden_folders(&self, host_paths: &[PathBuf]) -> impl Iterator<Item = Mount> {
-        let private = [
-            Some(&*self.build.spec.project),
-            self.build.host.home(),
-            Some(self.build.store.root()),
-        ];
-        let private = private.into_iter().filter_map(|folder| folder?.canonicalize().ok());
-        private
-            .filter(|folder| {
-                self.comes_with_tools(folder, host_paths)
-                    && !layout::is_reserved(&folder.to_string_lossy())
-            })
-            .map(Mount::empty)
+        Ok(mounts)
     }
 }
 

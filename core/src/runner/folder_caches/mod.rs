@@ -11,17 +11,20 @@ mod save;
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::Duration;
 
 use fs_err as fs;
 use mlb_store::{
-    CacheSettings, Checkout, Derivation, Draft, EPOCH, FAR_FUTURE, Import, Key, LONG_AGO, Meta,
-    Node, Tree, now_seconds,
+    CacheSettings, Checkout, Derivation, Draft, EPOCH, FAR_FUTURE, HostUse, Import, Key, LONG_AGO,
+    Meta, Node, Tree, now_seconds,
 };
 
 use self::on_host::HostFolder;
+pub(super) use self::save::Outcome;
 use super::attempt_dir::AttemptDir;
 use super::build::Build;
+use super::host_watch::HostWatch;
 use crate::caches::kind::Kind;
 use crate::caches::ledger::Ledger;
 use crate::caches::tracking::{BuildFolder, Inputs};
@@ -35,6 +38,8 @@ use crate::sandbox::{self, Access, Mount, Source};
 
 const FILES: &str = "files";
 const LEDGER: &str = ".mlb-inputs";
+/// What the steps that wrote a cache had used of the host, as JSON.
+const HOST_USE: &str = ".mlb-host";
 /// The facts that hold files, which the ledger compares one by one.
 const OF_INPUTS: [Fact; 4] = [Fact::Input, Fact::Base, Fact::Files, Fact::Dockerignore];
 const BUILD_TOOLS: [&str; 5] = ["make", "ninja", "cmake", "meson", "setup.py"];
@@ -42,6 +47,7 @@ const BUILD_TOOLS: [&str; 5] = ["make", "ninja", "cmake", "meson", "setup.py"];
 /// A step's folder caches.
 pub(super) struct FolderCaches<'a> {
     build: &'a Build<'a>,
+    watch: Rc<HostWatch<'a>>,
     caches: Vec<FolderCache>,
 }
 
@@ -110,10 +116,32 @@ fn read_ledger(folder: &Path) -> Option<Ledger> {
     Tree::from_bytes(&fs::read(folder.join(LEDGER)).ok()?).map(Ledger)
 }
 
+fn read_host_use(folder: &Path) -> Option<HostUse> {
+    serde_json::from_slice(&fs::read(folder.join(HOST_USE)).ok()?).ok()
+}
+
+fn write_host_use(folder: &Path, used: &HostUse) -> io::Result<()> {
+    fs::write(folder.join(HOST_USE), serde_json::to_vec(used)?)
+}
+
 impl<'a> FolderCaches<'a> {
-    pub(super) fn new(build: &'a Build, image: Option<&Checkout>) -> io::Result<Self> {
-        let caches = Self { build, caches: Vec::new() }.declared(image)?;
-        Ok(Self { build, caches })
+    pub(super) fn new(
+        build: &'a Build,
+        image: Option<&Checkout>,
+        watch: Rc<HostWatch<'a>>,
+    ) -> io::Result<Self> {
+        let empty = Self { build, watch, caches: Vec::new() };
+        Ok(Self { caches: empty.declared(image)?, ..empty })
+    }
+
+    pub(super) fn depend_on_host(&self) -> bool {
+        self.caches.iter().any(|cache| cache.kind.depends_on_host())
+    }
+
+    /// Whether the host is as the writers of the cache in this folder found it, as far as that matters.
+    fn fits_host(&self, cache: &FolderCache, folder: &Path) -> bool {
+        !cache.kind.depends_on_host()
+            || read_host_use(folder).is_some_and(|used| self.watch.admits(&used))
     }
 
     pub(super) fn has_build_folder(&self) -> bool {
@@ -183,7 +211,7 @@ impl<'a> FolderCaches<'a> {
         match (self.build.step.instruction(), kind) {
             // The instructions that share a mount are often those that change the toolchain.
             (Some(part), _) => shared.set("toolchain", mlb_store::redact(&part.chain.base_name)),
-            (None, Kind::SelfChecking) => {
+            (None, Kind::Downloads | Kind::Objects) => {
                 shared.set("toolchain", self.build.toolchain(image, names::is_compiler))
             }
             (None, _) => {}
@@ -246,6 +274,11 @@ impl<'a> FolderCaches<'a> {
                     ledger.iter().try_for_each(|ledger| {
                         fs::write(folder.join(LEDGER), ledger.0.to_bytes())
                     })?;
+                    if cache.kind.depends_on_host() {
+                        self.watch.inherit(read_host_use(&snapshot.path).unwrap_or_default());
+                        // The file is filled later, and must be there when the sandbox notes the owners.
+                        fs::write(folder.join(HOST_USE), "")?;
+                    }
                     let mount = self.mount_of(cache, &snapshot, (attempt_dir, name))?;
                     mounted.snapshots.push((cache, folder, snapshot));
                     (vec![mount], ledger.iter().flat_map(Ledger::times).collect())
@@ -295,7 +328,9 @@ impl<'a> FolderCaches<'a> {
     ) -> Result<(Checkout, Option<Ledger>), Failure> {
         let of_earlier_run = |derivation: &Derivation| match cache.starts_afresh {
             true => Ok(None),
-            false => self.find_snapshot(&cache.after_writer(derivation)),
+            false => self
+                .find_snapshot(&cache.after_writer(derivation))
+                .map(|found| found.filter(|found| self.fits_host(cache, &found.path))),
         };
         if cache.kind != Kind::Build {
             let found = of_earlier_run(&cache.shared)?;

@@ -8,7 +8,10 @@ use std::time::Duration;
 use fs_err as fs;
 use mlb_store::remove_all;
 
-use super::{FILES, FolderCache, FolderCaches, LEDGER, read_ledger};
+use super::{
+    FILES, FolderCache, FolderCaches, HOST_USE, LEDGER, Outcome, read_host_use, read_ledger,
+    write_host_use,
+};
 use crate::caches::Tool;
 use crate::caches::kind::{Kind, built_packages};
 use crate::caches::ledger::Ledger;
@@ -28,8 +31,12 @@ pub(super) struct HostFolder {
 }
 
 impl HostFolder {
-    pub(super) fn close(&self, has_succeeded: bool) -> io::Result<()> {
-        let Some((own, _)) = self.own.as_ref().filter(|_| has_succeeded) else { return Ok(()) };
+    pub(super) fn close(&self, outcome: &Outcome) -> io::Result<()> {
+        let Some((own, _)) = &self.own else { return Ok(()) };
+        write_host_use(own, outcome.used)?;
+        if !outcome.has_succeeded {
+            return Ok(());
+        }
         let files = own.join(FILES);
         built_packages(&files).iter().try_for_each(|path| remove_all(&files.join(path)))?;
         self.ledger
@@ -71,9 +78,12 @@ impl FolderCaches<'_> {
     ) -> Result<(HostFolder, Vec<Mount>), Failure> {
         let mut folder = HostFolder { name: cache.name.clone(), ledger: None, own: None };
         let target = &cache.target;
+        // Nobody knows which programs of the host have filled a compiler's cache outside mlb.
+        let is_own = Tool::named(&cache.name) == Some(Tool::Bazel)
+            || (cache.kind == Kind::Objects && !self.build.step.runs_in_image());
         let mounts = match cache.kind {
             // These may be shared with builds outside mlb, so nothing in them is mlb's to remove.
-            Kind::Pip | Kind::SelfChecking if Tool::named(&cache.name) != Some(Tool::Bazel) => {
+            Kind::Pip | Kind::Downloads | Kind::Objects if !is_own => {
                 match (cache.kind, self.build.confinement) {
                     _ if cache.starts_afresh => vec![attempt_dir.empty(name, 0o755, target)?],
                     (Kind::Pip, Confinement::Namespaces) => {
@@ -117,7 +127,8 @@ impl FolderCaches<'_> {
     ) -> Result<Option<Ledger>, Failure> {
         let (root, has_failed) = (&own.join(FILES), own.join(UNFINISHED).exists());
         let (kind, mut ledger) = (cache.kind, None);
-        if kind == Kind::Build && !has_failed && !cache.starts_afresh {
+        let is_usable = !cache.starts_afresh && self.fits_host(cache, own);
+        if kind == Kind::Build && !has_failed && is_usable {
             let (files, newest) = contents(root)?;
             ledger = self.if_tracked(
                 read_ledger(own),
@@ -126,6 +137,11 @@ impl FolderCaches<'_> {
                 inputs,
             )?;
         }
+        if ledger.is_some() || (kind == Kind::Objects && is_usable) {
+            self.watch.inherit(read_host_use(own).unwrap_or_default());
+        }
+        // If mlb is killed, nobody will know what the step had used.
+        remove_all(&own.join(HOST_USE))?;
         fs::write(own.join(UNFINISHED), "")?;
         if has_failed {
             built_packages(root).iter().try_for_each(|path| remove_all(&root.join(path)))?;
@@ -135,7 +151,7 @@ impl FolderCaches<'_> {
             let stays = match kind {
                 Kind::Build => ledger.is_some(),
                 _ => {
-                    !cache.starts_afresh
+                    is_usable
                         && (!has_failed
                             || kind.survives_failure(&entry.file_name().to_string_lossy()))
                 }

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use mlb_store::{
-    CacheSettings, Capture, Checkout, Derivation, Draft, Import, Metadata, MetadataTable,
+    CacheSettings, Capture, Checkout, Derivation, Draft, HostUse, Import, Key, Metadata,
+    MetadataTable,
 };
 
-use super::{CacheMounts, FILES, FolderCache, FolderCaches, contents};
+use super::{CacheMounts, FILES, FolderCache, FolderCaches, contents, write_host_use};
 use crate::caches;
 use crate::caches::kind::{Kind, built_packages};
 use crate::caches::tracking::BuildFolder;
@@ -21,6 +22,14 @@ use crate::tiers::Upload;
 
 const DEFAULT_MAX_SIZE: u64 = 10 << 30;
 
+/// How an attempt has ended.
+pub(in crate::runner) struct Outcome<'a> {
+    pub(in crate::runner) has_succeeded: bool,
+    pub(in crate::runner) used: &'a HostUse,
+    /// The key of its result.
+    pub(in crate::runner) key: Key,
+}
+
 impl FolderCaches<'_> {
     /// Saves what an attempt has left. A cache that cannot be saved only costs time, so that is a warning.
     pub(in crate::runner) fn save_all(
@@ -28,18 +37,19 @@ impl FolderCaches<'_> {
         mounted: &CacheMounts,
         attempt_dir: &AttemptDir,
         secrets: &Secrets,
-        has_succeeded: bool,
+        outcome: &Outcome,
     ) {
+        let has_succeeded = outcome.has_succeeded;
         let written = mounted.snapshots.iter().filter(|(cache, ..)| !cache.is_read_only);
         let saved = written.filter(|(cache, ..)| has_succeeded || cache.kind != Kind::Build).map(
             |(cache, folder, before)| {
-                (&cache.name, self.save(cache, (folder, before), secrets, has_succeeded))
+                (&cache.name, self.save(cache, (folder, before), secrets, outcome))
             },
         );
         let closed = mounted
             .host_folders
             .iter()
-            .map(|folder| (&folder.name, folder.close(has_succeeded).map_err(Failure::from)));
+            .map(|folder| (&folder.name, folder.close(outcome).map_err(Failure::from)));
         for (name, failure) in
             saved.chain(closed).filter_map(|(name, outcome)| Some((name, outcome.err()?)))
         {
@@ -69,8 +79,11 @@ impl FolderCaches<'_> {
         cache: &FolderCache,
         (folder, before): (&Path, &Checkout),
         secrets: &Secrets,
-        has_succeeded: bool,
+        &Outcome { has_succeeded, used, key }: &Outcome,
     ) -> Result<(), Failure> {
+        if cache.kind.depends_on_host() {
+            write_host_use(folder, used)?;
+        }
         let metadata_table = self
             .build
             .step
@@ -98,7 +111,7 @@ impl FolderCaches<'_> {
         if cache.is_mount && cache.kind == Kind::Build {
             // The next `RUN` needs it, whatever its size.
             let limits = CacheSettings { is_private: limits.is_private || is_too_large, ..*limits };
-            self.keep(&caches::left_by(name, self.build.spec.keyed.key), &snapshot, &limits)?;
+            self.keep(&caches::left_by(name, key), &snapshot, &limits)?;
         }
         let (root, files, _) = contents(&snapshot);
         let is_built_in = !cache.is_mount
