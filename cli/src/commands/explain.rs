@@ -1,4 +1,4 @@
-use mlb_core::{Mode, Options, Report, Status};
+use mlb_core::{Options, Report, Status};
 
 use super::common::run::dry_run_with;
 use crate::args::{Args, Explain};
@@ -9,8 +9,8 @@ use crate::ui::style::{STDOUT, Tone};
 use crate::ui::terminal::print;
 
 pub(super) fn explain(args: &Args, call: &Explain, reply: &mut Reply) -> Result {
-    let options = Options { explain: true, list_host_use: call.host, ..Options::new(Mode::DryRun) };
-    let report = dry_run_with(args, &call.targets, &options, reply)?;
+    let explained = |options| Options { explain: true, list_host_use: call.host, ..options };
+    let report = dry_run_with(args, &call.targets, explained, reply)?;
     if !args.json {
         show(&report);
     }

@@ -2,7 +2,7 @@ use std::io;
 use std::path::PathBuf;
 
 use fs_err as fs;
-use mlb_core::{Mode, Options, Request, StepReport};
+use mlb_core::{Mode, Request, StepReport};
 use mlb_store::{Cancel, History, Key, Remote};
 
 use super::common::project::{Project, definition_of};
@@ -19,7 +19,7 @@ pub(super) fn log(args: &Args, target: &str, recipe: &RecipeArgs, reply: &mut Re
     let request = Request { targets: vec![definition.clone()], ..recipe.request() };
     let project = Project::open(args, recipe, &request, Writes::None)?;
     let mut report =
-        project.realise_with(&Options::new(Mode::Inspect), &Cancel::default(), &|_| {});
+        project.realise_with(&project.options_for(Mode::Inspect), &Cancel::default(), &|_| {});
     none_failed(&report)?;
     if report.steps[report.targets[0]].is_source {
         return Err(CliError::usage(format!("`{target}` is a source, and only steps have logs")));

@@ -90,8 +90,10 @@ impl Export {
 
 /// Refuses a tree that runs only with a program of the host's, unless the export has one in its place.
 fn check_host_tools(step: &StepReport, own: &Layer, layers: &[Layer]) -> Result<(), Failure> {
-    let Some(tool) = step.whole_output.as_ref().and_then(|output| output.linked_tools.first())
-    else {
+    let python = python_of_venv(own);
+    let linked = step.whole_output.as_ref().and_then(|output| output.linked_tools.first());
+    // The system's Python needs no declaring, and so may be no tool.
+    let Some(tool) = linked.map(String::as_str).or(python.as_ref().map(|_| "Python")) else {
         return Ok(());
     };
     let is_there = |path: &PathBuf| {
@@ -103,8 +105,8 @@ fn check_host_tools(step: &StepReport, own: &Layer, layers: &[Layer]) -> Result<
                 .any(|layer| layer.place != layout::ROOT && path.starts_with(&layer.place))
     };
     let links = own.checkout.tree.absolute_link_targets().into_iter().map(Path::to_owned);
-    let Some(absent) = python_of_venv(own).into_iter().chain(links).find(|path| !is_there(path))
-    else {
+    let links = links.filter(|_| linked.is_some());
+    let Some(absent) = python.into_iter().chain(links).find(|path| !is_there(path)) else {
         return Ok(());
     };
     Err(Failure::new(format!(

@@ -56,7 +56,7 @@ impl Plan {
         plan.toolbox = Toolbox::examine(local_tools, host, &recipe.folder);
         plan.check_machines()?;
         plan.gpus = plan.local_gpus(host)?;
-        warnings.extend(plan.toolbox.warnings().chain(plan.gpus.warning()));
+        warnings.extend(plan.toolbox.warnings());
         plan.warnings = warnings.into_iter().collect();
 
         let cache_folders = plan.caches.values().filter_map(|cache| cache.path.as_ref());

@@ -23,7 +23,7 @@ impl Selection {
         let project = Project::open(args, &targets.recipe, &targets.request(), Writes::None)?;
         let ignore_store = !args.remotes.is_empty();
         let report =
-            project.realise_quietly(&Options { ignore_store, ..Options::new(Mode::Inspect) });
+            project.realise_quietly(&Options { ignore_store, ..project.options_for(Mode::Inspect) });
         reply.set_report(&report);
         none_failed(&report)?;
         let remotes = Settings::load(args)?.named_remotes(Permission::MarkUse)?;

@@ -1,6 +1,6 @@
 //! `mlb cache push` and `mlb cache pull`.
 
-use mlb_core::{Mode, Options};
+use mlb_core::Mode;
 
 use crate::args::{Args, Targets};
 use crate::commands::common::project::Project;
@@ -11,7 +11,7 @@ use crate::ui::json::Reply;
 
 pub(super) fn push(args: &Args, targets: &Targets, reply: &mut Reply) -> Result {
     let project = Project::open(args, &targets.recipe, &targets.request(), Writes::Asked)?;
-    let (report, verdict) = run(&project, &Options::new(Mode::Push), reply)?;
+    let (report, verdict) = run(&project, &project.options_for(Mode::Push), reply)?;
     verdict?;
     match report.push_errors.first().cloned() {
         Some(failure) => Err(CliError::from(failure).context("the push failed")),
@@ -25,7 +25,7 @@ pub(super) fn pull(args: &Args, targets: &Targets, reply: &mut Reply) -> Result 
         return Err(CliError::usage("there is no remote to pull from")
             .hint("name one with --remote or MLB_REMOTES"));
     }
-    let (report, verdict) = run(&project, &Options::new(Mode::Pull), reply)?;
+    let (report, verdict) = run(&project, &project.options_for(Mode::Pull), reply)?;
     verdict?;
     // A result that no remote has is no failure, and nor is an error that another remote made up for.
     match (report.pull_errors.first().cloned(), none_missing(&report)) {

@@ -26,6 +26,8 @@ pub(crate) struct Project {
     pub(crate) max_size: Option<u64>,
     pub(crate) host: Host,
     requires_sandbox: bool,
+    /// What `MLB_SANDBOX` says, for the commands that have no `--sandbox`.
+    sandbox: Sandbox,
     cluster: Option<Cluster>,
 }
 
@@ -56,7 +58,14 @@ impl Project {
         }
         let requires_sandbox = settings.requires_sandbox(&plan.sharing)?;
         let max_size = settings.max_size()?;
-        Ok(Self { plan, store, remotes, max_size, host, requires_sandbox, cluster })
+        let sandbox = settings.sandbox()?;
+        Ok(Self { plan, store, remotes, max_size, host, requires_sandbox, sandbox, cluster })
+    }
+
+    /// For a mode that builds nothing. It must find the same results as a build would.
+    pub(crate) fn options_for(&self, mode: Mode) -> Options {
+        let sandbox = if self.requires_sandbox { Sandbox::Namespaces } else { self.sandbox };
+        Options { confinement: sandbox.confinement(), ..Options::new(mode) }
     }
 
     pub(crate) fn options(&self, building: &Building) -> Result<Options> {

@@ -15,19 +15,19 @@ use crate::ui::signals::Interruption;
 
 /// Finds out what a run would do, and shows no progress.
 pub(crate) fn dry_run(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<Report> {
-    dry_run_with(args, targets, &Options::new(Mode::DryRun), reply)
+    dry_run_with(args, targets, |options| options, reply)
 }
 
 pub(crate) fn dry_run_with(
     args: &Args,
     targets: &Targets,
-    options: &Options,
+    adjust: impl FnOnce(Options) -> Options,
     reply: &mut Reply,
 ) -> Result<Report> {
     let names = targets.names.iter().map(|name| definition_of(name)).collect();
     let request = Request { targets: names, ..targets.request() };
     let project = Project::open(args, &targets.recipe, &request, Writes::None)?;
-    let report = project.realise_quietly(options);
+    let report = project.realise_quietly(&adjust(project.options_for(Mode::DryRun)));
     reply.set_report(&report);
     reply.set_traffic(project.traffic());
     none_failed(&report).map(|()| report)

@@ -9,7 +9,7 @@ use mlb_store::cloud::Variables;
 use mlb_store::{Permission, PublicKey, Remote, SecretKey, Store, Trust};
 use tracing::{debug, debug_span};
 
-use crate::args::Args;
+use crate::args::{Args, Sandbox};
 use crate::error::{CliError, Result};
 use crate::ui::terminal;
 
@@ -162,6 +162,14 @@ impl<'a> Settings<'a> {
         };
         let signing_key = path_variable(SIGNING_KEY).map(parse).transpose()?;
         Ok(Trust { signing_key, trusted_keys, requires_sandbox: self.requires_sandbox(of_recipe)? })
+    }
+
+    pub(crate) fn sandbox(&self) -> Result<Sandbox> {
+        let chosen = self.variables.get("MLB_SANDBOX").unwrap_or("auto");
+        clap::ValueEnum::from_str(chosen, false).map_err(|_| {
+            CliError::usage(format!("MLB_SANDBOX cannot be `{chosen}`"))
+                .hint("set it to auto, namespaces or none")
+        })
     }
 
     pub(crate) fn requires_sandbox(&self, of_recipe: &Sharing) -> Result<bool> {

@@ -43,8 +43,8 @@ impl Explainer<'_> {
 
     /// A step's declared facts, with the present states of all that an earlier result used of the host.
     fn present_facts(&self, step: &Step, keyed: &KeyedStep, past: &BuildResult) -> Derivation {
-        let _ = (step, past); // PRESENT
-        keyed.derivation.clone()
+        let present = self.keys.present_states(step, keyed, &past.derivation.host_use());
+        keyed.derivation.clone().with_use(&present)
     }
 
     /// Compares a step that missed with `past`. The facts in `unknown` are taken to be unchanged.

@@ -2,12 +2,12 @@
 //! files that a container needs. The specs' hooks are not run.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use mlb_store::{FileId, hash_file};
 use yaml_rust2::{Yaml, YamlLoader};
 
-use super::{Edits, Gpu};
+use super::{Edits, Gpu, vendors};
 use crate::error::{Diagnostic, Result, TextFile};
 use crate::host::{Host, paths_in};
 
@@ -80,8 +80,8 @@ pub(super) fn described(host: &Host, known: &[Gpu]) -> Result<Option<Vec<Gpu>>> 
                 None => {
                     let contents = edits.files.iter().filter_map(|(_, path)| hash_file(path).ok());
                     let digests: String = contents.map(|id| id.to_string()).collect();
-                    let (model, driver) =
-                        (kind.clone(), FileId::of(digests.as_bytes()).to_string());
+                    let model = format!("{kind} {}", vendors::any_model(Path::new("/")));
+                    let driver = FileId::of(digests.as_bytes()).to_string();
                     Gpu { vendor: None, index: gpus.len(), uuid: None, model, driver, edits }
                 }
             });

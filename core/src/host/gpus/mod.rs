@@ -69,10 +69,14 @@ impl Gpu {
     }
 }
 
+fn all_of(host: &Host) -> Result<Vec<Gpu>> {
+    let known = [vendors::nvidia(host), vendors::amd(Path::new("/"))].concat();
+    Ok(cdi::described(host, &known)?.unwrap_or(known))
+}
+
 impl Gpus {
     pub(crate) fn examine(host: &Host) -> Result<Self> {
-        let known = [vendors::nvidia(host), vendors::amd(Path::new("/"))].concat();
-        let mut gpus = cdi::described(host, &known)?.unwrap_or(known);
+        let mut gpus = all_of(host)?;
         gpus.retain(|gpu| gpu.is_allowed(host));
         let model = gpus.first().map(|first| first.model.clone());
         gpus.retain(|gpu| Some(&gpu.model) == model.as_ref());
@@ -90,19 +94,10 @@ impl Gpus {
 
     /// The models and drivers that a compiler would find, or `None` if that cannot be told.
     pub(crate) fn describe(host: &Host) -> Option<String> {
-        let known = [vendors::nvidia(host), vendors::amd(Path::new("/"))].concat();
-        let gpus = cdi::described(host, &known).ok()?.unwrap_or(known);
+        let gpus = all_of(host).ok()?;
         let models =
             BTreeSet::from_iter(gpus.iter().map(|gpu| format!("{} {}", gpu.model, gpu.driver)));
         Some(if models.is_empty() { "none".into() } else { Vec::from_iter(models).join(", ") })
-    }
-
-    pub(crate) fn warning(&self) -> Option<String> {
-        let unknown = self.0.first().filter(|gpu| gpu.vendor.is_none())?;
-        Some(format!(
-            "no driver names the model of the GPUs, so keys hold only their kind, {}",
-            unknown.model
-        ))
     }
 
     /// Variables that hide all GPUs from a step, for when the devices themselves cannot be hidden.

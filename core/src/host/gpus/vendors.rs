@@ -1,7 +1,10 @@
 //! Lists GPUs by asking NVIDIA's and AMD's drivers.
 
+use std::collections::BTreeSet;
 use std::fs::read_to_string;
 use std::path::{Path, PathBuf};
+
+use mlb_store::FileId;
 
 use super::{Edits, Gpu, Paths, Vendor};
 use crate::host::{Host, ask, field, file_name, paths_in};
@@ -84,9 +87,39 @@ pub(super) fn amd(root: &Path) -> Vec<Gpu> {
     described.enumerate().map(gpu).collect()
 }
 
+/// Stands for the model where no driver names it: the PCI ids of all display controllers and
+/// accelerators. Without any, it names this machine, so that no other shares its results.
+pub(super) fn any_model(root: &Path) -> String {
+    let read = |path: PathBuf| Some(read_to_string(path).ok()?.trim().to_owned());
+    let ids = paths_in(root.join("sys/bus/pci/devices")).filter_map(|device| {
+        read(device.join("class")).filter(|it| it.starts_with("0x03") || it.starts_with("0x12"))?;
+        Some(format!("{}:{}", read(device.join("vendor"))?, read(device.join("device"))?))
+    });
+    let ids = Vec::from_iter(BTreeSet::from_iter(ids));
+    if !ids.is_empty() {
+        return ids.join(" ");
+    }
+    let boot = read(root.join("proc/sys/kernel/random/boot_id")).unwrap_or_default();
+    format!("of machine {:.12}", FileId::of(boot.as_bytes()))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_model_that_no_driver_names_is_told_by_its_pci_ids() {
+        let root = tempfile::tempdir().unwrap();
+        assert!(any_model(root.path()).starts_with("of machine "));
+        for (slot, class, id) in [("1", "0x030200", "0x0bd5"), ("2", "0x020000", "0x1521")] {
+            let device = root.path().join("sys/bus/pci/devices").join(slot);
+            std::fs::create_dir_all(&device).unwrap();
+            for (name, text) in [("class", class), ("vendor", "0x8086"), ("device", id)] {
+                std::fs::write(device.join(name), format!("{text}\n")).unwrap();
+            }
+        }
+        assert_eq!(any_model(root.path()), "0x8086:0x0bd5");
+    }
 
     #[test]
     fn amd_gpus_are_read_from_the_kernels_topology() {
