@@ -136,8 +136,11 @@ pub(super) fn lock(
     if policy.offline {
         project.go_offline();
     }
-    let (report, verdict) =
-        run(&project, &Options { offline: policy.offline, ..project.options_for(Mode::Lock) }, reply)?;
+    let (report, verdict) = run(
+        &project,
+        &Options { offline: policy.offline, ..project.options_for(Mode::Lock) },
+        reply,
+    )?;
     verdict?;
     if !report.stale_pins.is_empty() {
         let names: Vec<_> = report.stale_pins.iter().map(|name| format!("`{name}`")).collect();

@@ -22,8 +22,8 @@ impl Selection {
     fn find(args: &Args, targets: &Targets, reply: &mut Reply) -> Result<Self> {
         let project = Project::open(args, &targets.recipe, &targets.request(), Writes::None)?;
         let ignore_store = !args.remotes.is_empty();
-        let report =
-            project.realise_quietly(&Options { ignore_store, ..project.options_for(Mode::Inspect) });
+        let report = project
+            .realise_quietly(&Options { ignore_store, ..project.options_for(Mode::Inspect) });
         reply.set_report(&report);
         none_failed(&report)?;
         let remotes = Settings::load(args)?.named_remotes(Permission::MarkUse)?;

@@ -224,7 +224,8 @@ impl Recording<'_> {
             || looks.iter().all(|(look, stamp)| *look != Look::Listing && stamp.is_of_folder());
         let is_on_the_way =
             (is_only_passed || is_no_file()) && below.any(|it| it.starts_with(path));
-        let is_root_itself = self.view.host_paths.iter().any(|(_, real)| real == path);
+        let is_root_itself = self.view.host_paths.iter().any(|(_, real)| real == path)
+            || is_system_folder(path);
         let is_only_written = seen.edited.contains(path) && is_only_passed;
         (is_root_itself || !is_on_the_way)
             && !is_only_written
@@ -232,7 +233,10 @@ impl Recording<'_> {
     }
 
     fn has_changed(&self, path: &Path, looks: &[(Look, Stamp)], seen: &Seen) -> bool {
-        if self.view.leaves_out(&Dependency::of(Aspect::Entry, path)) {
+        // Of a symlink such as `/lib`, the watcher has seen the sandbox's copy.
+        if self.view.leaves_out(&Dependency::of(Aspect::Entry, path))
+            || (is_system_folder(path) && path.is_symlink())
+        {
             return false;
         }
         let now = Stamp::of(path.symlink_metadata().ok().as_ref());
@@ -248,6 +252,10 @@ impl Recording<'_> {
             || (seen.edited.contains(path) && !now.is_of_folder())
             || looks.iter().any(has_moved)
     }
+}
+
+fn is_system_folder(path: &Path) -> bool {
+    layout::SYSTEM_FOLDERS.iter().any(|folder| path == Path::new(folder))
 }
 
 /// What a step has learned of a path by these looks.

@@ -13,6 +13,10 @@ use crate::runner::attempt_dir::AttemptDir;
 use crate::sandbox::layout::{self, EMPTY_WORKDIR, SYSTEM_PATH, TOOLS, is_system};
 use crate::sandbox::{Access, Confinement, Mount, Request, Source};
 
+/// pip names the distribution in its requests, and examines every file of `/etc` to find it out. No two
+/// machines would then share a result, so `UNIXCONFDIR` sends it to a folder with only these.
+const RELEASE_FILES: [&str; 3] = ["os-release", "debian_version", "redhat-release"];
+
 impl Command<'_> {
     pub(super) fn request_on_host(
         &self,
@@ -51,6 +55,11 @@ impl Command<'_> {
                 tools.clear();
             }
         }
+        let release = format!("{}/release", own.extras);
+        mounts.extend(RELEASE_FILES.map(|name| {
+            Mount::new(format!("{release}/{name}"), Source::Symlink(format!("/etc/{name}").into()))
+        }));
+        env.insert("UNIXCONFDIR".into(), release);
         // Later entries win, so nothing outside the key can override what is in it.
         env.extend(self.unkeyed_env());
         // The exception is where a cache lies, which changes no output.

@@ -4,7 +4,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use super::{Look, Watcher};
+use super::{Look, Watcher, locales};
 use crate::sandbox::layout::LOADER_CACHE;
 use crate::sandbox::seccomp::Argument::{self, At, Plain};
 use crate::sandbox::seccomp::changes::{self, Change};
@@ -72,8 +72,9 @@ const OLDER_CALLS: &[(libc::c_long, Call)] = &[
 #[cfg(not(target_arch = "x86_64"))]
 const OLDER_CALLS: &[(libc::c_long, Call)] = &[];
 
-/// The dynamic loader's code and constants lie within this many bytes of each other.
+/// The code and constants of the dynamic loader, and of the C library, lie within so many bytes.
 const LOADER_SIZE: u64 = 256 << 10;
+const LIBC_SIZE: u64 = 1 << 20;
 
 impl Watcher {
     pub(super) fn rules(&self) -> Vec<(libc::c_long, Condition)> {
@@ -115,19 +116,6 @@ impl Watcher {
             path.inspect(|path| self.resolver.look_at(held, path, look, follows));
             Ok(())
         };
-        let open = |argument, flags: i32| {
-            let Some(path) = self.path(held, argument)? else { return Ok(()) };
-            let distance = held.locate(argument).1.abs_diff(held.0.data.instruction_pointer);
-            let is_loader = distance < LOADER_SIZE && flags == libc::O_CLOEXEC;
-            let look = match flags & libc::O_ACCMODE {
-                _ if is_loader && path.as_os_str() == LOADER_CACHE => Look::Loader,
-                _ if flags & libc::O_TRUNC != 0 => Look::Entry,
-                libc::O_WRONLY => Look::Entry,
-                _ => Look::Content,
-            };
-            self.resolver.look_at(held, &path, look, flags & libc::O_NOFOLLOW == 0);
-            Ok(())
-        };
         match call {
             Call::Query(look, argument, Last::Follow) => look_at(argument, look, true),
             Call::Query(look, argument, Last::Keep) => look_at(argument, look, false),
@@ -136,10 +124,14 @@ impl Watcher {
                 look,
                 held.argument(flags) as i32 & libc::AT_SYMLINK_NOFOLLOW == 0,
             ),
-            Call::Open(argument, flags) => open(argument, held.argument(flags) as i32),
+            Call::Open(argument, flags) => {
+                self.observe_open(held, argument, held.argument(flags) as i32)
+            }
             Call::Openat2 => match held.word(held.argument(2).wrapping_add(16))? {
                 Some(resolve) if resolve & libc::RESOLVE_IN_ROOT != 0 => Err(rearranged()),
-                _ => open(At(0), held.word(held.argument(2))?.unwrap_or(0) as i32),
+                _ => {
+                    self.observe_open(held, At(0), held.word(held.argument(2))?.unwrap_or(0) as i32)
+                }
             },
             Call::List => {
                 let folder = held.path_of(held.argument(0) as i32)?;
@@ -158,6 +150,29 @@ impl Watcher {
             Call::Mount => self.observe_mount(held),
             Call::Rearrange => Err(rearranged()),
         }
+    }
+
+    fn observe_open(&self, held: &PausedCall, argument: Argument, flags: i32) -> io::Result<()> {
+        let Some(path) = self.path(held, argument)? else { return Ok(()) };
+        let distance = held.locate(argument).1.abs_diff(held.0.data.instruction_pointer);
+        // The loader and the C library open their own files with just this flag.
+        let is_plain = flags == libc::O_CLOEXEC;
+        if is_plain && self.locale_searches.is_for_an_index(held.0.pid, &path, distance < LIBC_SIZE)
+        {
+            return Ok(());
+        }
+        for index in locales::INDEXES.iter().filter(|_| locales::is_of_another_locale(&path)) {
+            self.resolver.look_at(held, index.as_ref(), Look::Content, true);
+        }
+        let is_loader = is_plain && distance < LOADER_SIZE;
+        let look = match flags & libc::O_ACCMODE {
+            _ if is_loader && path.as_os_str() == LOADER_CACHE => Look::Loader,
+            _ if flags & libc::O_TRUNC != 0 => Look::Entry,
+            libc::O_WRONLY => Look::Entry,
+            _ => Look::Content,
+        };
+        self.resolver.look_at(held, &path, look, flags & libc::O_NOFOLLOW == 0);
+        Ok(())
     }
 
     fn observe_writing(&self, held: &PausedCall, change: &Change) {

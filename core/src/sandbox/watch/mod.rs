@@ -5,6 +5,7 @@
 mod calls;
 mod hard_links;
 mod journal;
+mod locales;
 pub(crate) mod native;
 mod paths;
 mod programs;
@@ -17,6 +18,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 pub(super) use self::journal::Journal;
 pub(crate) use self::journal::{Look, Sighting, Stamp};
+use self::locales::LocaleSearches;
 use self::paths::Resolver;
 use super::seccomp::{Filter, PausedCall};
 use super::{Confinement, Request, command, sys};
@@ -26,6 +28,7 @@ const MAX_THREADS: usize = 8;
 
 pub(super) struct Watcher {
     resolver: Resolver,
+    locale_searches: LocaleSearches,
     follows_paths: bool,
     is_confined: bool,
     /// The step can write to the host's files.
@@ -67,6 +70,7 @@ impl Watcher {
     pub(super) fn new(request: &Request, journal: Journal) -> Self {
         Self {
             resolver: Resolver::new(request, journal),
+            locale_searches: LocaleSearches::default(),
             follows_paths: request.watch.as_ref().is_some_and(|watch| watch.follows_paths),
             is_confined: request.confinement == Confinement::Namespaces,
             follows_writes: request.confinement == Confinement::None && request.image.is_none(),

@@ -93,6 +93,10 @@ impl Resolver {
             };
             areas.insert(in_real_folder(&mount.target).into(), area);
         }
+        // One of these may be a copy of the host's symlink, or be missing as on the host.
+        for folder in layout::SYSTEM_FOLDERS.iter().filter(|_| request.image.is_none()) {
+            areas.insert(folder.into(), Area::Host(folder.into()));
+        }
         let (found, answered, listed, has_other_views) = Default::default();
         Self { journal, areas: areas.into(), found, answered, listed, has_other_views }
     }
