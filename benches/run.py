@@ -19,6 +19,7 @@ from pathlib import Path
 import chart
 import compile_caches
 import extend
+import host_changes
 import large_file
 import link
 import remote_costs
@@ -27,6 +28,7 @@ import scale
 import slurm
 import steps
 import transfer
+import watching
 from bench import Bench, Suite, remove
 from harness import REPOSITORY, Failure, run
 from results import Record, Results
@@ -38,6 +40,8 @@ SUITES = {
     "conda": transfer.CONDA,
     "link": link.SUITE,
     "steps": steps.SUITE,
+    "watching": watching.SUITE,
+    "host-changes": host_changes.SUITE,
     "extend": extend.SUITE,
     "large-file": large_file.SUITE,
     "many-files": scale.FILES,

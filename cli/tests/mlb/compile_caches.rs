@@ -89,7 +89,8 @@ fn entries_of_many_runners_add_up_and_travel_in_batches() {
     let all: Vec<_> = (0..40).map(|number| format!("r{number}")).collect();
     assert!(!found(world.use_store("fresh"), &all.join(" ")).contains("miss"));
     assert_eq!(found(&mut world, "59 absent"), "of 59, miss,");
-    assert_eq!(world.sh("find ../fresh/upstream -mindepth 4 | wc -l"), "41\n");
+    // Only the entries that were asked for, each with the note of its writer's host.
+    assert_eq!(world.sh("find ../fresh/upstream -mindepth 4 | wc -l"), "82\n");
 }
 
 #[test]
@@ -165,9 +166,10 @@ fn damage_is_a_miss_and_limits_and_the_collector_apply() {
     world.mlb("cache gc --max-size 0").exits(0);
     assert_eq!(world.sh("find ../remote/v1/entries ../third/upstream -type f"), "");
 
-    world.write("mlb.toml", format!("[cache.bazel]\nmax_size = '100'\npush = false\n{BY_CURL}"));
-    put(&mut world, "a b c d", "--remote ../remote --push");
-    assert_eq!(found(&mut world, "a d"), "miss, of d,");
+    world.write("mlb.toml", format!("[cache.bazel]\nmax_size = '1M'\npush = false\n{BY_CURL}"));
+    let large = r#"for n in a b c d; do printf "of $n%400000s" | curl -fsS -X PUT --data-binary @- $url/ac/$n; done"#;
+    put(world.set("THEN", large), "", "--remote ../remote --push");
+    assert_eq!(found(world.set("THEN", ""), "a d"), "miss, of d ,");
     assert_eq!(world.sh("find ../remote/v1/entries -type f"), "");
 }
 

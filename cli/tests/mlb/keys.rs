@@ -1,4 +1,4 @@
-use crate::support::{World, has};
+use crate::support::World;
 
 const COPY: &str =
     "[source.code]\npath = 'src'\n[step.copy]\ninputs = ['code']\nrun = 'cp /mlb/code/f $out'\n";
@@ -92,43 +92,6 @@ fn a_proxy_reaches_the_step_but_neither_its_key_nor_the_store() {
 }
 
 #[test]
-fn native_code_needs_the_processor_in_its_key() {
-    let world = World::new("[step.a]\nenv = { CFLAGS = '-march=native' }\nrun = 'true'\n");
-    world.realise("").says("host.cpu");
-    world.edit("mlb.toml", "native'", "native', CPU = '${{ host.cpu }}'");
-    world.realise("").never_says("warning");
-    world.write("mlb.toml", "[step.a]\nrun = 'echo cc -march=$(echo native)'\n");
-    world.realise("").says("host.cpu");
-}
-
-#[test]
-fn a_compiler_brings_the_hosts_development_packages_into_the_key() {
-    if !has(&["cc", "dpkg", "unshare"]) {
-        return;
-    }
-    let world = World::new(
-        "[defaults]\nrun = 'true'\n[step.keyed]\ntools = ['cc']\n[step.opted_out]\ntools = ['cc']\nhost_packages = false\n[step.other]\n",
-    );
-    world.realise("");
-    // In a mount namespace, another package database can stand in for the real one.
-    let after_installing = |package: &str| {
-        let status = world.sh("cat /var/lib/dpkg/status");
-        world.write(
-            "../status",
-            format!("{status}\nPackage: {package}\nStatus: install ok installed\nVersion: 1\n"),
-        );
-        world.sh("unshare -rm sh -c 'mount --bind ../status /var/lib/dpkg/status; $MLB realise --dry-run 2>&1'")
-    };
-    assert!(after_installing("an-editor").contains("summary 3 local"));
-    let said = after_installing("libnew-dev");
-    assert!(
-        said.contains("missing keyed (host packages changed)")
-            && said.contains("2 local, 1 missing"),
-        "{said}"
-    );
-}
-
-#[test]
 fn a_rebuild_says_whether_the_output_differs() {
     let world = World::new(
         "[step.same]\nrun = 'echo > $out/f'\n[step.other]\ninputs = ['same']\nrun = 'date +%N > $out/f'\n",
@@ -153,8 +116,8 @@ fn dry_runs_and_no_build_run_nothing() {
     let run = world.realise("--dry-run").has("a=missing b=missing");
     assert!(run.step("a")["key"].is_string() && run.step("b")["key"].is_null());
     world.mlb("realise --json --no-build").exits(1).has("a=missing b=missing");
-    assert_eq!(world.realise("a").step("a")["key"], run.step("a")["key"]);
-    world.realise("--dry-run").has("a=local b=missing");
+    let built = world.realise("a").step("a")["key"].clone();
+    assert_eq!(world.realise("--dry-run").has("a=local b=missing").step("a")["key"], built);
     world.realise("a --no-build").has("a=local");
 }
 

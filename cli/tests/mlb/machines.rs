@@ -16,18 +16,22 @@ pub(crate) enum Machine {
 const DOCKERS_CAPABILITIES: &str =
     "CHOWN DAC_OVERRIDE FOWNER FSETID KILL MKNOD SETFCAP SETGID SETPCAP SETUID SYS_CHROOT";
 
-/// A seccomp filter that answers `unshare` with EPERM, as a container's default profile does.
-fn filter() -> Vec<u8> {
-    let program = [
-        (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        (libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, libc::SYS_unshare as u32),
-        (libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
-        (libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ALLOW),
-    ];
+/// A seccomp filter that answers these calls with EPERM, as a container's default profile does `unshare`.
+pub(crate) fn filter(denied: &[libc::c_long]) -> Vec<u8> {
+    let deny = |call: &libc::c_long| {
+        [
+            (libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, *call as u32),
+            (libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+        ]
+    };
+    let program = [(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)]
+        .into_iter()
+        .chain(denied.iter().flat_map(deny))
+        .chain([(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ALLOW)]);
     let encode = |(code, skip_if_false, value): (u32, u8, u32)| {
         [&(code as u16).to_ne_bytes()[..], &[0, skip_if_false], &value.to_ne_bytes()].concat()
     };
-    program.into_iter().flat_map(encode).collect()
+    program.flat_map(encode).collect()
 }
 
 impl Machine {
@@ -70,7 +74,7 @@ impl Machine {
                 )
             }
             Self::Container | Self::ContainerAsUser => {
-                world.write("../filter", filter());
+                world.write("../filter", filter(&[libc::SYS_unshare]));
                 world.sh("mkdir -p ../own/mlb ../own/opt ../own/run");
                 let capabilities =
                     DOCKERS_CAPABILITIES.split(' ').filter(|_| self == Self::Container);
@@ -78,7 +82,8 @@ impl Machine {
                     capabilities.map(|name| format!(" --cap-add CAP_{name}")).collect();
                 format!(
                     r#"for top in /* /opt/*; do
-                         case $top in /mlb | /opt | /run | '/opt/*') ;; *) binds="$binds --dev-bind $top $top" ;; esac
+                         case $top in /mlb | /opt | /run | '/opt/*') continue ;; esac
+                         if [ -L $top ]; then binds="$binds --symlink $(readlink $top) $top"; else binds="$binds --dev-bind $top $top"; fi
                        done
                        for own in mlb opt run; do binds="--bind {around}own/$own /$own $binds"; done
                        exec {as_user} bwrap $binds --die-with-parent --cap-drop ALL {capabilities} \

@@ -135,7 +135,7 @@ fn newer_pins_listings_and_folders_stop_the_stores_collector() {
     world.mlb("cache evict").exits(0);
     assert!(listing.exists());
 
-    world.sh("cd ../store; mv layers hints; mkdir lost+found .snapshot");
+    world.sh("cd ../store; mv layers/one hints; rmdir layers; mkdir lost+found .snapshot");
     world.mlb("cache gc --max-size 0").exits(0);
     assert!(!listing.exists() && world.path("../store/hints/one").exists());
 }

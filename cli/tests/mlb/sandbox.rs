@@ -24,7 +24,7 @@ echo to stderr > /dev/stderr
         let seen = world.sh("umask 077; exec 7< mlb.toml; cat $($MLB realise)/f");
         let expected = "mlb 1000 mlb 0022 /build /home/mlb 315619200 1
 /mlb/a/bin:/mlb/.tools:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
-AROUND FIXED HOME LANG LOGNAME MLB_CPUS MLB_MEMORY PATH PWD SHELL SHLVL SOURCE_DATE_EPOCH TZ USER out
+AROUND FIXED HOME LANG LOGNAME MLB_CPUS MLB_MEMORY PATH PWD SHELL SHLVL SOURCE_DATE_EPOCH TZ UNIXCONFDIR USER out
 .: /home/mlb: /tmp:
 lo
 hidden

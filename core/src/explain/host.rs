@@ -49,7 +49,7 @@ pub(super) fn changes(owners: &Owners, before: Version, now: Version) -> Vec<Cha
                 continue;
             }
         };
-        has_tree |= matches!(dependency, Some(Dependency::Path(Aspect::Tree, _)));
+        has_tree |= Dependency::is_whole_folder(name);
         let change = of_path(path, dependency.as_ref(), old, new);
         // A path that has come or gone differs in each way in which it was used.
         if !told.insert((change.path.clone(), change.verb, change.detail.clone())) {
@@ -61,7 +61,7 @@ pub(super) fn changes(owners: &Owners, before: Version, now: Version) -> Vec<Cha
         });
         match owner {
             Some(owner) => packages.entry(owner.name.clone()).or_default().push(change),
-            None if change.is_of_link() => links.push(change),
+            None if change.is_of_link() || is_target(dependency.as_ref()) => links.push(change),
             None => others.push(change),
         }
     }
@@ -103,17 +103,22 @@ fn of_path(path: String, dependency: Option<&Dependency>, old: &str, new: &str) 
             Some(format!("a link to {target}"))
         }
         _ if verb != "changed" => None,
+        _ if is_target(dependency) => Some(format!("{old} -> {new}")),
         _ if kind(old) != kind(new) => Some(format!("{} -> {}", kind(old), kind(new))),
         (Some(Dependency::Path(Aspect::Listing, _)), ..) => {
             Some("the folder's entries differ".into())
         }
-        (Some(Dependency::Path(Aspect::Tree, _)), ..) => {
+        (Some(Dependency::Path(Aspect::Tree | Aspect::TreeWithoutLibraries, _)), ..) => {
             Some("the step could not be watched, and so depends on all of this folder".into())
         }
         _ => None,
     };
     let detail = detail.as_deref().map(printable);
     HostChange { path, verb, detail, before: old.into(), after: new.into() }
+}
+
+fn is_target(dependency: Option<&Dependency>) -> bool {
+    matches!(dependency, Some(Dependency::Path(Aspect::Target, _)))
 }
 
 /// A state without its digest.

@@ -22,7 +22,7 @@ fn the_key_of_a_step_is_pinned() {
     let lines = "workdir = 'data/sub'\nexclude = ['*.o']\nenv = { A = 'é' }\n\
                  host_paths = ['/usr']\nnetwork = true\nrun = 'make'";
     let facts = derive(lines, "ab", &DEBIAN);
-    let pinned = "0d4861d9fafe89e65439dc6ac2610ecbc207ca500f2fcbe7460d05461b973869";
+    let pinned = "7a7b7fbe899fb529cd722162aaf3211c33bbf3a4d121a15279d6bdbb632aeff5";
     assert_eq!(facts.key().to_string(), pinned, "{facts:#?}");
     assert!(facts.iter().all(|(name, _)| Fact::parse(name).is_some()), "{facts:#?}");
 }

@@ -224,8 +224,8 @@ impl Recording<'_> {
             || looks.iter().all(|(look, stamp)| *look != Look::Listing && stamp.is_of_folder());
         let is_on_the_way =
             (is_only_passed || is_no_file()) && below.any(|it| it.starts_with(path));
-        let is_root_itself = self.view.host_paths.iter().any(|(_, real)| real == path)
-            || is_system_folder(path);
+        let is_root_itself =
+            self.view.host_paths.iter().any(|(_, real)| real == path) || is_system_folder(path);
         let is_only_written = seen.edited.contains(path) && is_only_passed;
         (is_root_itself || !is_on_the_way)
             && !is_only_written

@@ -30,7 +30,6 @@ pub(super) struct Watcher {
     resolver: Resolver,
     locale_searches: LocaleSearches,
     follows_paths: bool,
-    is_confined: bool,
     /// The step can write to the host's files.
     follows_writes: bool,
 }
@@ -51,7 +50,7 @@ pub(super) fn start(request: &Request, journal: Option<Journal>) -> io::Result<(
         })?;
     }
     let (watcher, listener) = &*shared;
-    if !watcher.is_confined {
+    if !watcher.resolver.is_confined {
         rustix::thread::set_no_new_privs(true)?;
     }
     let installed = watcher.filter().install();
@@ -72,7 +71,6 @@ impl Watcher {
             resolver: Resolver::new(request, journal),
             locale_searches: LocaleSearches::default(),
             follows_paths: request.watch.as_ref().is_some_and(|watch| watch.follows_paths),
-            is_confined: request.confinement == Confinement::Namespaces,
             follows_writes: request.confinement == Confinement::None && request.image.is_none(),
         }
     }

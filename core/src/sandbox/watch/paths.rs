@@ -47,6 +47,7 @@ enum Repeat {
 
 pub(super) struct Resolver {
     pub(super) journal: Journal,
+    pub(super) is_confined: bool,
     /// The mount points, and without a sandbox also what the step has made among the host's files.
     areas: RwLock<HashMap<OsString, Area>>,
     /// The host's entries that were found, by the step's path.
@@ -98,7 +99,7 @@ impl Resolver {
             areas.insert(folder.into(), Area::Host(folder.into()));
         }
         let (found, answered, listed, has_other_views) = Default::default();
-        Self { journal, areas: areas.into(), found, answered, listed, has_other_views }
+        Self { journal, is_confined, areas: areas.into(), found, answered, listed, has_other_views }
     }
 
     /// The area of a path without symlinks or dots. That of the host holds the host's own path for it.
@@ -161,9 +162,12 @@ impl Resolver {
         // A final slash makes the kernel follow a symlink.
         let ends_in_folder = text.as_bytes().ends_with(b"/") || text.as_bytes().ends_with(b"/.");
         let (real, repeat) = self.walk(held, path, look, follows || ends_in_folder);
-        native::asked_at(real.as_os_str().as_bytes())
-            .into_iter()
-            .for_each(|it| self.journal.note(it));
+        // A sandbox's own `/dev` has only the GPUs that the step declares.
+        let is_hidden =
+            self.is_confined && real.starts_with("/dev") && self.area_of(&real) == Area::Own;
+        if let Some(asked) = native::asked_at(real.as_os_str().as_bytes()).filter(|_| !is_hidden) {
+            self.journal.note(asked);
+        }
         if let Some(repeat) = repeat {
             self.answered.write().entry((look, follows)).or_default().insert(text.into(), repeat);
         }

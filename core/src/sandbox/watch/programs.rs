@@ -47,7 +47,7 @@ impl Watcher {
         }
         let asked = native::asked_in(&text).into_iter().chain(native::asked_by(name));
         asked.for_each(|sighting| self.journal().note(sighting));
-        if self.is_confined {
+        if self.resolver.is_confined {
             hard_links::prepare_for(name, &arguments, &folder);
         }
         Ok(())
