@@ -82,7 +82,7 @@ pub(crate) fn host_use(all: &[HostDependency]) -> Vec<String> {
             ("file", _) => format!("read      {path}"),
             ("entry", _) => format!("found     {path}"),
             ("listing", _) => format!("listed    {path}"),
-            ("tree", _) => format!("unwatched {path}"),
+            ("tree" | "tree_without_libraries", _) => format!("unwatched {path}"),
             _ => format!("{how:9} {path}"),
         };
         let package = package.as_ref().map(|(name, version)| format!(" ({name} {version})"));

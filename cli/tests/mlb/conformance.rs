@@ -1,26 +1,27 @@
 //! What holds for every step, with namespaces and without.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use crate::machines::Machine::{self, Container, ContainerAsUser, Root, UserWithOneId};
 use crate::machines::on_each;
 use crate::support::{Gate, Run, World, eventually, has};
 
 const MACHINES: [Machine; 4] = [Root, UserWithOneId, Container, ContainerAsUser];
 
-/// Also checks that each step has one key and one output on all machines.
+/// Also checks that each step has one output on all machines, and one key for root and other users.
+/// Without a sandbox a step may look at more paths, which gives it another key.
 fn same_everywhere(recipe: &str, test: impl Fn(&mut World) -> Run) {
-    let mut results = Vec::new();
-    on_each(&MACHINES, recipe, |world, _| {
+    let (mut outputs, mut keys) = (BTreeSet::new(), BTreeMap::new());
+    on_each(&MACHINES, recipe, |world, machine| {
         let steps = test(world).steps();
-        results.push(
-            steps
-                .iter()
-                .map(|step| format!("{} {} {}", step["name"], step["key"], step["output"]))
-                .collect::<Vec<_>>(),
-        );
+        let all = |field| Vec::from_iter(steps.iter().map(|step| step[field].to_string()));
+        outputs.insert(all("output"));
+        let is_sandboxed = matches!(machine, Root | UserWithOneId);
+        assert_eq!(*keys.entry(is_sandboxed).or_insert_with(|| all("key")), all("key"));
         world.mlb("cache verify").exits(0);
         assert_eq!(world.sh("ls ../store/tmp; ls ../own/mlb 2> /dev/null || true"), "");
     });
-    assert!(results.iter().all(|result| *result == results[0]), "{results:#?}");
+    assert!(outputs.len() <= 1, "{outputs:#?}");
 }
 
 #[test]

@@ -28,7 +28,7 @@ fn each_kind_of_machine_is_told_what_it_lacks() {
             };
             assert_eq!(
                 verdicts(&world.mlb("doctor --json").exits(0)),
-                format!("recipe=ok {expected} remote=ok ")
+                format!("recipe=ok {expected} watching=ok remote=ok ")
             );
             if machine == ContainerAsUser {
                 world.sh("rm -r ../own/mlb/.locks; chmod 555 ../own/mlb");

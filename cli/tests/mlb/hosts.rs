@@ -115,6 +115,7 @@ fn an_unwatched_step_depends_on_the_whole_host() {
         for mut world in small_for_each_user(&step("cat /usr/share/f")) {
             world.allow(allows).change_host("echo 1 > usr/share/f");
             world.realise("--remote ../remote --push").says("denies seccomp notifications");
+            world.mlb("doctor").exits(0).prints("a step depends on all of this machine");
             world.sh("cp -R ../host ../twin");
             world.on_host("twin").use_store("twin-store");
             world.realise("--remote ../remote").has("a=remote");

@@ -5,6 +5,7 @@ use std::path::Path;
 use mlb_store::{Cancel, Store};
 
 use crate::runner::trial::Trial;
+use crate::sandbox::Confinement;
 use crate::sandbox::ids::Ids;
 use crate::{Failure, Host};
 
@@ -47,7 +48,8 @@ pub fn check_sandbox(store: &Store, host: &Host, requires_sandbox: bool) -> Vec<
     let trial = Trial { store, host, cancel: &Cancel::default() };
     let Err(Failure { message: denial, .. }) = trial.namespaces() else {
         let namespaces = Check::good("namespaces", "steps run in a sandbox");
-        return vec![namespaces, overlays(&trial), ids(&trial)];
+        let watching = watching(&trial, Confinement::Namespaces);
+        return vec![namespaces, overlays(&trial), ids(&trial), watching];
     };
     let binary = std::fs::read_link(&host.executable).unwrap_or(host.executable.clone());
     let remedy = how_to_allow(|path| std::fs::read_to_string(path).unwrap_or_default(), &binary);
@@ -55,18 +57,32 @@ pub fn check_sandbox(store: &Store, host: &Host, requires_sandbox: bool) -> Vec<
         let finding = format!("{denial}, and require_sandbox is set");
         return vec![Check::bad("namespaces", Health::Broken, finding, remedy)];
     }
-    let unconfined = match trial.unconfined() {
-        Ok(()) => {
-            Check::good("unconfined", "steps can run without a sandbox, and see the host's files")
-        }
-        Err(_) => Check::bad(
+    let mut checks = vec![Check::bad("namespaces", Health::Limited, denial, remedy)];
+    match trial.unconfined() {
+        Ok(()) => checks.extend([
+            Check::good("unconfined", "steps can run without a sandbox, and see the host's files"),
+            watching(&trial, Confinement::None),
+        ]),
+        Err(_) => checks.push(Check::bad(
             "unconfined",
             Health::Broken,
             "steps cannot run without a sandbox either, as /mlb cannot be written to",
             "allow namespaces, or run `sudo install -d -o $USER /mlb`",
+        )),
+    }
+    checks
+}
+
+fn watching(trial: &Trial, confinement: Confinement) -> Check {
+    match trial.watching(confinement) {
+        Ok(()) => Check::good("watching", "a step depends only on what it uses of this machine"),
+        Err(failure) => Check::bad(
+            "watching",
+            Health::Limited,
+            format!("{}, so a step depends on all of this machine", failure.message),
+            "allow the system call `seccomp`, as a container's default profile does",
         ),
-    };
-    vec![Check::bad("namespaces", Health::Limited, denial, remedy), unconfined]
+    }
 }
 
 fn overlays(trial: &Trial) -> Check {

@@ -4,7 +4,10 @@ use mlb_store::{Cancel, Checkout, Import, Store};
 
 use super::attempt_dir::{AttemptDir, with_mount_points};
 use crate::sandbox::ids::Ids;
-use crate::sandbox::{Confinement, Ending, Image, Launcher, Mount, Request, Source, User, layout};
+use crate::sandbox::watch::Sighting;
+use crate::sandbox::{
+    Confinement, Ending, Image, Launcher, Mount, Request, Source, User, Watch, layout,
+};
 use crate::{Failure, Host};
 
 pub(crate) struct Trial<'a> {
@@ -54,6 +57,19 @@ impl Trial<'_> {
 
     pub(crate) fn unconfined(&self) -> Result<(), Failure> {
         self.with_an_input(Confinement::None)
+    }
+
+    /// Fails with the reason why steps cannot be watched, if they cannot.
+    pub(crate) fn watching(&self, confinement: Confinement) -> Result<(), Failure> {
+        let scratch = self.store.scratch()?;
+        let journal = scratch.path().join("journal");
+        fs_err::File::create(&journal)?;
+        let watch = Some(Watch { journal: journal.clone(), follows_paths: true });
+        self.set_up(confinement, |_| Ok(Request { watch, ..Request::default() }))?;
+        match Sighting::all_in(&fs_err::read(journal)?).next() {
+            Some(Sighting::Missed(why)) => Err(Failure::new(why)),
+            _ => Ok(()),
+        }
     }
 
     /// Tries to become a user other than root in an image.
