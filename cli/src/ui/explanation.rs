@@ -79,7 +79,7 @@ pub(crate) fn host_use(all: &[HostDependency]) -> Vec<String> {
             (_, link) if link.starts_with("link to ") => {
                 format!("link      {path} -> {}", &link["link to ".len()..])
             }
-            ("file", _) => format!("read      {path}"),
+            ("file" | "status", _) => format!("read      {path}"),
             ("entry", _) => format!("found     {path}"),
             ("listing", _) => format!("listed    {path}"),
             ("tree" | "tree_without_libraries", _) => format!("unwatched {path}"),

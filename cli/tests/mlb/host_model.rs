@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use mlb_testkit::{Dice, effort, tell};
 
 use crate::private_host::{Allows, small_as};
-use crate::support::{NOBODY, World, is_root};
+use crate::support::{NOBODY, Run, World, is_root};
 
 /// Changes that steps may notice happen in the first two, and the others in the third.
 const USED: [&str; 2] = ["usr/share/m", "opt/data"];
@@ -79,9 +79,8 @@ fn play(game: usize, moves: usize) -> Vec<String> {
     let Some(mut world) = small_as(&recipe(dice), user) else { return statuses };
     world.change_host(&format!("mkdir -p {} {UNUSED}", USED.join(" ")));
     (0..20).for_each(|_| change(&world, dice, &USED));
-    let answers = |run: &crate::support::Run| {
-        Vec::from_iter((0..STEPS).map(|number| run.file(&format!("s{number}"), "f")))
-    };
+    let answers =
+        |run: &Run| Vec::from_iter((0..STEPS).map(|number| run.file(&format!("s{number}"), "f")));
     for _ in 0..moves {
         change(&world, dice, &USED);
         world.allow(Allows::All).sh("rm -rf ../nothing");

@@ -1,7 +1,7 @@
 //! One step has a result for each kind of host: on remotes, under signatures, `--from` and collection.
 
 use crate::private_host::small;
-use crate::support::World;
+use crate::support::{Run, World};
 
 const RECIPE: &str =
     "[params]\np = 1\n[step.a]\npass_env = ['WHO']\nrun = 'echo $(cat /usr/share/f) ${WHO-} > $out/f'
@@ -27,7 +27,7 @@ fn hosts_that_push_at_once_each_find_their_own_result() {
     let Some(mut world) = three_hosts() else { return };
     let pushes = ["one", "two"]
         .map(|host| world.on_host(host).start(&format!("realise {PUSH} --store ../store-{host}")));
-    pushes.into_iter().for_each(|mlb| _ = crate::support::Run::of(mlb).exits(0));
+    pushes.into_iter().for_each(|mlb| _ = Run::of(mlb).exits(0));
     for host in ["one", "two"] {
         let run = fresh(&mut world, host).realise(PULL).has("a=remote b=remote");
         assert_eq!(run.file("b", "f"), host);

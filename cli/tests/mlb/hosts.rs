@@ -1,7 +1,10 @@
 //! A result is a hit just where all that its step used of the host is the same.
 
+use crate::machines::Machine::{Root, UserWithOneId};
+use crate::machines::on_each;
+use crate::oci::busybox;
 use crate::private_host::{Allows, EVERY_KIND, small, small_for_each_user};
-use crate::support::{Gate, Run, World, has};
+use crate::support::{Gate, Run, World, as_each_user, has};
 
 fn step(script: &str) -> String {
     format!("[step.a]\nrun = '''{{ {script}; }} > $out/f 2>&1'''\n")
@@ -110,6 +113,61 @@ fn what_an_unconfined_step_read_outside_the_system_fits_no_sandbox() {
 }
 
 #[test]
+fn an_unconfined_step_that_also_writes_to_the_host_depends_on_what_it_found() {
+    let cases = [
+        ("rmdir /opt/kit 2>&- || cat /opt/kit/f", "echo new > opt/kit/f"),
+        ("[ -e /opt/conf ] || echo old > /opt/conf; cat /opt/conf", "echo new > opt/conf"),
+        ("cat <> /opt/kit/f", "echo new > opt/kit/f"),
+    ];
+    for (script, change) in cases {
+        let Some(mut world) = small(&step(script)) else { return };
+        world.allow(Allows::Watching).change_host("mkdir opt/kit; echo old > opt/kit/f");
+        assert_eq!(world.realise("").never_says("changed while").file("a", "f"), "old");
+        world.change_host("rm -f opt/conf");
+        hits(&world, "old");
+        world.change_host(change);
+        builds(&world, "", "new");
+    }
+}
+
+#[test]
+fn a_tool_or_a_link_that_changes_during_the_run_spoils_the_result() {
+    let recipe = "[step.first]\nnetwork = true\npass_env = ['GATE']\nhost_paths = ['/opt/now']\nrun = 'eval \"$GATE\"'
+[step.a]\ninputs = ['first']\ntools = ['~/bin/tool']\nrun = 'tool > $out/f'\n";
+    let Some(mut world) = small(recipe) else { return };
+    let gate = Gate::new(&mut world);
+    world.write_script("../home/bin/tool", "echo old");
+    world.change_host("mkdir opt/v1 opt/v2; ln -s v1 opt/now");
+    let mlb = world.start("realise");
+    let waiter = gate.next();
+    world.edit("../home/bin/tool", "old", "new");
+    world.change_host("ln -sfn v2 opt/now");
+    waiter.answer("");
+    Run::of(mlb).exits(0).says("/opt/now changed while").says("bin/tool changed while");
+    world.edit("../home/bin/tool", "new", "old");
+    assert_eq!(world.set("GATE", ":").realise("").has("first=built a=built").file("a", "f"), "old");
+}
+
+#[test]
+fn a_private_file_counts_without_its_digest() {
+    let Some(world) = small(&step("wc -c < /usr/share/login")) else { return };
+    world.change_host("echo hunter2 > usr/share/login; chmod 600 usr/share/login");
+    builds(&world, "", "8");
+    hits(&world, "8");
+    world.mlb("explain --host --json").prints(r#""state":"private "#);
+    world.change_host("echo hunter22 > usr/share/login");
+    builds(&world, "/usr/share/login changed", "9");
+}
+
+#[test]
+fn a_program_that_relies_on_being_interrupted_by_sigchld_is() {
+    let script = "perl -e '$SIG{CHLD} = sub { print 1; exit }; pipe R, W; fork or sleep(1), exit; sysread R, $b, 1'";
+    if has(&["perl"]) {
+        builds(&World::new(&(step(script) + "timeout = '2m'\n")), "", "1");
+    }
+}
+
+#[test]
 fn an_unwatched_step_depends_on_the_whole_host() {
     for allows in [Allows::Namespaces, Allows::Neither] {
         for mut world in small_for_each_user(&step("cat /usr/share/f")) {
@@ -195,11 +253,27 @@ fn compressors_take_the_files_of_inputs_and_bases() {
     }
     let recipe = "[source.data]\npath = 'data'\n[step.base]\nrun = 'for name in a b c; do echo $name > $out/$name; done'
 [step.a]\nextends = 'base'\ninputs = ['data']\nrun = 'sh /mlb/data/script; cp /mlb/data/d $out'\n";
-    crate::support::as_each_user(recipe, |world| {
+    as_each_user(recipe, |world| {
         world.sh("mkdir data; echo d | gzip > data/d.gz");
         world.write("data/script", "set -e; gzip a; xz b; /bin/bzip2 c; gunzip /mlb/data/d.gz");
         let run = world.realise("a");
         assert_eq!(run.names("a"), "a.gz b.xz c.bz2 d");
         assert_eq!(world.realise("base").names("base"), "a b c");
+    });
+}
+
+#[test]
+fn compressors_take_the_files_of_an_image() {
+    let recipe =
+        "[source.base]\nimage = 'oci:../base'\n[step.a]\nextends = 'base'\nrun = 'sh /script'\n";
+    on_each(&[Root, UserWithOneId], recipe, |world, _| {
+        if !has(&["gzip"]) || !busybox(world) {
+            return;
+        }
+        // busybox's own gzip takes any file.
+        world.sh(r#"mkdir -p ../more/gnu; cp /bin/gzip ../more/gnu; echo '/gnu/gzip /etc/group' > ../more/script
+            for library in $(ldd /bin/gzip | grep -o '\s/\S*'); do install -D $library ../more$library; done
+            umoci insert --rootless --image ../base:1 $(realpath ../more) /"#);
+        assert!(world.realise("").path("a").join("etc/group.gz").exists());
     });
 }

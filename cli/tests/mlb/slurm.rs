@@ -191,6 +191,27 @@ fn keys_describe_the_node_that_builds() {
 }
 
 #[test]
+fn a_result_serves_the_nodes_that_have_what_its_step_used() {
+    let mut world = World::new("");
+    let Some(_cluster) = Cluster::start(&mut world) else { return };
+    let kit = world.path("../driver/kit").display().to_string();
+    world.write(
+        "mlb.toml",
+        format!("[step.a]\nhost_paths = ['{kit}']\nrun = 'cp {kit}/f $out'\n[slurm.step.a]\nconstraint = 'first'\n"),
+    );
+    world.write("../driver/kit/f", "login");
+    world.write("../slurm/n1/driver/kit/f", "11.8");
+    assert_eq!(world.realise(ON_SLURM).has("a=built").file("a", "f"), "11.8");
+    world.write("../slurm/n1/driver/kit/unused", "");
+    let before = jobs(&world, "all", "%j").len();
+    world.use_store("second").realise(ON_SLURM).has("a=remote");
+    assert_eq!(jobs(&world, "all", "%j").len(), before + 1);
+    world.write("../slurm/n1/driver/kit/f", "12.4");
+    assert_eq!(world.realise(ON_SLURM).says("kit/f changed").file("a", "f"), "12.4");
+    assert_eq!(world.realise("--remote ../remote").has("a=built").file("a", "f"), "login");
+}
+
+#[test]
 fn jobs_are_cancelled_taken_over_and_retried_as_they_should() {
     let mut world = World::new(
         "[step.a]\nrun = 'echo > $out/f'\n\

@@ -23,7 +23,7 @@ pub(super) fn differences<'a>(
             // A file that was only looked for is read once it exists, and the other way round.
             let (aspect, path) = match Dependency::parse(name)? {
                 Dependency::Path(Aspect::Entry, path) => (Aspect::File, path),
-                Dependency::Path(Aspect::File, path) => (Aspect::Entry, path),
+                Dependency::Path(Aspect::File | Aspect::Status, path) => (Aspect::Entry, path),
                 _ => return None,
             };
             let new = *present.get(Dependency::of(aspect, &path).to_string().as_str())?;
@@ -124,7 +124,7 @@ fn is_target(dependency: Option<&Dependency>) -> bool {
 /// A state without its digest.
 fn kind(state: &str) -> &str {
     match state.split_once(' ') {
-        Some((kind @ ("file" | "program" | "folder" | "unreadable"), _)) => kind,
+        Some((kind @ ("file" | "program" | "folder" | "unreadable" | "private"), _)) => kind,
         _ => state,
     }
 }

@@ -52,6 +52,14 @@ impl Tool {
         alone.map(|program| &program.real).chain(others).map(PathBuf::as_path)
     }
 
+    /// One of the `own_paths` that is no longer as it was when the tool was examined.
+    pub(crate) fn changed_path(&self) -> Option<&Path> {
+        let alone = self.programs.iter().filter_map(|it| Some((&it.real, it.content.as_ref()?)));
+        let mut files = alone.chain(&self.visible.files);
+        let file = files.find(|(path, id)| mlb_store::hash_file(path).ok().as_ref() != Some(id));
+        file.map(|(path, _)| path.as_path())
+    }
+
     /// The variables that a step gets for its tools. `PATH` holds only the folders to add to the step's.
     pub(crate) fn variables<'a>(tools: impl Iterator<Item = &'a Self>) -> BTreeMap<String, String> {
         ToolEnv::merge(tools.map(|tool| &tool.env))

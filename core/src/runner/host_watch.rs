@@ -15,6 +15,7 @@ use super::build::Build;
 use crate::caches::entries::StepHost;
 use crate::dockerfile::action::Action;
 use crate::host::network::NetworkSettings;
+use crate::host::tools::Tool;
 use crate::host::usage::{HostStates, HostView, Recording, Usage};
 use crate::sandbox::watch::{Sighting, native};
 use crate::sandbox::{Confinement, Request, Watch, layout};
@@ -36,6 +37,7 @@ pub(super) struct HostWatch<'a> {
     evident: Vec<Sighting>,
     /// The trees whose build files are searched if the step's programs are not seen to start.
     trees: Vec<Checkout>,
+    tools: Vec<&'a Tool>,
     ignored: Vec<PathBuf>,
     mount_points: Mutex<Vec<PathBuf>>,
     inherited: Mutex<HostUse>,
@@ -86,6 +88,7 @@ impl<'a> HostWatch<'a> {
                 .flat_map(|image| inputs.clone().chain([image]))
                 .cloned()
                 .collect(),
+            tools: build.tools().collect(),
             ignored: own_paths.chain(network.host_files()).collect(),
             mount_points: Mutex::default(),
             inherited: Mutex::default(),
@@ -134,7 +137,9 @@ impl<'a> HostWatch<'a> {
         let inherited = self.inherited.lock().clone();
         let present = self.view.present(&inherited);
         let stale = inherited.keys().find(|name| inherited[*name] != present[*name]);
-        usage.changed = usage.changed.or(stale.cloned());
+        let of_tool =
+            || Some(self.tools.iter().find_map(|it| it.changed_path())?.display().to_string());
+        usage.changed = usage.changed.or(stale.cloned()).or_else(of_tool);
         usage.used.extend(inherited);
         if usage.changed.is_some() {
             let nonce = FileId::of(&mlb_store::random()?).to_string();

@@ -56,15 +56,17 @@ pub(crate) fn is_kernel_path(path: &str) -> bool {
     path == "/dev" || ["/proc", "/sys"].iter().any(|kernel| Path::new(path).starts_with(kernel))
 }
 
+/// It lies in `/dev`, but holds ordinary files.
+pub(crate) const SHARED_MEMORY: &str = "/dev/shm";
 pub(crate) const KERNEL_FOLDERS: [&str; 3] = ["/proc", "/sys", "/dev"];
 
 pub(crate) fn is_of_kernel(path: &Path) -> bool {
-    KERNEL_FOLDERS.iter().any(|folder| path.starts_with(folder))
+    KERNEL_FOLDERS.iter().any(|folder| path.starts_with(folder)) && !path.starts_with(SHARED_MEMORY)
 }
 
 /// Whether a mount at `path` would hide something that the sandbox provides.
 pub(crate) fn would_be_covered_by(path: &Path) -> bool {
-    let own = [TOOLS, SECRETS, EMPTY_WORKDIR, HOME, TMP, "/var/tmp", "/dev/shm", "/proc"];
+    let own = [TOOLS, SECRETS, EMPTY_WORKDIR, HOME, TMP, "/var/tmp", SHARED_MEMORY, "/proc"];
     own.iter().any(|own| Path::new(own).starts_with(path)) || path.starts_with("/proc")
 }
 

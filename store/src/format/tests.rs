@@ -10,7 +10,7 @@ use ed25519_dalek::{Signer, SigningKey};
 use proptest::prelude::*;
 
 use super::chunker::Chunk;
-use super::codec::{Malformed, Record, read_whole};
+use super::codec::{self, Malformed, Record, read_whole};
 use super::gc::{Condemned, CondemnedPacks, Unfinished};
 use super::id::PackId;
 use super::manifest::{CompressedManifest, Extent, Manifest};
@@ -113,6 +113,12 @@ fn digests_and_encodings_are_pinned() {
     let mut history = History::default();
     history.record(&result.label, key, Some(result.output.own.tree));
     history.record_failure(&result.label, crate::Key([4; 32]));
+    let used = [("file /usr/bin/cc".into(), "program 00ff".into())].into();
+    let mut hosts = Vec::new();
+    codec::Field::write(
+        &vec![super::hosts::KnownHost { key, used, rebuilt_at: Some(7) }],
+        &mut hosts,
+    );
     let of = |bytes: Vec<u8>| FileId::of(&bytes).to_string();
     let found = [
         ("tree", root_filesystem().id().to_string()),
@@ -124,6 +130,7 @@ fn digests_and_encodings_are_pinned() {
         ("signed result", of(signed(result).encode())),
         ("signed root", of(signed(Root { name: "v1.0".into(), keys: vec![key] }).encode())),
         ("history", of(history.encode())),
+        ("hosts", of(hosts)),
         ("pack tail", of(index().close(PackId([9; 32])).1)),
         ("unfinished", of(Unfinished { packs: manifest().packs() }.encode())),
         ("condemned", of(Condemned { since: [("v1/packs/09".into(), 1)].into() }.encode())),

@@ -6,7 +6,7 @@ use std::fmt;
 use std::fs::Metadata;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Component, Path};
+use std::path::Path;
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 
@@ -28,6 +28,8 @@ pub(crate) enum Aspect {
     Entry,
     /// The same, and a file's content.
     File,
+    /// The same as `File`, but a large file is known by its size and time, and is not read.
+    Status,
     /// The names and kinds of a folder's entries.
     Listing,
     /// All that is in a folder, at any depth.
@@ -105,8 +107,11 @@ impl<'a> Dependency<'a> {
             ("library", name) => Self::Library(name),
             (aspect, path) => {
                 let path = unescaped(path);
-                let climbs = path.components().any(|part| part == Component::ParentDir);
-                (path.is_absolute() && !climbs).then_some(Self::Path(aspect.parse().ok()?, path))?
+                let mut names =
+                    path.as_os_str().as_bytes().strip_prefix(b"/")?.split(|it| *it == b'/');
+                let is_normal =
+                    path.parent().is_none() || names.all(|it| !matches!(it, b"" | b"." | b".."));
+                is_normal.then_some(Self::Path(aspect.parse().ok()?, path))?
             }
         })
     }
@@ -138,7 +143,14 @@ mod tests {
         let path = Path::new(OsStr::from_bytes(b"/usr/a b/50%: \n\xff\xc3\xa9"));
         let dependency = Dependency::of(Aspect::Listing, path);
         assert_eq!(Dependency::parse(&dependency.to_string()), Some(dependency));
-        for name in ["file usr", "file /usr/../root", "file /usr/%2e%2e/root", "later /usr", ""] {
+        for name in [
+            "file usr",
+            "file /usr/../root",
+            "file /usr/%2e%2e/root",
+            "file /usr//a",
+            "later /usr",
+            "",
+        ] {
             assert_eq!(Dependency::parse(name), None, "{name}");
         }
     }

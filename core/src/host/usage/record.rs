@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use mlb_store::HostUse;
 use mlb_store::secret::Redactor;
 
-use super::dependency::{Aspect, Dependency, is_identity};
+use super::dependency::{ABSENT, Aspect, Dependency, is_identity};
 use super::states::{HostStates, UNKNOWN};
 use super::view::HostView;
 use crate::host::file_name;
@@ -18,7 +18,7 @@ use crate::sandbox::watch::{Look, Sighting, Stamp};
 /// A step that uses more paths depends on whole folders, which keeps its result small.
 const MAX_PATHS: usize = 50_000;
 /// A sandbox has these folders too, and empty.
-const TEMPORARY: [&str; 2] = [layout::TMP, "/var/tmp"];
+const TEMPORARY: [&str; 3] = [layout::TMP, "/var/tmp", layout::SHARED_MEMORY];
 
 #[derive(Default)]
 pub(crate) struct Usage {
@@ -138,63 +138,78 @@ impl Recording<'_> {
         let missed = (seen.missed.take())
             .or_else(|| (!seen.is_watched).then(|| "nothing can watch it here".into()))
             .or_else(|| {
-                (seen.looks.len() > MAX_PATHS)
-                    .then(|| format!("it uses over {MAX_PATHS} of the host's paths"))
+                let outside = seen.looks.keys().filter(|path| !self.view.shows(path));
+                (outside.count() > MAX_PATHS)
+                    .then(|| format!("it uses over {MAX_PATHS} paths that a sandbox would hide"))
             })
             .or_else(|| {
-                seen.looks
-                    .keys()
-                    .any(has_secret)
-                    .then(|| "a path that it uses holds a secret".into())
+                let any = seen.looks.keys().any(has_secret);
+                any.then(|| "a path that it uses holds a secret".into())
             });
+        let roots = self.whole_folders(&seen, missed.is_some());
+        let is_in_roots =
+            |path: &Path| self.view.shows(path) && roots.iter().any(|it| path.starts_with(it));
+        seen.looks.retain(|path, _| !is_in_roots(path) && !has_secret(path));
+
         let mut dependencies = seen.others.clone();
-        let mut roots = Vec::new();
-        if missed.is_some() {
-            let is_outermost = |root: &&Path| {
-                !self.view.roots().any(|it| {
-                    it != *root
-                        && root.starts_with(it)
-                        && !self.view.covered.iter().any(|it| root.starts_with(it))
-                })
-            };
-            roots.extend(self.view.roots().filter(is_outermost));
-            let is_too_many =
-                seen.looks.keys().filter(|path| !self.view.shows(path)).count() > MAX_PATHS;
-            seen.looks
-                .retain(|path, _| !self.view.shows(path) && !has_secret(path) && !is_too_many);
-            dependencies.extend(roots.iter().map(|root| self.view.whole(root)));
-            dependencies.extend(self.view.has_system.then_some(Dependency::Processor));
-            dependencies.extend(
-                (self.view.has_system && self.is_unconfined).then_some(Dependency::Confinement),
-            );
+        if missed.is_some() && self.view.has_system {
+            dependencies.push(Dependency::Processor);
+            dependencies.extend(self.is_unconfined.then_some(Dependency::Confinement));
         }
-        let linked =
-            self.view.host_paths.iter().map(|(path, _)| Dependency::of(Aspect::Target, path));
-        dependencies.extend(linked);
+        if missed.is_some() && seen.looks.len() > MAX_PATHS {
+            seen.looks.clear();
+        }
+        // What the step found absent and then made has since lost that state.
+        let made = seen.looks.extract_if(.., |path, looks| {
+            seen.replaced.contains(path) && looks.iter().all(|(_, stamp)| stamp.is_of_nothing())
+        });
+        let made =
+            Vec::from_iter(made.map(|(path, _)| Dependency::of(Aspect::Entry, &path).to_string()));
+        let target = |path| Dependency::of(Aspect::Target, path);
+        dependencies.extend(roots.iter().map(|root| self.view.whole(root)));
+        dependencies.extend(self.view.host_paths.iter().map(|(path, _)| target(path)));
         dependencies
             .extend(seen.looks.iter().map(|(path, looks)| Dependency::of(aspect(looks), path)));
-        let libraries = libraries
-            .iter()
-            .filter(|_| missed.is_none())
-            .filter_map(|name| Dependency::parse(name));
-        let all = dependencies.into_iter().chain(libraries).filter(|it| !self.view.leaves_out(it));
-        let names: BTreeSet<_> = all.map(|dependency| dependency.to_string()).collect();
+        let libraries = libraries.iter().filter(|_| missed.is_none());
+        dependencies.extend(libraries.filter_map(|name| Dependency::parse(name)));
+        dependencies.retain(|it| !self.view.leaves_out(it));
+        let names: BTreeSet<_> = dependencies.iter().map(Dependency::to_string).collect();
         let states = self
             .states
             .now(&Vec::from_iter(names.iter().map(String::as_str)), &|| self.is_unconfined);
-        let used: HostUse = names.into_iter().zip(states).collect();
+        let mut used: HostUse = names.into_iter().zip(states).collect();
+        used.extend(made.into_iter().map(|name| (name, ABSENT.into())));
 
         // The states have been read, so whatever has not changed by now was in that state all along.
-        let mut changed =
-            seen.looks.iter().filter(|(path, looks)| self.has_changed(path, looks, &seen));
-        let in_roots = || {
-            roots.iter().find_map(|root| self.states.walker(root, true).changed_since(self.started))
-        };
-        let changed = changed.next().map(|(path, _)| path.clone()).or_else(in_roots);
+        let has_moved =
+            |(path, real): &&(PathBuf, PathBuf)| path.canonicalize().ok().as_ref() != Some(real);
+        let changed = (seen
+            .looks
+            .iter()
+            .find(|(path, looks)| self.has_changed(path, looks, &seen)))
+        .map(|(path, _)| path.clone())
+        .or_else(|| Some(self.view.host_paths.iter().find(has_moved)?.0.clone()))
+        .or_else(|| {
+            roots.iter().find_map(|it| self.states.walker(it, true).changed_since(self.started))
+        });
         let unknown =
             || used.iter().find(|(_, state)| *state == UNKNOWN).map(|(name, _)| name.clone());
         let changed = changed.map(|path| path.display().to_string()).or_else(unknown);
         Usage { used, missed: missed.filter(|_| !roots.is_empty()), changed }
+    }
+
+    /// The folders that the step depends on as a whole: all that it sees if some of its calls were
+    /// `missed`, and otherwise those of which it used too many paths to list.
+    fn whole_folders(&self, seen: &Seen, missed: bool) -> Vec<&Path> {
+        let is_outermost = |root: &&Path| {
+            let is_covered = self.view.covered.iter().any(|it| root.starts_with(it));
+            is_covered || !self.view.roots().any(|it| it != *root && root.starts_with(it))
+        };
+        let is_crowded = |root: &&Path| {
+            seen.looks.len() > MAX_PATHS
+                && seen.looks.keys().filter(|path| path.starts_with(root)).count() > MAX_PATHS / 10
+        };
+        self.view.roots().filter(is_outermost).filter(|root| missed || is_crowded(root)).collect()
     }
 
     fn counts(&self, path: &Path, seen: &Seen) -> bool {
@@ -206,11 +221,11 @@ impl Recording<'_> {
         }
         let looks = &seen.looks[path];
         if seen.is_replaced(path) {
-            // Making a file is no use of the host, and neither is clearing what an earlier run has left.
+            // Making a temporary file is no use of the host, and neither is clearing an earlier run's.
             let is_temporary = TEMPORARY.iter().any(|folder| path.starts_with(folder));
             let is_use = |(look, stamp): &(Look, Stamp)| {
-                !stamp.is_of_nothing()
-                    && !(is_temporary && (*look != Look::Content || stamp.is_of_folder()))
+                !is_temporary
+                    || (*look == Look::Content && !stamp.is_of_nothing() && !stamp.is_of_folder())
             };
             return looks.iter().any(is_use);
         }
@@ -248,9 +263,7 @@ impl Recording<'_> {
             Look::Listing => *stamp != Stamp::of_listing(path, is_own),
             _ => *stamp != now,
         };
-        seen.is_replaced(path)
-            || (seen.edited.contains(path) && !now.is_of_folder())
-            || looks.iter().any(has_moved)
+        seen.is_replaced(path) || looks.iter().any(has_moved)
     }
 }
 
@@ -261,13 +274,11 @@ fn is_system_folder(path: &Path) -> bool {
 /// What a step has learned of a path by these looks.
 fn aspect(looks: &[(Look, Stamp)]) -> Aspect {
     let is_listed = looks.iter().any(|(look, _)| *look == Look::Listing);
-    let shows_content = |(look, stamp): &(Look, Stamp)| {
-        matches!(look, Look::Status | Look::Content)
-            && !stamp.is_of_folder()
-            && !stamp.is_of_nothing()
-    };
-    match looks.iter().any(shows_content) {
+    let is_of_file = |(_, stamp): &&(Look, Stamp)| !stamp.is_of_folder() && !stamp.is_of_nothing();
+    let has = |wanted| looks.iter().filter(is_of_file).any(|(look, _)| *look == wanted);
+    match has(Look::Content) {
         _ if is_listed => Aspect::Listing,
+        false if has(Look::Status) => Aspect::Status,
         true => Aspect::File,
         false => Aspect::Entry,
     }

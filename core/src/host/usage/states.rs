@@ -29,6 +29,8 @@ pub(crate) const UNKNOWN: &str = "unknown";
 const UNREADABLE: &str = "unreadable";
 /// Steps use much the same files, so a burst of look-ups shares its answers for this long.
 const FRESH: Duration = Duration::from_secs(1);
+/// The size of a file that is not read for a step which only asked for its status.
+const LARGE: u64 = 64 << 20;
 /// Fewer dependencies are not worth another thread.
 const BATCH: usize = 128;
 
@@ -199,9 +201,18 @@ impl Reading<'_> {
             Ok(found) => found,
             Err(error) => return state_of_error(&error).into(),
         };
-        let HostStates { store, project, digests, .. } = self.states;
+        let HostStates { store, project, digests, host, .. } = self.states;
+        let is_private =
+            found.mode() & 0o044 == 0 || host.secret_files.iter().any(|it| path.starts_with(it));
         match aspect {
             Aspect::Entry => state_of(path, &found, None),
+            // A password could be guessed from its file's digest.
+            _ if found.is_file() && is_private => {
+                format!("private {} {}.{}", found.ino(), found.ctime(), found.ctime_nsec())
+            }
+            Aspect::Status if found.is_file() && found.len() > LARGE => {
+                format!("{} {} {}", state_of(path, &found, None), found.len(), found.mtime())
+            }
             Aspect::Listing if found.is_dir() => {
                 listing(path).unwrap_or_else(|error| state_of_error(&error).into())
             }

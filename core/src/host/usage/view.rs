@@ -137,6 +137,9 @@ impl<'a> HostView<'a> {
             Some(Dependency::Path(Aspect::Target, path)) => {
                 self.host_paths.iter().any(|(it, _)| *it == path)
             }
+            Some(Dependency::Path(Aspect::Tree | Aspect::TreeWithoutLibraries, path)) => {
+                self.roots().any(|root| root == path)
+            }
             Some(Dependency::Path(_, path)) => {
                 self.shows(&path)
                     || (self.has_system && !layout::is_of_kernel(&path) && is_unconfined())

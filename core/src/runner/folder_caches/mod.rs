@@ -216,6 +216,10 @@ impl<'a> FolderCaches<'a> {
             }
             (None, _) => {}
         }
+        // A step that does not see these paths would refuse the snapshot, and then replace it.
+        for path in self.build.step.host_paths.iter().filter(|_| kind == Kind::Objects) {
+            shared.set(Fact::HostPaths.of(path.display()), "");
+        }
         let (name, target, settings) =
             (name.into(), target.into(), self.build.cache_settings(name));
         let (is_read_only, is_mount, earlier_writer) = Default::default();

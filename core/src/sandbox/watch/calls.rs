@@ -82,10 +82,10 @@ impl Watcher {
         for &(number, call) in CALLS.iter().chain(OLDER_CALLS) {
             match call {
                 Call::Start(..) => rules.push((number, Condition::Always)),
+                _ if !self.follows_paths => {}
                 Call::SetChildHandler => {
                     rules.push((number, Condition::Is(0, libc::SIGCHLD as u32)))
                 }
-                _ if !self.follows_paths => {}
                 // This is how C libraries spell `fstat`, whose file was seen when it was opened.
                 Call::Query(Look::Status, _, Last::ByFlags(flags)) => rules.extend([
                     (number, Condition::IsNot(flags, libc::AT_EMPTY_PATH as u32)),
@@ -161,7 +161,9 @@ impl Watcher {
         {
             return Ok(());
         }
-        for index in locales::INDEXES.iter().filter(|_| locales::is_of_another_locale(&path)) {
+        for index in
+            locales::INDEXES.iter().filter(|_| is_plain && locales::is_of_another_locale(&path))
+        {
             self.resolver.look_at(held, index.as_ref(), Look::Content, true);
         }
         let is_loader = is_plain && distance < LOADER_SIZE;
@@ -200,13 +202,17 @@ impl Watcher {
     /// A step may make a sandbox of its own, as Bazel does. That can be followed as long as each of
     /// the host's files keeps its path.
     fn observe_mount(&self, held: &PausedCall) -> io::Result<()> {
-        let flags = held.argument(3);
+        let flags = match held.argument(3) {
+            old if old & libc::MS_MGC_MSK == libc::MS_MGC_VAL => old & !libc::MS_MGC_MSK,
+            flags => flags,
+        };
         let [source, target] = [0, 1].map(|at| self.path(held, Plain(at)));
         let (source, target) = (source?.unwrap_or_default(), target?.unwrap_or_default());
         let propagation = libc::MS_PRIVATE | libc::MS_SHARED | libc::MS_SLAVE | libc::MS_UNBINDABLE;
         let is_own = |path: &Path| self.resolver.is_all_own(held, path);
         let can_be_followed = match flags {
-            _ if flags & (libc::MS_REMOUNT | propagation) != 0 => return Ok(()),
+            _ if flags & libc::MS_REMOUNT != 0 => return Ok(()),
+            _ if flags & propagation != 0 && flags & libc::MS_BIND == 0 => return Ok(()),
             _ if flags & (libc::MS_BIND | libc::MS_MOVE) == 0 => {
                 held.text(held.argument(2))? != "overlay" && is_own(&target)
             }
@@ -242,9 +248,14 @@ fn rearranged() -> io::Error {
 }
 
 /// A signal can interrupt a paused call, which then fails with EINTR unless the handler asks for calls
-/// to be restarted. dash and Perl do not ask that for SIGCHLD, and would take an existing file for
-/// missing. So the flag is added to the C library's copy of the `sigaction`.
+/// to be restarted. dash and busybox do not ask that for SIGCHLD, and would take an existing file for
+/// missing. So the flag is added to the C library's copy of their `sigaction`. Other programs may rely
+/// on being interrupted.
 fn restart_after_handler(held: &PausedCall) -> io::Result<()> {
+    let program = std::fs::read_link(held.process().join("exe")).unwrap_or_default();
+    if !["dash", "ash", "sh", "busybox"].iter().any(|shell| program.ends_with(shell)) {
+        return Ok(());
+    }
     let (action, restart) = (held.argument(1), libc::SA_RESTART as u64);
     // The handler comes first, where 0 and 1 stand for none. The flags follow.
     if let Some(2..) = held.word(action)?

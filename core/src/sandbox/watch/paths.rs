@@ -77,10 +77,13 @@ impl Resolver {
         let kernels = layout::KERNEL_FOLDERS.into_iter();
         let own = kernels.chain((!is_confined).then_some(layout::PLACES));
         areas.extend(own.map(|folder| (folder.into(), Area::Own)));
+        let shared_memory =
+            (layout::SHARED_MEMORY.into(), Area::Host(layout::SHARED_MEMORY.into()));
+        areas.extend((!is_confined).then_some(shared_memory));
         let follows_paths = request.watch.as_ref().is_some_and(|watch| watch.follows_paths);
         for mount in request.mounts_in_order().into_iter().filter(|_| follows_paths) {
             let area = match &mount.source {
-                Source::Host(_) if !is_confined => continue,
+                Source::Host(real) if !is_confined && !layout::is_of_kernel(real) => continue,
                 Source::Host(real) => Area::Host(real.clone()),
                 // Without a sandbox, the mount is a symlink to this folder.
                 Source::Shared(real) if !is_confined => {
@@ -295,6 +298,10 @@ impl Resolver {
     /// Without a sandbox, the step is about to make, empty or remove an entry. If it may, whatever
     /// it later finds there is its own work.
     pub(super) fn note_replacement(&self, path: &Path) {
+        // A folder with entries can be neither removed nor replaced.
+        if !path.is_symlink() && path.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
+            return self.list(path);
+        }
         let may_write = |path: &Path| rustix::fs::access(path, Access::WRITE_OK).is_ok();
         let is_hosts = matches!(self.area_of(path), Area::Host(_));
         if is_hosts && (may_write(path) || path.parent().is_some_and(may_write)) {
