@@ -26,9 +26,12 @@ PROJECTS = [
     "lz4==4.3.3",
     "pycosat==0.6.6",
 ]
-UNRELATED = """libargon2-dev libconfig-dev libev-dev libfftw3-dev libgsl-dev libjansson-dev
-    libmnl-dev libpcap-dev libpopt-dev libsodium-dev libuv1-dev libzmq3-dev
-    cowsay figlet htop ncdu nmap pv tree whois""".split()
+UNRELATED = [
+    *("libargon2-dev", "libconfig-dev", "libev-dev", "libfftw3-dev", "libgsl-dev"),
+    *("libjansson-dev", "libmnl-dev", "libpcap-dev", "libpopt-dev", "libsodium-dev"),
+    *("libuv1-dev", "libzmq3-dev", "cowsay", "figlet", "htop", "ncdu", "nmap", "pv"),
+    *("tree", "whois"),
+]
 # The unkind case: the system's Python lists the folder that this goes into.
 FOR_PYTHON = ["python3-sortedcollections"]
 

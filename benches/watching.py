@@ -35,7 +35,9 @@ run = '''SCRIPT'''
 """
 COMPILE = 'cmake -B /tmp/build -G Ninja; cmake --build /tmp/build; cp /tmp/build/program "$out"'
 INSTALL = 'python3 -m venv "$out"; "$out/bin/pip" install --no-index *.whl'
-SEARCH = 'find /usr/include /usr/share -size +0 | wc -l > "$out/count"'
+SEARCH = """
+find /usr/include /usr/share -type d ! -readable -prune -o -size +0 -print | wc -l > "$out/count"
+"""
 
 
 def race_cold(bench: Bench, row: str, script: str, fill: Callable[[Path], object]) -> None:
