@@ -73,6 +73,7 @@ pub(crate) const MAN: &str = "Examples:
 
 pub(crate) const INIT: &str = "Examples:
   mlb init                                 # then `mlb realise` builds this project
+  mlb init --host-tools                    # with the Python and compilers on PATH
   mlb init ../other";
 
 pub(crate) const SCHEMA: &str = "Examples:

@@ -55,6 +55,9 @@ pub(crate) enum Command {
         /// The project's folder
         #[arg(value_name = "DIR", default_value = ".")]
         folder: PathBuf,
+        /// Build with this machine's Python, compilers and CUDA, and not with pinned ones
+        #[arg(long)]
+        host_tools: bool,
     },
     /// Get the targets from the store or a remote, or else build them
     #[command(visible_aliases = ["realize", "build"], after_help = examples::REALISE)]

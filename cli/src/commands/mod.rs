@@ -38,7 +38,7 @@ pub(crate) fn run(args: &Args, reply: &mut Reply) -> Result {
         Command::Completions { shell } => manual::completions(args, *shell, reply),
         Command::Man { folder } => manual::man(folder),
         Command::Log { target, recipe } => log::log(args, target, recipe, reply),
-        Command::Init { folder } => init::init(folder, reply),
+        Command::Init { folder, host_tools } => init::init(folder, *host_tools, reply),
         Command::Schema => manual::schema(args, reply),
     }
 }

@@ -1,60 +1,72 @@
 //! The compilers that a package's extensions need.
 
-use std::collections::{BTreeSet, VecDeque};
-use std::path::Path;
-
-use super::survey::{is_environment, is_on_path};
+use super::pyproject::Pyproject;
+use super::survey::Survey;
+use crate::error::Result;
 
 /// Build requirements that only a package with compiled code has.
 const FOR_C: [&str; 4] = ["cython", "hatch_cython", "hatch_mypyc", "meson_python"];
-/// CMake looks for a C++ compiler unless it is told otherwise.
-const FOR_CPP: [&str; 5] = ["pybind11", "nanobind", "cmake", "scikit_build", "scikit_build_core"];
+const FOR_CPP: [&str; 3] = ["pybind11", "nanobind", "pythran"];
+const FOR_CMAKE: [&str; 3] = ["cmake", "scikit_build", "scikit_build_core"];
 const FOR_RUST: [&str; 2] = ["maturin", "setuptools_rust"];
-pub(super) const CARGO: &str = "cargo";
-/// The search for source files stops after this many, as the project may also hold a data set.
-const MAX_ENTRIES: usize = 50_000;
+/// The endings of C++ files. Cython may write C++ too.
+pub(super) const CPP_FILES: [&str; 5] = ["cc", "cpp", "cxx", "cu", "pyx"];
 
-/// The compilers for the wheel's `tools`. `uses` says whether the build requires a given package.
-pub(super) fn needed(
-    folder: &Path,
-    has_extensions: bool,
-    uses: impl Fn(&str) -> bool,
-) -> Vec<&'static str> {
-    let uses_any = |names: &[&str]| names.iter().any(|name| uses(name));
-    if !has_extensions && !uses_any(&[&FOR_C[..], &FOR_CPP, &FOR_RUST].concat()) {
-        return Vec::new();
-    }
-    let endings = file_endings(folder);
-    let has_any = |wanted: &[&str]| wanted.iter().any(|ending| endings.contains(*ending));
-    // Cython may write C++, and CUDA code is usually left out where there is no nvcc.
-    let may_be_cpp = has_any(&["pyx"]) && is_on_path("g++");
-    let compilers = [
-        ("gcc", true),
-        ("g++", uses_any(&FOR_CPP) || has_any(&["cc", "cpp", "cxx", "cu"]) || may_be_cpp),
-        ("gfortran", has_any(&["f", "f90"])),
-        ("nvcc", has_any(&["cu"]) && is_on_path("nvcc")),
-        (CARGO, uses_any(&FOR_RUST)),
-        ("rustc", uses_any(&FOR_RUST)),
-    ];
-    compilers.into_iter().filter_map(|(name, is_needed)| is_needed.then_some(name)).collect()
+/// What it takes beside a C compiler.
+#[derive(Clone, Default)]
+pub(super) struct Compilers {
+    pub(super) cpp: bool,
+    pub(super) fortran: bool,
+    pub(super) cuda: bool,
+    pub(super) cmake: bool,
+    pub(super) rust: Option<Rust>,
 }
 
-fn file_endings(top: &Path) -> BTreeSet<String> {
-    let (mut endings, mut folders) = (BTreeSet::new(), VecDeque::from([top.to_owned()]));
-    let mut seen = 0;
-    while let Some(folder) = folders.pop_front().filter(|_| seen < MAX_ENTRIES) {
-        for entry in std::fs::read_dir(folder).into_iter().flatten().flatten().take(MAX_ENTRIES) {
-            seen += 1;
-            let path = entry.path();
-            if !entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-                endings
-                    .extend(path.extension().map(|ending| ending.to_string_lossy().to_lowercase()));
-            } else if !entry.file_name().to_string_lossy().starts_with('.')
-                && !is_environment(&path)
-            {
-                folders.push_back(path);
-            }
+#[derive(Clone)]
+pub(super) struct Rust {
+    /// The path of the extension's `Cargo.toml`.
+    pub(super) manifest: String,
+    pub(super) has_lock: bool,
+    /// The release that `rust-toolchain.toml` names.
+    pub(super) version: Option<String>,
+}
+
+impl Compilers {
+    /// `uses` says whether the build requires a given package.
+    pub(super) fn of_package(
+        survey: &Survey,
+        pyproject: &Pyproject,
+        has_extensions: bool,
+        uses: impl Fn(&str) -> bool,
+    ) -> Result<Option<Self>> {
+        let uses_any = |names: &[&str]| names.iter().any(|name| uses(name));
+        if !has_extensions && !uses_any(&[&FOR_C[..], &FOR_CPP, &FOR_CMAKE, &FOR_RUST].concat()) {
+            return Ok(None);
         }
+        let cmake = uses_any(&FOR_CMAKE);
+        Ok(Some(Self {
+            // CMake looks for a C++ compiler unless it is told otherwise.
+            cpp: cmake || uses_any(&FOR_CPP) || survey.has_ending(&CPP_FILES),
+            fortran: survey.has_ending(&["f", "f90"]),
+            cuda: survey.has_ending(&["cu"]),
+            cmake,
+            rust: uses_any(&FOR_RUST).then(|| Rust::find(survey, pyproject)).transpose()?,
+        }))
     }
-    endings
+}
+
+impl Rust {
+    fn find(survey: &Survey, pyproject: &Pyproject) -> Result<Self> {
+        let nearest =
+            |name: &str| survey.files().iter().find(|file| file.ends_with(name))?.to_str();
+        let manifest =
+            pyproject.text("tool.maturin.manifest-path").or_else(|| nearest("Cargo.toml"));
+        let toolchain = Pyproject::read(survey, "rust-toolchain.toml")?;
+        let is_number = |channel: &&str| channel.chars().all(|c| c.is_ascii_digit() || c == '.');
+        Ok(Self {
+            manifest: manifest.unwrap_or("Cargo.toml").into(),
+            has_lock: nearest("Cargo.lock").is_some(),
+            version: toolchain.text("toolchain.channel").filter(is_number).map(Into::into),
+        })
+    }
 }

@@ -42,10 +42,23 @@ impl Draft {
         }
     }
 
-    pub(super) fn run(&mut self, script: &str) -> &mut Self {
-        match script.contains(['\n', '\'']) {
-            true => self.line(&format!("run = '''\n{script}\n'''")),
-            false => self.line(&format!("run = '{script}'")),
+    /// Writes a list of names as a comment, for the user to choose from.
+    pub(super) fn choices(&mut self, key: &str, names: &[String]) -> &mut Self {
+        let plain = names.iter().filter(|name| !name.contains(char::is_control));
+        match Vec::from_iter(plain.map(|name| quoted(name))).join(", ") {
+            list if list.is_empty() => self,
+            list => self.line(&format!("# {key} = [{list}]")),
         }
+    }
+
+    pub(super) fn script(&mut self, key: &str, script: &str) -> &mut Self {
+        match script.contains(['\n', '\'']) {
+            true => self.line(&format!("{key} = '''\n{script}\n'''")),
+            false => self.line(&format!("{key} = '{script}'")),
+        }
+    }
+
+    pub(super) fn run(&mut self, script: &str) -> &mut Self {
+        self.script("run", script)
     }
 }

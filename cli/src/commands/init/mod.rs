@@ -1,27 +1,32 @@
 //! `mlb init`: reads a project's files, and writes a recipe that builds it.
 
 mod compilers;
-mod conda;
+mod dependencies;
 mod draft;
 mod package;
+mod platform;
+mod pyproject;
 mod python;
+mod python_version;
 mod recipe;
-mod requirements;
 mod setuptools;
 mod steps;
 mod survey;
+mod test_suite;
+mod wheel_steps;
 
 use std::io::Write;
 use std::path::Path;
 
 use mlb_core::{Recipe, TextFile};
 
+use self::platform::Platform;
 use self::survey::Survey;
 use crate::error::{CliError, Result};
 use crate::ui::json::Reply;
 use crate::ui::terminal::note;
 
-pub(super) fn init(folder: &Path, reply: &mut Reply) -> Result {
+pub(super) fn init(folder: &Path, host_tools: bool, reply: &mut Reply) -> Result {
     let path = folder.join("mlb.toml");
     let path = path.strip_prefix(".").unwrap_or(&path);
     if path.symlink_metadata().is_ok() {
@@ -36,7 +41,8 @@ pub(super) fn init(folder: &Path, reply: &mut Reply) -> Result {
     fs_err::create_dir_all(folder).map_err(cannot_write)?;
 
     let mut survey = Survey::new(folder);
-    let recipe::Written { text, targets } = recipe::write(&mut survey)?;
+    let platform = if host_tools { Platform::Host } else { Platform::Pinned };
+    let recipe::Written { text, targets } = recipe::write(&mut survey, platform)?;
     let file = TextFile { path: path.to_owned(), text };
     Recipe::parse(&file).map_err(|diagnostic| CliError::in_recipe(diagnostic, &file))?;
     let mut created = fs_err::File::create_new(path).map_err(cannot_write)?;

@@ -2,6 +2,8 @@
 
 use super::draft::Draft;
 use super::package::Package;
+use super::platform::Platform;
+use super::pyproject::Pyproject;
 use super::python::PythonProject;
 use super::survey::Survey;
 use crate::error::Result;
@@ -30,10 +32,11 @@ pub(super) struct Written {
     pub(super) targets: Vec<(&'static str, &'static str)>,
 }
 
-pub(super) fn write(survey: &mut Survey) -> Result<Written> {
-    let package = Package::find(survey)?;
+pub(super) fn write(survey: &mut Survey, platform: Platform) -> Result<Written> {
+    let pyproject = Pyproject::read(survey, Pyproject::FILE)?;
+    let package = Package::find(survey, &pyproject)?;
     let name = package.as_ref().and_then(|package| package.name.clone());
-    let python = PythonProject::find(survey, package)?;
+    let python = PythonProject::find(survey, &pyproject, package, platform)?;
     let dockerfile = survey.find(&["Dockerfile", "Containerfile", "dockerfile"]);
     let has_wheel = python.as_ref().is_some_and(|python| python.wheel.is_some());
 
@@ -48,22 +51,23 @@ pub(super) fn write(survey: &mut Survey) -> Result<Written> {
             draft.line(STARTER);
             vec![("", "runs its one step, and prints where the output is")]
         }
-        (Some(_), None) => vec![("", "builds the environment, and prints where it is")],
         (None, Some(_)) => vec![("", "builds the image")],
-        (Some(_), Some(_)) if has_wheel => {
+        (Some(_), _) if has_wheel || dockerfile.is_none() => {
             draft.line(r#"default = ["env"]  # what a bare `mlb realise` builds"#);
-            vec![
-                ("", "builds the environment, and prints where it is"),
-                ("image", "builds the image"),
-            ]
+            let image = dockerfile.map(|_| ("image", "builds the image"));
+            [("", "builds the environment, and prints where it is")]
+                .into_iter()
+                .chain(image)
+                .collect()
         }
-        (Some(_), Some(_)) => {
+        (Some(_), _) => {
             draft.line(r#"default = ["image"]  # what a bare `mlb realise` builds"#);
             vec![("", "builds the image"), ("env", "builds the environment, without the image")]
         }
     };
     targets.extend(has_wheel.then_some(("wheel -o wheels", "copies the wheel out")));
     if let Some(python) = python {
+        targets.extend(python.tests.is_some().then_some(("test", "runs the tests")));
         python.write(&mut draft, survey);
     }
     if let Some(file) = dockerfile {

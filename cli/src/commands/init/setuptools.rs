@@ -55,6 +55,18 @@ impl Setup {
         (is_whole_argument && mentions.next().is_none()).then_some(list)
     }
 
+    /// The value of `python_requires`, if it is written out.
+    pub(super) fn python_range(&self) -> Option<String> {
+        let in_script = || {
+            let value =
+                self.script.split_once("python_requires")?.1.trim_start().strip_prefix('=')?;
+            Some(
+                value.trim_start().strip_prefix(['"', '\''])?.split(['"', '\'']).next()?.to_owned(),
+            )
+        };
+        in_script().or_else(|| self.configured("python_requires").into_iter().next())
+    }
+
     fn configured(&self, key: &str) -> Vec<String> {
         let value_in = |line: &str| {
             Some(line.strip_prefix(key)?.trim_start().strip_prefix(['=', ':'])?.trim().to_owned())

@@ -1,5 +1,7 @@
 //! Reads the files in a project's folder, and collects notes about them for the user.
 
+use std::cell::OnceCell;
+use std::collections::VecDeque;
 use std::fmt::Display;
 use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
@@ -9,25 +11,31 @@ use mlb_store::decode_text;
 
 use crate::error::{CliError, Result};
 
-const MAX_SIZE: u64 = 8 << 20;
+const MAX_SIZE: u64 = 64 << 20;
+/// The search for files stops after this many, as the project may also hold a data set.
+const MAX_ENTRIES: usize = 50_000;
 
 pub(super) struct Survey {
     pub(super) folder: PathBuf,
     /// The files that the recipe is made from.
     pub(super) found: Vec<&'static str>,
     pub(super) notes: Vec<String>,
+    files: OnceCell<Vec<PathBuf>>,
 }
 
 pub(super) struct TextFile {
     pub(super) text: String,
-    /// Whether the file is UTF-8. If not, the recipe gets a copy of its lists in place of its name.
-    pub(super) is_utf8: bool,
     pub(super) has_bom: bool,
 }
 
 impl Survey {
     pub(super) fn new(folder: &Path) -> Self {
-        Self { folder: folder.to_owned(), found: Vec::new(), notes: Vec::new() }
+        Self {
+            folder: folder.to_owned(),
+            found: Vec::new(),
+            notes: Vec::new(),
+            files: OnceCell::new(),
+        }
     }
 
     pub(super) fn has(&self, file: impl AsRef<Path>) -> bool {
@@ -63,7 +71,7 @@ impl Survey {
         let opened = std::fs::File::open(self.folder.join(&file));
         match opened.and_then(|opened| opened.take(MAX_SIZE + 1).read_to_end(&mut bytes)) {
             Err(error) => Err(self.error_in(file, error)),
-            Ok(size) if size as u64 > MAX_SIZE => Err(self.error_in(file, "it is over 8 MiB")),
+            Ok(size) if size as u64 > MAX_SIZE => Err(self.error_in(file, "it is over 64 MiB")),
             Ok(_) => Ok(decode(&bytes)?),
         }
     }
@@ -71,6 +79,37 @@ impl Survey {
     /// A file's text, or an empty one if there is no such file.
     pub(super) fn text_of(&self, file: &str) -> Result<String> {
         Ok(if self.has(file) { self.read(file)?.text } else { String::new() })
+    }
+
+    /// The project's files, nearest first, without those in hidden folders and environments.
+    pub(super) fn files(&self) -> &[PathBuf] {
+        self.files.get_or_init(|| {
+            let (mut files, mut folders) = (Vec::new(), VecDeque::from([PathBuf::new()]));
+            let mut seen = 0;
+            while let Some(folder) = folders.pop_front().filter(|_| seen < MAX_ENTRIES) {
+                let entries = self.folder.join(&folder).read_dir().into_iter().flatten().flatten();
+                let mut entries = Vec::from_iter(entries.take(MAX_ENTRIES));
+                entries.sort_by_key(|entry| entry.file_name());
+                seen += entries.len();
+                for entry in entries {
+                    let name = entry.file_name();
+                    if !entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                        files.push(folder.join(name));
+                    } else if !name.as_encoded_bytes().starts_with(b".")
+                        && !is_environment(&entry.path())
+                    {
+                        folders.push_back(folder.join(name));
+                    }
+                }
+            }
+            files
+        })
+    }
+
+    /// Whether any file's name has one of these endings.
+    pub(super) fn has_ending(&self, wanted: &[&str]) -> bool {
+        let mut endings = self.files().iter().filter_map(|file| file.extension());
+        endings.any(|ending| wanted.iter().any(|it| ending.eq_ignore_ascii_case(it)))
     }
 
     pub(super) fn folder_name(&self) -> Option<String> {
@@ -89,7 +128,7 @@ impl Survey {
     }
 }
 
-pub(super) fn is_environment(folder: &Path) -> bool {
+fn is_environment(folder: &Path) -> bool {
     ["pyvenv.cfg", "conda-meta"].iter().any(|mark| folder.join(mark).exists())
 }
 
@@ -105,7 +144,6 @@ fn decode(bytes: &[u8]) -> io::Result<TextFile> {
     let lossy = |_| decode_text(String::from_utf8_lossy(bytes).as_bytes(), u64::MAX);
     Ok(TextFile {
         text: decode_text(bytes, u64::MAX).or_else(lossy)?,
-        is_utf8: str::from_utf8(bytes).is_ok(),
         has_bom: matches!(bytes, [0xef, 0xbb, 0xbf, ..] | [0xff, 0xfe, ..] | [0xfe, 0xff, ..]),
     })
 }
