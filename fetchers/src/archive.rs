@@ -9,6 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use fs_err::File;
 use mlb_store::{Import, Result};
 use tar::EntryType;
+use zip::read::ZipFile;
 
 /// The limit on one entry's headers. The tar crate holds long names and PAX records in memory.
 const MAX_HEADERS: u64 = 1 << 20;
@@ -176,11 +177,7 @@ fn unpack_zip(file: BufReader<File>, strip: usize, import: &mut Import) -> Resul
     let mut archive = zip::ZipArchive::new(file).map_err(io::Error::from)?;
     for position in 0..archive.len() {
         let mut entry = archive.by_index(position).map_err(io::Error::from)?;
-        let name = match str::from_utf8(entry.name_raw()) {
-            // Many tools write UTF-8 without saying so.
-            Ok(name) => name.replace('\\', "/"),
-            Err(_) => entry.name().map_err(io::Error::from)?.replace('\\', "/"),
-        };
+        let name = name_in_zip(&entry)?;
         let Some(path) = stripped(name.as_bytes(), strip)? else { continue };
         if name.ends_with('/') {
             import.folder(&path)?;
@@ -191,10 +188,23 @@ fn unpack_zip(file: BufReader<File>, strip: usize, import: &mut Import) -> Resul
         } else {
             import.file(&path, entry.unix_mode().unwrap_or(0o644), entry.size(), &mut entry)?;
         }
-        // Reading to the end checks the entry's CRC.
-        if entry.read(&mut [0])? != 0 {
-            return Err(invalid("an entry is longer than it says").into());
-        }
+        finish_zip_entry(&mut entry)?;
     }
     Ok(())
+}
+
+pub(crate) fn name_in_zip(entry: &ZipFile<impl Read>) -> io::Result<String> {
+    Ok(match str::from_utf8(entry.name_raw()) {
+        // Many tools write UTF-8 without saying so.
+        Ok(name) => name.replace('\\', "/"),
+        Err(_) => entry.name()?.replace('\\', "/"),
+    })
+}
+
+/// Reading to the end checks the entry's CRC.
+pub(crate) fn finish_zip_entry(entry: &mut impl Read) -> io::Result<()> {
+    match entry.read(&mut [0])? {
+        0 => Ok(()),
+        _ => Err(invalid("an entry is longer than it says")),
+    }
 }

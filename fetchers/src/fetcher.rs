@@ -1,17 +1,35 @@
 //! The settings, HTTP client and counters that all fetches of one run share.
 
-use std::path::Path;
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use mlb_store::cloud::{self, Variables};
-use mlb_store::{Cancel, Meters, Store, Traffic};
+use mlb_store::cloud::{self, Tls, Variables};
+use mlb_store::{Cancel, Meters, Scratch, Store, Traffic};
+use parking_lot::Mutex;
 
-use crate::Error;
 use crate::error::Result;
+use crate::{Error, Sha256};
 
 const DEFAULT_STALL: Duration = Duration::from_secs(30);
+
+/// A command to run apart from the user's files, and without network.
+pub struct SandboxJob<'a> {
+    pub command: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub workdir: &'a Path,
+    /// The folders that it sees beside the system's, each at its own path.
+    pub writable: &'a Path,
+    pub readable: &'a Path,
+}
+
+/// Runs the code of packages.
+pub trait Sandbox: Sync {
+    /// Gives whether the command succeeded, and the end of what it printed. An error says why it could not run.
+    fn run(&self, job: &SandboxJob) -> Result<(bool, String), String>;
+}
 
 pub struct Fetcher<'a> {
     pub(crate) store: &'a Store,
@@ -20,7 +38,16 @@ pub struct Fetcher<'a> {
     pub(crate) cancel: &'a Cancel,
     pub meters: Meters,
     offline: bool,
-    client: OnceLock<reqwest::Client>,
+    pub sandbox: Option<&'a dyn Sandbox>,
+    /// The paths that no snapshot of a local project may take.
+    pub leave_out: Vec<PathBuf>,
+    clients: Mutex<HashMap<Tls, reqwest::Client>>,
+    run_folder: OnceLock<Scratch>,
+    /// Where this run's solvers have said that packages are.
+    pub(crate) addresses: Mutex<BTreeMap<Sha256, String>>,
+    /// Held while conda's solver uses the run's folder, and while the Python for uv is set up there.
+    pub(crate) solver_turn: Mutex<()>,
+    pub(crate) python_turn: Mutex<()>,
     pub(crate) requests: AtomicU64,
     pub(crate) bytes: AtomicU64,
 }
@@ -33,11 +60,36 @@ impl<'a> Fetcher<'a> {
         offline: bool,
         cancel: &'a Cancel,
     ) -> Self {
-        let (meters, client, requests, bytes) = Default::default();
-        Self { store, variables, project, cancel, meters, offline, client, requests, bytes }
+        let (meters, sandbox, leave_out, clients, run_folder) = Default::default();
+        let (addresses, solver_turn, python_turn, requests, bytes) = Default::default();
+        Self {
+            store,
+            variables,
+            project,
+            cancel,
+            meters,
+            offline,
+            sandbox,
+            leave_out,
+            clients,
+            run_folder,
+            addresses,
+            solver_turn,
+            python_turn,
+            requests,
+            bytes,
+        }
     }
 
-    /// The requests and bytes of mlb's own downloads. Those of git, pip and conda are not counted.
+    /// A folder for what several fetches share. It goes when the run ends.
+    pub(crate) fn run_folder(&self) -> Result<&Path> {
+        if self.run_folder.get().is_none() {
+            let _ = self.run_folder.set(self.store.scratch()?);
+        }
+        Ok(self.run_folder.wait().path())
+    }
+
+    /// The requests and bytes of mlb's own downloads. Those of git, uv and conda are not counted.
     pub fn traffic(&self) -> Traffic {
         Traffic {
             bytes_down: self.bytes.load(Ordering::Relaxed),
@@ -68,11 +120,12 @@ impl<'a> Fetcher<'a> {
         Ok(self.cancel.sleep(delay)?)
     }
 
-    pub(crate) fn client(&self) -> Result<&reqwest::Client> {
-        if let Some(client) = self.client.get() {
-            return Ok(client);
+    pub(crate) fn client(&self, tls: &Tls) -> Result<reqwest::Client> {
+        let mut clients = self.clients.lock();
+        if !clients.contains_key(tls) {
+            clients
+                .insert(tls.clone(), cloud::http_client(reqwest::redirect::Policy::none(), tls)?);
         }
-        let client = cloud::http_client(reqwest::redirect::Policy::none())?;
-        Ok(self.client.get_or_init(|| client))
+        Ok(clients[tls].clone())
     }
 }

@@ -21,7 +21,9 @@ mod oci;
 mod path;
 mod patterns;
 mod pin;
+mod prefix;
 pub mod products;
+mod python;
 mod sha256;
 mod sources;
 mod tool;
@@ -29,7 +31,7 @@ mod tool;
 pub use compressed::find_in_file;
 pub use error::Error;
 pub use export::{BadDestination, Destination, Exported, Layer, Stack};
-pub use fetcher::Fetcher;
+pub use fetcher::{Fetcher, Sandbox, SandboxJob};
 pub use hidden::HiddenParts;
 pub use http::BadUrl;
 pub use lock::{Lock, LockFile};
@@ -39,9 +41,13 @@ pub use oci::layer::{Layering, is_tar};
 pub use oci::manifest::architecture;
 pub use path::{ContextRules, Omissions, PathRules, PathSource, Rules, is_tracked_by_git};
 pub use patterns::{BadGlob, BadPattern, Dockerignore, Globs, PathPattern, Wildcard, clean_parts};
-pub use pin::{Entry, Identity, Pin, Spec, is_ref_name};
+pub use pin::{Entry, Identity, Package, Pin, SourceBuild, Spec, is_ref_name};
+pub use prefix::{Prefix, Unpacked, python_in};
+pub use python::names::package_name;
+pub use python::target::PythonVersion;
 pub use sha256::Sha256;
 pub use sources::packages::{
-    Ecosystem, Environment, List, PackageSource, PythonVersion, RequirementLine, package_name,
+    BackendCall, Ecosystem, Environment, Form, InstalledOnto, List, PackageList, PackageSource,
+    poetry_allows,
 };
 pub use sources::{Declared, Freshness, GitSource, ImageSource, Shape, Upstream, UrlSource};

@@ -1,4 +1,4 @@
-//! Running the user's own git, pip and conda, which carry the user's credentials and mirrors.
+//! Running the user's own git, uv and conda, which carry the user's credentials and mirrors.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};

@@ -56,6 +56,6 @@ pub use util::fsutil::{
     copy_mtime, far_ahead, now_seconds, random, remove_all, remove_named_like, resolve, set_mtime,
 };
 pub use util::meter::{Direction, Meter, Meters, Reading};
-pub use util::text::{decode_text, read_text};
+pub use util::text::{decode_text, read_text, read_text_lossily};
 pub use util::workers::{Cancel, in_parallel};
 use util::{fsutil, workers};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use mlb_core::{ImageConfig, JobReport, Report, Status, StepExport, StepReport};
+use mlb_core::{ImageConfig, JobReport, PackageCounts, Report, Status, StepExport, StepReport};
 use mlb_store::{CacheUse, Remote, Store, Traffic};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -53,6 +53,8 @@ struct Step {
     handover: Option<StepExport>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     caches: Vec<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    packages: Option<PackageCounts>,
     #[serde(skip_serializing_if = "Option::is_none")]
     job: Option<JobReport>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -122,6 +124,7 @@ impl Step {
             config: config.filter(|config| *config != json!({})),
             handover: step.handover.clone(),
             caches: caches(&step.caches),
+            packages: step.packages,
             job: step.job.clone(),
             reason: step.reason.clone(),
             differs: step.differs,

@@ -24,6 +24,15 @@ impl Failure {
         Self { message: message.to_string(), ..Self::default() }
     }
 
+    /// Says first what the failure was a part of.
+    pub(crate) fn within(self, context: impl Display) -> Self {
+        if self.cancelled {
+            self
+        } else {
+            Self { message: format!("{context}: {}", self.message), ..self }
+        }
+    }
+
     pub(crate) fn cancelled() -> Self {
         mlb_store::Error::Cancelled.into()
     }

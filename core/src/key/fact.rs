@@ -62,6 +62,9 @@ pub(crate) enum Fact {
     Unpack,
     Heredoc,
     Mounts,
+    // What only a step with `install` has.
+    Install,
+    Build,
     // What a cluster's node is checked for, beside the facts of the key.
     Probe,
     #[strum(serialize = "host.cpu")]

@@ -14,7 +14,7 @@ pub(crate) struct Query<'a> {
     /// With this, the key is that of a step's declared facts, and any result of those will do whose
     /// dependencies hold here.
     pub(crate) host: Option<HostView<'a>>,
-    /// Whether a result may have this very key. One on the host's root always has dependencies.
+    /// Whether a result may have this very key. A script on the host's root always has dependencies.
     pub(crate) may_be_exact: bool,
 }
 
@@ -26,11 +26,12 @@ impl From<Key> for Query<'_> {
 
 impl<'a> Query<'a> {
     pub(crate) fn of(step: &Step, keyed: &KeyedStep, view: impl FnOnce() -> HostView<'a>) -> Self {
-        let has_hosts = step.runs_a_command() && step.spec.cache;
+        let installs = step.installation().is_some();
+        let has_hosts = (step.runs_a_command() || installs) && step.spec.cache;
         Self {
             key: keyed.key,
             host: has_hosts.then(view),
-            may_be_exact: !has_hosts || step.runs_in_image(),
+            may_be_exact: !has_hosts || installs || step.runs_in_image(),
         }
     }
 }

@@ -5,6 +5,7 @@
 
 pub(crate) mod fact;
 mod hosts;
+mod install;
 mod instruction;
 mod resolver;
 #[cfg(test)]
@@ -19,6 +20,7 @@ use mlb_store::{Derivation, FileId, Output, Tree, TreeId};
 pub(crate) use self::fact::Fact;
 use self::fact::with_detail;
 pub(crate) use self::hosts::{Query, view_of};
+pub(crate) use self::install::INSTALL_RULES;
 pub(crate) use self::instruction::history;
 pub(crate) use self::resolver::{KeyResolver, KeyedStep};
 use crate::dockerfile::action::Action;
@@ -108,7 +110,7 @@ fn common(step: &Step, host: &HostFacts) -> Derivation {
     if !step.spec.cache {
         facts.set(Fact::Cache, false);
     }
-    if step.runs_in_image() {
+    if step.uses_host_ids() {
         facts.set(Fact::UserIds, if host.has_one_id { ONE_ID } else { "many" });
     }
     if step.spec.gpus > 0 {

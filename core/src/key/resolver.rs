@@ -1,16 +1,17 @@
 //! Deriving a step's key for the machine that it runs on. It reads
 //! the host's facts, and the listings of `path` sources.
 
+use mlb_fetchers::PackageList;
 use mlb_store::{Derivation, Key, Output, Store};
 
-use super::{HostFacts, of_instruction, of_script, tools_of};
+use super::{HostFacts, install, of_instruction, of_script, tools_of};
 use crate::dockerfile::action::Action;
 use crate::error::Failure;
 use crate::host::info::HostInfo;
 use crate::host::machine;
 use crate::host::usage::{HostStates, Machine};
 use crate::plan::machines::Cluster;
-use crate::plan::{NodeId, Plan, Step, StepKind};
+use crate::plan::{Installation, NodeId, Plan, Step, StepKind};
 use crate::sandbox::Confinement;
 
 /// The key of a step's declared facts, with all that went into it.
@@ -58,6 +59,9 @@ impl KeyResolver<'_> {
         if let StepKind::Imported(imported) = &step.kind {
             return Ok(KeyedStep::bare(imported.key));
         }
+        if let Some(installation) = step.installation() {
+            return self.resolve_install((step, installation), &output_of, has_one_id);
+        }
         let Plan { nodes, toolbox, gpus, .. } = self.plan;
         let node = self.plan.site_of(step).map(|site| &site.facts);
         let tools = tools_of(step, node.map_or(toolbox, |node| &node.toolbox), &output_of)?;
@@ -83,7 +87,30 @@ impl KeyResolver<'_> {
             derivation,
             action,
             tools: tools.iter().map(|tool| tool.declared.clone()).collect(),
-            can_be_built: has_one_id || !step.runs_in_image() || !lacks_ids(),
+            can_be_built: has_one_id || !step.uses_host_ids() || !lacks_ids(),
         })
+    }
+
+    fn resolve_install<'o>(
+        &self,
+        (step, installation): (&Step, &Installation),
+        output_of: &dyn Fn(NodeId) -> &'o Output,
+        has_one_id: bool,
+    ) -> Result<KeyedStep, Failure> {
+        let mut facts = install::of_environment((step, installation), &self.plan.nodes, output_of);
+        let mut has_builds = false;
+        for id in installation.sources.iter().filter(|id| self.plan.nodes[**id].is_list()) {
+            let listing = self.store.listing(output_of(*id).own.tree)?;
+            has_builds |= listing.is_none_or(|tree| PackageList::has_builds(&tree));
+        }
+        let (mut tools, mut can_be_built) = (Vec::new(), true);
+        let own = installation.packages.iter().map(|(project, build)| (Some(&**project), build));
+        for (project, build) in own.chain([(None, &installation.default)]).filter(|_| has_builds) {
+            let keyed = self.resolve(&build.step, output_of, has_one_id)?;
+            install::add_build(&mut facts, project, build, &keyed.derivation);
+            tools.extend(keyed.tools);
+            can_be_built &= keyed.can_be_built;
+        }
+        Ok(KeyedStep { key: facts.key(), derivation: facts, action: None, tools, can_be_built })
     }
 }

@@ -91,6 +91,11 @@ impl Locking {
             }
             recipe::Spec::Step(step)
                 if step.network
+                    || step
+                        .install
+                        .iter()
+                        .flat_map(|it| &it.packages)
+                        .any(|it| it.build.network)
                     || step.dockerfile.is_some()
                     || definition.has_expression_in("network") =>
             {
@@ -143,6 +148,7 @@ impl Locking {
         let source = node.pinned()?;
         match &source.content {
             Content::Loaded(upstream) => self.pin_for(node, &source.hidden.apply(upstream.spec()?)),
+            Content::InProject => None,
             Content::InSource(_) if !source.is_locked || self.updates(&node.definition) => None,
             Content::InSource(_) => self.lock.find_unread(
                 &self.name_of(&node.definition),

@@ -67,7 +67,8 @@ impl Plan {
     }
 
     fn buildable(&self) -> impl Iterator<Item = (&Node, &Step)> {
-        let steps = self.nodes.iter().filter_map(|node| Some((node, node.step()?)));
+        let nodes = self.nodes.iter().enumerate().filter(|(id, _)| !self.passed_over.contains(id));
+        let steps = nodes.filter_map(|(_, node)| Some((node, node.step()?)));
         steps.filter(|(_, step)| step.imported().is_none())
     }
 

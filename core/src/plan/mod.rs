@@ -73,9 +73,34 @@ pub(crate) enum StepKind {
     Passthrough,
     /// One instruction of a Dockerfile.
     Instruction(Part),
+    /// A `[step]` with `install`. It mostly joins listings, and so stays on this machine.
+    #[serde(skip)]
+    Install(Box<Installation>),
     /// A step that `--from` lists. It is never built, so it never goes to a cluster.
     #[serde(skip)]
     Imported(ImportedResult),
+}
+
+/// What a step installs, and how it builds the packages that have no wheel.
+#[derive(Clone)]
+pub(crate) struct Installation {
+    /// Lists of packages, and trees that hold wheels, in the recipe's order.
+    pub(crate) sources: Vec<NodeId>,
+    /// How the environment's Python and its packages' own scripts are run: on the step's root, with
+    /// nothing else of its settings.
+    pub(crate) plain: Step,
+    pub(crate) default: PackageBuild,
+    /// The builds that have a table of their own, by project.
+    pub(crate) packages: BTreeMap<String, PackageBuild>,
+}
+
+/// A package's build, still without its sources and build requirements. The environment's base is
+/// among the step's inputs.
+#[derive(Clone)]
+pub(crate) struct PackageBuild {
+    pub(crate) step: Step,
+    /// The projects of the environment that it sees.
+    pub(crate) needs: Vec<String>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -102,21 +127,30 @@ impl Step {
         if let StepKind::Instruction(part) = &self.kind { Some(part) } else { None }
     }
 
+    pub(crate) fn installation(&self) -> Option<&Installation> {
+        if let StepKind::Install(installation) = &self.kind { Some(installation) } else { None }
+    }
+
     pub(crate) fn imported(&self) -> Option<&ImportedResult> {
         if let StepKind::Imported(result) = &self.kind { Some(result) } else { None }
     }
 
-    /// Whether it needs a sandbox. Other steps only edit a tree or a config.
+    /// Whether it is one command in a sandbox. Other steps edit a tree or a config.
     pub(crate) fn runs_a_command(&self) -> bool {
         match &self.kind {
             StepKind::Script => true,
             StepKind::Instruction(part) => part.is_run,
-            StepKind::Passthrough | StepKind::Imported(_) => false,
+            StepKind::Passthrough | StepKind::Install(_) | StepKind::Imported(_) => false,
         }
     }
 
     pub(crate) fn runs_in_image(&self) -> bool {
         self.runs_a_command() && (self.view.is_image() || self.view.root.is_some())
+    }
+
+    /// Whether its output depends on how many user ids the machine can give it. On a `system` it has one.
+    pub(crate) fn uses_host_ids(&self) -> bool {
+        self.runs_in_image() && !self.view.is_on_system
     }
 
     /// The nodes whose outputs it takes to work out the step's key.
@@ -141,8 +175,8 @@ impl Work {
     }
 
     fn dependencies(&self) -> impl DoubleEndedIterator<Item = NodeId> {
-        let container = self.pinned().and_then(Pinned::container);
-        self.step().into_iter().flat_map(|step| step.view.dependencies()).chain(container)
+        let read = self.pinned().into_iter().flat_map(Pinned::dependencies);
+        self.step().into_iter().flat_map(|step| step.view.dependencies()).chain(read)
     }
 }
 
@@ -182,6 +216,18 @@ impl Node {
         self.place == crate::sandbox::layout::ROOT
     }
 
+    /// Whether its tree only lists packages, for a step that installs them.
+    pub(crate) fn is_list(&self) -> bool {
+        self.pinned().is_some_and(|source| source.declared.is_list())
+    }
+
+    /// Whether it is a `system` source, or extends one.
+    pub(crate) fn is_system(&self) -> bool {
+        let extends_one = |step: &Step| step.view.is_image() && step.view.is_on_system;
+        self.pinned().is_some_and(|source| source.declared.is_system())
+            || self.step().is_some_and(extends_one)
+    }
+
     /// The node that it extends.
     pub(crate) fn base(&self) -> Option<NodeId> {
         self.step()?.view.base
@@ -199,7 +245,8 @@ impl Node {
 
     /// The dependencies whose files it takes to build or fetch it.
     pub(crate) fn content_inputs(&self) -> impl DoubleEndedIterator<Item = NodeId> {
-        self.step().into_iter().flat_map(|step| step.view.visible()).chain(self.container())
+        let read = self.pinned().into_iter().flat_map(Pinned::dependencies);
+        self.step().into_iter().flat_map(|step| step.view.visible()).chain(read)
     }
 
     /// For a package source: the other source that holds its list of packages.
@@ -235,6 +282,8 @@ pub struct Plan {
     pub(crate) locking: Locking,
     /// The recipe's folder.
     pub(crate) project: PathBuf,
+    /// The paths that no snapshot of the user's files takes.
+    pub(crate) left_out: Vec<PathBuf>,
     pub sharing: Sharing,
     pub warnings: Vec<String>,
 }
@@ -274,6 +323,7 @@ impl Plan {
 
     /// Keeps a canonical path that mlb writes to out of every `path` source.
     pub fn leave_out(&mut self, path: &Path) {
+        self.left_out.push(path.to_owned());
         for node in &mut self.nodes {
             if let Work::Path(source) = &mut node.work {
                 source.leave_out.push(path.to_owned());

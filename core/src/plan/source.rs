@@ -1,17 +1,18 @@
 //! Planning sources.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use mlb_fetchers::{
-    Declared, Ecosystem, HiddenParts, List, PackageSource, PathRules, PathSource, PythonVersion,
-    Rules, Upstream,
+    Declared, Ecosystem, Form, HiddenParts, InstalledOnto, List, PackageSource, PathRules,
+    PathSource, PythonVersion, Rules, Upstream,
 };
 
 use super::NodeId;
 use crate::error::{Result, Span};
 use crate::host::{Host, ask};
 use crate::recipe::Recipe;
-use crate::recipe::source::{self, PackagesSpec, PathSpec};
+use crate::recipe::source::{self, PackagesSpec, PathSpec, PypiSpec};
 use crate::recipe::value::Text;
 use crate::sandbox::layout;
 
@@ -24,10 +25,14 @@ pub(crate) struct Pinned {
     /// This is false for `lock = false`, and the source is then resolved on every run.
     pub(crate) is_locked: bool,
     pub(crate) span: Span,
+    /// For Python packages that a step installs: the trees that tell which Python that step has.
+    pub(crate) onto: Vec<NodeId>,
 }
 
 pub(crate) enum Content {
-    Loaded(Box<Upstream>),
+    Loaded(Arc<Upstream>),
+    /// The list of packages is the project's, and is read once the Python is known.
+    InProject,
     /// The list of packages is a file of this other source, and is read once that is fetched.
     InSource(NodeId),
 }
@@ -35,9 +40,29 @@ pub(crate) enum Content {
 impl Pinned {
     pub(crate) fn container(&self) -> Option<NodeId> {
         match self.content {
-            Content::Loaded(_) => None,
+            Content::Loaded(_) | Content::InProject => None,
             Content::InSource(container) => Some(container),
         }
+    }
+
+    /// The nodes whose files it takes to read its list of packages.
+    pub(crate) fn dependencies(&self) -> impl DoubleEndedIterator<Item = NodeId> {
+        self.container().into_iter().chain(self.onto.iter().copied())
+    }
+
+    pub(crate) fn packages(&self) -> Option<&PackageSource> {
+        if let Declared::Packages(packages) = &self.declared { Some(packages) } else { None }
+    }
+
+    pub(crate) fn is_of_conda(&self) -> bool {
+        self.packages().is_some_and(|it| matches!(it.ecosystem, Ecosystem::Conda { .. }))
+    }
+
+    /// Whether it takes the Python packages from the file of a conda source.
+    pub(crate) fn takes_pip_list_of(&self, conda: &Self) -> bool {
+        self.packages()
+            .zip(conda.packages())
+            .is_some_and(|(own, conda)| own.takes_pip_list_of(conda))
     }
 }
 
@@ -73,11 +98,21 @@ pub(super) fn path(
     })
 }
 
+/// The environment that a step installs a list of packages into.
+#[derive(Default)]
+pub(super) struct Destination {
+    /// The trees that tell which Python it has.
+    pub(super) onto: Vec<NodeId>,
+    /// Their names, under which the lock files the pin.
+    pub(super) name: String,
+    pub(super) has_python_of_host: bool,
+}
+
 /// `inside` is the path of the list of packages in another source, if it lies in one.
 pub(super) fn packages(
     name: &Text,
     spec: PackagesSpec,
-    inside: Option<PathBuf>,
+    (inside, destination): (Option<PathBuf>, Option<&Destination>),
     recipe: &Recipe,
     host: &Host,
 ) -> Result<Declared> {
@@ -89,25 +124,31 @@ pub(super) fn packages(
         },
     };
     let ecosystem = match spec.ecosystem {
-        source::Ecosystem::Pypi { python, index, deps } => {
-            let unknown = || {
-                name.diagnostic(
-                    "there is no python3 on PATH to take the version from",
-                    "add python = \"3.11\"",
-                )
-            };
-            Ecosystem::Pypi {
-                python_of_host: python.is_none(),
-                python: python.or_else(|| host_python(recipe, host)).ok_or_else(unknown)?,
-                index,
-                deps,
+        source::Ecosystem::Pypi(PypiSpec { mut python, index, deps, extras, groups }) => {
+            let python_of_host =
+                python.is_none() && destination.is_none_or(|it| it.has_python_of_host);
+            if python.is_none() && destination.is_none() {
+                python = Some(host_python(recipe, host).ok_or_else(|| {
+                    name.diagnostic(
+                        "there is no python3 on PATH to take the version from",
+                        "add python = \"3.11\"",
+                    )
+                })?);
             }
+            let onto = InstalledOnto::with_python(python);
+            Ecosystem::Pypi { onto, python_of_host, index, deps, extras, groups }
         }
-        source::Ecosystem::Conda { channels } => {
-            Ecosystem::Conda { channels, place: layout::default_place(&name.text) }
+        source::Ecosystem::Conda { channels, cuda } => {
+            Ecosystem::Conda { channels, cuda, place: layout::default_place(&name.text) }
         }
     };
-    Ok(Declared::Packages(PackageSource { ecosystem, list, glibc: spec.glibc }))
+    let form = match destination {
+        _ if spec.is_system => Form::System,
+        Some(destination) => Form::List { onto: destination.name.clone() },
+        None => Form::Files,
+    };
+    let PackagesSpec { glibc, environment, .. } = spec;
+    Ok(Declared::Packages(PackageSource { ecosystem, form, list, glibc, environment }))
 }
 
 fn host_python(recipe: &Recipe, host: &Host) -> Option<PythonVersion> {

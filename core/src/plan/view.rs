@@ -17,6 +17,8 @@ pub(crate) struct View {
     pub(crate) base: Option<NodeId>,
     /// The image that the step runs on, and whose changes are thrown away.
     pub(crate) root: Option<NodeId>,
+    /// The image that it runs in is made of conda packages.
+    pub(crate) is_on_system: bool,
     /// The declared inputs in order, then what they and the base need at run time.
     pub(crate) inputs: Vec<NodeId>,
     /// The inputs that are mounted. One that another input or the base extends is hidden by that.
@@ -44,7 +46,7 @@ fn root(
 ) -> Result<Option<NodeId>> {
     let is_image = |id: &NodeId| nodes[*id].is_image();
     if let Some(root) = spec.root.as_ref().filter(|root| !is_image(&id_of(root))) {
-        let remedy = "name an `image` source, or a step that extends one";
+        let remedy = "name an `image` or `system` source, or a step that extends one";
         return Err(root.diagnostic(format!("`{}` is not an image", root.text), remedy));
     }
     if let Some(image) = spec.runtime.iter().find(|name| is_image(&id_of(name))) {
@@ -214,6 +216,7 @@ impl View {
             place,
             base,
             root,
+            is_on_system: root.or(base).is_some_and(|image| nodes[image].is_system()),
             has_default_workdir: spec.workdir.is_none(),
             inputs: ids(&inputs),
             mounted: ids(&mounted),

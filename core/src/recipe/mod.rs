@@ -23,8 +23,6 @@ pub(crate) mod value;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
-use mlb_fetchers::Declared;
-
 use self::cache::AllSettings;
 pub use self::of_dockerfile::DockerfileCall;
 use self::param::Param;
@@ -70,6 +68,15 @@ pub(crate) enum Spec {
 impl Spec {
     /// The sources and steps that this one uses. `own` is its own name.
     pub(crate) fn references(&self, recipe: &Recipe, own: &Text) -> Vec<Text> {
+        [&self.seen(recipe, own), self.installed()].concat()
+    }
+
+    pub(crate) fn installed(&self) -> &[Text] {
+        if let Self::Step(step) = self { step.installed() } else { &[] }
+    }
+
+    /// Those that it uses other than by installing them.
+    pub(crate) fn seen(&self, recipe: &Recipe, own: &Text) -> Vec<Text> {
         match self {
             Self::Source(source) => {
                 recipe.container_of(source).map(|(name, _)| name).into_iter().collect()
@@ -79,7 +86,7 @@ impl Spec {
                     let bases = file.bases.iter().map(|(_, stand_in)| stand_in.clone());
                     bases.chain(file.context_tree().map(|(name, _)| name))
                 });
-                let named = step.extends.iter().chain(&step.root).chain(&step.inputs).cloned();
+                let named = step.seen().into_iter().cloned();
                 named.chain(perhaps.filter(|name| recipe.is_other(&name.text, own))).collect()
             }
         }
@@ -103,6 +110,10 @@ impl Definition {
 
     pub(crate) fn is_dockerfile(&self) -> bool {
         self.is_step && self.table.get("dockerfile").is_some()
+    }
+
+    pub(crate) fn is_install(&self) -> bool {
+        self.is_step && self.table.get("install").is_some()
     }
 
     pub(crate) fn gpus(&self, reader: &mut Reader) -> Result<u32> {
@@ -179,6 +190,9 @@ impl Recipe {
                     (true, own) if own.get("dockerfile").is_some() => {
                         own.over(&defaults.only(step::SHARED_KEYS), "")?
                     }
+                    (true, own) if own.get("install").is_some() => {
+                        own.over(&defaults.without(step::NOT_WITH_INSTALL), "env")?
+                    }
                     (true, own) => own.over(&defaults, "env")?,
                 };
                 definitions.push(Definition { name: name.clone(), is_step, table });
@@ -246,9 +260,7 @@ impl Recipe {
         let mut name = name.to_owned();
         loop {
             match self.definitions[self.position(&name)?].read_unexpanded()?.0 {
-                Spec::Source(source) => {
-                    return Ok(matches!(source.origin, Origin::Declared(Declared::Image(_))));
-                }
+                Spec::Source(source) => return Ok(source.is_image()),
                 Spec::Step(step) => match step.extends {
                     Some(base) => name = base.text,
                     None => return Ok(step.dockerfile.is_some()),

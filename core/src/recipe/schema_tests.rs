@@ -35,6 +35,7 @@ fn the_schema_describes_exactly_the_keys_that_the_parser_takes() {
         &tables["dockerfile_step"],
         &[step::DOCKERFILE_KEYS, step::SHARED_KEYS, &["dockerfile"]].concat(),
     );
+    check(&tables["package"], &step::package_keys());
     for keys in source::KINDS {
         check(&tables[format!("{}_source", keys[0])], keys);
     }

@@ -10,13 +10,14 @@ use super::value::{Kind, Table, Text, Value};
 use crate::error::{Diagnostic, Result};
 
 /// The keys that each kind of source takes. The first key names the kind.
-pub(super) const KINDS: [&[&str]; 6] = [
+pub(super) const KINDS: [&[&str]; 7] = [
     &["path", "include", "exclude", "gitignore"],
     &["url", "sha256", "filename", "executable", "unpack", "strip", "lock"],
     &["git", "ref", "submodules", "lfs", "keep_git", "depth", "lock"],
     &["image", "lock"],
-    &["pypi", "python", "index", "deps", "glibc", "lock"],
-    &["conda", "channels", "glibc", "lock"],
+    &["pypi", "python", "index", "deps", "extras", "groups", "environment", "glibc", "lock"],
+    &["conda", "channels", "cuda", "environment", "glibc", "lock"],
+    &["system", "channels", "cuda", "glibc", "lock"],
 ];
 pub(crate) const IMAGE_FORMS: &str =
     "write it like debian:12, example.org/team/app:1.0, oci:DIR[:TAG] or docker-archive:FILE";
@@ -30,20 +31,42 @@ pub(crate) struct PathSpec {
     pub(crate) gitignore: bool,
 }
 
+#[derive(Clone)]
 pub(crate) enum Ecosystem {
-    Pypi { python: Option<PythonVersion>, index: Option<String>, deps: bool },
-    Conda { channels: Vec<String> },
+    Pypi(PypiSpec),
+    Conda { channels: Vec<String>, cuda: Option<String> },
 }
 
+#[derive(Clone)]
+pub(crate) struct PypiSpec {
+    pub(crate) python: Option<PythonVersion>,
+    pub(crate) index: Option<String>,
+    pub(crate) deps: bool,
+    pub(crate) extras: Vec<String>,
+    /// Without this, a lock's default groups are taken.
+    pub(crate) groups: Option<Vec<String>>,
+}
+
+impl Default for PypiSpec {
+    fn default() -> Self {
+        Self { python: None, index: None, deps: true, extras: Vec::new(), groups: None }
+    }
+}
+
+#[derive(Clone)]
 pub(crate) enum List {
     Inline(Vec<String>),
     File(Text),
 }
 
+#[derive(Clone)]
 pub(crate) struct PackagesSpec {
     pub(crate) ecosystem: Ecosystem,
     pub(crate) list: List,
     pub(crate) glibc: u32,
+    pub(crate) environment: Option<String>,
+    /// The packages make a root filesystem.
+    pub(crate) is_system: bool,
 }
 
 pub(crate) enum Origin {
@@ -68,7 +91,7 @@ impl SourceSpec {
             let message = format!("the source `{}` does not say where it comes from", name.text);
             return Err(name.diagnostic(
                 message,
-                "add one of `path`, `url`, `git`, `image`, `pypi` and `conda`",
+                "add one of `path`, `url`, `git`, `image`, `system`, `pypi` and `conda`",
             ));
         };
         table.check_keys(&format!("key of a {} source", keys[0]), keys)?;
@@ -86,6 +109,22 @@ impl SourceSpec {
         };
         let lock = reader.flag(table.get("lock"))?.unwrap_or(true);
         Ok(Self { name: name.clone(), origin, lock })
+    }
+
+    pub(crate) fn is_image(&self) -> bool {
+        match &self.origin {
+            Origin::Path(_) => false,
+            Origin::Declared(declared) => declared.is_image(),
+            Origin::Packages(packages) => packages.is_system,
+        }
+    }
+
+    /// Its packages, if a step can install them.
+    pub(crate) fn installable(&self) -> Option<&PackagesSpec> {
+        match &self.origin {
+            Origin::Packages(packages) if !packages.is_system => Some(packages),
+            _ => None,
+        }
     }
 
     /// Splits a package file of the form `NAME/file`. `NAME` may or may not be another source.
@@ -202,6 +241,7 @@ fn git(value: &Value, table: &Table, reader: &mut Reader) -> Result<GitSource> {
 fn packages(kind: &str, value: &Value, table: &Table, reader: &mut Reader) -> Result<PackagesSpec> {
     let texts = |list: Vec<Text>| list.iter().map(|item| item.text.trim().to_owned()).collect();
     let list = match value.kind {
+        _ if kind == "system" => List::Inline(texts(reader.texts(Some(value))?)),
         Kind::List(_) => List::Inline(texts(reader.texts(Some(value))?)),
         _ => reader.text(Some(value))?.map_or(List::Inline(Vec::new()), List::File),
     };
@@ -209,7 +249,7 @@ fn packages(kind: &str, value: &Value, table: &Table, reader: &mut Reader) -> Re
         let is_url = |text: &str| {
             (text.contains("://") && !text.contains(char::is_whitespace)).then(|| text.to_owned())
         };
-        Ecosystem::Pypi {
+        Ecosystem::Pypi(PypiSpec {
             python: reader.parsed(
                 table.get("python"),
                 "a version of Python 3",
@@ -223,14 +263,38 @@ fn packages(kind: &str, value: &Value, table: &Table, reader: &mut Reader) -> Re
                 is_url,
             )?,
             deps: reader.flag(table.get("deps"))?.unwrap_or(true),
-        }
+            extras: names(table.get("extras"), reader)?,
+            groups: table.get("groups").map(|groups| names(Some(groups), reader)).transpose()?,
+        })
     } else {
-        Ecosystem::Conda { channels: texts(reader.texts(table.get("channels"))?) }
+        let is_version = |text: &str| {
+            text.split('.').all(|part| part.parse::<u16>().is_ok()).then(|| text.to_owned())
+        };
+        Ecosystem::Conda {
+            channels: texts(reader.texts(table.get("channels"))?),
+            cuda: reader.parsed(table.get("cuda"), "a version of CUDA", "\"12.4\"", is_version)?,
+        }
     };
     let minor =
         |text: &str| text.strip_prefix("2.")?.parse().ok().filter(|minor| (5..100).contains(minor));
     let glibc = reader
         .parsed(table.get("glibc"), "a version of glibc", "\"2.28\"", minor)?
         .unwrap_or(DEFAULT_GLIBC);
-    Ok(PackagesSpec { ecosystem, list, glibc })
+    let environment = reader.string(table.get("environment"))?;
+    Ok(PackagesSpec { ecosystem, list, glibc, environment, is_system: kind == "system" })
+}
+
+/// The names of extras or groups. An empty one is left out, so that an expression can choose none.
+fn names(value: Option<&Value>, reader: &mut Reader) -> Result<Vec<String>> {
+    let names = reader.texts(value)?.into_iter().filter(|name| !name.text.is_empty());
+    let checked = names.map(|name| {
+        match name.text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)) {
+            true => Ok(name.text),
+            false => Err(name.diagnostic(
+                format!("{:?} is not the name of an extra or a group", name.text),
+                "give each its own item, as in [\"test\", \"docs\"]",
+            )),
+        }
+    });
+    checked.collect()
 }

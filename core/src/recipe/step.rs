@@ -1,4 +1,4 @@
-//! Reads a `[step.NAME]` table: a script or Dockerfile, with its inputs and resources.
+//! Reads a `[step.NAME]` table: a script, a Dockerfile or packages to install, with its inputs and resources.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
@@ -11,7 +11,7 @@ use super::image::{ConfigSpec, DockerfileSpec};
 use super::reader::Reader;
 use super::units::{self, number};
 use super::value::{Kind, Table, Text, Value};
-use crate::error::{Result, Span};
+use crate::error::{Diagnostic, Result, Span};
 use crate::sandbox::layout;
 
 /// The keys that both script steps and Dockerfile steps take.
@@ -34,7 +34,14 @@ pub(super) const SCRIPT_KEYS: &[&str] = &[
     "tools",
     "host_paths",
     "host_packages",
+    "install",
+    "package",
 ];
+/// The keys of a step with `install` that concern the environment, and not the builds of its packages.
+const ENVIRONMENT_KEYS: &[&str] =
+    &["install", "package", "extends", "place", "runtime", "exclude", "config", "cache"];
+/// The keys that a step with `install` takes neither itself nor from `[defaults]`.
+pub(super) const NOT_WITH_INSTALL: &[&str] = &["run", "workdir"];
 pub(super) const DOCKERFILE_KEYS: &[&str] = &["context", "args", "stage", "bases", "inputs"];
 
 pub(super) fn check_keys(table: &Table) -> Result<()> {
@@ -43,6 +50,56 @@ pub(super) fn check_keys(table: &Table) -> Result<()> {
         None => ("step key", SCRIPT_KEYS),
     };
     table.check_keys(what, &[own, SHARED_KEYS, &["dockerfile"]].concat())
+}
+
+/// The keys of a `[step.NAME.package.NAME]` table.
+pub(super) fn package_keys() -> Vec<&'static str> {
+    let mut keys = [SCRIPT_KEYS, SHARED_KEYS, &["needs"]].concat();
+    keys.retain(|key| !ENVIRONMENT_KEYS.contains(key) && *key != "workdir");
+    keys
+}
+
+#[derive(Clone)]
+pub(crate) struct InstallSpec {
+    /// The package sources, and the sources or steps that hold wheels.
+    pub(crate) sources: Vec<Text>,
+    /// How a package is built that has no table of its own.
+    pub(crate) build: StepSpec,
+    pub(crate) packages: Vec<PackageSpec>,
+}
+
+/// How one package is built.
+#[derive(Clone)]
+pub(crate) struct PackageSpec {
+    pub(crate) name: Text,
+    /// The packages of the environment that the build sees.
+    pub(crate) needs: Vec<Text>,
+    pub(crate) build: StepSpec,
+}
+
+impl InstallSpec {
+    fn read(name: &Text, sources: &Value, table: &Table, reader: &mut Reader) -> Result<Self> {
+        let mut keys = table.entries().iter().map(|(key, _)| key);
+        if let Some(key) = keys.find(|key| NOT_WITH_INSTALL.contains(&&*key.text)) {
+            return Err(key.diagnostic(
+                format!("a step with `install` takes no `{}`", key.text),
+                "put the script into another step, which extends this one",
+            ));
+        }
+        let (shared, mut packages) = (table.without(ENVIRONMENT_KEYS), Vec::new());
+        for (package, own) in table.section("package")? {
+            let own = own.table()?;
+            own.check_keys("key of a package", &package_keys())?;
+            packages.push(PackageSpec {
+                name: package.clone(),
+                needs: reader.texts(own.get("needs"))?,
+                build: StepSpec::of_keys(name, &own.over(&shared, "env")?, reader)?,
+            });
+        }
+        let mut sources = reader.texts(Some(sources))?;
+        sources.retain(|source| !source.text.is_empty());
+        Ok(Self { sources, build: StepSpec::of_keys(name, &shared, reader)?, packages })
+    }
 }
 
 /// A variable that the step gets, but that is not in its cache key.
@@ -84,6 +141,8 @@ pub(crate) struct StepSpec {
     pub(crate) has_script: bool,
     #[serde(skip)]
     pub(crate) dockerfile: Option<DockerfileSpec>,
+    #[serde(skip)]
+    pub(crate) install: Option<Box<InstallSpec>>,
     pub(crate) root: Option<Text>,
     pub(crate) user: Option<Text>,
     pub(crate) config: Option<ConfigSpec>,
@@ -113,18 +172,44 @@ pub(crate) struct StepSpec {
 impl StepSpec {
     pub(super) fn read(name: &Text, table: &Table, reader: &mut Reader) -> Result<Self> {
         check_keys(table)?;
-        let dockerfile = table
-            .get("dockerfile")
-            .map(|file| DockerfileSpec::read(file, table, reader))
-            .transpose()?;
         let only_configures = table.get("config").and(table.get("extends")).is_some();
-        let run = table.get("run").map(Value::text).transpose()?.map(|run| run.text);
-        if run.is_none() && dockerfile.is_none() && !only_configures {
+        let has_work = ["run", "dockerfile", "install"].iter().any(|key| table.get(key).is_some());
+        if !has_work && !only_configures {
             return Err(name.diagnostic(
                 format!("the step `{}` has no `run`", name.text),
                 "add the script that fills $out, as in run = 'make'",
             ));
         }
+        let install = match (table.get("install"), table.get("package")) {
+            (Some(sources), _) => Some(InstallSpec::read(name, sources, table, reader)?.into()),
+            (None, Some(package)) => {
+                let message = "`package` says how a step with `install` builds one";
+                return Err(
+                    Diagnostic::new(message, "add `install`, or remove this").at(&package.span)
+                );
+            }
+            (None, None) => None,
+        };
+        Ok(Self { install, ..Self::of_keys(name, table, reader)? })
+    }
+
+    /// The sources and steps that it sees as they are, and does not install.
+    pub(crate) fn seen(&self) -> Vec<&Text> {
+        let packages = self.install.iter().flat_map(|install| &install.packages);
+        let own = self.extends.iter().chain(&self.root).chain(&self.inputs);
+        own.chain(packages.flat_map(|package| package.build.seen())).collect()
+    }
+
+    pub(crate) fn installed(&self) -> &[Text] {
+        self.install.as_ref().map_or(&[], |install| &install.sources)
+    }
+
+    fn of_keys(name: &Text, table: &Table, reader: &mut Reader) -> Result<Self> {
+        let dockerfile = table
+            .get("dockerfile")
+            .map(|file| DockerfileSpec::read(file, table, reader))
+            .transpose()?;
+        let run = table.get("run").map(Value::text).transpose()?.map(|run| run.text);
         let mut step = Self {
             has_script: run.is_some(),
             run: run.unwrap_or_default(),
@@ -174,6 +259,7 @@ impl StepSpec {
             )?,
             cache: reader.flag(table.get("cache"))?.unwrap_or(true),
             dockerfile,
+            install: None,
         };
 
         let is_base =

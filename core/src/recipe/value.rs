@@ -20,7 +20,7 @@ impl Text {
     }
 
     /// Another string with the same position, such as a part of this one.
-    pub(super) fn with(&self, text: &str) -> Self {
+    pub(crate) fn with(&self, text: &str) -> Self {
         Self { text: text.into(), span: self.span.clone() }
     }
 }
@@ -160,6 +160,10 @@ impl Table {
 
     pub(crate) fn only(&self, keys: &[&str]) -> Self {
         Self(self.0.iter().filter(|(key, _)| keys.contains(&key.text.as_str())).cloned().collect())
+    }
+
+    pub(crate) fn without(&self, keys: &[&str]) -> Self {
+        Self(self.0.iter().filter(|(key, _)| !keys.contains(&key.text.as_str())).cloned().collect())
     }
 
     /// Returns this table with the keys of `defaults` that it lacks. If both have a table under the

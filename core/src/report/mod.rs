@@ -68,11 +68,21 @@ pub struct JobReport {
 /// What a step asked of each compile cache, by the cache's name.
 pub(crate) type CacheUses = Vec<(&'static str, CacheUse)>;
 
+/// How many of an environment's packages came from where.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+pub struct PackageCounts {
+    pub local: usize,
+    pub remote: usize,
+    /// Those that this run unpacked, compiled or built.
+    pub built: usize,
+}
+
 /// What there is to tell of a step's build, whether or not it succeeded.
 #[derive(Clone, Default)]
 pub(crate) struct BuildNotes {
     pub(crate) reason: Option<String>,
     pub(crate) caches: CacheUses,
+    pub(crate) packages: Option<PackageCounts>,
     pub(crate) job: Option<JobReport>,
 }
 
@@ -108,6 +118,8 @@ pub struct StepReport {
     pub saved: Option<(Duration, u64)>,
     /// What it asked of each compile cache, if it ran.
     pub caches: CacheUses,
+    /// Its packages, if it has `install` and ran.
+    pub packages: Option<PackageCounts>,
     /// Where its tree is in the store, if it is there.
     pub path: Option<PathBuf>,
     /// Its tree in the store, if this run has checked the files, as it does for targets.

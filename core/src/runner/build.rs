@@ -18,6 +18,7 @@ use crate::host::Host;
 use crate::host::tools::Tool;
 use crate::plan::Step;
 use crate::recipe::cache::Settings;
+use crate::sandbox::ids::Ids;
 use crate::sandbox::layout::{self, EMPTY_WORKDIR, HOME, SCRIPT, SYSTEM_PATH, TMP};
 use crate::sandbox::{Access, Confinement};
 
@@ -91,7 +92,12 @@ impl<'a> Build<'a> {
     }
 
     pub(super) fn has_one_id(&self) -> bool {
-        self.runner.host.has_one_id()
+        *self.ids() == Ids::One
+    }
+
+    /// On a `system` every caller gives a step one id, so that all get the same output.
+    pub(super) fn ids(&self) -> &'a Ids {
+        if self.step.view.is_on_system { &Ids::One } else { self.runner.host.ids() }
     }
 
     /// With one user id, every file belongs to the image's root.

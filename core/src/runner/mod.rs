@@ -2,6 +2,7 @@
 
 mod accounts;
 mod attempt_dir;
+mod backends;
 mod build;
 mod command;
 mod compile_caches;
@@ -19,15 +20,20 @@ mod spec;
 pub(crate) mod trial;
 mod write_order;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Instant;
 
 use mlb_fetchers::ImageConfig;
-use mlb_store::{BuildResult, Output, PlacedTree, Provenance, Sealed, now_seconds};
+use mlb_store::{
+    BuildResult, Checkout, Derivation, Isolation, Output, PlacedTree, Provenance, Sealed,
+    now_seconds,
+};
 
+pub(crate) use self::backends::BackendSandbox;
 pub(crate) use self::build::Build;
 pub(crate) use self::command::{Command, InteractiveCommand};
-pub(crate) use self::inputs::{Checkouts, ResolvedInputs};
+pub(crate) use self::inputs::{Checkouts, Input, ResolvedInputs};
 use self::sandboxes::Sandboxes;
 pub(crate) use self::slots::{Demand, Share, Slots};
 pub(crate) use self::spec::BuildSpec;
@@ -65,8 +71,25 @@ impl Machine for StepRunner<'_> {
 #[derive(Default)]
 pub(crate) struct CacheEffects {
     pub(crate) uses: CacheUses,
-    /// The new snapshots of its folder caches, which are yet to be pushed.
-    pub(crate) snapshots: Vec<Upload>,
+    /// The new snapshots of its folder caches and the wheels of its packages, yet to be pushed.
+    pub(crate) by_products: Vec<Upload>,
+}
+
+impl CacheEffects {
+    /// Adds the effects of another command of the same step.
+    pub(crate) fn add(&mut self, other: Self) {
+        for (name, more) in other.uses {
+            match self.uses.iter_mut().find(|(known, _)| *known == name) {
+                Some((_, sum)) => {
+                    sum.hits += more.hits;
+                    sum.misses += more.misses;
+                    sum.written += more.written;
+                }
+                None => self.uses.push((name, more)),
+            }
+        }
+        self.by_products.extend(other.by_products);
+    }
 }
 
 impl<'a> StepRunner<'a> {
@@ -97,6 +120,10 @@ impl<'a> StepRunner<'a> {
         key::view_of((step, keyed), (self, self.toolbox), (self.host.host, &self.states))
     }
 
+    pub(crate) fn backend_sandbox(&self) -> BackendSandbox<'_> {
+        BackendSandbox { sandboxes: &self.sandboxes, host: self.host, tiers: self.tiers }
+    }
+
     /// Does in advance what the first script of a run would wait for.
     pub(crate) fn warm_up(&self) {
         if self.sandboxes.confinement().is_ok() {
@@ -120,9 +147,6 @@ impl<'a> StepRunner<'a> {
             ));
         }
         let config = output_config(spec)?;
-        if let Some(config) = &config {
-            step.refuse_secrets_in("the image's config", &config.to_json().to_string())?;
-        }
         let confinement = if step.runs_a_command() {
             self.sandboxes.confinement()?
         } else {
@@ -151,22 +175,43 @@ impl<'a> StepRunner<'a> {
             _ => config.map(|config| config.members()),
         };
         let linked = build.tools().filter(|tool| tool.is_linked_from(&checkout.tree));
-        let output = Output {
-            own: PlacedTree {
-                tree: checkout.tree.id(),
-                place: step.view.place.clone(),
-                image_config,
-            },
-            runtime: spec.inputs.runtime.clone(),
-            linked_tools: linked.map(|tool| tool.declared.clone()).collect(),
+        let linked_tools = linked.map(|tool| tool.declared.clone()).collect();
+        let isolation = confinement.into();
+        self.record(
+            spec,
+            Made { checkout, derivation, isolation, image_config, linked_tools, started },
+        )
+    }
+
+    /// Runs a script of mlb's own as it would a step's. See [`Command::run_aside`].
+    pub(crate) fn run_aside(
+        &self,
+        spec: &BuildSpec,
+        checkouts: &Checkouts,
+        share: Share,
+        exchange: &Path,
+    ) -> Result<Isolation, Failure> {
+        let confinement = self.sandboxes.confinement()?;
+        Command::new(&Build::new(self, spec, checkouts, share, confinement))?
+            .run_aside(exchange)?;
+        Ok(confinement.into())
+    }
+
+    /// Gives a step its result.
+    pub(crate) fn record(&self, spec: &BuildSpec, made: Made) -> Result<Binding, Failure> {
+        let Made { checkout, derivation, isolation, image_config, linked_tools, started } = made;
+        let own = PlacedTree {
+            tree: checkout.tree.id(),
+            place: spec.step.view.place.clone(),
+            image_config,
         };
         let packages = self.host.packages_of(&derivation.host_use());
         // An uncached step's result is never a hit. It lets `cache push` and `log` find its dependents.
         let result = Sealed::built_here(BuildResult {
             derivation,
-            output,
+            output: Output { own, runtime: spec.inputs.runtime.clone(), linked_tools },
             size: checkout.tree.size(),
-            isolation: confinement.into(),
+            isolation,
             label: spec.subject.label.clone(),
             built_at: now_seconds(),
             build_millis: started.elapsed().as_millis() as u64,
@@ -175,12 +220,31 @@ impl<'a> StepRunner<'a> {
         self.tiers.store.put_result(&result)?;
         let binding =
             Binding::of_result(result, Status::Built).with_checkout(checkout, Status::Built);
-        Ok(Binding { result: binding.result.filter(|_| step.spec.cache), ..binding })
+        Ok(Binding { result: binding.result.filter(|_| spec.step.spec.cache), ..binding })
     }
 }
 
+/// A step's output, with what its result says of it.
+pub(crate) struct Made {
+    pub(crate) checkout: Checkout,
+    /// The declared facts, with what the step has used of the host.
+    pub(crate) derivation: Derivation,
+    pub(crate) isolation: Isolation,
+    pub(crate) image_config: Option<BTreeMap<String, String>>,
+    pub(crate) linked_tools: Vec<String>,
+    pub(crate) started: Instant,
+}
+
 /// The image config that the step's output gets, if any.
-fn output_config(
+pub(crate) fn output_config(spec: &BuildSpec) -> Result<Option<ImageConfig>, Failure> {
+    let config = unchecked_config(spec)?;
+    if let Some(config) = &config {
+        spec.step.refuse_secrets_in("the image's config", &config.to_json().to_string())?;
+    }
+    Ok(config)
+}
+
+fn unchecked_config(
     BuildSpec { step, keyed, inputs, .. }: &BuildSpec,
 ) -> Result<Option<ImageConfig>, Failure> {
     let inherited = inputs.base_output.as_ref().and_then(ImageConfig::of);

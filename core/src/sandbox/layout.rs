@@ -12,6 +12,12 @@ pub(crate) const PLACES: &str = "/mlb";
 pub(crate) const ROOT: &str = "/";
 pub(crate) const TOOLS: &str = "/mlb/.tools";
 pub(crate) const SCRIPT: &str = "/mlb/.run";
+/// The places of a package's build: of its wheel, its sources, and the Python that builds it.
+pub(crate) const PACKAGE_OUTPUT: &str = "/mlb/.wheel";
+pub(crate) const PACKAGE_SOURCE: &str = "/mlb/.source";
+pub(crate) const BUILD_ENVIRONMENT: &str = "/mlb/.env";
+/// The folder through which mlb and a script of its own hand over files.
+pub(crate) const EXCHANGE: &str = "/mlb/.exchange";
 pub(crate) const SECRETS: &str = "/run/secrets";
 pub(crate) const EMPTY_WORKDIR: &str = "/build";
 pub(crate) const HOME: &str = "/home/mlb";

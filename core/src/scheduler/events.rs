@@ -118,7 +118,8 @@ impl<'a> Scheduler<'a> {
         if is_step && self.must_rebuild(id) {
             self.states[id].reason = Some(Provenance::REBUILD.into());
         }
-        if mode == Mode::Build || (mode.may_fetch() && !is_step) {
+        // The only steps that `mlb lock` looks at are those whose Python a pin depends on.
+        if matches!(mode, Mode::Build | Mode::Lock) || (mode.may_fetch() && !is_step) {
             self.prepare_build(id);
         } else if is_step {
             self.outbox.push_back((id, Action::ExplainMiss));

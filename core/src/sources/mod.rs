@@ -1,13 +1,15 @@
 //! Getting sources into the store: snapshots of `path` sources, and pins and downloads of all others.
 
+mod lists;
 mod lock;
 mod path;
 mod pinned;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use mlb_fetchers::{Entry, Fetcher, ImageConfig};
+use mlb_fetchers::{Entry, Fetcher, ImageConfig, Sandbox, Upstream};
 use mlb_store::{Output, PlacedTree, Store, Traffic, TreeId};
 use parking_lot::Mutex;
 
@@ -23,7 +25,7 @@ pub(crate) struct SourceResolver<'a> {
     tiers: &'a CacheTiers<'a>,
     options: &'a Options,
     reporter: &'a Reporter<'a>,
-    fetcher: Fetcher<'a>,
+    pub(crate) fetcher: Fetcher<'a>,
     findings: Mutex<Findings>,
 }
 
@@ -34,6 +36,8 @@ struct Findings {
     pins: Vec<(NodeId, Entry)>,
     /// The names for which `--locked` has kept it from changing the lock.
     stale_pins: BTreeSet<String>,
+    /// The sources that steps install, as they were read.
+    lists: HashMap<NodeId, Arc<Upstream>>,
     /// The paths that mlb's own rules left out of each `path` source, each with the reason.
     dropped: HashMap<NodeId, Vec<(PathBuf, String)>>,
 }
@@ -42,7 +46,7 @@ impl<'a> SourceResolver<'a> {
     pub(crate) fn new(
         plan: &'a Plan,
         tiers: &'a CacheTiers,
-        host: &'a Host,
+        (host, sandbox): (&'a Host, &'a dyn Sandbox),
         options: &'a Options,
         reporter: &'a Reporter,
     ) -> Self {
@@ -50,6 +54,7 @@ impl<'a> SourceResolver<'a> {
         let mut fetcher =
             Fetcher::new(store, &host.env, &plan.project, options.offline, tiers.cancel);
         fetcher.meters = options.meters.clone();
+        (fetcher.sandbox, fetcher.leave_out) = (Some(sandbox), plan.left_out.clone());
         Self { plan, store, tiers, options, reporter, fetcher, findings: Mutex::default() }
     }
 

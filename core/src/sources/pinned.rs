@@ -3,17 +3,18 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mlb_fetchers::{Declared, Entry, Error, Freshness, Identity, Pin, Spec, Upstream};
+use mlb_fetchers::{Entry, Error, Freshness, Identity, Pin, Spec, Upstream};
 use mlb_store::{
     BuildResult, Checkout, Derivation, Isolation, Presence, Sealed, TreeId, now_seconds,
 };
 
 use super::SourceResolver;
+use super::lists::check_has_wheels;
 use crate::error::Failure;
 use crate::key::Fact;
 use crate::options::Mode;
+use crate::plan::NodeId;
 use crate::plan::source::{Content as List, Pinned};
-use crate::plan::{Node, NodeId};
 use crate::report::{Event, Status};
 use crate::tiers::{Binding, Content, KeyedPin};
 
@@ -41,9 +42,13 @@ impl SourceResolver<'_> {
             return Ok(None);
         };
         let holds = |upstream: &Upstream| {
-            self.fetcher.local_paths(upstream).is_empty() && !upstream.lacks_refs(&entry.pin)
+            self.fetcher.local_paths(upstream).is_empty()
+                && !upstream.lacks_refs(&entry.pin)
+                && self.check_whole(source, upstream).is_ok()
         };
         let holds = match &source.content {
+            _ if node.is_list() => false,
+            List::InProject => false,
             List::Loaded(upstream) => holds(upstream),
             List::InSource(_) => {
                 container.and_then(|tree| self.store.unchecked_path(tree)).is_none_or(|folder| {
@@ -58,8 +63,10 @@ impl SourceResolver<'_> {
     /// A pin names its tree, so dependents get their keys with no look-up and no download.
     fn bind_pin(&self, id: NodeId, spec: &Spec, pin: Pin) -> Result<Binding, Failure> {
         let derivation = self.fetch_derivation(id, spec, &pin);
-        let (key, output) =
-            (derivation.key(), self.output(id, pin.tree, pin.identity.image_config()));
+        check_has_wheels(&pin)?;
+        let config =
+            self.plan.nodes[id].pinned().and_then(|it| it.declared.image_config(&pin.identity));
+        let (key, output) = (derivation.key(), self.output(id, pin.tree, config.as_ref()));
         let result =
             self.store.result(key)?.filter(|result| result.record.output == output).map(Arc::new);
         let is_here = self.store.unchecked_path(pin.tree).is_some();
@@ -122,40 +129,28 @@ impl SourceResolver<'_> {
     }
 
     /// Finds a source's pin, or downloads the files of a pin that are `lost`. It gives `None` where
-    /// that would take a download which this run may not make.
+    /// that would take a download which this run may not make. `trees` are those of the source's
+    /// dependencies, as far as they are here.
     pub(crate) fn acquire(
         &self,
         id: NodeId,
         source: &Pinned,
-        container: Option<&Checkout>,
+        trees: &[Checkout],
         lost: Option<&Binding>,
     ) -> Result<Option<Binding>, Failure> {
-        let node = &self.plan.nodes[id];
-        let loaded;
-        let upstream = match (&source.content, container) {
-            (List::Loaded(upstream), _) => &**upstream,
-            (List::InSource(_), Some(container)) => {
-                loaded = source
-                    .declared
-                    .load(&container.path, true)
-                    .map_err(|error| self.explain(id, error, false))?;
-                &loaded
-            }
-            (List::InSource(_), None) => return Ok(None),
-        };
-        let completes_it = |other: &Node| match (other.pinned(), &source.declared) {
-            (Some(other), Declared::Packages(own)) => {
-                matches!(&other.declared, Declared::Packages(other) if other.takes_pip_list_of(own))
-            }
-            _ => false,
-        };
-        if let Some(warning) =
-            upstream.warning().filter(|_| !self.plan.nodes.iter().any(completes_it))
-        {
-            self.reporter.warn(format!("`{}`: {warning}", node.name));
+        if trees.len() < source.dependencies().count() {
+            return Ok(None);
         }
-        let locking = &self.plan.locking;
+        let (node, locking) = (&self.plan.nodes[id], &self.plan.locking);
         let explain = |error| self.explain(id, error, false);
+        let (upstream, container) =
+            (&self.load(source, trees).map_err(explain)?, source.container().and(trees.first()));
+        self.check_whole(source, upstream).map_err(explain)?;
+        let bind = |spec: &Spec, pin: Pin| match node.is_list() {
+            true => self.bind_list(id, upstream, &pin),
+            false => self.bind_pin(id, spec, pin),
+        };
+        let lost = lost.filter(|_| !node.is_list());
         let spec =
             source.hidden.apply(self.fetcher.spec(upstream, &locking.lock).map_err(explain)?);
         // The lock may note which tree the list was read from, but only if that tree is pinned too
@@ -164,7 +159,10 @@ impl SourceResolver<'_> {
             self.fetcher.local_paths(upstream).iter().all(|path| path.starts_with(&container.path))
         };
         let read_from = container
-            .filter(|_| source.container().is_some_and(|container| self.is_locked(container)))
+            .filter(|_| {
+                !node.is_list()
+                    && source.container().is_some_and(|container| self.is_locked(container))
+            })
             .filter(is_all_in)
             .map(|container| container.tree.id());
         let entry = locking.pin_for(node, &spec).filter(|_| lost.is_none());
@@ -181,7 +179,7 @@ impl SourceResolver<'_> {
             match freshness {
                 Freshness::Current => {
                     let pin = self.keep_pin(id, &spec, pin, read_from);
-                    return self.bind_pin(id, &spec, pin).map(Some);
+                    return bind(&spec, pin).map(Some);
                 }
                 Freshness::Unverified => unverified = Some(entry),
                 Freshness::Changed => {}
@@ -208,7 +206,7 @@ impl SourceResolver<'_> {
                     (None, None) => self.resolve(id, upstream, &spec)?,
                 };
                 let pin = self.keep_pin(id, &spec, pin, read_from);
-                let binding = self.bind_pin(id, &spec, pin)?;
+                let binding = bind(&spec, pin)?;
                 match checkout.filter(|checkout| checkout.tree.id() == binding.tree()) {
                     Some(checkout) => binding.with_checkout(checkout, Status::Built),
                     None => binding,
@@ -297,7 +295,7 @@ impl SourceResolver<'_> {
             .predecessor(&locking.name_of(&node.definition), spec)
             .map(|entry| &entry.pin)
             .filter(|pin| matches!(pin.identity, Identity::Packages(_)));
-        if let Some(Pin { identity, tree, .. }) = earlier
+        if let Some(Pin { identity, tree, .. }) = earlier.filter(|_| !node.is_list())
             && self.store.unchecked_path(*tree).is_none()
             && let Some(checkout) = self.tiers.pull(&node.into(), *tree, None)?
         {
@@ -349,7 +347,7 @@ impl SourceResolver<'_> {
     }
 
     /// Adds to a fetcher's error what the user can do about it.
-    fn explain(&self, id: NodeId, error: Error, was_pinned: bool) -> Failure {
+    pub(super) fn explain(&self, id: NodeId, error: Error, was_pinned: bool) -> Failure {
         let node = &self.plan.nodes[id];
         let update = format!("`mlb lock --update {}`", node.definition);
         let is_in_recipe = node.pinned().is_some_and(|source| source.declared.has_sha256());

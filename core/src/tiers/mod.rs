@@ -7,7 +7,7 @@ mod push;
 mod snapshots;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use mlb_store::{
     BuildResult, Cancel, Checkout, Direction, Error, History, InputRef, Key, Presence, Remote,
@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::binding::{Binding, KeyedPin};
-pub(crate) use self::push::Upload;
+pub(crate) use self::push::{PACKAGES_AT_ONCE, Upload};
 use crate::error::Failure;
 use crate::explain::Archive;
 use crate::key::Query;
@@ -270,10 +270,11 @@ impl<'a> CacheTiers<'a> {
         self.options.meters.add(direction, title)
     }
 
-    /// The earlier results in this store of one of the run's steps.
+    /// The earlier results in this store of one of the run's steps. Any other label has none.
     pub(crate) fn history(&self, label: &StepLabel) -> &History {
         let read = || self.labels.iter().cloned().zip(self.store.histories(&self.labels)).collect();
-        &self.histories.get_or_init(read)[label]
+        static NONE: LazyLock<History> = LazyLock::new(History::default);
+        self.histories.get_or_init(read).get(label).unwrap_or(&NONE)
     }
 
     /// Trees that probably share files with a step's next output.

@@ -10,6 +10,9 @@ use crate::key::Fact;
 use crate::options::Mode;
 use crate::report::Event;
 
+/// How many packages are moved at once. Most are small, and wait for answers; a large one takes memory.
+pub(crate) const PACKAGES_AT_ONCE: usize = 3;
+
 pub(crate) enum Upload {
     /// A result with its files, but for those that the remote already has in the `similar` trees.
     Result {
@@ -19,8 +22,8 @@ pub(crate) enum Upload {
     /// A pinned source that one remote has, and that this store has never needed.
     FromAnotherRemote(Key),
     LogOfFailure(Key),
-    /// The snapshot of a folder cache.
-    Snapshot(Arc<Sealed<BuildResult>>),
+    /// What a step has made beside its output: the snapshot of a folder cache, or a package's wheel.
+    ByProduct(Arc<Sealed<BuildResult>>),
 }
 
 impl CacheTiers<'_> {
@@ -44,15 +47,50 @@ impl CacheTiers<'_> {
                 Some(result) => self.push_result(subject, remote, &result, &[]),
                 None => Ok(()),
             },
-            Upload::Snapshot(result) => {
-                let label = &result.record.label;
-                let meter = self.meter(Direction::Up, &label.step);
-                Ok(remote
-                    .push(self.store, result, label, &[], &meter, &Cancel::default())
-                    .map(drop)?)
-            }
+            Upload::ByProduct(result) => self.push_by_product(remote, result),
             Upload::LogOfFailure(key) => Ok(remote.push_log_of_failure(self.store, *key)?),
         }
+    }
+
+    fn push_by_product(
+        &self,
+        remote: &Remote,
+        result: &Sealed<BuildResult>,
+    ) -> Result<(), Failure> {
+        let label = &result.record.label;
+        let meter = self.meter(Direction::Up, &label.step);
+        Ok(remote
+            .push(self.store, result, label, &[], &meter, &self.cancel_of_pushes())
+            .map(drop)?)
+    }
+
+    /// An interrupted build still pushes what it had finished; an interrupted `cache push` stops.
+    fn cancel_of_pushes(&self) -> Cancel {
+        if self.options.mode == Mode::Push { self.cancel.clone() } else { Cancel::default() }
+    }
+
+    /// Pushes the packages of an environment that the remote lacks, and gives their trees. The
+    /// environment then only refers to their content.
+    fn push_packages(
+        &self,
+        remote: &Remote,
+        environment: &BuildResult,
+    ) -> Result<Vec<TreeId>, Failure> {
+        let is_package =
+            |name: &str| Fact::parse(name).is_some_and(|(kind, _)| kind == Fact::Package);
+        let parts = environment.provenance.inputs.iter().filter(|(name, _)| is_package(name));
+        let parts = Vec::from_iter(parts.map(|(_, part)| part));
+        if parts.is_empty()
+            || matches!(remote.result(self.store, environment.derivation.key()), Ok(Some(_)))
+        {
+            return Ok(Vec::new());
+        }
+        mlb_store::in_parallel(PACKAGES_AT_ONCE, &parts, |(): &mut (), part| {
+            let result = part.key.map(|key| self.store.result(key)).transpose()?.flatten();
+            result
+                .map_or(Ok(()), |result| self.push_by_product(remote, &result))
+                .map(|()| part.tree)
+        })
     }
 
     fn is_answered_before(&self, remote: &Remote, key: Key) -> bool {
@@ -69,14 +107,12 @@ impl CacheTiers<'_> {
     ) -> Result<(), Failure> {
         let (Subject { title, label }, record) = (subject, &result.record);
         let tree = record.output.own.tree;
-        // An interrupted build still pushes what it had finished; an interrupted `cache push` stops.
-        let cancel =
-            if self.options.mode == Mode::Push { self.cancel.clone() } else { Cancel::default() };
+        let cancel = self.cancel_of_pushes();
         // An edited instruction has a new label, so the remote does not know its predecessor.
         let is_instruction = record.derivation.get(Fact::Instruction.name()).is_some();
         let predecessor = record.provenance.predecessor.filter(|_| is_instruction);
         let earlier = predecessor.and_then(|key| Some(self.past_result(key)?.0.output.own.tree));
-        let similar = &[earlier.as_slice(), similar].concat();
+        let similar = &[earlier.as_slice(), similar, &self.push_packages(remote, record)?].concat();
         let push = || {
             remote.push(
                 self.store,

@@ -12,6 +12,7 @@ use object_store::{GetOptions, GetRange};
 use reqwest::{RequestBuilder, StatusCode, header};
 use url::Url;
 
+use super::access::Access;
 use super::address::{decoded, is_bucket, local_path, parse};
 use super::client::{Body, FetchError, MAX_REDIRECTS, blocks};
 use super::netrc;
@@ -21,8 +22,7 @@ use crate::{Error, Fetcher, Sha256};
 pub(crate) struct DownloadRequest<'a> {
     pub(crate) mirrors: &'a [String],
     pub(crate) sha256: Option<&'a Sha256>,
-    /// URLs whose user and password also serve other files on the same host.
-    pub(crate) logins: &'a [String],
+    pub(crate) access: Option<&'a Access>,
     /// An `Authorization` header for the mirror's own host. Hosts that it redirects to do not get it.
     pub(crate) authorization: Option<&'a str>,
 }
@@ -165,7 +165,11 @@ impl Fetcher<'_> {
         resume: Option<&Resume>,
         request: &DownloadRequest,
     ) -> Result<RequestBuilder, Error> {
-        let others = request.logins.iter().filter_map(|login| Url::parse(login).ok());
+        let others = request
+            .access
+            .iter()
+            .flat_map(|it| &it.logins)
+            .filter_map(|login| Url::parse(login).ok());
         let login = ([url.clone(), first.clone()].into_iter().chain(others))
             .find(|known| known.origin() == url.origin() && known.authority().contains('@'))
             .map(|known| (decoded(known.username()), decoded(known.password().unwrap_or_default())))
@@ -176,7 +180,8 @@ impl Fetcher<'_> {
 
         let mut bare = url.clone();
         let _ = (bare.set_username(""), bare.set_password(None));
-        let mut get = self.client()?.get(bare).header(header::ACCEPT_ENCODING, "identity");
+        let tls = request.access.map(|access| access.tls_for(url)).unwrap_or_default();
+        let mut get = self.client(&tls)?.get(bare).header(header::ACCEPT_ENCODING, "identity");
         if let Some(value) = request.authorization.filter(|_| url.origin() == first.origin()) {
             get = get.header(header::AUTHORIZATION, value);
         } else if let Some((user, password)) = login {

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::Lock;
 use crate::pin::git::{self, Ref, Refs, Tag};
-use crate::pin::{Package, is_file_name};
+use crate::pin::{Package, SourceBuild};
 use crate::{Entry, Identity, Pin, Sha256, Spec};
 
 const VERSION: i64 = 1;
@@ -80,9 +80,7 @@ impl Lock {
                 }
                 Identity::Packages(packages) => {
                     text += "packages = [\n";
-                    for Package { file, sha256 } in packages {
-                        writeln!(text, "  {{ file = {}, sha256 = \"{sha256}\" }},", quoted(file))?;
-                    }
+                    packages.iter().try_for_each(|it| render_package(it, "  ", &mut text))?;
                     text += "]\n";
                 }
             }
@@ -109,6 +107,39 @@ fn escaped(text: &str) -> String {
         _ => c.into(),
     };
     format!("\"{}\"", text.chars().map(escape).collect::<String>())
+}
+
+fn render_package(package: &Package, indent: &str, text: &mut String) -> std::fmt::Result {
+    let Package { file, sha256, url, build } = package;
+    write!(text, "{indent}{{ file = {}, sha256 = \"{sha256}\"", quoted(file))?;
+    url.iter().try_for_each(|url| write!(text, ", url = {}", escaped(url)))?;
+    if let Some(SourceBuild {
+        project,
+        version,
+        commit,
+        folder,
+        subdirectory,
+        sees_environment,
+        requires,
+    }) = build.as_deref()
+    {
+        write!(text, ", build = {{ project = {}", quoted(project))?;
+        for (key, value) in [
+            ("version", version),
+            ("commit", commit),
+            ("folder", folder),
+            ("subdirectory", subdirectory),
+        ] {
+            value.iter().try_for_each(|value| write!(text, ", {key} = {}", escaped(value)))?;
+        }
+        text.extend([
+            if *sees_environment { ", sees_environment = true" } else { "" },
+            ", requires = [\n",
+        ]);
+        requires.iter().try_for_each(|it| render_package(it, "    ", text))?;
+        write!(text, "{indent}] }}")?;
+    }
+    writeln!(text, " }},")
 }
 
 fn render_refs(refs: &Refs, text: &mut String) -> std::fmt::Result {
@@ -180,8 +211,7 @@ impl WrittenEntry {
                 Identity::Commit { commit, tag, refs: repository }
             }
             (None, None, Some(packages))
-                if has(&["pypi", "conda"])
-                    && packages.iter().all(|package| is_file_name(&package.file)) =>
+                if has(&["pypi", "conda", "system"]) && packages.iter().all(Package::is_valid) =>
             {
                 Identity::Packages(packages)
             }

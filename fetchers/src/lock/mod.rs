@@ -37,9 +37,11 @@ impl Lock {
 
     /// The pin that a source had before its spec changed, if it took packages from the same places.
     pub fn predecessor(&self, name: &str, spec: &Spec) -> Option<&Entry> {
-        let keys = ["python", "arch", "glibc", "index", "channels", ORIGINS];
+        let keys = ["arch", "glibc", "index", "channels", "cuda", ORIGINS];
         let is_comparable = |entry: &&Entry| {
-            entry.name == name && keys.iter().all(|key| entry.spec.agrees_on(spec, key))
+            entry.name == name
+                && entry.spec.minor_python() == spec.minor_python()
+                && keys.iter().all(|key| entry.spec.agrees_on(spec, key))
         };
         let closeness = |entry: &&Entry| (entry.spec == *spec, entry.spec.likeness(spec));
         self.entries.iter().filter(is_comparable).max_by_key(closeness)

@@ -71,7 +71,7 @@ impl<'a> Registry<'a> {
         let download = |authorization: Option<&str>| {
             let mirrors = &[self.url(&path)?.into()];
             let request =
-                DownloadRequest { mirrors, sha256: Some(digest), logins: &[], authorization };
+                DownloadRequest { mirrors, sha256: Some(digest), access: None, authorization };
             self.fetcher.download(&request)
         };
         let used = self.authorization();
@@ -199,7 +199,8 @@ impl<'a> Registry<'a> {
     ) -> Result<Answer, FetchError> {
         let home = self.url("")?.origin();
         for _ in 0..=MAX_REDIRECTS {
-            let mut request = self.fetcher.client()?.request(method.clone(), url.clone());
+            let mut request =
+                self.fetcher.client(&Default::default())?.request(method.clone(), url.clone());
             request =
                 request.header(header::ACCEPT, format!("{INDEX}, {MANIFEST}, {DOCKER_TYPES}"));
             if let Some(authorization) = self.authorization().filter(|_| url.origin() == home) {
@@ -275,7 +276,7 @@ impl<'a> Registry<'a> {
         let scope = format!("repository:{}:{}", self.image.repository, self.actions);
         let wanted =
             [("service", parameter(challenge, "service").unwrap_or_default()), ("scope", &scope)];
-        let client = self.fetcher.client()?;
+        let client = self.fetcher.client(&Default::default())?;
         let request = if let Some(Login::RefreshToken(token)) = &login {
             let grant =
                 [("grant_type", "refresh_token"), ("refresh_token", token), ("client_id", "mlb")];

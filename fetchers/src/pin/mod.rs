@@ -1,31 +1,20 @@
 //! Pins: what a source was resolved to, so that it can be fetched again with the same result.
 
 pub(crate) mod git;
+mod package;
 pub(crate) mod spec;
 
 use std::collections::BTreeMap;
 
 use mlb_store::{Derivation, TreeId};
-use serde::Deserialize;
 
 pub use self::git::is_ref_name;
 use self::git::{Refs, Tag};
+pub use self::package::{Package, SourceBuild};
+pub(crate) use self::package::{is_file_name, project_of};
 pub use self::spec::Spec;
 use self::spec::{HIDDEN, HIDDEN_IN_FILES};
 use crate::{ImageConfig, Sha256};
-
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Package {
-    pub(crate) file: String,
-    pub(crate) sha256: Sha256,
-}
-
-/// Whether a package's file name is safe to use in a path and on a command line.
-pub(crate) fn is_file_name(name: &str) -> bool {
-    name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-+!".contains(c))
-}
 
 /// What names the content upstream: a file's digest, a commit, package files, or an image's digest.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -55,7 +44,7 @@ impl Identity {
     }
 
     /// The files of a `pypi` or `conda` source; empty for any other kind.
-    pub(crate) fn packages(&self) -> &[Package] {
+    pub fn packages(&self) -> &[Package] {
         if let Self::Packages(packages) = self { packages } else { &[] }
     }
 

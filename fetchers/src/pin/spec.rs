@@ -13,6 +13,8 @@ pub struct Spec(pub(crate) BTreeMap<String, String>);
 pub(crate) const CONTENTS: &str = "contents";
 /// The key for a digest of the indexes, channels and URLs that a list of packages names.
 pub(crate) const ORIGINS: &str = "origins";
+/// The key that a list of packages has if a step installs it. Its value names what gives it its Python.
+pub(crate) const INSTALLED_ONTO: &str = "installed_onto";
 /// The keys for digests of what was redacted from the recipe's addresses, and from those in its
 /// files. They stay in the lock and reach no result, since a password can be guessed from its digest.
 pub(crate) const HIDDEN: &str = "hidden";
@@ -48,12 +50,18 @@ impl Spec {
     }
 
     /// Whether both specs are for the same kind of machine. The architecture comes from the machine, and so
-    /// does a Python version that the recipe leaves open.
+    /// does a Python version that the recipe leaves open. One source also has a pin for each environment that installs it.
     pub(crate) fn is_for_machines_of(&self, other: &Self) -> bool {
         let is_comparable = |key| {
             !self.0.contains_key(key) || !other.0.contains_key(key) || self.agrees_on(other, key)
         };
-        is_comparable("arch") && (!self.0.contains_key("python_of_host") || is_comparable("python"))
+        self.agrees_on(other, INSTALLED_ONTO)
+            && is_comparable("arch")
+            && (!self.0.contains_key("python_of_host") || is_comparable("python"))
+    }
+
+    pub(crate) fn minor_python(&self) -> Option<&str> {
+        self.0.get("python")?.split('.').nth(1)
     }
 
     /// How many lines two specs share.

@@ -7,7 +7,7 @@ use mlb_store::{Checkout, TreeId};
 
 use super::freshness::Observation;
 use crate::error::Result;
-use crate::{Entry, Error, Fetcher, Identity, Pin, Spec};
+use crate::{Entry, Error, Fetcher, Identity, Package, Pin, Spec};
 
 /// What was fetched: its name upstream, and its files in the store.
 pub(crate) type Fetched = (Identity, Checkout);
@@ -65,7 +65,23 @@ pub(crate) trait Source: Debug + Send + Sync {
         false
     }
 
-    fn warning(&self) -> Option<&str> {
+    /// For packages that a step installs: the tree that lists them, with local projects as they are now.
+    fn list(&self, _: &Fetcher, _: &Identity) -> Result<Checkout> {
+        Err(wrong_kind())
+    }
+
+    /// The files of each `wanted` package among those that are `pinned`, or that their builds need.
+    fn unpack(
+        &self,
+        _: &Fetcher,
+        _pinned: &[Package],
+        _wanted: &[&Package],
+    ) -> Result<Vec<Checkout>> {
+        Err(wrong_kind())
+    }
+
+    /// The error for a conda source whose file also lists Python packages, unless another source takes those.
+    fn python_packages_left_out(&self) -> Option<Error> {
         None
     }
 }

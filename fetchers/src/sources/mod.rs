@@ -18,10 +18,11 @@ pub use self::freshness::Freshness;
 pub use self::git::GitSource;
 pub use self::image::ImageSource;
 use self::interface::Source;
-use self::packages::PackageSource;
+use self::packages::{Form, PackageSource};
 pub use self::url::{Shape, UrlSource};
 use crate::error::Result;
-use crate::{Fetcher, Identity, Pin, Spec};
+use crate::prefix::system_config;
+use crate::{Error, Fetcher, Identity, ImageConfig, Package, Pin, Spec};
 
 /// A source as the recipe declares it, before any file that it names is read.
 #[derive(Clone, Debug)]
@@ -46,6 +47,25 @@ impl Declared {
     /// Whether one pin always gives one tree. Two versions of git may pack a history differently.
     pub fn is_reproducible(&self) -> bool {
         !matches!(self, Self::Git(source) if source.keep_git)
+    }
+
+    /// Whether its tree is a root filesystem.
+    pub fn is_image(&self) -> bool {
+        matches!(self, Self::Image(_)) || self.is_system()
+    }
+
+    pub fn is_system(&self) -> bool {
+        matches!(self, Self::Packages(source) if source.form == Form::System)
+    }
+
+    /// Whether its tree only lists packages, for a step that installs them.
+    pub fn is_list(&self) -> bool {
+        matches!(self, Self::Packages(PackageSource { form: Form::List { .. }, .. }))
+    }
+
+    pub fn image_config(&self, pinned: &Identity) -> Option<ImageConfig> {
+        let of_system = || system_config(pinned.packages().iter().map(|it| it.file.as_str()));
+        pinned.image_config().cloned().or_else(|| self.is_system().then(of_system))
     }
 
     pub fn has_sha256(&self) -> bool {
@@ -79,8 +99,9 @@ impl Upstream {
         self.0.is_incomplete(&pin.identity)
     }
 
-    pub fn warning(&self) -> Option<&str> {
-        self.0.warning()
+    /// The error for a conda source whose file also lists Python packages, unless another source takes those.
+    pub fn python_packages_left_out(&self) -> Option<Error> {
+        self.0.python_packages_left_out()
     }
 }
 
@@ -143,6 +164,21 @@ impl Fetcher<'_> {
         similar: &[TreeId],
     ) -> Result<Checkout> {
         upstream.0.fetch(self, identity, similar)
+    }
+
+    /// For packages that a step installs: the tree that lists them, with local projects as they are now.
+    pub fn list(&self, upstream: &Upstream, identity: &Identity) -> Result<Checkout> {
+        upstream.0.list(self, identity)
+    }
+
+    /// The files of each `wanted` package among those that are `pinned`, or that their builds need.
+    pub fn unpack(
+        &self,
+        upstream: &Upstream,
+        pinned: &[Package],
+        wanted: &[&Package],
+    ) -> Result<Vec<Checkout>> {
+        upstream.0.unpack(self, pinned, wanted)
     }
 
     /// Notes the packages in a tree that came from a remote, so that no fetch downloads them again.

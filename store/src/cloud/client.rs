@@ -25,7 +25,10 @@ pub(crate) struct Client {
 
 impl Client {
     pub(crate) fn new(progress: Progress) -> crate::Result<Self> {
-        Ok(Self { inner: super::http_client(reqwest::redirect::Policy::default())?, progress })
+        Ok(Self {
+            inner: super::http_client(reqwest::redirect::Policy::default(), &Default::default())?,
+            progress,
+        })
     }
 }
 

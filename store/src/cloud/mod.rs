@@ -84,20 +84,41 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     RUNTIME.block_on(future)
 }
 
+/// What a user's tool has been told about TLS, beyond the system's certificates.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Tls {
+    /// Files of further certificates to trust.
+    pub authorities: Vec<PathBuf>,
+    /// Files that together hold the client's own certificate and key.
+    pub identity: Vec<PathBuf>,
+    pub trusts_any: bool,
+}
+
 /// An HTTP client that trusts the system's certificates (or `SSL_CERT_FILE`), follows the proxy
 /// variables, and never decompresses a response.
-pub fn http_client(redirects: reqwest::redirect::Policy) -> Result<reqwest::Client> {
+pub fn http_client(redirects: reqwest::redirect::Policy, tls: &Tls) -> Result<reqwest::Client> {
     // This fails only if a provider is installed already.
     #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds far faster")]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    let builder = || {
-        let builder =
+    let read =
+        |files: &[PathBuf]| files.iter().map(fs_err::read).collect::<std::io::Result<Vec<_>>>();
+    let (authorities, identity) =
+        (read(&tls.authorities)?.join(&b'\n'), read(&tls.identity)?.join(&b'\n'));
+    let build = |redirects, has_system: bool| {
+        let mut builder =
             reqwest::Client::builder().user_agent(concat!("mlb/", env!("CARGO_PKG_VERSION")));
-        builder.http1_only().no_gzip().no_brotli().no_zstd().no_deflate()
+        if !identity.is_empty() {
+            builder = builder.identity(reqwest::Identity::from_pem(&identity)?);
+        }
+        let roots = reqwest::Certificate::from_pem_bundle(&authorities)?;
+        builder =
+            if has_system { builder.tls_certs_merge(roots) } else { builder.tls_certs_only(roots) };
+        builder = builder.tls_danger_accept_invalid_certs(tls.trusts_any).redirect(redirects);
+        builder.http1_only().no_gzip().no_brotli().no_zstd().no_deflate().build()
     };
-    // A machine without certificates can still use plain HTTP.
+    // A machine without certificates can still use plain HTTP, and the user's own.
     let client =
-        builder().redirect(redirects).build().or_else(|_| builder().tls_certs_only([]).build());
+        build(redirects, true).or_else(|_| build(reqwest::redirect::Policy::none(), false));
     client.map_err(|error| Error::Cloud(describe(&error)))
 }
 

@@ -41,6 +41,7 @@ pub struct Import<'a> {
 /// How much of each limit an import has used.
 #[derive(Default)]
 struct Usage {
+    files: u64,
     entries: u64,
     bytes: u64,
     metadata: u64,
@@ -89,7 +90,7 @@ impl<'a> Import<'a> {
     /// Stores exactly `size` bytes without adding an entry. `path` is only for error messages.
     pub fn content(&mut self, path: &Path, size: u64, content: &mut dyn Read) -> Result<Blob> {
         self.charge(path, size)?;
-        let temporary = self.scratch.path().join(self.contents.len().to_string());
+        let temporary = self.new_file();
         let mut file = fs::File::create(&temporary)?;
         let mut hasher = blake3::Hasher::new();
         while hasher.count() < size {
@@ -103,6 +104,20 @@ impl<'a> Import<'a> {
         let blob = Blob { id: FileId(hasher.finalize().into()), size };
         self.contents.entry(blob).or_insert(Content::Owned(temporary));
         Ok(blob)
+    }
+
+    /// Stores what `write` puts into a new file at the path that it is given, without adding an entry.
+    pub fn content_by(&mut self, write: impl FnOnce(&Path) -> std::io::Result<()>) -> Result<Blob> {
+        let temporary = self.new_file();
+        write(&temporary)?;
+        let blob = content::hash_blob(&temporary, fs::metadata(&temporary)?.len())?;
+        self.contents.entry(blob).or_insert(Content::Owned(temporary));
+        Ok(blob)
+    }
+
+    fn new_file(&mut self) -> PathBuf {
+        self.used.files += 1;
+        self.scratch.path().join(self.used.files.to_string())
     }
 
     /// Adds a file that is on the store's filesystem, and may move it.
@@ -167,11 +182,21 @@ impl<'a> Import<'a> {
         self.draft.put(path, node, &Meta::plain(0o755, EPOCH))
     }
 
-    pub fn finish(mut self, similar: &[TreeId]) -> Result<Checkout> {
-        let donors = self.lenders.iter().map(|lender| lender.tree.id());
-        let similar: Vec<_> = donors.chain(similar.iter().copied()).collect();
-        self.store.assemble(&self.draft.finish(), &similar, |gaps| {
-            for lender in &self.lenders {
+    pub fn finish(self, similar: &[TreeId]) -> Result<Checkout> {
+        let donors = Vec::from_iter(self.lenders.iter().map(|lender| lender.tree.id()));
+        self.assemble(&[&donors, similar].concat())
+    }
+
+    /// Like `finish`, for a tree that is more like one of the `earlier` than like any that it borrows from.
+    pub fn finish_like(self, earlier: &[TreeId]) -> Result<Checkout> {
+        let donors = Vec::from_iter(self.lenders.iter().map(|lender| lender.tree.id()));
+        self.assemble(&[earlier, &donors].concat())
+    }
+
+    fn assemble(mut self, donors: &[TreeId]) -> Result<Checkout> {
+        self.store.assemble(&self.draft.finish(), donors, |gaps| {
+            let is_short = gaps.blobs.iter().any(|(_, blob)| !self.contents.contains_key(blob));
+            for lender in self.lenders.iter().filter(|_| is_short) {
                 for (path, blob) in lender.tree.blobs() {
                     let borrowed = || Content::Borrowed(lender.path.join(path));
                     self.contents.entry(blob).or_insert_with(borrowed);

@@ -72,12 +72,10 @@ impl Store {
         let wanted = files.iter().map(|(_, file)| *file).filter(|file| !taken.contains(file));
         let mut offers: HashMap<&File, Vec<PathBuf>> =
             wanted.map(|file| (file, Vec::new())).collect();
+        let mut open = (offers.len() as u64, offers.keys().map(|file| file.blob.size).sum::<u64>());
         for &donor in donors {
-            let open = offers.iter().filter(|(_, paths)| paths.is_empty());
-            let (count, bytes) =
-                open.fold((0, 0), |(count, bytes), (file, _)| (count + 1, bytes + file.blob.size));
-            if self.is_worth_searching(donor, count, bytes)
-                && self.collect_offers(donor, &mut offers)?
+            if self.is_worth_searching(donor, open.0, open.1)
+                && self.collect_offers(donor, &mut offers, &mut open)?
             {
                 whole.0.push(donor);
             }
@@ -114,10 +112,12 @@ impl Store {
     }
 
     /// Adds the donor's paths for the files that have none yet, and says whether it was clean.
+    /// `open` is the number of those files, and their size.
     fn collect_offers(
         &self,
         donor: TreeId,
         offers: &mut HashMap<&File, Vec<PathBuf>>,
+        open: &mut (u64, u64),
     ) -> Result<bool> {
         let Some(tree) = self.listing(donor)? else { return Ok(false) };
         let is_open = |file: &File| offers.get(file).is_some_and(Vec::is_empty);
@@ -126,12 +126,12 @@ impl Store {
             return Ok(false);
         }
         let (audit, root) = (self.audit_unless_fresh(&tree)?, self.checkout_path(donor));
-        let mut found: HashMap<&File, Vec<PathBuf>> = HashMap::new();
         for (path, file) in shared.into_iter().filter(|(path, _)| audit.vouches_for(path)) {
-            found.entry(file).or_default().push(root.join(path));
-        }
-        for (file, paths) in offers {
-            paths.extend(found.remove(*file).into_iter().flatten());
+            let Some(paths) = offers.get_mut(file) else { continue };
+            if paths.is_empty() {
+                *open = (open.0 - 1, open.1 - file.blob.size);
+            }
+            paths.push(root.join(path));
         }
         Ok(audit.is_clean())
     }

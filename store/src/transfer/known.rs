@@ -2,13 +2,14 @@
 //! does not depend on how much else is on the remote.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use crate::format::chunker::{self, Chunk};
 use crate::format::manifest::{Extent, MAX_SIMILAR, Manifest};
 use crate::format::pack::{Frame, Pack};
 use crate::format::tree::Blob;
 use crate::remote::{LOOKUPS, Remote, first_of, unless_unreadable};
-use crate::{Result, Store, TreeId, workers};
+use crate::{Result, Store, Tree, TreeId, workers};
 
 /// Sending fewer bytes than this is cheaper than asking whether the remote has them.
 const WORTH_ASKING: u64 = 64 << 10;
@@ -37,9 +38,17 @@ impl Known {
         let mut seen = HashSet::new();
         let mut wanted: HashSet<Blob> = wanted.iter().copied().collect();
         let bytes = |blobs: &HashSet<Blob>| blobs.iter().map(|blob| blob.size).sum::<u64>();
-        for &tree in similar.iter().filter(|tree| seen.insert(**tree)).take(MAX_SIMILAR) {
+        for (position, &tree) in similar.iter().filter(|tree| seen.insert(**tree)).enumerate() {
             if bytes(&wanted) < WORTH_ASKING {
                 break;
+            }
+            // An environment is like each of its packages. Only those that help are asked for.
+            let shared = |listing: Arc<Tree>| {
+                let blobs = listing.blobs().into_iter().filter(|(_, blob)| wanted.contains(blob));
+                blobs.map(|(_, blob)| blob.size).sum::<u64>()
+            };
+            if position >= MAX_SIMILAR && store.listing(tree)?.map_or(0, shared) < WORTH_ASKING {
+                continue;
             }
             if let Some(manifest) =
                 unless_unreadable(first_of(&slots, |slot| remote.manifest(tree, slot)))?

@@ -17,7 +17,7 @@ use super::resume::PushProgress;
 use crate::content::{self, SegmentHasher};
 use crate::format::chunker::{self, Chunk};
 use crate::format::codec::Record;
-use crate::format::manifest::{self, Extent, MAX_INLINE, Manifest};
+use crate::format::manifest::{self, Extent, MAX_INLINE, MAX_SIMILAR, Manifest};
 use crate::format::pack::{self, FRAME_SIZE, Frame, PACK_SIZE};
 use crate::format::tree::Blob;
 use crate::local::checkout::Scrutiny;
@@ -83,7 +83,8 @@ impl Remote {
             known.trees.retain(|(other, packs)| {
                 *other != tree.id() && packs.iter().any(|pack| reused.contains(pack))
             });
-            manifest.similar = known.trees.iter().map(|(other, _)| *other).collect();
+            manifest.similar =
+                known.trees.iter().map(|(other, _)| *other).take(MAX_SIMILAR).collect();
         }
         let sealed = Bytes::from(store.trust.seal(manifest.compress()?).encode());
         for slot in store.trust.own_slot().and_any() {

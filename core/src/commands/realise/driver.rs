@@ -68,7 +68,7 @@ pub(super) fn run<'a>(
             };
             scheduler.retry_locked_keys();
             let Some((id, span, result)) = report else { continue };
-            let TaskResult { outcome, notes, snapshots } = result.unwrap_or_else(|panic| {
+            let TaskResult { outcome, notes, by_products } = result.unwrap_or_else(|panic| {
                 tiers.cancel.cancel();
                 resume_unwind(panic)
             });
@@ -76,7 +76,7 @@ pub(super) fn run<'a>(
                 reporter.send(report::Event::Idle { title: &plan.nodes[id].title });
             }
             summary.notes.extend(notes.map(|notes| (id, notes)));
-            snapshots.into_iter().for_each(|upload| scheduler.handle(id, Event::ToPush(upload)));
+            by_products.into_iter().for_each(|upload| scheduler.handle(id, Event::ToPush(upload)));
             scheduler.handle(id, Event::Finished(span, outcome));
         }
     })
@@ -206,8 +206,9 @@ impl<'scope, 'a> Driver<'scope, 'a> {
                 });
             }
             Task::Acquire => {
-                let container = node.container().and_then(|id| states[id].checkout().cloned());
-                self.spawn(id, activity, move || workers.acquire(id, container, binding).into());
+                let trees = node.content_inputs().filter_map(|id| states[id].checkout().cloned());
+                let trees = Vec::from_iter(trees);
+                self.spawn(id, activity, move || workers.acquire(id, &trees, binding).into());
             }
             Task::Build(task) => return self.start_build(id, task),
             Task::Push(upload) => {
@@ -245,8 +246,10 @@ impl<'scope, 'a> Driver<'scope, 'a> {
         }
         let here = node.content_inputs().filter_map(|id| states[id].checkout());
         let here = here.map(|checkout| (checkout.tree.id(), checkout.clone())).collect();
+        let outputs =
+            step.keyed_by().map(|id| (id, self.scheduler.output_of(id).clone())).collect();
         self.spawn(id, Activity::Build, move || match lock {
-            Ok(_lock) => workers.build(id, spec, &here, &task),
+            Ok(_lock) => workers.build(id, spec, (&outputs, &here), &task),
             Err(error) => Err(error.into()).into(),
         });
         None

@@ -38,7 +38,6 @@ pub fn realise(
     let (reporter, info) = (&Reporter::new(on_event), &HostInfo::new(host));
     let labels = plan.nodes.iter().map(|node| node.label.clone()).collect();
     let tiers = &CacheTiers::new((store, remotes), labels, options, reporter, cancel);
-    let sources = &SourceResolver::new(plan, tiers, host, options, reporter);
     let runner = &StepRunner::new(
         tiers,
         (info, &plan.toolbox, &plan.gpus),
@@ -46,6 +45,8 @@ pub fn realise(
         options,
         reporter,
     );
+    let sandbox = &runner.backend_sandbox();
+    let sources = &SourceResolver::new(plan, tiers, (host, sandbox), options, reporter);
     let dispatcher = slurm.map(|slurm| Dispatcher {
         slurm,
         plan,

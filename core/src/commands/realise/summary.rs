@@ -74,6 +74,7 @@ impl<'a> Summary<'a> {
                 (Duration::from_millis(result.record.build_millis), result.record.size)
             }),
             caches: notes.caches,
+            packages: notes.packages,
             job: notes.job,
             path: output
                 .filter(|_| !state.is_on_remote || state.checkout().is_some())
@@ -126,8 +127,8 @@ impl<'a> Summary<'a> {
                 reporter.warn(format!("this run is missing from the store's index: {error}"));
             }
         }
-        let is_resolved =
-            options.mode == Mode::Lock && states.iter().all(|state| state.bound().is_some());
+        let is_resolved = options.mode == Mode::Lock
+            && self.plan.targets.iter().all(|id| states[*id].bound().is_some());
         let errors = tiers.errors.lock();
         Report {
             steps,

@@ -1,12 +1,15 @@
 //! What the thread of each kind of task does.
 
-use mlb_store::{Checkout, TreeId};
+use std::collections::HashMap;
+
+use mlb_store::{Checkout, Output, TreeId};
 
 use super::converge::converge;
 use super::reasons::Explainer;
 use crate::caches;
 use crate::cluster::dispatch::Dispatcher;
 use crate::error::Failure;
+use crate::install::Installer;
 use crate::key::{KeyResolver, KeyedStep, Query};
 use crate::plan::{NodeId, Plan, Work};
 use crate::report::{BuildNotes, Event, Reporter, Status};
@@ -31,14 +34,14 @@ type Attempt = Result<Outcome, Failure>;
 
 pub(super) struct TaskResult {
     pub(super) outcome: Attempt,
-    /// Only a build has notes and snapshots of caches.
+    /// Only a build has notes and by-products.
     pub(super) notes: Option<BuildNotes>,
-    pub(super) snapshots: Vec<Upload>,
+    pub(super) by_products: Vec<Upload>,
 }
 
 impl From<Attempt> for TaskResult {
     fn from(outcome: Attempt) -> Self {
-        Self { outcome, notes: None, snapshots: Vec::new() }
+        Self { outcome, notes: None, by_products: Vec::new() }
     }
 }
 
@@ -111,14 +114,9 @@ impl Workers<'_> {
         })
     }
 
-    pub(super) fn acquire(
-        &self,
-        id: NodeId,
-        container: Option<Checkout>,
-        lost: Option<Binding>,
-    ) -> Attempt {
+    pub(super) fn acquire(&self, id: NodeId, trees: &[Checkout], lost: Option<Binding>) -> Attempt {
         let source = self.plan.nodes[id].pinned().expect("only a pinned source is acquired");
-        let binding = self.sources.acquire(id, source, container.as_ref(), lost.as_ref())?;
+        let binding = self.sources.acquire(id, source, trees, lost.as_ref())?;
         Ok(binding.map_or(Outcome::NotFound, Outcome::Bound))
     }
 
@@ -132,7 +130,7 @@ impl Workers<'_> {
         &self,
         id: NodeId,
         mut spec: BuildSpec,
-        here: &Checkouts,
+        (outputs, here): (&HashMap<NodeId, Output>, &Checkouts),
         task: &BuildTask,
     ) -> TaskResult {
         if let Some(outcome) =
@@ -150,11 +148,31 @@ impl Workers<'_> {
             Some(dispatcher) => {
                 dispatcher.build(&spec, here, task.may_reuse, &mut notes).map(Outcome::Delivered)
             }
+            None if let Some(installation) = spec.step.installation() => {
+                let Self { plan, tiers, sources, runner, keys, reporter, .. } = *self;
+                let installer = Installer {
+                    plan,
+                    tiers,
+                    sources,
+                    runner,
+                    keys,
+                    reporter,
+                    spec: &spec,
+                    installation,
+                    outputs,
+                    here,
+                    share: task.share,
+                };
+                installer.install(&mut effects).map(|(binding, packages)| {
+                    notes.packages = Some(packages);
+                    Outcome::Bound(binding)
+                })
+            }
             None => self.runner.run(&spec, here, task.share, &mut effects).map(Outcome::Bound),
         };
         notes.caches.extend(effects.uses);
         let outcome = outcome.map_err(|failure| self.sources.with_omission(id, failure));
-        TaskResult { outcome, notes: Some(notes), snapshots: effects.snapshots }
+        TaskResult { outcome, notes: Some(notes), by_products: effects.by_products }
     }
 
     /// Another process may have built the key meanwhile, or an earlier `RUN` may have to run first.

@@ -63,7 +63,9 @@ impl<'a> Owners<'a> {
     pub(crate) fn of(&self, name: &str, state: &str) -> Option<Arc<Package>> {
         let is_file = state != ABSENT && !state.starts_with("folder");
         match Dependency::parse(name)? {
-            Dependency::Path(Aspect::Entry | Aspect::File | Aspect::Status, path) if is_file => self.of_path(&path),
+            Dependency::Path(Aspect::Entry | Aspect::File | Aspect::Status, path) if is_file => {
+                self.of_path(&path)
+            }
             _ => None,
         }
     }

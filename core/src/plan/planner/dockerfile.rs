@@ -409,7 +409,8 @@ impl<'a> Expander<'a, '_, '_> {
             .map_err(Diagnostic::in_recipe)?;
         let pinned = Pinned {
             declared,
-            content: Content::Loaded(Box::new(upstream)),
+            content: Content::Loaded(Arc::new(upstream)),
+            onto: Vec::new(),
             hidden: Default::default(),
             is_locked: true,
             span: self.name.span.clone(),

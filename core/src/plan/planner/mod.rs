@@ -1,18 +1,18 @@
 //! Making the nodes that the targets need, for each entry of a matrix.
 
 mod dockerfile;
+mod install;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::PathBuf;
 
-use mlb_fetchers::Declared;
 use mlb_store::{FileId, StepLabel};
 
 use super::imports::{ImportedResult, ImportedSteps, is_shown_as};
 use super::locking::{self, Locking};
 use super::scope::Scope;
 use super::sites::Sites;
-use super::source::{self, Content, Pinned};
+use super::source::{self, Content, Destination, Pinned};
 use super::view::View;
 use super::{Axis, MatrixEntry, Node, NodeId, Plan, Request, Step, StepKind, Work};
 use crate::error::{Diagnostic, Result};
@@ -62,6 +62,25 @@ fn combinations<'a>(
     Ok(entries)
 }
 
+/// The package sources among these definitions that steps install, and that nothing uses otherwise.
+fn only_installed<'s>(
+    recipe: &Recipe,
+    specs: impl Iterator<Item = (&'s Text, &'s Spec)> + Clone,
+) -> BTreeSet<String> {
+    let installed = specs.clone().flat_map(|(_, spec)| spec.installed());
+    let mut names = BTreeSet::from_iter(installed.map(|name| name.text.clone()));
+    for (name, spec) in specs {
+        if names.is_empty() {
+            break;
+        }
+        spec.seen(recipe, name).iter().for_each(|seen| _ = names.remove(&seen.text));
+        if !matches!(spec, Spec::Source(source) if source.installable().is_some()) {
+            names.remove(&name.text);
+        }
+    }
+    names
+}
+
 /// The params and host facts that a definition uses.
 #[derive(Clone)]
 struct Values {
@@ -96,7 +115,7 @@ pub(super) struct Planner<'a> {
     host: &'a Host,
     sites: &'a Sites<'a>,
     imported: &'a ImportedSteps,
-    /// Only sources are planned, as for `mlb lock`.
+    /// Only the sources of a Dockerfile are planned, as for `mlb lock`.
     is_pinning: bool,
     /// Entries of a matrix share a node that uses none of the params in which they differ.
     ids: HashMap<(String, BTreeMap<String, String>), NodeId>,
@@ -124,7 +143,12 @@ impl<'a> Planner<'a> {
     ) -> Result<Self> {
         let locking = Locking::new(recipe, request)?;
         Ok(Self {
-            plan: Plan { locking, project: recipe.folder.clone(), ..Plan::default() },
+            plan: Plan {
+                locking,
+                project: recipe.folder.clone(),
+                left_out: vec![recipe.file.clone()],
+                ..Plan::default()
+            },
             warnings: BTreeSet::new(),
             recipe,
             host,
@@ -168,17 +192,40 @@ impl<'a> Planner<'a> {
                 .map(|(settings, _)| settings.sharing)
                 .unwrap_or_default(),
         );
-        for (position, definition) in self.recipe.definitions.iter().enumerate() {
-            if !definition.is_locked_source()? && !definition.is_dockerfile() {
+        let unexpanded =
+            recipe.definitions.iter().map(|it| Ok((&it.name, it.read_unexpanded()?.0)));
+        let unexpanded: Vec<_> = unexpanded.collect::<Result<_>>()?;
+        let only_installed =
+            only_installed(recipe, unexpanded.iter().map(|(name, spec)| (*name, spec)));
+        // Whether all the pins that a name can have are planned.
+        let mut are_complete = BTreeMap::new();
+        for (position, (definition, (name, spec))) in
+            recipe.definitions.iter().zip(&unexpanded).enumerate()
+        {
+            let is_source = definition.is_locked_source()? && !only_installed.contains(&name.text);
+            if !is_source && !definition.is_dockerfile() && !definition.is_install() {
                 continue;
             }
             let (mut axes, is_closed) = locking::axes(self.recipe, position)?;
             axes.retain(|(name, _)| request.params.iter().all(|(given, _)| given != name));
+            // The pins of an environment may depend on the steps below it.
+            self.is_pinning = !definition.is_install();
             self.add_matrix(&request.params, &axes, &[position])?;
-            if is_closed && request.params.is_empty() && !recipe.is_dockerfile {
-                self.plan.locking.note_complete(&definition.name.text);
+            for name in spec.installed().iter().chain([*name]) {
+                *are_complete.entry(&name.text).or_insert(true) &= is_closed;
             }
         }
+        for (name, is_complete) in are_complete {
+            if is_complete && request.params.is_empty() && !recipe.is_dockerfile {
+                self.plan.locking.note_complete(name);
+            }
+        }
+        let plan = &mut self.plan;
+        plan.targets =
+            (0..plan.nodes.len()).filter(|id| plan.nodes[*id].pinned().is_some()).collect();
+        let needed = BTreeSet::from_iter(plan.targets.iter().flat_map(|id| plan.ancestors(*id)));
+        let is_idle = |id: &NodeId| !needed.contains(id) && plan.nodes[*id].pinned().is_none();
+        plan.passed_over = (0..plan.nodes.len()).filter(is_idle).collect();
         Ok(())
     }
 
@@ -280,7 +327,10 @@ impl<'a> Planner<'a> {
         if self.is_pinning && roots.iter().any(|root| recipe.definitions[*root].is_step) {
             needed.retain(|(position, ..)| roots.contains(position));
         }
-        let mut ids: HashMap<&str, NodeId> = HashMap::new();
+        let specs =
+            needed.iter().map(|(position, spec, _)| (&recipe.definitions[*position].name, spec));
+        let only_installed = only_installed(recipe, specs);
+        let (mut ids, mut installable) = (HashMap::<&str, NodeId>::new(), HashMap::new());
         for (position, spec, (used, params, imported)) in needed {
             let name = &recipe.definitions[position].name;
             let values = Values {
@@ -289,9 +339,24 @@ impl<'a> Planner<'a> {
                 used: used.clone(),
             };
             let work = match spec {
-                Spec::Source(spec) => self.source(*spec, &ids)?,
+                Spec::Source(spec) => {
+                    if let Some(packages) = spec.installable() {
+                        let (packages, values) = (packages.clone(), values.clone());
+                        installable.insert(
+                            &*name.text,
+                            install::Source { name, packages, lock: spec.lock, values },
+                        );
+                    }
+                    if only_installed.contains(&name.text) && !roots.contains(&position) {
+                        continue;
+                    }
+                    self.source(*spec, None, &ids)?
+                }
+                Spec::Step(spec) if spec.install.is_some() => Work::Step(
+                    self.install(scope, name, *spec, (&ids, &installable), &used)?.into(),
+                ),
                 Spec::Step(mut spec) => match spec.dockerfile.take() {
-                    None => self.step(name, *spec, imported, &ids)?,
+                    None => Work::Step(self.step(name, *spec, imported, &ids)?.into()),
                     Some(_) if self.entry.expanding.contains(&name.text) => {
                         let message =
                             format!("the Dockerfile of `{}` names what depends on it", name.text);
@@ -401,9 +466,7 @@ impl<'a> Planner<'a> {
         };
         let place = match &work {
             Work::Step(step) => step.view.place.clone(),
-            Work::Pinned(source) if matches!(source.declared, Declared::Image(_)) => {
-                layout::ROOT.into()
-            }
+            Work::Pinned(source) if source.declared.is_image() => layout::ROOT.into(),
             _ => layout::default_place(&definition),
         };
         self.plan.nodes.push(Node {
@@ -421,7 +484,13 @@ impl<'a> Planner<'a> {
         Ok(id)
     }
 
-    fn source(&self, spec: SourceSpec, ids: &HashMap<&str, NodeId>) -> Result<Work> {
+    /// With a `destination`, the source is planned as a list that a step installs.
+    fn source(
+        &self,
+        spec: SourceSpec,
+        destination: Option<Destination>,
+        ids: &HashMap<&str, NodeId>,
+    ) -> Result<Work> {
         let (recipe, host) = (self.recipe, self.host);
         let (container, inside) = recipe
             .container_of(&spec)
@@ -433,11 +502,15 @@ impl<'a> Planner<'a> {
                 return Ok(Work::Path(Box::new(source::path(&name, *spec, recipe, host)?)));
             }
             Origin::Declared(declared) => declared,
-            Origin::Packages(spec) => source::packages(&name, spec, inside, recipe, host)?,
+            Origin::Packages(spec) => {
+                source::packages(&name, spec, (inside, destination.as_ref()), recipe, host)?
+            }
         };
+        let onto = destination.map(|destination| destination.onto).unwrap_or_default();
         let content = match container {
             Some(container) => Content::InSource(container),
-            None => Content::Loaded(Box::new(source::load(&name, &declared, recipe)?)),
+            None if !onto.is_empty() => Content::InProject,
+            None => Content::Loaded(source::load(&name, &declared, recipe)?.into()),
         };
         Ok(Work::Pinned(Box::new(Pinned {
             declared,
@@ -445,6 +518,7 @@ impl<'a> Planner<'a> {
             hidden: Default::default(),
             is_locked: lock,
             span: name.span,
+            onto,
         })))
     }
 
@@ -454,7 +528,7 @@ impl<'a> Planner<'a> {
         spec: StepSpec,
         imported: Option<ImportedResult>,
         ids: &HashMap<&str, NodeId>,
-    ) -> Result<Work> {
+    ) -> Result<Step> {
         let view = View::new(name, &spec, &self.plan.nodes, |name| ids[name.text.as_str()])?;
         let pool = self.sites.pool_of(Some(&name.text), spec.gpus).filter(|_| imported.is_none());
         let mut host_paths = Vec::new();
@@ -487,7 +561,6 @@ impl<'a> Planner<'a> {
             None if spec.has_script => StepKind::Script,
             None => StepKind::Passthrough,
         };
-        let step = Step { kind, spec, view, host_paths, salt, pool, ..Step::default() };
-        Ok(Work::Step(step.into()))
+        Ok(Step { kind, spec, view, host_paths, salt, pool, ..Step::default() })
     }
 }

@@ -82,7 +82,7 @@ impl Command<'_> {
             image: Some(Image {
                 root: attempt_dir.layers(upper, image, Some(wanted))?,
                 user: account.user,
-                ids: self.build.runner.host.ids().clone(),
+                ids: self.build.ids().clone(),
                 pool: self.build.runner.sandboxes.pool()?,
                 stale_scratch: self.build.store.stuck_scratch()?,
             }),

@@ -110,7 +110,7 @@ impl<'a> Command<'a> {
         let Log { failed_to_chown, .. } = log.finish()?;
         if let Ok((output, facts)) = &built {
             let users = |image: &Checkout| image.tree.at(Path::new("etc/passwd"));
-            if self.build.has_one_id()
+            if self.lacks_ids()
                 && self.build.step.view.is_image()
                 && self.image.as_ref().is_some_and(|image| users(image) != users(output))
             {
@@ -129,6 +129,31 @@ impl<'a> Command<'a> {
         })
     }
 
+    /// Runs a script of mlb's own, which gives no output and is not watched. It reads and writes the
+    /// folder `exchange`, which it finds at [`layout::EXCHANGE`].
+    pub(super) fn run_aside(mut self, exchange: &Path) -> Result<(), Failure> {
+        self.cache_files.push(Mount::new(layout::EXCHANGE, Source::Writable(exchange.into())));
+        let (scratch, mut printed) = (self.build.store.scratch()?, Vec::new());
+        let attempt_dir = AttemptDir { path: scratch.path(), confinement: self.build.confinement };
+        let request = self.request(&attempt_dir, &CacheMounts::default())?;
+        let ending =
+            self.with_launcher(None, |launcher| Ok(launcher.run(&request, None, &mut printed)?))?;
+        self.build.store.discard(scratch);
+        match ending {
+            Ending::Exited(0) => Ok(()),
+            Ending::Cancelled | Ending::NeverStarted => Err(Failure::cancelled()),
+            _ => Err(Failure {
+                tail: String::from_utf8_lossy(&printed).into(),
+                ..Failure::new("it failed")
+            }),
+        }
+    }
+
+    /// Whether the step would have more user ids on a machine that is set up for that.
+    fn lacks_ids(&self) -> bool {
+        self.build.step.uses_host_ids() && self.build.has_one_id()
+    }
+
     /// What the end of a failed step's log suggests.
     fn hint(&self, tail: &str, failed_to_chown: bool) -> Option<String> {
         const OF_OTHER_IDS: [&str; 5] =
@@ -142,7 +167,7 @@ impl<'a> Command<'a> {
             Some(format!(
                 "a step sees the host's {program} only if it declares it: tools = [\"{program}\"]"
             ))
-        } else if self.build.has_one_id() && (failed_to_chown || tail.lines().any(lacks_ids)) {
+        } else if self.lacks_ids() && (failed_to_chown || tail.lines().any(lacks_ids)) {
             Some(ONE_ID.into())
         } else {
             let may_lack_proc = ["/proc", "/dev/fd", "/dev/std", "shared libraries"]
@@ -378,7 +403,7 @@ impl<'a> Command<'a> {
         let image = self.image.as_ref().filter(|_| self.build.step.view.is_image());
         let metadata_table =
             image.map(|_| MetadataTable::load(&metadata_table_of(folder))).transpose()?;
-        let metadata = match (metadata_table.as_ref().zip(image), self.build.runner.host.ids()) {
+        let metadata = match (metadata_table.as_ref().zip(image), self.build.ids()) {
             (None, _) => Metadata::Plain,
             (Some((metadata_table, image)), Ids::One) => {
                 let user = self.build.account(image)?.user;

@@ -143,8 +143,8 @@ impl FolderCaches<'_> {
         let result = Arc::new(runner.tiers.keep_snapshot(filed_under, snapshot, origin)?);
         effects
             .borrow_mut()
-            .snapshots
-            .extend((!limits.is_private).then_some(Upload::Snapshot(result)));
+            .by_products
+            .extend((!limits.is_private).then_some(Upload::ByProduct(result)));
         Ok(())
     }
 

@@ -2,18 +2,24 @@
 
 use yaml_rust2::{Yaml, YamlLoader};
 
-use super::package_cache::Located;
+use super::choice::Located;
 use crate::error::Result;
 use crate::http::file_url;
 use crate::{Error, Sha256};
 
 const MAX_YAML: usize = 1 << 20;
+/// conda's name for this machine's platform.
+pub(super) const SUBDIR: &str =
+    if cfg!(target_arch = "x86_64") { "linux-64" } else { "linux-aarch64" };
 
 #[derive(Debug, Default)]
 pub struct Environment {
     pub specs: Vec<String>,
-    /// The channels. If there are none, those in the user's conda settings apply.
     pub channels: Vec<String>,
+    /// Otherwise those in the user's conda settings follow the `channels`.
+    pub(super) has_only_own_channels: bool,
+    /// The version of the GPU driver to solve for.
+    pub(super) cuda: Option<String>,
     pub pip: Vec<String>,
 }
 
@@ -21,6 +27,24 @@ fn without_comments<'a>(lines: impl Iterator<Item = &'a str>) -> impl Iterator<I
     lines
         .map(|line| line.split(" #").next().unwrap_or_default().trim())
         .filter(|line| !line.is_empty() && !line.starts_with('#'))
+}
+
+/// The package that a spec such as `numpy >=2` is about.
+pub(super) fn name_in(spec: &str) -> &str {
+    spec.split([' ', '=', '<', '>', '[', '!', '~']).next().unwrap_or_default()
+}
+
+/// The first document of a text. `what` names the kind of file in an error.
+pub(super) fn parse_yaml(text: &str, what: &str) -> Result<Yaml> {
+    let invalid =
+        |why: &str| Error::new(format!("it is not {what} that mlb can read: {why}"), "correct it");
+    // Aliases can make a small file expand without bound, and these files have no use for them.
+    let mut tokens = yaml_rust2::scanner::Scanner::new(text.chars());
+    if tokens.any(|token| matches!(token.1, yaml_rust2::scanner::TokenType::Alias(_))) {
+        return Err(invalid("it uses aliases"));
+    }
+    let documents = YamlLoader::load_from_str(text).map_err(|error| invalid(&error.to_string()))?;
+    documents.into_iter().next().ok_or_else(|| invalid("it is empty"))
 }
 
 impl Environment {
@@ -33,16 +57,16 @@ impl Environment {
             let cause = format!("it is not an environment.yml that mlb can read: {why}");
             Error::new(cause, "correct it")
         };
-        // Aliases can make a small file expand without bound, and these files have no use for them.
-        let mut tokens = yaml_rust2::scanner::Scanner::new(text.chars());
-        if text.len() > MAX_YAML
-            || tokens.any(|token| matches!(token.1, yaml_rust2::scanner::TokenType::Alias(_)))
-        {
-            return Err(invalid("it is over 1 MiB, or uses aliases"));
+        if text.len() > MAX_YAML {
+            return Err(invalid("it is over 1 MiB"));
         }
-        let documents =
-            YamlLoader::load_from_str(text).map_err(|error| invalid(&error.to_string()))?;
-        let document = documents.first().ok_or_else(|| invalid("it is empty"))?;
+        let document = parse_yaml(text, "an environment.yml")?;
+        if !document["variables"].is_badvalue() {
+            return Err(Error::new(
+                "mlb does not honour its `variables`",
+                "move them to the `env` of your steps",
+            ));
+        }
         let texts = |list: &Yaml| -> Result<Vec<String>> {
             let items = list.as_vec().into_iter().flatten();
             let texts: Option<_> = items.map(|item| item.as_str().map(str::to_owned)).collect();
@@ -71,7 +95,9 @@ impl Environment {
         if !channels.is_empty() {
             self.channels = channels.to_vec();
         }
+        let is_closed = !channels.is_empty() || self.channels.iter().any(|it| it == "nodefaults");
         self.channels.retain(|channel| channel != "nodefaults");
+        self.has_only_own_channels = is_closed && !self.channels.is_empty();
         let mut words = self.specs.iter().chain(&self.channels);
         match words.find(|word| word.starts_with('-') || word.trim().is_empty()) {
             Some(bad) => {

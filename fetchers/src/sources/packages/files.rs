@@ -8,26 +8,37 @@ use crate::error::Result;
 
 const MAX_FILE: u64 = 64 << 20;
 
+#[derive(Debug)]
 pub(super) struct Files {
     /// If this is set, a file outside this folder is refused.
     pub(super) root: Option<PathBuf>,
 }
 
 impl Files {
-    pub(super) fn read(&self, path: &Path) -> Result<String> {
+    /// Gives the real path of a file or folder that may be read.
+    pub(super) fn check(&self, path: &Path) -> Result<PathBuf> {
         let context = format!("cannot read {}", path.display());
-        let refuse = |why, remedy| Err(Error::new(format!("{context}: {why}"), remedy));
         let real =
             path.canonicalize().map_err(|why| Error::wrap(&context, why, "correct its path"))?;
-        if self.root.as_ref().is_some_and(|root| !real.starts_with(root)) {
-            return refuse("it lies outside its source", "name a file inside it");
+        match self.root.as_ref().is_some_and(|root| !real.starts_with(root)) {
+            true => Err(Error::new(
+                format!("{context}: it lies outside its source"),
+                "name a file inside it",
+            )),
+            false => Ok(real),
         }
-        match mlb_store::read_text(&real, MAX_FILE) {
+    }
+
+    /// As with pip, a comment may be in any encoding.
+    pub(super) fn read(&self, path: &Path) -> Result<String> {
+        let context = format!("cannot read {}", path.display());
+        match mlb_store::read_text_lossily(&self.check(path)?, MAX_FILE) {
             Ok(text) => Ok(text.replace('\r', "\n")),
-            Err(why) if why.kind() == ErrorKind::FileTooLarge => {
-                refuse("it is larger than 64 MiB", "name a list of packages")
-            }
-            Err(why) => Err(Error::wrap(&context, why, "name a text file that is saved as UTF-8")),
+            Err(why) if why.kind() == ErrorKind::FileTooLarge => Err(Error::new(
+                format!("{context}: it is larger than 64 MiB"),
+                "name a list of packages",
+            )),
+            Err(why) => Err(Error::wrap(&context, why, "name a text file")),
         }
     }
 }

@@ -9,14 +9,15 @@ use fs_err as fs;
 use mlb_store::FileId;
 use url::Url;
 
-use super::list::{Ecosystem, Request, Wanted};
-use super::names::normal_name;
-use super::requirements::Wheels;
-use super::{conda, target};
+use super::environment::SUBDIR;
+use super::list::{Request, Wanted};
+use super::requirements::{Locked, Wheels};
+use super::settings::expand;
 use crate::Fetcher;
 use crate::error::Result;
 use crate::http::{self, local_path};
-use crate::pin::Package;
+use crate::pin::{Package, project_of};
+use crate::prefix::is_conda_package;
 use crate::sources::freshness::{Freshness, Observation};
 
 /// The longest link that is read from an index page.
@@ -31,36 +32,17 @@ pub(super) enum Kind<'a> {
     Channel,
 }
 
-/// The project of a wheel or a conda package, in a form that can be compared.
-pub(super) fn project_of(file: &str) -> String {
-    if file.ends_with(".whl") {
-        normal_name(target::project_of(file))
-    } else {
-        conda::name_of(file).into()
-    }
-}
-
-fn is_conda_package(name: &str) -> bool {
-    name.ends_with(".conda") || name.ends_with(".tar.bz2")
+fn is_sdist(name: &str) -> bool {
+    name.ends_with(".tar.gz") || name.ends_with(".zip")
 }
 
 fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// Replaces each `${NAME}`, as pip and uv do.
-fn expand(address: &str, fetcher: &Fetcher) -> String {
-    let mut parts = address.split("${");
-    let start = parts.next().unwrap_or_default().to_owned();
-    parts.fold(start, |text, part| {
-        let known = |(name, rest)| Some(format!("{}{rest}", fetcher.variables.get(name)?));
-        text + &part.split_once('}').and_then(known).unwrap_or_else(|| format!("${{{part}"))
-    })
-}
-
 /// The path that an address means, if it is local. A relative one starts at the project, where solvers run.
 fn path_of(kind: Kind, address: &str, fetcher: &Fetcher) -> Option<PathBuf> {
-    let address = expand(address, fetcher);
+    let address = expand(address, fetcher.variables);
     if address.starts_with("file:") || address.contains("://") {
         return local_path(&address);
     }
@@ -75,7 +57,11 @@ impl Request {
     /// Every address in the list, local or not.
     fn addresses(&self) -> Vec<(Kind<'_>, &str)> {
         match &self.wanted {
-            Wanted::Exactly(files) => {
+            Wanted::Wheels(Wheels { locked: Locked::Choices(choices), .. }) => {
+                let files = choices.iter().filter_map(|choice| choice.file());
+                files.map(|file| (Kind::File(Some(&file.file)), &*file.url)).collect()
+            }
+            Wanted::Exactly(files, _) => {
                 files.iter().map(|file| (Kind::File(Some(&file.file)), &*file.url)).collect()
             }
             Wanted::Wheels(Wheels { requirements, .. }) => {
@@ -85,7 +71,11 @@ impl Request {
                         "--index-url" | "--extra-index-url" => Some((Kind::Index, &**value)),
                         _ => None,
                     });
-                let lines = requirements.wanted.iter().chain(&requirements.constraints);
+                let lines = requirements
+                    .wanted
+                    .iter()
+                    .map(String::as_str)
+                    .chain(requirements.constraints());
                 let wheels = lines.filter_map(|line| {
                     let url = &line[line.find("file://")?..];
                     Some((Kind::File(None), &url[..url.rfind(".whl")? + ".whl".len()]))
@@ -125,7 +115,7 @@ impl Request {
         fetcher: &Fetcher,
         pinned: &[Package],
     ) -> Result<Vec<Observation>> {
-        let projects = pinned.iter().map(|package| project_of(&package.file)).collect();
+        let projects = pinned.iter().map(Package::project).collect();
         let scanner = Scanner { request: self, fetcher, pinned, projects };
         let mut observations = Vec::new();
         for (key, kind, path) in self.locations(fetcher) {
@@ -161,12 +151,9 @@ struct Scanner<'a> {
 impl Scanner<'_> {
     /// Whether a solver could take this file in place of a pinned one.
     fn is_candidate(&self, file: &str) -> bool {
-        let fits = match self.request.source.ecosystem {
-            Ecosystem::Pypi { python, .. } => {
-                let target = target::Target { python, glibc: self.request.source.glibc };
-                file.ends_with(".whl") && target.rank(file).is_some()
-            }
-            Ecosystem::Conda { .. } => is_conda_package(file),
+        let fits = match &self.request.wanted {
+            Wanted::Wheels(Wheels { target, .. }) => target.rank(file).is_some() || is_sdist(file),
+            _ => is_conda_package(file),
         };
         fits && self.projects.contains(&project_of(file))
     }
@@ -187,11 +174,10 @@ impl Scanner<'_> {
     }
 
     fn channel(&self, root: &Path) -> Result<Vec<PathBuf>> {
-        let platform = format!("linux-{}", target::ARCH.replace("x86_64", "64"));
         // A channel's address may already end in its platform.
-        let is_subfolder = root.ends_with(&platform) || root.ends_with("noarch");
+        let is_subfolder = root.ends_with(SUBDIR) || root.ends_with("noarch");
         let root = root.parent().filter(|_| is_subfolder).unwrap_or(root);
-        self.listed_or_lying_in([root.join("noarch"), root.join(platform)], "repodata.json")
+        self.listed_or_lying_in([root.join("noarch"), root.join(SUBDIR)], "repodata.json")
     }
 
     /// The files that each folder's `listing` names, or without one, those in the folder.
@@ -228,7 +214,8 @@ impl Scanner<'_> {
                 let text = String::from_utf8_lossy(&word);
                 let links = text.split(['"', '\'', '<', '>']).filter_map(|part| {
                     let link = part.rsplit("href=").next()?.split(['#', '?']).next()?;
-                    (link.ends_with(".whl") || is_conda_package(link)).then(|| resolve(link))?
+                    (link.ends_with(".whl") || is_sdist(link) || is_conda_package(link))
+                        .then(|| resolve(link))?
                 });
                 let candidates = links.filter(|path| self.is_candidate(&file_name(path)));
                 files.extend(candidates.map(|path| format!("{}\0", path.display())));

@@ -1,39 +1,49 @@
-//! `pypi` and `conda` sources: a folder of package files, each pinned by its name and sha256.
+//! `pypi`, `conda` and `system` sources: packages, each pinned by its file's name and sha256.
 
+mod backend;
+mod choice;
 mod conda;
+mod conda_locks;
 mod environment;
 mod files;
 mod list;
+mod listing;
 mod local;
-mod marker;
-mod names;
+mod micromamba;
 mod package_cache;
-mod pip;
+mod poetry;
+mod programs;
+mod project_sources;
 mod pylock;
 mod pyproject;
 mod requirements;
+mod resolve;
+mod settings;
 mod solver;
-mod target;
+mod supply;
 mod uv;
 
 use std::path::PathBuf;
 
 use mlb_store::{Checkout, TreeId};
 
+pub use self::backend::BackendCall;
+use self::conda::Solver;
 pub use self::environment::Environment;
-pub use self::list::{Ecosystem, List, PackageSource};
+pub use self::list::{Ecosystem, Form, List, PackageSource};
 use self::list::{Request, Wanted};
-pub use self::names::package_name;
+pub use self::listing::{InstalledOnto, PackageList};
 use self::package_cache::PackageCache;
 pub(super) use self::package_cache::remember;
-pub use self::requirements::RequirementLine;
-use self::solver::keeping_versions;
-pub use self::target::PythonVersion;
+pub use self::poetry::poetry_allows;
+use self::pyproject::Pyproject;
+use self::uv::Uv;
 use super::freshness::Observation;
 use super::interface::{Fetched, Source, wrong_kind};
 use crate::error::Result;
 use crate::pin::Package;
-use crate::{Entry, Fetcher, Identity, Pin, Spec};
+use crate::prefix::Unpacked;
+use crate::{Entry, Error, Fetcher, Identity, Pin, Spec};
 
 impl Request {
     /// The packages of an earlier pin whose versions may be held: all but those that have changed
@@ -42,7 +52,7 @@ impl Request {
         let mut packages = earlier.identity.packages().to_vec();
         for observation in self.observe(fetcher, &earlier.identity)? {
             for (project, _) in observation.differences(earlier) {
-                packages.retain(|package| local::project_of(&package.file) != project);
+                packages.retain(|package| package.project() != project);
             }
         }
         Ok(packages)
@@ -53,6 +63,36 @@ impl Request {
         let Ecosystem::Conda { place, .. } = &self.source.ecosystem else { return None };
         let lines = packages.iter().map(|package| format!("{place}/{}\n", package.file));
         Some(format!("@EXPLICIT\n{}", String::from_iter(lines)))
+    }
+
+    fn tree_of(
+        &self,
+        packages: &[Package],
+        mut cache: PackageCache,
+        similar: &[TreeId],
+    ) -> Result<Checkout> {
+        let fetcher = cache.fetcher;
+        match self.source.form {
+            Form::List { .. } => {
+                cache.keep_for_run().and_then(|()| listing::write(fetcher, packages, None))
+            }
+            Form::Files => {
+                let files = Vec::from_iter(packages.iter().filter(|it| it.is_file()));
+                let missing = cache.missing(&files)?;
+                let (located, access) = self.locate(fetcher, packages, &missing)?;
+                cache.download(&located, &access)?;
+                cache.into_tree(self.explicit_file(packages), &files, similar)
+            }
+            Form::System => {
+                cache.keep_for_run()?;
+                let trees = self.unpack_all(fetcher, packages, &Vec::from_iter(packages))?;
+                let unpacked = packages.iter().zip(trees).map(|(package, files)| {
+                    let (file, sha256) = (package.file.clone(), Some(package.sha256.clone()));
+                    Unpacked { file, sha256, files, bytecode: None }
+                });
+                fetcher.make_system(&Vec::from_iter(unpacked), similar)
+            }
+        }
     }
 }
 
@@ -68,59 +108,37 @@ impl Source for Request {
         similar: &[TreeId],
     ) -> Result<Fetched> {
         let earlier = &earlier.map_or(Ok(Vec::new()), |pin| self.still_valid(fetcher, pin))?;
-        let mut package_cache = PackageCache::new(fetcher)?;
+        let mut cache = PackageCache::new(fetcher)?;
         let packages = match &self.wanted {
-            Wanted::Exactly(files) => {
-                let files = package_cache.with_known_digests(files, earlier)?;
-                package_cache.download(&files, &[])?
+            Wanted::Exactly(files, _) => {
+                cache.digests(files, earlier, &self.conda_access(fetcher))?
             }
             Wanted::Conda(environment) => {
-                let solve =
-                    |kept: &[&Package]| conda::solve(fetcher, environment, self.source.glibc, kept);
-                let files = keeping_versions(earlier, &environment.specs, conda::name_of, solve)?;
-                package_cache.download(&files, &environment.channels)?
+                let solver = Solver::new(fetcher, environment, self.source.glibc);
+                cache.digests(&solver.solve(earlier)?, earlier, &solver.settings.access)?
             }
-            Wanted::Wheels(wheels) if wheels.requirements.wanted.is_empty() => Vec::new(),
-            Wanted::Wheels(wheels) => {
-                let (asked, name_of) = (&wheels.requirements.wanted, target::project_of);
-                let mut packages = if uv::is_preferred(fetcher)? {
-                    let solve = |kept: &[&Package]| uv::solve(fetcher, wheels, kept);
-                    let files = keeping_versions(earlier, asked, name_of, solve)?;
-                    package_cache.download(&files, &uv::logins(fetcher, wheels))?
-                } else {
-                    let solve = |kept: &[&Package]| pip::resolve(&mut package_cache, wheels, kept);
-                    keeping_versions(earlier, asked, name_of, solve)?
-                };
-                wheels.requirements.check_hashes(&packages)?;
-                packages.sort_by_key(|package| package.file.to_ascii_lowercase());
-                packages
-            }
+            Wanted::Wheels(wheels) => Uv::new(fetcher, wheels).pin(earlier, &mut cache)?,
         };
-        let checkout =
-            package_cache.into_tree(self.explicit_file(&packages), &packages, similar)?;
+        let checkout = self.tree_of(&packages, cache, similar)?;
         Ok((Identity::Packages(packages), checkout))
     }
 
-    /// The lock holds no URLs. The user's own tools locate the files, so each machine may use its own
-    /// mirror.
     fn fetch(&self, fetcher: &Fetcher, pinned: &Identity, similar: &[TreeId]) -> Result<Checkout> {
         let Identity::Packages(packages) = pinned else { return Err(wrong_kind()) };
-        let mut package_cache = PackageCache::new(fetcher)?;
-        let missing = package_cache.missing(packages)?;
-        match &self.wanted {
-            _ if missing.is_empty() => {}
-            Wanted::Exactly(files) => package_cache.download_pinned(&missing, files, &[])?,
-            Wanted::Conda(environment) => {
-                let files = conda::locate(fetcher, environment, self.source.glibc, packages)?;
-                package_cache.download_pinned(&missing, &files, &environment.channels)?;
-            }
-            Wanted::Wheels(wheels) if uv::is_preferred(fetcher)? => {
-                let files = uv::locate(fetcher, wheels, &missing)?;
-                package_cache.download_pinned(&missing, &files, &uv::logins(fetcher, wheels))?;
-            }
-            Wanted::Wheels(wheels) => pip::fetch(&mut package_cache, wheels, &missing)?,
-        }
-        package_cache.into_tree(self.explicit_file(packages), packages, similar)
+        self.tree_of(packages, PackageCache::new(fetcher)?, similar)
+    }
+
+    fn list(&self, fetcher: &Fetcher, pinned: &Identity) -> Result<Checkout> {
+        listing::write(fetcher, pinned.packages(), self.python_folder())
+    }
+
+    fn unpack(
+        &self,
+        fetcher: &Fetcher,
+        pinned: &[Package],
+        wanted: &[&Package],
+    ) -> Result<Vec<Checkout>> {
+        self.unpack_all(fetcher, pinned, wanted)
     }
 
     fn loaded_spec(&self) -> Option<Spec> {
@@ -139,8 +157,37 @@ impl Source for Request {
         self.observe_locations(fetcher, pinned.packages())
     }
 
-    fn warning(&self) -> Option<&str> {
-        matches!(&self.wanted, Wanted::Conda(environment) if !environment.pip.is_empty())
-            .then_some("a `conda` source leaves out the file's `pip:` list; a `pypi` source that names the same file, and its `python`, takes it")
+    /// A local project may have other dependencies by now, and a local archive other bytes.
+    fn has_changed(&self, fetcher: &Fetcher, pinned: &Identity) -> Result<bool> {
+        for package in pinned.packages() {
+            let Some(path) =
+                self.python_folder().zip(package.local_path()).map(|(base, it)| base.join(it))
+            else {
+                continue;
+            };
+            let digest = match path.is_dir() {
+                true => Some(
+                    Pyproject::in_folder(&path, &files::Files { root: None })?
+                        .digest_of_files(&path),
+                ),
+                false => fetcher.local_sha256(&path)?,
+            };
+            if digest.is_some_and(|digest| digest != package.sha256) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn python_packages_left_out(&self) -> Option<Error> {
+        let has_some = match &self.wanted {
+            Wanted::Conda(environment) => !environment.pip.is_empty(),
+            Wanted::Exactly(_, has_python_packages) => *has_python_packages,
+            Wanted::Wheels(_) => false,
+        };
+        has_some.then(|| Error::new(
+            "its file also has a `pip:` list or other Python packages, which a `conda` source does not take",
+            "add a `pypi` source that names the same file, and use both",
+        ))
     }
 }

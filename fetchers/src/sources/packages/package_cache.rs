@@ -5,56 +5,110 @@ use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use md5::{Digest, Md5};
-use mlb_store::{Checkout, Import, Scratch, Store, TreeId, redact};
+use mlb_store::{Checkout, Import, Presence, Scratch, Store, TreeId, redact};
 
+use super::choice::Located;
 use crate::error::Result;
-use crate::http::download::DownloadRequest;
-use crate::pin::{Package, is_file_name};
+use crate::http::Access;
+use crate::http::download::{Download, DownloadRequest};
+use crate::pin::Package;
 use crate::{Error, Fetcher, Sha256, sha256};
 
-const DOWNLOADS: usize = 6;
+pub(super) const DOWNLOADS: usize = 6;
 
-/// A package file and where it can be had.
-#[derive(Clone, Debug)]
-pub(super) struct Located {
-    pub(super) file: String,
-    pub(super) url: String,
-    pub(super) sha256: Option<Sha256>,
-    pub(super) md5: Option<String>,
+fn name_of_file(sha256: &Sha256) -> String {
+    format!("sha256-{sha256}")
 }
 
-impl Located {
-    pub(super) fn at(url: &str) -> Result<Self> {
-        let file = crate::http::file_name(url).ok().flatten().filter(|name| is_file_name(name));
-        let file = file.ok_or_else(|| {
-            Error::new(format!("{url} is not the URL of a package file"), "correct it")
-        })?;
-        Ok(Self { file, url: url.into(), sha256: None, md5: None })
-    }
-
-    /// The file's line in the text that the spec has a digest of. Its URL counts only if it has no digest.
-    pub(super) fn describe(&self) -> String {
-        let digest = self.sha256.as_ref().map(Sha256::to_string).or(self.md5.clone());
-        format!("{} {}\n", self.file, digest.as_ref().unwrap_or(&self.url))
-    }
+fn name_of_tree(sha256: &Sha256) -> String {
+    format!("unpacked-{sha256}")
 }
 
-fn pointer(store: &Store, sha256: &Sha256) -> Result<PathBuf> {
-    Ok(store.upstream_path(&format!("sha256-{sha256}"))?)
-}
-
-/// Leaves a symlink in the store for each package, named by its sha256, that leads to the file in
-/// `checkout`.
-pub(crate) fn remember(store: &Store, packages: &[Package], checkout: &Checkout) -> Result<()> {
-    for package in packages {
-        let pointer = pointer(store, &package.sha256)?;
-        let inside_store = checkout.path.strip_prefix(store.root()).unwrap_or(&checkout.path);
-        // A pointer is only a hint, and another process may be writing the same one.
-        let _ = fs::remove_file(&pointer);
-        let target = Path::new("..").join(inside_store).join(&package.file);
-        let _ = fs::os::unix::fs::symlink(target, &pointer);
-    }
+/// Leaves a symlink with this `name` in the store, which leads to a path `inside` a checkout.
+pub(super) fn remember_tree(
+    store: &Store,
+    name: &str,
+    checkout: &Checkout,
+    inside: &Path,
+) -> Result<()> {
+    let pointer = store.upstream_path(name)?;
+    let in_store = checkout.path.strip_prefix(store.root()).unwrap_or(&checkout.path);
+    // A pointer is only a hint, and another process may be writing the same one.
+    let _ = fs::remove_file(&pointer);
+    let _ = fs::os::unix::fs::symlink(Path::new("..").join(in_store).join(inside), &pointer);
     Ok(())
+}
+
+/// The checkout that a pointer leads to, if it is whole.
+pub(super) fn recall(store: &Store, name: &str) -> Result<Option<Checkout>> {
+    let target = store.upstream_path(name)?.read_link().unwrap_or_default();
+    let Some(tree) = target.file_name().and_then(|it| it.to_str()?.parse().ok()) else {
+        return Ok(None);
+    };
+    Ok(if let Presence::Whole(checkout) = store.checkout(tree)? { Some(checkout) } else { None })
+}
+
+/// Notes that `checkout` has the files of these packages.
+pub(crate) fn remember<'p>(
+    store: &Store,
+    packages: impl IntoIterator<Item = &'p Package>,
+    checkout: &Checkout,
+) -> Result<()> {
+    let mut held =
+        packages.into_iter().filter(|it| checkout.tree.child(it.file.as_ref()).is_some());
+    held.try_for_each(|it| {
+        remember_tree(store, &name_of_file(&it.sha256), checkout, it.file.as_ref())
+    })
+}
+
+/// A file that this run has downloaded, or that the store has.
+fn file_at_hand(fetcher: &Fetcher, sha256: &Sha256) -> Result<Option<PathBuf>> {
+    let kept = fetcher.run_folder()?.join(name_of_file(sha256));
+    if kept.exists() {
+        return Ok(Some(kept));
+    }
+    let stored = fetcher.store.upstream_path(&name_of_file(sha256))?.canonicalize().ok();
+    Ok(stored.filter(|path| {
+        let tree = path.parent().and_then(|it| it.file_name()?.to_str()?.parse().ok());
+        tree.is_some_and(|tree| fetcher.store.lease(tree).is_ok())
+            && Sha256::of_file(path).is_ok_and(|found| found == *sha256)
+    }))
+}
+
+/// Whether a package can be unpacked without a download.
+pub(super) fn is_at_hand(fetcher: &Fetcher, sha256: &Sha256) -> Result<bool> {
+    Ok(recall(fetcher.store, &name_of_tree(sha256))?.is_some()
+        || file_at_hand(fetcher, sha256)?.is_some())
+}
+
+fn download(fetcher: &Fetcher, located: &Located, access: &Access) -> Result<Download> {
+    let (mirrors, sha256) = (std::slice::from_ref(&located.url), located.sha256.as_ref());
+    let download = fetcher.download(&DownloadRequest {
+        mirrors,
+        sha256,
+        access: Some(access),
+        authorization: None,
+    })?;
+    check_md5(located, &download.path).map(|()| download)
+}
+
+/// A package's files. Its archive is downloaded only if the store has neither that nor them.
+pub(super) fn unpacked(fetcher: &Fetcher, located: &Located, access: &Access) -> Result<Checkout> {
+    if let Some(sha256) = &located.sha256 {
+        if let Some(checkout) = recall(fetcher.store, &name_of_tree(sha256))? {
+            return Ok(checkout);
+        }
+        if let Some(path) = file_at_hand(fetcher, sha256)? {
+            return unpack(fetcher, &located.file, &path, sha256);
+        }
+    }
+    let download = download(fetcher, located, access)?;
+    unpack(fetcher, &located.file, &download.path, &download.sha256)
+}
+
+fn unpack(fetcher: &Fetcher, name: &str, path: &Path, sha256: &Sha256) -> Result<Checkout> {
+    let checkout = fetcher.unpack_package(name, path)?;
+    remember_tree(fetcher.store, &name_of_tree(sha256), &checkout, Path::new("")).map(|()| checkout)
 }
 
 pub(super) struct PackageCache<'a> {
@@ -71,113 +125,95 @@ impl<'a> PackageCache<'a> {
 
     /// Where the file is, if it is here or in the store.
     pub(super) fn find(&mut self, sha256: &Sha256) -> Result<Option<&Path>> {
-        if !self.files.contains_key(sha256)
-            && let Ok(path) = pointer(self.fetcher.store, sha256)?.canonicalize()
-            && let Some(tree) =
-                path.parent().and_then(Path::file_name).and_then(|name| name.to_str()?.parse().ok())
-            && self.fetcher.store.lease(tree).is_ok()
-            && Sha256::of_file(&path).is_ok_and(|found| found == *sha256)
-        {
-            self.files.insert(sha256.clone(), path);
+        if !self.files.contains_key(sha256) {
+            self.files
+                .extend(file_at_hand(self.fetcher, sha256)?.map(|path| (sha256.clone(), path)));
         }
         Ok(self.files.get(sha256).map(PathBuf::as_path))
     }
 
-    pub(super) fn missing<'p>(&mut self, packages: &'p [Package]) -> Result<Vec<&'p Package>> {
+    pub(super) fn missing<'p>(&mut self, packages: &[&'p Package]) -> Result<Vec<&'p Package>> {
         let mut missing = Vec::new();
         for package in packages {
             if self.find(&package.sha256)?.is_none() {
-                missing.push(package);
+                missing.push(*package);
             }
         }
         Ok(missing)
     }
 
-    /// Moves a downloaded file into the cache.
-    pub(super) fn add(&mut self, from: &Path, sha256: Sha256) -> Result<()> {
-        let path = self.scratch.path().join(sha256.to_string());
-        fs::rename(from, &path)?;
-        self.files.insert(sha256, path);
+    /// Lets the rest of this run use what has been downloaded here.
+    pub(super) fn keep_for_run(&self) -> Result<()> {
+        for (sha256, path) in
+            self.files.iter().filter(|(_, path)| path.starts_with(self.scratch.path()))
+        {
+            // Another thread may have kept the same file.
+            let _ = fs::hard_link(path, self.fetcher.run_folder()?.join(name_of_file(sha256)));
+        }
         Ok(())
     }
 
     /// Downloads those of `files` that are not here yet, and gives the name and digest of all.
-    pub(super) fn download(
-        &mut self,
-        files: &[Located],
-        logins: &[String],
-    ) -> Result<Vec<Package>> {
+    pub(super) fn download(&mut self, files: &[Located], access: &Access) -> Result<Vec<Package>> {
         let mut lacking = Vec::new();
         for located in files {
-            if let Some(expected) = &located.sha256 {
-                self.fetcher.check_local_file(&located.url, expected)?;
-                if self.find(expected)?.is_some() {
-                    continue;
-                }
+            if located.sha256.as_ref().map(|it| self.find(it)).transpose()?.flatten().is_none() {
+                lacking.push(located);
             }
-            lacking.push(located);
         }
         let fetcher = self.fetcher;
-        let downloads = mlb_store::in_parallel(DOWNLOADS, &lacking, |(): &mut (), located| {
-            let download = fetcher.download(&DownloadRequest {
-                authorization: None,
-                mirrors: std::slice::from_ref(&located.url),
-                sha256: located.sha256.as_ref(),
-                logins,
-            })?;
-            check_md5(located, &download.path).map(|()| download)
+        let downloads = mlb_store::in_parallel(DOWNLOADS, &lacking, |(): &mut (), it| {
+            download(fetcher, it, access)
         })?;
         let mut digests = BTreeMap::new();
-        for (located, download) in lacking.into_iter().zip(downloads) {
-            self.add(&download.path, download.sha256.clone())?;
-            digests.insert(&located.url, download.sha256);
+        for (located, Download { path, sha256, .. }) in lacking.into_iter().zip(&downloads) {
+            let kept = self.scratch.path().join(sha256.to_string());
+            fs::rename(path, &kept)?;
+            self.files.insert(sha256.clone(), kept);
+            digests.insert(&located.url, sha256);
         }
         let pin = |located: &Located| {
-            let sha256 = located.sha256.as_ref().or(digests.get(&located.url))?.clone();
-            Some(Package { file: located.file.clone(), sha256 })
+            let sha256 = located.sha256.as_ref().or(digests.get(&located.url).copied())?.clone();
+            Some(Package { file: located.file.clone(), sha256, url: None, build: None })
         };
         Ok(files.iter().filter_map(pin).collect())
     }
 
-    /// Fills in the sha256 of files that are listed with only an md5, where the `earlier` pin's file has
-    /// that md5.
-    pub(super) fn with_known_digests(
+    /// The name and digest of each file. It is downloaded only if its sha256 is not known otherwise,
+    /// as from the `earlier` pin's file with the same md5.
+    pub(super) fn digests(
         &mut self,
         files: &[Located],
         earlier: &[Package],
-    ) -> Result<Vec<Located>> {
+        access: &Access,
+    ) -> Result<Vec<Package>> {
         let mut files = files.to_vec();
-        for located in
-            files.iter_mut().filter(|located| located.sha256.is_none() && located.md5.is_some())
-        {
-            if let Some(package) = earlier.iter().find(|package| package.file == located.file)
+        for located in &mut files {
+            if let Some(expected) = &located.sha256 {
+                self.fetcher.check_local_file(&located.url, expected)?;
+            } else if let Some(package) =
+                earlier.iter().find(|package| package.file == located.file)
+                && located.md5.is_some()
                 && self.find(&package.sha256)?.is_some_and(|path| check_md5(located, path).is_ok())
             {
                 located.sha256 = Some(package.sha256.clone());
             }
         }
-        Ok(files)
-    }
-
-    /// Downloads `packages` from where `offered` says that files of those names are.
-    pub(super) fn download_pinned(
-        &mut self,
-        packages: &[&Package],
-        offered: &[Located],
-        logins: &[String],
-    ) -> Result<()> {
-        let locate = |package: &&Package| {
-            let located = offered.iter().find(|located| located.file == package.file);
-            let located = located.ok_or_else(|| gone(package))?;
-            Ok(Located { sha256: Some(package.sha256.clone()), ..located.clone() })
+        let unknown = Vec::from_iter(files.iter().filter(|it| it.sha256.is_none()).cloned());
+        let mut downloaded = self.download(&unknown, access)?.into_iter();
+        self.keep_for_run()?;
+        let pin = |Located { file, url, sha256, .. }| {
+            let sha256 = sha256.or_else(|| Some(downloaded.next()?.sha256))?;
+            self.fetcher.addresses.lock().insert(sha256.clone(), url);
+            Some(Package { file, sha256, url: None, build: None })
         };
-        self.download(&packages.iter().map(locate).collect::<Result<Vec<_>>>()?, logins).map(drop)
+        Ok(files.into_iter().filter_map(pin).collect())
     }
 
     pub(super) fn into_tree(
         self,
         explicit: Option<String>,
-        packages: &[Package],
+        packages: &[&Package],
         similar: &[TreeId],
     ) -> Result<Checkout> {
         let mut import = Import::new(self.fetcher.store, self.fetcher.cancel)?;
@@ -195,12 +231,12 @@ impl<'a> PackageCache<'a> {
             import.file(name, 0o644, text.len() as u64, &mut text.as_bytes())?;
         }
         let checkout = import.finish(similar)?;
-        remember(self.fetcher.store, packages, &checkout)?;
+        remember(self.fetcher.store, packages.iter().copied(), &checkout)?;
         Ok(checkout)
     }
 }
 
-fn gone(package: &Package) -> Error {
+pub(super) fn gone(package: &Package) -> Error {
     Error::new(
         format!("your index or channels no longer offer {}", package.file),
         "use a remote that has this source, or update its pin",

@@ -1,4 +1,4 @@
-//! `pylock.toml` (PEP 751).
+//! `pylock.toml` (PEP 751). uv gives its solutions and its own lock in this form too.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -6,16 +6,16 @@ use std::path::Path;
 use pep440_rs::{Version, VersionSpecifiers};
 use serde::Deserialize;
 
-use super::marker;
-use super::package_cache::Located;
-use super::target::Target;
+use super::choice::{Choice, Located, Origin};
 use crate::error::Result;
 use crate::pin::is_file_name;
+use crate::python::marker;
+use crate::python::target::Target;
 use crate::{Error, Sha256};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
-struct Pylock {
+pub(super) struct Pylock {
     lock_version: String,
     requires_python: Option<String>,
     #[serde(default)]
@@ -27,27 +27,58 @@ struct Pylock {
 #[derive(Deserialize)]
 struct LockedPackage {
     name: String,
+    version: Option<String>,
     marker: Option<String>,
     #[serde(default)]
     wheels: Vec<LockedFile>,
+    sdist: Option<LockedFile>,
     archive: Option<LockedFile>,
-    directory: Option<toml::Table>,
+    directory: Option<LockedFile>,
+    vcs: Option<LockedFile>,
 }
 
+/// A file, a folder or a repository.
 #[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
 struct LockedFile {
     name: Option<String>,
     url: Option<String>,
     path: Option<String>,
     #[serde(default)]
     hashes: BTreeMap<String, String>,
+    subdirectory: Option<String>,
+    commit_id: Option<String>,
+    r#type: Option<String>,
+}
+
+/// What to take of a lock.
+pub(super) struct Selection<'a> {
+    /// The folder from which its paths start.
+    pub(super) folder: &'a Path,
+    pub(super) target: &'a Target,
+    pub(super) extras: &'a [String],
+    /// `None` stands for the lock's default.
+    pub(super) groups: Option<&'a [String]>,
+    /// Whether a project's file may be taken.
+    pub(super) accepts: &'a dyn Fn(&str, &Located) -> bool,
+}
+
+fn invalid(why: &str) -> Error {
+    Error::new(
+        format!("it is not a pylock.toml that mlb can read: {why}"),
+        "write it again, as with `uv export -o pylock.toml`",
+    )
 }
 
 impl LockedFile {
-    fn located(&self, folder: &Path) -> Option<Located> {
+    fn address(&self, folder: &Path) -> Option<String> {
         let local =
             || url::Url::from_file_path(folder.join(self.path.as_ref()?)).ok().map(String::from);
-        let url = self.url.clone().or_else(local)?;
+        self.url.clone().or_else(local)
+    }
+
+    fn located(&self, folder: &Path) -> Option<Located> {
+        let url = self.address(folder)?;
         let file = self.name.clone().or_else(|| Some(Located::at(&url).ok()?.file));
         let file = file.filter(|name| is_file_name(name))?;
         let sha256 = self.hashes.get("sha256").and_then(|digest| Sha256::parse(digest));
@@ -55,58 +86,83 @@ impl LockedFile {
     }
 }
 
-/// The best wheel of each package that the target needs.
-pub(super) fn wheels(text: &str, folder: &Path, target: &Target) -> Result<Vec<Located>> {
-    let mut best = Vec::new();
-    for (name, wheels) in all_wheels(text, folder, target)? {
-        let fitting =
-            wheels.into_iter().filter_map(|wheel| Some((target.rank(&wheel.file)?, wheel)));
-        let cause = format!("`{name}` has no wheel for this Python and platform");
-        let none_fits = || Error::new(cause, target.no_wheel_remedy());
-        best.push(fitting.min_by_key(|(rank, _)| *rank).ok_or_else(none_fits)?.1);
+impl LockedPackage {
+    /// The best wheel, or else what there is to build one from.
+    fn origin(&self, Selection { folder, target, accepts, .. }: &Selection) -> Option<Origin> {
+        if let Some(vcs) = self.vcs.as_ref().filter(|vcs| vcs.r#type.as_deref() == Some("git")) {
+            return Some(Origin::Git { url: vcs.address(folder)?, commit: vcs.commit_id.clone()? });
+        }
+        if let Some(directory) = &self.directory {
+            return Some(Origin::Folder(folder.join(directory.path.as_ref()?)));
+        }
+        if let Some(archive) = &self.archive {
+            let fits = |it: &Located| !it.file.ends_with(".whl") || target.rank(&it.file).is_some();
+            return archive.located(folder).filter(fits).map(Origin::Direct);
+        }
+        let taken = |file: &LockedFile| file.located(folder).filter(|it| accepts(&self.name, it));
+        let wheels = self
+            .wheels
+            .iter()
+            .filter_map(taken)
+            .filter_map(|it| Some((target.rank(&it.file)?, it)));
+        let best = wheels.min_by_key(|(rank, _)| *rank).map(|(_, wheel)| wheel);
+        best.or_else(|| taken(self.sdist.as_ref()?)).map(Origin::Index)
     }
-    best.sort_by_key(|wheel| wheel.file.to_ascii_lowercase());
-    Ok(best)
 }
 
-/// Each package that the target needs, with its wheels for every platform.
-pub(super) fn all_wheels(
-    text: &str,
-    folder: &Path,
-    target: &Target,
-) -> Result<Vec<(String, Vec<Located>)>> {
-    let invalid = |why: &str| {
-        Error::new(
-            format!("it is not a pylock.toml that mlb can read: {why}"),
-            "export one, as with `uv export --no-emit-workspace -o pylock.toml`",
-        )
-    };
-    let lock: Pylock = toml::from_str(text).map_err(|error| invalid(error.message()))?;
-    if !lock.lock_version.starts_with("1.") {
-        return Err(invalid(&format!("its lock-version is {}", lock.lock_version)));
-    }
-    let allows = |range: &str| {
-        let version = target.python.full().parse::<Version>();
-        matches!((range.parse::<VersionSpecifiers>(), version), (Ok(range), Ok(it)) if range.contains(&it))
-    };
-    if let Some(range) = lock.requires_python.filter(|range| !allows(range)) {
-        let cause = format!("the pylock.toml is for Python {range}, and not {}", target.python);
-        return Err(Error::new(cause, "correct `python`"));
-    }
-    let mut packages = Vec::new();
-    for LockedPackage { name, marker, wheels, archive, directory } in lock.packages {
-        match marker.map_or(Some(true), |it| marker::holds(&it, target, &lock.default_groups)) {
-            None => return Err(invalid(&format!("the marker of `{name}` is not valid"))),
-            Some(false) => {}
-            Some(true) if directory.is_some() => {
-                let why = format!("`{name}` is a folder of sources, and only wheels are taken");
-                return Err(invalid(&why));
-            }
-            Some(true) => {
-                let files = wheels.iter().chain(&archive).filter_map(|file| file.located(folder));
-                packages.push((name, files.collect()));
-            }
+impl Pylock {
+    pub(super) fn parse(text: &str) -> Result<Self> {
+        let lock: Self = toml::from_str(text).map_err(|error| invalid(error.message()))?;
+        match lock.lock_version.starts_with("1.") {
+            true => Ok(lock),
+            false => Err(invalid(&format!("its lock-version is {}", lock.lock_version))),
         }
     }
-    Ok(packages)
+
+    /// The files of all packages, for every platform.
+    pub(super) fn files(&self, folder: &Path) -> Vec<Located> {
+        let files = self
+            .packages
+            .iter()
+            .flat_map(|it| it.wheels.iter().chain(&it.sdist).chain(&it.archive));
+        files.filter_map(|file| file.located(folder)).collect()
+    }
+
+    pub(super) fn choices(&self, selection: &Selection) -> Result<Vec<Choice>> {
+        let Selection { target, extras, groups, .. } = selection;
+        let allows = |range: &str| {
+            let version = target.python.full().parse::<Version>();
+            matches!((range.parse::<VersionSpecifiers>(), version), (Ok(range), Ok(it)) if range.contains(&it))
+        };
+        if let Some(range) = self.requires_python.as_ref().filter(|range| !allows(range)) {
+            let cause = format!("its lock is for Python {range}, and not {}", target.python);
+            return Err(Error::new(cause, "correct the version of Python"));
+        }
+        let mut choices = Vec::new();
+        for package @ LockedPackage { name, version, marker, .. } in &self.packages {
+            let holds = |it: &String| {
+                marker::holds(it, target, extras, groups.unwrap_or(&self.default_groups))
+            };
+            let is_wanted = marker.as_ref().map_or(Some(true), holds);
+            if !is_wanted.ok_or_else(|| invalid(&format!("the marker of `{name}` is not valid")))? {
+                continue;
+            }
+            let cause =
+                format!("`{name}` has neither a wheel for this Python and platform nor a source");
+            let origin =
+                package.origin(selection).ok_or_else(|| Error::new(cause, target.remedy()))?;
+            let within = [&package.vcs, &package.archive, &package.directory].into_iter().flatten();
+            let subdirectory = within.filter_map(|it| it.subdirectory.clone()).next();
+            choices.push(Choice {
+                name: name.clone(),
+                version: version.clone(),
+                origin,
+                subdirectory,
+            });
+        }
+        choices.sort_by_key(|choice| {
+            choice.file().map_or(&choice.name, |it| &it.file).to_ascii_lowercase()
+        });
+        Ok(choices)
+    }
 }

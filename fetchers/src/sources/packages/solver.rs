@@ -1,8 +1,7 @@
-//! What pip, uv and conda have in common as solvers.
+//! What uv and conda have in common as solvers.
 
-use super::names::{is_in_name, normal_name};
 use crate::error::Result;
-use crate::pin::Package;
+use crate::python::names::{is_in_name, normal_name};
 use crate::{Error, tool};
 
 /// How many times some earlier versions are released, before resolving with no regard for any.
@@ -21,26 +20,32 @@ impl Complaint {
     }
 }
 
+/// A version that a solver is asked to keep.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Held {
+    pub(super) name: String,
+    pub(super) spec: String,
+}
+
 /// Solves with the `earlier` versions held, so that changing one requirement moves little else. Packages
 /// that the solver names in a conflict are released, and it is tried again.
 pub(super) fn keeping_versions<T>(
-    earlier: &[Package],
+    earlier: &[Held],
     asked: &[String],
-    name_of: fn(&str) -> &str,
-    mut solve: impl FnMut(&[&Package]) -> Result<T, Unsolved>,
+    mut solve: impl FnMut(&[&str]) -> Result<T, Unsolved>,
 ) -> Result<T> {
-    let mut kept: Vec<&Package> = earlier.iter().collect();
+    let mut kept: Vec<&Held> = earlier.iter().collect();
     for _ in 0..LOOSENINGS {
         if kept.is_empty() {
             break;
         }
-        let said = match solve(&kept) {
+        let said = match solve(&Vec::from_iter(kept.iter().map(|held| held.spec.as_str()))) {
             Ok(solution) => return Ok(solution),
             Err(Unsolved::Conflict { said, .. }) => said,
             Err(Unsolved::Other(error)) => return Err(error),
         };
-        let is_in = |text: &str, package: &Package| {
-            let name = normal_name(name_of(&package.file));
+        let is_in = |text: &str, package: &Held| {
+            let name = normal_name(&package.name);
             text.split(|c| !is_in_name(c))
                 .any(|word| normal_name(word.trim_end_matches('.')) == name)
         };

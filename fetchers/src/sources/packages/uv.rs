@@ -1,102 +1,250 @@
-//! Resolving wheels with the user's uv, which says where they are and leaves the download to mlb.
+//! Running uv, which resolves Python packages and says where they are. mlb downloads them itself.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use fs_err as fs;
 
-use super::package_cache::Located;
+use super::choice::Located;
+use super::programs;
+use super::pylock::Pylock;
 use super::requirements::Wheels;
-use super::solver::{Complaint, Unsolved};
-use super::target::{self, ARCH, Target};
-use super::{pip, pylock};
-use crate::Fetcher;
+use super::settings::{PythonSettings, expand};
+use super::solver::Complaint;
 use crate::error::Result;
 use crate::pin::Package;
+use crate::python::target::ARCH;
+use crate::{Error, Fetcher};
 
-const INDEX_VARIABLES: [&str; 4] =
-    ["UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL"];
+const CACHE: &str = "uv";
 
-/// Whether to use uv and not pip. Neither reads the other's settings, so uv is used if it has an index
-/// configured, or if pip is missing.
-pub(super) fn is_preferred(fetcher: &Fetcher) -> Result<bool> {
-    let variables = fetcher.variables;
-    let configs = [
-        Some(fetcher.project.join("uv.toml")),
-        variables.file("XDG_CONFIG_HOME", ".config").map(|folder| folder.join("uv/uv.toml")),
-    ];
-    let names_index = |file| fs::read_to_string(file).is_ok_and(|text| text.contains("index"));
-    let has_settings = INDEX_VARIABLES.iter().any(|name| variables.get(name).is_some())
-        || configs.iter().flatten().any(names_index);
-    Ok(fetcher.has_tool("uv") && (has_settings || pip::python(fetcher)?.is_none()))
+pub(super) struct Uv<'a> {
+    pub(super) fetcher: &'a Fetcher<'a>,
+    pub(super) wheels: &'a Wheels,
+    pub(super) settings: PythonSettings,
 }
 
-/// The index URLs, whose passwords uv leaves out of its answer.
-pub(super) fn logins(fetcher: &Fetcher, wheels: &Wheels) -> Vec<String> {
-    let of_variables = INDEX_VARIABLES.iter().filter_map(|name| fetcher.variables.get(name));
-    let of_lines = wheels.requirements.options.iter().map(|(_, value)| value.as_str());
-    let without_name = |index: &str| {
-        index.split_once("=http").map_or_else(|| index.to_owned(), |(_, url)| format!("http{url}"))
-    };
-    of_lines.chain(of_variables.flat_map(str::split_whitespace)).map(without_name).collect()
+/// One call of `uv pip compile`.
+#[derive(Default)]
+pub(super) struct Compile<'a> {
+    pub(super) wanted: &'a [String],
+    pub(super) constraints: &'a [&'a str],
+    pub(super) flags: &'a [&'a str],
+    /// Whether the list's `pyproject.toml` files are resolved too.
+    pub(super) with_projects: bool,
+    /// Indexes to ask beside the usual ones.
+    pub(super) indexes: &'a [String],
+    /// The metadata of projects, each by the id that [`Compiled::Asks`] gave it.
+    pub(super) known: Option<&'a BTreeMap<String, String>>,
 }
 
-/// Runs `uv pip compile`, and gives its answer as the text of a `pylock.toml`.
-fn compile(
-    fetcher: &Fetcher,
-    requirements: &str,
-    constraints: &str,
-    target: &Target,
-    deps: bool,
-) -> Result<Result<String, Complaint>> {
-    fetcher.go_online("uv")?;
-    let lists = tempfile::tempdir()?;
-    fs::write(lists.path().join("requirements.in"), requirements)?;
-    fs::write(lists.path().join("constraints.in"), constraints)?;
-    let mut uv = fetcher.variables.command("uv");
-    uv.current_dir(fetcher.project).args(["pip", "compile", "--format=pylock.toml"]);
-    uv.args(["--only-binary=:all:", "--no-python-downloads", "--color=never"]);
-    // uv knows only some versions of glibc. mlb chooses among the wheels that it lists.
-    let glibc = match target.glibc {
-        ..=17 => 17,
-        18..=28 => 28,
-        newer => newer.clamp(31, 40),
-    };
-    uv.args(["--python-version", &target.python.full()]);
-    uv.args(["--python-platform", &format!("{ARCH}-manylinux_2_{glibc}")]);
-    uv.args((!deps).then_some("--no-deps")).arg(lists.path().join("requirements.in"));
-    uv.arg("-c").arg(lists.path().join("constraints.in"));
-    // uv would let these variables override the index that the file names.
-    if requirements.lines().any(|line| line.starts_with("--index-url ")) {
-        uv.env_remove("UV_DEFAULT_INDEX").env_remove("UV_INDEX_URL");
+pub(super) enum Compiled {
+    Solved(Pylock),
+    /// uv needs the metadata of these projects. Each has an id and a folder.
+    Asks(Vec<(String, PathBuf)>, Complaint),
+    Failed(Complaint),
+}
+
+impl<'a> Uv<'a> {
+    pub(super) fn new(fetcher: &'a Fetcher, wheels: &'a Wheels) -> Self {
+        let folder = wheels.project_folder().unwrap_or(fetcher.project);
+        let mut settings =
+            PythonSettings::read(fetcher, folder, &wheels.requirements.named_indexes);
+        let written = wheels.requirements.addresses().map(|it| expand(it, fetcher.variables));
+        settings.access.logins.splice(0..0, written);
+        settings
+            .access
+            .insecure_hosts
+            .extend(wheels.requirements.values_of("--trusted-host").map(String::from));
+        Self { fetcher, wheels, settings }
     }
-    let answer = fetcher.run("pip compile", &mut uv)?;
-    let errors = answer.stderr.lines().filter(|line| !line.starts_with("warning:"));
-    let complaint = || Complaint(Vec::from_iter(errors).join("\n"));
-    Ok(answer.succeeded.then(|| answer.text()).ok_or_else(complaint))
-}
 
-pub(super) fn solve(
-    fetcher: &Fetcher,
-    wheels: &Wheels,
-    kept: &[&Package],
-) -> Result<Vec<Located>, Unsolved> {
-    let Wheels { requirements, target, deps } = wheels;
-    let held = kept.iter().map(|package| target::requirement_of(&package.file));
-    let constraints: Vec<_> = requirements.constraints.iter().cloned().chain(held).collect();
-    let wanted = requirements.file_with(&requirements.wanted);
-    let lock = compile(fetcher, &wanted, &constraints.join("\n"), target, *deps)?
-        .map_err(|said| said.into_conflict("uv cannot resolve it", &target.no_wheel_remedy()))?;
-    Ok(pylock::wheels(&lock, fetcher.project, target)?)
-}
+    /// The cache is mlb's, since the metadata in it comes from mlb's sandbox.
+    fn command(&self, arguments: &[&str]) -> Result<Command> {
+        let fetcher = self.fetcher;
+        let mut uv = fetcher.variables.command(programs::uv(fetcher)?);
+        uv.current_dir(fetcher.project).args(arguments).envs(&self.settings.env);
+        uv.args(["--no-python-downloads", "--color=never", "--cache-dir"]);
+        uv.arg(fetcher.store.upstream_path(CACHE)?).env_remove("UV_NO_CACHE");
+        Ok(uv)
+    }
 
-pub(super) fn locate(
-    fetcher: &Fetcher,
-    wheels: &Wheels,
-    packages: &[&Package],
-) -> Result<Vec<Located>> {
-    let Wheels { requirements, target, .. } = wheels;
-    let lines: Vec<_> = packages.iter().map(|package| requirements.line_for(package)).collect();
-    let remedy = "check your index, use a remote that has this source, or update its pin";
-    let lock = compile(fetcher, &requirements.file_with(&lines), "", target, false)?
-        .map_err(|said| said.to_error("uv cannot find the pinned wheels", remedy))?;
-    let packages = pylock::all_wheels(&lock, fetcher.project, target)?;
-    Ok(packages.into_iter().flat_map(|(_, wheels)| wheels).collect())
+    fn run(&self, name: &str, uv: &mut Command) -> Result<Result<String, Complaint>> {
+        let _lock = self.fetcher.store.lock_upstream(CACHE, self.fetcher.cancel)?;
+        let answer = self.fetcher.run(name, uv)?;
+        let errors = answer.stderr.lines().filter(|line| !line.starts_with("warning:"));
+        let complaint = || Complaint(Vec::from_iter(errors).join("\n"));
+        Ok(answer.succeeded.then(|| answer.text()).ok_or_else(complaint))
+    }
+
+    /// Makes a venv at `path` with these wheels. No code of theirs runs.
+    pub(super) fn make_venv(
+        &self,
+        python: &Path,
+        path: &Path,
+        wheels: &[PathBuf],
+    ) -> Result<PathBuf> {
+        let failed = |said: Complaint| said.to_error("uv cannot make a venv", "check your Python");
+        let mut make = self.command(&["venv", "--no-project", "--no-config"])?;
+        make.env_remove("UV_VENV_SEED").arg("--python").arg(python).arg(path);
+        self.run("venv", &mut make)?.map_err(failed)?;
+        let program = path.join("bin/python");
+        if !wheels.is_empty() {
+            let mut install = self.command(&[
+                "pip",
+                "install",
+                "--no-config",
+                "--no-index",
+                "--no-deps",
+                "--link-mode=copy",
+            ])?;
+            install.env_remove("UV_COMPILE_BYTECODE").arg("--python").arg(&program).args(wheels);
+            self.run("pip install", &mut install)?.map_err(failed)?;
+        }
+        Ok(program)
+    }
+
+    /// The Python that uv works with: one in which no build backend runs.
+    fn stand_in(&self) -> Result<PathBuf> {
+        let (folder, _turn) =
+            (self.fetcher.run_folder()?.join("resolver"), self.fetcher.python_turn.lock());
+        if !folder.join("ready").exists() {
+            mlb_store::remove_all(&folder)?;
+            self.make_venv(&programs::python(self.fetcher, None)?.program, &folder, &[])?;
+            for library in fs::read_dir(folder.join("lib"))? {
+                let site = library?.path().join("site-packages");
+                fs::write(site.join("mlb_stand_in.py"), include_str!("stand_in.py"))?;
+                fs::write(site.join("mlb_stand_in.pth"), "import mlb_stand_in\n")?;
+            }
+            fs::write(folder.join("ready"), "")?;
+        }
+        Ok(folder.join("bin/python"))
+    }
+
+    pub(super) fn compile(&self, job: &Compile) -> Result<Compiled> {
+        let Wheels { requirements, target, extras, groups, .. } = self.wheels;
+        self.fetcher.go_online("uv")?;
+        // The lists may hold an index's password, so their folder is private, short-lived and outside the store.
+        let lists = tempfile::tempdir()?;
+        let write = |name: &str, text: &str| {
+            let path = lists.path().join(name);
+            fs::write(&path, text).map(|()| path)
+        };
+        write(
+            "answers.json",
+            &serde_json::json!(job.known.unwrap_or(&BTreeMap::new())).to_string(),
+        )?;
+        let mut uv =
+            self.command(&["pip", "compile", "--format=pylock.toml", "--no-build-isolation"])?;
+        uv.env("MLB_METADATA", lists.path()).arg("--python").arg(self.stand_in()?);
+        // uv knows only some versions of glibc. mlb chooses among the wheels that it lists.
+        let glibc = match target.glibc {
+            ..=17 => 17,
+            18..=28 => 28,
+            newer => newer.clamp(31, 40),
+        };
+        uv.args(["--python-version", &target.python.full()])
+            .args(&self.settings.flags)
+            .args(job.flags);
+        uv.args(["--python-platform", &format!("{ARCH}-manylinux_2_{glibc}")]);
+        uv.args(requirements.values_of("--pre").map(|_| "--prerelease=allow").take(1));
+        uv.arg(write("requirements.in", &requirements.file_with(job.wanted))?);
+        uv.arg("-c").arg(write("constraints.in", &job.constraints.join("\n"))?);
+        if let Some(folder) = self.wheels.project_folder() {
+            uv.arg("--project").arg(folder);
+        }
+        for project in requirements.projects.iter().filter(|_| job.with_projects) {
+            uv.arg(project).args(
+                groups.iter().flatten().map(|it| format!("--group={}:{it}", project.display())),
+            );
+        }
+        uv.args(
+            extras.iter().filter(|_| job.with_projects).map(|extra| format!("--extra={extra}")),
+        );
+        if !job.indexes.is_empty() {
+            uv.env("UV_INDEX", job.indexes.join(" ")).env("UV_INDEX_STRATEGY", "unsafe-best-match");
+        }
+        // uv would let these variables override the index that the file names.
+        if requirements.values_of("--index-url").next().is_some() {
+            uv.env_remove("UV_DEFAULT_INDEX").env_remove("UV_INDEX_URL");
+        }
+        Ok(
+            match (
+                self.run("pip compile", &mut uv)?,
+                fs::read_to_string(lists.path().join("asked")),
+            ) {
+                (Ok(lock), _) => Compiled::Solved(Pylock::parse(&lock)?),
+                (Err(said), Ok(asked)) => {
+                    let projects = asked.split_terminator('\0').filter_map(|it| it.split_once(' '));
+                    Compiled::Asks(
+                        projects.map(|(id, folder)| (id.into(), folder.into())).collect(),
+                        said,
+                    )
+                }
+                (Err(said), Err(_)) => Compiled::Failed(said),
+            },
+        )
+    }
+
+    /// What the `uv.lock` in `folder` has for the source's extras and groups, without the project itself.
+    pub(super) fn export(&self, folder: &Path) -> Result<Pylock> {
+        let mut uv =
+            self.command(&["export", "--frozen", "--format=pylock.toml", "--no-emit-project"])?;
+        uv.current_dir(folder).arg("--python").arg(self.stand_in()?);
+        uv.args(self.wheels.extras.iter().map(|extra| format!("--extra={extra}")));
+        uv.args(self.wheels.groups.iter().map(|_| "--no-default-groups"));
+        uv.args(self.wheels.groups.iter().flatten().map(|group| format!("--group={group}")));
+        let remedy = "correct `extras` or `groups`, or run `uv lock`";
+        Pylock::parse(
+            &self
+                .run("export", &mut uv)?
+                .map_err(|said| said.to_error("uv cannot read its lock", remedy))?,
+        )
+    }
+
+    /// Where the indexes have these packages.
+    pub(super) fn locate(&self, packages: &[&Package]) -> Result<Vec<Located>> {
+        let (mut found, mut complaint) = (Vec::<Located>::new(), None);
+        // Of several indexes that have a version, uv names only one.
+        let named = &self.settings.named;
+        for indexes in [&named[..]]
+            .into_iter()
+            .chain(named.chunks(1))
+            .chain([&[][..]])
+            .take(1 + 2 * named.len())
+        {
+            let mut left = Vec::from_iter(
+                packages.iter().filter(|it| found.iter().all(|file| file.file != it.file)),
+            );
+            while !left.is_empty() {
+                // A build may need another version of a project than the environment has.
+                let mut round = BTreeMap::new();
+                left.retain(|it| {
+                    round.contains_key(&it.project())
+                        || round
+                            .insert(it.project(), self.wheels.requirements.line_for(it))
+                            .is_some()
+                });
+                let wanted = &Vec::from_iter(round.into_values());
+                match self.compile(&Compile {
+                    wanted,
+                    flags: &["--no-deps"],
+                    indexes,
+                    ..Compile::default()
+                })? {
+                    Compiled::Solved(lock) => found.extend(lock.files(self.fetcher.project)),
+                    Compiled::Asks(_, said) | Compiled::Failed(said) => {
+                        _ = complaint.get_or_insert(said)
+                    }
+                }
+            }
+        }
+        let is_short = packages.iter().any(|it| found.iter().all(|file| file.file != it.file));
+        let remedy = "check your index, use a remote that has this source, or update its pin";
+        let error = complaint
+            .filter(|_| is_short)
+            .map(|said| said.to_error("uv cannot find the pinned packages", remedy));
+        error.map_or(Ok(found), Err::<_, Error>)
+    }
 }

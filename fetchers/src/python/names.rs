@@ -5,10 +5,10 @@ pub fn package_name(line: &str) -> String {
     normal_name(line.split(|c| !is_in_name(c)).next().unwrap_or_default())
 }
 
-pub(super) fn is_in_name(character: char) -> bool {
+pub(crate) fn is_in_name(character: char) -> bool {
     character.is_ascii_alphanumeric() || "_-.".contains(character)
 }
 
-pub(super) fn normal_name(name: &str) -> String {
+pub(crate) fn normal_name(name: &str) -> String {
     name.to_ascii_lowercase().replace(['-', '.'], "_")
 }

@@ -1,14 +1,15 @@
 //! The Python and platform that wheels are chosen for.
 
 use std::fmt;
+use std::path::{Path, PathBuf};
 
-pub(super) const ARCH: &str = std::env::consts::ARCH;
+pub(crate) const ARCH: &str = std::env::consts::ARCH;
 /// The versions of glibc whose `manylinux` tag also has an older name.
 const OLD_NAMES: [(u32, &str); 3] = [(17, "2014"), (12, "2010"), (5, "1")];
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct PythonVersion {
-    pub(super) minor: u32,
+    pub(crate) minor: u32,
     patch: Option<u32>,
 }
 
@@ -25,9 +26,37 @@ impl PythonVersion {
         }
     }
 
+    /// The version at the start of a longer one, such as `3.14.0rc1` or `3.11.2.final.0`.
+    pub(crate) fn starting(text: &str) -> Option<Self> {
+        let numbers = text.split(|c: char| !c.is_ascii_digit()).take(3);
+        Self::parse(&Vec::from_iter(numbers).join("."))
+    }
+
+    /// The folder of the standard library in a prefix.
+    pub(crate) fn library(self) -> PathBuf {
+        format!("lib/python3.{}", self.minor).into()
+    }
+
+    pub(crate) fn site_packages(self) -> PathBuf {
+        self.library().join("site-packages")
+    }
+
+    /// Where this Python looks for a source's bytecode.
+    pub fn bytecode_of(self, source: &Path) -> PathBuf {
+        let mut name = source.file_stem().unwrap_or_default().to_owned();
+        name.push(format!(".cpython-3{}.pyc", self.minor));
+        source.with_file_name("__pycache__").join(name)
+    }
+
+    /// Of one project's wheels, the one that suits this Python best, whatever C library it needs.
+    pub fn best_of<'w>(self, wheels: impl Iterator<Item = &'w str>) -> Option<&'w str> {
+        let target = Target { python: self, glibc: 99 };
+        wheels.filter_map(|wheel| Some((target.rank(wheel)?, wheel))).min().map(|(_, wheel)| wheel)
+    }
+
     /// The version with three numbers. A missing patch level becomes 99, as packages often exclude early
     /// ones.
-    pub(super) fn full(self) -> String {
+    pub(crate) fn full(self) -> String {
         format!("3.{}.{}", self.minor, self.patch.unwrap_or(99))
     }
 }
@@ -40,14 +69,14 @@ impl fmt::Display for PythonVersion {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Target {
-    pub(super) python: PythonVersion,
-    pub(super) glibc: u32,
+pub(crate) struct Target {
+    pub(crate) python: PythonVersion,
+    pub(crate) glibc: u32,
 }
 
 impl Target {
     /// The platform tags that fit, best first.
-    pub(super) fn platforms(&self) -> Vec<String> {
+    pub(crate) fn platforms(&self) -> Vec<String> {
         let mut platforms = Vec::new();
         for glibc in (5..=self.glibc).rev() {
             platforms.push(format!("manylinux_2_{glibc}_{ARCH}"));
@@ -59,7 +88,7 @@ impl Target {
     }
 
     /// How well a wheel fits, where lower is better; `None` if it does not.
-    pub(super) fn rank(&self, wheel: &str) -> Option<(bool, usize, usize)> {
+    pub(crate) fn rank(&self, wheel: &str) -> Option<(bool, usize, usize)> {
         let mut tags = wheel.strip_suffix(".whl")?.rsplit('-');
         let (platforms, abis, pythons) = (tags.next()?, tags.next()?, tags.next()?);
         let has = |set: &str, tag: &str| set.split('.').any(|member| member == tag);
@@ -77,7 +106,7 @@ impl Target {
     }
 
     /// The values of PEP 508's marker variables.
-    pub(super) fn markers(&self) -> [(&'static str, String); 11] {
+    pub(crate) fn markers(&self) -> [(&'static str, String); 11] {
         [
             ("python_version", format!("3.{}", self.python.minor)),
             ("python_full_version", self.python.full()),
@@ -93,22 +122,12 @@ impl Target {
         ]
     }
 
-    pub(super) fn no_wheel_remedy(&self) -> String {
+    pub(crate) fn remedy(&self) -> String {
         format!(
-            "correct the requirements, `python` ({}) or `glibc` (2.{}). Only wheels are taken: fetch a package \
-             that has only an sdist as a `url` source, and build it in a step with `pip wheel`",
+            "correct the requirements, `python` ({}) or `glibc` (2.{})",
             self.python, self.glibc
         )
     }
-}
-
-pub(super) fn project_of(wheel: &str) -> &str {
-    wheel.split('-').next().unwrap_or_default()
-}
-
-/// The requirement for exactly this wheel's version, as in `numpy==2.1.0`.
-pub(super) fn requirement_of(wheel: &str) -> String {
-    format!("{}=={}", project_of(wheel), wheel.split('-').nth(1).unwrap_or_default())
 }
 
 #[cfg(test)]

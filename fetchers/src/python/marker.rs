@@ -1,4 +1,4 @@
-//! Environment markers (PEP 508), such as `python_version < '3.11'`, in a `pylock.toml`.
+//! Environment markers (PEP 508), such as `python_version < '3.11'`, in a lock file.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use pep508_rs::{MarkerEnvironment, MarkerTree, MarkerWarningKind};
 use regex::{Captures, Regex};
 
+use super::names::normal_name;
 use super::target::Target;
 
 /// The parser recurses at each parenthesis, so their number is bounded to protect the stack.
@@ -17,22 +18,29 @@ static MEMBERSHIP: LazyLock<Regex> = LazyLock::new(|| {
         .expect("the pattern is valid")
 });
 
-/// Whether a marker holds for `target`, with these dependency `groups` and no extras. Gives `None` for
+/// Whether a marker holds for `target`, with these `extras` and dependency `groups`. Gives `None` for
 /// a marker that is not valid.
-pub(super) fn holds(marker: &str, target: &Target, groups: &[String]) -> Option<bool> {
+pub(crate) fn holds(
+    marker: &str,
+    target: &Target,
+    extras: &[String],
+    groups: &[String],
+) -> Option<bool> {
     if marker.matches('(').count() > MAX_PARENTHESES {
         return None;
     }
     // Each such test is replaced by a comparison that has the same answer on every target.
     let marker = MEMBERSHIP.replace_all(marker, |test: &Captures| {
-        let is_member = &test[3] != "extras" && groups.iter().any(|group| *group == test[1]);
+        let chosen = if &test[3] == "extras" { extras } else { groups };
+        let is_member = chosen.iter().any(|name| normal_name(name) == normal_name(&test[1]));
         if is_member == test.get(2).is_none() { "os_name == 'posix'" } else { "os_name != 'posix'" }
     });
     let values = serde_json::json!(BTreeMap::from(target.markers()));
     let environment: MarkerEnvironment = serde_json::from_value(values).ok()?;
     let tree: MarkerTree = marker.parse().ok()?;
     // A comparison that cannot be made only gives a warning, and counts as false.
-    let (holds, warnings) = tree.evaluate_collect_warnings(&environment, &[]);
+    let extras = Vec::from_iter(extras.iter().filter_map(|name| name.parse().ok()));
+    let (holds, warnings) = tree.evaluate_collect_warnings(&environment, &extras);
     warnings
         .iter()
         .all(|(kind, ..)| *kind == MarkerWarningKind::DeprecatedMarkerName)
@@ -62,7 +70,7 @@ mod tests {
             ("pyton_version == '3'", None),
             ("(os_name == 'posix'", None),
         ] {
-            assert_eq!(holds(marker, &target, &["default".into()]), verdict, "{marker}");
+            assert_eq!(holds(marker, &target, &[], &["default".into()]), verdict, "{marker}");
         }
     }
 }

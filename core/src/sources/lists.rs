@@ -1,0 +1,82 @@
+//! Reading a source's list of packages, and fetching single packages for the steps that install them.
+
+use std::sync::Arc;
+
+use mlb_fetchers::{Declared, Error, InstalledOnto, Package, Pin, Upstream};
+use mlb_store::{Checkout, Presence};
+
+use super::SourceResolver;
+use crate::error::Failure;
+use crate::plan::NodeId;
+use crate::plan::source::{Content, Pinned};
+use crate::report::Status;
+use crate::tiers::Binding;
+
+impl SourceResolver<'_> {
+    /// Reads the files that a source names. `trees` are those of its dependencies, in their order.
+    pub(super) fn load(&self, source: &Pinned, trees: &[Checkout]) -> Result<Arc<Upstream>, Error> {
+        let (folder, onto) = match &source.content {
+            Content::Loaded(upstream) => return Ok(upstream.clone()),
+            Content::InProject => (&self.plan.project, trees),
+            Content::InSource(_) => (&trees[0].path, &trees[1..]),
+        };
+        let declared = match source.packages() {
+            Some(packages) => Declared::Packages(
+                packages.installed_onto(InstalledOnto::of(&Vec::from_iter(onto))?),
+            ),
+            None => source.declared.clone(),
+        };
+        declared.load(folder, source.container().is_some()).map(Arc::new)
+    }
+
+    /// Fails if the Python packages in a conda source's file would be lost.
+    pub(super) fn check_whole(&self, source: &Pinned, upstream: &Upstream) -> Result<(), Error> {
+        let mut others = self.plan.nodes.iter().filter_map(|node| node.pinned());
+        match upstream.python_packages_left_out() {
+            Some(error) if !others.any(|other| other.takes_pip_list_of(source)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Like a `path` source, a list is quickly made from the project, and so has no result to push.
+    pub(super) fn bind_list(
+        &self,
+        id: NodeId,
+        upstream: &Arc<Upstream>,
+        pin: &Pin,
+    ) -> Result<Binding, Failure> {
+        let is_as_pinned =
+            pin.identity.packages().iter().all(|package| package.local_path().is_none());
+        let checkout = match self.store.checkout(pin.tree)? {
+            Presence::Whole(checkout) if is_as_pinned => checkout,
+            _ => self.fetcher.list(upstream, &pin.identity)?,
+        };
+        self.findings.lock().lists.insert(id, upstream.clone());
+        let binding = Binding::new(self.output(id, checkout.tree.id(), None), Status::Local);
+        Ok(binding.with_checkout(checkout, Status::Local))
+    }
+
+    /// The files of each `wanted` package, from the store or upstream. `pinned` is the whole list of the source `id`.
+    pub(crate) fn unpack(
+        &self,
+        id: NodeId,
+        pinned: &[Package],
+        wanted: &[&Package],
+    ) -> Result<Vec<Checkout>, Failure> {
+        let upstream = self.findings.lock().lists[&id].clone();
+        self.fetcher
+            .unpack(&upstream, pinned, wanted)
+            .map_err(|error| self.explain(id, error, true))
+    }
+}
+
+/// A script that takes a `pypi` source expects a wheel of each package.
+pub(super) fn check_has_wheels(pin: &Pin) -> Result<(), Failure> {
+    let unbuilt = pin.identity.packages().iter().filter(|package| package.build.is_some());
+    match &*Vec::from_iter(unbuilt.map(Package::project)).join(", ") {
+        "" => Ok(()),
+        projects => Err(Failure::new(format!(
+            "there is no wheel of {projects}, and only a step with `install` builds one; name the source in `install`, or take older versions that have wheels with the line `--only-binary :all:`"
+        ))),
+    }
+}

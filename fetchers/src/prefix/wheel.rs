@@ -1,0 +1,227 @@
+//! Installing an unpacked wheel as pip does: its files, its scripts, and the `RECORD` of all of them.
+
+use std::collections::HashMap;
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::{Component, Path, PathBuf};
+
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use fs_err as fs;
+use mlb_store::{EPOCH, File, Meta, Node};
+
+use super::{Prefix, Unpacked, read_in, scripts};
+use crate::error::Result;
+use crate::python::names::{normal_name, package_name};
+use crate::python::target::PythonVersion;
+
+const LIBRARIES: [&str; 2] = ["purelib", "platlib"];
+
+/// For a path in a wheel's `.data` folder: the kind of data, and the path within that.
+fn data_of(path: &Path) -> Option<(&str, &Path)> {
+    let mut parts = path.iter();
+    Path::new(parts.next()?).extension().filter(|it| *it == "data")?;
+    Some((parts.next()?.to_str()?, parts.as_path()))
+}
+
+pub(super) fn is_importable(path: &Path) -> bool {
+    data_of(path).is_none_or(|(kind, _)| LIBRARIES.contains(&kind))
+}
+
+/// The project and version in the name of a `.dist-info` folder.
+fn dist_of(folder: &Path) -> Option<(String, &str)> {
+    let (name, version) = folder.to_str()?.strip_suffix(".dist-info")?.split_once('-')?;
+    Some((normal_name(name), version))
+}
+
+/// A `RECORD`'s paths, each with the rest of its line. A path that has a comma stands in quotes.
+fn parse_record(text: &str) -> impl Iterator<Item = (PathBuf, &str)> {
+    text.lines().filter_map(|line| {
+        let (start, _) = line.rsplit_once(',')?;
+        let (path, _) = start.rsplit_once(',')?;
+        let quoted = path.strip_prefix('"').and_then(|it| it.strip_suffix('"'));
+        Some((
+            quoted.map_or(path.into(), |it| it.replace("\"\"", "\"").into()),
+            &line[path.len()..],
+        ))
+    })
+}
+
+/// The part of a `RECORD`'s line that follows the path.
+fn digest_and_size(content: &[u8]) -> String {
+    let digest = ring::digest::digest(&ring::digest::SHA256, content);
+    format!(",sha256={},{}", BASE64_URL_SAFE_NO_PAD.encode(digest), content.len())
+}
+
+/// Follows the `..` in a relative path, and never above its start.
+fn without_dots(path: &Path) -> PathBuf {
+    path.components().fold(PathBuf::new(), |mut normal, part| {
+        match part {
+            Component::ParentDir => _ = normal.pop(),
+            Component::Normal(name) => normal.push(name),
+            _ => {}
+        }
+        normal
+    })
+}
+
+impl Unpacked {
+    fn dist_info(&self) -> Result<&Path> {
+        let mut names = self.files.tree.children().map(|(name, _)| name);
+        names
+            .find(|name| dist_of(name).is_some())
+            .ok_or_else(|| self.invalid("it has no .dist-info folder"))
+    }
+
+    /// What a wheel's metadata requires: each project, and whether that is under a marker.
+    pub fn requirements(&self) -> Result<Vec<(String, bool)>> {
+        let metadata = self.read(self.dist_info()?.join("METADATA"))?.unwrap_or_default();
+        let headers = metadata.lines().take_while(|line| !line.is_empty());
+        let required = headers.filter_map(|line| line.strip_prefix("Requires-Dist:"));
+        Ok(required.map(|line| (package_name(line.trim()), line.contains(';'))).collect())
+    }
+
+    /// The lines of `entry_points.txt` that become programs.
+    fn entry_points(&self) -> Result<Vec<String>> {
+        let text = self.read(self.dist_info()?.join("entry_points.txt"))?.unwrap_or_default();
+        let mut section = "";
+        let programs = text.lines().map(str::trim).filter(|line| {
+            section = if line.starts_with('[') { line } else { section };
+            matches!(section, "[console_scripts]" | "[gui_scripts]")
+                && !line.is_empty()
+                && !line.starts_with(['[', '#', ';'])
+        });
+        Ok(programs.map(String::from).collect())
+    }
+}
+
+impl Prefix<'_> {
+    /// The `.dist-info` folder of a project that is installed.
+    fn installed(&mut self, project: &str) -> Option<PathBuf> {
+        let site = self.python?.site_packages();
+        self.import.draft.is_folder(&site).then_some(())?;
+        let mut names = self.import.draft.folder(&site, &Meta::plain(0o755, EPOCH)).ok()?.names();
+        names
+            .find(|name| dist_of(name).is_some_and(|(it, _)| it == project))
+            .map(|name| site.join(name))
+    }
+
+    /// Whether a project is installed, by its name as [`package_name`] gives it.
+    pub fn has(&mut self, project: &str) -> bool {
+        self.installed(project).is_some()
+    }
+
+    fn read_installed(&self, dist_info: &Path, file: &str) -> Result<Option<String>> {
+        match (self.conda_dists.get(dist_info), &self.base) {
+            (Some((package, folder)), _) => read_in(package, &folder.join(file)),
+            (None, Some(base)) => read_in(base, &dist_info.join(file)),
+            (None, None) => Ok(None),
+        }
+    }
+
+    /// Whether conda has installed this version, so that pip would leave it.
+    pub fn has_from_conda(&mut self, project: &str, version: &str) -> Result<bool> {
+        let Some(folder) = self.installed(project) else { return Ok(false) };
+        let is_same = folder
+            .file_name()
+            .and_then(|it| dist_of(it.as_ref()))
+            .is_some_and(|it| it.1 == version);
+        Ok(is_same
+            && self.read_installed(&folder, "INSTALLER")?.is_some_and(|it| it.trim() == "conda"))
+    }
+
+    fn uninstall(&mut self, project: &str, site: &Path) -> Result<()> {
+        let Some(folder) = self.installed(project) else { return Ok(()) };
+        let record = self.read_installed(&folder, "RECORD")?.unwrap_or_default();
+        self.remove_all(parse_record(&record).map(|(path, _)| without_dots(&site.join(path))))?;
+        Ok(self.import.draft.remove(&folder)?)
+    }
+
+    /// The wheel takes the place of any other version of its project.
+    pub fn add_wheel(&mut self, package: &Unpacked) -> Result<()> {
+        let python = self.python_for(package)?;
+        let (site, dist_info) = (python.site_packages(), package.dist_info()?);
+        let project = dist_of(dist_info).unwrap_or_default().0;
+        self.uninstall(&project, &site)?;
+        self.borrow(package);
+
+        let interpreter = format!("{}/bin/python", self.place);
+        let listed = package.read(dist_info.join("RECORD"))?.unwrap_or_default();
+        let listed: HashMap<_, _> = parse_record(&listed).collect();
+        let own = ["RECORD", "INSTALLER"].map(|name| dist_info.join(name));
+        let mut entries = Vec::new();
+        for (path, node) in package.entries().into_iter().filter(|(path, _)| !own.contains(path)) {
+            let target = self.place_of(package, &path, python)?;
+            let (node, checks) = match (data_of(&path), node) {
+                (Some(("scripts", _)), Node::File(file)) => {
+                    (self.script(&package.files.path.join(&path), file, &interpreter)?, ",,")
+                }
+                _ => (node.clone(), listed.get(&path).copied().unwrap_or(",,")),
+            };
+            entries.push((target, node, checks.to_owned()));
+        }
+        let mut written = vec![(site.join(&own[1]), 0o644, "mlb\n".to_owned())];
+        for line in package.entry_points()? {
+            let bad = || package.invalid(format!("{line:?} is no entry point"));
+            let (name, text) = scripts::entry_point(&line, &interpreter).ok_or_else(bad)?;
+            written.push((Path::new("bin").join(name), 0o755, text));
+        }
+        for (path, mode, text) in written {
+            entries.push((
+                path,
+                self.written(mode, text.as_bytes())?,
+                digest_and_size(text.as_bytes()),
+            ));
+        }
+
+        let mut record = String::new();
+        let way_out = "../".repeat(site.iter().count());
+        for (path, node, checks) in entries {
+            let name = match path.strip_prefix(&site) {
+                Ok(inside) => inside.display().to_string(),
+                Err(_) => format!("{way_out}{}", path.display()),
+            };
+            let name = if name.contains([',', '"']) {
+                format!("\"{}\"", name.replace('"', "\"\""))
+            } else {
+                name
+            };
+            record.extend([&name, &checks, "\n"]);
+            self.put(package, &path, node)?;
+        }
+        record += &format!("{},,\n", own[0].display());
+        let record = self.written(0o644, record.as_bytes())?;
+        self.put(package, &site.join(&own[0]), record)
+    }
+
+    fn place_of(&self, package: &Unpacked, path: &Path, python: PythonVersion) -> Result<PathBuf> {
+        let Some((kind, inside)) = data_of(path) else {
+            return Ok(python.site_packages().join(path));
+        };
+        let is_venv = self.import.draft.get(Path::new("pyvenv.cfg")).is_some();
+        let name = package.file.split('-').next().unwrap_or_default();
+        let folder = match kind {
+            _ if LIBRARIES.contains(&kind) => python.site_packages(),
+            "scripts" => "bin".into(),
+            "data" => PathBuf::new(),
+            "headers" if is_venv => format!("include/site/python3.{}/{name}", python.minor).into(),
+            "headers" => format!("include/python3.{}/{name}", python.minor).into(),
+            _ => return Err(package.invalid(format!("{} is no kind of data", path.display()))),
+        };
+        Ok(folder.join(inside))
+    }
+
+    /// A file of a wheel's `scripts`. One that begins with `#!python` is to run with the environment's.
+    fn script(&mut self, path: &Path, file: &File, python: &str) -> Result<Node> {
+        let mut input = BufReader::new(fs::File::open(path)?);
+        let mut blob = file.blob;
+        if input.fill_buf()?.starts_with(b"#!python") {
+            input.skip_until(b'\n')?;
+            blob = self.import.content_by(|to| {
+                let mut output = fs::File::create(to)?;
+                output.write_all(scripts::shebang(python).as_bytes())?;
+                io::copy(&mut input, &mut output).map(drop)
+            })?;
+        }
+        Ok(Node::File(File::plain(blob, 0o755, EPOCH)))
+    }
+}
