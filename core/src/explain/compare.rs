@@ -8,7 +8,7 @@ use mlb_fetchers::PathPattern;
 use mlb_store::secret::{MASK, is_secret_name};
 use mlb_store::{BuildResult, Derivation, InputRef, Key, Provenance, Tree};
 
-use super::{Change, Files, host, printable};
+use super::{Change, Files, Version, host, printable};
 use crate::dockerfile::select::select;
 use crate::host::owners::Owners;
 use crate::key::fact::{self, Fact};
@@ -29,19 +29,6 @@ pub(crate) enum Depth {
     Short,
     /// For `mlb explain`. It follows each changed input back to its cause.
     Whole,
-}
-
-/// One side of a comparison.
-#[derive(Clone, Copy)]
-pub(crate) struct Version<'a> {
-    pub(crate) facts: &'a Derivation,
-    pub(crate) provenance: &'a Provenance,
-}
-
-impl<'a> From<&'a BuildResult> for Version<'a> {
-    fn from(result: &'a BuildResult) -> Self {
-        Self { facts: &result.derivation, provenance: &result.provenance }
-    }
 }
 
 pub(crate) struct Comparison<'a> {

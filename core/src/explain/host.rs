@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use mlb_store::{BuildResult, Derivation};
 
-use super::compare::Version;
-use super::{Change, HostChange, HostChanges, HostDependency, printable};
+use super::{Change, HostChange, HostChanges, HostDependency, Version, printable};
 use crate::host::owners::Owners;
 use crate::host::usage::dependency::{ABSENT, Aspect, Dependency, LINK};
 

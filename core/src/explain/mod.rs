@@ -10,14 +10,27 @@ mod text;
 
 use std::path::PathBuf;
 
-use mlb_store::{Difference, Key};
+use mlb_store::{BuildResult, Derivation, Difference, Key, Provenance};
 
-pub(crate) use self::compare::{Archive, Comparison, Depth, Version};
+pub(crate) use self::compare::{Archive, Comparison, Depth};
 pub(crate) use self::nearest::{Distance, Ruler};
 pub use self::text::printable;
 
 /// Listing more changed files would only make the JSON large.
 const MAX_FILES: usize = 1000;
+
+/// One side of a comparison.
+#[derive(Clone, Copy)]
+pub(crate) struct Version<'a> {
+    pub(crate) facts: &'a Derivation,
+    pub(crate) provenance: &'a Provenance,
+}
+
+impl<'a> From<&'a BuildResult> for Version<'a> {
+    fn from(result: &'a BuildResult) -> Self {
+        Self { facts: &result.derivation, provenance: &result.provenance }
+    }
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct Explanation {

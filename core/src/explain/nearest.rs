@@ -5,7 +5,8 @@ use std::ops::Add;
 
 use mlb_store::{InputRef, Key, TreeId};
 
-use super::compare::{Archive, Version, differing_subjects};
+use super::Version;
+use super::compare::{Archive, differing_subjects};
 use super::host;
 
 /// So many differences can be read at a glance, and a nearer result is not worth a request.

@@ -4,11 +4,13 @@
 //! what the watcher saw, `states` finds the present states, and `view` knows which a step could see.
 
 pub(crate) mod dependency;
+mod entry;
 mod record;
 mod states;
 mod tree;
 mod view;
 
+pub(crate) use self::entry::UNKNOWN;
 pub(crate) use self::record::{Recording, Usage};
-pub(crate) use self::states::{HostStates, UNKNOWN};
+pub(crate) use self::states::HostStates;
 pub(crate) use self::view::{HostView, Machine, Shown};

@@ -8,7 +8,8 @@ use mlb_store::HostUse;
 use mlb_store::secret::Redactor;
 
 use super::dependency::{ABSENT, Aspect, Dependency, is_identity};
-use super::states::{HostStates, UNKNOWN};
+use super::entry::UNKNOWN;
+use super::states::HostStates;
 use super::view::HostView;
 use crate::host::file_name;
 use crate::host::loader_cache::{self, LoaderCache};

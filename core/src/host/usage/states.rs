@@ -14,9 +14,8 @@ use mlb_store::{Cancel, DigestCache, FileId, Store};
 use parking_lot::{Mutex, RwLock};
 use rayon::prelude::*;
 
-use super::dependency::{
-    ABSENT, Aspect, Dependency, LINK, escaped, is_closed, state_of_confinement,
-};
+use super::dependency::{ABSENT, Aspect, Dependency, escaped, is_closed, state_of_confinement};
+use super::entry::{UNKNOWN, UNREADABLE, state_of};
 use super::tree;
 use crate::host::gpus::Gpus;
 use crate::host::loader_cache::{self, LoaderCache};
@@ -24,9 +23,6 @@ use crate::host::{Host, machine};
 use crate::sandbox::Confinement;
 use crate::sandbox::watch::Stamp;
 
-/// The state of what could not be examined. No result records it, so it never holds.
-pub(crate) const UNKNOWN: &str = "unknown";
-const UNREADABLE: &str = "unreadable";
 /// Steps use much the same files, so a burst of look-ups shares its answers for this long.
 const FRESH: Duration = Duration::from_secs(1);
 /// The size of a file that is not read for a step which only asked for its status.
@@ -133,31 +129,6 @@ impl Drop for HostStates<'_> {
     fn drop(&mut self) {
         self.digests.take().into_iter().for_each(|digests| digests.save(self.store));
     }
-}
-
-/// The state of something that exists, with a file's content if there are `digests`.
-pub(super) fn state_of(path: &Path, found: &Metadata, digests: Option<&DigestCache>) -> String {
-    let kind = if found.mode() & 0o111 == 0 { "file" } else { "program" };
-    match digests {
-        _ if found.is_dir() => "folder".into(),
-        _ if found.is_symlink() => {
-            path.read_link().map_or(UNKNOWN.into(), |target| format!("{LINK}{}", escaped(&target)))
-        }
-        _ if !found.is_file() => "special".into(),
-        None => kind.into(),
-        Some(digests) => match digests.digest(path, found) {
-            Ok(digest) => format!("{kind} {digest:.32}"),
-            // A program can be run without being readable.
-            Err(_) if is_denied(path) => {
-                format!("{UNREADABLE} {kind} {} {}", found.len(), found.mtime())
-            }
-            Err(_) => UNKNOWN.into(),
-        },
-    }
-}
-
-fn is_denied(path: &Path) -> bool {
-    rustix::fs::access(path, rustix::fs::Access::READ_OK) == Err(rustix::io::Errno::ACCESS)
 }
 
 fn listing(folder: &Path) -> io::Result<String> {

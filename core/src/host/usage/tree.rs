@@ -12,7 +12,7 @@ use mlb_store::{Cancel, DigestCache, FileId};
 use rayon::prelude::*;
 
 use super::dependency::{is_closed, is_header_or_library, is_identity};
-use super::states::{UNKNOWN, state_of};
+use super::entry::{UNKNOWN, state_of};
 use crate::sandbox::watch::Stamp;
 
 pub(super) struct Walker<'a> {

@@ -10,7 +10,7 @@ use mlb_store::HostUse;
 use super::dependency::{
     ABSENT, Aspect, Dependency, is_header_or_library, state_of_confinement, unescaped,
 };
-use super::states::UNKNOWN;
+use super::entry::UNKNOWN;
 use crate::host::tools::Tool;
 use crate::sandbox::Confinement;
 use crate::sandbox::layout::{self, SYSTEM_FOLDERS};
