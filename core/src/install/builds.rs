@@ -22,10 +22,7 @@ impl Unbuilt {
 }
 
 /// The wheels of these projects, and of all that they require.
-fn with_requirements<'p>(
-    wheels: &'p [Item],
-    mut pending: Vec<String>,
-) -> Result<Vec<&'p Item>, Failure> {
+fn with_requirements(wheels: &[Item], mut pending: Vec<String>) -> Result<Vec<&Item>, Failure> {
     let mut found = BTreeSet::new();
     while let Some(project) = pending.pop() {
         let item = wheels.iter().find(|item| item.project == project);

@@ -33,14 +33,14 @@ def bytecode(path: bytes, source: bytes) -> bytes:
 
 def work(names: "list[str]") -> None:
     for name in names:
+        # Whichever process creates the output takes the batch.
         try:
-            output = open(name[:-2] + "out", "xb")
+            with open(name[:-2] + "out", "xb") as output, open(name, "rb") as batch:
+                for path in iter(lambda: take(batch), b""):
+                    compiled = bytecode(path, take(batch))
+                    output.write(len(compiled).to_bytes(8, "little") + compiled)
         except FileExistsError:
             continue
-        with output, open(name, "rb") as batch:
-            for path in iter(lambda: take(batch), b""):
-                compiled = bytecode(path, take(batch))
-                output.write(len(compiled).to_bytes(8, "little") + compiled)
 
 
 def main() -> None:

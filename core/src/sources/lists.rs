@@ -69,14 +69,3 @@ impl SourceResolver<'_> {
             .map_err(|error| self.explain(id, error, true))
     }
 }
-
-/// A script that takes a `pypi` source expects a wheel of each package.
-pub(super) fn check_has_wheels(pin: &Pin) -> Result<(), Failure> {
-    let unbuilt = pin.identity.packages().iter().filter(|package| package.build.is_some());
-    match &*Vec::from_iter(unbuilt.map(Package::project)).join(", ") {
-        "" => Ok(()),
-        projects => Err(Failure::new(format!(
-            "there is no wheel of {projects}, and only a step with `install` builds one; name the source in `install`, or take older versions that have wheels with the line `--only-binary :all:`"
-        ))),
-    }
-}

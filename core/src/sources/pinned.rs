@@ -9,7 +9,6 @@ use mlb_store::{
 };
 
 use super::SourceResolver;
-use super::lists::check_has_wheels;
 use crate::error::Failure;
 use crate::key::Fact;
 use crate::options::Mode;
@@ -63,7 +62,6 @@ impl SourceResolver<'_> {
     /// A pin names its tree, so dependents get their keys with no look-up and no download.
     fn bind_pin(&self, id: NodeId, spec: &Spec, pin: Pin) -> Result<Binding, Failure> {
         let derivation = self.fetch_derivation(id, spec, &pin);
-        check_has_wheels(&pin)?;
         let config =
             self.plan.nodes[id].pinned().and_then(|it| it.declared.image_config(&pin.identity));
         let (key, output) = (derivation.key(), self.output(id, pin.tree, config.as_ref()));

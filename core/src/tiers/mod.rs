@@ -41,6 +41,7 @@ impl From<&Node> for Subject {
 }
 
 /// Where an output's files were found.
+#[allow(clippy::large_enum_variant, reason = "it is only returned, and never kept")]
 pub(crate) enum Content {
     Here(Binding),
     /// A remote has them, and no download was asked for.

@@ -98,10 +98,7 @@ impl Prefix<'_> {
             |old: &String| packages.iter().any(|new| parts(&new.file)[0] == parts(old)[0]);
         for old in Vec::from_iter(installed.filter(is_replaced)) {
             let path = Path::new(RECORDS).join(format!("{old}.json"));
-            let text = self.base.as_ref().map(|base| read_in(base, &path)).transpose()?.flatten();
-            let Record { files } =
-                serde_json::from_str(&text.unwrap_or_default()).unwrap_or_default();
-            self.remove_all(files.into_iter().chain([path]))?;
+            self.remove_all(self.files_in_base(&old)?.into_iter().chain([path]))?;
         }
         self.python = python_among(packages.iter().map(|it| it.file.as_str())).or(self.python);
         let history = Path::new(RECORDS).join("history");
@@ -110,6 +107,23 @@ impl Prefix<'_> {
             self.import.put(&history, empty)?;
         }
         packages.iter().try_for_each(|package| self.link(package))
+    }
+
+    /// The files of one of the base's packages, which is named `NAME-VERSION-BUILD`.
+    fn files_in_base(&self, package: &str) -> Result<Vec<PathBuf>> {
+        let path = Path::new(RECORDS).join(format!("{package}.json"));
+        let text = self.base.as_ref().map(|base| read_in(base, &path)).transpose()?.flatten();
+        Ok(serde_json::from_str::<Record>(&text.unwrap_or_default()).unwrap_or_default().files)
+    }
+
+    /// All files of the conda package that has brought this path, if one has.
+    pub(super) fn conda_files_beside(&self, path: &Path) -> Result<Vec<PathBuf>> {
+        let has_path = |files: &Vec<PathBuf>| files.iter().any(|file| file.starts_with(path));
+        let own = self.conda_files.iter().find(|files| has_path(files)).cloned().map(Ok);
+        let of_base =
+            self.base.iter().flat_map(conda_packages_in).map(|it| self.files_in_base(&it));
+        let mut lists = own.into_iter().chain(of_base);
+        lists.find(|files| files.as_ref().map_or(true, has_path)).unwrap_or(Ok(Vec::new()))
     }
 
     fn link(&mut self, package: &Unpacked) -> Result<()> {
@@ -167,6 +181,7 @@ impl Prefix<'_> {
             json!({"paths_version": 1, "paths": Vec::from_iter(paths)}),
         );
         record.insert("files".into(), files.iter().map(|path| path.to_string_lossy()).collect());
+        self.conda_files.push(files);
         // A pin names no channel, so that each machine may use its own mirror.
         record.extend(
             [("fn", &*package.file), ("channel", "<unknown>"), ("url", "")]

@@ -114,6 +114,8 @@ pub struct Prefix<'a> {
     python: Option<PythonVersion>,
     /// For each `.dist-info` folder that a conda package has brought: the package's files, and its path there.
     conda_dists: HashMap<PathBuf, (Checkout, PathBuf)>,
+    /// The paths that each conda package has got.
+    conda_files: Vec<Vec<PathBuf>>,
     /// For each package, the files of others that it has replaced.
     clashes: BTreeMap<String, Vec<PathBuf>>,
 }
@@ -126,8 +128,8 @@ impl<'a> Prefix<'a> {
             import.borrow(base);
         }
         let (python, base) = (base.and_then(python_in), base.cloned());
-        let (conda_dists, clashes) = Default::default();
-        Ok(Self { import, place: place.into(), base, python, conda_dists, clashes })
+        let (conda_dists, conda_files, clashes) = Default::default();
+        Ok(Self { import, place: place.into(), base, python, conda_dists, conda_files, clashes })
     }
 
     pub fn python(&self) -> Option<PythonVersion> {

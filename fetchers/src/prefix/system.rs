@@ -3,7 +3,7 @@
 
 use std::path::{Path, PathBuf};
 
-use mlb_store::{Checkout, Draft, EPOCH, Meta, Node, Symlink, TreeId};
+use mlb_store::{Checkout, EPOCH, Meta, Node, Symlink, TreeId};
 
 use super::{Prefix, Unpacked, conda_parts, read_in};
 use crate::error::Result;
@@ -179,7 +179,7 @@ impl<'a> System<'a> {
     /// Moves the prefix to `/usr`, and adds what lies around it.
     fn into_root(mut self) -> Result<Prefix<'a>> {
         let import = &mut self.prefix.import;
-        let usr = std::mem::replace(&mut import.draft, Draft::default()).finish();
+        let usr = std::mem::take(&mut import.draft).finish();
         import.draft.put("usr".as_ref(), Node::Folder(usr), &Meta::plain(0o755, EPOCH))?;
         for (folder, mode) in
             [("tmp", 0o1777), ("var/tmp", 0o1777), ("root", 0o755), ("home", 0o755), ("opt", 0o755)]

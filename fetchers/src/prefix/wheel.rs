@@ -33,6 +33,16 @@ fn dist_of(folder: &Path) -> Option<(String, &str)> {
     Some((normal_name(name), version))
 }
 
+/// The same for the older `NAME-VERSION-py3.X.egg-info`.
+fn egg_of(folder: &Path) -> Option<(String, &str)> {
+    let mut parts = folder.to_str()?.strip_suffix(".egg-info")?.split('-');
+    Some((normal_name(parts.next()?), parts.next()?))
+}
+
+fn is_egg_info(folder: &Path) -> bool {
+    folder.extension().is_some_and(|it| it == "egg-info")
+}
+
 /// A `RECORD`'s paths, each with the rest of its line. A path that has a comma stands in quotes.
 fn parse_record(text: &str) -> impl Iterator<Item = (PathBuf, &str)> {
     text.lines().filter_map(|line| {
@@ -95,14 +105,15 @@ impl Unpacked {
 }
 
 impl Prefix<'_> {
-    /// The `.dist-info` folder of a project that is installed.
-    fn installed(&mut self, project: &str) -> Option<PathBuf> {
+    /// The metadata folder of a project that is installed, and its version.
+    fn installed(&mut self, project: &str) -> Option<(PathBuf, String)> {
         let site = self.python?.site_packages();
         self.import.draft.is_folder(&site).then_some(())?;
         let mut names = self.import.draft.folder(&site, &Meta::plain(0o755, EPOCH)).ok()?.names();
-        names
-            .find(|name| dist_of(name).is_some_and(|(it, _)| it == project))
-            .map(|name| site.join(name))
+        names.find_map(|name| {
+            let (_, version) = dist_of(name).or(egg_of(name)).filter(|(it, _)| it == project)?;
+            Some((site.join(name), version.into()))
+        })
     }
 
     /// Whether a project is installed, by its name as [`package_name`] gives it.
@@ -120,19 +131,28 @@ impl Prefix<'_> {
 
     /// Whether conda has installed this version, so that pip would leave it.
     pub fn has_from_conda(&mut self, project: &str, version: &str) -> Result<bool> {
-        let Some(folder) = self.installed(project) else { return Ok(false) };
-        let is_same = folder
-            .file_name()
-            .and_then(|it| dist_of(it.as_ref()))
-            .is_some_and(|it| it.1 == version);
-        Ok(is_same
-            && self.read_installed(&folder, "INSTALLER")?.is_some_and(|it| it.trim() == "conda"))
+        let Some((folder, _)) = self.installed(project).filter(|(_, it)| it == version) else {
+            return Ok(false);
+        };
+        Ok(match is_egg_info(&folder) {
+            true => !self.conda_files_beside(&folder)?.is_empty(),
+            false => {
+                self.read_installed(&folder, "INSTALLER")?.is_some_and(|it| it.trim() == "conda")
+            }
+        })
     }
 
     fn uninstall(&mut self, project: &str, site: &Path) -> Result<()> {
-        let Some(folder) = self.installed(project) else { return Ok(()) };
+        let Some((folder, _)) = self.installed(project) else { return Ok(()) };
         let record = self.read_installed(&folder, "RECORD")?.unwrap_or_default();
         self.remove_all(parse_record(&record).map(|(path, _)| without_dots(&site.join(path))))?;
+        // It has no `RECORD`, so only conda knows its files.
+        if is_egg_info(&folder) {
+            let files = self.conda_files_beside(&folder)?.into_iter();
+            self.remove_all(
+                files.filter(|path| path.starts_with(site) || path.starts_with("bin")),
+            )?;
+        }
         Ok(self.import.draft.remove(&folder)?)
     }
 

@@ -27,7 +27,7 @@ def identify_project() -> str:
 class Backend(ModuleType):
     """Is each module that is imported from now on, and each object in such a module."""
 
-    __path__: Any = []
+    __path__: Any = ()
 
     def __getattr__(self, name: str) -> Any:
         return self

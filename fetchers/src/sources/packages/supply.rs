@@ -16,7 +16,7 @@ use super::uv::Uv;
 use crate::error::Result;
 use crate::http::{Access, file_url};
 use crate::pin::Package;
-use crate::{Error, Fetcher, Sha256};
+use crate::{Fetcher, Sha256};
 
 /// The files that a `uv.lock` has URLs for.
 fn files_in_uv_lock(wheels: &Wheels, folder: &Path) -> Result<Vec<Located>> {
@@ -148,7 +148,6 @@ impl Request {
                 .map(|it| it.url.clone())
                 .unwrap_or_default();
             package_cache::unpacked(fetcher, &Located { file, url, sha256, md5: None }, &access)
-                .map_err(Error::from)
         })
     }
 }
