@@ -79,11 +79,11 @@ class Bench:
     def mlb(
         self, recipe: Path, store: Path, *arguments: str | Path, env: dict[str, str] | None = None
     ) -> Sample:
-        """Hides the user's remotes, keys and limits, which a benchmark must not reach."""
+        """Hides the user's remotes, indexes, keys and limits, which a benchmark must not reach."""
         ours = {
             name: value
             for name, value in os.environ.items()
-            if not name.startswith(("MLB_", "AWS_")) or name == "MLB_SANDBOX"
+            if not name.startswith(("MLB_", "AWS_", "PIP_", "UV_")) or name == "MLB_SANDBOX"
         }
         ours |= {"XDG_CONFIG_HOME": str(self.scratch / "no-config"), **(env or {})}
         command: Command = [self.binary, *arguments, "-f", recipe, "--store", store, "--json"]

@@ -160,4 +160,4 @@ class BuildKitChain(Chain):
         command += ["--network", "none", "--build-arg", f"SALT={self.salt}", str(self.store)]
         sample = measure(command, {**os.environ, "DOCKER_BUILDKIT": "1"})
         self.image = sample.stdout
-        return replace(sample, peak_bytes=None)
+        return replace(sample, peak_bytes=None, processor_seconds=None)

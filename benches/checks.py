@@ -1,6 +1,7 @@
 """Makes sure that the work which was timed was done."""
 
 import os
+import re
 import stat
 from collections import Counter
 from collections.abc import Collection
@@ -9,6 +10,8 @@ from pathlib import Path
 from harness import Failure, Sample
 
 BLOCK = 1 << 18
+# What uv adds for itself.
+OF_INSTALLERS = re.compile(r"(^|/)_virtualenv\.|\.dist-info/(REQUESTED|uv_\w+\.json)$")
 
 
 def expect_steps(sample: Sample, **counts: int) -> Sample:
@@ -21,6 +24,19 @@ def expect_steps(sample: Sample, **counts: int) -> Sample:
 
 def output_of(sample: Sample) -> Path:
     return Path(sample.reply()["steps"][-1]["path"])
+
+
+def expect_installed(theirs: Path, ours: Path) -> int:
+    """We must have each file that a peer installed, with its bytecode. Returns how many we have."""
+
+    def files(top: Path) -> set[str]:
+        found = (f"{folder}/{name}" for folder, _, names in os.walk(top) for name in names)
+        return {path.removeprefix(f"{top}/") for path in found}
+
+    installed = files(ours)
+    if lacking := [path for path in files(theirs) - installed if not OF_INSTALLERS.search(path)]:
+        raise Failure(f"{ours} lacks {len(lacking)} files of {theirs}, such as {min(lacking)}")
+    return len(installed)
 
 
 def expect_same_tree(original: Path, copy: Path, added: Collection[str] = ()) -> None:

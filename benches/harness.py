@@ -33,6 +33,11 @@ class Sample:
     peak_is_bound: bool
     moved_bytes: int | None = None
     requests: int | None = None
+    # Of the command and of all that it waited for, in the kernel too.
+    processor_seconds: float | None = None
+    packages_built: int | None = None
+    # The share by which the store grew.
+    disk_growth: float | None = None
     # By the wall clock, which a step's script can read too.
     ended: float = 0
     stdout: str = ""
@@ -78,6 +83,7 @@ def execute(command: Command, env: Environment, cwd: Path | None, sync: bool) ->
             raise Failure(f"status {process.returncode} from {call}\n{said}")
         peak = usage.ru_maxrss * 1024
         sample = Sample(synced - started, synced - exited, peak, peak <= own_peak() + 1e6)
+        sample.processor_seconds = usage.ru_utime + usage.ru_stime
         sample.ended, sample.stdout = ended, stdout.read()
         return sample
 

@@ -84,7 +84,7 @@ class Mlb(Mover):
         """Returns the whole run, and its part after the script's end."""
         whole = expect_steps(self.call(self.builder, payload, "realise", "tree"), built=1)
         script_ended = float(Path(whole.reply()["steps"][0]["log"]).read_text().split()[-1])
-        return whole, replace(whole, seconds=whole.ended - script_ended)
+        return whole, replace(whole, seconds=whole.ended - script_ended, processor_seconds=None)
 
     def push(self, payload: Path) -> Sample:
         if not self.builder.exists():

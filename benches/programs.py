@@ -17,8 +17,8 @@ DEBIAN_PACKAGES = {
 def lacking(*programs: str) -> str:
     """How to install those that are not on PATH; empty if all are."""
     absent = [program for program in programs if not shutil.which(program)]
-    if "micromamba" in absent:
-        return "put `micromamba` on PATH"
+    if loose := {"micromamba", "uv"}.intersection(absent):
+        return f"put `{min(loose)}` on PATH"
     packages = " ".join(DEBIAN_PACKAGES.get(program, program) for program in absent)
     return f"`apt install {packages}`" if absent else ""
 

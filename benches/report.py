@@ -7,7 +7,7 @@ from results import MLB, OTHER_RUN, Record, Results, Row, Series
 from targets import verdicts
 
 HEAD = ["work", "by", "median", "range", "turns", "of it, `sync`", "mlb / this"]
-HEAD += ["moved", "requests", "peak memory"]
+HEAD += ["processor", "moved", "requests", "peak memory"]
 
 
 def megabytes(count: float | None) -> str:
@@ -52,6 +52,7 @@ def row_lines(row: Row) -> Iterator[list[str]]:
             str(len(times)),
             duration(statistics.median(sample.sync_seconds for sample in series.samples)),
             ratio,
+            duration(series.processor_seconds) if series.processor_seconds else "-",
             megabytes(series.most("moved_bytes")),
             str(series.most("requests") or "-"),
             peak(series),

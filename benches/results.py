@@ -25,8 +25,13 @@ class Series:
     def seconds(self) -> float:
         return statistics.median(sample.seconds for sample in self.samples)
 
-    def most(self, quantity: str) -> int | None:
-        values: list[int | None] = [getattr(sample, quantity) for sample in self.samples]
+    @property
+    def processor_seconds(self) -> float | None:
+        times = [sample.processor_seconds for sample in self.samples if sample.processor_seconds]
+        return statistics.median(times) if times else None
+
+    def most(self, quantity: str) -> float | None:
+        values: list[float | None] = [getattr(sample, quantity) for sample in self.samples]
         return max((value for value in values if value is not None), default=None)
 
 

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import chart
 import compile_caches
+import environments
 import extend
 import host_changes
 import large_file
@@ -42,6 +43,9 @@ SUITES = {
     "steps": steps.SUITE,
     "watching": watching.SUITE,
     "host-changes": host_changes.SUITE,
+    "install": environments.SCIENCE_SUITE,
+    "install-cuda": environments.CUDA_SUITE,
+    "install-conda": environments.CONDA_SUITE,
     "extend": extend.SUITE,
     "large-file": large_file.SUITE,
     "many-files": scale.FILES,

@@ -54,6 +54,23 @@ def time(suite: str, row: str, limit: float) -> Target:
     return Target(suite, row, "{:.2f} x", "the time of {}", limit, Row.ratio)
 
 
+def most(quantity: str) -> Callable[[Row], float | None]:
+    return lambda row: series.most(quantity) if (series := row.measured(MLB)) else None
+
+
+def for_installing(suite: str) -> list[Target]:
+    return [
+        time(suite, "cold", 1),
+        Target(suite, "remote", "{:.2f} x", "the size of {}", 1.15, size_ratio),
+        time(suite, "runner", 1),
+        Target(suite, "second", "{:.1f} MB", "downloaded", 0, megabytes_moved),
+        Target(suite, "second", "{:.1%}", "more disk", 0.02, most("disk_growth")),
+        time(suite, "pin", 1),
+        Target(suite, "pin", "{:.0f}", "package built", 1, most("packages_built")),
+        time(suite, "pin-numpy", 1),
+    ]
+
+
 TARGETS = [
     time("torch", "snapshot", 1),
     time("torch", "capture", 1),
@@ -71,6 +88,9 @@ TARGETS = [
     time("watching", "compile", 1.05),
     time("watching", "venv", 1.1),
     time("watching", "noop", 2),
+    *for_installing("install"),
+    *for_installing("install-cuda"),
+    time("install-conda", "second", 1),
     time("extend", "first", 1),
     time("extend", "tenth", 1),
     *(time("many-files", row, 10) for row in scale.FILES.rows),
