@@ -28,6 +28,7 @@ mod stat_cache;
 mod tree_cache;
 mod witnesses;
 
+use std::collections::HashMap;
 use std::fmt::Display;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -96,6 +97,7 @@ pub struct Store {
     pub(crate) trust: Trust,
     workspace: Mutex<Option<scratch::Workspace>>,
     tree_cache: Mutex<tree_cache::TreeCache>,
+    witness_indexes: Mutex<HashMap<TreeId, Arc<witnesses::WitnessIndex>>>,
 }
 
 impl Store {
@@ -110,8 +112,8 @@ impl Store {
             let place = format!("the store {}", root.display());
             return Err(Error::UnknownFormat { place, found: found.trim().into() });
         }
-        let (workspace, tree_cache) = Default::default();
-        Ok(Self { root: fs::canonicalize(root)?, trust, workspace, tree_cache })
+        let (workspace, tree_cache, witness_indexes) = Default::default();
+        Ok(Self { root: fs::canonicalize(root)?, trust, workspace, tree_cache, witness_indexes })
     }
 
     pub fn root(&self) -> &Path {
