@@ -198,7 +198,8 @@ impl<'a> Scripts<'a> {
         }
         let part = Part::of(outcome?).expect("a cached step has a result, and its files");
         // It is pushed even if a later package fails.
-        self.effects.by_products.push(Upload::ByProduct(part.result.clone()));
+        let is_shared = self.installer.spec.step.spec.cache;
+        self.effects.by_products.extend(is_shared.then(|| Upload::ByProduct(part.result.clone())));
         Ok(part)
     }
 

@@ -47,9 +47,9 @@ pub(super) fn add_build(
     build: &PackageBuild,
     own: &Derivation,
 ) {
-    let subject = project.map_or(Fact::Build.into(), |project| Fact::Build.of(project));
-    own.iter().for_each(|(name, value)| facts.set(with_detail(&subject, name), value));
-    if !build.needs.is_empty() {
-        facts.set(with_detail(subject, "needs"), build.needs.join(" "));
+    let table = project.map(|project| format!("package.{project} ")).unwrap_or_default();
+    let needs = build.needs.join(" ");
+    for (name, value) in own.iter().chain((!needs.is_empty()).then_some(("needs", &*needs))) {
+        facts.set(Fact::Build.of(format!("{table}{name}")), value);
     }
 }

@@ -47,6 +47,7 @@ impl Plan {
             planner.add_matrix(&request.params, &request.matrix, &named)?;
         }
         let Planner { mut plan, mut warnings, .. } = planner;
+        plan.has_pypi_source = recipe.definitions.iter().any(|it| it.is_pypi_source());
         plan.locking.check(&plan.nodes)?;
 
         let tools: BTreeSet<_> = plan.declared_tools().map(|tool| tool.text.clone()).collect();

@@ -282,6 +282,8 @@ pub struct Plan {
     pub(crate) locking: Locking,
     /// The recipe's folder.
     pub(crate) project: PathBuf,
+    /// Whether the recipe has a `pypi` source, planned or not.
+    pub(crate) has_pypi_source: bool,
     /// The paths that no snapshot of the user's files takes.
     pub(crate) left_out: Vec<PathBuf>,
     pub sharing: Sharing,

@@ -70,3 +70,35 @@ fn a_step_takes_its_host_facts_from_the_nodes_that_it_runs_on() {
     let cpus = plan.nodes.iter().map(|node| node.step().unwrap().spec.env["CPU"].clone());
     assert_eq!(Vec::from_iter(cpus), [machine::cpu(), "a node's".into()]);
 }
+
+const ENVIRONMENT: &str = "[source.python]\nconda = ['python=3.12']\n[source.deps]\npypi = ['six']\n\
+    [step.env]\ninstall = ['deps', 'python']\n";
+
+#[test]
+fn python_packages_wait_for_the_list_with_their_python_and_not_for_its_environment() {
+    let more = "[source.more]\npypi = ['idna']\n[step.app]\nextends = 'env'\ninstall = ['more']\n";
+    let plan = plan(&format!("{ENVIRONMENT}{more}"));
+    assert_eq!(titles(&plan), ["python", "deps", "env", "more", "app"]);
+    assert_eq!((plan.ancestors(1), plan.ancestors(3)), (vec![0], vec![0]));
+}
+
+#[test]
+fn locking_passes_over_every_step_that_no_pin_depends_on() {
+    let on_venv = "[step.venv]\nrun = ''\n[step.app]\nextends = 'venv'\ninstall = ['deps']\n";
+    let request = Request { all_sources: true, ..Request::default() };
+    let plan = try_plan(&format!("{ENVIRONMENT}{on_venv}"), &request, None).unwrap();
+    let names = |ids: &[usize]| Vec::from_iter(ids.iter().map(|id| titles(&plan)[*id]));
+    assert_eq!(names(&plan.targets), ["python", "deps", "deps"]);
+    assert_eq!(names(&plan.passed_over), ["env", "app"]);
+}
+
+#[test]
+fn a_packages_table_lies_over_its_steps_settings() {
+    let tables =
+        "env = { A = '1', B = '1' }\n[step.env.package.Flash-Attn]\nenv.B = '2'\ncpus = 8\n";
+    let plan = plan(&format!("{ENVIRONMENT}{tables}"));
+    let step = plan.nodes[plan.targets[0]].step().unwrap();
+    let own = &step.installation().unwrap().packages["flash_attn"].step.spec;
+    assert_eq!((&*own.env["A"], &*own.env["B"]), ("1", "2"));
+    assert_eq!(step.spec.cpus, own.cpus);
+}

@@ -112,6 +112,10 @@ impl Definition {
         self.is_step && self.table.get("dockerfile").is_some()
     }
 
+    pub(crate) fn is_pypi_source(&self) -> bool {
+        !self.is_step && self.table.get("pypi").is_some()
+    }
+
     pub(crate) fn is_install(&self) -> bool {
         self.is_step && self.table.get("install").is_some()
     }

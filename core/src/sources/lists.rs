@@ -29,12 +29,23 @@ impl SourceResolver<'_> {
         declared.load(folder, source.container().is_some()).map(Arc::new)
     }
 
-    /// Fails if the Python packages in a conda source's file would be lost.
-    pub(super) fn check_whole(&self, source: &Pinned, upstream: &Upstream) -> Result<(), Error> {
+    /// Fails if the Python packages in a conda source's file would be lost. A recipe whose scripts
+    /// take a `pypi` source may have them there, and gets a warning.
+    pub(super) fn check_whole(
+        &self,
+        id: NodeId,
+        source: &Pinned,
+        upstream: &Upstream,
+    ) -> Result<(), Error> {
         let mut others = self.plan.nodes.iter().filter_map(|node| node.pinned());
-        match upstream.python_packages_left_out() {
-            Some(error) if !others.any(|other| other.takes_pip_list_of(source)) => Err(error),
-            _ => Ok(()),
+        let error = upstream.python_packages_left_out();
+        match error.filter(|_| !others.any(|other| other.takes_pip_list_of(source))) {
+            Some(error) if self.plan.has_pypi_source && !source.declared.is_list() => {
+                let name = &self.plan.nodes[id].name;
+                self.reporter.warn(format!("`{name}`: {error}"));
+                Ok(())
+            }
+            error => error.map_or(Ok(()), Err),
         }
     }
 

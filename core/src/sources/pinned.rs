@@ -43,7 +43,7 @@ impl SourceResolver<'_> {
         let holds = |upstream: &Upstream| {
             self.fetcher.local_paths(upstream).is_empty()
                 && !upstream.lacks_refs(&entry.pin)
-                && self.check_whole(source, upstream).is_ok()
+                && self.check_whole(id, source, upstream).is_ok()
         };
         let holds = match &source.content {
             _ if node.is_list() => false,
@@ -143,7 +143,7 @@ impl SourceResolver<'_> {
         let explain = |error| self.explain(id, error, false);
         let (upstream, container) =
             (&self.load(source, trees).map_err(explain)?, source.container().and(trees.first()));
-        self.check_whole(source, upstream).map_err(explain)?;
+        self.check_whole(id, source, upstream).map_err(explain)?;
         let bind = |spec: &Spec, pin: Pin| match node.is_list() {
             true => self.bind_list(id, upstream, &pin),
             false => self.bind_pin(id, spec, pin),
