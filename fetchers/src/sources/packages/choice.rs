@@ -73,3 +73,15 @@ impl Choice {
         }
     }
 }
+
+/// A script that takes a `pypi` source expects a wheel of each package.
+pub(super) fn check_are_wheels(choices: &[Choice]) -> Result<()> {
+    let unbuilt = choices.iter().filter(|it| it.file().is_none_or(|it| !it.file.ends_with(".whl")));
+    match &*Vec::from_iter(unbuilt.map(|choice| &*choice.name)).join(", ") {
+        "" => Ok(()),
+        projects => Err(Error::new(
+            format!("there is no wheel of {projects}, and only a step with `install` builds one"),
+            "name the source in `install`, or take older versions that have wheels with the line `--only-binary :all:`",
+        )),
+    }
+}

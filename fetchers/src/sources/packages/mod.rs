@@ -117,7 +117,14 @@ impl Source for Request {
                 let solver = Solver::new(fetcher, environment, self.source.glibc);
                 cache.digests(&solver.solve(earlier)?, earlier, &solver.settings.access)?
             }
-            Wanted::Wheels(wheels) => Uv::new(fetcher, wheels).pin(earlier, &mut cache)?,
+            Wanted::Wheels(wheels) => {
+                let uv = Uv::new(fetcher, wheels);
+                let choices = uv.choices(earlier)?;
+                if self.source.form == Form::Files {
+                    choice::check_are_wheels(&choices)?;
+                }
+                uv.pin(&choices, earlier, &mut cache)?
+            }
         };
         let checkout = self.tree_of(&packages, cache, similar)?;
         Ok((Identity::Packages(packages), checkout))

@@ -10,7 +10,7 @@ use crate::Error;
 use crate::error::Result;
 use crate::http::file_url;
 use crate::pin::Package;
-use crate::python::names::{normal_name, package_name};
+use crate::python::names::{is_in_name, normal_name, package_name};
 use crate::python::target::Target;
 
 const MAX_FILES: usize = 200;
@@ -219,6 +219,9 @@ impl Requirements {
             // What a step installs cannot follow later edits, so an editable project is installed as any other.
             "" | "--editable" => {
                 let (requirement, path) = with_absolute_path(value, name == "--editable", context);
+                if path.is_none() && !is_requirement(value) {
+                    return Ok(Err(("is not a requirement", "correct it")));
+                }
                 if let Some(path) = path {
                     if path.extension().is_some_and(|it| it == "whl") {
                         self.as_written.push(Term::DigestOf(path));
@@ -396,4 +399,40 @@ fn with_absolute_path(
         format!("{name} @ ")
     };
     (format!("{name}{}{extras} {rest}", file_url(&path)), Some(path))
+}
+
+/// Whether a line could be a requirement. uv is the judge of the rest, but cannot name the line's file.
+fn is_requirement(line: &str) -> bool {
+    let subject =
+        line.split([';', '@']).next().and_then(|it| it.split(" --").next()).unwrap_or(line);
+    let after_name = subject.trim_start_matches(is_in_name).rsplit(']').next().unwrap_or_default();
+    let is_bound = |bound: &str| {
+        let version = bound.trim_start_matches(['<', '>', '=', '!', '~']);
+        let is_version = version.trim().chars().all(|c| is_in_name(c) || "*+!".contains(c));
+        bound.is_empty()
+            || (!["", "="].contains(&&bound[..bound.len() - version.len()]) && is_version)
+    };
+    line.contains("://")
+        || after_name.trim_matches(['(', ')', ' ']).split(',').map(str::trim).all(is_bound)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mistyped_requirements_are_told_from_odd_ones() {
+        for line in [
+            "a",
+            "a [x, y] (>= 1.0, != 1.5.*)",
+            "a===1+cpu; os_name == 'x'",
+            "a==1 --hash=sha256:0",
+            "a>1,",
+        ] {
+            assert!(is_requirement(line), "{line}");
+        }
+        for line in ["a=1", "a >= = 1", "pip install a", "a 1.0", "a>1 <2", "<<<<<<< HEAD x"] {
+            assert!(!is_requirement(line), "{line}");
+        }
+    }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use fs_err as fs;
 use mlb_store::{Checkout, redact};
 
 use super::backend::Backend;
@@ -25,25 +26,39 @@ use crate::{Error, Sha256};
 const MAX_ASKED: usize = 200;
 
 impl Uv<'_> {
-    /// Gives the pins, sorted by file name. The `earlier` ones keep their versions where they can.
+    /// The packages that the list leads to. The `earlier` ones keep their versions where they can.
+    pub(super) fn choices(&self, earlier: &[Package]) -> Result<Vec<Choice>> {
+        let Wheels { requirements, locked, .. } = self.wheels;
+        match locked {
+            Locked::Choices(choices) => Ok(choices.clone()),
+            Locked::ByUv(folder) => self.choose(&self.export(folder)?, folder),
+            Locked::No if requirements.wanted.is_empty() && requirements.projects.is_empty() => {
+                Ok(Vec::new())
+            }
+            Locked::No => self.solve(earlier),
+        }
+    }
+
+    /// Gives the pins, sorted by file name.
     pub(super) fn pin(
         &self,
+        choices: &[Choice],
         earlier: &[Package],
         cache: &mut PackageCache,
     ) -> Result<Vec<Package>> {
         let Wheels { requirements, locked, .. } = self.wheels;
-        let choices = match locked {
-            Locked::Choices(choices) => choices.clone(),
-            Locked::ByUv(folder) => self.choose(&self.export(folder)?, folder)?,
-            Locked::No if requirements.wanted.is_empty() && requirements.projects.is_empty() => {
-                Vec::new()
-            }
-            Locked::No => self.solve(earlier)?,
+        let mut files = Vec::from_iter(choices.iter().filter_map(|choice| choice.file().cloned()));
+        // Some indexes list no digests. A file that was pinned before is not downloaded again to learn its own.
+        let may_recall = |file: &&mut Located| {
+            matches!(locked, Locked::No) && file.sha256.is_none() && local_path(&file.url).is_none()
         };
-        let files = Vec::from_iter(choices.iter().filter_map(|choice| choice.file().cloned()));
+        for file in files.iter_mut().filter(may_recall) {
+            file.sha256 =
+                earlier.iter().find(|it| it.file == file.file).map(|it| it.sha256.clone());
+        }
         let mut files = cache.digests(&files, earlier, &self.settings.access)?.into_iter();
         let mut packages = Vec::new();
-        for choice in &choices {
+        for choice in choices {
             let file = choice.file().and_then(|_| files.next());
             packages.push(self.pin_one(choice, file, earlier)?);
         }
@@ -122,14 +137,28 @@ impl Uv<'_> {
             .nth(1)
             .and_then(|it| it.split(['=', ' ']).next())
             .unwrap_or("a project");
-        Backend::prepare(self, (name, version.as_deref()), &source, "")?.metadata()?.map_err(|log| {
-            let askers = said.lines().filter_map(|line| line.strip_prefix("hint: ")).filter(|it| it.contains("because"));
+        // uv forgets an sdist's metadata wherever the index lets it cache nothing.
+        let note = format!("metadata-{}-{}", source.tree.id(), self.wheels.target.python);
+        let note = self.fetcher.store.upstream_path(&note)?;
+        if let Ok(metadata) = fs::read_to_string(&note) {
+            return Ok(metadata);
+        }
+        let backend = Backend::prepare(self, (name, version.as_deref()), &source, "")?;
+        let metadata = backend.metadata()?.map_err(|log| {
+            let hints = said.lines().filter_map(|line| line.strip_prefix("hint: "));
+            let askers = hints.filter(|hint| hint.contains("because"));
             let askers: String = askers.map(|line| format!("\n         {line}")).collect();
             Error::new(
                 format!("the build of {name} cannot tell its metadata:{askers}\n         {log}"),
                 "ask for a version that has a wheel, or give its metadata in `tool.uv.dependency-metadata`",
             )
-        })
+        })?;
+        if !is_users {
+            let scratch = self.fetcher.store.scratch()?;
+            let draft = scratch.path().join("metadata");
+            fs::write(&draft, &metadata).and_then(|()| fs::rename(&draft, &note))?;
+        }
+        Ok(metadata)
     }
 
     /// `file` is the pin of the choice's file, if it is one.
