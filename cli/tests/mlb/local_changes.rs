@@ -77,8 +77,8 @@ fn a_file_that_no_longer_has_its_written_digest_is_an_error() {
 
 #[test]
 fn an_unchanged_file_is_not_read_again() {
-    let world = World::new("");
-    if !has(&["strace", "zip", "pip3"]) {
+    let mut world = World::new("");
+    if !has(&["strace", "zip", "python3"]) || !world.lend("uv") {
         return;
     }
     wheel(&world, "../w", "own", "1.0", "");
@@ -132,10 +132,10 @@ fn a_layout_or_an_archive_is_taken_anew_wherever_it_is_named() {
     }
 }
 
-/// With pip, or with uv; either has an empty index of its own.
+/// `variable` names an empty index: in pip's settings, or in uv's.
 fn with_solver(variable: &str) -> Option<(World, Web)> {
     let mut world = World::new("");
-    if !has(&["zip", "pip3"]) || (variable.starts_with("UV") && !world.lend("uv")) {
+    if !has(&["zip", "pip3"]) || !world.lend("uv") {
         return None;
     }
     world.sh("mkdir ../index");

@@ -1,5 +1,6 @@
-//! `pypi` and `conda` sources, with the real pip, uv, micromamba and conda on indexes made here.
+//! `pypi` and `conda` sources, with the real uv, micromamba and conda on indexes made here.
 
+use crate::indexes;
 use crate::servers::{Web, free_port};
 use crate::support::{World, has};
 
@@ -25,17 +26,16 @@ fn publish(world: &World, name: &str, version: &str, requires: &str) {
     wheel(world, &format!("../index/{name}"), name, version, requires);
 }
 
-/// `variable` names the index, and so chooses between pip and uv.
+/// `variable` names the index: in pip's settings, or in uv's.
 fn with_index(variable: &str) -> Option<(World, Web)> {
     let mut world = World::new("");
-    if !has(&["zip", "pip3"]) || (variable.starts_with("UV") && !world.lend("uv")) {
+    if !has(&["zip", "pip3"]) || !world.lend("uv") {
         return None;
     }
     publish(&world, "app", "1.0", "lib\nbackport; python_version < '3.10'");
     for name in ["lib", "backport", "tool"] {
         publish(&world, name, "1.0", "");
     }
-    world.write("../index/onlysource/onlysource-1.0.tar.gz", "");
     let web = Web::of_folder(world.path("../index"));
     world.set(variable, &web.url);
     Some((world, web))
@@ -68,14 +68,10 @@ fn wheels_are_resolved_for_the_named_python_and_fetched_from_any_mirror() {
         assert_eq!(wheels(&world, "--locked"), "app-1.0 backport-1.0 lib-1.0", "{variable}");
         assert_eq!(wheels(&world, "--update s"), "app-1.0 backport-1.0 lib-2.0", "{variable}");
 
-        for (list, words) in
-            [("['onlysource']", "only an sdist"), ("['app', 'lib>9']", "cannot resolve")]
-        {
-            let lock = world.read("mlb.lock");
-            pypi(&world, list, "python = '3.9'");
-            world.mlb("realise").exits(1).says("`s` failed").says(words);
-            assert_eq!(world.read("mlb.lock"), lock);
-        }
+        let lock = world.read("mlb.lock");
+        pypi(&world, "['app', 'lib>9']", "python = '3.9'");
+        world.mlb("realise").exits(1).says("`s` failed").says("cannot resolve");
+        assert_eq!(world.read("mlb.lock"), lock);
     }
 }
 
@@ -100,11 +96,15 @@ fn another_index_gives_its_own_wheels_and_listed_hashes_are_checked() {
 
 #[test]
 fn changing_one_requirement_downloads_one_wheel_even_on_another_machine() {
-    let Some((mut world, web)) = with_index("PIP_INDEX_URL") else { return };
+    let Some((mut world, web)) = indexes::with_index() else { return };
+    let publish = |stem, requires| indexes::publish(&world, stem, requires);
+    publish("app-1.0", "lib");
+    publish("lib-1.0", "");
+    publish("tool-1.0", "");
     pypi(&world, "['app', 'tool==1.0']", "python = '3.12'");
     world.realise("--push --remote ../remote");
-    publish(&world, "tool", "2.0", "");
-    publish(&world, "lib", "2.0", "");
+    publish("tool-2.0", "");
+    publish("lib-2.0", "");
     web.take_requests();
 
     world.edit("mlb.toml", "tool==1.0", "tool==2.0");
@@ -115,6 +115,23 @@ fn changing_one_requirement_downloads_one_wheel_even_on_another_machine() {
     assert_eq!(
         world.sh("find ../store/trees -name 'lib-*' -printf '%i\\n' | uniq -c | awk '{print $1}'"),
         "2\n"
+    );
+}
+
+#[test]
+fn a_pinned_wheel_is_not_downloaded_again_from_an_index_that_lists_no_digests() {
+    let Some((world, web)) = with_index("PIP_INDEX_URL") else { return };
+    pypi(&world, "['app']", "python = '3.12'");
+    world.realise("");
+    web.take_requests();
+    world.edit("mlb.toml", "'app'", "'app', 'tool'");
+    assert_eq!(wheels(&world, ""), "app-1.0 lib-1.0 tool-1.0");
+    // uv reads what it cannot cache again.
+    let mut requests = web.take_requests();
+    requests.retain(|it| it.header("user-agent").is_none_or(|agent| !agent.starts_with("uv/")));
+    assert_eq!(
+        Vec::from_iter(requests.iter().map(|it| &it.path)),
+        ["/tool/tool-1.0-py3-none-any.whl"]
     );
 }
 
@@ -135,12 +152,9 @@ fn requirements_files_are_read_as_people_write_them() {
     world.write("needs/limits.txt", "lib>=2\n");
     world.mlb("realise --locked").exits(2);
     assert_eq!(wheels(&world, ""), "app-1.0 lib-2.0 own-1.0");
-    for (line, words) in [
-        ("-e .", "editable"),
-        ("a @ git+https://example.org/a", "only wheels"),
-        ("-r base.txt", "without end"),
-        ("-r gone.txt", "cannot read"),
-    ] {
+    for (line, words) in
+        [("app=1", "base.txt:1"), ("-r base.txt", "without end"), ("-r gone.txt", "cannot read")]
+    {
         world.write("needs/base.txt", line);
         world.mlb("realise").exits(2).says(words);
     }
@@ -191,8 +205,9 @@ fn a_pylock_needs_no_resolver() {
     pypi(&world, "'pylock.toml'", "python = '3.12'");
     assert_eq!(wheels(&world, ""), "lib-1.0");
     assert_eq!(web.take_requests().len(), 1);
-    world.write("pylock.toml", format!("{lock}[[packages]]\nname = 'onlysource'\nsdist = {{ url = 'https://example.org/a.tar.gz' }}\n"));
-    world.mlb("realise").exits(2).says("`onlysource` has no wheel");
+    world.write("pylock.toml", format!("{lock}[[packages]]\nname = 'onlysource'\nsdist = {{ url = '{}/onlysource-1.tar.gz' }}\n", web.url));
+    world.mlb("realise").exits(1).says("no wheel of onlysource");
+    assert!(web.take_requests().is_empty());
 }
 
 /// Writes a channel of packages given as `name-version[:dependency]`.
@@ -281,8 +296,10 @@ fn environment_files_and_explicit_files_install_without_a_network() {
     let install = "[source.c]\nconda = 'environment.yml'\n[step.env]\ninputs = ['c']\ntools = ['micromamba']\n\
                    run = 'micromamba create -y --offline -p $out -f /mlb/c/explicit.txt'";
     pypi(&world, "'environment.yml'", install);
-    assert_eq!(world.realise("env").says("`pip:` list").file("env", "share/zlib"), "1");
+    assert_eq!(world.realise("env").file("env", "share/zlib"), "1");
     assert_eq!(wheels(&world, ""), "tool-1.0");
+    world.write("alone.toml", install);
+    world.mlb("realise -f alone.toml env").exits(1).says("`pip:` list");
 
     let md5 = world.sh("md5sum ../channels/ours/noarch/zlib-1-0.tar.bz2")[..32].to_owned();
     world.write(

@@ -1,0 +1,146 @@
+//! Building the Python packages that have no wheel.
+
+use crate::indexes::{
+    inside, install, installed, origins, project, publish, publish_sdist, with_index,
+};
+use crate::support::World;
+
+fn built_with(world: &World, module: &str) -> String {
+    inside(world, "env", &format!("python -I -c 'import {module}; print({module}.BUILT_WITH)'"))
+}
+
+/// A `build.py` that writes the value of a Python expression into a module.
+fn recording(module: &str, expression: &str) -> String {
+    format!("import os\nopen('{module}.py', 'w').write('BUILT_WITH = %r' % ({expression},))\n")
+}
+
+#[test]
+fn the_steps_fields_apply_to_each_build_and_a_packages_own_override_them() {
+    let Some((world, _web)) = with_index() else { return };
+    publish(&world, "lib-1.0", "");
+    for name in ["one", "two"] {
+        let script = recording(name, "os.environ['ARCH'] + ' ' + os.environ['MODE']");
+        publish_sdist(&world, &format!("{name}-1.0"), "", &[("build.py", &script)]);
+    }
+    let fields =
+        "env = { ARCH = 'cpu', MODE = 'fast' }\n[step.env.package.two]\nenv = { ARCH = 'sm_80' }";
+    install(&world, "pypi = ['lib', 'one', 'two']", fields);
+    assert_eq!(installed(&world.realise("")), "lib-1.0 one-1.0 two-1.0");
+    assert_eq!([built_with(&world, "one"), built_with(&world, "two")], ["cpu fast", "sm_80 fast"]);
+
+    world.edit("mlb.toml", "sm_80", "sm_90");
+    assert_eq!(origins(&world.realise("--locked")), "local=2 remote=0 built=1");
+    assert_eq!(built_with(&world, "two"), "sm_90 fast");
+    world.edit("mlb.toml", "package.two", "package.three");
+    world.mlb("realise").exits(0).says("`package.three` has no effect");
+}
+
+#[test]
+fn a_build_sees_the_packages_that_it_needs_and_is_repeated_when_they_change() {
+    let Some((world, _web)) = with_index() else { return };
+    for stem in ["base-1.0", "tool-1.0", "tool-2.0"] {
+        publish(&world, stem, "");
+    }
+    for stem in ["torch-1.0", "torch-2.0"] {
+        publish(&world, stem, "base");
+    }
+    let script = format!("import base, torch\n{}", recording("flash", "torch.VERSION"));
+    publish_sdist(&world, "flash-1.0", "torch", &[("build.py", &script)]);
+    install(&world, "pypi = ['flash', 'torch==1.0', 'tool==1.0']", "");
+    world.mlb("realise").exits(1).says("No module named");
+
+    world.write(
+        "mlb.toml",
+        world.read("mlb.toml") + "[step.env.package.flash]\nneeds = ['torch']\n",
+    );
+    assert_eq!(built_with(&world, "flash"), "1.0");
+    world.edit("mlb.toml", "tool==1.0", "tool==2.0");
+    assert_eq!(origins(&world.realise("")), "local=3 remote=0 built=1");
+    world.edit("mlb.toml", "torch==1.0", "torch==2.0");
+    assert_eq!(origins(&world.realise("")), "local=2 remote=0 built=2");
+    assert_eq!(built_with(&world, "flash"), "2.0");
+}
+
+#[test]
+fn an_edit_to_a_local_project_rebuilds_it() {
+    let Some((world, _web)) = with_index() else { return };
+    for stem in ["lib-1.0", "tool-1.0"] {
+        publish(&world, stem, "");
+    }
+    project(&world, "libs/own", "own-1.0", "dependencies = ['lib']");
+    install(&world, "pypi = ['./libs/own']", "");
+    world.realise("");
+    world.realise("--locked").has("venv=local env=local");
+
+    world.write("libs/own/own.py", "BUILT_WITH = 'an edit'");
+    assert_eq!(origins(&world.realise("--locked")), "local=1 remote=0 built=1");
+    assert_eq!(built_with(&world, "own"), "an edit");
+    world.edit("libs/own/pyproject.toml", "'lib'", "'tool'");
+    world.mlb("realise --locked").exits(2).says("mlb lock");
+    assert_eq!(installed(&world.realise("")), "own-1.0 tool-1.0");
+}
+
+#[test]
+fn build_requirements_are_pinned_and_stay_out_of_the_environment() {
+    let Some((mut world, _web)) = with_index() else { return };
+    publish(&world, "cython-1.0", "");
+    let backend =
+        "from backend import *\ndef get_requires_for_build_wheel(*_): return ['cython']\n";
+    project(&world, "own", "own-1.0", "");
+    world.edit(
+        "own/pyproject.toml",
+        "backend = 'backend'",
+        "backend = 'custom'\nbackend-path = ['support']",
+    );
+    world.write("own/support/custom.py", backend);
+    world.write("own/build.py", format!("import cython\n{}", recording("own", "cython.VERSION")));
+    install(&world, "pypi = ['./own']", "");
+    assert_eq!(installed(&world.realise("")), "own-1.0");
+
+    publish(&world, "cython-2.0", "");
+    world.use_store("second").realise("--locked");
+    assert_eq!(built_with(&world, "own"), "1.0");
+    world.realise("--update deps");
+    assert_eq!(built_with(&world, "own"), "2.0");
+}
+
+#[test]
+fn a_packages_code_reaches_neither_the_network_nor_the_users_files() {
+    let Some((world, web)) = with_index() else { return };
+    world.write("../home/notes", "");
+    let (home, url) = (world.path("../home").display().to_string(), &web.url);
+    // It runs whenever the backend is imported: for the metadata too.
+    let backend = format!(
+        "from backend import *\nimport os, urllib.request\nassert not os.path.exists('{home}/notes')\n\
+         try: urllib.request.urlopen('{url}/from.build')\nexcept OSError: pass\n"
+    );
+    let settings = "[build-system]\nrequires = ['backend']\nbuild-backend = 'custom'\nbackend-path = ['.']\n\
+                    [project]\nname = 'nosy'\nversion = '1.0'\ndynamic = ['dependencies']";
+    publish(&world, "lib-1.0", "");
+    publish_sdist(
+        &world,
+        "nosy-1.0",
+        "lib",
+        &[("custom.py", &backend), ("pyproject.toml", settings)],
+    );
+    install(&world, "pypi = ['nosy']", "");
+    assert_eq!(installed(&world.realise("")), "lib-1.0 nosy-1.0");
+    assert_eq!(web.take_downloads(".build"), "");
+}
+
+#[test]
+fn a_package_that_cannot_be_built_names_itself_who_asked_for_it_and_its_log() {
+    let Some((world, _web)) = with_index() else { return };
+    publish(&world, "trainer-1.0", "broken");
+    publish_sdist(
+        &world,
+        "broken-1.0",
+        "",
+        &[("build.py", "raise SystemExit('cuda.h is missing')")],
+    );
+    install(&world, "pypi = ['trainer']", "");
+    let failed =
+        world.mlb("realise").exits(1).says("broken").says("trainer").says("cuda.h is missing");
+    let log = failed.stderr.split_whitespace().find(|word| word.contains("/logs/"));
+    assert!(world.holds_text(log.expect(&failed.stderr), "cuda.h is missing"));
+}
