@@ -96,7 +96,7 @@ def tabulate(bench: Bench) -> None:
             files.extractall(bench.scratch / "projects")
     projects = sorted((bench.scratch / "projects").iterdir())
     for project in projects:
-        in_overlays(bench, bench.binary, "init", cwd=project)
+        in_overlays(bench, bench.binary, "init", "--host-tools", cwd=project)
         in_overlays(bench, bench.binary, "realise", cwd=project)
     table = [["project"], *([project.name] for project in projects)]
     for title, packages in (f"{len(UNRELATED)} unrelated", UNRELATED), (FOR_PYTHON[0], FOR_PYTHON):

@@ -1,7 +1,8 @@
 //! The examples in the docs and in the help.
 //!
-//! In a page that is played, a block that is fenced as `KIND file=NAME` is saved. In a `console` block each
-//! `$ ` line is run, and must print the lines below it, in which `…` stands for anything.
+//! In a page that is played, a block that is fenced as `KIND file=NAME` is saved, and one with
+//! `append=NAME` is added to that file. In a `console` block each `$ ` line is run, and must print
+//! the lines below it, in which `…` stands for anything.
 
 use std::path::Path;
 
@@ -43,6 +44,9 @@ fn play(world: &mut World, page: &str) {
     for (kind, text) in blocks(page) {
         if let Some((_, name)) = kind.split_once(" file=") {
             world.write(name, &text);
+        }
+        if let Some((_, name)) = kind.split_once(" append=") {
+            world.write(name, world.read(name) + &text);
         }
         for example in format!("\n{text}").split("\n$ ").skip(1).filter(|_| kind == "console") {
             let (command, expected) = example.split_once('\n').unwrap_or((example, ""));

@@ -6,7 +6,7 @@ use crate::support::{World, callers_tool, has};
 
 pub(crate) const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures");
 
-fn with_fixture(name: &str) -> World {
+pub(crate) fn with_fixture(name: &str) -> World {
     into(World::new(""), name)
 }
 
@@ -22,6 +22,13 @@ fn into(mut world: World, fixture: &str) -> World {
     world
 }
 
+/// The quickstart on the host's tools. Its own recipe is the one that the tests of `init` build.
+fn with_quickstart(world: World) -> World {
+    let world = into(world, "quickstart");
+    world.write("mlb.toml", world.read("host.toml"));
+    world
+}
+
 pub(crate) fn has_venv(world: &World) -> bool {
     let tried = world.command("python3").args(["-c", "import ensurepip"]).status();
     let has_venv = tried.is_ok_and(|status| status.success());
@@ -33,7 +40,7 @@ pub(crate) fn has_venv(world: &World) -> bool {
 
 #[test]
 fn a_wheel_is_built_once_and_reused_on_a_second_machine() {
-    let mut world = with_fixture("quickstart");
+    let mut world = with_quickstart(World::new(""));
     if !has_venv(&world) {
         return;
     }
@@ -49,7 +56,8 @@ fn a_wheel_is_built_once_and_reused_on_a_second_machine() {
     world.use_store("a store at a much longer path");
     let reused =
         world.realise("--remote ../remote").has("venv=remote env=remote wheel=remote test=remote");
-    assert!(reused.transfer("bytes_down") < 20_000 && reused.step("env")["path"].is_null());
+    // Most of it is the results' lists of what they used of the host.
+    assert!(reused.transfer("bytes_down") < 1_000_000 && reused.step("env")["path"].is_null());
     comment(&world);
     let rerun =
         world.realise("--remote ../remote").has("venv=local env=remote wheel=remote test=built");
@@ -85,7 +93,7 @@ fn a_conda_env_is_rebuilt_from_the_remote_after_every_upstream_has_gone() {
 #[test]
 fn the_quickstart_runs_with_namespaces_denied_and_serves_a_sandboxed_machine() {
     let Some(world) = Machine::Container.world("") else { return };
-    let mut world = into(world, "quickstart");
+    let mut world = with_quickstart(world);
     if !has_venv(&world) {
         return;
     }

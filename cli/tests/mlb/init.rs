@@ -1,10 +1,13 @@
 //! `mlb init`, whose recipes must build as they are written.
 
-use crate::fixtures::has_venv;
+use crate::fixtures::{has_venv, with_fixture};
 use crate::oci::busybox;
-use crate::packages::{channel, serve_channels, wheel};
+use crate::packages::wheel;
 use crate::servers::Web;
-use crate::support::{Run, World, as_each_user, callers_tool, has};
+use crate::support::{Run, World, as_each_user, has};
+
+const COMMIT: &str =
+    "git -c user.name=t -c user.email=t@example.org commit -q --allow-empty -m one";
 
 /// The text as Windows editors save it.
 fn with_bom_and_crlf(text: &str) -> String {
@@ -12,8 +15,29 @@ fn with_bom_and_crlf(text: &str) -> String {
 }
 
 fn init(world: &World) -> Run {
-    world.sh("rm -f mlb.toml mlb.lock");
-    world.mlb("init").exits(0).says("mlb realise")
+    init_with(world, "")
+}
+
+fn init_with(world: &World, flags: &str) -> Run {
+    world.sh("/bin/rm -f mlb.toml mlb.lock");
+    world.mlb(&format!("init {flags}")).exits(0).says("mlb realise")
+}
+
+/// Checks that the recipe for a project of these files has each of the texts, and none of those after a `!`.
+#[track_caller]
+fn writes(files: &[(&str, &str)], texts: &[&str]) -> Run {
+    let world = World::new("");
+    files.iter().for_each(|(file, text)| world.write(file, text));
+    let (run, recipe) = (init(&world), world.read("mlb.toml"));
+    for text in texts {
+        let unwanted = text.strip_prefix('!');
+        assert_eq!(
+            recipe.contains(unwanted.unwrap_or(text)),
+            unwanted.is_none(),
+            "{text}\n{recipe}"
+        );
+    }
+    run
 }
 
 /// Builds the recipe, and checks that a second run has nothing to do.
@@ -62,8 +86,8 @@ fn a_broken_file_is_named_and_nothing_is_written() {
     for (file, text, words) in [
         ("pyproject.toml", "[project]\nname = x\n", "pyproject.toml: line 2"),
         ("environment.yaml", "name: x\n", "no list of `dependencies`"),
-        ("requirements.txt", "-r gone.txt\n", "gone.txt: there is no such file"),
-        ("requirements.txt", "-r requirements.txt\n", "without end"),
+        ("pyproject.toml", "[project]\nrequires-python = '<3'\n", "no Python 3 fits `<3`"),
+        ("uv.lock", "<<<<<<< HEAD\n", "uv.lock: line 1"),
     ] {
         world.write(file, text);
         world.mlb("init").exits(2).says(words);
@@ -74,43 +98,43 @@ fn a_broken_file_is_named_and_nothing_is_written() {
 }
 
 #[test]
-fn requirements_are_pinned_where_they_can_be_and_installed_where_not() {
-    let mut world = World::new("");
-    if !has(&["zip", "pip3"]) || !has_venv(&world) {
+fn the_quickstart_is_built_on_a_machine_that_has_only_mlb() {
+    let mut world = with_fixture("quickstart");
+    if !has(&["zstd"]) || !has_venv(&world) {
         return;
     }
-    for (folder, name) in [("../index/app", "app"), ("../index/tool", "tool"), ("vendored", "own")]
-    {
-        wheel(&world, folder, name, "1.0", "");
-    }
-    let web = Web::of_folder(world.path("../index"));
-    world.set("PIP_INDEX_URL", &web.url);
-    world.write("pyproject.toml", "[tool.ruff]\nline-length = 100\n");
-    world.write("requirements.txt", with_bom_and_crlf("# 依赖\n  app == 1.0  # why\n\n"));
-    init(&world).says("found requirements.txt\n");
-    builds(&world, "python=built env=built");
-    world.write("requirements.txt", "app ; sys_platform == 'win32'\n");
-    builds(&world, "python=local env=built");
+    let (committed, path) = (world.read("mlb.toml"), world.env["PATH"].clone());
+    let hosts_python = world.sh("python3 -c 'import sys; print(f\"3.{sys.version_info[1]}\")'");
+    world.set("PATH", world.path("../nothing"));
+    init(&world).says("mlb realise test");
+    assert_eq!(world.read("mlb.toml"), committed);
+    // The wheel is to be imported by the host's Python.
+    world.write(".python-version", hosts_python);
+    init(&world);
+    let run = world.realise("env wheel test");
+    assert!(run.file("test", "junit.xml").contains(r#"failures="0" skipped="0" tests="2""#));
+    world.realise("--locked --offline --no-build env wheel test");
+    world.mlb("export env --to ../env.tar.zst").exits(0);
 
-    // A folder that pip has to build, with a backend that needs no download.
-    world.write(
-        "vendored/pyproject.toml",
-        "[build-system]\nrequires = []\nbuild-backend = 'backend'\nbackend-path = ['.']\n",
-    );
-    world.write("vendored/backend.py", "import shutil\ndef build_wheel(folder, *_):\n    return shutil.copy('own-1.0-py3-none-any.whl', folder).split('/')[-1]\n");
-    world.sh("mv vendored \"l'été\"; mkdir lists; echo tool > lists/base.txt");
-    let list = with_bom_and_crlf("-r lists/base.txt\napp\n-e .\n./l'été\n");
-    world.write("requirements.txt", Vec::from_iter(list.encode_utf16().flat_map(u16::to_le_bytes)));
-    init(&world).says("not UTF-8").says("not pinned: ./l'été");
-    builds(&world, "python=local deps=built env=built");
-    assert_eq!(python_prints(&world, "import app, tool, own; print(own.VERSION)"), "1.0");
+    world.set("PATH", path).set("WHEEL", run.path("wheel").join(run.names("wheel")));
+    let exported = world.sh("tar -tf ../env.tar.zst");
+    assert!(exported.contains("usr/bin/bash\n") && !exported.contains("/cc1\n"));
+    world.sh(r#"python3 -m zipfile -e "$WHEEL" ../unpacked"#);
+    assert!(!world.holds_text("../unpacked", "/mlb/"));
+    let audit = world.sh(r#"cp "$WHEEL" .; $MLB run build-env -- auditwheel show ./*.whl"#);
+    let tag = audit.split('"').find(|word| word.starts_with("manylinux_")).unwrap();
+    assert!(run.names("wheel").contains(tag), "{audit}");
+    let norm = world
+        .sh(r#"python3 -m venv ../venv; ../venv/bin/pip install -q --no-compile "$WHEEL"
+                           ../venv/bin/python -c 'import fastnorm; print(fastnorm.norm([3, 4]))'"#);
+    assert_eq!(norm, "5.0\n");
 }
 
 #[test]
-fn a_c_extension_whose_version_and_dependencies_are_dynamic_is_built() {
+fn the_hosts_tools_build_a_c_extension_whose_version_and_dependencies_are_dynamic() {
     let mut world = World::new("");
     world.take_callers_settings();
-    if !has(&["gcc", "zip"]) || !has_venv(&world) {
+    if !has(&["gcc", "git"]) || !has_venv(&world) {
         return;
     }
     let pyproject = "[build-system]\nrequires = [' setuptools>=64 ', 'setuptools-scm']\n\
@@ -130,107 +154,179 @@ fn a_c_extension_whose_version_and_dependencies_are_dynamic_is_built() {
     world.write("code/needs.txt", "six\n");
     world.write("my [venv]/pyvenv.cfg", "");
     world.write("Dockerfile", "FROM scratch\n");
-    init(&world).says("found pyproject.toml, setup.py, Dockerfile").says("-p version=");
+    world.sh(&format!("git init -q; {COMMIT}; git tag v1.9"));
+    init_with(&world, "--host-tools").says("found pyproject.toml, setup.py, Dockerfile");
     assert!(!world.read("mlb.toml").contains("network = true"));
     let run = builds(&world, "python=built deps=built build-env=built wheel=built env=built");
-    assert!(run.names("wheel").starts_with("fast-0.0.0.dev0-cp3"));
+    assert!(run.names("wheel").starts_with("fast-1.9-cp3"));
     assert_eq!(python_prints(&world, "import fast, six; print(fast.__doc__)"), "in C");
     world.write("my [venv]/litter", "");
     world.realise("--no-build");
 }
 
 #[test]
-fn what_a_package_needs_is_read_without_running_it() {
+fn the_version_is_what_setuptools_scm_would_give() {
     let world = World::new("");
-    let recipe_of = |files: &[(&str, &str)]| {
-        world.sh("rm -rf ./*");
-        files.iter().for_each(|(file, text)| world.write(file, text));
-        init(&world);
-        world.read("mlb.toml")
-    };
-    let script = "import os, numpy as np\nfrom Cython.Build import cythonize\n\
-                  setup(ext_modules=cythonize('a.pyx'), install_requires=[\n 'a>1', # one\n \"b; os_name == 'x'\"\n])";
-    let recipe = recipe_of(&[("setup.py", script), ("src/a.cpp", "")]);
-    for line in [
-        r#"pypi = ["a>1", "b; os_name == 'x'"]"#,
-        r#"pypi = ["setuptools", "wheel", "cython", "numpy"]"#,
-        r#"tools = ["gcc", "g++"]"#,
-    ] {
-        assert!(recipe.contains(line), "{recipe}");
-    }
-    let recipe = recipe_of(&[("setup.py", "import torch"), ("requirements.txt", "torch==2.5.1")]);
-    assert!(
-        recipe.contains("[step.build-env]\nextends = \"deps\"") && !recipe.contains("torch"),
-        "{recipe}"
-    );
-    let config = "[options]\ninstall_requires =\n  a\n  # why\n  b\nzip_safe = no\n";
-    let recipe = recipe_of(&[("setup.py", "setup()"), ("setup.cfg", config), ("example.c", "")]);
-    assert!(recipe.contains(r#"pypi = ["a", "b"]"#) && !recipe.contains("gcc"), "{recipe}");
-    let recipe = recipe_of(&[("setup.py", "setup(install_requires=['a'] + MORE)")]);
-    assert!(recipe.contains("network = true"), "{recipe}");
-    let recipe = recipe_of(&[(
-        "pyproject.toml",
-        &with_bom_and_crlf("[project]\nname = 'app'\ndependencies = ['a']\n"),
-    )]);
-    assert!(
-        recipe.contains(r#"pypi = "pyproject.toml""#) && !recipe.contains("step.wheel"),
-        "{recipe}"
-    );
-}
-
-#[test]
-fn a_dependency_that_is_added_to_pyproject_reaches_the_env() {
-    let mut world = World::new("");
-    world.take_callers_settings();
-    world.sh("rm mlb.toml");
-    world.write("pyproject.toml", "[project]\nname = 'app'\ndependencies = ['six']\n");
-    if has_venv(&world) {
-        init(&world);
-        world.realise("");
-        world.edit("pyproject.toml", "'six'", "'six', 'idna'");
-        world.mlb("run env -- python -m idna.idnadata").exits(0).says("input");
-    }
-}
-
-#[test]
-fn an_environment_file_is_installed_by_micromamba_or_conda() {
-    for tool in ["micromamba", "conda"] {
-        let mut world = World::new("");
-        if !has(&["bzip2"]) || !world.lend(tool) {
-            continue;
-        }
-        let path = format!("{}:/usr/bin:/bin", world.path("../lent").display());
-        world.set("PATH", path);
-        channel(&world, &["app-1:zlib", "zlib-1"]);
-        let _web = serve_channels(&mut world);
-        world.write(
-            "environment.yaml",
-            with_bom_and_crlf("channels: [ours]\ndependencies:\n  - app  # почему\n"),
-        );
-        world.write("requirements.txt", "app\n");
-        init(&world).says("requirements.txt is left out");
-        assert!(world.read("mlb.toml").contains(&format!("tools = [\"{tool}\"]")));
-        assert_eq!(builds(&world, "env=built").file("env", "share/zlib"), "1");
-    }
-}
-
-#[test]
-fn pip_replaces_only_those_of_condas_packages_that_its_list_names() {
-    if callers_tool("micromamba").is_none() || !has(&["zip"]) {
+    if !has(&["git"]) {
         return;
     }
+    world.write("pyproject.toml", "[build-system]\nrequires = ['hatch-vcs']\n");
+    init(&world);
+    let step =
+        "[step.try]\nenv.V = '${{ version or probe.version }}'\nrun = 'echo $V > $out/version'\n";
+    world.write("mlb.toml", world.read("mlb.toml") + step);
+    let version = |flags: &str| world.realise(&format!("try {flags}")).file("try", "version");
+    assert_eq!(version(""), "0.1.dev0");
+    world.sh(&format!("git init -q; {COMMIT}; git tag py3lib-v1.9"));
+    assert_eq!(version(""), "1.9");
+    let commit = world.sh(&format!("{COMMIT}; git rev-parse --short=9 HEAD"));
+    assert_eq!(version(""), format!("1.10.dev1+g{}", commit.trim()));
+    assert_eq!(version("-p version=2.0"), "2.0");
+}
+
+#[test]
+fn later_edits_to_requirements_and_pyproject_reach_the_env() {
     let mut world = World::new("");
-    world.take_callers_settings();
-    wheel(&world, "wheels", "app", "1.0", "six");
-    world.write(
-        "environment.yml",
-        "channels: [conda-forge]\ndependencies:\n- python>=3.9,<3.12\n- six=1.16\n- idna\n\
-         - pip:\n  - wheels/app-1.0-py3-none-any.whl\n  - idna==3.7\n",
-    );
-    init(&world).says("python=3.11");
+    if !has(&["zip"]) || !has_venv(&world) || !world.lend("uv") {
+        return;
+    }
+    for name in ["app", "tool", "extra"] {
+        wheel(&world, &format!("../index/{name}"), name, "1.0", "");
+    }
+    let web = Web::of_folder(world.path("../index"));
+    world.set("PIP_INDEX_URL", &web.url);
+    world.write("pyproject.toml", "[project]\nname = 'mine'\nversion = '1'\ndependencies = []\n");
+    let list = with_bom_and_crlf("# 依赖\n  app == 1.0  # why\n\n");
+    world.write("requirements.txt", Vec::from_iter(list.encode_utf16().flat_map(u16::to_le_bytes)));
+    init_with(&world, "--host-tools").says("found pyproject.toml, requirements.txt\n");
     builds(&world, "python=built env=built");
-    let code = "import app, idna, six; print(idna.__version__, six.__version__)";
-    assert_eq!(python_prints(&world, code), "3.7 1.16.0");
+    world.write("requirements.txt", "app\ntool\n");
+    world.edit("pyproject.toml", "[]", "['extra']");
+    assert_eq!(python_prints(&world, "import app, tool, extra; print(extra.VERSION)"), "1.0");
+}
+
+#[test]
+fn what_a_package_needs_is_read_without_running_it() {
+    let script = "import os, numpy as np\nfrom Cython.Build import cythonize\n\
+                  setup(ext_modules=cythonize('a.pyx'), install_requires=[\n 'a>1', # one\n \"b; os_name == 'x'\"\n])";
+    writes(
+        &[("setup.py", script), ("src/a.cpp", "")],
+        &[
+            r#"pypi = ["a>1", "b; os_name == 'x'"]"#,
+            r#"pypi = ["setuptools", "wheel", "cython", "numpy", "build", "auditwheel", "patchelf"]"#,
+            r#"system = ["gcc", "gxx", "ccache""#,
+        ],
+    );
+    writes(
+        &[("setup.py", "import torch"), ("requirements.txt", "torch==2.5.1")],
+        &["[step.build-env]\nextends = \"deps\"", "!torch"],
+    );
+    let config = "[options]\ninstall_requires =\n  a\n  # why\n  b\nzip_safe = no\n";
+    writes(
+        &[("setup.py", "setup()"), ("setup.cfg", config), ("example.c", "")],
+        &[r#"pypi = ["a", "b"]"#, "!toolchain", "!auditwheel"],
+    );
+    writes(&[("setup.py", "setup(install_requires=['a'] + MORE)")], &[r#"pypi = ["."]"#]);
+    let application = with_bom_and_crlf("[project]\nname = 'app'\ndependencies = ['a']\n");
+    writes(&[("pyproject.toml", &application)], &[r#"pypi = "pyproject.toml""#, "!step.wheel"]);
+    writes(
+        &[
+            ("pyproject.toml", "[build-system]\nrequires = ['maturin']\n"),
+            ("rust/Cargo.toml", ""),
+            ("rust-toolchain.toml", "[toolchain]\nchannel = '1.90'\n"),
+        ],
+        &[r#""rust=1.90""#, r#"env.MANIFEST = "rust/Cargo.toml""#],
+    )
+    .says("there is no Cargo.lock");
+}
+
+#[test]
+fn python_is_the_one_that_the_project_names_or_allows() {
+    for (range, spec) in
+        [(">=3.8", "3.12"), (">=3.9,<3.12", "3.11"), ("~=3.13", "3.13"), ("==3.10.4", "3.10.4")]
+    {
+        let pyproject = format!("[project]\nrequires-python = '{range}'\n");
+        writes(&[("pyproject.toml", &pyproject)], &[&format!("[\"python={spec}\"]")]);
+    }
+    writes(
+        &[("pyproject.toml", "[tool.poetry.dependencies]\npython = '~3.10'\n")],
+        &["python=3.10"],
+    );
+    writes(&[("setup.py", "setup(python_requires='<3.12')")], &["python=3.11"]);
+    writes(&[("requirements.txt", ""), (".python-version", "# why\n3.9.18\n")], &["python=3.9.18"]);
+    writes(&[("requirements.txt", ""), (".python-version", "pypy3.10\n")], &["python=3.12"])
+        .says("`pypy3.10` is no plain version");
+}
+
+#[test]
+fn the_projects_own_lock_is_taken_with_what_its_tests_need() {
+    let lock = "[[package]]\nname = 'pytest'\nwheels = [{ url = 'pytest-8-py3-none-any.whl' }]\n";
+    let with = |file, tables: &str, texts: &[&str]| {
+        let pyproject = format!("[project]\nname = 'app'\n{tables}");
+        let files = [
+            ("pyproject.toml", &*pyproject),
+            (file, lock),
+            ("requirements.txt", ""),
+            ("tests/test_a.py", ""),
+        ];
+        writes(&files, texts).says("requirements.txt is left out");
+    };
+    let extra = "optional-dependencies = { gpu = [], testing = ['pytest'] }";
+    with(
+        "uv.lock",
+        extra,
+        &[
+            "# extras = [\"gpu\", \"testing\"]",
+            "pypi = \"uv.lock\"\nextras = [\"testing\"]",
+            "!toolchain",
+        ],
+    );
+    with("uv.lock", "[dependency-groups]\ndev = ['pytest']", &["step.test]", "!test-env"]);
+    with("uv.lock", "[dependency-groups]\nci = ['pytest']", &["\ngroups = [\"ci\"]"]);
+    with(
+        "poetry.lock",
+        "[tool.poetry.group.test]\noptional = true",
+        &["pypi = \"poetry.lock\"\ngroups = [\"test\"]"],
+    );
+    with(
+        "pixi.lock",
+        "[tool.pixi.environments]\ntest = []",
+        &["conda = \"pixi.lock\"\nenvironment = \"test\"", "!pypi"],
+    );
+    writes(
+        &[("uv.lock", ""), ("member/pyproject.toml", ""), ("member/test_a.py", "")],
+        &["!pytest"],
+    );
+    writes(&[("setup.py", ""), ("test_a.py", "")], &[r#"install = ["test-wheels", "wheel"]"#]);
+    writes(
+        &[("requirements.txt", ""), ("requirements-dev.txt", ""), ("a_test.py", "")],
+        &[r#"pypi = ["-r requirements.txt", "-r requirements-dev.txt", "pytest"]"#],
+    );
+}
+
+#[test]
+fn a_dependency_without_a_wheel_gets_a_compiler_that_the_env_does_not_keep() {
+    let roots = [
+        "[step.deps]\nextends = \"python\"\nroot = \"toolchain\"",
+        "[step.env]\nextends = \"deps\"\nroot = \"system\"",
+    ];
+    writes(&[("uv.lock", "[[package]]\nname = 'a'\nsdist = { url = 'a-1.tar.gz' }\n")], &roots);
+    writes(&[("requirements.txt", "--no-binary a\na\n")], &roots);
+}
+
+#[test]
+fn pip_adds_only_what_an_environment_file_lacks() {
+    let environment =
+        with_bom_and_crlf("dependencies:\n  - pytorch::pytorch  # почему\n  - pip: [a]\n");
+    writes(
+        &[
+            ("environment.yaml", &environment),
+            ("pyproject.toml", "[project]\ndependencies = ['torch', 'a', 'b>1']\n"),
+            ("requirements.txt", ""),
+        ],
+        &[r#"conda = "environment.yaml""#, r#"pypi = ["b>1"]"#],
+    )
+    .says("requirements.txt is left out");
 }
 
 #[test]

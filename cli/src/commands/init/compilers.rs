@@ -10,11 +10,17 @@ const FOR_CPP: [&str; 3] = ["pybind11", "nanobind", "pythran"];
 const FOR_CMAKE: [&str; 3] = ["cmake", "scikit_build", "scikit_build_core"];
 const FOR_RUST: [&str; 2] = ["maturin", "setuptools_rust"];
 /// The endings of C++ files. Cython may write C++ too.
-pub(super) const CPP_FILES: [&str; 5] = ["cc", "cpp", "cxx", "cu", "pyx"];
+const CPP_FILES: [&str; 5] = ["cc", "cpp", "cxx", "cu", "pyx"];
+
+pub(super) fn has_c_or_cpp(survey: &Survey) -> bool {
+    survey.has_ending(&["c"]) || survey.has_ending(&CPP_FILES)
+}
 
 /// What it takes beside a C compiler.
 #[derive(Clone, Default)]
 pub(super) struct Compilers {
+    /// Whether the C compiler only links, so that ccache would have nothing to do.
+    pub(super) only_links: bool,
     pub(super) cpp: bool,
     pub(super) fortran: bool,
     pub(super) cuda: bool,
@@ -45,6 +51,7 @@ impl Compilers {
         }
         let cmake = uses_any(&FOR_CMAKE);
         Ok(Some(Self {
+            only_links: uses_any(&FOR_RUST) && !has_c_or_cpp(survey),
             // CMake looks for a C++ compiler unless it is told otherwise.
             cpp: cmake || uses_any(&FOR_CPP) || survey.has_ending(&CPP_FILES),
             fortran: survey.has_ending(&["f", "f90"]),

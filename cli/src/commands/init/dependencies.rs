@@ -3,7 +3,8 @@
 use mlb_fetchers::{Environment, package_name};
 use toml::Value;
 
-use super::compilers::CPP_FILES;
+use super::compilers::has_c_or_cpp;
+use super::draft::Draft;
 use super::package::Package;
 use super::pyproject::Pyproject;
 use super::survey::Survey;
@@ -25,6 +26,29 @@ pub(super) enum Pypi {
     Lock(&'static str),
     /// Lines of a requirements file.
     Lines(Vec<String>),
+}
+
+impl Pypi {
+    pub(super) fn write(&self, draft: &mut Draft, survey: &mut Survey) {
+        let lines = match self {
+            Self::Lock(file) => {
+                draft.value("pypi", file);
+                return;
+            }
+            Self::Lines(lines) => lines,
+        };
+        if lines.iter().any(|line| !line.contains("${") && mlb_store::redact(line) != *line) {
+            survey.note(
+            "a URL in the recipe holds a login; move that to ~/.netrc before you commit mlb.toml",
+        );
+        }
+        match lines.first().filter(|_| lines.len() == 1).and_then(|line| line.strip_prefix("-r ")) {
+            // Without `./`, the folder could be taken for a source of that name.
+            Some(file) if file.find('/') > Some(0) => draft.value("pypi", &format!("./{file}")),
+            Some(file) => draft.value("pypi", file),
+            None => draft.list("pypi", lines),
+        };
+    }
 }
 
 pub(super) struct Dependencies {
@@ -125,7 +149,7 @@ fn lacking_in(survey: &Survey, file: &str, lines: &[String]) -> Result<Vec<Strin
 
 /// Whether a lock has a package without any wheel. A folder counts only if the project has C or C++.
 fn lacks_wheels(survey: &Survey, lock: &Pyproject) -> bool {
-    let has_native_code = survey.has_ending(&["c"]) || survey.has_ending(&CPP_FILES);
+    let has_native_code = has_c_or_cpp(survey);
     let packages = lock.get("package").or(lock.get("packages")).and_then(Value::as_array);
     packages.into_iter().flatten().any(|package| {
         let source = package.get("source").map(Value::to_string).unwrap_or_default();

@@ -36,7 +36,7 @@ impl Platform {
             ("gxx", compilers.cpp),
             ("gfortran", compilers.fortran),
             (&rust, compilers.rust.is_some()),
-            ("ccache", true),
+            ("ccache", self.has_ccache(compilers)),
             ("make", true),
             ("pkg-config", true),
         ]);
@@ -67,15 +67,15 @@ impl Platform {
                     ("nvcc", compilers.cuda && is_on_path("nvcc")),
                     ("cargo", compilers.rust.is_some()),
                     ("rustc", compilers.rust.is_some()),
-                    ("ccache", self.has_ccache()),
+                    ("ccache", self.has_ccache(compilers)),
                 ]);
                 tools(draft, survey, &programs)
             }
         }
     }
 
-    pub(super) fn has_ccache(self) -> bool {
-        self == Self::Pinned || is_on_path("ccache")
+    pub(super) fn has_ccache(self, compilers: &Compilers) -> bool {
+        !compilers.only_links && (self == Self::Pinned || is_on_path("ccache"))
     }
 }
 

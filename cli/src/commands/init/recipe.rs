@@ -39,6 +39,7 @@ pub(super) fn write(survey: &mut Survey, platform: Platform) -> Result<Written> 
     let python = PythonProject::find(survey, &pyproject, package, platform)?;
     let dockerfile = survey.find(&["Dockerfile", "Containerfile", "dockerfile"]);
     let has_wheel = python.as_ref().is_some_and(|python| python.wheel.is_some());
+    let has_tests = python.as_ref().is_some_and(|python| python.tests.is_some());
 
     let mut draft = Draft::default();
     draft.comment(INTRODUCTION);
@@ -53,7 +54,10 @@ pub(super) fn write(survey: &mut Survey, platform: Platform) -> Result<Written> 
         }
         (None, Some(_)) => vec![("", "builds the image")],
         (Some(_), _) if has_wheel || dockerfile.is_none() => {
-            draft.line(r#"default = ["env"]  # what a bare `mlb realise` builds"#);
+            // Where `env` is the only last step, one that the user adds takes over by itself.
+            if dockerfile.is_some() || has_tests {
+                draft.line(r#"default = ["env"]  # what a bare `mlb realise` builds"#);
+            }
             let image = dockerfile.map(|_| ("image", "builds the image"));
             [("", "builds the environment, and prints where it is")]
                 .into_iter()
@@ -66,8 +70,8 @@ pub(super) fn write(survey: &mut Survey, platform: Platform) -> Result<Written> 
         }
     };
     targets.extend(has_wheel.then_some(("wheel -o wheels", "copies the wheel out")));
+    targets.extend(has_tests.then_some(("test", "runs the tests")));
     if let Some(python) = python {
-        targets.extend(python.tests.is_some().then_some(("test", "runs the tests")));
         python.write(&mut draft, survey);
     }
     if let Some(file) = dockerfile {

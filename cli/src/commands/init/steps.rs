@@ -93,7 +93,7 @@ impl PythonProject {
                 ("A copy of the project's dependencies: change them here too.", false)
             }
         };
-        write_pypi(draft.section("source", "wheels", comment), survey, pypi);
+        pypi.write(draft.section("source", "wheels", comment), survey);
         if has_choices {
             draft.choices("extras", &self.extras).choices("groups", &self.groups);
         }
@@ -110,21 +110,24 @@ impl PythonProject {
     fn test_steps(&self, draft: &mut Draft, survey: &mut Survey, tests: &TestSuite) {
         let comment = "What the tests need. It stays out of `env`.";
         let compilers = self.compilers.as_ref();
+        // The wheel comes last, since a package for tests may depend on a release of this very project.
+        let wheel = self.wheel.as_ref().map(|_| "wheel");
+        let with_wheel = |source| Vec::from_iter([source].into_iter().chain(wheel));
         match &tests.needs {
             Some(TestNeeds::Packages { pypi, extras, groups }) => {
-                write_pypi(draft.section("source", "test-wheels", comment), survey, pypi);
+                pypi.write(draft.section("source", "test-wheels", comment), survey);
                 draft.list("extras", extras).list("groups", groups);
                 draft.section("step", "test-env", "").value("extends", "env");
-                self.platform.equip(draft, survey, compilers).list("install", &["test-wheels"]);
+                self.platform
+                    .equip(draft, survey, compilers)
+                    .list("install", &with_wheel("test-wheels"));
             }
             Some(TestNeeds::PixiEnvironment(name)) => {
                 draft.section("source", "test-packages", comment).value("conda", PIXI_LOCK);
                 draft.value("environment", name).section("step", "test-env", "");
-                let parts =
-                    ["test-packages"].into_iter().chain(self.wheel.as_ref().map(|_| "wheel"));
                 self.platform
                     .equip(draft, survey, compilers)
-                    .list("install", &Vec::from_iter(parts));
+                    .list("install", &with_wheel("test-packages"));
             }
             None => {}
         }
@@ -156,27 +159,6 @@ impl PythonProject {
             None => format!("{removal}\n{pytest} --pyargs {module}"),
         }
     }
-}
-
-pub(super) fn write_pypi(draft: &mut Draft, survey: &mut Survey, pypi: &Pypi) {
-    let lines = match pypi {
-        Pypi::Lock(file) => {
-            draft.value("pypi", file);
-            return;
-        }
-        Pypi::Lines(lines) => lines,
-    };
-    if lines.iter().any(|line| !line.contains("${") && mlb_store::redact(line) != *line) {
-        survey.note(
-            "a URL in the recipe holds a login; move that to ~/.netrc before you commit mlb.toml",
-        );
-    }
-    match lines.first().filter(|_| lines.len() == 1).and_then(|line| line.strip_prefix("-r ")) {
-        // Without `./`, the folder could be taken for a source of that name.
-        Some(file) if file.find('/') > Some(0) => draft.value("pypi", &format!("./{file}")),
-        Some(file) => draft.value("pypi", file),
-        None => draft.list("pypi", lines),
-    };
 }
 
 fn code_source(draft: &mut Draft, survey: &Survey) {

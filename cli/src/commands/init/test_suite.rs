@@ -49,7 +49,12 @@ impl TestSuite {
             let name = file.file_name().unwrap_or_default().to_string_lossy();
             name.ends_with("_test.py") || name.starts_with("test_") && name.ends_with(".py")
         };
-        let tests = Vec::from_iter(survey.files().iter().filter(is_test));
+        // A project in a subfolder has dependencies of its own, which `env` may lack.
+        let is_own = |file: &&PathBuf| {
+            let mut folders = file.ancestors().skip(1).filter(|it| !it.as_os_str().is_empty());
+            !folders.any(|folder| survey.has(folder.join(Pyproject::FILE)))
+        };
+        let tests = Vec::from_iter(survey.files().iter().filter(is_test).filter(is_own));
         if tests.is_empty() {
             return Ok(None);
         }

@@ -8,7 +8,6 @@ use super::draft::Draft;
 use super::package::Wheel;
 use super::platform::Platform;
 use super::python::PythonProject;
-use super::steps::write_pypi;
 use super::survey::Survey;
 
 /// Turns `v1.2-3-gabc` into `1.3.dev3+gabc`, as setuptools-scm does.
@@ -96,7 +95,7 @@ impl PythonProject {
         let lines = wheel.requires.iter().cloned().chain(added.map(String::from)).collect();
 
         let comment = "What building the wheel needs, as in [build-system]: change it here too.";
-        write_pypi(draft.section("source", "build-wheels", comment), survey, &Pypi::Lines(lines));
+        Pypi::Lines(lines).write(draft.section("source", "build-wheels", comment), survey);
         draft.section("step", "build-env", "");
         draft.value("extends", if installed.is_empty() { "python" } else { deps });
         self.platform.equip(draft, survey, None).list("install", &["build-wheels"]);
@@ -119,7 +118,8 @@ impl PythonProject {
     }
 
     fn compile_caches(&self, draft: &mut Draft, compilers: &Compilers) {
-        let (has_ccache, has_rust) = (self.platform.has_ccache(), compilers.rust.is_some());
+        let (has_ccache, has_rust) =
+            (self.platform.has_ccache(compilers), compilers.rust.is_some());
         let caches = [has_ccache.then_some("ccache"), has_rust.then_some("cargo")];
         draft.list("caches", &Vec::from_iter(caches.into_iter().flatten()));
         if has_ccache && compilers.cmake {
