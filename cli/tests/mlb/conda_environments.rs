@@ -8,7 +8,7 @@ use crate::indexes::{
     inside, installed, origins, publish, publish_conda, publish_conda_python, sha256,
     with_channels, with_index,
 };
-use crate::servers::{Daemon, free_port};
+use crate::servers::{Daemon, Web, free_port, reply, serve};
 use crate::support::{Run, World, eventually, has};
 
 fn install(world: &World, source: &str) {
@@ -209,5 +209,41 @@ server.serve_forever()"
     {
         world.use_store(store).write("../home/.condarc", format!("ssl_verify: {setting}\n"));
         assert_eq!(linked(&world.realise("")), "tool-1-0", "{setting}");
+    }
+}
+
+#[test]
+fn a_private_channels_token_or_login_is_used_and_not_stored() {
+    const TOKEN: &str = "hunter2hunter2";
+    let mut world = World::new("");
+    let Some(_public) = with_channels(&mut world) else { return };
+    plain(&world, "ours", "tool-1-0", &[]);
+    let folder = world.path("../channels");
+    let web = Web::new(move |request| {
+        let mut request = request.clone();
+        let has_token = request.path.contains(TOKEN);
+        request.path = request.path.replace(&format!("/t/{TOKEN}"), "");
+        match has_token || request.header("authorization") == Some("Basic bWU6aHVudGVyMmh1bnRlcjI=")
+        {
+            true => serve(&folder, &request),
+            false => reply(401, "", b""),
+        }
+    });
+    let addresses =
+        [format!("{}/t/${{TOKEN}}", web.url), web.url.replace("://", "://me:${TOKEN}@")];
+    for (store, address) in ["token", "login"].into_iter().zip(addresses) {
+        world.write(
+            "environment.yml",
+            format!("channels: ['{address}/ours', nodefaults]\ndependencies: [tool]\n"),
+        );
+        install(world.set("TOKEN", TOKEN), "conda = 'environment.yml'");
+        for store in [store.to_owned(), format!("{store}-again")] {
+            println!("in the store {store}");
+            assert_eq!(linked(&world.use_store(&store).realise("").never_says(TOKEN)), "tool-1-0");
+            assert!(
+                !world.holds_text("mlb.lock", TOKEN)
+                    && !world.holds_text(&format!("../{store}"), TOKEN)
+            );
+        }
     }
 }

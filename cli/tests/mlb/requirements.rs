@@ -19,13 +19,14 @@ fn version_in(world: &World, module: &str) -> String {
 
 #[test]
 fn a_dependency_that_has_only_an_sdist_holds_no_version_back() {
-    let Some((world, _web)) = with_index() else { return };
+    let Some((mut world, _web)) = with_index() else { return };
     publish(&world, "hydra-0.11.3", "");
     publish(&world, "hydra-1.3.2", "antlr");
     publish(&world, "hydra-1.4.0rc1", "");
     publish(&world, "lib-1.0", "");
     publish_sdist(&world, "antlr-4.9", "lib", &[]);
     assert_eq!(of_list(&world, "hydra"), "antlr-4.9 hydra-1.3.2 lib-1.0");
+    world.use_store("second").realise("--locked");
     assert_eq!(version_in(&world, "antlr"), "4.9");
 }
 
@@ -261,4 +262,78 @@ with zipfile.ZipFile(sys.argv[1], "w", zipfile.ZIP_LZMA) as new:
         assert_eq!(installed(&world.realise("")), expected);
     }
     assert_eq!(version_in(&world, "packed"), "1.0");
+}
+
+#[test]
+fn a_pyprojects_extras_groups_overrides_and_dynamic_dependencies_are_honoured() {
+    let Some((world, _web)) = with_index() else { return };
+    for stem in ["lib-1.0", "lib-2.0", "fast-1.0", "checker-1.0", "checker-2.0"] {
+        publish(&world, stem, "");
+    }
+    publish(&world, "app-1.0", "lib<2");
+    let lists = "dependencies = ['app']\noptional-dependencies.gpu = ['fast']\n\
+                 [dependency-groups]\ntest = ['checker']\n\
+                 [tool.uv]\noverride-dependencies = ['lib>=2']\nconstraint-dependencies = ['checker<2']";
+    project(&world, "code", "own-1.0", lists);
+    install(&world, "pypi = './code/pyproject.toml'\nextras = ['gpu']\ngroups = ['test']", "");
+    assert_eq!(installed(&world.realise("")), "app-1.0 checker-1.0 fast-1.0 lib-2.0");
+
+    project(&world, "code", "own-1.0", "dynamic = ['dependencies']");
+    install(&world, "pypi = './code/pyproject.toml'", "");
+    world.write("code/build.py", "");
+    world.write("code/needs.txt", "fast");
+    assert_eq!(installed(&world.realise("")), "fast-1.0");
+}
+
+#[test]
+fn a_uv_lock_may_hold_sdists_repositories_and_builds_without_isolation() {
+    let Some((mut world, _web)) = with_index().filter(|_| has(&["git"])) else { return };
+    publish(&world, "torch-1.0", "");
+    let info = "Metadata-Version: 2.2\nName: flash\nVersion: 1.0\nRequires-Dist: torch\n";
+    publish_sdist(
+        &world,
+        "flash-1.0",
+        "torch",
+        &[("build.py", "import torch"), ("PKG-INFO", info)],
+    );
+    project(&world, "../repo", "cloned-1.0", "");
+    world.sh("cd ../repo; git init -q; git add .; git -c user.name=t -c user.email=t@example.org commit -qm one");
+    let settings = format!(
+        "dependencies = ['flash', 'cloned']\n[tool.uv]\nno-build-isolation-package = ['flash']\n\
+         sources.cloned.git = 'file://{}'",
+        world.path("../repo").display()
+    );
+    project(&world, ".", "own-1.0", &settings);
+    world.sh("uv lock --python python3");
+    install(&world, "pypi = 'uv.lock'", "");
+    world.mlb("lock").exits(0);
+    let run = world.use_store("second").realise("--locked");
+    assert_eq!(installed(&run), "cloned-1.0 flash-1.0 torch-1.0");
+}
+
+#[test]
+fn the_users_settings_for_uvs_own_environments_change_nothing() {
+    let Some((mut world, _web)) = with_index() else { return };
+    publish(&world, "lib-1.0", "");
+    publish_sdist(&world, "plain-1.0", "lib", &[]);
+    let settings = "[tool.uv.pip]\nuniversal = true\noutput-file = 'out.txt'\ntarget = 'out'";
+    project(&world, ".", "own-1.0", &format!("dependencies = ['plain']\n{settings}"));
+    world.sh("uv lock --python python3");
+    for name in [
+        "LOCKED",
+        "SYSTEM_PYTHON",
+        "REQUIRE_HASHES",
+        "MANAGED_PYTHON",
+        "COMPILE_BYTECODE",
+        "NO_CACHE",
+        "NO_EDITABLE",
+    ] {
+        world.set(&format!("UV_{name}"), "1");
+    }
+    world.set("UV_PYTHON", "3.9").set("VIRTUAL_ENV", "/absent").set("PYTHONPATH", "/absent");
+    for file in ["pyproject.toml", "uv.lock"] {
+        install(world.use_store(file), &format!("pypi = '{file}'"), "");
+        assert_eq!(installed(&world.realise("")), "lib-1.0 plain-1.0", "{file}");
+    }
+    world.sh("test ! -e out.txt -a ! -e out -a ! -e .venv");
 }

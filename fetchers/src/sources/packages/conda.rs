@@ -31,6 +31,13 @@ fn exact_spec(package: &Package) -> String {
     conda_parts(&package.file).join("=")
 }
 
+/// micromamba hides a channel's password in its answers. The download then finds it in the settings.
+fn without_masked_login(url: &str) -> String {
+    let masked =
+        url.split_once("*@").and_then(|(start, rest)| Some((start.split_once("://")?.0, rest)));
+    masked.map_or(url.into(), |(scheme, rest)| format!("{scheme}://{rest}"))
+}
+
 pub(super) struct Solver<'a> {
     fetcher: &'a Fetcher<'a>,
     environment: &'a Environment,
@@ -90,10 +97,8 @@ impl<'a> Solver<'a> {
             let located = |Record { url, sha256, md5, depends }| {
                 let (sha256, md5) =
                     (sha256.as_deref().and_then(Sha256::parse), md5.filter(|it| !it.is_empty()));
-                Ok((
-                    Located { sha256, md5, ..Located::at(&settings.access.with_token(&url))? },
-                    depends,
-                ))
+                let url = settings.access.with_token(&without_masked_login(&url));
+                Ok((Located { sha256, md5, ..Located::at(&url)? }, depends))
             };
             return Ok(Ok(in_installation_order(
                 records.into_iter().map(located).collect::<Result<_>>()?,

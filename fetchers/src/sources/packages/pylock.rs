@@ -119,6 +119,19 @@ impl Pylock {
         }
     }
 
+    /// Makes its paths absolute, for a lock whose `folder` will be gone when they are used.
+    pub(super) fn with_paths_from(mut self, folder: &Path) -> Self {
+        for LockedPackage { wheels, sdist, archive, directory, .. } in &mut self.packages {
+            let files = wheels.iter_mut().chain(sdist).chain(archive).chain(directory);
+            for path in files.filter_map(|file| file.path.as_mut()) {
+                let inside = path.trim_start_matches("../");
+                let start = folder.ancestors().nth((path.len() - inside.len()) / "../".len());
+                *path = start.unwrap_or(Path::new("/")).join(inside).display().to_string();
+            }
+        }
+        self
+    }
+
     /// The files of all packages, for every platform.
     pub(super) fn files(&self, folder: &Path) -> Vec<Located> {
         let files = self

@@ -18,6 +18,19 @@ use crate::python::target::ARCH;
 use crate::{Error, Fetcher};
 
 const CACHE: &str = "uv";
+/// The `UV_` variables that say where and how uv installs for the user. They choose no package.
+const OF_USERS_OWN_CALLS: [&str; 10] = [
+    "COMPILE_BYTECODE",
+    "LOCKED",
+    "MANAGED_PYTHON",
+    "NO_CACHE",
+    "PROJECT",
+    "PYTHON_PREFERENCE",
+    "REQUIRE_HASHES",
+    "SYSTEM_PYTHON",
+    "VENV_SEED",
+    "WORKING_DIR",
+];
 
 pub(super) struct Uv<'a> {
     pub(super) fetcher: &'a Fetcher<'a>,
@@ -66,7 +79,8 @@ impl<'a> Uv<'a> {
         let mut uv = fetcher.variables.command(programs::uv(fetcher)?);
         uv.current_dir(fetcher.project).args(arguments).envs(&self.settings.env);
         uv.args(["--no-python-downloads", "--color=never", "--cache-dir"]);
-        uv.arg(fetcher.store.upstream_path(CACHE)?).env_remove("UV_NO_CACHE");
+        uv.arg(fetcher.store.upstream_path(CACHE)?);
+        OF_USERS_OWN_CALLS.iter().for_each(|name| _ = uv.env_remove(format!("UV_{name}")));
         Ok(uv)
     }
 
@@ -87,7 +101,7 @@ impl<'a> Uv<'a> {
     ) -> Result<PathBuf> {
         let failed = |said: Complaint| said.to_error("uv cannot make a venv", "check your Python");
         let mut make = self.command(&["venv", "--no-project", "--no-config"])?;
-        make.env_remove("UV_VENV_SEED").arg("--python").arg(python).arg(path);
+        make.arg("--python").arg(python).arg(path);
         self.run("venv", &mut make)?.map_err(failed)?;
         let program = path.join("bin/python");
         if !wheels.is_empty() {
@@ -99,7 +113,7 @@ impl<'a> Uv<'a> {
                 "--no-deps",
                 "--link-mode=copy",
             ])?;
-            install.env_remove("UV_COMPILE_BYTECODE").arg("--python").arg(&program).args(wheels);
+            install.arg("--python").arg(&program).args(wheels);
             self.run("pip install", &mut install)?.map_err(failed)?;
         }
         Ok(program)
@@ -151,6 +165,8 @@ impl<'a> Uv<'a> {
         uv.args(requirements.values_of("--pre").map(|_| "--prerelease=allow").take(1));
         uv.arg(write("requirements.in", &requirements.file_with(job.wanted))?);
         uv.arg("-c").arg(write("constraints.in", &job.constraints.join("\n"))?);
+        // These override the user's settings for their own `uv pip compile`, which may name a file to write.
+        uv.args(["--no-universal", "--output-file"]).arg(lists.path().join("pylock.toml"));
         if let Some(folder) = self.wheels.project_folder() {
             uv.arg("--project").arg(folder);
         }
@@ -174,7 +190,9 @@ impl<'a> Uv<'a> {
                 self.run("pip compile", &mut uv)?,
                 fs::read_to_string(lists.path().join("asked")),
             ) {
-                (Ok(lock), _) => Compiled::Solved(Pylock::parse(&lock)?),
+                (Ok(lock), _) => {
+                    Compiled::Solved(Pylock::parse(&lock)?.with_paths_from(lists.path()))
+                }
                 (Err(said), Ok(asked)) => {
                     let projects = asked.split_terminator('\0').filter_map(|it| it.split_once(' '));
                     Compiled::Asks(
