@@ -166,7 +166,8 @@ pub(crate) fn summary(report: &Report, time: Duration) -> String {
     use mlb_core::Status::{Built, Failed, Local, Missing, Remote, Skipped};
     let mut parts = Vec::new();
     for status in [Built, Local, Remote, Missing, Failed, Skipped] {
-        let steps = report.steps.iter().filter(|step| step.status == status);
+        let steps =
+            report.steps.iter().filter(|step| step.status == status && !step.is_passed_over);
         let count =
             steps.filter(|step| !step.is_source || matches!(status, Failed | Missing)).count();
         parts.extend((count > 0).then(|| format!("{count} {}", status_name(status))));

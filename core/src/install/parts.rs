@@ -87,6 +87,11 @@ impl Installer<'_> {
         self.with_files(subject, &self.result_for(query)?)
     }
 
+    /// For a part that is quicker to make than to download.
+    pub(super) fn find_in_store(&self, part: &SharedPart) -> Result<Option<Part>, Failure> {
+        Ok(self.tiers.whole_result(&part.facts.key().into())?.and_then(Part::of))
+    }
+
     pub(super) fn find_all(&self, wanted: &[SharedPart]) -> Result<Vec<Option<Part>>, Failure> {
         let threads = if self.tiers.remotes.is_empty() { 1 } else { LOOKUPS };
         let results = mlb_store::in_parallel(threads, wanted, |(): &mut (), part| {

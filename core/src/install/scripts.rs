@@ -10,7 +10,7 @@ use mlb_store::{Checkout, Isolation, Key, Provenance, StepLabel};
 
 use super::Installer;
 use super::packages::Item;
-use super::parts::Part;
+use super::parts::{Part, SharedPart};
 use crate::error::Failure;
 use crate::key::Fact;
 use crate::plan::{NodeId, Step};
@@ -117,11 +117,17 @@ impl<'a> Scripts<'a> {
         if let Some(base) = base.filter(|_| self.conda.is_empty() && wheels.is_empty()) {
             return Ok(base.clone());
         }
-        let mut prefix =
-            Prefix::new(&self.installer.sources.fetcher, self.place_of_python(), base)?;
+        let (place, below) = (self.place_of_python(), base.map(|base| base.tree.id().to_string()));
+        let input =
+            format!("{place} {} {}", below.unwrap_or_default(), self.describe_environment(wheels));
+        let part = SharedPart::new("python", "build environment", input);
+        if let Some(known) = self.installer.find_in_store(&part)? {
+            return Ok(known.checkout);
+        }
+        let mut prefix = Prefix::new(&self.installer.sources.fetcher, place, base)?;
         prefix.add_conda(&Vec::from_iter(&self.conda))?;
         wheels.iter().try_for_each(|wheel| prefix.add_wheel(wheel))?;
-        Ok(prefix.finish(&[])?)
+        Ok(self.installer.keep(&part, prefix.finish(&[])?, Isolation::Fetched)?.checkout)
     }
 
     /// Identifies [`Self::environment`] apart from its base, without making it.

@@ -271,7 +271,7 @@ pub struct Plan {
     /// Further nodes whose content a run must bring into the store, like that of the targets.
     pub(crate) also_wanted: Vec<NodeId>,
     /// Nodes that a run leaves alone.
-    pub(crate) passed_over: Vec<NodeId>,
+    pub(crate) passed_over: BTreeSet<NodeId>,
     pub(crate) entries: Vec<MatrixEntry>,
     sites: BTreeMap<Pool, Site>,
     /// This machine's tools, as far as the steps declare them.

@@ -89,7 +89,7 @@ fn locking_passes_over_every_step_that_no_pin_depends_on() {
     let plan = try_plan(&format!("{ENVIRONMENT}{on_venv}"), &request, None).unwrap();
     let names = |ids: &[usize]| Vec::from_iter(ids.iter().map(|id| titles(&plan)[*id]));
     assert_eq!(names(&plan.targets), ["python", "deps", "deps"]);
-    assert_eq!(names(&plan.passed_over), ["env", "app"]);
+    assert_eq!(names(&Vec::from_iter(plan.passed_over.iter().copied())), ["env", "app"]);
 }
 
 #[test]

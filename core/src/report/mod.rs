@@ -101,6 +101,8 @@ pub struct StepReport {
     /// It is a source that is downloaded, and not a `path`.
     pub is_pinned: bool,
     pub uses_network: bool,
+    /// The command had no need of it.
+    pub is_passed_over: bool,
     /// Positions in the report's `steps`.
     pub dependencies: Vec<usize>,
     pub status: Status,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use mlb_fetchers::{Declared, Error, InstalledOnto, Package, Pin, Upstream};
+use mlb_fetchers::{Declared, Error, InstalledOnto, Package, PackageList, Pin, Upstream};
 use mlb_store::{Checkout, Presence};
 
 use super::SourceResolver;
@@ -56,10 +56,14 @@ impl SourceResolver<'_> {
         upstream: &Arc<Upstream>,
         pin: &Pin,
     ) -> Result<Binding, Failure> {
-        let is_as_pinned =
-            pin.identity.packages().iter().all(|package| package.local_path().is_none());
+        let pinned = pin.identity.packages();
+        // Local projects are taken as they are now, and a merge of two locks may have left another tree.
+        let is_current = |checkout: &Checkout| {
+            pinned.iter().all(|package| package.local_path().is_none())
+                && PackageList::read(checkout).is_ok_and(|list| list.packages == pinned)
+        };
         let checkout = match self.store.checkout(pin.tree)? {
-            Presence::Whole(checkout) if is_as_pinned => checkout,
+            Presence::Whole(checkout) if is_current(&checkout) => checkout,
             _ => self.fetcher.list(upstream, &pin.identity)?,
         };
         self.findings.lock().lists.insert(id, upstream.clone());

@@ -102,7 +102,9 @@ impl Package {
                 |path: &String| !path.starts_with('/') && path.split('/').all(|it| it != "..");
             is_file_name(&build.project)
                 && build.version.as_deref().is_none_or(is_file_name)
-                && build.commit.as_deref().is_none_or(is_commit_id)
+                // Other projects find the files by this digest, so it must be that of the commit.
+                && (build.commit.as_deref())
+                    .is_none_or(|it| is_commit_id(it) && self.sha256 == Sha256::of(it.as_bytes()))
                 && build.subdirectory.as_ref().is_none_or(is_inside)
                 && build.requires.iter().all(|it| it.is_wheel() && it.is_valid())
         };

@@ -51,6 +51,7 @@ impl<'a> Summary<'a> {
         StepReport {
             dependencies,
             uses_network: node.step().is_some_and(|step| step.spec.network),
+            is_passed_over: self.plan.passed_over.contains(&id),
             whole_output: output.cloned(),
             spans: state.spans.clone(),
             built_at: hit.map(|result| result.record.built_at),
