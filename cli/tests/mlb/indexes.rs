@@ -15,13 +15,13 @@ import glob, os, runpy, tomllib, zipfile
 
 def metadata():
     project = tomllib.load(open("pyproject.toml", "rb"))["project"]
-    needs = project.get("dependencies") or (open("needs.txt").read().split() if os.path.exists("needs.txt") else [])
+    needs = project.get("dependencies") or (open("requirements.txt").read().split() if os.path.exists("requirements.txt") else [])
     lines = ["Metadata-Version: 2.1", "Name: " + project["name"], "Version: " + project["version"]]
     for extra, more in project.get("optional-dependencies", {}).items():
         lines.append("Provides-Extra: " + extra)
         needs += [f"{line}; extra == '{extra}'" for line in more]
     lines += ["Requires-Dist: " + line for line in needs]
-    return project["name"] + "-" + project["version"], "\n".join(lines) + "\n"
+    return project["name"].replace("-", "_") + "-" + project["version"], "\n".join(lines) + "\n"
 
 def prepare_metadata_for_build_wheel(folder, *_):
     stem, text = metadata()
@@ -46,7 +46,7 @@ pub(crate) const VENV: &str =
     "[step.venv]\ntools = ['python3']\nrun = 'python3 -m venv --without-pip $out'\n";
 
 /// Answers as an index does, with the pages that `list_in_index` has written.
-pub(crate) fn answer_as_index(folder: &std::path::Path, request: &Request) -> Vec<u8> {
+fn answer_as_index(folder: &std::path::Path, request: &Request) -> Vec<u8> {
     let page = std::fs::read(folder.join(request.path.trim_start_matches('/')).join("index.html"));
     page.map_or_else(
         |_| serve(folder, request),
@@ -65,6 +65,17 @@ pub(crate) fn with_index() -> Option<(World, Web)> {
     world.set("UV_DEFAULT_INDEX", format!("{}/main", web.url));
     publish_with(&world, "main", "backend-1.0", "", &[("backend.py", BACKEND)]);
     Some((world, web))
+}
+
+pub(crate) const PASSWORD: &str = "hunter2hunter2";
+
+/// Serves `../index` to the user `me` with the [`PASSWORD`].
+pub(crate) fn private_index(world: &World) -> Web {
+    let folder = world.path("../index");
+    Web::new(move |request| match request.header("authorization") {
+        Some("Basic bWU6aHVudGVyMmh1bnRlcjI=") => answer_as_index(&folder, request),
+        _ => reply(401, "WWW-Authenticate: Basic realm=\"index\"\r\n", b""),
+    })
 }
 
 pub(crate) fn sha256(world: &World, file: &str) -> String {
@@ -132,7 +143,7 @@ pub(crate) fn publish_sdist(world: &World, stem: &str, requires: &str, files: Fi
     let ((name, version), folder) = (stem.split_once('-').unwrap(), format!("../unpacked/{stem}"));
     project(world, &folder, stem, "dynamic = ['dependencies']");
     let info = format!("Metadata-Version: 1.1\nName: {name}\nVersion: {version}\n");
-    write_all(world, &folder, &[("needs.txt", requires), ("PKG-INFO", &info)]);
+    write_all(world, &folder, &[("requirements.txt", requires), ("PKG-INFO", &info)]);
     write_all(world, &folder, files);
     let file = format!("../index/main/{name}/{stem}.tar.gz");
     world.sh(&format!(

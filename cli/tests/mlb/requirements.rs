@@ -1,10 +1,9 @@
 //! Each kind of requirement, and the projects' own locks, as `install` takes them.
 
 use crate::indexes::{
-    answer_as_index, hosts_python, inside, install, installed, list_in_index, project, publish,
-    publish_sdist, publish_with, sha256, with_index,
+    PASSWORD, hosts_python, inside, install, installed, list_in_index, private_index, project,
+    publish, publish_sdist, publish_with, sha256, with_index,
 };
-use crate::servers::{Web, reply};
 use crate::support::{World, has};
 
 fn of_list(world: &World, lines: &str) -> String {
@@ -206,14 +205,9 @@ fn a_poetry_lock_decides_every_version() {
 
 #[test]
 fn a_private_indexs_login_is_taken_from_wherever_the_user_keeps_it() {
-    const PASSWORD: &str = "hunter2hunter2";
     let Some((mut world, _web)) = with_index() else { return };
     publish_with(&world, "private", "own-1.0", "", &[]);
-    let folder = world.path("../index");
-    let private = Web::new(move |request| match request.header("authorization") {
-        Some("Basic bWU6aHVudGVyMmh1bnRlcjI=") => answer_as_index(&folder, request),
-        _ => reply(401, "WWW-Authenticate: Basic realm=\"index\"\r\n", b""),
-    });
+    let private = private_index(&world);
     let url = format!("{}/private", private.url);
     let with_login = |password: &str| url.replace("://", &format!("://me:{password}@"));
     world
@@ -280,9 +274,10 @@ fn a_pyprojects_extras_groups_overrides_and_dynamic_dependencies_are_honoured() 
 
     project(&world, "code", "own-1.0", "dynamic = ['dependencies']");
     install(&world, "pypi = './code/pyproject.toml'", "");
-    world.write("code/build.py", "");
-    world.write("code/needs.txt", "fast");
-    assert_eq!(installed(&world.realise("")), "fast-1.0");
+    for (needed, expected) in [("fast", "fast-1.0"), ("lib", "lib-2.0")] {
+        world.write("code/requirements.txt", needed);
+        assert_eq!(installed(&world.realise("")), expected);
+    }
 }
 
 #[test]
@@ -336,4 +331,56 @@ fn the_users_settings_for_uvs_own_environments_change_nothing() {
         assert_eq!(installed(&world.realise("")), "lib-1.0 plain-1.0", "{file}");
     }
     world.sh("test ! -e out.txt -a ! -e out -a ! -e .venv");
+}
+
+#[test]
+fn poetrys_own_indexes_and_folders_are_taken_with_poetrys_logins() {
+    let Some((mut world, _web)) = with_index() else { return };
+    let private = private_index(&world);
+    publish(&world, "lib-1.0", "");
+    publish(&world, "own-1.0", "");
+    let file = publish_with(&world, "private", "own-1.0", "", &[("own.py", "VERSION = 'ours'")]);
+    project(&world, "libs/near", "near-1.0", "");
+    let entry = |name, rest: &str| {
+        format!("[[package]]\nname = '{name}'\nversion = '1.0'\ngroups = ['main']\n{rest}\n")
+    };
+    let of_own = format!(
+        "files = [{{ hash = 'sha256:{}' }}]\nsource = {{ type = 'legacy', reference = 'ours', url = '{}/private' }}",
+        sha256(&world, &file),
+        private.url
+    );
+    // The private index has another version of what the lock takes from the default one.
+    publish_with(&world, "private", "lib-2.0", "", &[]);
+    let of_near = "source = { type = 'directory', url = 'libs/near' }";
+    world.write(
+        "poetry.lock",
+        [entry("lib", ""), entry("near", of_near), entry("own", &of_own)].concat(),
+    );
+    world
+        .set("POETRY_HTTP_BASIC_OURS_USERNAME", "me")
+        .set("POETRY_HTTP_BASIC_OURS_PASSWORD", PASSWORD);
+    install(&world, "pypi = 'poetry.lock'", "");
+    assert_eq!(installed(&world.realise("")), "lib-1.0 near-1.0 own-1.0");
+    assert_eq!(version_in(world.use_store("second"), "own"), "ours");
+}
+
+#[test]
+fn pips_settings_choose_among_several_indexes_as_pip_does() {
+    let Some((mut world, web)) = with_index() else { return };
+    publish(&world, "lib-2.0", "");
+    publish_with(&world, "extra", "lib-1.0", "", &[]);
+    publish_with(&world, "extra", "own-1.0", "lib", &[]);
+    world.env.remove("UV_DEFAULT_INDEX");
+    let settings =
+        format!("[global]\nindex-url = {0}/main\nextra-index-url =\n  {0}/extra\n", web.url);
+    world.write("../home/.config/pip/pip.conf", settings);
+    assert_eq!(of_list(&world, "own"), "lib-2.0 own-1.0");
+    assert_eq!(installed(&world.use_store("second").realise("--locked")), "lib-2.0 own-1.0");
+
+    world.write("limits.txt", "lib<2\n");
+    let limits = world.path("limits.txt");
+    assert_eq!(
+        installed(&world.set("PIP_CONSTRAINT", limits).realise("--update deps")),
+        "lib-1.0 own-1.0"
+    );
 }

@@ -1,9 +1,10 @@
 //! Building the Python packages that have no wheel.
 
 use crate::indexes::{
-    inside, install, installed, origins, project, publish, publish_sdist, with_index,
+    PASSWORD, inside, install, installed, origins, private_index, project, publish, publish_sdist,
+    with_index,
 };
-use crate::support::World;
+use crate::support::{World, has};
 
 fn built_with(world: &World, module: &str) -> String {
     inside(world, "env", &format!("python -I -c 'import {module}; print({module}.BUILT_WITH)'"))
@@ -78,6 +79,12 @@ fn an_edit_to_a_local_project_rebuilds_it() {
     world.edit("libs/own/pyproject.toml", "'lib'", "'tool'");
     world.mlb("realise --locked").exits(2).says("mlb lock");
     assert_eq!(installed(&world.realise("")), "own-1.0 tool-1.0");
+
+    project(&world, "libs/own", "own-1.0", "dynamic = ['dependencies']");
+    for (needed, expected) in [("lib", "lib-1.0 own-1.0"), ("tool", "own-1.0 tool-1.0")] {
+        world.write("libs/own/requirements.txt", needed);
+        assert_eq!(installed(&world.realise("")), expected);
+    }
 }
 
 #[test]
@@ -143,4 +150,71 @@ fn a_package_that_cannot_be_built_names_itself_who_asked_for_it_and_its_log() {
         world.mlb("realise").exits(1).says("broken").says("trainer").says("cuda.h is missing");
     let log = failed.stderr.split_whitespace().find(|word| word.contains("/logs/"));
     assert!(world.holds_text(log.expect(&failed.stderr), "cuda.h is missing"));
+}
+
+#[test]
+fn a_list_that_takes_no_wheels_still_has_them_for_its_builds() {
+    let Some((mut world, _web)) = with_index() else { return };
+    publish(&world, "lib-1.0", "");
+    publish_sdist(&world, "lib-1.0", "", &[("lib.py", "BUILT_WITH = 'backend'")]);
+    install(&world, "pypi = ['--no-binary :all:', 'lib']", "");
+    world.mlb("lock").exits(0);
+    assert_eq!(built_with(world.use_store("second"), "lib"), "backend");
+}
+
+#[test]
+fn a_project_is_found_however_its_name_and_path_are_spelled() {
+    let Some((world, _web)) = with_index() else { return };
+    publish(&world, "lib-1.0", "");
+    project(&world, "my libs/own", "own-1.0", "optional-dependencies.more = ['lib']");
+    world.edit("my libs/own/pyproject.toml", "name = 'own'", "name = 'my-own'");
+    world.write("my libs/own/build.py", "import os; os.environ['ARCH']");
+    world.sh("cd 'my libs'; zip -qr ../my-own-1.0.zip own");
+    let url = format!("file://{}/my%20libs/own", world.path("").display());
+    for line in [
+        "./my libs/own[more] ; os_name == 'posix'".to_owned(),
+        "My.Own[more] @ ./my libs/own".into(),
+        "-e file:my libs/own[more]".into(),
+        format!("my_own[more] @ {url}"),
+        format!("-e {url}#egg=my-own[more]"),
+        "my-own-1.0.zip[more]".into(),
+    ] {
+        install(
+            &world,
+            &format!("pypi = [\"{line}\"]"),
+            "[step.env.package.my-own]\nenv.ARCH = 'cpu'",
+        );
+        println!("{line}");
+        assert_eq!(installed(&world.realise("")), "lib-1.0 my_own-1.0");
+    }
+}
+
+#[test]
+fn a_list_inside_a_repository_may_name_its_own_folders() {
+    let Some((mut world, _web)) = with_index().filter(|_| has(&["git"])) else { return };
+    project(&world, "../repo/libs/own", "own-1.0", "");
+    world.write("../repo/requirements.txt", "-e libs/own\n");
+    world.sh("cd ../repo; git init -q; git add .; git -c user.name=t -c user.email=t@example.org commit -qm one");
+    install(&world, "pypi = 'code/requirements.txt'\n[source.code]\ngit = '../repo'", "");
+    assert_eq!(installed(&world.realise("")), "own-1.0");
+    assert_eq!(installed(&world.use_store("second").realise("--locked")), "own-1.0");
+}
+
+#[test]
+fn a_private_repository_or_archive_is_fetched_with_the_login_in_its_line() {
+    let Some((mut world, _web)) = with_index().filter(|_| has(&["git"])) else { return };
+    project(&world, "../repo", "cloned-1.0", "dynamic = ['dependencies']");
+    world.sh("cd ../repo; git init -q; git add .; git -c user.name=t -c user.email=t@example.org commit -qm one
+              git tag v1; git clone -q --bare . ../index/cloned.git; git -C ../index/cloned.git update-server-info");
+    let sdist = publish_sdist(&world, "plain-1.0", "", &[]).replace("../index", "");
+    let private = private_index(&world);
+    let url = private.url.replace("://", "://me:${TOKEN}@");
+    world.write("requirements.txt", format!("git+{url}/cloned.git@v1#egg=cloned\n{url}{sdist}\n"));
+    install(world.set("TOKEN", PASSWORD), "pypi = 'requirements.txt'", "");
+    for store in ["first", "second"] {
+        let run = world.use_store(store).realise("").never_says(PASSWORD);
+        assert_eq!(installed(&run), "cloned-1.0 plain-1.0");
+        assert!(!world.holds_text("mlb.lock", PASSWORD));
+        assert_eq!(world.sh(&format!("grep -rlF {PASSWORD} ../{store} || :")), "");
+    }
 }

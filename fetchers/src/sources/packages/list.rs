@@ -228,7 +228,7 @@ impl PackageSource {
                     &lock.constraints.unwrap_or_default().join("\n"),
                     Context { are_constraints: true, ..context },
                 )?;
-                requirements.named_indexes = lock.indexes;
+                (requirements.named_indexes, requirements.is_from_lock) = (lock.indexes, true);
             }
             Some(path) if conda_locks::is_one(path) => {
                 locked = Locked::Choices(

@@ -76,6 +76,16 @@ impl Wheels {
         }
     }
 
+    /// Whether the list may lead to a local project whose build tells its dependencies.
+    pub(super) fn may_ask_folders(&self) -> bool {
+        let Requirements { wanted, projects, .. } = &self.requirements;
+        let is_folder = |line: &String| line.contains("file://") && !line.contains(".whl");
+        let is_open = self.project.is_dynamic("dependencies")
+            || self.project.is_dynamic("optional-dependencies")
+            || self.project.at(&["tool", "uv", "sources"]).is_some();
+        wanted.iter().any(is_folder) || (is_open && !projects.is_empty())
+    }
+
     /// Whether a project's file may be taken.
     pub(super) fn accepts(&self, name: &str, file: &Located) -> bool {
         let is_listed = |option| {
@@ -108,6 +118,8 @@ pub(super) struct Requirements {
     /// The `pyproject.toml` files whose dependencies are wanted. uv reads them, with their `tool.uv`.
     pub(super) projects: Vec<PathBuf>,
     of_projects: Vec<String>,
+    /// Whether the lines stand for a `poetry.lock`, which no setting of the user's may change.
+    pub(super) is_from_lock: bool,
     /// The names and URLs of the indexes in a `poetry.lock`.
     pub(super) named_indexes: Vec<(String, String)>,
     /// Every line as it was written, without comments. Unlike `wanted`, it holds no path of this machine.
@@ -317,9 +329,12 @@ impl Requirements {
         })
     }
 
-    /// A requirements file with these lines, after the options.
-    pub(super) fn file_with(&self, lines: &[String]) -> String {
-        let options = self.options.iter().filter(|(name, _)| FOR_UV.contains(&name.as_str()));
+    /// A requirements file with these lines, after the options that say where packages are, and
+    /// perhaps those that say which of their files may be taken.
+    pub(super) fn file_with(&self, lines: &[String], limits_files: bool) -> String {
+        let is_taken =
+            |name: &str| FOR_UV.contains(&name) && (limits_files || INDEX_OPTIONS.contains(&name));
+        let options = self.options.iter().filter(|(name, _)| is_taken(name));
         let options = options.map(|(name, value)| format!("{name} {value}"));
         options.chain(lines.iter().cloned()).map(|line| line + "\n").collect()
     }

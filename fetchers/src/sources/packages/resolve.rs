@@ -89,16 +89,19 @@ impl Uv<'_> {
         let is_free = |it: &&Held| earlier.iter().all(|package| package.project() != it.name);
         held.extend(installed.iter().filter(is_free).cloned());
         let (mut known, asked) = (BTreeMap::new(), requirements.all_lines());
+        // uv would keep a folder's metadata, though a file that its `setup.py` reads has changed.
+        let refresh = self.wheels.may_ask_folders().then_some("--refresh");
+        let always = Vec::from_iter(refresh.into_iter().chain((!deps).then_some("--no-deps")));
         let mut attempt = |held: &[&str], flags: &[&str]| -> Result<Pylock, Unsolved> {
             let constraints =
                 &Vec::from_iter(requirements.constraints().chain(held.iter().copied()));
-            let flags = &[flags, (!deps).then_some("--no-deps").as_slice()].concat();
+            let flags = &[flags, &always].concat();
             loop {
                 let job = Compile {
                     wanted: &requirements.wanted,
                     constraints,
                     flags,
-                    with_projects: true,
+                    is_whole_list: true,
                     indexes: &[],
                     known: Some(&known),
                 };

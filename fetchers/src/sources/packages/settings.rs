@@ -119,6 +119,8 @@ pub(super) struct PythonSettings {
     /// What uv gets beyond the user's variables. Passwords thus stay off its command line.
     pub(super) env: BTreeMap<String, String>,
     pub(super) flags: Vec<&'static str>,
+    /// The files of constraints that the user has for every installation.
+    pub(super) constraints: Vec<String>,
     /// The indexes that have names, with their logins. uv asks some of these only for certain packages.
     pub(super) named: Vec<String>,
     pub(super) access: Access,
@@ -154,9 +156,12 @@ impl PythonSettings {
             settings.add_index(variables, Some(format!("POETRY_HTTP_BASIC_{name}")), url.clone());
         }
         let of_poetry = &settings.named[settings.named.len() - poetrys.len()..];
-        settings
-            .env
-            .extend((!poetrys.is_empty()).then(|| ("UV_INDEX".into(), of_poetry.join(" "))));
+        if !poetrys.is_empty() {
+            settings.env.insert("UV_INDEX".into(), of_poetry.join(" "));
+            // The lock has exact versions and their hashes, so any index may serve them.
+            settings.env.insert("UV_INDEX_STRATEGY".into(), "unsafe-best-match".into());
+        }
+        settings.constraints = words(&["UV_CONSTRAINT"]).map(String::from).collect();
         let access = &mut settings.access;
         access
             .logins
@@ -222,6 +227,7 @@ impl PythonSettings {
             set("UV_INDEX_STRATEGY", &["unsafe-best-match"], "");
             set("UV_PRERELEASE", is_set("pre").then_some("allow").as_slice(), "");
         }
+        self.constraints.extend(words("constraint").into_iter().map(String::from));
         let addresses = ["index-url", "extra-index-url", "find-links"].into_iter().flat_map(words);
         self.access.logins.extend(addresses.map(String::from));
         self.access.insecure_hosts.extend(words("trusted-host").into_iter().map(String::from));

@@ -44,8 +44,8 @@ pub(super) struct Compile<'a> {
     pub(super) wanted: &'a [String],
     pub(super) constraints: &'a [&'a str],
     pub(super) flags: &'a [&'a str],
-    /// Whether the list's `pyproject.toml` files are resolved too.
-    pub(super) with_projects: bool,
+    /// Whether this resolves the list itself, with its `pyproject.toml` files and its `--no-binary`.
+    pub(super) is_whole_list: bool,
     /// Indexes to ask beside the usual ones.
     pub(super) indexes: &'a [String],
     /// The metadata of projects, each by the id that [`Compiled::Asks`] gave it.
@@ -163,20 +163,23 @@ impl<'a> Uv<'a> {
             .args(job.flags);
         uv.args(["--python-platform", &format!("{ARCH}-manylinux_2_{glibc}")]);
         uv.args(requirements.values_of("--pre").map(|_| "--prerelease=allow").take(1));
-        uv.arg(write("requirements.in", &requirements.file_with(job.wanted))?);
+        uv.arg(write("requirements.in", &requirements.file_with(job.wanted, job.is_whole_list))?);
         uv.arg("-c").arg(write("constraints.in", &job.constraints.join("\n"))?);
+        if job.is_whole_list && !requirements.is_from_lock {
+            uv.args(self.settings.constraints.iter().flat_map(|file| ["-c", file]));
+        }
         // These override the user's settings for their own `uv pip compile`, which may name a file to write.
         uv.args(["--no-universal", "--output-file"]).arg(lists.path().join("pylock.toml"));
         if let Some(folder) = self.wheels.project_folder() {
             uv.arg("--project").arg(folder);
         }
-        for project in requirements.projects.iter().filter(|_| job.with_projects) {
+        for project in requirements.projects.iter().filter(|_| job.is_whole_list) {
             uv.arg(project).args(
                 groups.iter().flatten().map(|it| format!("--group={}:{it}", project.display())),
             );
         }
         uv.args(
-            extras.iter().filter(|_| job.with_projects).map(|extra| format!("--extra={extra}")),
+            extras.iter().filter(|_| job.is_whole_list).map(|extra| format!("--extra={extra}")),
         );
         if !job.indexes.is_empty() {
             uv.env("UV_INDEX", job.indexes.join(" ")).env("UV_INDEX_STRATEGY", "unsafe-best-match");
