@@ -110,6 +110,9 @@ pub(super) fn read(
     {
         let address = address.strip_prefix("direct+").unwrap_or(address);
         let local = (!address.contains("://")).then(|| folder.join(address));
+        if local.as_deref() == Some(folder) {
+            continue;
+        }
         let hash = |name: &str| entry[name].as_str().or(entry["hash"][name].as_str());
         let located = || -> Result<_> {
             let url = local.as_deref().map_or(address.into(), file_url);
@@ -128,7 +131,6 @@ pub(super) fn read(
         }
         let (origin, subdirectory) = match (address.strip_prefix("git+"), &local) {
             (Some(url), _) => git_origin(url)?,
-            (_, Some(path)) if path == folder => continue,
             (_, Some(path)) if path.is_dir() => (Origin::Folder(path.clone()), None),
             _ => (Origin::Index(located()?), None),
         };
@@ -174,4 +176,18 @@ pub(super) fn in_installation_order(packages: Vec<(Located, Vec<String>)>) -> Ve
         visit(&name, &mut left, &mut order);
     }
     order
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_project_itself_is_left_out_as_either_kind_of_package() {
+        let packages = "[{conda: .}, {pypi: ./}, {conda: 'https://example.org/a-1-0.conda'}]";
+        let lock = format!("environments:\n default:\n  packages:\n   {SUBDIR}: {packages}");
+        let locked = read(&lock, Path::new("/project"), None).unwrap();
+        assert_eq!(Vec::from_iter(locked.conda.iter().map(|it| &it.file)), ["a-1-0.conda"]);
+        assert!(locked.python.is_empty());
+    }
 }
