@@ -2,7 +2,7 @@
 
 use crate::fixtures::{has_venv, with_fixture};
 use crate::oci::busybox;
-use crate::packages::wheel;
+use crate::packages::{channel, serve_channels, wheel};
 use crate::servers::Web;
 use crate::support::{Run, World, as_each_user, has};
 
@@ -312,6 +312,20 @@ fn a_dependency_without_a_wheel_gets_a_compiler_that_the_env_does_not_keep() {
     ];
     writes(&[("uv.lock", "[[package]]\nname = 'a'\nsdist = { url = 'a-1.tar.gz' }\n")], &roots);
     writes(&[("requirements.txt", "--no-binary a\na\n")], &roots);
+}
+
+#[test]
+fn an_environment_file_is_installed() {
+    let mut world = World::new("");
+    if !has(&["bzip2"]) || !world.lend("micromamba") {
+        return;
+    }
+    channel(&world, &["app-1:zlib", "zlib-1"]);
+    let _web = serve_channels(&mut world);
+    world.write("environment.yaml", with_bom_and_crlf("channels: [ours]\ndependencies: [app]\n"));
+    // This channel has no system.
+    init_with(&world, "--host-tools");
+    assert_eq!(builds(&world, "env=built").file("env", "share/zlib"), "1");
 }
 
 #[test]

@@ -136,6 +136,9 @@ fn wheel(survey: &Survey, pyproject: &Pyproject, setup: &Setup, module: String) 
     // An sdist has its version in PKG-INFO, where the plugins look next.
     let asks_git =
         (!pyproject.has("project") || pyproject.is_dynamic("version")) && !survey.has("PKG-INFO");
+    // pdm-backend can also read the version from a file.
+    let asks_git =
+        asks_git && pyproject.text("tool.pdm.version.source").is_none_or(|it| it == "scm");
     let plugin = VERSION_PLUGINS.iter().find(|(plugin, _)| asks_git && uses(plugin));
     let has_extensions = pyproject.has("tool.setuptools.ext-modules")
         || pyproject.has("tool.poetry.build")
