@@ -59,6 +59,7 @@ mod slurm;
 mod snapshots;
 mod source_builds;
 mod sources;
+mod stale_pins;
 mod store;
 mod support;
 mod systems;

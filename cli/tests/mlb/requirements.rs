@@ -191,7 +191,7 @@ fn a_poetry_lock_decides_every_version() {
         entry("checker", "test", ""),
     ];
     world.write("poetry.lock", entries.concat());
-    world.write("pyproject.toml", "[tool.poetry.dependencies]\nlib = '*'\n[tool.poetry.group.test.dependencies]\nchecker = '*'\n");
+    world.write("pyproject.toml", "[tool.poetry.dependencies]\nlib = '*'\n[tool.poetry.group.test.dependencies]\nchecker = '*'\n[tool.poetry.extras]\ngpu = ['fast']\n");
     install(&world, "pypi = 'poetry.lock'", "");
     assert_eq!(installed(&world.realise("")), "checker-1.0 lib-1.0");
     install(&world, "pypi = 'poetry.lock'\nextras = ['gpu']\ngroups = []", "");

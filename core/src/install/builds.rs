@@ -6,7 +6,7 @@ use mlb_fetchers::{BackendCall, PythonVersion, SourceBuild, Unpacked};
 use mlb_store::Checkout;
 
 use super::Installer;
-use super::packages::{Item, Packages, Unbuilt};
+use super::packages::{IfLacking, Item, Packages, Unbuilt};
 use super::parts::Part;
 use super::scripts::{Scripts, quoted};
 use crate::error::Failure;
@@ -78,7 +78,14 @@ impl Installer<'_> {
                     self.askers(&unbuilt, packages)
                 ))
             })?;
-            packages.wheels.push(Item { position: unbuilt.position, ..item });
+            let takes_deps =
+                self.plan.nodes[unbuilt.source].pinned().is_some_and(|it| it.takes_dependencies());
+            let if_lacking = match unbuilt.folder {
+                _ if !takes_deps => IfLacking::Ignore,
+                Some(_) => IfLacking::Fail,
+                None => IfLacking::Warn,
+            };
+            packages.wheels.push(Item { position: unbuilt.position, if_lacking, ..item });
         }
         packages.wheels.sort_by_cached_key(|item| (item.position, item.project.clone()));
         Ok(())

@@ -16,7 +16,7 @@ use std::time::Instant;
 use mlb_fetchers::Prefix;
 use mlb_store::{Checkout, HostUse, Isolation, Output, Use};
 
-use self::packages::{Item, Packages};
+use self::packages::{IfLacking, Item, Packages};
 use self::parts::Part;
 use self::scripts::Scripts;
 use crate::error::Failure;
@@ -127,21 +127,31 @@ impl Installer<'_> {
             }
         }
         prefix.warnings().for_each(|warning| self.warn(warning));
-        // A resolver has seen to the requirements of the others.
-        for item in packages.wheels.iter().filter(|item| item.is_from_tree) {
-            for (project, is_conditional) in item.unpacked.requirements()? {
-                if !is_conditional && !prefix.has(&project) {
-                    self.warn(format!(
-                        "{} requires {project}, which is not installed",
-                        item.project
-                    ));
-                }
-            }
-        }
+        self.check_requirements(&packages.wheels, &mut prefix)?;
         if !step.spec.exclude.is_empty() {
             prefix.exclude(&|path, is_folder| step.spec.exclude.matches(path, is_folder))?;
         }
         Ok((prefix.finish(&earlier)?, linked))
+    }
+
+    fn check_requirements(&self, wheels: &[Item], prefix: &mut Prefix) -> Result<(), Failure> {
+        for item in wheels.iter().filter(|item| item.if_lacking != IfLacking::Ignore) {
+            let required = item.unpacked.requirements()?.into_iter();
+            for (project, _) in
+                required.filter(|(it, is_conditional)| !is_conditional && !prefix.has(it))
+            {
+                let lack = format!("{} requires {project}, which is not installed", item.project);
+                if item.if_lacking == IfLacking::Fail {
+                    let source =
+                        &self.plan.nodes[self.installation.sources[item.position]].definition;
+                    return Err(Failure::new(format!(
+                        "{lack}; bring the project's own lock up to date if it has one, and run `mlb lock --update {source}`"
+                    )));
+                }
+                self.warn(lack);
+            }
+        }
+        Ok(())
     }
 
     /// Tells the garbage collector that these parts are in use.

@@ -11,6 +11,16 @@ use super::parts::{Part, SharedPart};
 use crate::error::Failure;
 use crate::plan::NodeId;
 
+/// What to do if the environment lacks a project that a wheel requires.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum IfLacking {
+    /// A resolver has read this very wheel, or the source has `deps = false`.
+    Ignore,
+    Warn,
+    /// It is a local project, whose pin is then out of date.
+    Fail,
+}
+
 /// A wheel or conda package that is ready to be merged.
 #[derive(Clone)]
 pub(super) struct Item {
@@ -18,8 +28,7 @@ pub(super) struct Item {
     pub(super) unpacked: Unpacked,
     /// The version of a wheel from an index. pip would leave that version if conda had installed it.
     pub(super) pinned_version: Option<String>,
-    /// It is a wheel from a step or a folder, which no resolver has seen.
-    pub(super) is_from_tree: bool,
+    pub(super) if_lacking: IfLacking,
     /// The position of its source in the step's list.
     pub(super) position: usize,
     pub(super) parts: Vec<Part>,
@@ -37,7 +46,7 @@ impl Item {
             project,
             unpacked,
             pinned_version: None,
-            is_from_tree: false,
+            if_lacking: IfLacking::Ignore,
             position: 0,
             parts: vec![part],
         }
@@ -85,6 +94,20 @@ impl Packages {
     }
 }
 
+/// The Python of an environment that is made of these prefixes and lists of conda packages.
+fn python_of(trees: &[&Checkout]) -> Result<Option<PythonVersion>, Failure> {
+    let mut found: Option<PythonVersion> = None;
+    for tree in trees {
+        let Some(python) = InstalledOnto::of(&[tree])?.python else { continue };
+        if let Some(earlier) = found.replace(python).filter(|earlier| !earlier.is_like(python)) {
+            return Err(Failure::new(format!(
+                "a `conda` source has Python {python}, and what it is installed onto has {earlier}; each source is solved by itself, so name the same python in both"
+            )));
+        }
+    }
+    Ok(found)
+}
+
 impl Installer<'_> {
     pub(super) fn gather(&self) -> Result<Packages, Failure> {
         let sources = &self.installation.sources;
@@ -93,15 +116,14 @@ impl Installer<'_> {
             .filter(|id| self.plan.nodes[**id].pinned().is_some_and(|it| it.is_of_conda()));
         let trees =
             Vec::from_iter(self.base().into_iter().chain(lists.map(|id| self.checkout_of(*id))));
-        let mut packages =
-            Packages { python: InstalledOnto::of(&trees)?.python, ..Packages::default() };
+        let mut packages = Packages { python: python_of(&trees)?, ..Packages::default() };
         for (position, &source) in sources.iter().enumerate() {
             if !self.plan.nodes[source].is_list() {
                 let name = &self.plan.nodes[source].name;
                 for item in
                     self.wheels_in(self.checkout_of(source), packages.python, &format!("`{name}`"))?
                 {
-                    packages.add(Item { position, is_from_tree: true, ..item }, false);
+                    packages.add(Item { position, if_lacking: IfLacking::Warn, ..item }, false);
                 }
                 continue;
             }

@@ -58,6 +58,12 @@ impl Pinned {
         self.packages().is_some_and(|it| matches!(it.ecosystem, Ecosystem::Conda { .. }))
     }
 
+    /// It is false for a `pypi` source with `deps = false`.
+    pub(crate) fn takes_dependencies(&self) -> bool {
+        self.packages()
+            .is_none_or(|it| !matches!(it.ecosystem, Ecosystem::Pypi { deps: false, .. }))
+    }
+
     /// Whether it takes the Python packages from the file of a conda source.
     pub(crate) fn takes_pip_list_of(&self, conda: &Self) -> bool {
         self.packages()

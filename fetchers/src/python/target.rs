@@ -32,6 +32,11 @@ impl PythonVersion {
         Self::parse(&Vec::from_iter(numbers).join("."))
     }
 
+    /// Whether packages that were installed for one of the two work with the other.
+    pub fn is_like(self, other: Self) -> bool {
+        self.minor == other.minor
+    }
+
     /// The folder of the standard library in a prefix.
     pub(crate) fn library(self) -> PathBuf {
         format!("lib/python3.{}", self.minor).into()

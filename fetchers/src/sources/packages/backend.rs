@@ -196,13 +196,10 @@ impl<'a> Backend<'a> {
         let files = Files { root: Some(self.work.path().into()) };
         let recorded = files.read(&self.folder.join("PKG-INFO"));
         Ok(self.ask("metadata")?.or_else(|log| {
-            let has_requirements = self
-                .folder
-                .read_dir()
-                .into_iter()
-                .flatten()
-                .flatten()
-                .any(|it| it.path().join("requires.txt").exists());
+            let tops = [self.folder.clone(), self.folder.join("src")];
+            let mut entries =
+                tops.iter().flat_map(|top| top.read_dir().into_iter().flatten().flatten());
+            let has_requirements = entries.any(|it| it.path().join("requires.txt").exists());
             // Older setuptools wrote them only to `requires.txt`.
             recorded
                 .ok()

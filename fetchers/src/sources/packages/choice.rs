@@ -1,9 +1,12 @@
 //! What a solver or a project's own lock has chosen, before it is pinned.
 
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
+use super::project_sources::relative;
 use crate::error::Result;
 use crate::pin::is_file_name;
+use crate::python::names::normal_name;
 use crate::{Error, Sha256};
 
 /// A package file and where it can be had.
@@ -64,14 +67,27 @@ impl Choice {
         }
     }
 
-    /// Its line in the text that the spec has a digest of. That holds no path of this machine.
-    pub(super) fn describe(&self) -> String {
-        match &self.origin {
+    /// Its line in the text that the spec has a digest of. A folder's path starts at `base`.
+    pub(super) fn describe(&self, base: &Path) -> String {
+        let within = self.subdirectory.as_ref().map(|it| format!("in {it}\n")).unwrap_or_default();
+        let origin = match &self.origin {
             Origin::Index(file) | Origin::Direct(file) => file.describe(),
             Origin::Git { commit, .. } => format!("{} {commit}\n", self.name),
-            Origin::Folder(_) => format!("{} folder\n", self.name),
-        }
+            Origin::Folder(path) => format!("{} {}\n", self.name, relative(path, base)),
+        };
+        origin + &within
     }
+}
+
+/// Refuses an extra or a group that a lock does not know.
+pub(super) fn check_known(kind: &str, asked: &[String], known: &[&str]) -> Result<()> {
+    let is_known = |name: &str| known.iter().any(|it| normal_name(it) == normal_name(name));
+    asked.iter().find(|name| !is_known(name)).map_or(Ok(()), |name| {
+        let known = Vec::from_iter(BTreeSet::from_iter(known.iter().copied())).join(", ");
+        let remedy =
+            if known.is_empty() { "remove it".into() } else { format!("use one of: {known}") };
+        Err(Error::new(format!("its lock has no {kind} `{name}`"), remedy))
+    })
 }
 
 /// A script that takes a `pypi` source expects a wheel of each package.

@@ -76,6 +76,13 @@ fn entries<'y>(
             used.collect::<Option<_>>().ok_or_else(unknown)?
         }
         None => {
+            let known = list(&lock["package"]).iter().filter_map(|it| it["category"].as_str());
+            let asked = environment.map(String::from);
+            super::choice::check_known(
+                "category",
+                asked.as_slice(),
+                &Vec::from_iter(known.chain(["main"])),
+            )?;
             // As with `conda-lock install`, the categories `main` and `dev` are the default.
             let is_wanted = |entry: &&Yaml| {
                 let category = entry["category"].as_str().unwrap_or("main");

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use mlb_store::secret::url_credentials;
 use mlb_store::{FileId, redact};
 
-use super::choice::{Choice, Located};
+use super::choice::Located;
 use super::environment::{self, Environment};
 use super::files::Files;
 use super::listing::InstalledOnto;
@@ -270,11 +270,21 @@ impl PackageSource {
             .map(|it| Pyproject::in_folder(it, &files))
             .transpose()?
             .unwrap_or_default();
-        project.check_uv_settings()?;
-        let terms = project_folder
-            .iter()
-            .flat_map(|it| project.other_terms(it, !extras.is_empty(), groups.is_some()));
-        requirements.as_written.extend(terms.map(Term::Line));
+        if self.form != Form::Files {
+            project.check_uv_settings()?;
+        }
+        let further = requirements.projects.iter().skip(1).filter_map(|file| file.parent());
+        for folder in project_folder.iter().map(PathBuf::as_path).chain(further) {
+            let own = Pyproject::in_folder(folder, &files)?.other_terms(
+                folder,
+                !extras.is_empty(),
+                groups.is_some(),
+            );
+            let terms = own
+                .into_iter()
+                .chain(Pyproject::of_workspace(folder, &files).and_then(|it| it.uv_terms()));
+            requirements.as_written.extend(terms.map(Term::Line));
+        }
         // The extras of a lock are in its lines already.
         let extras = if name == "poetry.lock" { Vec::new() } else { extras.clone() };
         let installed = onto.conda.iter().filter_map(|file| held_for_conda(file)).collect();
@@ -355,8 +365,8 @@ impl Request {
             lines.collect::<Result<Vec<_>, _>>().map(|lines| lines.join("\n"))
         };
         let (asked, origins) = match &self.wanted {
-            Wanted::Wheels(Wheels { locked: Locked::Choices(choices), .. }) => {
-                (choices.iter().map(Choice::describe).collect(), String::new())
+            Wanted::Wheels(Wheels { locked: Locked::Choices(choices), folder, .. }) => {
+                (choices.iter().map(|choice| choice.describe(folder)).collect(), String::new())
             }
             Wanted::Wheels(Wheels { requirements, .. }) => {
                 (joined(&requirements.as_written)?, joined(&requirements.origins)?)

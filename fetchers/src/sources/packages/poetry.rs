@@ -6,6 +6,7 @@ use pep440_rs::{Version, VersionSpecifier};
 use serde::Deserialize;
 use toml::Value;
 
+use super::choice::check_known;
 use super::pyproject::Pyproject;
 use crate::Error;
 use crate::error::Result;
@@ -111,6 +112,19 @@ pub(super) fn translate(
     };
     let PoetryLock { package: mut packages } =
         toml::from_str(text).map_err(|error| invalid(error.message()))?;
+    let keys = |path: &[&str]| {
+        let table = project.at(path).and_then(Value::as_table);
+        Vec::from_iter(table.into_iter().flat_map(|it| it.keys()).map(String::as_str))
+    };
+    let locked = packages.iter().flat_map(|it| it.groups.iter().flatten()).map(String::as_str);
+    let known = [
+        keys(&["tool", "poetry", "group"]),
+        keys(&["dependency-groups"]),
+        locked.chain([MAIN, "dev"]).collect(),
+    ];
+    check_known("group", groups.unwrap_or_default(), &known.concat())?;
+    let known = [keys(&["tool", "poetry", "extras"]), keys(&["project", "optional-dependencies"])];
+    check_known("extra", extras, &known.concat())?;
     let is_wanted = |group: &str| {
         let is_optional =
             project.at(&["tool", "poetry", "group", group, "optional"]).and_then(Value::as_bool);

@@ -41,13 +41,13 @@ pub(super) fn check_out(fetcher: &Fetcher, url: &str, commit: &str) -> Result<Ch
     Ok(source.resolve(fetcher, None, &[])?.1)
 }
 
-/// The version that setuptools-scm would give the project in a checkout, unless it has a fixed one.
+/// The version that setuptools-scm would give the project in a checkout, if its build asks git.
 pub(super) fn version_from_git(
     fetcher: &Fetcher,
     folder: &Path,
     project: &Pyproject,
 ) -> Result<Option<String>> {
-    if !project.is_dynamic("version") || !fetcher.has_tool("git") {
+    if !project.asks_git_for_version(folder) || !fetcher.has_tool("git") {
         return Ok(None);
     }
     let mut git = fetcher.variables.command("git");

@@ -6,7 +6,7 @@ use std::path::Path;
 use pep440_rs::{Version, VersionSpecifiers};
 use serde::Deserialize;
 
-use super::choice::{Choice, Located, Origin};
+use super::choice::{Choice, Located, Origin, check_known};
 use crate::error::Result;
 use crate::pin::is_file_name;
 use crate::python::marker;
@@ -20,6 +20,10 @@ pub(super) struct Pylock {
     requires_python: Option<String>,
     #[serde(default)]
     default_groups: Vec<String>,
+    #[serde(default)]
+    dependency_groups: Vec<String>,
+    #[serde(default)]
+    extras: Vec<String>,
     #[serde(default)]
     packages: Vec<LockedPackage>,
 }
@@ -151,6 +155,9 @@ impl Pylock {
             let cause = format!("its lock is for Python {range}, and not {}", target.python);
             return Err(Error::new(cause, "correct the version of Python"));
         }
+        let known = self.default_groups.iter().chain(&self.dependency_groups).map(String::as_str);
+        check_known("group", groups.unwrap_or_default(), &Vec::from_iter(known))?;
+        check_known("extra", extras, &Vec::from_iter(self.extras.iter().map(String::as_str)))?;
         let mut choices = Vec::new();
         for package @ LockedPackage { name, version, marker, .. } in &self.packages {
             let holds = |it: &String| {

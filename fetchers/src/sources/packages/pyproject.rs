@@ -16,6 +16,24 @@ const OF_SETUPTOOLS: [&str; 3] = ["setup.py", "setup.cfg", "requirements.txt"];
 const OF_UVS_BUILDS: [&str; 3] =
     ["config-settings", "config-settings-package", "extra-build-variables"];
 
+/// uv's settings that say only how it works, or how the project itself is packaged.
+const CHOOSE_NOTHING: [&str; 12] = [
+    "build-backend",
+    "cache-dir",
+    "cache-keys",
+    "compile-bytecode",
+    "link-mode",
+    "managed",
+    "native-tls",
+    "package",
+    "publish-url",
+    "python-downloads",
+    "python-preference",
+    "required-version",
+];
+const VERSION_PLUGINS: [&str; 5] =
+    ["setuptools-scm", "use-scm-version", "hatch-vcs", "pdm-backend", "dynamic-versioning"];
+
 pub(super) fn is_one(path: &Path) -> bool {
     path.ends_with(FILE)
 }
@@ -69,12 +87,33 @@ impl Pyproject {
         let is_dynamic = self.is_dynamic("dependencies")
             || (has_extras && self.is_dynamic("optional-dependencies"));
         let tables = [
-            self.at(&["tool", "uv"]),
             self.at(&["project", "optional-dependencies"]).filter(|_| has_extras),
             self.at(&["dependency-groups"]).filter(|_| has_groups),
         ];
         let of_files = is_dynamic.then(|| self.digest_of_files(folder).to_string());
-        tables.into_iter().flatten().map(Value::to_string).chain(of_files).collect()
+        let tables = tables.into_iter().flatten().map(Value::to_string);
+        self.uv_terms().into_iter().chain(tables).chain(of_files).collect()
+    }
+
+    /// Its settings for uv, as far as they may choose packages.
+    pub(super) fn uv_terms(&self) -> Option<String> {
+        let mut settings = uv_table(&self.0)?.clone();
+        settings.retain(|key, _| !CHOOSE_NOTHING.contains(&key));
+        (!settings.is_empty()).then(|| Value::Table(settings).to_string())
+    }
+
+    /// The root of the uv workspace that lies around a project.
+    pub(super) fn of_workspace(folder: &Path, files: &Files) -> Option<Self> {
+        let mut around =
+            folder.ancestors().skip(1).filter_map(|it| Self::in_folder(it, files).ok());
+        around.find(|project| project.at(&["tool", "uv", "workspace"]).is_some())
+    }
+
+    /// Whether its build takes the version from git, by a plugin that can be told it instead.
+    pub(super) fn asks_git_for_version(&self, folder: &Path) -> bool {
+        let script = mlb_store::read_text(&folder.join("setup.py"), 64 << 20).unwrap_or_default();
+        let text = (self.build_requirements().join(" ") + &script).replace('_', "-");
+        self.is_dynamic("version") && VERSION_PLUGINS.iter().any(|plugin| text.contains(plugin))
     }
 
     /// A digest of the files that say what a project needs, to run and to be built.

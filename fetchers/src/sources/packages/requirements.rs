@@ -189,11 +189,20 @@ fn option(line: &str) -> (&str, &str) {
     (name, value.trim().trim_matches(['"', '\'']))
 }
 
+/// A line may have several options. Those after a requirement belong to it.
+fn one_option_each(line: &str) -> Vec<&str> {
+    let has_only_options = line.starts_with('-') && option(line).0 != "--editable";
+    let starts = line.match_indices(" -").map(|(at, _)| at + 1).filter(|_| has_only_options);
+    let bounds = Vec::from_iter([0].into_iter().chain(starts).chain([line.len()]));
+    bounds.windows(2).map(|pair| line[pair[0]..pair[1]].trim_end()).collect()
+}
+
 impl Requirements {
     pub(super) fn add(&mut self, text: &str, context: Context) -> Result<()> {
         for (number, line) in logical_lines(text) {
             self.as_written.push(Term::Line(line.clone()));
-            if let Err((why, remedy)) = self.add_line(&line, context)? {
+            for part in one_option_each(&line) {
+                let Err((why, remedy)) = self.add_line(part, context)? else { continue };
                 let place = context.file.map(|file| format!("{}:{number}: ", file.display()));
                 return Err(Error::new(
                     format!("{}`{line}` {why}", place.unwrap_or_default()),

@@ -81,6 +81,10 @@ impl Uv<'_> {
 
     fn solve(&self, earlier: &[Package]) -> Result<Vec<Choice>> {
         let Wheels { requirements, target, deps, installed, .. } = self.wheels;
+        if self.settings.omits_packages {
+            let cause = "uv's setting `no-emit-package` would leave packages out of the pin";
+            return Err(Error::new(cause, "remove it, or set UV_NO_CONFIG=1"));
+        }
         let of_index = earlier
             .iter()
             .filter(|it| it.url.is_none() && it.build.as_ref().is_none_or(|it| it.is_sdist()));
@@ -91,7 +95,8 @@ impl Uv<'_> {
         let (mut known, asked) = (BTreeMap::new(), requirements.all_lines());
         // uv would keep a folder's metadata, though a file that its `setup.py` reads has changed.
         let refresh = self.wheels.may_ask_folders().then_some("--refresh");
-        let always = Vec::from_iter(refresh.into_iter().chain((!deps).then_some("--no-deps")));
+        let always =
+            Vec::from_iter(refresh.into_iter().chain([if *deps { "--deps" } else { "--no-deps" }]));
         let mut attempt = |held: &[&str], flags: &[&str]| -> Result<Pylock, Unsolved> {
             let constraints =
                 &Vec::from_iter(requirements.constraints().chain(held.iter().copied()));
@@ -184,7 +189,10 @@ impl Uv<'_> {
         let mut package = match (origin, file) {
             (Origin::Git { url, commit }, _) => {
                 build.commit = Some(commit.clone());
-                Package { url: Some(redact(url)), ..named(Sha256::of(commit.as_bytes())) }
+                Package {
+                    url: Some(self.without_secrets(url)),
+                    ..named(Sha256::of(commit.as_bytes()))
+                }
             }
             (Origin::Folder(path), _) => {
                 self.wheels.files.check(path)?;
@@ -194,7 +202,8 @@ impl Uv<'_> {
             (Origin::Direct(Located { url, .. }), Some(file))
                 if !file.is_wheel() || !requirements.names(&file) =>
             {
-                let url = local_path(url).map_or(redact(url), |path| relative(&path, base));
+                let url =
+                    local_path(url).map_or(self.without_secrets(url), |path| relative(&path, base));
                 Package { url: Some(url), ..file }
             }
             (_, file) => {
@@ -237,8 +246,24 @@ impl Uv<'_> {
         }
     }
 
+    /// Each `${NAME}` in the list's URLs, with its value. A very short one could be any part of a URL.
+    fn variables(&self) -> impl Iterator<Item = (String, &str)> {
+        let uses = self.wheels.requirements.addresses().flat_map(|url| url.split("${").skip(1));
+        let names = uses.filter_map(|rest| Some(rest.split_once('}')?.0));
+        let values = names
+            .filter_map(|name| Some((format!("${{{name}}}"), self.fetcher.variables.get(name)?)));
+        values.filter(|(_, value)| value.len() > 3)
+    }
+
+    /// A URL as it is pinned: without its login, and with the list's variables in place of their values.
+    fn without_secrets(&self, url: &str) -> String {
+        self.variables().fold(redact(url), |url, (variable, value)| url.replace(value, &variable))
+    }
+
     /// A pinned URL as the list writes it. Pins and uv's answers leave out its login and tokens.
     pub(super) fn with_login(&self, pinned: &str) -> String {
+        let expand = |url: String, (variable, value): (String, &str)| url.replace(&variable, value);
+        let pinned = &*self.variables().fold(pinned.into(), expand);
         let bare = mlb_store::secret::without_credentials(pinned);
         let written = self.settings.access.logins.iter().find_map(|address| {
             let address = address.strip_prefix("git+").unwrap_or(address).split('#').next()?;

@@ -121,6 +121,8 @@ pub(super) struct PythonSettings {
     pub(super) flags: Vec<&'static str>,
     /// The files of constraints that the user has for every installation.
     pub(super) constraints: Vec<String>,
+    /// Whether uv is told to leave packages out of its answers.
+    pub(super) omits_packages: bool,
     /// The indexes that have names, with their logins. uv asks some of these only for certain packages.
     pub(super) named: Vec<String>,
     pub(super) access: Access,
@@ -162,6 +164,8 @@ impl PythonSettings {
             settings.env.insert("UV_INDEX_STRATEGY".into(), "unsafe-best-match".into());
         }
         settings.constraints = words(&["UV_CONSTRAINT"]).map(String::from).collect();
+        settings.omits_packages =
+            !all("no-emit-package").is_empty() && variables.get("UV_NO_CONFIG").is_none();
         let access = &mut settings.access;
         access
             .logins

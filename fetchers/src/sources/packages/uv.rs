@@ -18,18 +18,27 @@ use crate::python::target::ARCH;
 use crate::{Error, Fetcher};
 
 const CACHE: &str = "uv";
-/// The `UV_` variables that say where and how uv installs for the user. They choose no package.
-const OF_USERS_OWN_CALLS: [&str; 10] = [
-    "COMPILE_BYTECODE",
-    "LOCKED",
-    "MANAGED_PYTHON",
-    "NO_CACHE",
-    "PROJECT",
-    "PYTHON_PREFERENCE",
-    "REQUIRE_HASHES",
-    "SYSTEM_PYTHON",
-    "VENV_SEED",
-    "WORKING_DIR",
+/// How the `UV_` variables start that say where packages are, how to reach them, and which are
+/// allowed. Any other is for the user's own calls, and must not change a pin that everyone shares.
+const TAKEN_FROM_USER: [&str; 18] = [
+    "CONCURRENT_",
+    "CONFIG_FILE",
+    "CONSTRAINT",
+    "CREDENTIALS_",
+    "DEFAULT_INDEX",
+    "EXCLUDE_NEWER",
+    "EXTRA_INDEX_URL",
+    "FIND_LINKS",
+    "HTTP_",
+    "INDEX",
+    "INSECURE_HOST",
+    "KEYRING_",
+    "NATIVE_TLS",
+    "NO_CONFIG",
+    "NO_INDEX",
+    "OFFLINE",
+    "REQUEST_TIMEOUT",
+    "SYSTEM_CERTS",
 ];
 
 pub(super) struct Uv<'a> {
@@ -77,10 +86,18 @@ impl<'a> Uv<'a> {
     fn command(&self, arguments: &[&str]) -> Result<Command> {
         let fetcher = self.fetcher;
         let mut uv = fetcher.variables.command(programs::uv(fetcher)?);
+        let is_taken = |name: &str| TAKEN_FROM_USER.iter().any(|start| name.starts_with(start));
+        let names = fetcher.variables.0.keys();
+        for name in names.filter(|name| name.strip_prefix("UV_").is_some_and(|it| !is_taken(it))) {
+            uv.env_remove(name);
+        }
         uv.current_dir(fetcher.project).args(arguments).envs(&self.settings.env);
         uv.args(["--no-python-downloads", "--color=never", "--cache-dir"]);
-        uv.arg(fetcher.store.upstream_path(CACHE)?);
-        OF_USERS_OWN_CALLS.iter().for_each(|name| _ = uv.env_remove(format!("UV_{name}")));
+        // uv writes URLs into its cache, and a variable in one may hold a secret.
+        uv.arg(match self.wheels.requirements.addresses().any(|url| url.contains("${")) {
+            true => fetcher.run_folder()?.join(CACHE),
+            false => fetcher.store.upstream_path(CACHE)?,
+        });
         Ok(uv)
     }
 
