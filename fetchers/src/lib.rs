@@ -42,7 +42,7 @@ pub use oci::manifest::architecture;
 pub use path::{ContextRules, Omissions, PathRules, PathSource, Rules, is_tracked_by_git};
 pub use patterns::{BadGlob, BadPattern, Dockerignore, Globs, PathPattern, Wildcard, clean_parts};
 pub use pin::{Entry, Identity, Package, Pin, SourceBuild, Spec, is_ref_name};
-pub use prefix::{Prefix, Unpacked, python_in};
+pub use prefix::{Prefix, Unpacked};
 pub use python::names::package_name;
 pub use python::target::PythonVersion;
 pub use sha256::Sha256;

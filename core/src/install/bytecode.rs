@@ -13,8 +13,9 @@ use mlb_store::{Checkout, Import};
 use super::Installer;
 use super::packages::{Item, Packages};
 use super::parts::SharedPart;
-use super::scripts::{Scripts, quoted};
+use super::scripts::Scripts;
 use crate::error::Failure;
+use crate::host::quoted;
 use crate::sandbox::layout::EXCHANGE;
 
 const SCRIPT: &str = include_str!("compile.py");

@@ -12,6 +12,7 @@ use super::Installer;
 use super::packages::Item;
 use super::parts::{Part, SharedPart};
 use crate::error::Failure;
+use crate::host::quoted;
 use crate::key::Fact;
 use crate::plan::{NodeId, Step};
 use crate::runner::{BuildSpec, CacheEffects, Checkouts, Input, ResolvedInputs, Share};
@@ -62,21 +63,13 @@ impl Script {
     }
 }
 
-pub(super) fn quoted(word: &str) -> String {
-    format!("'{}'", word.replace('\'', r"'\''"))
-}
-
 /// The script that runs what conda runs after linking these packages. It is empty if none has anything.
 pub(super) fn post_link(packages: &[Item]) -> String {
     let mut script = String::new();
     for (path, parts) in packages.iter().filter_map(|item| item.unpacked.post_link_script()) {
-        let [name, version, build] = parts.map(quoted);
-        let number = build
-            .trim_matches('\'')
-            .rsplit('_')
-            .next()
-            .filter(|it| it.parse::<u32>().is_ok())
-            .unwrap_or("0");
+        let [name, version, build] = parts;
+        let (name, version) = (quoted(name), quoted(version));
+        let number = build.rsplit('_').next().filter(|it| it.parse::<u32>().is_ok()).unwrap_or("0");
         let variables = format!(
             "PREFIX=$out CONDA_PREFIX=$out PKG_NAME={name} PKG_VERSION={version} PKG_BUILDNUM={number}"
         );

@@ -82,7 +82,7 @@ fn read_in(checkout: &Checkout, path: &Path) -> Result<Option<String>> {
 }
 
 /// The version of the Python in a venv or a conda prefix.
-pub fn python_in(environment: &Checkout) -> Option<PythonVersion> {
+pub(crate) fn python_in(environment: &Checkout) -> Option<PythonVersion> {
     let of_venv = || {
         let settings = read_in(environment, Path::new("pyvenv.cfg")).ok()??;
         let mut settings = settings.lines().filter_map(|line| line.split_once('='));
