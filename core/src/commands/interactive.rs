@@ -22,7 +22,7 @@ use crate::runner::{
     StepRunner,
 };
 use crate::sandbox::{Confinement, UserStreams, layout};
-use crate::tiers::{Binding, CacheTiers, Content, Need, Reach};
+use crate::tiers::{Binding, CacheTiers, Content, Reach};
 
 enum Purpose {
     /// `mlb run`: use a target, from this folder of the caller's.
@@ -237,8 +237,7 @@ fn restore_inputs(
         let changed = || Failure::new("it has other inputs than when it failed; run it again");
         let output = record.inputs.get(&plan.nodes[id].label.step).ok_or_else(changed)?;
         // An input that the step read lazily is on a remote.
-        let (bound, need) =
-            (Binding::new(output.clone(), Status::Local), Need { reach, as_folder: false });
+        let bound = Binding::new(output.clone(), Status::Local);
         let is_read = step
             .view
             .base
@@ -248,7 +247,7 @@ fn restore_inputs(
             .any(|it| *it == id);
         if is_read
             && let Content::Here(found) =
-                tiers.fetch(&(&plan.nodes[id]).into(), &bound, None, need)?
+                tiers.fetch(&(&plan.nodes[id]).into(), &bound, None, reach)?
         {
             checkouts.extend(found.checkout.map(|checkout| (output.own.tree, checkout)));
         }

@@ -12,7 +12,7 @@ use super::Installer;
 use crate::error::Failure;
 use crate::key::{Fact, INSTALL_RULES, Query};
 use crate::report::Status;
-use crate::tiers::{Binding, Content, Need, PACKAGES_AT_ONCE, Subject};
+use crate::tiers::{Binding, Content, Reach, PACKAGES_AT_ONCE, Subject};
 
 /// How many parts are asked for at once.
 const LOOKUPS: usize = 16;
@@ -64,7 +64,7 @@ impl Installer<'_> {
         binding: &Option<Binding>,
     ) -> Result<Option<Part>, Failure> {
         let content =
-            binding.as_ref().map(|binding| self.tiers.fetch(subject, binding, None, Need::HERE));
+            binding.as_ref().map(|binding| self.tiers.fetch(subject, binding, None, Reach::Here));
         Ok(if let Some(Content::Here(binding)) = content.transpose()? {
             Part::of(binding)
         } else {

@@ -11,7 +11,7 @@ use crate::key::KeyedStep;
 use crate::plan::NodeId;
 use crate::report::{Activity, Span};
 use crate::runner::Share;
-use crate::tiers::{Binding, Need, Upload};
+use crate::tiers::{Binding, Reach, Upload};
 
 /// Something to do for one node. Only `Start` may take long. The caller does each other action, and
 /// answers it, before it asks for the next.
@@ -46,7 +46,7 @@ pub(crate) enum Task {
     LookUp {
         ancestors: Vec<Ancestor>,
     },
-    Fetch(Need),
+    Fetch(Reach),
     Acquire,
     /// Wait until no other runner is building the step, and look it up again.
     Wait,

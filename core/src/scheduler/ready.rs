@@ -12,7 +12,7 @@ use crate::plan::{NodeId, Work};
 use crate::report::{Activity, Status};
 use crate::runner::Demand;
 use crate::sandbox::Access;
-use crate::tiers::{Need, Reach};
+use crate::tiers::{Reach};
 
 /// Many clusters limit the jobs that one user may queue.
 const MAX_JOBS: usize = 100;
@@ -127,7 +127,7 @@ impl Scheduler<'_> {
     }
 
     /// What is needed of a node's files, if they matter.
-    fn need_of(&self, id: NodeId) -> Option<Need> {
+    fn need_of(&self, id: NodeId) -> Option<Reach> {
         let (state, Options { mode, download, needs_folders, lazy, .. }) =
             (&self.states[id], self.options);
         let to_read = match mode {
@@ -138,14 +138,14 @@ impl Scheduler<'_> {
         let is_wanted = self.wanted.contains(&id);
         let by_caller = match is_wanted {
             true if !download || *mode == Mode::DryRun => Some(Reach::Anywhere),
+            true if *needs_folders && mode.writes() => Some(Reach::Folder),
             true if *needs_folders || self.plan.export.is_some() => Some(Reach::Here),
             true => Some(to_read),
             false => (*mode == Mode::Pull).then_some(Reach::Here),
         };
         let by_local_builds = (state.local_users > 0).then_some(to_read);
         let by_jobs = (state.cluster_users > 0).then_some(Reach::Anywhere);
-        let as_folder = is_wanted && *needs_folders && mode.writes();
-        by_caller.max(by_local_builds).max(by_jobs).map(|reach| Need { reach, as_folder })
+        by_caller.max(by_local_builds).max(by_jobs)
     }
 
     /// The task that the node could start now, given room.
@@ -158,7 +158,7 @@ impl Scheduler<'_> {
             (Phase::ToWait, _) => Some(Activity::Wait),
             (Phase::Bound, _) => {
                 let need = self.need_of(id)?;
-                let is_on_remote = state.is_on_remote && need.reach == Reach::Anywhere;
+                let is_on_remote = state.is_on_remote && need == Reach::Anywhere;
                 let is_done = state.checkout().map_or(is_on_remote, |it| need.is_met_by(it));
                 (!is_done).then_some(Activity::Fetch)
             }
@@ -209,7 +209,7 @@ impl Scheduler<'_> {
         match activity {
             Activity::Snapshot => Task::Snapshot,
             Activity::LookUp => Task::LookUp { ancestors: self.ancestors_to_reconsider(id) },
-            Activity::Fetch => Task::Fetch(self.need_of(id).unwrap_or(Need::HERE)),
+            Activity::Fetch => Task::Fetch(self.need_of(id).unwrap_or(Reach::Here)),
             Activity::Acquire => Task::Acquire,
             Activity::Wait => Task::Wait,
             _ => {

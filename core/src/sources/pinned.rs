@@ -17,7 +17,7 @@ use crate::options::Mode;
 use crate::plan::NodeId;
 use crate::plan::source::{Content as List, Pinned};
 use crate::report::{Event, Status};
-use crate::tiers::{Binding, Content, KeyedPin, Need};
+use crate::tiers::{Binding, Content, KeyedPin, Reach};
 
 impl SourceResolver<'_> {
     fn fetch_derivation(&self, id: NodeId, spec: &Spec, pin: &Pin) -> Derivation {
@@ -97,7 +97,7 @@ impl SourceResolver<'_> {
         };
         for memo in origin_memos(digest) {
             if let Some(binding) = self.tiers.result_from_any(&memo.key().into())? {
-                self.tiers.fetch(&(&self.plan.nodes[id]).into(), &binding, None, Need::HERE)?;
+                self.tiers.fetch(&(&self.plan.nodes[id]).into(), &binding, None, Reach::Here)?;
             }
         }
         Ok(())
@@ -152,7 +152,7 @@ impl SourceResolver<'_> {
         &self,
         id: NodeId,
         bound: &Binding,
-        need: Need,
+        need: Reach,
     ) -> Result<Content, Failure> {
         match self.tiers.fetch(&(&self.plan.nodes[id]).into(), bound, None, need)? {
             Content::Here(binding) => self.record(id, binding, Duration::ZERO).map(Content::Here),

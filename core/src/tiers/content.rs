@@ -1,5 +1,6 @@
 //! Getting an output's files, as far as they are needed.
 
+use std::cell::LazyCell;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -18,22 +19,16 @@ pub(crate) enum Reach {
     /// They may be fetched as they are read.
     Readable,
     Here,
+    /// They are here as one folder, and not as layers.
+    Folder,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Need {
-    pub(crate) reach: Reach,
-    /// If they are all here, they must be one folder and not layers.
-    pub(crate) as_folder: bool,
-}
-
-impl Need {
-    pub(crate) const HERE: Self = Self { reach: Reach::Here, as_folder: false };
-
+impl Reach {
     pub(crate) fn is_met_by(self, checkout: &Checkout) -> bool {
-        match checkout.lazy_files() {
-            Some(_) => self.reach < Reach::Here,
-            None => !self.as_folder || checkout.folder().is_some(),
+        match self {
+            Self::Anywhere | Self::Readable => true,
+            Self::Here => checkout.lazy_files().is_none(),
+            Self::Folder => checkout.folder().is_some(),
         }
     }
 }
@@ -54,20 +49,20 @@ impl CacheTiers<'_> {
         subject: &Subject,
         bound: &Binding,
         base: Option<TreeId>,
-        need: Need,
+        need: Reach,
     ) -> Result<Content, Failure> {
         let (here, tree) =
             (|it, status| Content::Here(bound.clone().with_checkout(it, status)), bound.tree());
         let stored = || match &bound.checkout {
             // To make a folder checks the layers anyway.
             Some(known)
-                if need.as_folder
+                if need == Reach::Folder
                     && known.lazy_files().is_none()
                     && let Ok(flat) = self.store.flattened(known) =>
             {
                 Ok(Presence::Whole(flat))
             }
-            _ if need.as_folder => self.store.flat_checkout(tree),
+            _ if need == Reach::Folder => self.store.flat_checkout(tree),
             _ => self.store.checkout(tree),
         };
         match stored()? {
@@ -79,19 +74,17 @@ impl CacheTiers<'_> {
             _ => {}
         }
         // Layers that were built here may lie over a tree that only a remote has.
-        let candidates = Vec::from_iter(
-            self.store.layers_of(tree).into_iter().take(1).filter(|it| *it != tree).chain([tree]),
-        );
+        let candidates = self.store.lowest_layer_of(tree).into_iter().chain([tree]);
         let status = if bound.status == Status::Built { Status::Built } else { Status::Remote };
         let worth = bound.result.as_ref().map(|it| Duration::from_millis(it.record.build_millis));
         for lowest in candidates {
-            let found = match need.reach {
+            let found = match need {
                 Reach::Anywhere if lowest == tree && self.is_on_a_remote(tree)? => {
                     return Ok(Content::OnRemote);
                 }
                 Reach::Anywhere => None,
                 Reach::Readable => self.open_lazily(worth, subject, lowest)?,
-                Reach::Here => self.pull_worth(worth, subject, lowest, base)?,
+                Reach::Here | Reach::Folder => self.pull_worth(worth, subject, lowest, base)?,
             };
             match found {
                 Some(checkout) if lowest == tree => return Ok(here(checkout, status)),
@@ -146,9 +139,11 @@ impl CacheTiers<'_> {
         base: Option<TreeId>,
     ) -> Result<Option<Checkout>, Failure> {
         let meter = self.meter(Direction::Down, title);
+        let similar = LazyCell::new(|| {
+            let earlier = self.earlier_trees(label).into_iter().chain(base);
+            Vec::from_iter(earlier.flat_map(|tree| self.store.layers_of(tree)))
+        });
         for remote in self.remotes {
-            let similar = self.earlier_trees(label).into_iter().chain(base);
-            let similar = Vec::from_iter(similar.flat_map(|tree| self.store.layers_of(tree)));
             let pulled = remote.worth(worth).pull(self.store, tree, &similar, &meter, self.cancel);
             if let Some(checkout) = self.or_miss(pulled)? {
                 self.reporter.send(Event::Downloaded { title, remote: &remote.name() });

@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::binding::{Binding, KeyedPin};
-pub(crate) use self::content::{Content, Need, Reach};
+pub(crate) use self::content::{Content, Reach};
 pub(crate) use self::look_up::Expectation;
 use self::look_up::{Hit, Unanswered};
 use self::push::FailedPushes;

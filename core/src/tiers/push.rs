@@ -232,7 +232,7 @@ impl CacheTiers<'_> {
         let predecessor = record.provenance.predecessor.filter(|_| is_instruction);
         let earlier = predecessor.and_then(|key| Some(self.past_result(key)?.0.output.own.tree));
         // A step may have made its change to a tree that is only on a remote.
-        let lowest = Some(self.store.layers_of(tree)[0]).filter(|lowest| *lowest != tree);
+        let lowest = self.store.lowest_layer_of(tree);
         let similar =
             &[earlier.as_slice(), similar, lowest.as_slice(), &self.push_packages(remote, record)?]
                 .concat();

@@ -34,6 +34,11 @@ impl Store {
         stack.map_or(vec![id], |stack| stack.layers)
     }
 
+    /// The tree that a stack lies over. A tree that has a folder of its own has none.
+    pub fn lowest_layer_of(&self, id: TreeId) -> Option<TreeId> {
+        Some(self.layers_of(id)[0]).filter(|lowest| *lowest != id)
+    }
+
     /// Whether the store has a tree's listing or stack. Nothing is checked.
     pub fn has_record_of(&self, id: TreeId) -> bool {
         [Area::Listings, Area::Stacks].into_iter().any(|area| self.path(area, id).exists())

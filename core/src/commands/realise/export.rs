@@ -18,7 +18,7 @@ use crate::plan::{NodeId, Plan};
 use crate::report::{Reporter, Status};
 use crate::sandbox::layout;
 use crate::scheduler::NodeState;
-use crate::tiers::{Binding, CacheTiers, Content, Need, PACKAGES_AT_ONCE, Subject, Upload};
+use crate::tiers::{Binding, CacheTiers, Content, Reach, PACKAGES_AT_ONCE, Subject, Upload};
 
 /// What an attempt to export has come to.
 pub(super) enum Attempt {
@@ -179,7 +179,7 @@ impl<'a> Exporter<'a> {
         binding: &Binding,
         base: Option<&Binding>,
     ) -> Result<Option<Checkout>, Error> {
-        let content = self.tiers.fetch(subject, binding, base.map(Binding::tree), Need::HERE);
+        let content = self.tiers.fetch(subject, binding, base.map(Binding::tree), Reach::Here);
         Ok(if let Content::Here(binding) = content.map_err(fetchers_error)? {
             binding.checkout
         } else {

@@ -18,7 +18,7 @@ use crate::report::{BuildNotes, Event, Reporter, Status};
 use crate::runner::{BuildSpec, CacheEffects, Checkouts, StepRunner, check_reads};
 use crate::scheduler::{Ancestor, BuildTask, Outcome};
 use crate::sources::SourceResolver;
-use crate::tiers::{Binding, CacheTiers, Content, Need, Reach, Upload};
+use crate::tiers::{Binding, CacheTiers, Content, Reach, Upload};
 
 /// The parts that do a run's work.
 pub(super) struct Workers<'a> {
@@ -89,17 +89,16 @@ impl Workers<'_> {
         id: NodeId,
         (keyed, bound): (Option<&KeyedStep>, &Binding),
         base: Option<TreeId>,
-        mut need: Need,
+        mut need: Reach,
     ) -> Attempt {
         let (node, tree) = (&self.plan.nodes[id], bound.tree());
+        let store = self.tiers.store;
         let is_stored =
-            || self.tiers.store.unchecked_path(self.tiers.store.layers_of(tree)[0]).is_some();
-        if need.reach == Reach::Readable
-            && (is_stored() || !self.runner.sandboxes.can_read_lazily())
-        {
-            need.reach = Reach::Here;
+            || store.unchecked_path(store.lowest_layer_of(tree).unwrap_or(tree)).is_some();
+        if need == Reach::Readable && (is_stored() || !self.runner.sandboxes.can_read_lazily()) {
+            need = Reach::Here;
         }
-        let download = need.reach > Reach::Anywhere;
+        let download = need > Reach::Anywhere;
         let content = match (&node.work, keyed) {
             (Work::Path(source), _) => {
                 Content::Here(self.sources.check_snapshot(id, source, tree)?)
@@ -126,7 +125,7 @@ impl Workers<'_> {
             Content::Here(mut binding) => {
                 // A source may have the very tree that some step has left as layers.
                 if let Some(checkout) = binding.checkout.as_mut().filter(|it| !need.is_met_by(it)) {
-                    *checkout = self.tiers.store.flattened(checkout)?;
+                    *checkout = store.flattened(checkout)?;
                 }
                 Outcome::Bound(binding)
             }
