@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use mlb_store::cloud::{Http, Tls, Variables};
@@ -31,25 +31,28 @@ pub trait Sandbox: Sync {
     fn run(&self, job: &SandboxJob) -> Result<(bool, String), String>;
 }
 
+/// A clone shares the clients, the run's folder and the counters.
+#[derive(Clone)]
 pub struct Fetcher<'a> {
     pub(crate) store: &'a Store,
     pub(crate) variables: &'a Variables,
-    pub(crate) project: &'a Path,
+    /// The folder of the recipe, where relative paths start.
+    pub project: &'a Path,
     pub(crate) cancel: &'a Cancel,
     pub meters: Meters,
     offline: bool,
     pub sandbox: Option<&'a dyn Sandbox>,
     /// The paths that no snapshot of a local project may take.
     pub leave_out: Vec<PathBuf>,
-    clients: Mutex<HashMap<Tls, Http>>,
-    run_folder: OnceLock<Scratch>,
+    clients: Arc<Mutex<HashMap<Tls, Http>>>,
+    run_folder: Arc<OnceLock<Scratch>>,
     /// Where this run's solvers have said that packages are.
-    pub(crate) addresses: Mutex<BTreeMap<Sha256, String>>,
+    pub(crate) addresses: Arc<Mutex<BTreeMap<Sha256, String>>>,
     /// Held while conda's solver uses the run's folder.
-    pub(crate) solver_turn: Mutex<()>,
-    pub(crate) uv: OnceLock<PathBuf>,
-    pub(crate) requests: AtomicU64,
-    pub(crate) bytes: AtomicU64,
+    pub(crate) solver_turn: Arc<Mutex<()>>,
+    pub(crate) uv: Arc<OnceLock<PathBuf>>,
+    pub(crate) requests: Arc<AtomicU64>,
+    pub(crate) bytes: Arc<AtomicU64>,
 }
 
 impl<'a> Fetcher<'a> {

@@ -21,7 +21,7 @@ impl Declared {
         match self {
             Self::Url(source) => source.mirrors.iter().collect(),
             Self::Git(source) => vec![&source.url],
-            Self::Image(_) => Vec::new(),
+            Self::Image(_) | Self::Hub(_) => Vec::new(),
             Self::Packages(source) => {
                 let lines = if let List::Inline(lines) = &source.list { &lines[..] } else { &[] };
                 match &source.ecosystem {

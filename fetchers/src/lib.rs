@@ -56,4 +56,6 @@ pub use sources::packages::{
     BackendCall, Ecosystem, Environment, Form, InstalledOnto, List, PackageList, PackageSource,
     poetry_allows,
 };
-pub use sources::{Declared, Freshness, GitSource, ImageSource, Shape, Upstream, UrlSource};
+pub use sources::{
+    Declared, Freshness, GitSource, HubKind, HubSource, ImageSource, Shape, Upstream, UrlSource,
+};

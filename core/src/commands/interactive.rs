@@ -21,7 +21,7 @@ use crate::runner::{
     Build, BuildSpec, Checkouts, Command, InteractiveCommand, ResolvedInputs, Share, Slots,
     StepRunner,
 };
-use crate::sandbox::{Confinement, UserStreams, layout};
+use crate::sandbox::{Confinement, UserStreams};
 use crate::tiers::{Binding, CacheTiers, Content, Reach};
 
 enum Purpose {
@@ -170,7 +170,7 @@ impl InteractiveRun {
             }
             _ => (runner.sandboxes.confinement()?, None),
         };
-        let mut inputs = ResolvedInputs::gather(&step, &plan.nodes, |id| &outputs[&id]);
+        let mut inputs = ResolvedInputs::gather(&step, plan, |id| &outputs[&id]);
         if !inputs.trees().iter().all(|tree| checkouts.contains_key(tree)) {
             return Err(Failure::new(
                 "a tree that it needs is no longer in the store; run the step again",
@@ -212,13 +212,7 @@ fn step_that_uses(plan: &Plan, target: NodeId) -> Step {
     let (base, mut inputs) = (plan.image_under(target), plan.layers(target, false));
     inputs.retain(|layer| Some(*layer) != base);
     inputs.reverse();
-    let view = View {
-        place: layout::ROOT.into(),
-        base,
-        mounted: inputs.clone(),
-        inputs,
-        ..View::default()
-    };
+    let view = View::of_command(base, inputs);
     let user = Some(Text { text: "0:0".into(), span: 0..0 });
     let spec =
         StepSpec { network: base.is_some(), user, gpus: plan.gpus.count(), ..StepSpec::default() };
@@ -235,7 +229,7 @@ fn restore_inputs(
 ) -> Result<(), Failure> {
     for id in step.keyed_by() {
         let changed = || Failure::new("it has other inputs than when it failed; run it again");
-        let output = record.inputs.get(&plan.nodes[id].label.step).ok_or_else(changed)?;
+        let output = record.inputs.get(&plan.qualified_label(id)).ok_or_else(changed)?;
         // An input that the step read lazily is on a remote.
         let bound = Binding::new(output.clone(), Status::Local);
         let is_read = step

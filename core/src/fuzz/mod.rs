@@ -11,8 +11,8 @@ use crate::dockerfile::Dockerfile;
 use crate::dockerfile::state::State;
 use crate::error::{Result, TextFile};
 use crate::recipe::Recipe;
+use crate::recipe::expression::{Interpolated, Scalar};
 use crate::recipe::reader::Reader;
-use crate::recipe::template::{Scalar, Template};
 
 pub const TARGETS: &[Target] = &[("dockerfiles", dockerfiles), ("recipes", recipes)];
 
@@ -44,10 +44,10 @@ fn dockerfiles(bytes: &[u8]) -> bool {
 fn recipes(bytes: &[u8]) -> bool {
     check(bytes, |text| {
         let recipe = Recipe::parse(&TextFile { path: "mlb.toml".into(), text: text.into() })?;
-        let mut expand = |template: &Template| {
+        let mut expand = |string: &Interpolated| {
             let values =
-                template.variables()?.into_iter().map(|it| (it, Scalar::Text("3.12".into())));
-            template.render(&values.collect()).map(Some)
+                string.variables()?.into_iter().map(|it| (it, Scalar::Text("3.12".into())));
+            string.render(&values.collect()).map(Some)
         };
         let reader = &mut Reader::new(&mut expand);
         recipe.settings(reader)?;

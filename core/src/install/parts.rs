@@ -12,7 +12,7 @@ use super::Installer;
 use crate::error::Failure;
 use crate::key::{Fact, INSTALL_RULES, Query};
 use crate::report::Status;
-use crate::tiers::{Binding, Content, Reach, PACKAGES_AT_ONCE, Subject};
+use crate::tiers::{Binding, Content, PACKAGES_AT_ONCE, Reach, Subject};
 
 /// How many parts are asked for at once.
 const LOOKUPS: usize = 16;

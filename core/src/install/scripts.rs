@@ -144,7 +144,7 @@ impl<'a> Scripts<'a> {
             ..outer.subject.label.clone()
         };
         let mut spec = BuildSpec {
-            inputs: ResolvedInputs::gather(&step, &plan.nodes, output_of),
+            inputs: ResolvedInputs::gather(&step, plan, output_of),
             provenance: Provenance {
                 reason: outer.provenance.reason.clone(),
                 ..Provenance::default()

@@ -16,7 +16,8 @@ pub(super) fn of_environment<'o>(
     nodes: &[Node],
     output_of: &dyn Fn(NodeId) -> &'o Output,
 ) -> Derivation {
-    let names = |ids: &[NodeId]| Vec::from_iter(ids.iter().map(|id| &*nodes[*id].name)).join(" ");
+    let names =
+        |ids: &[NodeId]| Vec::from_iter(ids.iter().map(|id| view.name_of(&nodes[*id]))).join(" ");
     let View { place, base, root, runtime, .. } = view;
     let mut facts = Derivation::default();
     facts.set(Fact::Rules, format!("install {INSTALL_RULES}"));
@@ -28,7 +29,7 @@ pub(super) fn of_environment<'o>(
         id.iter().for_each(|id| facts.set(fact, output_of(*id).id()));
     }
     for &id in installation.sources.iter().chain(runtime) {
-        facts.set(Fact::Input.of(&nodes[id].name), output_of(id).id());
+        facts.set(Fact::Input.of(view.name_of(&nodes[id])), output_of(id).id());
     }
     for (position, pattern) in spec.exclude.patterns().iter().enumerate() {
         facts.set(with_detail(Fact::Exclude, position), pattern);

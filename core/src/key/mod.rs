@@ -89,11 +89,11 @@ fn tools_of<'t, 'o>(
     let on_host = step.view.visible().filter(|_| !step.view.is_image() && step.view.root.is_none());
     let linked = on_host.flat_map(|id| &output_of(id).linked_tools).map(String::as_str);
     let mut seen = BTreeSet::new();
-    let find = |name| match toolbox.error_of(name) {
+    let find = |name| match toolbox.error_of(step.tool_id(name)) {
         Some(why) => Some(Err(Failure::new(format!(
             "an input links to the tool `{name}`, and where this step runs {why}; install it there"
         )))),
-        None => toolbox.get(name).map(Ok),
+        None => toolbox.get(step.tool_id(name)).map(Ok),
     };
     declared.chain(linked).filter(|name| seen.insert(*name)).filter_map(find).collect()
 }
@@ -158,7 +158,7 @@ fn of_script<'o>(
 ) -> Derivation {
     let Step { spec, view, .. } = step;
     let names = |ids: &[NodeId]| {
-        ids.iter().map(|id| nodes[*id].name.as_str()).collect::<Vec<_>>().join(" ")
+        ids.iter().map(|id| view.name_of(&nodes[*id])).collect::<Vec<_>>().join(" ")
     };
     let mut facts = common(step, host);
     facts.set(Fact::Run, &spec.run);
@@ -180,7 +180,7 @@ fn of_script<'o>(
         facts.set(Fact::Base, output_of(base).id());
     }
     for &id in &view.inputs {
-        facts.set(Fact::Input.of(&nodes[id].name), output_of(id).id());
+        facts.set(Fact::Input.of(view.name_of(&nodes[id])), output_of(id).id());
     }
     for (alias, place) in &view.aliases {
         facts.set(with_detail(Fact::Inputs, alias), place);
@@ -282,7 +282,8 @@ pub(crate) fn input_facts(
                 facts.extend(part.reading(origin, &selection).map(|it| (name, it.node)));
             }
         }
-        None => facts.extend(view.inputs.iter().map(|id| (Fact::Input.of(&nodes[*id].name), *id))),
+        None => facts
+            .extend(view.inputs.iter().map(|id| (Fact::Input.of(view.name_of(&nodes[*id])), *id))),
     }
     facts
 }

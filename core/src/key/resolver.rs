@@ -21,7 +21,7 @@ pub(crate) struct KeyedStep {
     pub(crate) derivation: Derivation,
     /// What the step does, if it is an instruction of a Dockerfile.
     pub(crate) action: Option<Action>,
-    /// The names of the host's tools that the step sees, in the order of its `PATH`.
+    /// The toolbox's names for the host's tools that the step sees, in the order of its `PATH`.
     pub(crate) tools: Vec<String>,
     /// A machine with one user id can use what others built with many, but cannot build that key.
     pub(crate) can_be_built: bool,
@@ -86,7 +86,7 @@ impl KeyResolver<'_> {
             key: derivation.key(),
             derivation,
             action,
-            tools: tools.iter().map(|tool| tool.declared.clone()).collect(),
+            tools: tools.iter().map(|tool| step.tool_id(&tool.declared).into()).collect(),
             can_be_built,
         })
     }

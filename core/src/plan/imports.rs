@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Node, Plan};
 use crate::error::{Diagnostic, Result, TextFile};
+use crate::recipe::param::given_for;
 use crate::recipe::step::StepSpec;
 use crate::recipe::value::Text;
 
@@ -85,7 +86,7 @@ impl ImportedSteps {
     ) -> Result<Option<&ImportedStep>> {
         let agrees = |step: &&ImportedStep| {
             let is_other = |(name, value): (&String, &String)| {
-                params.get(name.as_str()).is_some_and(|own| !is_shown_as(own, value))
+                given_for(name, params).is_some_and(|own| !is_shown_as(own, value))
             };
             !step.params.iter().any(is_other)
         };

@@ -8,8 +8,9 @@ use mlb_store::{FileId, TreeId};
 use super::source::Content;
 use super::{Axis, Node, Request, Work};
 use crate::error::{Diagnostic, Result};
-use crate::recipe::template::Variable;
-use crate::recipe::{self, Recipe};
+use crate::recipe::expression::Variable;
+use crate::recipe::names::unqualified;
+use crate::recipe::{self, Definition, Recipe};
 
 #[derive(Default)]
 pub(crate) struct Locking {
@@ -34,14 +35,17 @@ pub(crate) struct Locking {
 }
 
 impl Locking {
-    pub(super) fn new(recipe: &Recipe, request: &Request) -> Result<Self> {
+    /// `position` is that of the recipe's file whose lock this is.
+    pub(super) fn new(recipe: &Recipe, position: usize, request: &Request) -> Result<Self> {
+        let own = &recipe.files[position];
+        let definitions = || recipe.definitions.iter().filter(|it| it.file == position);
         let is_rewritten = request.all_sources && !request.locked;
-        let file = LockFile::in_folder(&recipe.folder).mending_conflicts(is_rewritten);
+        let file = LockFile::in_folder(&own.folder).mending_conflicts(is_rewritten);
         let lock = file.read().map_err(|error| {
             let (cause, remedy) = error.into_parts();
             Diagnostic::new(cause, remedy)
         })?;
-        let recipe_name = recipe.file.file_name().unwrap_or_default().to_string_lossy();
+        let recipe_name = own.path.file_name().unwrap_or_default().to_string_lossy();
         let mut locking = Self {
             file,
             lock,
@@ -53,26 +57,27 @@ impl Locking {
             },
             ..Self::default()
         };
-        for definition in recipe.definitions.iter().filter(|_| request.all_sources) {
+        for definition in definitions().filter(|_| request.all_sources) {
+            let name = unqualified(&definition.name.text);
             if definition.is_dockerfile() || definition.is_locked_source()? {
-                locking.pinned.insert(definition.name.text.clone());
+                locking.pinned.insert(name.into());
             }
             if definition.is_step {
-                locking.steps.insert(definition.name.text.clone());
+                locking.steps.insert(name.into());
             }
         }
         if request.pull && request.locked {
             return Err(Diagnostic::new("--pull changes mlb.lock", "drop it, or --locked"));
         }
-        let pulled = recipe.definitions.iter().filter(|it| request.pull && it.is_dockerfile());
+        let pulled = definitions().filter(|it| request.pull && it.is_dockerfile());
         locking.updated_dockerfiles.extend(pulled.map(|it| it.name.text.clone()));
         match request.update.as_deref() {
             None => {}
-            Some([]) => (0..recipe.definitions.len())
-                .try_for_each(|position| locking.update(recipe, position).map(drop))?,
+            Some([]) => definitions().try_for_each(|it| locking.update(it).map(drop))?,
             Some(names) => {
                 for name in names {
-                    if !locking.update(recipe, recipe.position(name)?)? {
+                    let definition = &recipe.definitions[recipe.position(name)?];
+                    if definition.file == position && !locking.update(definition)? {
                         let remedy = "name a pinned source, or a step with `network`; --rebuild runs any step again";
                         return Err(Diagnostic::new(
                             format!("`{name}` has nothing in the lock to update"),
@@ -86,8 +91,7 @@ impl Locking {
     }
 
     /// Marks a definition for updating, and says whether it is of a kind that can be updated.
-    fn update(&mut self, recipe: &Recipe, position: usize) -> Result<bool> {
-        let definition = &recipe.definitions[position];
+    fn update(&mut self, definition: &Definition) -> Result<bool> {
         let name = &definition.name.text;
         match definition.read_unexpanded()?.0 {
             recipe::Spec::Source(source)
@@ -115,8 +119,9 @@ impl Locking {
         Ok(true)
     }
 
+    /// What the lock calls a source or step.
     pub(crate) fn name_of(&self, name: &str) -> String {
-        format!("{}{name}", self.prefix)
+        format!("{}{}", self.prefix, unqualified(name))
     }
 
     /// For `mlb lock`: drops the pins and salts of this recipe that nothing can ask for any more.
@@ -171,7 +176,8 @@ impl Locking {
             .filter(|_| is_locked && !self.updates(&node.definition))
     }
 
-    pub(super) fn check(&self, nodes: &[Node]) -> Result<()> {
+    /// `nodes` are those of its recipe.
+    pub(super) fn check(&self, nodes: &[&Node]) -> Result<()> {
         if let Some(unused) = self
             .updated_sources
             .iter()
@@ -207,7 +213,7 @@ pub(crate) fn unpinned(node: &Node) -> Diagnostic {
 pub(super) fn axes(recipe: &Recipe, source: usize) -> Result<(Vec<Axis>, bool)> {
     let mut pending = Vec::new();
     for (_, _, variables) in
-        recipe::order::dependencies_first(recipe, &[source], recipe::Definition::read_unexpanded)?
+        recipe::order::dependencies_first(recipe, &[source], Definition::read_unexpanded)?
     {
         pending.extend(variables);
     }

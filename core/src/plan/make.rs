@@ -28,7 +28,10 @@ impl Plan {
 
     /// The recipe's remotes and trusted keys. Planning for a cluster needs them beforehand.
     pub fn sharing_of(recipe: &Recipe, request: &Request, host: &Host) -> Result<Sharing> {
-        Planner::new(recipe, request, host, &Sites::new(recipe, host, None))?.sharing(request)
+        let sites = Sites::new(recipe, host, None);
+        let sharing =
+            Planner::new(recipe, request, host, &sites).and_then(|mut it| it.sharing(request));
+        sharing.map_err(|diagnostic| recipe.settle(diagnostic))
     }
 
     fn make(
@@ -53,20 +56,23 @@ impl Plan {
             planner.add_matrix(&request.params, &request.matrix, &named)?;
         }
         let Planner { mut plan, mut warnings, .. } = planner;
-        plan.has_pypi_source = recipe.definitions.iter().any(|it| it.is_pypi_source());
-        plan.locking.check(&plan.nodes)?;
+        for (position, own) in plan.recipes.iter().enumerate() {
+            own.locking
+                .check(&Vec::from_iter(plan.nodes.iter().filter(|it| it.recipe == position)))?;
+        }
 
-        let tools: BTreeSet<_> = plan.declared_tools().map(|tool| tool.text.clone()).collect();
+        let tools: BTreeSet<_> = plan.declared_tools().map(|(id, _)| id.to_owned()).collect();
         plan.sites = sites.finish(&plan.nodes, &tools)?;
         let has_local_steps = plan.buildable().any(|(_, step)| step.pool.is_none());
         let local_tools = tools.iter().filter(|_| has_local_steps).map(String::as_str);
-        plan.toolbox = Toolbox::examine(local_tools, host, &recipe.folder);
+        plan.toolbox = Toolbox::examine(local_tools, host, recipe.folder());
         plan.check_machines()?;
         plan.gpus = plan.local_gpus(host)?;
         warnings.extend(plan.toolbox.warnings());
         plan.warnings = warnings.into_iter().collect();
 
-        let cache_folders = plan.caches.values().filter_map(|cache| cache.path.as_ref());
+        let cache_folders = plan.recipes.iter().flat_map(|it| it.caches.values());
+        let cache_folders = cache_folders.filter_map(|cache| cache.path.as_ref());
         let mut private = secrets::files(recipe, &plan.nodes, host)?;
         private.extend(cache_folders.filter_map(|folder| mlb_store::resolve(folder).ok()));
         private.iter().for_each(|path| plan.leave_out(path));
@@ -81,18 +87,20 @@ impl Plan {
 
     /// An imported step's tools are those that its tree links to, so they count only where a step on
     /// the host sees that tree.
-    fn declared_tools(&self) -> impl Iterator<Item = &Text> {
+    fn declared_tools(&self) -> impl Iterator<Item = (&str, &Text)> {
         let steps = || self.buildable().map(|(_, step)| step);
         let on_host = steps().filter(|step| step.view.image().is_none());
         let seen = on_host.flat_map(|step| step.view.visible());
-        steps().chain(seen.filter_map(|id| self.nodes[id].step())).flat_map(|step| &step.spec.tools)
+        steps()
+            .chain(seen.filter_map(|id| self.nodes[id].step()))
+            .flat_map(|step| step.spec.tools.iter().map(|tool| (step.tool_id(&tool.text), tool)))
     }
 
     fn check_machines(&self) -> Result<()> {
         if self.sites.is_empty() {
             return self
                 .declared_tools()
-                .try_for_each(|tool| self.toolbox.require(&tool.text, &tool.span, ""));
+                .try_for_each(|(id, tool)| self.toolbox.require(id, &tool.span, ""));
         }
         for (node, step) in self.buildable() {
             let facts = self.site_of(step).map(|site| &site.facts);
@@ -101,10 +109,9 @@ impl Plan {
                 Some(facts) if facts.sees_project => (&facts.toolbox, " on the nodes"),
                 Some(facts) => (&facts.toolbox, " on the nodes, which do not see the checkout"),
             };
-            step.spec
-                .tools
-                .iter()
-                .try_for_each(|tool| toolbox.require(&tool.text, &tool.span, place))?;
+            step.spec.tools.iter().try_for_each(|tool| {
+                toolbox.require(step.tool_id(&tool.text), &tool.span, place)
+            })?;
             if step.spec.gpus > 0 && facts.is_some_and(|facts| facts.gpu.is_none()) {
                 let name = &node.definition;
                 return Err(Diagnostic::new(

@@ -36,9 +36,9 @@ use crate::error::{Diagnostic, Result};
 use crate::host::gpus::Gpus;
 use crate::host::tools::Toolbox;
 use crate::recipe::cache::AllSettings;
+use crate::recipe::expression::Variable;
 use crate::recipe::sharing::Sharing;
 use crate::recipe::step::StepSpec;
-use crate::recipe::template::Variable;
 use crate::sandbox::Confinement;
 
 /// A position in [`Plan::nodes`].
@@ -121,6 +121,9 @@ pub(crate) struct Step {
     /// The cluster nodes that it runs on. Without a pool, it runs on this machine.
     #[serde(skip)]
     pub(crate) pool: Option<Pool>,
+    /// The toolbox's name for each tool that it or a tree in its view declares.
+    #[serde(skip)]
+    pub(crate) tool_ids: BTreeMap<String, String>,
     /// The params and host facts in the step's definition.
     #[serde(skip)]
     pub(crate) used: BTreeSet<Variable>,
@@ -137,6 +140,10 @@ impl Step {
 
     pub(crate) fn imported(&self) -> Option<&ImportedResult> {
         if let StepKind::Imported(result) = &self.kind { Some(result) } else { None }
+    }
+
+    pub(crate) fn tool_id<'s>(&'s self, declared: &'s str) -> &'s str {
+        self.tool_ids.get(declared).map_or(declared, String::as_str)
     }
 
     /// Whether it is one command in a sandbox. Other steps edit a tree or a config.
@@ -188,8 +195,10 @@ impl Work {
 pub(crate) struct Node {
     /// The name of its definition. A part of a Dockerfile adds a colon and its line or source.
     pub(crate) name: String,
-    /// The name of its `[source]` or `[step]` in the recipe.
+    /// The qualified name of its `[source]` or `[step]` in the recipe.
     pub(crate) definition: String,
+    /// The position of its recipe in [`Plan::recipes`].
+    pub(crate) recipe: usize,
     /// What messages call it: its name, its variant, and the start of its instruction.
     pub(crate) title: String,
     /// The absolute path at which steps see its output.
@@ -267,6 +276,18 @@ pub struct MatrixEntry {
     pub targets: Vec<usize>,
 }
 
+/// One of the files of a recipe. Each has its own lock, so that it pins the same from any folder.
+pub(crate) struct PlannedRecipe {
+    pub(crate) folder: PathBuf,
+    pub(crate) file: PathBuf,
+    /// What the qualified names of its sources and steps begin with.
+    pub(crate) prefix: String,
+    pub(crate) locking: Locking,
+    pub(crate) caches: AllSettings,
+    /// Whether it has a `pypi` source, planned or not.
+    pub(crate) has_pypi_source: bool,
+}
+
 #[derive(Default)]
 pub struct Plan {
     /// Each node comes after its dependencies.
@@ -283,12 +304,10 @@ pub struct Plan {
     pub(crate) toolbox: Toolbox,
     /// This machine's GPUs, if a step asks for any.
     pub(crate) gpus: Gpus,
-    pub(crate) caches: AllSettings,
-    pub(crate) locking: Locking,
-    /// The recipe's folder.
+    /// The recipe that the command names, and then those that it includes.
+    pub(crate) recipes: Vec<PlannedRecipe>,
+    /// The first recipe's folder.
     pub(crate) project: PathBuf,
-    /// Whether the recipe has a `pypi` source, planned or not.
-    pub(crate) has_pypi_source: bool,
     /// The paths that no snapshot of the user's files takes.
     pub(crate) left_out: Vec<PathBuf>,
     pub sharing: Sharing,
@@ -296,6 +315,15 @@ pub struct Plan {
 }
 
 impl Plan {
+    pub(crate) fn recipe_of(&self, node: NodeId) -> &PlannedRecipe {
+        &self.recipes[self.nodes[node].recipe]
+    }
+
+    /// The name of a node's results, which no other recipe's node has.
+    pub(crate) fn qualified_label(&self, node: NodeId) -> String {
+        format!("{}{}", self.recipe_of(node).prefix, self.nodes[node].label.step)
+    }
+
     /// What is known of the cluster nodes that a step runs on. `None` stands for this machine.
     pub(crate) fn site_of(&self, step: &Step) -> Option<&Site> {
         step.pool.as_ref().map(|pool| &self.sites[pool])
@@ -345,16 +373,17 @@ impl Plan {
 
     /// A label that tells apart two checkouts of one project, and two projects without a name.
     pub(crate) fn local_label(&self, node: NodeId) -> StepLabel {
-        StepLabel { project: self.project.display().to_string(), ..self.nodes[node].label.clone() }
+        let (project, step) = (self.project.display().to_string(), self.qualified_label(node));
+        StepLabel { project, step, ..self.nodes[node].label.clone() }
     }
 
-    /// The recipe's folder, and those of its `path` sources.
+    /// The recipes' folders, and those of their `path` sources.
     pub fn users_folders(&self) -> impl Iterator<Item = &Path> {
         let sources = self.nodes.iter().filter_map(|node| match &node.work {
             Work::Path(source) => Some(source.path.as_path()),
             _ => None,
         });
-        sources.chain([self.project.as_path()])
+        sources.chain(self.recipes.iter().map(|recipe| recipe.folder.as_path()))
     }
 }
 

@@ -8,8 +8,10 @@ use super::machines::Pool;
 use super::sites::Sites;
 use crate::error::{Diagnostic, Result};
 use crate::host::machine;
+use crate::recipe::expression::{Interpolated, Scalar, Variable};
+use crate::recipe::names::unqualified;
+use crate::recipe::param::{given_for, is_set_by};
 use crate::recipe::reader::Reader;
-use crate::recipe::template::{Scalar, Template, Variable};
 
 /// The values for one entry of a matrix.
 pub(super) struct Scope<'a> {
@@ -25,12 +27,16 @@ pub(super) struct Scope<'a> {
 }
 
 impl<'a> Scope<'a> {
-    /// Checks the given values at once, even those that no target uses.
+    /// Checks the given values at once, even those that no target uses. A plain name may also fit the
+    /// params of included recipes, which are checked where they are used.
     pub(super) fn new(sites: &'a Sites<'a>, given: BTreeMap<&'a str, &'a str>) -> Result<Self> {
         let (params, secrets, passed) = Default::default();
         let mut scope = Self { sites, given: given.clone(), params, secrets, passed };
-        for name in given.keys() {
-            scope.param(name)?;
+        let names = || sites.recipe.params.iter().map(|param| &param.name.text);
+        for given in given.keys() {
+            if names().any(|name| name == given) || !names().any(|name| is_set_by(name, given)) {
+                scope.param(given)?;
+            }
         }
         Ok(scope)
     }
@@ -81,9 +87,9 @@ impl<'a> Scope<'a> {
         read: impl FnOnce(&mut Reader) -> Result<T>,
     ) -> Result<(T, BTreeSet<Variable>)> {
         let mut used = BTreeSet::new();
-        let mut expand = |template: &Template| {
+        let mut expand = |string: &Interpolated| {
             let mut values = BTreeMap::new();
-            for variable in template.variables()? {
+            for variable in string.variables()? {
                 let value = match &variable {
                     Variable::Param(name) => {
                         let (value, behind) = self.param(name)?;
@@ -100,14 +106,14 @@ impl<'a> Scope<'a> {
                 used.insert(variable.clone());
                 values.insert(variable, value);
             }
-            let text = template.render(&values)?;
+            let text = string.render(&values)?;
             let (credentials, shown) = (url_credentials(&text), redact(&text));
             let values = values.into_iter().map(|(variable, value)| (variable, value.to_string()));
             self.secrets.extend(values.filter(|(variable, value)| {
                 let is_in_url = |credential: &&str| {
                     credential.contains(value) || value.ends_with(&format!(":{credential}"))
                 };
-                is_secret(variable.name(), value)
+                is_secret(unqualified(variable.name()), value)
                     || (!shown.contains(value) && credentials.iter().any(is_in_url))
             }));
             Ok(Some(text))
@@ -135,7 +141,9 @@ impl<'a> Scope<'a> {
 
     /// A param's value with its secrets masked, for records and messages.
     pub(super) fn shown(&self, name: &str, value: &str) -> String {
-        if self.secrets.contains_key(&Variable::Param(name.into())) || is_secret(name, value) {
+        if self.secrets.contains_key(&Variable::Param(name.into()))
+            || is_secret(unqualified(name), value)
+        {
             return MASK.into();
         }
         let behind = self.params.get(name).map(|(_, behind)| self.redactor(behind));
@@ -166,7 +174,7 @@ impl<'a> Scope<'a> {
         let param = param.ok_or_else(|| {
             Diagnostic::unknown("param", name, params.iter().map(|param| param.name.text.as_str()))
         })?;
-        let given = self.given.get(name).copied();
+        let given = given_for(name, &self.given);
         if let (Some(given), None) = (given, param.literal_choices()) {
             self.passed.insert(Variable::Param(name.into()), given.into());
         }

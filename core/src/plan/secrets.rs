@@ -28,7 +28,9 @@ pub(super) fn files(recipe: &Recipe, nodes: &[Node], host: &Host) -> Result<Vec<
         _ => None,
     });
     let all = files.chain(ssh.iter().flat_map(|source| &source.paths));
-    Ok(all.filter_map(|written| host.locate(written, &recipe.folder).canonicalize().ok()).collect())
+    Ok(all
+        .filter_map(|written| host.locate(written, recipe.folder()).canonicalize().ok())
+        .collect())
 }
 
 impl Step {

@@ -10,6 +10,7 @@ use super::{Node, Step};
 use crate::error::{Diagnostic, Result};
 use crate::host::probe::{self, ProbeError};
 use crate::host::{Host, machine};
+use crate::recipe::names::unqualified;
 use crate::recipe::value::Text;
 use crate::recipe::{Recipe, Spec};
 
@@ -50,6 +51,12 @@ impl<'a> Sites<'a> {
         }
     }
 
+    /// What the results of the recipe's file at this position are filed under.
+    pub(super) fn project_of(&self, file: usize) -> String {
+        let included = self.recipe.files[file].prefix.strip_suffix('/');
+        included.map_or_else(|| self.project_name.borrow().clone(), Into::into)
+    }
+
     /// See [`Cluster::pool_of`].
     pub(super) fn pool_of(&self, step: Option<&str>, gpus: u32) -> Option<Pool> {
         self.cluster?.pool_of(step, gpus)
@@ -62,7 +69,7 @@ impl<'a> Sites<'a> {
     pub(super) fn probe(&self, name: &str, pool: Option<&Pool>) -> Result<String> {
         let script = &self.recipe.probes[name];
         let own = || {
-            let run = || probe::run(name, &script.text, &self.recipe.folder, self.host);
+            let run = || probe::run(name, &script.text, self.recipe.folder(), self.host);
             self.own_answers.borrow_mut().entry(name.into()).or_insert_with(run).clone()
         };
         let answer = match pool.filter(|_| !self.is_local_probe(name)) {
@@ -113,18 +120,20 @@ impl<'a> Sites<'a> {
                 .filter(|(name, _)| !self.is_local_probe(name))
                 .map(|(name, script)| (name.clone(), script.text.clone()));
             let mut request = ProbeRequest {
-                project: self.recipe.folder.clone(),
+                project: self.recipe.folder().into(),
                 probes: probes.collect(),
                 has_gpus: pool.has_gpus,
                 ..ProbeRequest::default()
             };
             for definition in &self.recipe.definitions {
                 if let Spec::Step(step) = definition.read_unexpanded()?.0 {
-                    request.tools.extend(step.tools.into_iter().map(|tool| tool.text));
-                    let locate = |path: &Text| self.host.locate(&path.text, &self.recipe.folder);
+                    let tools = step.tools.iter().map(|tool| definition.tool_id(&tool.text));
+                    request.tools.extend(tools);
+                    let locate =
+                        |path: &Text| self.host.locate(&path.text, &definition.names.folder);
                     request.host_paths.extend(step.host_paths.iter().map(locate));
-                    let (project, step) =
-                        (self.project_name.borrow().clone(), definition.name.text.clone());
+                    let project = self.project_of(definition.file);
+                    let step = unqualified(&definition.name.text).into();
                     request.steps.push(StepLabel { project, step, variant: FileId::of(b"") });
                 }
             }
@@ -159,13 +168,13 @@ impl<'a> Sites<'a> {
             let facts = MachineFacts { arch: machine::ARCH.into(), ..MachineFacts::default() };
             sites.entry(pool.clone()).or_insert(Site { facts, probes: BTreeMap::new() });
         }
-        let project = &self.recipe.folder;
+        let project = self.recipe.folder();
         let surveyed = mlb_store::in_parallel(unknown.len(), &unknown, |(): &mut (), pool| {
             let steps = nodes.iter().filter_map(|node| Some((node, node.step()?)));
             let steps = steps
                 .filter(|(_, step)| step.pool.as_ref() == Some(*pool) && step.runs_a_command());
             let request = ProbeRequest {
-                project: project.clone(),
+                project: project.into(),
                 tools: tools.clone(),
                 steps: steps.clone().map(|(node, _)| node.label.clone()).collect(),
                 host_paths: steps.flat_map(|(_, step)| step.host_paths.clone()).collect(),

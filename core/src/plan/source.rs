@@ -11,7 +11,8 @@ use mlb_fetchers::{
 use super::NodeId;
 use crate::error::{Result, Span};
 use crate::host::{Host, ask};
-use crate::recipe::Recipe;
+use crate::recipe::files::RecipeFile;
+use crate::recipe::names::unqualified;
 use crate::recipe::source::{self, PackagesSpec, PathSpec, PypiSpec};
 use crate::recipe::value::Text;
 use crate::sandbox::layout;
@@ -75,7 +76,7 @@ impl Pinned {
 pub(super) fn path(
     name: &Text,
     spec: PathSpec,
-    recipe: &Recipe,
+    recipe: &RecipeFile,
     host: &Host,
 ) -> Result<PathSource> {
     let PathSpec { path, include, exclude, gitignore } = spec;
@@ -94,9 +95,9 @@ pub(super) fn path(
             "name a file or folder; a relative path starts at the recipe's folder",
         )
     })?;
-    let leave_out = vec![recipe.file.clone()];
+    let leave_out = vec![recipe.path.clone()];
     Ok(PathSource {
-        name: name.text.clone(),
+        name: unqualified(&name.text).into(),
         path: found,
         project,
         rules: Rules::Path(Box::new(PathRules { include, exclude, gitignore })),
@@ -119,7 +120,7 @@ pub(super) fn packages(
     name: &Text,
     spec: PackagesSpec,
     (inside, destination): (Option<PathBuf>, Option<&Destination>),
-    recipe: &Recipe,
+    recipe: &RecipeFile,
     host: &Host,
 ) -> Result<Declared> {
     let list = match spec.list {
@@ -130,7 +131,14 @@ pub(super) fn packages(
         },
     };
     let ecosystem = match spec.ecosystem {
-        source::Ecosystem::Pypi(PypiSpec { mut python, index, deps, extras, groups }) => {
+        source::Ecosystem::Pypi(PypiSpec {
+            mut python,
+            index,
+            deps,
+            extras,
+            groups,
+            workspace,
+        }) => {
             let python_of_host =
                 python.is_none() && destination.is_none_or(|it| it.has_python_of_host);
             if python.is_none() && destination.is_none() {
@@ -142,11 +150,13 @@ pub(super) fn packages(
                 })?);
             }
             let onto = InstalledOnto::with_python(python);
-            Ecosystem::Pypi { onto, python_of_host, index, deps, extras, groups }
+            Ecosystem::Pypi { onto, python_of_host, index, deps, extras, groups, workspace }
         }
-        source::Ecosystem::Conda { channels, cuda } => {
-            Ecosystem::Conda { channels, cuda, place: layout::default_place(&name.text) }
-        }
+        source::Ecosystem::Conda { channels, cuda } => Ecosystem::Conda {
+            channels,
+            cuda,
+            place: layout::default_place(unqualified(&name.text)),
+        },
     };
     let form = match destination {
         _ if spec.is_system => Form::System,
@@ -157,7 +167,7 @@ pub(super) fn packages(
     Ok(Declared::Packages(PackageSource { ecosystem, form, list, glibc, environment }))
 }
 
-fn host_python(recipe: &Recipe, host: &Host) -> Option<PythonVersion> {
+fn host_python(recipe: &RecipeFile, host: &Host) -> Option<PythonVersion> {
     let mut python = host.command("python3");
     python
         .args(["-I", "-c", "import sys; print('%d.%d' % sys.version_info[:2])"])
@@ -166,7 +176,7 @@ fn host_python(recipe: &Recipe, host: &Host) -> Option<PythonVersion> {
 }
 
 /// Reads a source's file of packages from the project.
-pub(super) fn load(name: &Text, declared: &Declared, recipe: &Recipe) -> Result<Upstream> {
+pub(super) fn load(name: &Text, declared: &Declared, recipe: &RecipeFile) -> Result<Upstream> {
     declared.load(&recipe.folder, false).map_err(|error| {
         let (cause, remedy) = error.into_parts();
         name.diagnostic(format!("the source `{}`: {cause}", name.text), remedy)

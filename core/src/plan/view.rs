@@ -1,10 +1,11 @@
 //! Which trees a step sees, and where.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use super::{Node, NodeId};
 use crate::error::{Result, Span};
+use crate::recipe::names::unqualified;
 use crate::recipe::step::StepSpec;
 use crate::recipe::value::Text;
 use crate::sandbox::layout;
@@ -30,11 +31,22 @@ pub(crate) struct View {
     pub(crate) has_default_workdir: bool,
     /// What the output needs wherever it is used.
     pub(crate) runtime: Vec<NodeId>,
+    /// The prefix of the step's own recipe.
+    prefix: String,
+    /// The inputs from other recipes that lie only at `/mlb/RECIPE/NAME`, since their places are taken.
+    moved: BTreeSet<NodeId>,
 }
 
-/// An image that is only an input cannot lie at `/`.
-pub(crate) fn place_as_input(node: &Node) -> String {
-    if node.is_image() { layout::default_place(&node.name) } else { node.place.clone() }
+fn overlap(one: &str, other: &str) -> bool {
+    Path::new(one).starts_with(other) || Path::new(other).starts_with(one)
+}
+
+/// Whether a tree is known to hold its own path: it has a `place`, is an environment, or lists conda packages.
+fn needs_its_place(id: NodeId, nodes: &[Node]) -> bool {
+    std::iter::successors(Some(id), |id| nodes[*id].base()).map(|id| &nodes[id]).any(|node| {
+        node.step().is_some_and(|step| step.spec.place.is_some() || step.installation().is_some())
+            || node.pinned().is_some_and(|source| source.is_of_conda())
+    })
 }
 
 /// Checks the keys of a step that concern images. Gives its `root`, unless it extends that.
@@ -87,6 +99,7 @@ fn root(
 impl View {
     /// The view of a Dockerfile's instruction, which mounts for itself what it `reads`.
     pub(super) fn of_instruction(
+        prefix: &str,
         base: Option<NodeId>,
         reads: impl Iterator<Item = NodeId>,
     ) -> Self {
@@ -96,7 +109,26 @@ impl View {
             base,
             mounted: inputs.clone(),
             inputs,
+            prefix: prefix.into(),
             ..Self::default()
+        }
+    }
+
+    /// The view of a command that nobody takes the output of, in an image if there is a `base`.
+    pub(crate) fn of_command(base: Option<NodeId>, inputs: Vec<NodeId>) -> Self {
+        Self::of_instruction("", base, inputs.into_iter())
+    }
+
+    /// A node's name as the step's recipe writes it, which is the same whoever includes that.
+    pub(crate) fn name_of<'n>(&self, node: &'n Node) -> &'n str {
+        node.name.strip_prefix(&self.prefix).unwrap_or(&node.name)
+    }
+
+    /// Where an input lies. An image that is only an input cannot lie at `/`.
+    pub(crate) fn place_of(&self, id: NodeId, nodes: &[Node]) -> String {
+        match nodes[id].is_image() || self.moved.contains(&id) {
+            true => layout::default_place(self.name_of(&nodes[id])),
+            false => nodes[id].place.clone(),
         }
     }
 
@@ -109,8 +141,9 @@ impl View {
         self.root.or(self.base.filter(|_| self.is_image()))
     }
 
+    /// The step has this name in the recipe with this position and prefix.
     pub(super) fn new(
-        name: &Text,
+        (name, recipe, prefix): (&Text, usize, &str),
         spec: &StepSpec,
         nodes: &[Node],
         id_of: impl Fn(&Text) -> NodeId,
@@ -130,7 +163,7 @@ impl View {
             }
             (Some(place), _) => place.text.clone(),
             (None, Some(base)) => nodes[base].place.clone(),
-            (None, None) => layout::default_place(&name.text),
+            (None, None) => layout::default_place(unqualified(&name.text)),
         };
 
         // Each input keeps the span of the name that brought it in.
@@ -153,14 +186,43 @@ impl View {
         };
         let mounted: Vec<_> = inputs.iter().copied().filter(|(id, _)| !covered(*id)).collect();
 
+        let mut runtime: Vec<NodeId> =
+            base.map(|base| nodes[base].runtime().to_vec()).unwrap_or_default();
+        for id in spec.runtime.iter().map(&id_of) {
+            for needed in std::iter::once(id).chain(nodes[id].runtime().iter().copied()) {
+                if !runtime.contains(&needed) {
+                    runtime.push(needed);
+                }
+            }
+        }
+
+        // Recipes do not know of each other's names, so that two of them may each have a `wheel`.
+        let mut view = Self { prefix: prefix.into(), ..Self::default() };
+        let named = |id: NodeId| layout::default_place(view.name_of(&nodes[id]));
+        let is_in_the_way = |id: NodeId| {
+            let others = mounted.iter().filter(|(other, _)| *other != id);
+            let others = others.map(|(other, _)| view.place_of(*other, nodes));
+            let aliases = inputs.iter().map(|(id, _)| *id).chain(base).map(named);
+            let own = (place != layout::ROOT).then(|| place.clone());
+            others.chain(aliases).chain(own).any(|other| overlap(&other, &nodes[id].place))
+        };
+        let may_move = |id: &NodeId| {
+            let is_declared = spec.inputs.iter().any(|name| id_of(name) == *id);
+            nodes[*id].recipe != recipe
+                && is_declared
+                && !runtime.contains(id)
+                && !needs_its_place(*id, nodes)
+        };
+        let moved =
+            mounted.iter().map(|(id, _)| *id).filter(may_move).filter(|id| is_in_the_way(*id));
+        view.moved = moved.collect();
+
         let mut taken = vec![(place.clone(), name.text.as_str())];
         taken.retain(|(place, _)| place != layout::ROOT);
         let mut take = |path: String, owner: NodeId, span: &Span| {
             let owner = nodes[owner].name.as_str();
-            let overlaps = |other: &str| {
-                Path::new(other).starts_with(&path) || Path::new(&path).starts_with(other)
-            };
-            if let Some((other_path, other)) = taken.iter().find(|(other, _)| overlaps(other)) {
+            if let Some((other_path, other)) = taken.iter().find(|(other, _)| overlap(other, &path))
+            {
                 let clash = if *other_path == path {
                     format!("both at {path}")
                 } else {
@@ -175,14 +237,14 @@ impl View {
             Ok(())
         };
         for (id, span) in &mounted {
-            take(place_as_input(&nodes[*id]), *id, span)?;
+            take(view.place_of(*id, nodes), *id, span)?;
         }
         let mut aliases = BTreeMap::new();
         for (id, span) in
             inputs.iter().copied().chain(base.zip(spec.extends.as_ref().map(|name| &name.span)))
         {
-            let alias = layout::default_place(&nodes[id].name);
-            if alias != place_as_input(&nodes[id]) {
+            let alias = layout::default_place(view.name_of(&nodes[id]));
+            if alias != view.place_of(id, nodes) {
                 take(alias.clone(), id, span)?;
                 aliases.insert(alias, nodes[id].place.clone());
             }
@@ -194,7 +256,7 @@ impl View {
                 let is_own_image = |id: &NodeId| {
                     nodes[*id].is_image() && !mounted.iter().any(|(input, _)| input == id)
                 };
-                let top = tree.filter(|id| !is_own_image(id)).map(|id| place_as_input(&nodes[id]));
+                let top = tree.filter(|id| !is_own_image(id)).map(|id| view.place_of(id, nodes));
                 Some(top.unwrap_or_default() + &workdir.inside)
                     .filter(|path| !path.is_empty())
                     .unwrap_or(layout::ROOT.into())
@@ -202,15 +264,6 @@ impl View {
             (None, Some(_)) => place.clone(),
             (None, None) => layout::EMPTY_WORKDIR.into(),
         };
-        let mut runtime: Vec<NodeId> =
-            base.map(|base| nodes[base].runtime().to_vec()).unwrap_or_default();
-        for id in spec.runtime.iter().map(&id_of) {
-            for needed in std::iter::once(id).chain(nodes[id].runtime().iter().copied()) {
-                if !runtime.contains(&needed) {
-                    runtime.push(needed);
-                }
-            }
-        }
         let ids = |list: &[(NodeId, &Span)]| list.iter().map(|(id, _)| *id).collect();
         Ok(Self {
             place,
@@ -223,6 +276,7 @@ impl View {
             aliases,
             workdir,
             runtime,
+            ..view
         })
     }
 

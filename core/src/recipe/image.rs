@@ -146,11 +146,4 @@ impl DockerfileSpec {
             labels: reader.pairs(table, "labels")?,
         })
     }
-
-    /// Splits a `context` of the form `NAME/folder`. `NAME` may or may not be a source or step.
-    pub(crate) fn context_tree(&self) -> Option<(Text, &str)> {
-        let context = self.context.as_ref()?;
-        let (name, inside) = context.text.split_once('/').unwrap_or((&context.text, ""));
-        Some((context.with(name), inside))
-    }
 }

@@ -3,9 +3,13 @@
 //! those values. Sources and steps are kept as written, and read again for each set of values.
 
 pub(crate) mod cache;
+mod definition;
 mod env;
+pub(crate) mod expression;
+pub(crate) mod files;
 mod healthcheck;
 pub(crate) mod image;
+pub(crate) mod names;
 mod of_dockerfile;
 pub(crate) mod order;
 pub(crate) mod param;
@@ -17,244 +21,143 @@ pub(crate) mod slurm;
 pub(crate) mod source;
 pub(crate) mod ssh;
 pub(crate) mod step;
-pub(crate) mod template;
+mod template;
 mod typecheck;
 pub(crate) mod units;
 pub(crate) mod value;
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::path::{Path, PathBuf};
+use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
 
 use self::cache::AllSettings;
+pub(crate) use self::definition::{Definition, Spec};
+use self::expression::{Interpolated, Variable};
+use self::files::RecipeFiles;
+use self::names::{Names, unqualified};
 pub use self::of_dockerfile::DockerfileCall;
 use self::param::Param;
 use self::reader::Reader;
 use self::sharing::Sharing;
 use self::slurm::SlurmSettings;
-use self::source::{Origin, SourceSpec};
-use self::step::StepSpec;
-use self::template::{Template, Variable};
-use self::value::{Table, Text, Value};
+use self::source::SourceSpec;
+use self::value::Text;
 use crate::error::{Diagnostic, Result, TextFile};
+use crate::host::quoted;
 
-const KEYS: &[&str] = &[
-    "version",
-    "name",
-    "default",
-    "params",
-    "probe",
-    "defaults",
-    "source",
-    "step",
-    "remote",
-    "trusted_keys",
-    "require_sandbox",
-    "cache",
-    "slurm",
-];
-
-/// A source or step as it is written, with `[defaults]` applied.
-#[derive(Debug)]
-pub(crate) struct Definition {
-    pub(crate) name: Text,
-    pub(crate) is_step: bool,
-    table: Table,
-}
-
-/// A source or step after its expressions are expanded.
-pub(crate) enum Spec {
-    Source(Box<SourceSpec>),
-    Step(Box<StepSpec>),
-}
-
-impl Spec {
-    /// The sources and steps that this one uses. `own` is its own name.
-    pub(crate) fn references(&self, recipe: &Recipe, own: &Text) -> Vec<Text> {
-        [&self.seen(recipe, own), self.installed()].concat()
-    }
-
-    pub(crate) fn installed(&self) -> &[Text] {
-        if let Self::Step(step) = self { step.installed() } else { &[] }
-    }
-
-    /// Those that it uses other than by installing them.
-    pub(crate) fn seen(&self, recipe: &Recipe, own: &Text) -> Vec<Text> {
-        match self {
-            Self::Source(source) => {
-                recipe.container_of(source).map(|(name, _)| name).into_iter().collect()
-            }
-            Self::Step(step) => {
-                let perhaps = step.dockerfile.iter().flat_map(|file| {
-                    let bases = file.bases.iter().map(|(_, stand_in)| stand_in.clone());
-                    let named = file.contexts.iter().map(|(_, written)| {
-                        written.with(written.text.split('/').next().unwrap_or_default())
-                    });
-                    bases.chain(named).chain(file.context_tree().map(|(name, _)| name))
-                });
-                let named = step.seen().into_iter().cloned();
-                named.chain(perhaps.filter(|name| recipe.is_other(&name.text, own))).collect()
-            }
-        }
-    }
-}
-
-impl Definition {
-    /// Reads the definition without expanding expressions, and also returns the variables in them.
-    pub(crate) fn read_unexpanded(&self) -> Result<(Spec, BTreeSet<Variable>)> {
-        Reader::unexpanded(|reader| self.read(reader))
-    }
-
-    pub(crate) fn is_locked_source(&self) -> Result<bool> {
-        let Spec::Source(source) = self.read_unexpanded()?.0 else { return Ok(false) };
-        Ok(source.lock && !matches!(source.origin, Origin::Path(_)))
-    }
-
-    pub(crate) fn has_secrets(&self) -> bool {
-        self.table.get("secrets").or(self.table.get("ssh")).is_some()
-    }
-
-    pub(crate) fn is_dockerfile(&self) -> bool {
-        self.is_step && self.table.get("dockerfile").is_some()
-    }
-
-    pub(crate) fn is_pypi_source(&self) -> bool {
-        !self.is_step && self.table.get("pypi").is_some()
-    }
-
-    pub(crate) fn is_install(&self) -> bool {
-        self.is_step && self.table.get("install").is_some()
-    }
-
-    pub(crate) fn gpus(&self, reader: &mut Reader) -> Result<u32> {
-        step::gpus(&self.table, reader)
-    }
-
-    pub(crate) fn has_expression_in(&self, key: &str) -> bool {
-        self.table
-            .get(key)
-            .is_some_and(|value| value.text().is_ok_and(|text| text.text.contains(template::OPEN)))
-    }
-
-    pub(crate) fn read(&self, reader: &mut Reader) -> Result<Spec> {
-        Ok(if self.is_step {
-            Spec::Step(Box::new(StepSpec::read(&self.name, &self.table, reader)?))
-        } else {
-            Spec::Source(Box::new(SourceSpec::read(&self.name, &self.table, reader)?))
-        })
-    }
-}
-
+/// A recipe with all that it includes. The names of their sources, steps, params and probes are qualified.
 #[derive(Debug)]
 pub struct Recipe {
-    /// The canonical folder that holds `file`.
-    pub(crate) folder: PathBuf,
-    pub(crate) file: PathBuf,
+    pub(crate) files: RecipeFiles,
     /// Whether mlb generated the recipe for a Dockerfile that was named in its place.
     pub(crate) is_dockerfile: bool,
     /// The `ONBUILD` triggers that an earlier plan's run has found, by the titles of the images.
     pub found_triggers: BTreeMap<String, Vec<String>>,
     pub(crate) params: Vec<Param>,
+    /// Each script starts in the first file's folder.
     pub(crate) probes: BTreeMap<String, Text>,
     /// The sources and steps, in the order of the text.
     pub(crate) definitions: Vec<Definition>,
     positions: BTreeMap<String, usize>,
-    top: Table,
+    /// What the names at the top of the first file stand for.
+    names: Names,
     pub slurm: SlurmSettings,
 }
 
-/// The keys at the top of a recipe that may hold expressions.
+/// The keys at the top of a recipe that may hold expressions, and that concern the whole run.
 pub(crate) struct Settings {
     pub(crate) name: String,
     pub(crate) default: Option<Vec<Text>>,
     pub(crate) sharing: Sharing,
-    pub(crate) caches: AllSettings,
 }
 
 impl Recipe {
     pub fn parse(file: &TextFile) -> Result<Self> {
-        let top = Table::parse(&file.text)?;
-        if let Some(version) = top.get("version").filter(|version| version.as_integer() != Some(1))
-        {
-            return Err(Diagnostic::new(
-                "this mlb reads recipes of version 1",
-                "upgrade mlb, or write `version = 1`",
-            )
-            .at(&version.span));
-        }
-        top.check_keys("key", KEYS)?;
-        let params = top.section("params")?.iter().map(|(name, value)| Param::read(name, value));
-        let params = params.collect::<Result<_>>()?;
-        let mut probes = BTreeMap::new();
-        for (name, script) in top.section("probe")? {
-            param::check_identifier(name)?;
-            probes.insert(name.text.clone(), script.text()?);
-        }
-        let defaults =
-            top.get("defaults").map(Value::table).transpose()?.cloned().unwrap_or_default();
-        step::check_keys(&defaults)?;
-        let mut definitions = Vec::new();
-        for (is_step, entries) in [(false, top.section("source")?), (true, top.section("step")?)] {
-            for (name, value) in entries {
-                check_name(name)?;
-                let table = match (is_step, value.table()?) {
-                    (false, own) => own.clone(),
-                    (true, own) if own.get("dockerfile").is_some() => {
-                        own.over(&defaults.only(step::SHARED_KEYS), "")?
-                    }
-                    (true, own) if own.get("install").is_some() => {
-                        own.over(&defaults.without(step::NOT_WITH_INSTALL), "env")?
-                    }
-                    (true, own) => own.over(&defaults, "env")?,
-                };
-                definitions.push(Definition { name: name.clone(), is_step, table });
+        let files = RecipeFiles::read(file)?;
+        let mut names = definition::names_in(&files).map_err(|it| files.locate(it))?;
+        let definitions = Definition::all_in(&files, &names).map_err(|it| files.locate(it))?;
+        let mut recipe = Self {
+            files,
+            is_dockerfile: false,
+            found_triggers: BTreeMap::new(),
+            params: Vec::new(),
+            probes: BTreeMap::new(),
+            definitions,
+            positions: BTreeMap::new(),
+            names: names.swap_remove(0),
+            slurm: SlurmSettings::default(),
+        };
+        let checked =
+            recipe.read_tops().and_then(|()| recipe.index()).and_then(|()| recipe.check());
+        checked.map_err(|diagnostic| recipe.settle(diagnostic))?;
+        Ok(recipe)
+    }
+
+    /// Reads the params, probes and `[slurm]` of each file.
+    fn read_tops(&mut self) -> Result<()> {
+        for file in self.files.iter() {
+            for (name, value) in file.top.section("params")? {
+                let mut param = Param::read(name, value)?;
+                param.name = file.qualified(name);
+                self.params.push(param);
+            }
+            // A cluster's node may lack the folder, which the planner finds out by itself.
+            let entering = match file.prefix.is_empty() {
+                true => String::new(),
+                false => format!("cd {} 2> /dev/null; ", quoted(&file.folder.to_string_lossy())),
+            };
+            for (name, script) in file.top.section("probe")? {
+                param::check_identifier(name)?;
+                let script = script.text()?;
+                let whole = script.with(&format!("{entering}{}", script.text));
+                self.probes.insert(file.qualified(name).text, whole);
             }
         }
-        definitions.sort_by_key(|definition| definition.name.span.start);
-        let mut positions = BTreeMap::new();
-        for (position, Definition { name, .. }) in definitions.iter().enumerate() {
-            if positions.insert(name.text.clone(), position).is_some() {
+        for file in self.files.iter().rev() {
+            let own = SlurmSettings::read(&file.top)?.for_includer(&file.prefix);
+            self.slurm = std::mem::take(&mut self.slurm).with(&own);
+        }
+        Ok(())
+    }
+
+    fn index(&mut self) -> Result<()> {
+        self.positions.clear();
+        for (position, Definition { name, .. }) in self.definitions.iter().enumerate() {
+            if self.positions.insert(name.text.clone(), position).is_some() {
                 let message = format!("`{}` names both a source and a step", name.text);
                 return Err(Diagnostic::new(message, "rename one of them").at(&name.span));
             }
         }
-
-        // A recipe that is a symlink still belongs to the folder in which it was found.
-        let parent = file.path.parent().filter(|parent| !parent.as_os_str().is_empty());
-        let folder = fs_err::canonicalize(parent.unwrap_or(Path::new(".")))
-            .map_err(|error| Diagnostic::new(error, "name a recipe with -f"))?;
-        let file = folder.join(file.path.file_name().unwrap_or_default());
-        let recipe = Self {
-            folder,
-            file,
-            is_dockerfile: false,
-            found_triggers: BTreeMap::new(),
-            params,
-            probes,
-            definitions,
-            positions,
-            slurm: SlurmSettings::read(&top)?,
-            top,
-        };
-        recipe.check()?;
-        Ok(recipe)
+        Ok(())
     }
 
-    /// Drops the position of an error in a generated recipe, whose text the user never saw.
+    /// Makes an error point into the right file, or nowhere in a generated recipe that the user never saw.
     pub(crate) fn settle(&self, diagnostic: Diagnostic) -> Diagnostic {
-        if self.is_dockerfile { diagnostic.nowhere_in_recipe() } else { diagnostic }
+        match self.is_dockerfile {
+            true => diagnostic.nowhere_in_recipe(),
+            false => self.files.locate(diagnostic),
+        }
     }
 
     /// The folder that relative paths in the recipe start from.
     pub fn folder(&self) -> &Path {
-        &self.folder
+        &self.files[0].folder
     }
 
     pub(crate) fn position(&self, name: &str) -> Result<usize> {
         let known = self.positions.keys().map(String::as_str);
-        self.positions
-            .get(name)
-            .copied()
-            .ok_or_else(|| Diagnostic::unknown("source or step", name, known))
+        self.positions.get(name).copied().ok_or_else(|| match unqualified(name) {
+            // An included recipe has named a third one, which is out of its reach.
+            written if written.contains('/') => Diagnostic::new(
+                format!("unknown source or step `{written}`"),
+                "correct the name, or add its recipe to `include` in this one",
+            ),
+            _ => Diagnostic::unknown("source or step", name, known),
+        })
+    }
+
+    /// The definition with a qualified name that is known to exist.
+    pub(crate) fn definition(&self, name: &str) -> &Definition {
+        &self.definitions[self.positions[name]]
     }
 
     /// Like `position`, with an error that points to the name.
@@ -262,9 +165,28 @@ impl Recipe {
         self.position(&name.text).map_err(|diagnostic| diagnostic.at(&name.span))
     }
 
-    /// Whether the recipe has a source or step of this name, other than `own`.
-    pub(crate) fn is_other(&self, name: &str, own: &Text) -> bool {
-        name != own.text && self.positions.contains_key(name)
+    /// The sources and steps that a definition uses.
+    pub(crate) fn references(&self, definition: &Definition, spec: &Spec) -> Vec<Text> {
+        [&self.seen_by(definition, spec), spec.installed()].concat()
+    }
+
+    /// Those that it uses other than by installing them.
+    pub(crate) fn seen_by(&self, definition: &Definition, spec: &Spec) -> Vec<Text> {
+        match spec {
+            Spec::Source(source) => Vec::from_iter(self.container_of(source).map(|(name, _)| name)),
+            Spec::Step(step) => {
+                let of_dockerfile = step.dockerfile.iter().flat_map(|file| {
+                    let bases = (file.bases.iter())
+                        .filter_map(|(_, it)| Some(it.with(&definition.other(&it.text)?)));
+                    let contexts = file.contexts.iter().map(|(_, it)| it).chain(&file.context);
+                    bases.chain(
+                        contexts
+                            .filter_map(|it| Some(it.with(&definition.other_tree(&it.text)?.0))),
+                    )
+                });
+                step.seen().into_iter().cloned().chain(of_dockerfile).collect()
+            }
+        }
     }
 
     /// Whether a source or step is an image, as far as that can be told without expanding anything.
@@ -283,67 +205,80 @@ impl Recipe {
 
     /// For a list of packages that is a file in another source: that source, and the path in it.
     pub(crate) fn container_of<'s>(&self, source: &'s SourceSpec) -> Option<(Text, &'s str)> {
-        let is_source = |name: &str| {
-            self.positions.get(name).is_some_and(|position| !self.definitions[*position].is_step)
-        };
-        source.container().filter(|(name, _)| is_source(&name.text))
+        let file = source.list_file()?;
+        let written = file.text.strip_prefix("/mlb/").unwrap_or(&file.text);
+        let (name, inside) = self.definition(&source.name.text).other_tree(written)?;
+        (!inside.is_empty() && !self.definition(&name).is_step).then(|| (file.with(&name), inside))
     }
 
     pub(crate) fn settings(&self, reader: &mut Reader) -> Result<Settings> {
+        let top = &self.files[0].top;
+        let default = top.get("default").map(|names| reader.texts(Some(names))).transpose()?;
         Ok(Settings {
-            name: reader.string(self.top.get("name"))?.unwrap_or_else(|| "default".into()),
-            default: self.top.get("default").map(|names| reader.texts(Some(names))).transpose()?,
+            name: reader.string(top.get("name"))?.unwrap_or_else(|| "default".into()),
+            default: default.map(|all| all.into_iter().map(|it| self.names.qualify(it)).collect()),
             sharing: self.sharing(reader)?,
-            caches: cache::read(&self.top, reader)?,
         })
     }
 
+    /// Only the first file says where results go and whose are trusted.
     pub(crate) fn sharing(&self, reader: &mut Reader) -> Result<Sharing> {
-        Sharing::read(&self.top, reader)
+        Sharing::read(&self.files[0].top, reader)
+    }
+
+    /// The `[cache.NAME]` tables of the file at this position.
+    pub(crate) fn caches(&self, file: usize, reader: &mut Reader) -> Result<AllSettings> {
+        cache::read(&self.files[file].top, reader)
     }
 
     /// Reads every part without expanding it, to find errors even in steps that no target needs.
     fn check(&self) -> Result<()> {
         for (position, param) in self.params.iter().enumerate() {
-            param
-                .check(&mut |template| self.check_variables(template, &self.params[..position]))?;
+            param.check(&mut |string| self.check_variables(string, &self.params[..position]))?;
         }
         let mut unexpanded =
-            |template: &Template| self.check_variables(template, &self.params).map(|()| None);
+            |string: &Interpolated| self.check_variables(string, &self.params).map(|()| None);
         let mut reader = Reader::new(&mut unexpanded);
         for name in self.settings(&mut reader)?.default.unwrap_or_default() {
             self.position_of(&name)?;
         }
-        let placed = self.top.get("slurm").map(|slurm| slurm.table()?.section("step"));
-        for (name, _) in placed.transpose()?.unwrap_or_default() {
-            self.position_of(name)?;
+        for (position, file) in self.files.iter().enumerate() {
+            self.caches(position, &mut reader)?;
+            let placed = file.top.get("slurm").map(|slurm| slurm.table()?.section("step"));
+            for (name, _) in placed.transpose()?.unwrap_or_default() {
+                self.position_of(&name.with(&names::in_recipe(&file.prefix, &name.text)))?;
+            }
         }
         let all: Vec<_> = (0..self.definitions.len()).collect();
         order::dependencies_first(self, &all, |definition| Ok((definition.read(&mut reader)?, ())))
             .map(drop)
     }
 
-    fn check_variables(&self, template: &Template, params: &[Param]) -> Result<()> {
+    fn check_variables(&self, string: &Interpolated, params: &[Param]) -> Result<()> {
         let is_among =
             |params: &[Param], name: &str| params.iter().any(|param| param.name.text == name);
-        for variable in template.variables()? {
+        for variable in string.variables()? {
+            let (prefix, of_template) = string.surroundings();
+            let (name, written) = (variable.name(), unqualified(variable.name()));
+            let in_reach = |name: &str| name.strip_prefix(prefix) == Some(unqualified(name));
             let diagnostic = match &variable {
-                Variable::Param(name) if is_among(params, name) => continue,
-                Variable::Param(name) if is_among(&self.params, name) => Diagnostic::new(
-                    format!("`{name}` is used before it is defined"),
+                Variable::Param(_) if is_among(params, name) => continue,
+                Variable::Param(_) if is_among(&self.params, name) => Diagnostic::new(
+                    format!("`{written}` is used before it is defined"),
                     "a default may use only the params above it",
                 ),
-                Variable::Param(name) => Diagnostic::unknown(
-                    "param",
-                    name,
-                    params.iter().map(|param| param.name.text.as_str()),
-                ),
-                Variable::Probe(name) if !self.probes.contains_key(name) => {
-                    Diagnostic::unknown("probe", name, self.probes.keys().map(String::as_str))
+                Variable::Param(_) => {
+                    let names = params.iter().map(|param| &*param.name.text);
+                    let names = names.filter(|it| in_reach(it)).map(unqualified);
+                    Diagnostic::unknown("param", written, of_template.chain(names))
+                }
+                Variable::Probe(_) if !self.probes.contains_key(name) => {
+                    let names = self.probes.keys().filter(|it| in_reach(it));
+                    Diagnostic::unknown("probe", written, names.map(|it| unqualified(it)))
                 }
                 _ => continue,
             };
-            return Err(diagnostic.at(template.span()));
+            return Err(diagnostic.at(string.span()));
         }
         Ok(())
     }
@@ -356,32 +291,10 @@ impl Recipe {
             let (spec, _) = definition.read_unexpanded()?;
             if matches!(&spec, Spec::Step(step) if step.cache) {
                 cached.push(position);
-                used.extend(
-                    spec.references(self, &definition.name).into_iter().map(|name| name.text),
-                );
+                used.extend(self.references(definition, &spec).into_iter().map(|name| name.text));
             }
         }
         cached.retain(|position| !used.contains(&self.definitions[*position].name.text));
         Ok(cached)
     }
-}
-
-/// A name must work as a folder under `/mlb`, a part of `PATH` and a word in scripts.
-fn check_name(name: &Text) -> Result<()> {
-    let text = &name.text;
-    let allowed = |c: char| {
-        "_-.+".contains(c)
-            || c.is_alphanumeric()
-            || !(c.is_ascii() || c.is_whitespace() || c.is_control())
-    };
-    if text.is_empty()
-        || text.len() > 100
-        || text.starts_with(['.', '-'])
-        || !text.chars().all(allowed)
-    {
-        let remedy =
-            "use up to 100 bytes of letters, digits and `_-.+`, and start with neither `.` nor `-`";
-        return Err(Diagnostic::new(format!("{text:?} cannot be a name"), remedy).at(&name.span));
-    }
-    Ok(())
 }

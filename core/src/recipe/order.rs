@@ -55,7 +55,7 @@ pub(crate) fn dependencies_first<T>(
         if marks[next] == Mark::New {
             marks[next] = Mark::Open;
             let (spec, extra) = read(&recipe.definitions[next])?;
-            let references = spec.references(recipe, &recipe.definitions[next].name).into_iter();
+            let references = recipe.references(&recipe.definitions[next], &spec).into_iter();
             stack.push(((next, spec, extra), references));
         }
     }

@@ -1,9 +1,11 @@
-//! Reads `[params]`: the values that a user sets with `-p NAME=VALUE`, and expressions use.
+//! Reads params, which expressions use: a recipe's, which `-p NAME=VALUE` sets, and a template's.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
+use super::expression::{Bindings, Interpolated, Scalar, Variable};
+use super::names::unqualified;
 use super::reader::Reader;
-use super::template::{Scalar, Template, Variable};
 use super::value::{Kind, Text, Value};
 use crate::error::{Diagnostic, Result};
 
@@ -15,6 +17,57 @@ pub(crate) struct Param {
     default: Option<Value>,
     choices: Option<Value>,
     help: Option<String>,
+}
+
+/// A template's param, with its value for one step.
+#[derive(Debug)]
+pub(super) struct Argument {
+    param: Param,
+    pub(super) value: Value,
+    /// The value is from `with`, and is not the default.
+    pub(super) is_given: bool,
+    /// What the value and the choices depend on.
+    pub(super) variables: BTreeSet<Variable>,
+}
+
+impl Argument {
+    pub(super) fn name(&self) -> &str {
+        &self.param.name.text
+    }
+
+    pub(super) fn scalar(&self, reader: &mut Reader) -> Result<Scalar> {
+        let text = reader.string(Some(&self.value))?.unwrap_or_default();
+        let at = |diagnostic: Diagnostic| diagnostic.at(&self.value.span);
+        self.param
+            .check_choice(&text, &reader.strings(self.param.choices.as_ref())?)
+            .map_err(at)?;
+        let refuse = || {
+            Diagnostic::new(format!("`{}` cannot be {text:?}", self.name()), "give true or false")
+        };
+        typed(&text, self.param.default.as_ref().or(Some(&self.value))).ok_or_else(|| at(refuse()))
+    }
+}
+
+/// A text as a value of the type of `model`, so that `-p debug=false` is not true in an `if`.
+fn typed(text: &str, model: Option<&Value>) -> Option<Scalar> {
+    let exact = || text.parse().ok().filter(|number: &i64| number.to_string() == text);
+    match model {
+        Some(Value { kind: Kind::Bool(_), .. }) => text.parse().ok().map(Scalar::Bool),
+        Some(model) if model.as_integer().is_some() && exact().is_some() => {
+            exact().map(Scalar::Integer)
+        }
+        _ => Some(Scalar::Text(text.into())),
+    }
+}
+
+/// Whether `-p given=...` sets a param. A plain name sets the param of that name in every recipe.
+pub(crate) fn is_set_by(param: &str, given: &str) -> bool {
+    param == given || unqualified(param) == given
+}
+
+/// The value that `-p` gives to a param. Its qualified name comes before its plain one.
+pub(crate) fn given_for<'v>(param: &str, given: &BTreeMap<&str, &'v str>) -> Option<&'v str> {
+    given.get(param).or(given.get(unqualified(param))).copied()
 }
 
 impl Param {
@@ -42,12 +95,12 @@ impl Param {
     /// Checks all that does not depend on the values of other params.
     pub(super) fn check(
         &self,
-        check_template: &mut dyn FnMut(&Template) -> Result<()>,
+        check_string: &mut dyn FnMut(&Interpolated) -> Result<()>,
     ) -> Result<()> {
         let mut is_literal = true;
-        let mut unexpanded = |template: &Template| {
+        let mut unexpanded = |string: &Interpolated| {
             is_literal = false;
-            check_template(template).map(|()| None)
+            check_string(string).map(|()| None)
         };
         let mut reader = Reader::new(&mut unexpanded);
         let default = reader.text(self.default.as_ref())?;
@@ -66,22 +119,37 @@ impl Param {
             None => reader.text(self.default.as_ref())?.ok_or_else(|| self.required())?.text,
         };
         self.check_choice(&text, &reader.strings(self.choices.as_ref())?)?;
-        // The default's type carries over, so that `-p debug=false` is not true in an `if`.
-        Ok(match &self.default {
-            Some(Value { kind: Kind::Bool(_), .. }) => {
-                Scalar::Bool(text.parse().map_err(|_| {
-                    self.name.diagnostic(
-                        format!("`{name}` cannot be {text:?}"),
-                        format!("pass -p {name}=true or -p {name}=false"),
-                    )
-                })?)
-            }
-            Some(default) if default.as_integer().is_some() => {
-                let exact = text.parse().ok().filter(|number: &i64| number.to_string() == text);
-                exact.map_or(Scalar::Text(text), Scalar::Integer)
-            }
-            _ => Scalar::Text(text),
+        typed(&text, self.default.as_ref()).ok_or_else(|| {
+            self.name.diagnostic(
+                format!("`{name}` cannot be {text:?}"),
+                format!("pass -p {name}=true or -p {name}=false"),
+            )
         })
+    }
+
+    /// For a template's param: the value that is `given` to the `template`, or else its default,
+    /// which sees the params above it.
+    pub(super) fn argument(
+        &self,
+        given: Option<&Value>,
+        above: &Arc<Bindings>,
+        template: &Text,
+    ) -> Result<Argument> {
+        let bound = |value: &Option<Value>| value.as_ref().map(|it| it.bound_to(above));
+        let (name, default, choices) = (&self.name, bound(&self.default), bound(&self.choices));
+        let value = given.or(default.as_ref()).cloned().ok_or_else(|| {
+            template.diagnostic(
+                format!("the template `{}` needs `{}`{}", template.text, name.text, self.help()),
+                format!("add with.{} = \"...\"", name.text),
+            )
+        })?;
+        let is_scalar = !matches!(value.kind, Kind::List(_) | Kind::Table(_));
+        let ((), variables) = Reader::unexpanded(|reader| {
+            reader.text(Some(&value).filter(|_| is_scalar))?;
+            reader.strings(choices.as_ref()).map(drop)
+        })?;
+        let param = Self { name: name.clone(), default, choices, help: None };
+        Ok(Argument { param, value, is_given: given.is_some(), variables })
     }
 
     /// The param's `choices`, if it has some and they use no variable.
@@ -95,9 +163,12 @@ impl Param {
         Ok(Reader::unexpanded(|reader| reader.text(self.default.as_ref()))?.1)
     }
 
+    fn help(&self) -> String {
+        self.help.as_ref().map(|help| format!(" ({help})")).unwrap_or_default()
+    }
+
     fn required(&self) -> Diagnostic {
-        let help = self.help.as_ref().map(|help| format!(" ({help})")).unwrap_or_default();
-        let name = &self.name.text;
+        let (name, help) = (&self.name.text, self.help());
         self.name.diagnostic(
             format!("the param `{name}` is required{help}"),
             format!("pass -p {name}=VALUE, or give it a default"),

@@ -1,15 +1,15 @@
 //! Reads TOML values of a recipe, and expands the `${{ expressions }}` in them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use mlb_fetchers::Globs;
 
-use super::template::{OPEN, Template, Variable};
+use super::expression::{Interpolated, OPEN, Variable};
 use super::value::{Kind, Table, Text, Value};
 use crate::error::Result;
 
 /// Expands a string. It returns `None` while a recipe is only being checked, before values are known.
-type Expand<'a> = dyn FnMut(&Template) -> Result<Option<String>> + 'a;
+type Expand<'a> = dyn FnMut(&Interpolated) -> Result<Option<String>> + 'a;
 
 /// Reads optional values. A missing key gives `None`, and so does a string that is not yet expanded.
 pub(crate) struct Reader<'a> {
@@ -26,21 +26,28 @@ impl<'a> Reader<'a> {
         read: impl FnOnce(&mut Reader) -> Result<T>,
     ) -> Result<(T, BTreeSet<Variable>)> {
         let mut used = BTreeSet::new();
-        let mut note = |template: &Template| {
-            template.variables().map(|variables| used.extend(variables)).map(|()| None)
+        let mut note = |string: &Interpolated| {
+            string.variables().map(|variables| used.extend(variables)).map(|()| None)
         };
         Ok((read(&mut Reader::new(&mut note))?, used))
     }
 
     pub(crate) fn text(&mut self, value: Option<&Value>) -> Result<Option<Text>> {
-        let Some(written) = value.map(Value::scalar).transpose()? else {
-            return Ok(None);
-        };
+        let Some(value) = value else { return Ok(None) };
+        let written = value.scalar()?;
         if !written.text.contains(OPEN) {
             return Ok(Some(written));
         }
-        let expanded = (self.expand)(&Template::parse(&written)?)?;
-        Ok(expanded.map(|text| Text { text, span: written.span }))
+        let string = Interpolated::parse(&written, &value.bindings)?;
+        let arguments = string.arguments();
+        // What follows from a template's params alone is known at once, like a literal.
+        let expanded = match !arguments.is_empty() && string.variables()?.is_empty() {
+            true => Some(string.render(&BTreeMap::new())?),
+            false => (self.expand)(&string)?,
+        };
+        // A wrong value is more likely the fault of the step that gave it than of the template.
+        let given = arguments.iter().find(|it| it.is_given).map(|it| &it.value.span);
+        Ok(expanded.map(|text| Text { text, span: given.unwrap_or(&written.span).clone() }))
     }
 
     pub(crate) fn texts(&mut self, value: Option<&Value>) -> Result<Vec<Text>> {

@@ -4,7 +4,15 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::{KEYS, cache, healthcheck, image, param, sharing, slurm, source, step};
+use super::{cache, files, healthcheck, image, param, sharing, slurm, source, step, template};
+
+/// A property's own description, or else that of what it refers to.
+fn description_of<'s>(property: &'s Value, schema: &'s Value) -> Option<&'s str> {
+    property["description"].as_str().or_else(|| {
+        let path = property["$ref"].as_str().or(property["anyOf"][0]["$ref"].as_str())?;
+        description_of(schema.pointer(&path[1..])?, schema)
+    })
+}
 
 #[test]
 fn the_schema_describes_exactly_the_keys_that_the_parser_takes() {
@@ -16,13 +24,12 @@ fn the_schema_describes_exactly_the_keys_that_the_parser_takes() {
         assert_eq!(named, keys.iter().copied().collect());
         assert_eq!(table["additionalProperties"], false, "{keys:?}");
         for (key, property) in properties {
-            let target = property["$ref"].as_str().and_then(|path| schema.pointer(&path[1..]));
-            let description = target.unwrap_or(property)["description"].as_str();
-            assert!(description.is_some_and(|text| text.lines().count() == 1), "{key}");
+            let described = description_of(property, &schema);
+            assert!(described.is_some_and(|text| text.lines().count() == 1), "{key}");
         }
     };
     let tables = &schema["definitions"];
-    check(&schema, KEYS);
+    check(&schema, files::KEYS);
     check(&tables["param"], param::KEYS);
     check(&tables["remote"], sharing::REMOTE_KEYS);
     check(&tables["cache"], cache::KEYS);
@@ -31,11 +38,15 @@ fn the_schema_describes_exactly_the_keys_that_the_parser_takes() {
     check(&tables["slurm_step"], &[slurm::PLACEMENT_KEYS, slurm::STEP_KEYS].concat());
     check(&tables["config"], image::CONFIG_KEYS);
     check(&tables["healthcheck"], healthcheck::KEYS);
-    check(&tables["script_step"], &[step::SCRIPT_KEYS, step::SHARED_KEYS].concat());
+    check(
+        &tables["script_step"],
+        &[step::SCRIPT_KEYS, step::SHARED_KEYS, template::USING_KEYS].concat(),
+    );
     check(
         &tables["dockerfile_step"],
-        &[step::DOCKERFILE_KEYS, step::SHARED_KEYS, &["dockerfile"]].concat(),
+        &[step::DOCKERFILE_KEYS, step::SHARED_KEYS, template::USING_KEYS, &["dockerfile"]].concat(),
     );
+    check(&tables["template"], &template::keys());
     check(&tables["package"], &step::package_keys());
     for keys in source::KINDS {
         check(&tables[format!("{}_source", keys[0])], keys);

@@ -2,9 +2,9 @@
 
 use mlb_store::PublicKey;
 
+use super::expression::Interpolated;
 use super::reader::Reader;
 use super::slurm::SlurmSettings;
-use super::template::Template;
 use super::units;
 use super::value::{Table, Value};
 use crate::error::{Diagnostic, Result, TextFile};
@@ -92,9 +92,9 @@ impl Config {
     pub fn parse(file: &TextFile) -> Result<Self> {
         let top = Table::parse(&file.text)?;
         top.check_keys("setting", CONFIG_KEYS)?;
-        let mut refuse = |template: &Template| {
+        let mut refuse = |string: &Interpolated| {
             Err(Diagnostic::new("expressions work only in recipes", "write the value itself")
-                .at(template.span()))
+                .at(string.span()))
         };
         let mut reader = Reader::new(&mut refuse);
         Ok(Self {

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::expression::Interpolated;
+use super::names::in_recipe;
 use super::reader::Reader;
-use super::template::Template;
 use super::units;
 use super::value::{Table, Value};
 use crate::error::{Diagnostic, Result};
@@ -55,9 +56,9 @@ impl SlurmSettings {
         let Some(table) = top.get("slurm").map(Value::table).transpose()? else {
             return Ok(Self::default());
         };
-        let mut refuse = |template: &Template| {
+        let mut refuse = |string: &Interpolated| {
             Err(Diagnostic::new("`[slurm]` takes no expressions", "write the value itself")
-                .at(template.span()))
+                .at(string.span()))
         };
         let reader = &mut Reader::new(&mut refuse);
         let mut steps = BTreeMap::new();
@@ -79,6 +80,22 @@ impl SlurmSettings {
             store: reader.absolute_path(table.get("store"), "\"/scratch/mlb-%u\"")?,
             poll: reader.parsed(table.get("poll"), "a duration from 1s to 2m", "\"30s\"", poll)?,
         })
+    }
+
+    /// An included recipe, which has a `prefix`, says only where its own steps and probes run.
+    pub(super) fn for_includer(self, prefix: &str) -> Self {
+        if prefix.is_empty() {
+            return self;
+        }
+        Self {
+            steps: self
+                .steps
+                .into_iter()
+                .map(|(name, it)| (in_recipe(prefix, &name), it))
+                .collect(),
+            local_probes: self.local_probes.iter().map(|name| in_recipe(prefix, name)).collect(),
+            ..Self::default()
+        }
     }
 
     /// Merges two sets of settings. Where both set something, `other` wins.

@@ -1,7 +1,8 @@
 //! Reads a `[source.NAME]` table: files that come from a folder, URL, repository or registry.
 
 use mlb_fetchers::{
-    Declared, GitSource, Globs, ImageSource, PythonVersion, Sha256, Shape, UrlSource,
+    Declared, GitSource, Globs, HubKind, HubSource, ImageSource, PythonVersion, Sha256, Shape,
+    UrlSource,
 };
 
 use super::reader::Reader;
@@ -10,12 +11,24 @@ use super::value::{Kind, Table, Text, Value};
 use crate::error::{Diagnostic, Result};
 
 /// The keys that each kind of source takes. The first key names the kind.
-pub(super) const KINDS: [&[&str]; 7] = [
+pub(super) const KINDS: [&[&str]; 8] = [
     &["path", "include", "exclude", "gitignore"],
     &["url", "sha256", "filename", "executable", "unpack", "strip", "lock"],
     &["git", "ref", "submodules", "lfs", "keep_git", "depth", "lock"],
     &["image", "lock"],
-    &["pypi", "python", "index", "deps", "extras", "groups", "environment", "glibc", "lock"],
+    &["huggingface", "ref", "kind", "include", "exclude", "lock"],
+    &[
+        "pypi",
+        "python",
+        "index",
+        "deps",
+        "extras",
+        "groups",
+        "workspace",
+        "environment",
+        "glibc",
+        "lock",
+    ],
     &["conda", "channels", "cuda", "environment", "glibc", "lock"],
     &["system", "channels", "cuda", "glibc", "lock"],
 ];
@@ -45,11 +58,20 @@ pub(crate) struct PypiSpec {
     pub(crate) extras: Vec<String>,
     /// Without this, a lock's default groups are taken.
     pub(crate) groups: Option<Vec<String>>,
+    /// Take what all members of a uv workspace need, and none of the members.
+    pub(crate) workspace: bool,
 }
 
 impl Default for PypiSpec {
     fn default() -> Self {
-        Self { python: None, index: None, deps: true, extras: Vec::new(), groups: None }
+        Self {
+            python: None,
+            index: None,
+            deps: true,
+            extras: Vec::new(),
+            groups: None,
+            workspace: false,
+        }
     }
 }
 
@@ -91,7 +113,7 @@ impl SourceSpec {
             let message = format!("the source `{}` does not say where it comes from", name.text);
             return Err(name.diagnostic(
                 message,
-                "add one of `path`, `url`, `git`, `image`, `system`, `pypi` and `conda`",
+                "add one of `path`, `url`, `git`, `image`, `huggingface`, `system`, `pypi` and `conda`",
             ));
         };
         table.check_keys(&format!("key of a {} source", keys[0]), keys)?;
@@ -105,6 +127,7 @@ impl SourceSpec {
             "url" => Origin::Declared(Declared::Url(url(value, table, reader)?)),
             "git" => Origin::Declared(Declared::Git(git(value, table, reader)?)),
             "image" => Origin::Declared(Declared::Image(image(value, reader)?)),
+            "huggingface" => Origin::Declared(Declared::Hub(hub(value, table, reader)?.into())),
             kind => Origin::Packages(packages(kind, value, table, reader)?),
         };
         let lock = reader.flag(table.get("lock"))?.unwrap_or(true);
@@ -127,14 +150,12 @@ impl SourceSpec {
         }
     }
 
-    /// Splits a package file of the form `NAME/file`. `NAME` may or may not be another source.
-    pub(crate) fn container(&self) -> Option<(Text, &str)> {
-        let Origin::Packages(PackagesSpec { list: List::File(file), .. }) = &self.origin else {
-            return None;
-        };
-        let (name, inside) =
-            file.text.strip_prefix("/mlb/").unwrap_or(&file.text).split_once('/')?;
-        (name != self.name.text).then(|| (file.with(name), inside))
+    /// The path of its file of packages, if it has one.
+    pub(crate) fn list_file(&self) -> Option<&Text> {
+        match &self.origin {
+            Origin::Packages(PackagesSpec { list: List::File(file), .. }) => Some(file),
+            _ => None,
+        }
     }
 }
 
@@ -238,6 +259,33 @@ fn git(value: &Value, table: &Table, reader: &mut Reader) -> Result<GitSource> {
     })
 }
 
+fn hub(value: &Value, table: &Table, reader: &mut Reader) -> Result<HubSource> {
+    let is_repository = |text: &str| HubSource::is_repository(text).then(|| text.to_owned());
+    let is_ref = |text: &str| mlb_fetchers::is_ref_name(text).then(|| text.to_owned());
+    Ok(HubSource {
+        repository: reader
+            .parsed(Some(value), "the name of a repository", "\"org/name\"", is_repository)?
+            .unwrap_or_default(),
+        kind: reader
+            .parsed(
+                table.get("kind"),
+                "a kind of repository",
+                "\"model\" or \"dataset\"",
+                HubKind::parse,
+            )?
+            .unwrap_or_default(),
+        reference: reader.parsed(
+            table.get("ref"),
+            "a branch, tag or commit",
+            "\"main\" or \"refs/pr/7\"",
+            is_ref,
+        )?,
+        include: reader.globs(table.get("include"))?,
+        exclude: reader.globs(table.get("exclude"))?,
+        answer: Default::default(),
+    })
+}
+
 fn packages(kind: &str, value: &Value, table: &Table, reader: &mut Reader) -> Result<PackagesSpec> {
     let texts = |list: Vec<Text>| list.iter().map(|item| item.text.trim().to_owned()).collect();
     let list = match value.kind {
@@ -265,6 +313,7 @@ fn packages(kind: &str, value: &Value, table: &Table, reader: &mut Reader) -> Re
             deps: reader.flag(table.get("deps"))?.unwrap_or(true),
             extras: names(table.get("extras"), reader)?,
             groups: table.get("groups").map(|groups| names(Some(groups), reader)).transpose()?,
+            workspace: reader.flag(table.get("workspace"))?.unwrap_or(false),
         })
     } else {
         let is_version = |text: &str| {

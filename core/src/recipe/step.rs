@@ -8,6 +8,7 @@ use mlb_fetchers::Globs;
 
 use super::env;
 use super::image::{ConfigSpec, DockerfileSpec};
+use super::names::{Names, check_name};
 use super::reader::Reader;
 use super::ssh::SshSource;
 use super::units::{self, number};
@@ -39,7 +40,7 @@ pub(super) const SCRIPT_KEYS: &[&str] = &[
     "package",
 ];
 /// The keys of a step with `install` that concern the environment, and not the builds of its packages.
-const ENVIRONMENT_KEYS: &[&str] =
+pub(super) const ENVIRONMENT_KEYS: &[&str] =
     &["install", "package", "extends", "place", "runtime", "exclude", "config", "cache"];
 /// The keys that a step with `install` takes neither itself nor from `[defaults]`.
 pub(super) const NOT_WITH_INSTALL: &[&str] = &["run", "workdir"];
@@ -79,8 +80,11 @@ pub(crate) struct PackageSpec {
     pub(crate) build: StepSpec,
 }
 
+/// A step's qualified name, and what the names in it stand for.
+type Own<'a> = (&'a Text, &'a Names);
+
 impl InstallSpec {
-    fn read(name: &Text, sources: &Value, table: &Table, reader: &mut Reader) -> Result<Self> {
+    fn read(step: Own, sources: &Value, table: &Table, reader: &mut Reader) -> Result<Self> {
         let mut keys = table.entries().iter().map(|(key, _)| key);
         if let Some(key) = keys.find(|key| NOT_WITH_INSTALL.contains(&&*key.text)) {
             return Err(key.diagnostic(
@@ -95,12 +99,13 @@ impl InstallSpec {
             packages.push(PackageSpec {
                 name: package.clone(),
                 needs: reader.texts(own.get("needs"))?,
-                build: StepSpec::of_keys(name, &own.over(&shared, "env")?, reader)?,
+                build: StepSpec::of_keys(step, &own.over(&shared, "env")?, reader)?,
             });
         }
         let mut sources = reader.texts(Some(sources))?;
         sources.retain(|source| !source.text.is_empty());
-        Ok(Self { sources, build: StepSpec::of_keys(name, &shared, reader)?, packages })
+        let sources = sources.into_iter().map(|source| step.1.qualify(source)).collect();
+        Ok(Self { sources, build: StepSpec::of_keys(step, &shared, reader)?, packages })
     }
 }
 
@@ -173,7 +178,7 @@ pub(crate) struct StepSpec {
 }
 
 impl StepSpec {
-    pub(super) fn read(name: &Text, table: &Table, reader: &mut Reader) -> Result<Self> {
+    pub(super) fn read(own @ (name, _): Own, table: &Table, reader: &mut Reader) -> Result<Self> {
         check_keys(table)?;
         let only_configures = table.get("config").and(table.get("extends")).is_some();
         let has_work = ["run", "dockerfile", "install"].iter().any(|key| table.get(key).is_some());
@@ -184,7 +189,7 @@ impl StepSpec {
             ));
         }
         let install = match (table.get("install"), table.get("package")) {
-            (Some(sources), _) => Some(InstallSpec::read(name, sources, table, reader)?.into()),
+            (Some(sources), _) => Some(InstallSpec::read(own, sources, table, reader)?.into()),
             (None, Some(package)) => {
                 let message = "`package` says how a step with `install` builds one";
                 return Err(
@@ -193,7 +198,7 @@ impl StepSpec {
             }
             (None, None) => None,
         };
-        Ok(Self { install, ..Self::of_keys(name, table, reader)? })
+        Ok(Self { install, ..Self::of_keys(own, table, reader)? })
     }
 
     /// The sources and steps that it sees as they are, and does not install.
@@ -207,7 +212,8 @@ impl StepSpec {
         self.install.as_ref().map_or(&[], |install| &install.sources)
     }
 
-    fn of_keys(name: &Text, table: &Table, reader: &mut Reader) -> Result<Self> {
+    fn of_keys((name, names): Own, table: &Table, reader: &mut Reader) -> Result<Self> {
+        let qualify = |name| names.qualify(name);
         let dockerfile = table
             .get("dockerfile")
             .map(|file| DockerfileSpec::read(file, table, reader))
@@ -217,7 +223,10 @@ impl StepSpec {
             has_script: run.is_some(),
             run: run.unwrap_or_default(),
             // `[defaults]` gives its `root` to the step that builds that root too, which ignores it.
-            root: reader.text(table.get("root"))?.filter(|root| root.text != name.text),
+            root: reader
+                .text(table.get("root"))?
+                .map(qualify)
+                .filter(|root| root.text != name.text),
             user: reader.text(table.get("user"))?,
             config: table
                 .get("config")
@@ -225,13 +234,13 @@ impl StepSpec {
                 .transpose()?,
             gpus: gpus(table, reader)?,
             caches: (reader.texts(table.get("caches"))?.into_iter())
-                .map(|name| super::check_name(&name).map(|()| name.text))
+                .map(|name| check_name(&name).map(|()| name.text))
                 .collect::<Result<_>>()?,
             inputs: Vec::new(),
-            extends: reader.text(table.get("extends"))?,
+            extends: reader.text(table.get("extends"))?.map(qualify),
             place: reader.text(table.get("place"))?.map(place).transpose()?,
-            workdir: reader.text(table.get("workdir"))?.map(workdir).transpose()?,
-            runtime: reader.texts(table.get("runtime"))?,
+            workdir: reader.text(table.get("workdir"))?.map(|it| workdir(it, names)).transpose()?,
+            runtime: reader.texts(table.get("runtime"))?.into_iter().map(qualify).collect(),
             exclude: reader.globs(table.get("exclude"))?,
             env: env::read(table, reader)?,
             tools: reader.texts(table.get("tools"))?,
@@ -274,10 +283,18 @@ impl StepSpec {
             |name: &Text| step.extends.iter().chain(&step.root).any(|base| base.text == name.text);
         step.runtime.retain(|name| !is_base(name));
         let implied = step.workdir.iter().flat_map(|workdir| &workdir.tree).chain(&step.runtime);
-        for input in reader.texts(table.get("inputs"))?.iter().chain(implied) {
+        let declared = Vec::from_iter(reader.texts(table.get("inputs"))?.into_iter().map(qualify));
+        for input in declared.iter().chain(implied) {
             if !is_base(input) && step.inputs.iter().all(|known| known.text != input.text) {
                 step.inputs.push(input.clone());
             }
+        }
+        let secret_files = step.secrets.iter_mut().filter_map(|secret| match &mut secret.source {
+            SecretSource::File(path) => Some(path),
+            _ => None,
+        });
+        for path in secret_files.chain(step.ssh.iter_mut().flat_map(|source| &mut source.paths)) {
+            *path = names.anchored(path);
         }
         Ok(step)
     }
@@ -312,11 +329,11 @@ fn place(place: Text) -> Result<Text> {
     Ok(Text { text, ..place })
 }
 
-fn workdir(workdir: Text) -> Result<Workdir> {
-    let (tree, inside) = workdir.text.split_once('/').unwrap_or((&workdir.text, ""));
+fn workdir(workdir: Text, names: &Names) -> Result<Workdir> {
+    let (tree, inside) = names.split(&workdir.text);
     match normal_path(inside) {
         Some(inside) if !workdir.text.is_empty() && !matches!(tree, "." | "..") => {
-            let tree = (!tree.is_empty()).then(|| workdir.with(tree));
+            let tree = (!tree.is_empty()).then(|| names.qualify(workdir.with(tree)));
             Ok(Workdir { tree, inside, span: workdir.span })
         }
         _ => Err(workdir.diagnostic(

@@ -1,171 +1,151 @@
-//! Parses and evaluates the `${{ Jinja expressions }}` inside a recipe's strings.
+//! `[template.NAME]`: step keys with params of their own, which a step takes with `use` and `with`.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::LazyLock;
+use std::sync::Arc;
 
-use minijinja::value::ValueKind;
-use minijinja::{Environment, Expression, UndefinedBehavior};
+use super::expression::{Bindings, OPEN};
+use super::files::RecipeFiles;
+use super::names::check_name;
+use super::param::Param;
+use super::step;
+use super::value::{Kind, Table, Text, Value};
+use crate::error::{Diagnostic, Result};
 
-use super::typecheck::TypeCheck;
-use super::value::Text;
-use crate::error::{Diagnostic, Result, Span};
+pub(super) const USING_KEYS: &[&str] = &["use", "with"];
+const PARAMS: &str = "params";
+const MAX_DEPTH: usize = 64;
 
-pub(crate) const OPEN: &str = "${{";
-const CLOSE: &str = "}}";
-
-static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
-    let mut environment = Environment::new();
-    environment.set_undefined_behavior(UndefinedBehavior::Strict);
-    environment
-});
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Variable {
-    Param(String),
-    Probe(String),
-    Arch,
-    Cpu,
+struct Template<'a> {
+    /// The qualified name.
+    name: String,
+    /// The position of its file.
+    file: usize,
+    table: &'a Table,
+    params: Vec<Param>,
 }
 
-impl Variable {
-    pub(crate) fn name(&self) -> &str {
-        match self {
-            Self::Param(name) | Self::Probe(name) => name,
-            Self::Arch => "arch",
-            Self::Cpu => "cpu",
+pub(super) struct Templates<'a> {
+    files: &'a RecipeFiles,
+    all: Vec<Template<'a>>,
+}
+
+impl<'a> Templates<'a> {
+    pub(super) fn read(files: &'a RecipeFiles) -> Result<Self> {
+        let mut all = Vec::new();
+        for (position, file) in files.iter().enumerate() {
+            for (name, value) in file.top.section("template")? {
+                check_name(name)?;
+                let table = value.table()?;
+                table.check_keys("template key", &keys())?;
+                let params = table.section(PARAMS)?.iter().map(|(it, own)| Param::read(it, own));
+                let (name, params) = (file.qualified(name).text, params.collect::<Result<_>>()?);
+                all.push(Template { name, file: position, table, params });
+            }
         }
+        let templates = Self { files, all };
+        templates.all.iter().try_for_each(|template| templates.check_for_cycle(template))?;
+        Ok(templates)
     }
-}
 
-/// The value of a variable in an expression.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Scalar {
-    Text(String),
-    Integer(i64),
-    Bool(bool),
-}
-
-impl std::fmt::Display for Scalar {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Text(text) => text.fmt(f),
-            Self::Integer(number) => number.fmt(f),
-            Self::Bool(flag) => flag.fmt(f),
+    /// A step's own keys over those of its template, and the prefixes of the recipes that gave any.
+    pub(super) fn apply(&self, own: &Table, mut file: usize) -> Result<(Table, Vec<String>)> {
+        let (mut merged, mut latest) = (own.without(USING_KEYS), own.clone());
+        let mut prefixes = vec![self.files[file].prefix.clone()];
+        while let Some((template, name)) = self.used_by(&latest, file)? {
+            latest = self.instantiate(template, &name, latest.section("with")?)?;
+            merged = merged.over(&latest.without(USING_KEYS), "env")?;
+            file = template.file;
+            prefixes.push(self.files[file].prefix.clone());
         }
-    }
-}
-
-pub(crate) struct Template<'a> {
-    source: &'a Text,
-    /// For each expression: the text before it, its source, and its compiled form.
-    parts: Vec<(&'a str, &'a str, Expression<'static, 'static>)>,
-    rest: &'a str,
-}
-
-impl<'a> Template<'a> {
-    pub(crate) fn parse(source: &'a Text) -> Result<Self> {
-        let mut template = Self { source, parts: Vec::new(), rest: &source.text };
-        while let Some((before, after)) = template.rest.split_once(OPEN) {
-            let end = closing(after).ok_or_else(|| {
-                source.diagnostic("this `${{` is never closed", "end the expression with `}}`")
-            })?;
-            let expression = ENVIRONMENT.compile_expression_owned(after[..end].to_owned());
-            let expression = expression.map_err(|error| template.failed(&error))?;
-            template.parts.push((before, &after[..end], expression));
-            template.rest = &after[end + CLOSE.len()..];
-        }
-        Ok(template)
+        Ok((merged, prefixes))
     }
 
-    pub(crate) fn span(&self) -> &Span {
-        &self.source.span
-    }
-
-    pub(crate) fn variables(&self) -> Result<BTreeSet<Variable>> {
-        let mut variables = BTreeSet::new();
-        for path in
-            self.parts.iter().flat_map(|(.., expression)| expression.undeclared_variables(true))
-        {
-            let mut names = path.split('.');
-            variables.insert(match (names.next().unwrap_or_default(), names.next()) {
-                ("probe", Some(name)) => Variable::Probe(name.into()),
-                ("probe", None) => {
-                    return Err(self.source.diagnostic("`probe` needs a name", "write probe.NAME"));
-                }
-                ("host", Some("arch")) => Variable::Arch,
-                ("host", Some("cpu")) => Variable::Cpu,
-                ("host", name) => {
-                    let name = name.unwrap_or_default();
-                    return Err(
-                        Diagnostic::unknown("host fact", name, ["arch", "cpu"]).at(self.span())
-                    );
-                }
-                (name, _) => Variable::Param(name.into()),
+    /// The template that a table of this file names in `use`, and that name.
+    fn used_by(&self, table: &Table, file: usize) -> Result<Option<(&Template<'a>, Text)>> {
+        let Some(name) = table.get("use").map(Value::text).transpose()? else {
+            return table.get("with").map_or(Ok(None), |with| {
+                let message = "`with` gives values to a template";
+                Err(Diagnostic::new(message, "name one in `use`, or remove this").at(&with.span))
             });
-        }
-        Ok(variables)
-    }
-
-    pub(crate) fn render(&self, values: &BTreeMap<Variable, Scalar>) -> Result<String> {
-        let context = context(values);
-        let mut text = String::new();
-        for (before, source, expression) in &self.parts {
-            let check = TypeCheck { environment: &ENVIRONMENT, context: &context };
-            check.check(source).map_err(|diagnostic| diagnostic.at(self.span()))?;
-            let value = expression.eval(context.clone()).map_err(|error| self.failed(&error))?;
-            text += before;
-            text += &match value.kind() {
-                ValueKind::Bool => value.is_true().to_string(),
-                ValueKind::String | ValueKind::Number => value.to_string(),
-                kind => {
-                    let remedy = "make it give text: add an `else`, or `| join(',')` after a list";
-                    return Err(self
-                        .source
-                        .diagnostic(format!("this expression gives {kind}"), remedy));
-                }
-            };
-        }
-        Ok(text + self.rest)
-    }
-
-    fn failed(&self, error: &minijinja::Error) -> Diagnostic {
-        let detail = error.detail().map(|detail| format!(": {detail}")).unwrap_or_default();
-        let remedy = "write a Jinja expression, as in ${{ python | replace('.', '') }}";
-        self.source.diagnostic(format!("invalid expression: {}{detail}", error.kind()), remedy)
-    }
-}
-
-/// Where the first `}}` outside quotes is.
-fn closing(text: &str) -> Option<usize> {
-    let mut quote = None;
-    let mut characters = text.char_indices();
-    while let Some((position, character)) = characters.next() {
-        match (quote, character) {
-            (None, '}') if text[position..].starts_with(CLOSE) => return Some(position),
-            (None, '\'' | '"') => quote = Some(character),
-            (Some(_), '\\') => _ = characters.next(),
-            (Some(open), _) if open == character => quote = None,
-            _ => {}
-        }
-    }
-    None
-}
-
-fn context(values: &BTreeMap<Variable, Scalar>) -> minijinja::Value {
-    use minijinja::Value;
-    let (mut top, mut probes, mut host) = (Vec::new(), Vec::new(), Vec::new());
-    for (variable, value) in values {
-        let value = match value {
-            Scalar::Text(text) => Value::from(text),
-            Scalar::Integer(number) => Value::from(*number),
-            Scalar::Bool(flag) => Value::from(*flag),
         };
-        match variable {
-            Variable::Param(_) => top.push((variable.name(), value)),
-            Variable::Probe(_) => probes.push((variable.name(), value)),
-            Variable::Arch | Variable::Cpu => host.push((variable.name(), value)),
+        let own = &self.files[file];
+        let reachable = self.all.iter().filter_map(|template| match template.file == file {
+            true => Some((&template.name[own.prefix.len()..], template)),
+            false => own.included.contains(&template.file).then_some((&*template.name, template)),
+        });
+        match reachable.clone().find(|(written, _)| *written == name.text) {
+            Some((_, template)) => Ok(Some((template, name))),
+            None => Err(Diagnostic::unknown("template", &name.text, reachable.map(|it| it.0))
+                .at(&name.span)),
         }
     }
-    top.extend([("probe", Value::from_pairs(probes)), ("host", Value::from_pairs(host))]);
-    Value::from_pairs(top)
+
+    fn check_for_cycle(&self, first: &Template) -> Result<()> {
+        let (mut chain, mut last) = (vec![&*first.name], first);
+        while let Some((next, name)) = self.used_by(last.table, last.file)? {
+            let is_cycle = chain.contains(&&*next.name);
+            chain.push(&next.name);
+            if is_cycle || chain.len() > MAX_DEPTH {
+                let fault = if is_cycle { "form a cycle" } else { "are nested too deep" };
+                let message = format!("these templates {fault}: {}", chain.join(" -> "));
+                return Err(name.diagnostic(message, "remove one of these links"));
+            }
+            last = next;
+        }
+        Ok(())
+    }
+
+    /// The template's keys, in which its params have the `given` values.
+    fn instantiate(
+        &self,
+        template: &Template,
+        at: &Text,
+        given: &[(Text, Value)],
+    ) -> Result<Table> {
+        let known = || template.params.iter().map(|param| param.name.text.as_str());
+        if let Some((name, _)) = given.iter().find(|(name, _)| known().all(|it| it != name.text)) {
+            let what = format!("param of the template `{}`:", at.text);
+            return Err(Diagnostic::unknown(&what, &name.text, known()).at(&name.span));
+        }
+        let mut bindings = Arc::new(Bindings::of_recipe(&self.files[template.file].prefix));
+        for param in &template.params {
+            let value = given.iter().find(|(name, _)| name.text == param.name.text);
+            let argument = param.argument(value.map(|(_, value)| value), &bindings, at)?;
+            bindings = Arc::new(bindings.with(argument));
+        }
+        let mut table = template.table.without(&[PARAMS]).bound_to(&bindings);
+        table.values_mut().filter(|(key, _)| *key != "run").for_each(|(_, it)| put_collections(it));
+        Ok(table)
+    }
+}
+
+/// The keys of a template.
+pub(super) fn keys() -> Vec<&'static str> {
+    let of_steps = [step::SCRIPT_KEYS, step::DOCKERFILE_KEYS, step::SHARED_KEYS].concat();
+    [&of_steps[..], &["dockerfile", PARAMS], USING_KEYS].concat()
+}
+
+/// An expression gives only text. So a string that is just `${{ NAME }}`, for a param whose value is
+/// a list or a table, is replaced by that value. Inside a list, a list's items take its place.
+fn put_collections(value: &mut Value) {
+    let collection_of = |value: &Value| {
+        let Kind::String(text) = &value.kind else { return None };
+        let name = text.strip_prefix(OPEN)?.strip_suffix("}}")?.trim();
+        let argument = &value.bindings.argument(name)?.value;
+        matches!(argument.kind, Kind::List(_) | Kind::Table(_)).then(|| argument.clone())
+    };
+    if let Some(collection) = collection_of(value) {
+        *value = collection;
+        return;
+    }
+    match &mut value.kind {
+        Kind::List(items) => {
+            let spliced = items.drain(..).flat_map(|item| match collection_of(&item) {
+                Some(Value { kind: Kind::List(inner), .. }) => inner,
+                _ => vec![item],
+            });
+            *items = spliced.collect();
+        }
+        Kind::Table(table) => table.values_mut().for_each(|(_, inner)| put_collections(inner)),
+        _ => {}
+    }
 }

@@ -1,10 +1,12 @@
 //! TOML values that remember where they were written, so that errors can point to them.
 
 use std::fmt::Display;
+use std::sync::Arc;
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::expression::Bindings;
 use crate::error::{Diagnostic, Result, Span};
 
 /// A string with its position in the recipe.
@@ -39,10 +41,19 @@ pub(crate) enum Kind {
 pub(crate) struct Value {
     pub(crate) kind: Kind,
     pub(crate) span: Span,
+    /// What the variables in its expressions stand for.
+    pub(super) bindings: Arc<Bindings>,
+}
+
+/// The text of a TOML file, and where its spans start.
+type Source<'a> = (&'a str, usize);
+
+fn shifted(span: Span, start: usize) -> Span {
+    span.start + start..span.end + start
 }
 
 impl Value {
-    fn convert(value: &Spanned<DeValue>, source: &str) -> Self {
+    fn convert(value: &Spanned<DeValue>, source @ (text, start): Source) -> Self {
         let kind = match value.get_ref() {
             DeValue::String(text) => Kind::String(text.to_string()),
             DeValue::Boolean(flag) => Kind::Bool(*flag),
@@ -50,9 +61,23 @@ impl Value {
                 Kind::List(items.iter().map(|item| Self::convert(item, source)).collect())
             }
             DeValue::Table(table) => Kind::Table(Table::convert(table, source)),
-            _ => Kind::Bare(source[value.span()].to_owned()),
+            _ => Kind::Bare(text[value.span()].to_owned()),
         };
-        Self { kind, span: value.span() }
+        Self { kind, span: shifted(value.span(), start), bindings: Arc::default() }
+    }
+
+    /// A value that mlb supplies, and whose errors point to `at`.
+    pub(super) fn generated(kind: Kind, at: &Text) -> Self {
+        Self { kind, span: at.span.clone(), bindings: Arc::default() }
+    }
+
+    pub(super) fn bound_to(&self, bindings: &Arc<Bindings>) -> Self {
+        let kind = match &self.kind {
+            Kind::List(items) => Kind::List(items.iter().map(|it| it.bound_to(bindings)).collect()),
+            Kind::Table(table) => Kind::Table(table.bound_to(bindings)),
+            scalar => scalar.clone(),
+        };
+        Self { kind, span: self.span.clone(), bindings: bindings.clone() }
     }
 
     pub(crate) fn expected(&self, what: &str, example: &str) -> Diagnostic {
@@ -119,23 +144,42 @@ pub(crate) struct Table(Vec<(Text, Value)>);
 
 impl Table {
     pub(crate) fn parse(source: &str) -> Result<Self> {
+        Self::parse_from(source, 0)
+    }
+
+    /// Like `parse`, with spans that count from `start`.
+    pub(super) fn parse_from(source: &str, start: usize) -> Result<Self> {
         let table = DeTable::parse(source).map_err(|error| Diagnostic {
             message: format!("invalid TOML: {}", error.message()),
             remedy: "correct the syntax here; strings need quotes, and a script of several lines goes between ''' and '''".into(),
-            span: error.span(),
+            span: error.span().map(|span| shifted(span, start)),
             text: None,
         })?;
-        Ok(Self::convert(table.get_ref(), source))
+        Ok(Self::convert(table.get_ref(), (source, start)))
     }
 
-    fn convert(table: &DeTable, source: &str) -> Self {
+    fn convert(table: &DeTable, source: Source) -> Self {
         let entry = |(key, value): (&Spanned<toml::de::DeString>, _)| {
-            let key = Text { text: key.get_ref().to_string(), span: key.span() };
+            let key = Text { text: key.get_ref().to_string(), span: shifted(key.span(), source.1) };
             (key, Value::convert(value, source))
         };
         let mut entries: Vec<_> = table.iter().map(entry).collect();
         entries.sort_by_key(|(key, _)| key.span.start);
         Self(entries)
+    }
+
+    pub(super) fn bound_to(&self, bindings: &Arc<Bindings>) -> Self {
+        Self(self.0.iter().map(|(key, value)| (key.clone(), value.bound_to(bindings))).collect())
+    }
+
+    /// Adds a key that mlb supplies, and whose errors point to `at`.
+    pub(super) fn with(mut self, key: &str, kind: Kind, at: &Text) -> Self {
+        self.0.push((at.with(key), Value::generated(kind, at)));
+        self
+    }
+
+    pub(super) fn values_mut(&mut self) -> impl Iterator<Item = (&str, &mut Value)> {
+        self.0.iter_mut().map(|(key, value)| (&*key.text, value))
     }
 
     pub(crate) fn entries(&self) -> &[(Text, Value)] {

@@ -6,8 +6,7 @@ use mlb_fetchers::ImageConfig;
 use mlb_store::{Checkout, Key, Output, PlacedTree, TreeId};
 use serde::{Deserialize, Serialize};
 
-use crate::plan::view::place_as_input;
-use crate::plan::{Node, NodeId, Step};
+use crate::plan::{NodeId, Plan, Step};
 
 pub(crate) type Checkouts = HashMap<TreeId, Checkout>;
 
@@ -70,10 +69,10 @@ impl ResolvedInputs<TreeId> {
 
     pub(crate) fn gather<'o>(
         step: &Step,
-        nodes: &[Node],
+        plan: &Plan,
         output_of: impl Fn(NodeId) -> &'o Output,
     ) -> Self {
-        let view = &step.view;
+        let (view, nodes) = (&step.view, &plan.nodes);
         let tree_of = |id: NodeId| output_of(id).own.tree;
         let input = |&id: &NodeId| {
             let (node, checkout) = (&nodes[id], tree_of(id));
@@ -81,10 +80,10 @@ impl ResolvedInputs<TreeId> {
             let is_known_to_base = bases
                 .filter_map(|base| nodes[base].step())
                 .any(|base| base.view.mounted.contains(&id));
-            let (place, is_image) = (place_as_input(node), node.is_image());
+            let (place, is_image) = (view.place_of(id, nodes), node.is_image());
             Input { id, place, is_image, is_known_to_base, checkout }
         };
-        let needed = |id: &NodeId| (nodes[*id].name.clone(), output_of(*id).own.clone());
+        let needed = |id: &NodeId| (view.name_of(&nodes[*id]).into(), output_of(*id).own.clone());
         let config_of = |id: NodeId| ImageConfig::of(&output_of(id).own);
         Self {
             base: view.base.map(tree_of),
@@ -93,7 +92,7 @@ impl ResolvedInputs<TreeId> {
             runtime: view.runtime.iter().map(needed).collect(),
             outputs: step
                 .keyed_by()
-                .map(|id| (nodes[id].label.step.clone(), output_of(id).clone()))
+                .map(|id| (plan.qualified_label(id), output_of(id).clone()))
                 .collect(),
             base_output: view.base.map(|base| output_of(base).own.clone()),
             config: view.image().and_then(config_of).unwrap_or_default(),

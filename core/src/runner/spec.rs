@@ -22,7 +22,7 @@ pub(crate) struct BuildSpec {
     /// Why the step runs, and on which params and inputs. Its result records this.
     pub(crate) provenance: Provenance,
     pub(crate) cache_settings: AllSettings,
-    /// The recipe's folder.
+    /// The folder of the recipe that the command names.
     pub(crate) project: PathBuf,
     /// With `--keep-failed`: the start of the record that is kept if the step fails.
     #[serde(skip)]
@@ -60,7 +60,7 @@ impl BuildSpec {
             keyed,
             inputs,
             provenance: Provenance::default(),
-            cache_settings: plan.caches.clone(),
+            cache_settings: plan.recipe_of(id).caches.clone(),
             project: plan.project.clone(),
             failed_build,
             interrupt: None,

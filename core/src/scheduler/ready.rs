@@ -12,7 +12,7 @@ use crate::plan::{NodeId, Work};
 use crate::report::{Activity, Status};
 use crate::runner::Demand;
 use crate::sandbox::Access;
-use crate::tiers::{Reach};
+use crate::tiers::Reach;
 
 /// Many clusters limit the jobs that one user may queue.
 const MAX_JOBS: usize = 100;

@@ -14,10 +14,15 @@ use crate::tiers::Binding;
 
 impl SourceResolver<'_> {
     /// Reads the files that a source names. `trees` are those of its dependencies, in their order.
-    pub(super) fn load(&self, source: &Pinned, trees: &[Checkout]) -> Result<Arc<Upstream>, Error> {
+    pub(super) fn load(
+        &self,
+        id: NodeId,
+        source: &Pinned,
+        trees: &[Checkout],
+    ) -> Result<Arc<Upstream>, Error> {
         let (folder, onto) = match &source.content {
             Content::Loaded(upstream) => return Ok(upstream.clone()),
-            Content::InProject => (self.plan.project.clone(), trees),
+            Content::InProject => (self.plan.recipe_of(id).folder.clone(), trees),
             Content::InSource(_) => (self.store.folder_of(&trees[0])?, &trees[1..]),
         };
         let declared = match source.packages() {
@@ -40,7 +45,9 @@ impl SourceResolver<'_> {
         let mut others = self.plan.nodes.iter().filter_map(|node| node.pinned());
         let error = upstream.python_packages_left_out();
         match error.filter(|_| !others.any(|other| other.takes_pip_list_of(source))) {
-            Some(error) if self.plan.has_pypi_source && !source.declared.is_list() => {
+            Some(error)
+                if self.plan.recipe_of(id).has_pypi_source && !source.declared.is_list() =>
+            {
                 let name = &self.plan.nodes[id].name;
                 self.reporter.warn(format!("`{name}`: {error}"));
                 Ok(())
@@ -64,7 +71,7 @@ impl SourceResolver<'_> {
         };
         let checkout = match self.store.checkout(pin.tree)? {
             Presence::Whole(checkout) if is_current(&checkout) => checkout,
-            _ => self.fetcher.list(upstream, &pin.identity)?,
+            _ => self.fetcher_of(id).list(upstream, &pin.identity)?,
         };
         self.findings.lock().lists.insert(id, upstream.clone());
         let binding = Binding::new(self.output(id, checkout.tree.id(), None), Status::Local);
@@ -79,7 +86,7 @@ impl SourceResolver<'_> {
         wanted: &[&Package],
     ) -> Result<Vec<Checkout>, Failure> {
         let upstream = self.findings.lock().lists[&id].clone();
-        self.fetcher
+        self.fetcher_of(id)
             .unpack(&upstream, pinned, wanted)
             .map_err(|error| self.explain(id, error, true))
     }

@@ -7,13 +7,15 @@ use mlb_store::TreeId;
 use super::SourceResolver;
 use crate::error::Failure;
 use crate::options::Mode;
-use crate::plan::NodeId;
+use crate::plan::locking::Locking;
+use crate::plan::{NodeId, PlannedRecipe};
 
 impl SourceResolver<'_> {
     /// The failure of a source whose pin --locked may not add or replace.
     pub(super) fn refuse_to_pin(&self, id: NodeId, has_pin: bool) -> Failure {
         let node = &self.plan.nodes[id];
-        self.findings.lock().stale_pins.insert(self.plan.locking.name_of(&node.definition));
+        let name = self.locking_of(id).name_of(&node.definition);
+        self.findings.lock().stale_pins.insert(format!("{}{name}", self.plan.recipe_of(id).prefix));
         let diagnostic = crate::plan::locking::unpinned(node);
         let stale = "mlb.lock is stale: local files have changed since they were pinned, and --locked keeps the pin";
         let cause = if has_pin { stale } else { &diagnostic.message };
@@ -22,8 +24,8 @@ impl SourceResolver<'_> {
 
     /// Whether another run has written this entry since this one read the lock. An older pin has
     /// been examined already, and gives way to the one that this run makes.
-    fn is_by_another_run(&self, entry: &Entry) -> bool {
-        let mut older = self.plan.locking.lock.entries.iter();
+    fn is_by_another_run(&self, id: NodeId, entry: &Entry) -> bool {
+        let mut older = self.locking_of(id).lock.entries.iter();
         !older.any(|old| old.spec == entry.spec && old.pin == entry.pin)
     }
 
@@ -32,11 +34,12 @@ impl SourceResolver<'_> {
     }
 
     fn writes_at_once(&self) -> bool {
-        matches!(self.options.mode, Mode::Build | Mode::NoBuild) && !self.plan.locking.is_frozen
+        matches!(self.options.mode, Mode::Build | Mode::NoBuild)
+            && !self.plan.recipes[0].locking.is_frozen
     }
 
-    fn write_lock<T>(&self, change: impl FnOnce(&mut Lock) -> T) -> Option<T> {
-        let written = self.plan.locking.file.update(change);
+    fn write_lock<T>(&self, locking: &Locking, change: impl FnOnce(&mut Lock) -> T) -> Option<T> {
+        let written = locking.file.update(change);
         written
             .inspect_err(|error| {
                 self.reporter.warn(format!(
@@ -47,29 +50,34 @@ impl SourceResolver<'_> {
     }
 
     pub(crate) fn write_salts(&self) {
-        let salts = &self.plan.locking.new_salts;
-        if self.writes_at_once() && !salts.is_empty() {
-            self.write_lock(|lock| lock.salts.extend(salts.clone()));
+        for PlannedRecipe { locking, .. } in &self.plan.recipes {
+            if self.writes_at_once() && !locking.new_salts.is_empty() {
+                self.write_lock(locking, |lock| lock.salts.extend(locking.new_salts.clone()));
+            }
         }
+    }
+
+    /// The pins that this run has made or confirmed for the sources of one recipe.
+    fn pins_of(&self, recipe: usize) -> Vec<(NodeId, Entry)> {
+        let findings = self.findings.lock();
+        findings
+            .pins
+            .iter()
+            .filter(|(id, _)| self.plan.nodes[*id].recipe == recipe)
+            .cloned()
+            .collect()
     }
 
     /// The pin that another entry of the matrix, or another process, has made since the run began.
     pub(super) fn pinned_meanwhile(&self, id: NodeId, spec: &Spec) -> Option<Pin> {
-        let (locking, node) = (&self.plan.locking, &self.plan.nodes[id]);
+        let (locking, node) = (self.locking_of(id), &self.plan.nodes[id]);
         let name = locking.name_of(&node.definition);
         let is_ours = |entry: &Entry| entry.name == name && entry.spec == *spec;
-        let in_run = self
-            .findings
-            .lock()
-            .pins
-            .iter()
-            .map(|(_, entry)| entry)
-            .find(|entry| is_ours(entry))
-            .cloned();
+        let in_run = self.pins_of(node.recipe).into_iter().map(|(_, entry)| entry).find(is_ours);
         let may_read = self.is_locked(id) && !locking.updates(&node.definition);
         let on_disk = || {
             let entries = locking.file.read().ok().filter(|_| may_read)?.entries;
-            entries.into_iter().find(|entry| is_ours(entry) && self.is_by_another_run(entry))
+            entries.into_iter().find(|entry| is_ours(entry) && self.is_by_another_run(id, entry))
         };
         Some(in_run.or_else(on_disk)?.pin)
     }
@@ -83,14 +91,15 @@ impl SourceResolver<'_> {
         pin: Pin,
         read_from: Option<TreeId>,
     ) -> Pin {
-        let name = self.plan.locking.name_of(&self.plan.nodes[id].definition);
+        let name = self.locking_of(id).name_of(&self.plan.nodes[id].definition);
         let mut entry = Entry { name, spec: spec.clone(), pin, read_from };
         if self.is_locked(id)
             && self.writes_at_once()
-            && !self.plan.locking.lock.entries.contains(&entry)
+            && !self.locking_of(id).lock.entries.contains(&entry)
         {
-            entry.pin =
-                self.write_lock(|lock| self.merge(id, entry.clone(), lock)).unwrap_or(entry.pin);
+            entry.pin = self
+                .write_lock(self.locking_of(id), |lock| self.merge(id, entry.clone(), lock))
+                .unwrap_or(entry.pin);
         }
         self.findings.lock().pins.push((id, entry.clone()));
         entry.pin
@@ -99,7 +108,7 @@ impl SourceResolver<'_> {
     fn merge(&self, id: NodeId, mut entry: Entry, lock: &mut Lock) -> Pin {
         let node = &self.plan.nodes[id];
         if let Some(first) = lock.find(&entry.name, &entry.spec).filter(|first| {
-            !self.plan.locking.updates(&node.definition) && self.is_by_another_run(first)
+            !self.locking_of(id).updates(&node.definition) && self.is_by_another_run(id, first)
         }) {
             entry.pin = first.pin.clone();
         }
@@ -113,8 +122,12 @@ impl SourceResolver<'_> {
     /// For `mlb lock`: writes every pin and salt, and drops those that nothing can ask for any more.
     /// Under --locked it only notes what would change.
     pub(crate) fn write_whole_lock(&self) -> Result<(), mlb_fetchers::Error> {
-        let locking = &self.plan.locking;
-        let mut entries = self.findings.lock().pins.clone();
+        (0..self.plan.recipes.len()).try_for_each(|recipe| self.write_lock_of(recipe))
+    }
+
+    fn write_lock_of(&self, recipe: usize) -> Result<(), mlb_fetchers::Error> {
+        let PlannedRecipe { locking, prefix, .. } = &self.plan.recipes[recipe];
+        let mut entries = self.pins_of(recipe);
         entries.retain(|(id, _)| self.is_locked(*id));
         let change = |lock: &mut Lock| {
             for (id, entry) in &entries {
@@ -133,7 +146,8 @@ impl SourceResolver<'_> {
         }
         let mut changed = locking.lock.clone();
         change(&mut changed);
-        self.findings.lock().stale_pins.extend(changed.differences(&locking.lock));
+        let stale = changed.differences(&locking.lock);
+        self.findings.lock().stale_pins.extend(stale.iter().map(|name| format!("{prefix}{name}")));
         Ok(())
     }
 }

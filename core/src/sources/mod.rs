@@ -15,7 +15,8 @@ use parking_lot::Mutex;
 
 use crate::host::Host;
 use crate::options::Options;
-use crate::plan::{NodeId, Plan};
+use crate::plan::locking::Locking;
+use crate::plan::{NodeId, Plan, PlannedRecipe};
 use crate::report::Reporter;
 use crate::tiers::CacheTiers;
 
@@ -25,7 +26,10 @@ pub(crate) struct SourceResolver<'a> {
     tiers: &'a CacheTiers<'a>,
     options: &'a Options,
     reporter: &'a Reporter<'a>,
+    /// For all that concerns no source of a recipe.
     pub(crate) fetcher: Fetcher<'a>,
+    /// For the sources of each of the plan's recipes.
+    fetchers: Vec<Fetcher<'a>>,
     findings: Mutex<Findings>,
 }
 
@@ -54,8 +58,24 @@ impl<'a> SourceResolver<'a> {
         let mut fetcher =
             Fetcher::new(store, &host.env, &plan.project, options.offline, tiers.cancel);
         fetcher.meters = options.meters.clone();
-        (fetcher.sandbox, fetcher.leave_out) = (Some(sandbox), plan.left_out.clone());
-        Self { plan, store, tiers, options, reporter, fetcher, findings: Mutex::default() }
+        fetcher.sandbox = Some(sandbox);
+        let for_recipe = |recipe: &'a PlannedRecipe| {
+            let mut own = fetcher.clone();
+            own.project = &recipe.folder;
+            own.leave_out = plan.left_out.iter().chain([&recipe.file]).cloned().collect();
+            own
+        };
+        let (fetchers, findings) =
+            (plan.recipes.iter().map(for_recipe).collect(), Mutex::default());
+        Self { plan, store, tiers, options, reporter, fetcher, fetchers, findings }
+    }
+
+    fn fetcher_of(&self, id: NodeId) -> &Fetcher<'a> {
+        &self.fetchers[self.plan.nodes[id].recipe]
+    }
+
+    fn locking_of(&self, id: NodeId) -> &'a Locking {
+        &self.plan.recipe_of(id).locking
     }
 
     pub(crate) fn stale_pins(&self) -> BTreeSet<String> {

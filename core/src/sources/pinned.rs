@@ -38,12 +38,13 @@ impl SourceResolver<'_> {
         container: Option<TreeId>,
     ) -> Result<Option<Binding>, Failure> {
         let node = &self.plan.nodes[id];
-        let Some((entry, source)) = self.plan.locking.known_pin(node, container).zip(node.pinned())
+        let Some((entry, source)) =
+            self.locking_of(id).known_pin(node, container).zip(node.pinned())
         else {
             return Ok(None);
         };
         let holds = |upstream: &Upstream| {
-            self.fetcher.local_paths(upstream).is_empty()
+            self.fetcher_of(id).local_paths(upstream).is_empty()
                 && !upstream.lacks_refs(&entry.pin)
                 && self.check_whole(id, source, upstream).is_ok()
         };
@@ -112,7 +113,7 @@ impl SourceResolver<'_> {
         let is_from_upstream = binding.status == Status::Built;
         let mut result = binding.result.clone().filter(|_| !is_from_upstream);
         if binding.status == Status::Remote {
-            let remembered = self.fetcher.remember(&pinned.pin.identity, checkout);
+            let remembered = self.fetcher_of(id).remember(&pinned.pin.identity, checkout);
             remembered.map_err(|error| self.explain(id, error, true))?;
             if result.is_none() {
                 // The remote that gave the files may have a signed result for them.
@@ -173,25 +174,28 @@ impl SourceResolver<'_> {
         if trees.len() < source.dependencies().count() {
             return Ok(None);
         }
-        let (node, locking) = (&self.plan.nodes[id], &self.plan.locking);
+        let (node, locking) = (&self.plan.nodes[id], self.locking_of(id));
         let explain = |error| self.explain(id, error, false);
-        let (upstream, container) =
-            (&self.load(source, trees).map_err(explain)?, source.container().and(trees.first()));
+        let (upstream, container) = (
+            &self.load(id, source, trees).map_err(explain)?,
+            source.container().and(trees.first()),
+        );
         self.check_whole(id, source, upstream).map_err(explain)?;
         let bind = |spec: &Spec, pin: Pin| match node.is_list() {
             true => self.bind_list(id, upstream, &pin),
             false => self.bind_pin(id, spec, pin),
         };
         let lost = lost.filter(|_| !node.is_list());
-        let spec =
-            source.hidden.apply(self.fetcher.spec(upstream, &locking.lock).map_err(explain)?);
+        let spec = source
+            .hidden
+            .apply(self.fetcher_of(id).spec(upstream, &locking.lock).map_err(explain)?);
         // The lock may note which tree the list was read from, but only if that tree is pinned too
         // and holds every local file that the list names.
         let folder = container.map(|container| self.store.folder_of(container)).transpose()?;
         let is_all_in = |_: &&Checkout| {
             let is_inside =
                 |path: &std::path::PathBuf| folder.as_ref().is_some_and(|it| path.starts_with(it));
-            self.fetcher.local_paths(upstream).iter().all(is_inside)
+            self.fetcher_of(id).local_paths(upstream).iter().all(is_inside)
         };
         let read_from = container
             .filter(|_| {
@@ -203,7 +207,7 @@ impl SourceResolver<'_> {
         let entry = locking.pin_for(node, &spec).filter(|_| lost.is_none());
         let mut unverified = None;
         if let Some(entry) = entry {
-            let (mut pin, mut freshness) = self.examine(upstream, entry).map_err(explain)?;
+            let (mut pin, mut freshness) = self.examine(id, upstream, entry).map_err(explain)?;
             if freshness == Freshness::Unverified
                 && self.options.offline
                 && !self.options.mode.may_fetch()
@@ -252,12 +256,17 @@ impl SourceResolver<'_> {
     }
 
     /// The lock's pin, or the one that an earlier run under --locked has verified in its place.
-    fn examine(&self, upstream: &Upstream, entry: &Entry) -> Result<(Pin, Freshness), Error> {
+    fn examine(
+        &self,
+        id: NodeId,
+        upstream: &Upstream,
+        entry: &Entry,
+    ) -> Result<(Pin, Freshness), Error> {
         let mut pin = entry.pin.clone();
-        let mut freshness = self.fetcher.examine(upstream, &mut pin)?;
+        let mut freshness = self.fetcher_of(id).examine(upstream, &mut pin)?;
         if freshness == Freshness::Unverified
-            && let Some(mut verified) = self.fetcher.verified(entry)
-            && self.fetcher.examine(upstream, &mut verified)? == Freshness::Current
+            && let Some(mut verified) = self.fetcher_of(id).verified(entry)
+            && self.fetcher_of(id).examine(upstream, &mut verified)? == Freshness::Current
         {
             (pin, freshness) = (verified, Freshness::Current);
         }
@@ -274,7 +283,7 @@ impl SourceResolver<'_> {
         let node = &self.plan.nodes[id];
         self.reporter.send(Event::Fetching { title: &node.title });
         let explain = |error| self.explain(id, error, false);
-        let (pin, checkout) = match self.fetcher.resolve(
+        let (pin, checkout) = match self.fetcher_of(id).resolve(
             upstream,
             Some(&entry.pin),
             &self.tiers.earlier_trees(&node.label),
@@ -284,11 +293,11 @@ impl SourceResolver<'_> {
             }
             resolved => resolved.map_err(explain)?,
         };
-        if self.plan.locking.is_frozen {
+        if self.locking_of(id).is_frozen {
             if pin.identity != entry.pin.identity && !upstream.lacks_refs(&entry.pin) {
                 return Err(self.refuse_to_pin(id, true));
             }
-            self.fetcher.keep_verified(entry, &pin).map_err(explain)?;
+            self.fetcher_of(id).keep_verified(entry, &pin).map_err(explain)?;
         }
         Ok((pin, Some(checkout)))
     }
@@ -314,7 +323,7 @@ impl SourceResolver<'_> {
         let node = &self.plan.nodes[id];
         let explain = |error| self.explain(id, error, false);
         // If some tier has a result for this very commit or sha256, that names the tree.
-        if let Some(identity) = self.fetcher.identify(upstream).map_err(explain)? {
+        if let Some(identity) = self.fetcher_of(id).identify(upstream).map_err(explain)? {
             let key = identity.derivation(spec, &node.place).key();
             let known = match self.store.result(key)? {
                 None => self.tiers.remote_result(&key.into())?,
@@ -324,7 +333,7 @@ impl SourceResolver<'_> {
                 return Ok((Pin::new(identity, result.record.output.own.tree), None));
             }
         }
-        let locking = &self.plan.locking;
+        let locking = self.locking_of(id);
         let earlier = locking
             .lock
             .predecessor(&locking.name_of(&node.definition), spec)
@@ -334,13 +343,13 @@ impl SourceResolver<'_> {
             && self.store.unchecked_path(*tree).is_none()
             && let Some(checkout) = self.tiers.pull(&node.into(), *tree, None)?
         {
-            self.fetcher.remember(identity, &checkout).map_err(explain)?;
+            self.fetcher_of(id).remember(identity, &checkout).map_err(explain)?;
         }
         let versions_to_keep =
             earlier.filter(|_| self.is_locked(id) && !locking.updates(&node.definition));
         self.reporter.send(Event::Fetching { title: &node.title });
         let (pin, checkout) = self
-            .fetcher
+            .fetcher_of(id)
             .resolve(upstream, versions_to_keep, &self.tiers.earlier_trees(&node.label))
             .map_err(explain)?;
         Ok((pin, Some(checkout)))
@@ -360,7 +369,7 @@ impl SourceResolver<'_> {
         }
         self.reporter.send(Event::Fetching { title: &node.title });
         let checkout = self
-            .fetcher
+            .fetcher_of(id)
             .fetch(upstream, &pin.identity, &self.tiers.earlier_trees(&node.label))
             .map_err(|error| self.explain(id, error, true))?;
         let tree = checkout.tree.id();

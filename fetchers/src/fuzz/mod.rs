@@ -117,6 +117,7 @@ fn package_lists(bytes: &[u8]) -> bool {
     let is_of_conda =
         is_read(Ecosystem::Conda { channels: Vec::new(), place: "/p".into(), cuda: None });
     is_read(Ecosystem::Pypi {
+        workspace: false,
         onto: InstalledOnto::with_python(PythonVersion::parse("3.12")),
         python_of_host: false,
         index: None,

@@ -5,6 +5,7 @@ mod address;
 pub(crate) mod client;
 pub(crate) mod download;
 pub(crate) mod netrc;
+mod page;
 pub(crate) mod retries;
 mod transport;
 

@@ -17,6 +17,9 @@ use super::client::{Body, FetchError, MAX_REDIRECTS, Reply, blocks};
 use super::netrc;
 use crate::{Error, Fetcher, Sha256};
 
+/// Gives the error for a server's refusal, if it knows better than the status.
+type Refusal<'a> = &'a dyn Fn(StatusCode, &HeaderMap) -> Option<Error>;
+
 #[derive(Default)]
 pub(crate) struct DownloadRequest<'a> {
     pub(crate) mirrors: &'a [String],
@@ -24,6 +27,8 @@ pub(crate) struct DownloadRequest<'a> {
     pub(crate) access: Option<&'a Access>,
     /// An `Authorization` header for the mirror's own host. Hosts that it redirects to do not get it.
     pub(crate) authorization: Option<&'a str>,
+    /// It is asked about the mirror's own host alone.
+    pub(crate) refusal: Option<Refusal<'a>>,
 }
 
 pub(super) struct Resume {
@@ -37,6 +42,7 @@ pub(super) struct Response {
     pub(super) resumed: bool,
     /// The file's ETag or modification time.
     pub(super) version: Option<String>,
+    pub(super) headers: HeaderMap,
     pub(super) body: Body,
 }
 
@@ -114,6 +120,11 @@ impl Fetcher<'_> {
                 }
                 url = next;
                 continue;
+            }
+            let is_refused = reply.status.is_client_error() && url.origin() == first.origin();
+            let explain = request.refusal.filter(|_| is_refused);
+            if let Some(error) = explain.and_then(|it| it(reply.status, &reply.headers)) {
+                return Err(error.into());
             }
             let response = accept(address, reply, resume.as_ref())?;
             return response.map_or_else(|| self.open_http(address, first, None, request), Ok);
@@ -193,7 +204,7 @@ fn accept(
                 .unwrap_or_else(|| refusal(address, status)));
         }
     };
-    Ok(Some(Response { resumed, version, body: reply.body }))
+    Ok(Some(Response { resumed, version, headers: reply.headers, body: reply.body }))
 }
 
 fn refusal(address: &str, status: StatusCode) -> FetchError {
@@ -212,5 +223,5 @@ fn open_file(path: &Path) -> io::Result<Response> {
     }
     let chunks = stream::iter(blocks(fs_err::File::open(path)?, 1 << 20)).map_err(FetchError::from);
     let body = Body::new(chunks, Some(metadata.len()), tracing::Span::none().entered());
-    Ok(Response { resumed: false, version: None, body })
+    Ok(Response { resumed: false, version: None, headers: HeaderMap::new(), body })
 }

@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 use super::Lock;
 use crate::pin::git::{self, Ref, Refs, Tag};
+use crate::pin::hub::HubFile;
 use crate::pin::{Package, SourceBuild};
 use crate::{Entry, Identity, Pin, Sha256, Spec};
 
@@ -77,6 +78,17 @@ impl Lock {
                 Identity::Image { digest, config } => {
                     writeln!(text, "digest = \"sha256:{digest}\"")?;
                     writeln!(text, "config = {}", quoted(&config.to_json().to_string()))?;
+                }
+                Identity::Hub { commit, files } => {
+                    writeln!(text, "commit = \"{commit}\"\nfiles = [")?;
+                    for HubFile { path, size, digest } in files {
+                        let path = escaped(path);
+                        writeln!(
+                            text,
+                            "  {{ path = {path}, size = {size}, digest = \"{digest}\" }},"
+                        )?;
+                    }
+                    text += "]\n";
                 }
                 Identity::Packages(packages) => {
                     text += "packages = [\n";
@@ -185,6 +197,7 @@ struct WrittenEntry {
     commit: Option<String>,
     tag: Option<Tag>,
     packages: Option<Vec<Package>>,
+    files: Option<Vec<HubFile>>,
     digest: Option<Sha256>,
     config: Option<String>,
     #[serde(default)]
@@ -209,6 +222,10 @@ impl WrittenEntry {
                     && repository.iter().all(Refs::is_valid) =>
             {
                 Identity::Commit { commit, tag, refs: repository }
+            }
+            (None, Some(commit), None) if has(&["huggingface"]) && git::is_commit_id(&commit) => {
+                let files = self.files.filter(|files| files.iter().all(HubFile::is_valid));
+                Identity::Hub { commit, files: files.ok_or_else(invalid)? }
             }
             (None, None, Some(packages))
                 if has(&["pypi", "conda", "system"]) && packages.iter().all(Package::is_valid) =>

@@ -1,22 +1,24 @@
 //! Pins: what a source was resolved to, so that it can be fetched again with the same result.
 
 pub(crate) mod git;
+pub(crate) mod hub;
 mod package;
 pub(crate) mod spec;
 
 use std::collections::BTreeMap;
 
-use mlb_store::{Derivation, TreeId};
+use mlb_store::{Derivation, FileId, TreeId};
 
 pub use self::git::is_ref_name;
 use self::git::{Refs, Tag};
+use self::hub::HubFile;
 pub use self::package::{Package, SourceBuild};
 pub(crate) use self::package::{is_file_name, project_of};
 pub use self::spec::Spec;
 use self::spec::{HIDDEN, HIDDEN_IN_FILES};
 use crate::{ImageConfig, Sha256};
 
-/// What names the content upstream: a file's digest, a commit, package files, or an image's digest.
+/// What names the content upstream: a file's digest, a commit, packages, an image's digest, or a model's files.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Identity {
     File(Sha256),
@@ -32,6 +34,11 @@ pub enum Identity {
     Image {
         digest: Sha256,
         config: Box<ImageConfig>,
+    },
+    /// The files are sorted by path.
+    Hub {
+        commit: String,
+        files: Vec<HubFile>,
     },
 }
 
@@ -68,6 +75,11 @@ impl Identity {
             Self::Image { digest, config } => {
                 facts.set("digest", digest);
                 facts.set("config", config.to_json());
+            }
+            Self::Hub { commit, files } => {
+                let lines = files.iter().map(|it| format!("{} {}\0", it.digest, it.path));
+                facts.set("commit", commit);
+                facts.set("files", FileId::of(String::from_iter(lines).as_bytes()));
             }
             Self::Packages(packages) => {
                 for (position, package) in packages.iter().enumerate() {

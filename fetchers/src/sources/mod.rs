@@ -4,9 +4,11 @@
 
 mod freshness;
 mod git;
+mod hub;
 mod image;
 mod interface;
 pub(crate) mod packages;
+mod pointers;
 mod url;
 
 use std::path::{Path, PathBuf};
@@ -16,6 +18,7 @@ use mlb_store::{Checkout, TreeId};
 
 pub use self::freshness::Freshness;
 pub use self::git::GitSource;
+pub use self::hub::{HubKind, HubSource};
 pub use self::image::ImageSource;
 use self::interface::Source;
 use self::packages::{Form, PackageSource};
@@ -31,6 +34,7 @@ pub enum Declared {
     Git(GitSource),
     Packages(PackageSource),
     Image(ImageSource),
+    Hub(Box<HubSource>),
 }
 
 impl Declared {
@@ -41,6 +45,7 @@ impl Declared {
             Self::Git(source) => source.spec(),
             Self::Packages(source) => source.spec(),
             Self::Image(source) => source.spec(),
+            Self::Hub(source) => source.spec(),
         }
     }
 
@@ -87,6 +92,7 @@ impl Declared {
             Self::Url(source) => Box::new(source.clone()),
             Self::Git(source) => Box::new(source.clone()),
             Self::Image(source) => Box::new(source.clone()),
+            Self::Hub(source) => source.clone(),
             Self::Packages(source) => Box::new(source.load(folder, untrusted)?),
         }))
     }
@@ -189,8 +195,11 @@ impl Fetcher<'_> {
         upstream.0.unpack(self, pinned, wanted)
     }
 
-    /// Notes the packages in a tree that came from a remote, so that no fetch downloads them again.
+    /// Notes the packages or model files in a tree that came from a remote, so that no fetch downloads them again.
     pub fn remember(&self, identity: &Identity, checkout: &Checkout) -> Result<()> {
-        packages::remember(self.store, identity.packages(), checkout)
+        match identity {
+            Identity::Hub { files, .. } => hub::remember(self.store, files, checkout),
+            _ => packages::remember(self.store, identity.packages(), checkout),
+        }
     }
 }

@@ -1,12 +1,12 @@
-//! The files that hold logins for buckets, which no source may take.
+//! The files that hold logins for buckets and the Hugging Face Hub, which no source may take.
 
 use std::path::PathBuf;
 
 use super::variables::Variables;
-use super::{aws, google};
+use super::{aws, google, hub};
 
 impl Variables {
-    /// The canonical paths of the files and folders that hold credentials for buckets.
+    /// The canonical paths of the files and folders that hold these logins.
     pub fn credential_files(&self) -> Vec<PathBuf> {
         // These folders also hold cached tokens, and files that are replaced while a step runs.
         let folders = [
@@ -14,8 +14,8 @@ impl Variables {
             self.in_home(".config/gcloud"),
             self.get("CLOUDSDK_CONFIG").map(|folder| self.path(folder)),
         ];
-        let files = aws::login_files(self).into_iter().chain(google::login_files(self));
-        (files.chain(folders.into_iter().flatten()))
+        let files = [aws::login_files, google::login_files, hub::login_files].map(|of| of(self));
+        (files.into_iter().flatten().chain(folders.into_iter().flatten()))
             .filter_map(|path| path.canonicalize().ok())
             .filter(|path| path.is_file() || path.is_dir())
             .collect()

@@ -10,6 +10,7 @@ mod credential_files;
 mod exchange;
 mod fuzz;
 mod google;
+mod hub;
 mod ini;
 mod login;
 mod messages;

@@ -305,8 +305,7 @@ impl<'scope, 'a> Driver<'scope, 'a> {
             }
             return Some(Event::KeyLocked);
         };
-        let mut inputs =
-            ResolvedInputs::gather(step, &plan.nodes, |id| self.scheduler.output_of(id));
+        let mut inputs = ResolvedInputs::gather(step, plan, |id| self.scheduler.output_of(id));
         inputs.cache_writers =
             task.cache_writers.iter().map(|(name, it)| (name.clone(), it.key)).collect();
         let mut spec =

@@ -114,7 +114,9 @@ impl<'a> EarlierResults<'a> {
             self.get(result.provenance.inputs.get(Fact::Base.name())?.key?)
         };
         let found = (0..distance).try_fold(anchor, above)?;
-        let is_still_there = nodes.iter().any(|node| node.label.step == found.0.label.step);
+        let is_still_there = nodes
+            .iter()
+            .any(|node| node.recipe == nodes[id].recipe && node.label.step == found.0.label.step);
         let is_alike =
             (found.0.derivation.get(Fact::Instruction.name()) == Some("RUN")) == part.is_run;
         (!is_still_there && is_alike).then_some(found)

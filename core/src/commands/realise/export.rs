@@ -18,7 +18,7 @@ use crate::plan::{NodeId, Plan};
 use crate::report::{Reporter, Status};
 use crate::sandbox::layout;
 use crate::scheduler::NodeState;
-use crate::tiers::{Binding, CacheTiers, Content, Reach, PACKAGES_AT_ONCE, Subject, Upload};
+use crate::tiers::{Binding, CacheTiers, Content, PACKAGES_AT_ONCE, Reach, Subject, Upload};
 
 /// What an attempt to export has come to.
 pub(super) enum Attempt {

@@ -9,9 +9,9 @@ use crate::error::Result;
 use crate::plan::scope::Scope;
 use crate::plan::source::{Content, Destination, Pinned};
 use crate::plan::{Installation, NodeId, PackageBuild, Step, StepKind};
+use crate::recipe::expression::Variable;
 use crate::recipe::source::{Ecosystem, Origin, PackagesSpec, PypiSpec, SourceSpec};
 use crate::recipe::step::{InstallSpec, StepSpec};
-use crate::recipe::template::Variable;
 use crate::recipe::value::Text;
 use crate::sandbox::layout;
 
@@ -203,7 +203,7 @@ impl Planner<'_> {
             ));
         }
         Ok(Destination {
-            name: Vec::from_iter(onto.iter().map(|id| &*nodes[*id].name)).join(" "),
+            name: Vec::from_iter(onto.iter().map(|id| step.view.name_of(&nodes[*id]))).join(" "),
             has_python_of_host: scripted.is_some_and(|id| self.plan.image_under(*id).is_none()),
             onto,
         })
@@ -223,6 +223,7 @@ impl Step {
     fn take_in(&mut self, build: &Step) {
         self.add_inputs(build.view.dependencies());
         self.host_paths.extend(build.host_paths.iter().cloned());
+        self.tool_ids.extend(build.tool_ids.clone());
         let (own, theirs) = (&mut self.spec, &build.spec);
         own.tools.extend(theirs.tools.iter().cloned());
         own.secrets.extend(theirs.secrets.iter().cloned());

@@ -14,13 +14,16 @@ use super::scope::Scope;
 use super::sites::Sites;
 use super::source::{self, Content, Destination, Pinned};
 use super::view::View;
-use super::{Axis, MatrixEntry, Node, NodeId, Plan, Request, Step, StepKind, Work};
+use super::{Axis, MatrixEntry, Node, NodeId, Plan, PlannedRecipe, Request, Step, StepKind, Work};
 use crate::error::{Diagnostic, Result};
 use crate::host::Host;
+use crate::recipe::expression::{self, Variable};
+use crate::recipe::files::RecipeFile;
+use crate::recipe::names::unqualified;
+use crate::recipe::param::is_set_by;
 use crate::recipe::sharing::Sharing;
 use crate::recipe::source::{Origin, SourceSpec};
 use crate::recipe::step::StepSpec;
-use crate::recipe::template::{self, Variable};
 use crate::recipe::value::Text;
 use crate::recipe::{Recipe, Spec, order};
 use crate::sandbox::layout;
@@ -73,7 +76,10 @@ fn only_installed<'s>(
         if names.is_empty() {
             break;
         }
-        spec.seen(recipe, name).iter().for_each(|seen| _ = names.remove(&seen.text));
+        recipe
+            .seen_by(recipe.definition(&name.text), spec)
+            .iter()
+            .for_each(|seen| _ = names.remove(&seen.text));
         if !matches!(spec, Spec::Source(source) if source.installable().is_some()) {
             names.remove(&name.text);
         }
@@ -127,7 +133,6 @@ pub(super) struct Planner<'a> {
 /// The entry of the matrix that is being planned.
 #[derive(Default)]
 struct CurrentEntry {
-    project_name: String,
     axes: Vec<Axis>,
     /// Where a Dockerfile stands for the recipe, the request's params are its `ARG`s.
     build_args: BTreeMap<String, String>,
@@ -142,14 +147,20 @@ impl<'a> Planner<'a> {
         host: &'a Host,
         sites: &'a Sites,
     ) -> Result<Self> {
-        let locking = Locking::new(recipe, request)?;
+        let mut recipes = Vec::new();
+        for (position, file) in recipe.files.iter().enumerate() {
+            let mut own = recipe.definitions.iter().filter(|it| it.file == position);
+            recipes.push(PlannedRecipe {
+                folder: file.folder.clone(),
+                file: file.path.clone(),
+                prefix: file.prefix.clone(),
+                locking: Locking::new(recipe, position, request)?,
+                caches: Default::default(),
+                has_pypi_source: own.any(|it| it.is_pypi_source()),
+            });
+        }
         Ok(Self {
-            plan: Plan {
-                locking,
-                project: recipe.folder.clone(),
-                left_out: vec![recipe.file.clone()],
-                ..Plan::default()
-            },
+            plan: Plan { recipes, project: recipe.folder().into(), ..Plan::default() },
             warnings: BTreeSet::new(),
             recipe,
             host,
@@ -161,6 +172,15 @@ impl<'a> Planner<'a> {
             targets: BTreeSet::new(),
             entry: CurrentEntry::default(),
         })
+    }
+
+    /// The file that has the definition of this name.
+    fn file_of(&self, name: &Text) -> &'a RecipeFile {
+        &self.recipe.files[self.recipe.definition(&name.text).file]
+    }
+
+    fn locking_of(&self, name: &Text) -> &Locking {
+        &self.plan.recipes[self.recipe.definition(&name.text).file].locking
     }
 
     fn scope<'s>(&mut self, given: BTreeMap<&'s str, &'s str>) -> Result<Scope<'s>>
@@ -209,7 +229,9 @@ impl<'a> Planner<'a> {
                 continue;
             }
             let (mut axes, is_closed) = locking::axes(self.recipe, position)?;
-            axes.retain(|(name, _)| request.params.iter().all(|(given, _)| given != name));
+            axes.retain(|(name, _)| {
+                request.params.iter().all(|(given, _)| !is_set_by(name, given))
+            });
             // The pins of an environment may depend on the steps below it.
             self.is_pinning = !definition.is_install();
             self.add_matrix(&request.params, &axes, &[position])?;
@@ -219,7 +241,7 @@ impl<'a> Planner<'a> {
         }
         for (name, is_complete) in are_complete {
             if is_complete && request.params.is_empty() && !recipe.is_dockerfile {
-                self.plan.locking.note_complete(name);
+                self.plan.recipes[recipe.definition(name).file].locking.note_complete(name);
             }
         }
         let plan = &mut self.plan;
@@ -263,16 +285,10 @@ impl<'a> Planner<'a> {
                     "name a target, or add a [step.NAME] with a `run`",
                 ));
             }
-            self.sites.project_name.replace(settings.name.clone());
-            self.entry.project_name = settings.name;
-            for (name, mut cache) in settings.caches {
-                cache.path = cache
-                    .path
-                    .map(|path| self.host.locate(&path.to_string_lossy(), &recipe.folder));
-                self.plan.caches.insert(name, cache);
-            }
+            self.sites.project_name.replace(settings.name);
             self.entry.axes = matrix.to_vec();
             let ids = self.add_definitions(&mut scope, &roots)?;
+            self.add_caches(&mut scope)?;
             let names = roots.iter().map(|root| recipe.definitions[*root].name.text.as_str());
             let targets: Vec<_> = names.filter_map(|name| ids.get(name).copied()).collect();
             targets.iter().for_each(|id| self.add_target(*id));
@@ -287,6 +303,18 @@ impl<'a> Planner<'a> {
                 let used: BTreeSet<_> = parts.flat_map(Node::dependencies).collect();
                 self.targets.retain(|target| !used.contains(target));
                 self.plan.targets.retain(|target| !used.contains(target));
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads the cache settings of the first recipe, and of each other that has a node.
+    fn add_caches(&mut self, scope: &mut Scope) -> Result<()> {
+        for file in BTreeSet::from_iter(self.plan.nodes.iter().map(|it| it.recipe).chain([0])) {
+            let PlannedRecipe { folder, caches, .. } = &mut self.plan.recipes[file];
+            for (name, mut cache) in scope.read(|reader| self.recipe.caches(file, reader))?.0 {
+                cache.path = cache.path.map(|it| self.host.locate(&it.to_string_lossy(), folder));
+                caches.insert(name, cache);
             }
         }
         Ok(())
@@ -443,9 +471,10 @@ impl<'a> Planner<'a> {
         let show = |(name, value): (&String, &String)| (name.clone(), scope.shown(name, value));
         let shown: BTreeMap<_, _> = params.iter().map(show).collect();
         let variant = self.entry.axes.iter().filter_map(|(name, values)| {
-            let (value, shown) = (params.get(name)?, shown.get(name)?);
+            let (param, value) = params.iter().find(|(param, _)| is_set_by(param, name))?;
+            let shown = &shown[param];
             // Entries that differ only in a secret still need names of their own.
-            let is_twin = |other: &String| other != value && scope.shown(name, other) == *shown;
+            let is_twin = |other: &String| other != value && scope.shown(param, other) == *shown;
             let number = values.iter().position(|other| other == value).unwrap_or(0) + 1;
             let number =
                 if values.iter().any(is_twin) { number.to_string() } else { String::new() };
@@ -459,21 +488,28 @@ impl<'a> Planner<'a> {
         if let Some(summary) = work.step().and_then(|step| step.instruction()?.summary()) {
             title += &format!(" {summary}");
         }
-        let values: String =
-            shown.iter().map(|(name, value)| format!("{name}={value}\0")).collect();
+        // The label is the one that the node has when its own recipe is run.
+        let recipe = self.recipe.definition(&definition).file;
+        let own = |name: &str| {
+            name.strip_prefix(&self.recipe.files[recipe].prefix).unwrap_or(name).to_owned()
+        };
+        let values = BTreeMap::from_iter(shown.iter().map(|(name, value)| (own(name), value)));
+        let values =
+            String::from_iter(values.iter().map(|(name, value)| format!("{name}={value}\0")));
         let label = StepLabel {
-            project: self.entry.project_name.clone(),
-            step: label,
+            project: self.sites.project_of(recipe),
+            step: own(&label),
             variant: FileId::of(values.as_bytes()),
         };
         let place = match &work {
             Work::Step(step) => step.view.place.clone(),
             Work::Pinned(source) if source.declared.is_image() => layout::ROOT.into(),
-            _ => layout::default_place(&definition),
+            _ => layout::default_place(unqualified(&definition)),
         };
         self.plan.nodes.push(Node {
             name,
             definition,
+            recipe,
             title,
             place,
             variant,
@@ -493,8 +529,9 @@ impl<'a> Planner<'a> {
         destination: Option<Destination>,
         ids: &HashMap<&str, NodeId>,
     ) -> Result<Work> {
-        let (recipe, host) = (self.recipe, self.host);
-        let (container, inside) = recipe
+        let (recipe, host) = (self.file_of(&spec.name), self.host);
+        let (container, inside) = self
+            .recipe
             .container_of(&spec)
             .map(|(name, inside)| (ids[name.text.as_str()], inside.into()))
             .unzip();
@@ -531,12 +568,18 @@ impl<'a> Planner<'a> {
         imported: Option<ImportedResult>,
         ids: &HashMap<&str, NodeId>,
     ) -> Result<Step> {
-        let view = View::new(name, &spec, &self.plan.nodes, |name| ids[name.text.as_str()])?;
+        let (definition, nodes) = (self.recipe.definition(&name.text), &self.plan.nodes);
+        let own = (name, definition.file, &*self.file_of(name).prefix);
+        let view = View::new(own, &spec, nodes, |name| ids[name.text.as_str()])?;
+        let declared = spec.tools.iter().map(|it| (it.text.clone(), definition.tool_id(&it.text)));
+        let of_trees = view.visible().rev().filter_map(|id| nodes[id].step());
+        // Of two tools with one name, the step's own is taken, or else that of its first tree.
+        let tool_ids = of_trees.flat_map(|step| step.tool_ids.clone()).chain(declared).collect();
         let pool = self.sites.pool_of(Some(&name.text), spec.gpus).filter(|_| imported.is_none());
         let mut host_paths = Vec::new();
         for written in &spec.host_paths {
             let path: PathBuf =
-                self.host.locate(&written.text, &self.recipe.folder).components().collect();
+                self.host.locate(&written.text, &definition.names.folder).components().collect();
             if path.iter().any(|part| part == "..") || layout::would_be_covered_by(&path) {
                 let message = format!("{:?} cannot be shown to a step", written.text);
                 return Err(
@@ -551,18 +594,18 @@ impl<'a> Planner<'a> {
             }
             host_paths.push(path);
         }
-        if spec.run.contains(template::OPEN) {
+        if spec.run.contains(expression::OPEN) {
             self.warnings.insert(format!(
                 "`{}` has ${{{{ }}}} in its script, where it is not expanded; pass the value through `env`",
                 name.text
             ));
         }
-        let salt = self.plan.locking.salt(&name.text).filter(|_| spec.network);
+        let salt = self.locking_of(name).salt(&name.text).filter(|_| spec.network);
         let kind = match imported {
             Some(result) => StepKind::Imported(result),
             None if spec.has_script => StepKind::Script,
             None => StepKind::Passthrough,
         };
-        Ok(Step { kind, spec, view, host_paths, salt, pool, ..Step::default() })
+        Ok(Step { kind, spec, view, host_paths, salt, pool, tool_ids, ..Step::default() })
     }
 }

@@ -21,7 +21,7 @@ use super::compile_caches::CompileCaches;
 use super::folder_caches::{CacheMounts, FolderCaches, Outcome};
 use super::host_watch::HostWatch;
 use super::layers::Shown;
-use super::log::{self, Log};
+use super::log::{self, Log, Signs};
 use super::secrets::Secrets;
 use super::ssh_agent::Forwarder;
 use super::tree_mode::TreeMode;
@@ -39,6 +39,11 @@ use crate::sandbox::{
 const ONE_ID: &str = "here a step has only one user id, so it can neither give a file to another user nor use sudo. Install \
     newuidmap (the package uidmap) and run `sudo usermod --add-subuids 100000-165535 --add-subgids 100000-165535 $USER`, \
     and keep the store on a local disk";
+
+const NO_NETWORK: &str = "it has tried to use the network, and steps have none. Declare the download as a source \
+    (`pypi`, `conda`, `huggingface`, `git` or `url`), which is then pinned, or set `network = true`";
+const RUN_WITHOUT_NETWORK: &str =
+    "it has tried to use the network, which `--network=none` or `network = false` takes from it";
 
 /// A step's command, with all that it gets from its caller outside its key.
 pub(crate) struct Command<'a> {
@@ -117,7 +122,7 @@ impl<'a> Command<'a> {
             self.build.store.drop_failed_build(&failed_build.label)?;
         }
         let built = self.with_launcher(None, |launcher| self.attempts(launcher, &mut log));
-        let Log { failed_to_chown, .. } = log.finish()?;
+        let Log { mut signs, .. } = log.finish()?;
         if let Ok((output, facts)) = &built {
             let users = |image: &Checkout| image.tree.at(Path::new("etc/passwd"));
             if self.build.lacks_ids()
@@ -133,7 +138,9 @@ impl<'a> Command<'a> {
         }
         built.or_else(|failure| {
             let tail = log::tail(&log_path)?;
-            let hint = self.hint(&tail, failed_to_chown).map(|hint| format!("; {hint}"));
+            // A line may have come in two writes.
+            signs.look_in(tail.as_bytes());
+            let hint = self.hint(&tail, signs).map(|hint| format!("; {hint}"));
             let message = redactor.text(&failure.message) + &hint.unwrap_or_default();
             Err(Failure { message, tail, log: Some(log_path), ..failure })
         })
@@ -157,20 +164,24 @@ impl<'a> Command<'a> {
         }
     }
 
-    /// What the end of a failed step's log suggests.
-    fn hint(&self, tail: &str, failed_to_chown: bool) -> Option<String> {
+    /// What a failed step's log suggests.
+    fn hint(&self, tail: &str, signs: Signs) -> Option<String> {
         const OF_OTHER_IDS: [&str; 5] =
             ["sudo:", "chown", "setgroups", "setuid", "Invalid argument"];
         // apt warns about the owner of its own log, whatever the real error is.
         let lacks_ids = |line: &str| {
             !line.starts_with("W: ") && OF_OTHER_IDS.iter().any(|word| line.contains(word))
         };
-        if !self.build.step.runs_in_image() {
+        let is_cut_off =
+            !self.build.step.spec.network && self.build.confinement == Confinement::Namespaces;
+        if is_cut_off && signs.found_no_network {
+            Some(if self.build.action.is_some() { RUN_WITHOUT_NETWORK } else { NO_NETWORK }.into())
+        } else if !self.build.step.runs_in_image() {
             let program = names::not_found_in(tail)?;
             Some(format!(
                 "a step sees the host's {program} only if it declares it: tools = [\"{program}\"]"
             ))
-        } else if self.build.lacks_ids() && (failed_to_chown || tail.lines().any(lacks_ids)) {
+        } else if self.build.lacks_ids() && (signs.failed_to_chown || tail.lines().any(lacks_ids)) {
             Some(ONE_ID.into())
         } else {
             let may_lack_proc = ["/proc", "/dev/fd", "/dev/std", "shared libraries"]

@@ -90,6 +90,7 @@ fn download(session: &Session, digest: &Sha256) -> Result<Download> {
     let (mut used, mut renewals) = (session.authorization(None), 0..MAX_RENEWALS);
     loop {
         let request = DownloadRequest {
+            refusal: None,
             mirrors: &[session.url(&path)?.into()],
             sha256: Some(digest),
             access: Some(&session.access),

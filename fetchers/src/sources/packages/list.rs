@@ -49,6 +49,8 @@ pub enum Ecosystem {
         deps: bool,
         extras: Vec<String>,
         groups: Option<Vec<String>>,
+        /// Take what all members of a uv workspace need, and none of the members.
+        workspace: bool,
     },
     /// `place` is the path at which steps see the source. The generated `explicit.txt` lists the files
     /// under it.
@@ -106,14 +108,16 @@ impl PackageSource {
                 .with_some(INSTALLED_ONTO, onto)
                 .with_some("environment", self.environment.as_ref());
         match &self.ecosystem {
-            Ecosystem::Pypi { onto, python_of_host, index, deps, extras, groups } => spec
-                .with("pypi", list)
-                .with_some("python", onto.python)
-                .with_flag("python_of_host", *python_of_host)
-                .with_some("index", index.as_ref())
-                .with_some("deps", (!deps).then_some(false))
-                .with_some("extras", lines(extras))
-                .with_some("groups", groups.as_ref().map(|groups| groups.join("\n"))),
+            Ecosystem::Pypi { onto, python_of_host, index, deps, extras, groups, workspace } => {
+                spec.with("pypi", list)
+                    .with_some("python", onto.python)
+                    .with_flag("python_of_host", *python_of_host)
+                    .with_some("index", index.as_ref())
+                    .with_some("deps", (!deps).then_some(false))
+                    .with_flag("workspace", *workspace)
+                    .with_some("extras", lines(extras))
+                    .with_some("groups", groups.as_ref().map(|groups| groups.join("\n")))
+            }
             Ecosystem::Conda { channels, place, cuda } => {
                 let spec =
                     spec.with_some("channels", lines(channels)).with_some("cuda", cuda.as_ref());
@@ -205,7 +209,8 @@ impl PackageSource {
         path: Option<&Path>,
         text: &str,
     ) -> Result<Wheels> {
-        let Ecosystem::Pypi { onto, index, deps, extras, groups, .. } = &self.ecosystem else {
+        let Ecosystem::Pypi { onto, index, deps, extras, groups, workspace, .. } = &self.ecosystem
+        else {
             unreachable!("only a pypi source has wheels")
         };
         let remedy =
@@ -220,6 +225,12 @@ impl PackageSource {
         let (mut requirements, mut locked, mut deps) = (Requirements::default(), Locked::No, *deps);
         let mut project_folder = None;
         let name = path.and_then(|path| path.file_name()?.to_str()).unwrap_or_default();
+        if *workspace && name != "uv.lock" {
+            return Err(Error::new(
+                "`workspace` chooses from a uv.lock",
+                "name that file, or remove it",
+            ));
+        }
         match path {
             Some(path) if pyproject::is_one(path) => requirements.add_project(path, &files)?,
             _ if name == "uv.lock" => {
@@ -312,6 +323,7 @@ impl PackageSource {
             are_installed: self.form != Form::Files,
             extras,
             groups: groups.clone(),
+            is_whole_workspace: *workspace,
             folder: folder.into(),
             files,
             project,

@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use md5::{Digest, Md5};
-use mlb_store::{Checkout, Import, Presence, Scratch, Store, TreeId, redact};
+use mlb_store::{Checkout, Import, Scratch, Store, TreeId, redact};
 
 use super::choice::Located;
 use crate::error::Result;
 use crate::http::Access;
 use crate::http::download::{Download, DownloadRequest};
 use crate::pin::Package;
+use crate::sources::pointers::{recall, remember_tree};
 use crate::{Error, Fetcher, Sha256, sha256};
 
 pub(super) const DOWNLOADS: usize = 6;
@@ -22,32 +23,6 @@ fn name_of_file(sha256: &Sha256) -> String {
 
 fn name_of_tree(sha256: &Sha256) -> String {
     format!("unpacked-{sha256}")
-}
-
-/// Leaves a symlink with this `name` in the store, which leads to a path `inside` a checkout.
-pub(super) fn remember_tree(
-    store: &Store,
-    name: &str,
-    checkout: &Checkout,
-    inside: &Path,
-) -> Result<()> {
-    let pointer = store.upstream_path(name)?;
-    // A tree that is read lazily has no files here to find again.
-    let Some(folder) = checkout.folder() else { return Ok(()) };
-    let in_store = folder.strip_prefix(store.root()).unwrap_or(folder);
-    // A pointer is only a hint, and another process may be writing the same one.
-    let _ = fs::remove_file(&pointer);
-    let _ = fs::os::unix::fs::symlink(Path::new("..").join(in_store).join(inside), &pointer);
-    Ok(())
-}
-
-/// The checkout that a pointer leads to, if it is whole.
-pub(super) fn recall(store: &Store, name: &str) -> Result<Option<Checkout>> {
-    let target = store.upstream_path(name)?.read_link().unwrap_or_default();
-    let Some(tree) = target.file_name().and_then(|it| it.to_str()?.parse().ok()) else {
-        return Ok(None);
-    };
-    Ok(if let Presence::Whole(checkout) = store.checkout(tree)? { Some(checkout) } else { None })
 }
 
 /// Notes that `checkout` has the files of these packages.
@@ -89,7 +64,7 @@ fn download(fetcher: &Fetcher, located: &Located, access: &Access) -> Result<Dow
         mirrors,
         sha256,
         access: Some(access),
-        authorization: None,
+        ..Default::default()
     })?;
     check_md5(located, &download.path).map(|()| download)
 }

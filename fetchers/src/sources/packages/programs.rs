@@ -6,10 +6,11 @@ use mlb_store::Checkout;
 
 use super::conda::Solver;
 use super::environment::Environment;
-use super::package_cache::{self, recall, remember_tree};
+use super::package_cache;
 use crate::error::Result;
 use crate::prefix::{Prefix, Unpacked};
 use crate::python::target::PythonVersion;
+use crate::sources::pointers::{recall, remember_tree};
 use crate::{Error, Fetcher};
 
 /// The release that mlb fetches, and the oldest of the user's that it takes.

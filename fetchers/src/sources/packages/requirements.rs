@@ -62,6 +62,7 @@ pub(super) struct Wheels {
     pub(super) extras: Vec<String>,
     /// `None` stands for the default of the project's own tool.
     pub(super) groups: Option<Vec<String>>,
+    pub(super) is_whole_workspace: bool,
     /// The folder from which the source was loaded. The paths in its pin start there.
     pub(super) folder: PathBuf,
     pub(super) files: Files,

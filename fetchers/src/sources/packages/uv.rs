@@ -240,6 +240,9 @@ impl<'a> Uv<'a> {
             self.command(&["export", "--frozen", "--format=pylock.toml", "--no-emit-project"])?;
         let (python, _lock) = self.stand_in()?;
         uv.current_dir(folder).arg("--python").arg(python);
+        if self.wheels.is_whole_workspace {
+            uv.args(["--all-packages", "--no-emit-workspace"]);
+        }
         uv.args(self.wheels.extras.iter().map(|extra| format!("--extra={extra}")));
         uv.args(self.wheels.groups.iter().map(|_| "--no-default-groups"));
         uv.args(self.wheels.groups.iter().flatten().map(|group| format!("--group={group}")));

@@ -62,7 +62,16 @@ impl Http {
 /// How long a server asks to be left alone. `Retry-After` holds seconds or a date.
 pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let date = |text: &str| Some(chrono::DateTime::parse_from_rfc2822(text).ok()?.timestamp());
-    let value = headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
+    let text = |name: &str| headers.get(name)?.to_str().ok();
+    // The Hugging Face Hub sends only `RateLimit: "api";r=0;t=55`, where `r` is what is left of a quota.
+    let until_reset = || {
+        let mut parts = text("ratelimit")?.split(';').map(str::trim);
+        parts
+            .clone()
+            .any(|part| part == "r=0")
+            .then(|| parts.find_map(|it| it.strip_prefix("t=")))?
+    };
+    let value = text(RETRY_AFTER.as_str()).or_else(until_reset)?.trim();
     let seconds = value.parse().ok().or_else(|| {
         // The server's clock may differ from ours.
         let now = headers.get(reqwest::header::DATE).and_then(|now| date(now.to_str().ok()?));

@@ -78,22 +78,22 @@ impl Planner<'_> {
 
     fn main_context(&self, name: &Text, own: &DockerfileSpec, file: &Path) -> Result<Context> {
         let own_ignore = file.with_added_extension(&DOCKERIGNORE[1..]);
+        let definition = self.recipe.definition(&name.text);
         if let Some((tree, inside)) =
-            own.context_tree().filter(|(tree, _)| self.recipe.is_other(&tree.text, name))
+            own.context.as_ref().and_then(|it| definition.other_tree(&it.text))
         {
             let ignore = own_ignore.is_file().then(|| TextFile::read(&own_ignore)).transpose()?;
-            return Ok(Context::Tree(tree.text, inside.into(), ignore.map(|file| file.text)));
+            return Ok(Context::Tree(tree, inside.into(), ignore.map(|file| file.text)));
         }
         let path = match &own.context {
-            Some(context) => self.host.locate(&context.text, &self.recipe.folder),
+            Some(context) => self.host.locate(&context.text, &definition.names.folder),
             None => file.parent().unwrap_or(file).to_owned(),
         };
         Context::of_folder(&path, Some(own_ignore), own.context.as_ref().unwrap_or(&own.file))
     }
 
     fn named_context(&self, step: &Text, written: &Text) -> Result<Context> {
-        let text = &written.text;
-        let (tree, inside) = text.split_once('/').unwrap_or((text, ""));
+        let (text, definition) = (&written.text, self.recipe.definition(&step.text));
         Ok(if let Some(image) = text.strip_prefix("docker-image://") {
             Context::Image(image.into())
         } else if let Some(layout) = text.strip_prefix("oci-layout://") {
@@ -104,12 +104,18 @@ impl Planner<'_> {
                 (origin @ Origin::Git { .. }, folder) => Context::Url(origin, folder),
                 (origin, _) => Context::Url(origin, String::new()),
             }
-        } else if !self.recipe.is_other(tree, step) {
-            Context::of_folder(&self.host.locate(text, &self.recipe.folder), None, written)?
-        } else if inside.is_empty() && self.recipe.is_image(tree)? {
-            Context::Image(tree.into())
         } else {
-            Context::Tree(tree.into(), inside.into(), None)
+            match definition.other_tree(text) {
+                None => Context::of_folder(
+                    &self.host.locate(text, &definition.names.folder),
+                    None,
+                    written,
+                )?,
+                Some((tree, "")) if self.recipe.is_image(&tree)? => {
+                    Context::Image(definition.names.split(text).0.into())
+                }
+                Some((tree, inside)) => Context::Tree(tree, inside.into(), None),
+            }
         })
     }
 
@@ -187,14 +193,17 @@ impl Expander<'_, '_, '_> {
         if folder.node.is_none() {
             // mlb.lock changes during the first run, so it is left out of the context. But if .git
             // is copied too, git would then take the checkout for a dirty one.
-            let (lock, git) = (self.planner.plan.locking.file.path(), Path::new(".git"));
+            let (lock, git) = (self.planner.locking_of(self.name).file.path(), Path::new(".git"));
             let keeps_lock = folder.path.join(git).exists()
                 && !folder.ignore.ignores(git)
                 && mlb_fetchers::is_tracked_by_git(&lock);
             let source = PathSource {
-                name: format!("{}:{name}", self.planner.plan.locking.name_of(&self.name.text)),
+                name: format!(
+                    "{}:{name}",
+                    self.planner.locking_of(self.name).name_of(&self.name.text)
+                ),
                 path: folder.path.clone(),
-                project: self.planner.recipe.folder.clone(),
+                project: self.planner.file_of(self.name).folder.clone(),
                 // The real rules are set once all instructions have been read.
                 rules: Rules::Docker(ContextRules::new(
                     &folder.path,

@@ -77,7 +77,7 @@ impl Planner<'_> {
         own: &DockerfileSpec,
         values: &Values,
     ) -> Result<Option<NodeId>> {
-        let path = self.host.locate(&own.file.text, &self.recipe.folder);
+        let path = self.host.locate(&own.file.text, &self.file_of(name).folder);
         if !path.is_file() {
             let remedy =
                 "name a file of the project; a Dockerfile is read before any source is fetched";
@@ -146,7 +146,7 @@ impl Planner<'_> {
         match (node.step().and_then(Step::instruction), node.base()) {
             (Some(part), _) => part.chain.own_triggers(),
             (None, Some(base)) => self.triggers_of(base),
-            (None, None) => (self.plan.locking.known_pin(node, None))
+            (None, None) => (self.plan.recipe_of(image).locking.known_pin(node, None))
                 .and_then(|entry| entry.pin.identity.image_config())
                 .map_or_else(Vec::new, |config| config.on_build.clone()),
         }
@@ -256,8 +256,10 @@ impl<'a> Expander<'a, '_, '_> {
     /// The node of a source or step, or else of an image. `is_given` marks a name from the recipe.
     fn image(&mut self, name: &str, is_given: bool, is_base: bool) -> Result<Option<NodeId>> {
         let recipe = self.planner.recipe;
-        if recipe.is_other(name, self.name) && (is_given || !is_base || recipe.is_image(name)?) {
-            let node = self.definition(name)?;
+        if let Some(other) = recipe.definition(&self.name.text).other(name)
+            && (is_given || !is_base || recipe.is_image(&other)?)
+        {
+            let node = self.definition(&other)?;
             if is_base && node.is_some_and(|node| !self.planner.plan.nodes[node].is_image()) {
                 return Err(Diagnostic::new(
                     format!("`{name}` is not an image"),
@@ -357,7 +359,7 @@ impl<'a> Expander<'a, '_, '_> {
     }
 
     fn add_pinned(&mut self, name: &str, declared: Declared) -> Result<NodeId> {
-        let upstream = source::load(self.name, &declared, self.planner.recipe)
+        let upstream = source::load(self.name, &declared, self.planner.file_of(self.name))
             .map_err(Diagnostic::in_recipe)?;
         let pinned = Pinned {
             declared,
@@ -411,8 +413,10 @@ impl<'a> Expander<'a, '_, '_> {
         let is_uncached =
             |id: &NodeId| self.planner.plan.nodes[*id].step().is_some_and(|step| !step.spec.cache);
         spec.cache &= !(part.is_excerpt() && reads.iter().any(is_uncached));
-        let view = View::of_instruction(base, reads.into_iter());
-        let salt = self.planner.plan.locking.salt(&self.name.text).filter(|_| spec.network);
+        let view =
+            View::of_instruction(&self.planner.file_of(self.name).prefix, base, reads.into_iter());
+        let salt =
+            self.planner.locking_of(self.name).salt(&self.name.text).filter(|_| spec.network);
         let pool = self.planner.sites.pool_of(Some(&self.name.text), spec.gpus);
         let step =
             Step { kind: StepKind::Instruction(part), spec, view, salt, pool, ..Step::default() };
