@@ -27,6 +27,7 @@ mod tiers;
 pub use cluster::node::ClusterJob;
 pub use cluster::protocol::{JOB_TOKEN, JobToken};
 pub use cluster::slurm::{JobSettings, Slurm};
+pub use commands::develop::Develop;
 pub use commands::doctor::{Check, Health, check_sandbox};
 pub use commands::interactive::{Call, InteractiveRun};
 pub use commands::realise::realise;

@@ -48,13 +48,15 @@ pub use patterns::{
     BadDockerignore, BadGlob, BadPattern, Dockerignore, Globs, PathPattern, Wildcard, clean_parts,
 };
 pub use pin::{Entry, Identity, Package, Pin, SourceBuild, Spec, is_ref_name};
-pub use prefix::{Prefix, Unpacked};
+pub use prefix::{
+    Developed, Development, Installed, LocalProject, Prefix, Unpacked, is_environment,
+};
 pub use python::names::package_name;
 pub use python::target::PythonVersion;
 pub use sha256::Sha256;
 pub use sources::packages::{
     BackendCall, Ecosystem, Environment, Form, InstalledOnto, List, PackageList, PackageSource,
-    poetry_allows,
+    is_python_package, poetry_allows,
 };
 pub use sources::{
     Declared, Freshness, GitSource, HubKind, HubSource, ImageSource, Shape, Upstream, UrlSource,

@@ -2,6 +2,7 @@
 
 pub(crate) const MLB: &str = "Examples:
   mlb init                                 # write an mlb.toml for this project
+  mlb develop                              # make a .venv to work in
   mlb realise -o dist                      # build it, and copy the output out
   mlb explain                              # say why each step would run, or did
   mlb realise --remote s3://team/cache --push   # share the results
@@ -15,6 +16,11 @@ pub(crate) const REALISE: &str = "Examples:
   mlb realise --remote s3://team/cache --push --report run.html
   mlb realise --matrix python=3.11,3.12 --executor slurm --remote s3://team/cache
   mlb realise wheel --rebuild              # see whether a step is reproducible";
+
+pub(crate) const DEVELOP: &str = "Examples:
+  mlb develop                              # then `source .venv/bin/activate`
+  mlb develop test-env --to .venv-test
+  mlb develop --remote s3://team/cache     # with the packages that CI has built";
 
 pub(crate) const EXPLAIN: &str = "Examples:
   mlb explain wheel                        # compare with the last build here

@@ -68,6 +68,9 @@ pub(crate) enum Command {
     /// Get the targets from the store or a remote, or else build them
     #[command(visible_aliases = ["realize", "build"], after_help = examples::REALISE)]
     Realise(Realise),
+    /// Make a .venv for your editor and your shell, with your projects installed as editable
+    #[command(after_help = examples::DEVELOP)]
+    Develop(Develop),
     /// Say why each step would run, or why it did
     #[command(after_help = examples::EXPLAIN)]
     Explain(Explain),
@@ -155,6 +158,37 @@ pub(crate) enum GraphFormat {
     Tree,
     Dot,
     Mermaid,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Develop {
+    /// An environment [default: the recipe's last step with `install`]
+    pub(crate) target: Option<String>,
+
+    /// The folder to make it in [default: .venv beside the recipe]
+    #[arg(long, value_name = "DIR")]
+    pub(crate) to: Option<PathBuf>,
+
+    /// Do not add the package in the recipe's folder to an environment that lacks it
+    #[arg(long)]
+    pub(crate) no_project: bool,
+
+    /// Check every file even if the recipe gives nothing new, and restore those that are missing
+    #[arg(long)]
+    pub(crate) repair: bool,
+
+    #[command(flatten)]
+    pub(crate) building: Building,
+
+    #[command(flatten)]
+    pub(crate) recipe: RecipeArgs,
+
+    /// Resolve this source again, or have this network step run afresh everywhere
+    #[arg(long, value_name = "NAME")]
+    pub(crate) update: Vec<String>,
+
+    #[command(flatten)]
+    pub(crate) policy: LockPolicy,
 }
 
 #[derive(Debug, clap::Args)]

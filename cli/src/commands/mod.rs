@@ -2,6 +2,7 @@
 
 mod cache;
 mod common;
+mod develop;
 mod doctor;
 mod explain;
 mod export;
@@ -39,6 +40,7 @@ pub(crate) fn run(args: &mut Args, reply: &mut Reply) -> Result {
 fn run_once(args: &Args, reply: &mut Reply) -> Result {
     match &args.command {
         Command::Realise(realise) => realise::realise(args, realise, reply),
+        Command::Develop(develop) => develop::develop(args, develop, reply),
         Command::Export(export) => export::export(args, export, reply),
         Command::Lock { update, policy, recipe } => {
             realise::lock(args, update.clone(), policy, recipe, reply)

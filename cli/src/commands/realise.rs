@@ -1,8 +1,10 @@
 //! `mlb realise`, and `mlb lock`, which walks the same graph but only pins its sources.
 
+use std::path::Path;
 use std::time::Instant;
 
 use mlb_core::{ImportedSteps, Mode, Options, Report, Request, StepReport};
+use mlb_fetchers::is_environment;
 use mlb_store::{OutputFolder, Remote, Store};
 
 use super::common::project::Project;
@@ -75,7 +77,7 @@ pub(super) fn realise(args: &Args, call: &Realise, reply: &mut Reply) -> Result 
     pushed_if_required(&call.building, &report)
 }
 
-fn check_offline(policy: &LockPolicy, recipe: &RecipeArgs) -> Result {
+pub(super) fn check_offline(policy: &LockPolicy, recipe: &RecipeArgs) -> Result {
     if policy.offline && recipe.executor != Executor::Local {
         return Err(CliError::usage("a cluster cannot be used offline")
             .hint("drop --offline or --executor"));
@@ -109,6 +111,9 @@ fn deliver(
             .iter()
             .filter_map(|target| Some((name(target), target.checkout.as_ref()?)))
             .collect();
+        for target in &targets {
+            warn_if_misplaced(target, &call.output.clone().unwrap_or_default().join(name(target)));
+        }
         if let left @ [_, ..] = &*copy.fill(&trees, store)? {
             terminal::warn(format_args!(
                 "these are no part of the output, and stay in the copy as they may be yours: {}",
@@ -119,13 +124,24 @@ fn deliver(
     Ok(())
 }
 
-/// A target's folder in `-o` if there are several: `wheel`, or in a matrix `wheel-python=3.11`.
+/// An environment's scripts and settings name the path at which it was made.
+fn warn_if_misplaced(target: &StepReport, folder: &Path) {
+    let is_environment = target.checkout.as_ref().is_some_and(|it| is_environment(&it.tree));
+    if is_environment && mlb_store::resolve(folder).is_ok_and(|it| it != Path::new(&target.place)) {
+        terminal::warn(format_args!(
+            "`{0}` is an environment that runs only at {1}, so this copy will not; for one that does, run `mlb develop {0} --to DIR`",
+            target.name, target.place
+        ));
+    }
+}
+
+/// A target's folder in `-o` if there are several: `wheel`, `feat-wheel` for `feat/wheel`, or in a matrix `wheel-python=3.11`.
 fn subfolder(target: &StepReport) -> String {
     let values = target
         .variant
         .iter()
         .map(|value| format!("-{}", value.replace('%', "%25").replace('/', "%2F")));
-    [target.name.clone()].into_iter().chain(values).collect()
+    [target.name.replace('/', "-")].into_iter().chain(values).collect()
 }
 
 pub(super) fn lock(

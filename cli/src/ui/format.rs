@@ -51,3 +51,13 @@ pub(super) fn cache_notes(step: &StepReport) -> impl Iterator<Item = String> {
         .iter()
         .map(|(name, used)| format!("{name}: {} hit, {} missed", used.hits, used.misses))
 }
+
+/// A path as an argument that can be pasted into a shell.
+pub(crate) fn shell_word(folder: &std::path::Path) -> String {
+    let text = folder.to_string_lossy();
+    let text = if text.starts_with('-') { format!("./{text}") } else { text.into_owned() };
+    match text.chars().all(|c| c.is_alphanumeric() || "/._-+".contains(c)) {
+        true => text,
+        false => format!("'{}'", text.replace('\'', r"'\''")),
+    }
+}

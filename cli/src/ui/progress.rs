@@ -1,6 +1,7 @@
 //! One line on stderr for each thing that happens, and a summary.
 
 use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -208,4 +209,19 @@ pub(crate) fn summarise(report: &Report, tiers: &[Tier], time: Duration) {
             line(&format!("L{level}"), &text, Some(&remote.place));
         }
     }
+}
+
+/// `editable` has the name and folder of each editable project.
+pub(crate) fn developed(folder: &Path, editable: &[(String, PathBuf)], is_updated: bool) {
+    let here = std::env::current_dir().unwrap_or_default();
+    let shown = |path: &Path| match path.strip_prefix(&here) {
+        Ok(inside) if inside.as_os_str().is_empty() => ".".into(),
+        inside => inside.unwrap_or(path).display().to_string(),
+    };
+    if !is_updated {
+        return line("current", &shown(folder), None);
+    }
+    editable.iter().for_each(|(name, folder)| line("editable", name, Some(&shown(folder))));
+    let script = super::format::shell_word(Path::new(&shown(&folder.join("bin/activate"))));
+    line("ready", &shown(folder), Some(&format!("source {script}")));
 }

@@ -1,5 +1,6 @@
 //! What the crate's callers start. Each command puts together the parts that it needs.
 
+pub(crate) mod develop;
 pub(crate) mod doctor;
 pub(crate) mod interactive;
 pub(crate) mod realise;

@@ -9,7 +9,7 @@ use crate::plan::view::View;
 use crate::plan::{Installation, Node, NodeId, PackageBuild, Step};
 
 /// Raise this whenever the same packages could give other files, once unpacked, compiled or merged.
-pub(crate) const INSTALL_RULES: u32 = 2;
+pub(crate) const INSTALL_RULES: u32 = 3;
 
 pub(super) fn of_environment<'o>(
     (Step { spec, view, .. }, installation): (&Step, &Installation),

@@ -29,7 +29,7 @@ impl Plan {
     }
 
     /// The nodes that `tip` extends, from the bottom, and then `tip`.
-    fn chain(&self, tip: NodeId) -> Vec<NodeId> {
+    pub(crate) fn chain(&self, tip: NodeId) -> Vec<NodeId> {
         let mut chain: Vec<_> =
             std::iter::successors(Some(tip), |id| self.nodes[*id].base()).collect();
         chain.reverse();

@@ -4,6 +4,7 @@
 
 pub(crate) mod cache;
 mod definition;
+mod editable;
 mod env;
 pub(crate) mod expression;
 pub(crate) mod files;

@@ -29,6 +29,11 @@ impl Names {
         candidates.chain(is_qualified.then(|| written.into())).find(|it| self.known.contains(it))
     }
 
+    /// Makes a qualified name known that no file has.
+    pub(super) fn add(&mut self, name: &str) {
+        Arc::make_mut(&mut self.known).insert(name.into());
+    }
+
     /// An unknown name is taken for one of the own recipe, and is reported when it is looked up.
     pub(super) fn qualify(&self, written: Text) -> Text {
         let own = || format!("{}{}", self.prefixes[0], written.text);

@@ -111,6 +111,8 @@ pub struct StepReport {
     pub key: Option<Key>,
     pub output: Option<OutputId>,
     pub(crate) whole_output: Option<Output>,
+    /// The path at which steps see its output.
+    pub place: String,
     pub config: Option<ImageConfig>,
     /// What `--from` needs to know of the step.
     pub handover: Option<StepExport>,

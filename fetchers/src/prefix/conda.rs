@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use mlb_store::{File, Node};
+use mlb_store::{Checkout, File, Node};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use super::{Prefix, Unpacked, conda_packages_in, python_among, read_in, relocate, scripts};
+use super::relocate::Move;
+use super::{Prefix, Unpacked, conda_packages_in, python_among, read_in, scripts};
 use crate::error::Result;
 
 pub(super) const RECORDS: &str = "conda-meta";
@@ -29,7 +30,7 @@ pub(crate) fn is_conda_package(file: &str) -> bool {
     file.ends_with(".conda") || (file.ends_with(".tar.bz2") && has_build())
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct Paths {
     paths: Vec<PathEntry>,
 }
@@ -47,6 +48,41 @@ struct PathEntry {
 #[serde(default)]
 struct Record {
     files: Vec<PathBuf>,
+    paths_data: Paths,
+}
+
+/// The record of one of a prefix's packages, which is named `NAME-VERSION-BUILD`.
+fn record_in(prefix: &Checkout, package: &str) -> Result<Record> {
+    let text = read_in(prefix, &Path::new(RECORDS).join(format!("{package}.json")))?;
+    Ok(serde_json::from_str(&text.unwrap_or_default()).unwrap_or_default())
+}
+
+/// How a file of a conda package holds the path of its prefix.
+pub(super) enum Holding {
+    Nothing,
+    Text,
+    /// In strings that have padding after them.
+    Binary,
+}
+
+impl PathEntry {
+    fn holding(&self) -> Holding {
+        match (&self.prefix_placeholder, self.file_mode.as_deref()) {
+            (None, _) => Holding::Nothing,
+            (_, Some("binary")) => Holding::Binary,
+            _ => Holding::Text,
+        }
+    }
+}
+
+/// The files of all conda packages in a prefix.
+pub(super) fn files_of_conda(prefix: &Checkout) -> Result<HashMap<PathBuf, Holding>> {
+    let mut files = HashMap::new();
+    for package in conda_packages_in(prefix) {
+        let paths = record_in(prefix, &package)?.paths_data.paths;
+        files.extend(paths.iter().map(|entry| (entry.path.clone(), entry.holding())));
+    }
+    Ok(files)
 }
 
 impl Unpacked {
@@ -111,9 +147,8 @@ impl Prefix<'_> {
 
     /// The files of one of the base's packages, which is named `NAME-VERSION-BUILD`.
     fn files_in_base(&self, package: &str) -> Result<Vec<PathBuf>> {
-        let path = Path::new(RECORDS).join(format!("{package}.json"));
-        let text = self.base.as_ref().map(|base| read_in(base, &path)).transpose()?.flatten();
-        Ok(serde_json::from_str::<Record>(&text.unwrap_or_default()).unwrap_or_default().files)
+        let record = self.base.as_ref().map(|base| record_in(base, package)).transpose()?;
+        Ok(record.unwrap_or_default().files)
     }
 
     /// All files of the conda package that has brought this path, if one has.
@@ -173,9 +208,16 @@ impl Prefix<'_> {
             files.push(path);
         }
 
-        let paths = files
-            .iter()
-            .map(|path| json!({"_path": path.to_string_lossy(), "path_type": "hardlink"}));
+        let relocated =
+            HashMap::<_, _>::from_iter(with_prefix.values().map(|it| (place_of(&it.path), it)));
+        let paths = files.iter().map(|path| {
+            let mut entry = json!({"_path": path.to_string_lossy(), "path_type": "hardlink"});
+            if let Some(PathEntry { prefix_placeholder, file_mode, .. }) = relocated.get(path) {
+                entry["prefix_placeholder"] = json!(prefix_placeholder);
+                entry["file_mode"] = file_mode.as_deref().unwrap_or("text").into();
+            }
+            entry
+        });
         record.insert(
             "paths_data".into(),
             json!({"paths_version": 1, "paths": Vec::from_iter(paths)}),
@@ -194,13 +236,14 @@ impl Prefix<'_> {
     }
 
     fn relocated(&mut self, package: &Unpacked, entry: &PathEntry, file: &File) -> Result<Node> {
-        let relocate = match entry.file_mode.as_deref() {
-            Some("binary") => relocate::binary,
-            _ => relocate::text,
+        let relocate = match entry.holding() {
+            Holding::Binary => Move::binary,
+            _ => Move::text,
         };
         let old = entry.prefix_placeholder.as_deref().filter(|old| !old.is_empty());
         let (old, new) = (old.unwrap_or(OLD_PLACEHOLDER).as_bytes(), self.place.as_bytes());
-        let write = |to: &Path| relocate(&package.files.locate(entry.path.as_ref())?, to, old, new);
+        let change = Move { old, new, is_placeholder: true };
+        let write = |to: &Path| relocate(&change, &package.files.locate(entry.path.as_ref())?, to);
         let blob = self.import.content_by(write).map_err(|error| match error {
             mlb_store::Error::Io(why) if why.kind() == std::io::ErrorKind::InvalidData => {
                 package.invalid(why)

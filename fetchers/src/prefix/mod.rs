@@ -2,6 +2,7 @@
 //! scripts, records and the files in which conda writes the prefix depend on where it lies.
 
 mod conda;
+mod develop;
 mod relocate;
 mod scripts;
 mod system;
@@ -14,6 +15,7 @@ use std::path::{Path, PathBuf};
 use mlb_store::{Checkout, Draft, EPOCH, Found, Import, Last, Meta, Node, Tree, TreeId, read_text};
 
 pub(crate) use self::conda::{is_conda_package, parts as conda_parts};
+pub use self::develop::{Developed, Development, Installed, LocalProject, is_environment};
 pub(crate) use self::system::{BASE_PACKAGES, system_config};
 use crate::error::Result;
 use crate::python::target::PythonVersion;

@@ -3,13 +3,31 @@
 /// Older kernels read no more of a script's first line.
 const MAX_SHEBANG: usize = 127;
 
+fn fits_shebang(program: &str) -> bool {
+    program.len() + 2 <= MAX_SHEBANG && !program.contains(char::is_whitespace)
+}
+
+/// The shell takes the second line for a command, and Python for a string.
+fn through_shell(python: &str, argument: &str) -> String {
+    let words = [python, argument].into_iter().filter(|word| !word.is_empty());
+    let command = String::from_iter(words.map(|it| format!(" '{}'", it.replace('\'', r"'\''"))));
+    format!("#!/bin/sh\n'''exec'{command} \"$0\" \"$@\"\n' '''\n")
+}
+
 /// The lines that make a script run with this Python.
 pub(super) fn shebang(python: &str) -> String {
-    if python.len() + 2 <= MAX_SHEBANG && !python.contains(char::is_whitespace) {
-        return format!("#!{python}\n");
+    if fits_shebang(python) { format!("#!{python}\n") } else { through_shell(python, "") }
+}
+
+/// The same for a command in a prefix, such as `/bin/perl -w`. As with conda, a program other than
+/// Python is taken from `PATH` if its path does not fit.
+pub(super) fn shebang_in(prefix: &str, command: &str) -> String {
+    let (program, argument) = command.split_once(' ').unwrap_or((command, ""));
+    match (format!("{prefix}{program}"), program.rsplit('/').next().unwrap_or(program)) {
+        (path, _) if fits_shebang(&format!("{path}{argument}")) => format!("#!{prefix}{command}\n"),
+        (path, name) if name.starts_with("python") => through_shell(&path, argument),
+        (_, name) => format!("#!/usr/bin/env -S {name} {argument}\n"),
     }
-    // The shell takes the second line for a command, and Python for a string.
-    format!("#!/bin/sh\n'''exec' '{}' \"$0\" \"$@\"\n' '''\n", python.replace('\'', r"'\''"))
 }
 
 /// The name and text of the script for a line such as `pip = pip.main:run [extra]`.

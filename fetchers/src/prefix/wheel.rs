@@ -28,7 +28,7 @@ pub(super) fn is_importable(path: &Path) -> bool {
 }
 
 /// The project and version in the name of a `.dist-info` folder.
-fn dist_of(folder: &Path) -> Option<(String, &str)> {
+pub(super) fn dist_of(folder: &Path) -> Option<(String, &str)> {
     let (name, version) = folder.to_str()?.strip_suffix(".dist-info")?.split_once('-')?;
     Some((normal_name(name), version))
 }
@@ -44,7 +44,7 @@ fn is_egg_info(folder: &Path) -> bool {
 }
 
 /// A `RECORD`'s paths, each with the rest of its line. A path that has a comma stands in quotes.
-fn parse_record(text: &str) -> impl Iterator<Item = (PathBuf, &str)> {
+pub(super) fn parse_record(text: &str) -> impl Iterator<Item = (PathBuf, &str)> {
     text.lines().filter_map(|line| {
         let (start, _) = line.rsplit_once(',')?;
         let (path, _) = start.rsplit_once(',')?;
@@ -57,7 +57,7 @@ fn parse_record(text: &str) -> impl Iterator<Item = (PathBuf, &str)> {
 }
 
 /// A path of the environment as a `RECORD` in `site` lists it.
-fn name_in_record(path: &Path, site: &Path) -> String {
+pub(super) fn name_in_record(path: &Path, site: &Path) -> String {
     let name = match path.strip_prefix(site) {
         Ok(inside) => inside.to_string_lossy().into_owned(),
         Err(_) => format!("{}{}", "../".repeat(site.iter().count()), path.display()),
@@ -66,7 +66,7 @@ fn name_in_record(path: &Path, site: &Path) -> String {
 }
 
 /// The part of a `RECORD`'s line that follows the path.
-fn digest_and_size(content: &[u8]) -> String {
+pub(super) fn digest_and_size(content: &[u8]) -> String {
     let digest = ring::digest::digest(&ring::digest::SHA256, content);
     format!(",sha256={},{}", BASE64_URL_SAFE_NO_PAD.encode(digest), content.len())
 }

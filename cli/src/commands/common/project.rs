@@ -38,12 +38,20 @@ impl Project {
         request: &Request,
         writes: Writes,
     ) -> Result<Self> {
+        Self::of_recipe(args, (parse(recipe)?, recipe.executor), request, writes)
+    }
+
+    pub(crate) fn of_recipe(
+        args: &Args,
+        ((mut parsed, file), executor): ((Recipe, TextFile), Executor),
+        request: &Request,
+        writes: Writes,
+    ) -> Result<Self> {
         let settings = Settings::load(args)?;
         let host = settings.host();
         let planning = debug_span!("plan").entered();
-        let (mut parsed, file) = parse(recipe)?;
         parsed.found_triggers.clone_from(&args.found_triggers);
-        let (mut plan, cluster) = match recipe.executor {
+        let (mut plan, cluster) = match executor {
             Executor::Local => (plan_here(&parsed, &file, request, &host)?, None),
             Executor::Slurm => plan_on_slurm(&parsed, &file, request, &settings)?,
         };

@@ -23,6 +23,7 @@ use mlb_core::{Recipe, TextFile};
 use self::platform::Platform;
 use self::survey::Survey;
 use crate::error::{CliError, Result};
+use crate::ui::format::shell_word;
 use crate::ui::json::Reply;
 use crate::ui::terminal::note;
 
@@ -71,13 +72,4 @@ pub(super) fn init(folder: &Path, host_tools: bool, reply: &mut Reply) -> Result
     reply.set("found", survey.found);
     reply.set("notes", survey.notes);
     Ok(())
-}
-
-fn shell_word(folder: &Path) -> String {
-    let text = folder.to_string_lossy();
-    let text = if text.starts_with('-') { format!("./{text}") } else { text.into_owned() };
-    match text.chars().all(|c| c.is_alphanumeric() || "/._-+".contains(c)) {
-        true => text,
-        false => format!("'{}'", text.replace('\'', r"'\''")),
-    }
 }

@@ -69,6 +69,7 @@ impl<'a> Summary<'a> {
             differing_files: self.differing_files(state).unwrap_or_default(),
             name: node.name.clone(),
             definition: node.definition.clone(),
+            place: node.place.clone(),
             config: output.and_then(|output| ImageConfig::of(&output.own)),
             variant: node.variant.clone(),
             title: node.title.clone(),

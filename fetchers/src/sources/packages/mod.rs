@@ -37,6 +37,7 @@ use self::package_cache::PackageCache;
 pub(super) use self::package_cache::remember;
 pub use self::poetry::poetry_allows;
 use self::pyproject::Pyproject;
+pub use self::pyproject::is_python_package;
 use self::uv::Uv;
 use super::freshness::Observation;
 use super::interface::{Fetched, Source, wrong_kind};

@@ -42,6 +42,16 @@ pub(super) fn uv_table(pyproject: &Table) -> Option<&Table> {
     pyproject.get("tool")?.get("uv")?.as_table()
 }
 
+/// Whether uv or Poetry would install the project in a folder, and not only what it depends on.
+pub fn is_python_package(folder: &Path) -> bool {
+    let project = Pyproject::in_folder(folder, &Files { root: None }).unwrap_or_default();
+    let flags = [["tool", "uv", "package"], ["tool", "poetry", "package-mode"]];
+    let said = flags.iter().find_map(|path| project.at(path)?.as_bool());
+    said.unwrap_or_else(|| {
+        project.at(&["build-system"]).is_some() || folder.join("setup.py").is_file()
+    })
+}
+
 #[derive(Clone, Debug, Default)]
 pub(super) struct Pyproject(Table);
 

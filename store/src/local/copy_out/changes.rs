@@ -22,7 +22,8 @@ pub(super) struct Wanted<'a> {
     pub(super) meta: &'a Meta,
     /// The entry's node in its tree. The subfolder that is made to hold a whole tree has none.
     pub(super) node: Option<&'a Node>,
-    pub(super) in_store: PathBuf,
+    /// The tree that has it, and the subfolder that this is copied to.
+    pub(super) origin: &'a (String, &'a Checkout),
 }
 
 /// An entry that the folder has.
@@ -57,14 +58,14 @@ fn link_content(target: &Path) -> Content {
 
 fn add_wanted<'a>(
     tree: &'a Tree,
-    (folder, in_store): (&Path, &Path),
+    (folder, origin): (&Path, &'a (String, &'a Checkout)),
     wanted: &mut BTreeMap<PathBuf, Wanted<'a>>,
 ) {
     for (name, node) in tree.children().filter(|(name, _)| folder.join(name) != Path::new(MARKER)) {
-        let (path, in_store) = (folder.join(name), in_store.join(name));
+        let path = folder.join(name);
         let content = match node {
             Node::Folder(inner) => {
-                add_wanted(inner, (&path, &in_store), wanted);
+                add_wanted(inner, (&path, origin), wanted);
                 Content::Folder
             }
             Node::File(file) => Content::File(file.blob.id),
@@ -72,7 +73,7 @@ fn add_wanted<'a>(
             Node::Fifo(_) => Content::Fifo,
             Node::CharDevice(_) | Node::BlockDevice(_) => continue,
         };
-        wanted.insert(path, Wanted { content, meta: node.meta(), node: Some(node), in_store });
+        wanted.insert(path, Wanted { content, meta: node.meta(), node: Some(node), origin });
     }
 }
 
@@ -80,15 +81,14 @@ impl<'a> Changes<'a> {
     pub(super) fn find(
         root: &Path,
         marker: &Marker,
-        trees: &[(String, &'a Checkout)],
+        trees: &'a [(String, &'a Checkout)],
         store: &Store,
     ) -> Result<Self> {
         let mut wanted = BTreeMap::new();
-        for (subfolder, checkout) in trees {
-            let (tree, path) = (&checkout.tree, &store.folder_of(checkout)?);
-            add_wanted(tree, (subfolder.as_ref(), path), &mut wanted);
-            let (content, meta, in_store) = (Content::Folder, tree.meta(), path.clone());
-            wanted.insert(subfolder.into(), Wanted { content, meta, node: None, in_store });
+        for origin @ (subfolder, checkout) in trees {
+            add_wanted(&checkout.tree, (subfolder.as_ref(), origin), &mut wanted);
+            let (content, meta) = (Content::Folder, checkout.tree.meta());
+            wanted.insert(subfolder.into(), Wanted { content, meta, node: None, origin });
         }
         wanted.remove(Path::new(""));
         let scan = Scan { root, marker, wanted: &wanted, store };

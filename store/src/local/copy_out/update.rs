@@ -134,7 +134,11 @@ impl<'a> Update<'a> {
                 let mode = Mode::from_raw_mode(meta.file_mode());
                 rustix::fs::mkfifoat(CWD, &new, mode).map_err(fsutil::at(&new))?
             }
-            _ => sparse::copy_new(&wanted.in_store, &new)?,
+            _ => {
+                let (subfolder, checkout) = wanted.origin;
+                let inside = relative.strip_prefix(subfolder).unwrap_or(relative);
+                sparse::copy_new(&checkout.locate(inside)?, &new)?
+            }
         }
         if let Some((path, Wanted { node: Some(Node::File(file)), .. })) = &source {
             let (size, mtime_before) = (file.blob.size, file.meta.mtime);
