@@ -38,6 +38,18 @@ pub(super) struct Rust {
 }
 
 impl Compilers {
+    /// What it takes to build both packages.
+    pub(super) fn with(self, other: Self) -> Self {
+        Self {
+            only_links: self.only_links && other.only_links,
+            cpp: self.cpp || other.cpp,
+            fortran: self.fortran || other.fortran,
+            cuda: self.cuda || other.cuda,
+            cmake: self.cmake || other.cmake,
+            rust: self.rust.or(other.rust),
+        }
+    }
+
     /// `uses` says whether the build requires a given package.
     pub(super) fn of_package(
         survey: &Survey,

@@ -42,6 +42,11 @@ impl Draft {
         }
     }
 
+    /// Like `list`, and an empty one is written too.
+    pub(super) fn any_list(&mut self, key: &str, items: &[String]) -> &mut Self {
+        if items.is_empty() { self.line(&format!("{key} = []")) } else { self.list(key, items) }
+    }
+
     /// Writes a list of names as a comment, for the user to choose from.
     pub(super) fn choices(&mut self, key: &str, names: &[String]) -> &mut Self {
         let plain = names.iter().filter(|name| !name.contains(char::is_control));

@@ -14,6 +14,8 @@ mod steps;
 mod survey;
 mod test_suite;
 mod wheel_steps;
+mod workspace;
+mod workspace_steps;
 
 use std::io::Write;
 use std::path::Path;
@@ -66,7 +68,7 @@ pub(super) fn init(folder: &Path, host_tools: bool, reply: &mut Reply) -> Result
         note(format_args!("  cd {}", shell_word(folder)));
     }
     for (arguments, effect) in targets {
-        note(format_args!("  {:<27} # {effect}", format!("mlb realise {arguments}")));
+        note(format_args!("  {:<27} # {effect}", format!("mlb {arguments}")));
     }
     reply.set("recipe", std::path::absolute(path)?.to_string_lossy());
     reply.set("found", survey.found);

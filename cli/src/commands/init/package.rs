@@ -74,6 +74,11 @@ impl Package {
             wheel: has_wheel.then(|| wheel(survey, pyproject, &setup, module)).transpose()?,
         }))
     }
+
+    /// How to build a project that is known to be a package.
+    pub(super) fn wheel_of(survey: &Survey, pyproject: &Pyproject, name: &str) -> Result<Wheel> {
+        wheel(survey, pyproject, &Setup::read(survey)?, package_name(name))
+    }
 }
 
 fn makes_wheel(survey: &Survey, pyproject: &Pyproject, module: &str) -> bool {

@@ -7,7 +7,8 @@ use super::platform::Platform;
 use super::pyproject::Pyproject;
 use super::python_version;
 use super::survey::Survey;
-use super::test_suite::TestSuite;
+use super::test_suite::{self, TestNeeds, TestSuite};
+use super::workspace::{self, Member};
 use crate::error::Result;
 
 /// Where the environment's Python comes from.
@@ -28,6 +29,10 @@ pub(super) struct PythonProject {
     /// What it takes to build the wheel, and those dependencies that have none.
     pub(super) compilers: Option<Compilers>,
     pub(super) tests: Option<TestSuite>,
+    /// The members, with the root, if it is a uv workspace.
+    pub(super) members: Vec<Member>,
+    /// What the top of a workspace names for the tests of all members.
+    pub(super) shared_test_needs: Option<TestNeeds>,
 }
 
 impl PythonProject {
@@ -52,7 +57,9 @@ impl PythonProject {
                 Interpreter::CondaSpec(python_version::spec(survey, range)?)
             }
         };
-        let mut compilers = wheel.as_ref().and_then(|wheel| wheel.compilers.clone());
+        let members = workspace::members(survey, pyproject, &dependencies)?;
+        let wheels = wheel.iter().chain(members.iter().flat_map(|member| &member.wheel));
+        let mut compilers = wheels.filter_map(|it| it.compilers.clone()).reduce(Compilers::with);
         if dependencies.need_building {
             compilers.get_or_insert_default().cpp = true;
         }
@@ -61,6 +68,8 @@ impl PythonProject {
             .map(|lists| lists.into_iter().map(|(name, _)| name.to_owned()).collect());
         let tests = TestSuite::find(survey, pyproject, &dependencies)?;
         Ok(Some(Self {
+            shared_test_needs: test_suite::needs(survey, pyproject, &dependencies)?,
+            members,
             platform,
             interpreter,
             dependencies,

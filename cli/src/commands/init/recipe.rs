@@ -28,7 +28,7 @@ run = 'echo "Hello, $WHO" > "$out/hello.txt"'"#;
 
 pub(super) struct Written {
     pub(super) text: String,
-    /// What to suggest next: arguments for `mlb realise`, each with what that call does.
+    /// What to suggest next: arguments for mlb, each with what that call does.
     pub(super) targets: Vec<(&'static str, &'static str)>,
 }
 
@@ -38,8 +38,10 @@ pub(super) fn write(survey: &mut Survey, platform: Platform) -> Result<Written> 
     let name = package.as_ref().and_then(|package| package.name.clone());
     let python = PythonProject::find(survey, &pyproject, package, platform)?;
     let dockerfile = survey.find(&["Dockerfile", "Containerfile", "dockerfile"]);
-    let has_wheel = python.as_ref().is_some_and(|python| python.wheel.is_some());
-    let has_tests = python.as_ref().is_some_and(|python| python.tests.is_some());
+    let members = python.as_ref().map_or(&[][..], |python| &python.members);
+    let has_wheel = members.is_empty() && python.as_ref().is_some_and(|it| it.wheel.is_some());
+    let has_tests = python.as_ref().is_some_and(|python| python.tests.is_some())
+        || members.iter().any(|member| member.tests.is_some());
 
     let mut draft = Draft::default();
     draft.comment(INTRODUCTION);
@@ -50,27 +52,31 @@ pub(super) fn write(survey: &mut Survey, platform: Platform) -> Result<Written> 
     let mut targets = match (&python, dockerfile) {
         (None, None) => {
             draft.line(STARTER);
-            vec![("", "runs its one step, and prints where the output is")]
+            vec![("realise", "runs its one step, and prints where the output is")]
         }
-        (None, Some(_)) => vec![("", "builds the image")],
-        (Some(_), _) if has_wheel || dockerfile.is_none() => {
+        (None, Some(_)) => vec![("realise", "builds the image")],
+        (Some(_), _) if has_wheel || !members.is_empty() || dockerfile.is_none() => {
             // Where `env` is the only last step, one that the user adds takes over by itself.
             if dockerfile.is_some() || has_tests {
                 draft.line(r#"default = ["env"]  # what a bare `mlb realise` builds"#);
             }
-            let image = dockerfile.map(|_| ("image", "builds the image"));
-            [("", "builds the environment, and prints where it is")]
+            let image = dockerfile.map(|_| ("realise image", "builds the image"));
+            [("realise", "builds the environment, and prints where it is")]
                 .into_iter()
                 .chain(image)
                 .collect()
         }
         (Some(_), _) => {
             draft.line(r#"default = ["image"]  # what a bare `mlb realise` builds"#);
-            vec![("", "builds the image"), ("env", "builds the environment, without the image")]
+            vec![
+                ("realise", "builds the image"),
+                ("realise env", "builds the environment, without the image"),
+            ]
         }
     };
-    targets.extend(has_wheel.then_some(("wheel -o wheels", "copies the wheel out")));
-    targets.extend(has_tests.then_some(("test", "runs the tests")));
+    targets.extend(has_wheel.then_some(("realise wheel -o wheels", "copies the wheel out")));
+    targets.extend(has_tests.then_some(("realise test", "runs the tests")));
+    targets.extend(python.as_ref().map(|_| ("develop", "makes a .venv to work in")));
     if let Some(python) = python {
         python.write(&mut draft, survey);
     }

@@ -2,6 +2,7 @@
 
 use super::dependencies::{OF_PYPROJECT, PIXI_LOCK, Pypi};
 use super::draft::Draft;
+use super::package::Wheel;
 use super::platform::{Platform, tools};
 use super::python::{Interpreter, PythonProject};
 use super::survey::Survey;
@@ -10,9 +11,13 @@ use super::wheel_steps::write_version_probe;
 
 /// What a build outside mlb leaves in a project. The `code` source excludes it.
 const BUILD_LEFTOVERS: [&str; 4] = ["__pycache__", "/dist", "/build/lib*", "/build/temp.*"];
+pub(super) const PYTEST: &str = r#"python -m pytest --junit-xml="$out/junit.xml""#;
 
 impl PythonProject {
     pub(super) fn write(&self, draft: &mut Draft, survey: &mut Survey) {
+        if !self.members.is_empty() {
+            return self.write_workspace(draft, survey);
+        }
         if self.wheel.as_ref().is_some_and(|wheel| wheel.version_variable.is_some()) {
             write_version_probe(draft);
         }
@@ -51,7 +56,7 @@ impl PythonProject {
         }
     }
 
-    fn python_step(&self, draft: &mut Draft, survey: &mut Survey, name: &str) {
+    pub(super) fn python_step(&self, draft: &mut Draft, survey: &mut Survey, name: &str) {
         let about_pins = "Packages are pinned in mlb.lock, so commit that. `mlb lock --update` moves on to newer ones.";
         // Only the project's own file can have Python packages that need building.
         let compilers = match &self.interpreter {
@@ -79,7 +84,13 @@ impl PythonProject {
         self.platform.equip(draft, survey, compilers).list("install", &["conda-packages"]);
     }
 
-    fn deps_step(&self, draft: &mut Draft, survey: &mut Survey, pypi: &Pypi, name: &str) {
+    pub(super) fn deps_step(
+        &self,
+        draft: &mut Draft,
+        survey: &mut Survey,
+        pypi: &Pypi,
+        name: &str,
+    ) {
         let is_reference = |line: &String| line.starts_with("-r ") || line == ".";
         let (comment, has_choices) = match pypi {
             Pypi::Lock(_) => {
@@ -94,6 +105,9 @@ impl PythonProject {
             }
         };
         pypi.write(draft.section("source", "wheels", comment), survey);
+        if !self.members.is_empty() {
+            draft.line("workspace = true  # what all members need, without the members");
+        }
         if has_choices {
             draft.choices("extras", &self.extras).choices("groups", &self.groups);
         }
@@ -138,36 +152,40 @@ impl PythonProject {
         );
         let env = if tests.needs.is_some() { "test-env" } else { "env" };
         self.platform.equip(draft, survey, None).list("inputs", &[env]).value("workdir", "code");
-        draft.run(&self.test_script(survey, tests));
-    }
-
-    fn test_script(&self, survey: &Survey, tests: &TestSuite) -> String {
-        let pytest = r#"python -m pytest --junit-xml="$out/junit.xml""#;
-        let folder = tests.folder.filter(|_| !tests.has_testpaths);
-        let plain = Vec::from_iter([pytest].into_iter().chain(folder)).join(" ");
-        let native = self.wheel.iter().filter(|wheel| wheel.compilers.is_some());
-        let mut modules = native.map(|wheel| &wheel.module);
-        let Some(module) =
-            modules.find(|it| !it.is_empty() && survey.has(format!("{it}/__init__.py")))
-        else {
-            return plain;
-        };
-        let removal =
-            format!("rm -r ./{module}  # in a throwaway copy; it would hide the compiled package");
-        match tests.folder {
-            Some(_) => format!("{removal}\n{plain}"),
-            None => format!("{removal}\n{pytest} --pyargs {module}"),
-        }
+        draft.run(&test_script(survey, tests, self.wheel.as_ref()));
     }
 }
 
-fn code_source(draft: &mut Draft, survey: &Survey) {
-    let pattern = |name: &String| {
-        let escape = |c: char| if r"\*?[]{} ".contains(c) { format!(r"\{c}") } else { c.into() };
-        format!("/{}", name.chars().map(escape).collect::<String>())
+pub(super) fn test_script(survey: &Survey, tests: &TestSuite, wheel: Option<&Wheel>) -> String {
+    let folder = tests.folder.filter(|_| !tests.has_testpaths);
+    let plain = Vec::from_iter([PYTEST].into_iter().chain(folder)).join(" ");
+    let module = wheel.filter(|wheel| wheel.compilers.is_some()).map(|wheel| &wheel.module);
+    let Some(module) =
+        module.filter(|it| !it.is_empty() && survey.has(format!("{it}/__init__.py")))
+    else {
+        return plain;
     };
-    let mut exclude = BUILD_LEFTOVERS.map(String::from).to_vec();
-    exclude.extend(survey.environments().iter().map(pattern));
+    let removal =
+        format!("rm -r ./{module}  # in a throwaway copy; it would hide the compiled package");
+    match tests.folder {
+        Some(_) => format!("{removal}\n{plain}"),
+        None => format!("{removal}\n{PYTEST} --pyargs {module}"),
+    }
+}
+
+/// The pattern that matches just this path of a source.
+pub(super) fn pattern_of(path: &str) -> String {
+    let escape = |c: char| if r"\*?[]{} ".contains(c) { format!(r"\{c}") } else { c.into() };
+    format!("/{}", path.chars().map(escape).collect::<String>())
+}
+
+/// Patterns for what builds and environments outside mlb have left in a project.
+pub(super) fn leftovers(survey: &Survey) -> Vec<String> {
+    let environments = survey.environments().into_iter().map(|name| pattern_of(&name));
+    BUILD_LEFTOVERS.map(String::from).into_iter().chain(environments).collect()
+}
+
+fn code_source(draft: &mut Draft, survey: &Survey) {
     draft.section("source", "code", "Your files, without what .gitignore names. Exclude data, and all else that the build ignores.");
-    draft.value("path", ".").list("exclude", &exclude);
+    draft.value("path", ".").list("exclude", &leftovers(survey));
 }

@@ -78,7 +78,7 @@ fn for_tests<'a>(lists: &[(&'a str, &'a Value)]) -> Option<(&'a str, &'a Value)>
     named.or_else(|| lists.iter().find(|(_, list)| has_pytest(list))).copied()
 }
 
-fn needs(
+pub(super) fn needs(
     survey: &Survey,
     pyproject: &Pyproject,
     dependencies: &Dependencies,

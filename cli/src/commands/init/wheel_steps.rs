@@ -2,7 +2,7 @@
 
 use mlb_fetchers::package_name;
 
-use super::compilers::{Compilers, Rust};
+use super::compilers::Compilers;
 use super::dependencies::Pypi;
 use super::draft::Draft;
 use super::package::Wheel;
@@ -15,7 +15,7 @@ const VERSION_FROM_GIT: &str = r#"described=$(git describe --tags --long --abbre
 [[ $described =~ (^|[-/v])([0-9].*[^0-9])?([0-9]+)-([0-9]+)-(g.+)$ ]] || exec echo 0.1.dev0
 set -- "${BASH_REMATCH[@]:2}"
 if [ "$3" = 0 ]; then echo "$1$2"; else echo "$1$((10#$2 + 1)).dev$3+$4"; fi"#;
-const BUILD: &str =
+pub(super) const BUILD: &str =
     r#"pyproject-build --wheel --no-isolation --skip-dependency-check --outdir "$out""#;
 /// An extension of torch's must use the libraries that torch has loaded, and not copies.
 const TORCHS_LIBRARIES: &str = r#" --exclude "libtorch*" --exclude "libc10*" --exclude "libcu*""#;
@@ -34,6 +34,33 @@ pub(super) fn write_version_probe(draft: &mut Draft) {
     draft.line("[probe]").script("version", VERSION_FROM_GIT);
 }
 
+/// What the build of a wheel has installed.
+#[derive(PartialEq)]
+pub(super) struct BuildNeeds {
+    requirements: Vec<String>,
+    /// An extension must be compiled against the very torch or numpy that it will run with.
+    sees_dependencies: bool,
+}
+
+/// The sources and steps that the build of a wheel takes.
+pub(super) struct WheelNames<'a> {
+    /// What the names of its further steps begin with.
+    pub(super) prefix: &'a str,
+    pub(super) code: &'a str,
+    pub(super) build_env: &'a str,
+}
+
+impl WheelNames<'_> {
+    fn crates(&self) -> String {
+        format!("{}crates", self.prefix)
+    }
+
+    pub(super) fn inputs(&self, wheel: &Wheel) -> Vec<String> {
+        let crates = wheel.compilers.iter().flat_map(|it| &it.rust).map(|_| self.crates());
+        [self.build_env.into()].into_iter().chain(crates).collect()
+    }
+}
+
 impl PythonProject {
     /// `deps` is the step that has the project's dependencies.
     pub(super) fn wheel_steps(
@@ -43,81 +70,103 @@ impl PythonProject {
         wheel: &Wheel,
         deps: &str,
     ) {
-        let compilers = wheel.compilers.as_ref();
-        let is_audited = compilers.is_some() && self.platform == Platform::Pinned;
-        self.build_env_step(draft, survey, wheel, deps, is_audited);
-        let rust = compilers.and_then(|compilers| compilers.rust.as_ref());
-        if let Some(rust) = rust {
-            self.crates_steps(draft, survey, rust);
-        }
-
-        draft.section(
-            "step",
-            "wheel",
-            "It runs in a throwaway copy of `code`, with the bin/ of its input on PATH.",
+        let names = WheelNames { prefix: "", code: "code", build_env: "build-env" };
+        self.build_env_step(
+            draft,
+            survey,
+            &self.build_needs(wheel),
+            ["build-wheels", names.build_env, deps],
         );
-        let inputs = Vec::from_iter(["build-env"].into_iter().chain(rust.map(|_| "crates")));
-        self.platform
-            .equip(draft, survey, compilers)
-            .list("inputs", &inputs)
-            .value("workdir", "code");
-        if let Some(compilers) = compilers {
-            self.compile_caches(draft, compilers);
+        self.crates_steps(draft, survey, wheel, &names);
+        let comment = "It runs in a throwaway copy of `code`, with the bin/ of its input on PATH.";
+        draft.section("step", "wheel", comment);
+        self.platform.equip(draft, survey, wheel.compilers.as_ref());
+        draft.list("inputs", &names.inputs(wheel)).value("workdir", names.code);
+        self.wheel_settings(draft, wheel, &names);
+        draft.run(&self.wheel_script(wheel));
+    }
+
+    fn is_audited(&self, wheel: &Wheel) -> bool {
+        wheel.compilers.is_some() && self.platform == Platform::Pinned
+    }
+
+    /// Writes the caches and variables of a wheel's step.
+    pub(super) fn wheel_settings(&self, draft: &mut Draft, wheel: &Wheel, names: &WheelNames) {
+        if let Some(compilers) = &wheel.compilers {
+            self.compile_caches(draft, compilers, names);
         }
         if let Some(variable) = wheel.version_variable {
             draft.line(&format!(r#"env.{variable} = "${{{{ version or probe.version }}}}""#));
         }
+    }
+
+    pub(super) fn wheel_script(&self, wheel: &Wheel) -> String {
         let without_bom = |file| {
             format!(r"sed -i '1s/^\xef\xbb\xbf//' {file}  # the build fails on its byte order mark")
         };
         let mut script = Vec::from_iter(wheel.files_with_bom.iter().map(without_bom));
         script.push(BUILD.into());
-        script.extend(is_audited.then(|| audit_script(wheel)));
-        draft.run(&script.join("\n"));
+        script.extend(self.is_audited(wheel).then(|| audit_script(wheel)));
+        script.join("\n")
     }
 
-    fn build_env_step(
-        &self,
-        draft: &mut Draft,
-        survey: &mut Survey,
-        wheel: &Wheel,
-        deps: &str,
-        is_audited: bool,
-    ) {
-        // An extension must be compiled against the very torch or numpy that it will run with.
+    pub(super) fn build_needs(&self, wheel: &Wheel) -> BuildNeeds {
         let (installed, lacking): (Vec<&str>, _) =
             wheel.imports.iter().partition(|name| self.dependencies.mention(name));
-        let auditors = ["auditwheel", "patchelf"].into_iter().filter(|_| is_audited);
+        let auditors = ["auditwheel", "patchelf"].into_iter().filter(|_| self.is_audited(wheel));
         let added = lacking.into_iter().chain(["build"]).chain(auditors);
         let added = added.filter(|name| {
             wheel.requires.iter().all(|line| package_name(line) != package_name(name))
         });
-        let lines = wheel.requires.iter().cloned().chain(added.map(String::from)).collect();
-
-        let comment = "What building the wheel needs, as in [build-system]: change it here too.";
-        Pypi::Lines(lines).write(draft.section("source", "build-wheels", comment), survey);
-        draft.section("step", "build-env", "");
-        draft.value("extends", if installed.is_empty() { "python" } else { deps });
-        self.platform.equip(draft, survey, None).list("install", &["build-wheels"]);
+        let requirements = wheel.requires.iter().cloned().chain(added.map(String::from)).collect();
+        BuildNeeds { requirements, sees_dependencies: !installed.is_empty() }
     }
 
-    fn crates_steps(&self, draft: &mut Draft, survey: &mut Survey, rust: &Rust) {
+    /// The names are those of the source and step to write, and of the step with the dependencies.
+    pub(super) fn build_env_step(
+        &self,
+        draft: &mut Draft,
+        survey: &mut Survey,
+        needs: &BuildNeeds,
+        [source, step, deps]: [&str; 3],
+    ) {
+        let comment = "What building the wheel needs, as in [build-system]: change it here too.";
+        Pypi::Lines(needs.requirements.clone())
+            .write(draft.section("source", source, comment), survey);
+        draft.section("step", step, "");
+        draft.value("extends", if needs.sees_dependencies { deps } else { "python" });
+        self.platform.equip(draft, survey, None).list("install", &[source]);
+    }
+
+    pub(super) fn crates_steps(
+        &self,
+        draft: &mut Draft,
+        survey: &mut Survey,
+        wheel: &Wheel,
+        names: &WheelNames,
+    ) {
+        let Some(rust) = wheel.compilers.as_ref().and_then(|it| it.rust.as_ref()) else { return };
         if !rust.has_lock {
             survey.note("there is no Cargo.lock, so the crates are cached as they first came, but not pinned");
         }
+        let manifests = &format!("{}manifests", names.prefix);
         draft.section(
             "step",
-            "manifests",
+            manifests,
             "The crate without its code, so that an edit downloads nothing.",
         );
-        self.platform.equip(draft, survey, None).value("workdir", "code").run(COPY_MANIFESTS);
-        draft.section("step", "crates", "A CARGO_HOME with the crates that Cargo.lock pins.");
-        self.platform.equip(draft, survey, self.compilers.as_ref()).value("workdir", "manifests");
+        self.platform.equip(draft, survey, None).value("workdir", names.code).run(COPY_MANIFESTS);
+        draft.section(
+            "step",
+            &names.crates(),
+            "A CARGO_HOME with the crates that Cargo.lock pins.",
+        );
+        self.platform.equip(draft, survey, self.compilers.as_ref()).value("workdir", manifests);
         draft.line("network = true").value("env.MANIFEST", &rust.manifest);
         draft.run(r#"cargo vendor --manifest-path "$MANIFEST" "$out/vendor" > "$out/config.toml""#);
     }
 
-    fn compile_caches(&self, draft: &mut Draft, compilers: &Compilers) {
+    fn compile_caches(&self, draft: &mut Draft, compilers: &Compilers, names: &WheelNames) {
         let (has_ccache, has_rust) =
             (self.platform.has_ccache(compilers), compilers.rust.is_some());
         let caches = [has_ccache.then_some("ccache"), has_rust.then_some("cargo")];
@@ -132,7 +181,7 @@ impl PythonProject {
             }
         }
         if has_rust {
-            draft.value("env.CARGO_HOME", "/mlb/crates");
+            draft.value("env.CARGO_HOME", &format!("/mlb/{}", names.crates()));
             draft.value("env.CARGO_TARGET_DIR", "/mlb/.cache/cargo");
             draft.value("env.CARGO_BUILD_RUSTFLAGS", "--remap-path-prefix=/mlb/=");
         }
