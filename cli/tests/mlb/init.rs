@@ -1,6 +1,7 @@
 //! `mlb init`, whose recipes must build as they are written.
 
 use crate::fixtures::{has_venv, with_fixture};
+use crate::indexes::{project, publish, publish_with, with_index};
 use crate::oci::busybox;
 use crate::packages::{channel, serve_channels, wheel};
 use crate::servers::Web;
@@ -355,4 +356,48 @@ fn an_applications_dockerfile_is_what_a_bare_realise_builds() {
     world.write("requirements.txt", "app\n");
     init(&world).says("mlb realise env");
     builds(&world, "image:2=local image=local");
+}
+
+#[test]
+fn in_a_uv_workspace_an_edit_rebuilds_only_what_depends_on_it() {
+    let Some((world, _web)) = with_index() else { return };
+    publish(&world, "lib-1.0", "");
+    // These stand in for the tools of the same names.
+    let build = "import backend, sys\ndef main(): backend.build_wheel(sys.argv[-1])\n";
+    let entry_points = (
+        "build-1.0.dist-info/entry_points.txt",
+        "[console_scripts]\npyproject-build = build:main\n",
+    );
+    publish_with(&world, "main", "build-1.0", "", &[("build.py", build), entry_points]);
+    let pytest = "import runpy, sys\nrunpy.run_path('tests/test_it.py'); open(sys.argv[1].split('=')[1], 'w')\n";
+    publish_with(&world, "main", "pytest-1.0", "", &[("pytest.py", pytest)]);
+
+    world.write("pyproject.toml", "[tool.uv.workspace]\nmembers = ['my libs/*']\n[tool.uv.sources]\nbase.workspace = true\n[dependency-groups]\ndev = ['pytest']\n");
+    for (name, needs) in [("app", "base"), ("base", "lib"), ("tool", "lib")] {
+        project(
+            &world,
+            &format!("my libs/{name}"),
+            &format!("{name}-1.0"),
+            &format!("dependencies = ['{needs}']"),
+        );
+        world.write(
+            &format!("my libs/{name}/tests/test_it.py"),
+            format!("import {name}, {needs}\n"),
+        );
+    }
+    init_with(&world, "--host-tools").says("run `uv lock`");
+    world.sh("uv lock --quiet --python /usr/bin/python3");
+    init_with(&world, "--host-tools");
+    world.realise("test");
+    world.write("my libs/base/base.py", "VERSION = 'edited'\n");
+    let built = world.realise("test").steps().into_iter().filter(|step| step["status"] == "built");
+    let built = Vec::from_iter(built.map(|step| step["name"].as_str().unwrap().to_owned()));
+    assert_eq!(built, ["base-wheel", "app-env", "app-test", "base-env", "base-test"]);
+    assert_eq!(
+        world.mlb("develop --json").exits(0).json()["develop"]["editable"]
+            .as_array()
+            .unwrap()
+            .len(),
+        3
+    );
 }

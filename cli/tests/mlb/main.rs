@@ -1,5 +1,6 @@
 //! Tests of the `mlb` binary as users run it. They share one executable, which compiles once.
 
+mod action;
 mod archives;
 mod aws;
 mod backends;
@@ -16,6 +17,7 @@ mod crashes;
 mod credentials;
 mod debug_log;
 mod deltas;
+mod develop;
 mod disks;
 mod docker_flags;
 mod dockerfile_features;
@@ -40,8 +42,10 @@ mod host_sharing;
 mod host_toolchains;
 mod hosts;
 mod http;
+mod hub;
 mod image_sources;
 mod image_steps;
+mod includes;
 mod indexes;
 mod init;
 mod kept_git;
@@ -79,6 +83,7 @@ mod stand_ins;
 mod store;
 mod support;
 mod systems;
+mod templates;
 mod terminal;
 mod times;
 mod tools;

@@ -169,3 +169,10 @@ done
         world.mlb("cache verify").exits(0);
     });
 }
+
+#[test]
+fn a_step_that_fails_for_want_of_the_network_is_told_what_to_do() {
+    let recipe = "[step.a]\nrun = '(: < /dev/tcp/example.invalid/80) || :; seq 100; false'\n";
+    World::new(recipe).mlb("realise").exits(1).says("steps have none").says("`network = true`");
+    World::new("[step.a]\nrun = 'false'\n").mlb("realise").exits(1).never_says("network");
+}
