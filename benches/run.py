@@ -18,6 +18,7 @@ from pathlib import Path
 
 import chart
 import compile_caches
+import develop
 import environments
 import extend
 import host_changes
@@ -27,6 +28,7 @@ import large_file
 import latency
 import lazy
 import link
+import models
 import remote_costs
 import report
 import scale
@@ -52,6 +54,8 @@ SUITES = {
     "install": environments.SCIENCE_SUITE,
     "install-cuda": environments.CUDA_SUITE,
     "install-conda": environments.CONDA_SUITE,
+    "develop": develop.SUITE,
+    "models": models.SUITE,
     "images": images.SUITE,
     "extend": extend.SUITE,
     "instructions": instructions.SUITE,

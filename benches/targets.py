@@ -97,6 +97,8 @@ TARGETS = [
     *for_installing("install"),
     *for_installing("install-cuda"),
     time("install-conda", "second", 1),
+    time("develop", "noop", 1.5),
+    *(time("models", row, 1) for row in ("small", "large")),
     Target("images", "one-file", "{:.4f} MB", "sent", 0.01, megabytes_moved),
     time("images", "edit", 1),
     time("images", "edit-large", 1),

@@ -6,6 +6,8 @@
 
 use std::path::Path;
 
+use crate::fixtures::with_fixture;
+use crate::machines::Machine;
 use crate::oci::busybox;
 use crate::support::{Run, World, has};
 
@@ -38,7 +40,7 @@ fn fits(line: &str, pattern: &str) -> bool {
 }
 
 fn play(world: &mut World, page: &str) {
-    world.sh("rm mlb.toml; mkdir ../bin; ln -s $MLB ../bin/mlb");
+    world.sh("mkdir ../bin; ln -s $MLB ../bin/mlb");
     world.set("PATH", format!("{}:{}", world.path("../bin").display(), world.env["PATH"]));
     let mut played = 0;
     for (kind, text) in blocks(page) {
@@ -72,9 +74,8 @@ fn play(world: &mut World, page: &str) {
     assert!(played > 0, "{page} has no example");
 }
 
-fn with_indexes() -> World {
-    let mut world = World::new("");
-    world.take_callers_settings();
+fn with_example(name: &str) -> World {
+    let mut world = with_fixture(name);
     // The pages show what a person sees.
     world.env.retain(|name, _| !["CI", "GITHUB_ACTIONS"].contains(&name.as_str()));
     world
@@ -82,21 +83,38 @@ fn with_indexes() -> World {
 
 #[test]
 fn the_tutorial_works() {
-    play(&mut with_indexes(), "docs/tutorial.md");
+    let (mut world, page) = (with_example("serve"), blocks("docs/tutorial.md"));
+    let block = |wanted: &str| &page.iter().find(|(kind, _)| kind == wanted).unwrap().1;
+    assert_eq!(*block("toml"), world.read("mlb.toml"));
+    assert!(block("toml").lines().count() <= 25);
+    play(&mut world, "docs/tutorial.md");
+
+    if Machine::Root.is_possible() && has(&["../sbin/runc", "umoci", "nsenter", "jq", "curl"]) {
+        // A detached container keeps its caller's streams open, and must end even if the request fails.
+        let script = (block("sh")
+            .replace("/tmp/bundle", "../bundle")
+            .replace("runc ", "/usr/sbin/runc --root ../runc "))
+        .replace("bundle embeddings\n", "bundle embeddings &> ../served\nset +e\n")
+        .replace("curl ", "curl --noproxy '*' ")
+        .replace("embeddings", "mlb-test-$$");
+        let answer: serde_json::Value = serde_json::from_str(&world.sh(&script)).unwrap();
+        assert_eq!(answer["embedding"].as_array().unwrap().len(), 384);
+    }
 }
 
 #[test]
 fn moving_from_a_script_and_a_dockerfile_works() {
     let mut world = World::new("");
     if busybox(&world) && has(&["gcc"]) {
-        world.sh("mv ../base base");
+        world.sh("rm mlb.toml; mv ../base base");
         play(&mut world, "docs/moving.md");
     }
 }
 
 #[test]
 fn the_readmes_recipe_builds_a_wheel() {
-    let world = with_indexes();
+    let mut world = World::new("");
+    world.take_callers_settings();
     let (_, recipe) = blocks("README.md").into_iter().find(|(kind, _)| kind == "toml").unwrap();
     world.write("mlb.toml", recipe);
     world.write("pyproject.toml", "[project]\nname = 'pkg'\nversion = '1'\n");
