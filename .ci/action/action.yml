@@ -2,7 +2,7 @@ name: mlb
 description: Install mlb, allow its sandbox, and run it with the results of earlier runs
 inputs:
   run:
-    description: The arguments for mlb, quoted as in a shell, without variables. If empty, mlb is only installed.
+    description: The arguments for mlb, separated by spaces or line breaks. Quote one that has a space. If empty, mlb is only installed.
     default: realise --locked --push
   remote:
     description: A remote such as s3://team/cache, or `none` for those of the recipe. By default it is $MLB_REMOTES, or else a folder in GitHub's cache.
@@ -11,7 +11,7 @@ inputs:
     description: The most that the folder in GitHub's cache may hold.
     default: 5G
   tarball:
-    description: The URL or path of a release's tarball. By default, mlb is compiled from this action's commit, and kept in GitHub's cache.
+    description: The URL of a release's tarball, or its path from the workspace. By default, mlb is compiled from this action's commit, and kept in GitHub's cache.
     default: ""
   sha256:
     description: The digest that the tarball must have.
@@ -28,7 +28,7 @@ runs:
         REMOTE: ${{ inputs.remote }}
       run: |
         cd "$GITHUB_ACTION_PATH/../.."
-        sources=$(find Cargo.* cli core fetchers store -type f -exec sha256sum {} + | LC_ALL=C sort | sha256sum)
+        sources=$({ getconf GNU_LIBC_VERSION; find Cargo.* cli core docs/*.json fetchers store -type f -exec sha256sum {} +; } | LC_ALL=C sort | sha256sum)
         echo "sources=${sources:0:32}" >> "$GITHUB_OUTPUT"
         [ -n "$REMOTE${MLB_REMOTES-}" ] || echo "folder=$RUNNER_TEMP/mlb-remote" >> "$GITHUB_OUTPUT"
 
@@ -57,7 +57,9 @@ runs:
           mkdir -p "$prefix"
           tar -xz --strip-components 1 -C "$prefix" < "$TARBALL"
         elif ! "$prefix/bin/mlb" --version 2> /dev/null; then
-          cargo install --locked --force --path "$GITHUB_ACTION_PATH/../../cli" --root "$prefix" --target-dir "$prefix.target"
+          # In the workspace, the user's rust-toolchain.toml would choose the compiler.
+          cd "$GITHUB_ACTION_PATH/../.."
+          cargo install --locked --force --path cli --root "$prefix" --target-dir "$prefix.target"
         fi
         echo "$prefix/bin" >> "$GITHUB_PATH"
         # Ubuntu 24.04 denies the namespaces of mlb's sandbox. Without sudo, steps run unconfined.

@@ -67,6 +67,8 @@ fn trees_of_one_name_are_told_apart_without_namespaces() {
     fill(&world);
     assert_eq!(world.realise("").file("all", "f"), "b O2 m /mlb/wheel\nf O3 on b");
     world.realise("--rebuild");
+    world.write("libs/feat/mlb.toml", format!("require_sandbox = true\n{FEAT}"));
+    world.mlb("realise").exits(1).says("the sandbox is required");
 }
 
 #[test]

@@ -21,7 +21,7 @@ use crate::options::Options;
 use crate::plan::instruction::Chain;
 use crate::plan::machines::ProbeRequest;
 use crate::plan::{Plan, StepKind, Work};
-use crate::recipe::expression::Variable;
+use crate::recipe::variable::Variable;
 use crate::report::{BuildNotes, Event, JobReport, Reporter, Status};
 use crate::runner::{BuildSpec, Checkouts};
 use crate::tiers::{Binding, CacheTiers};

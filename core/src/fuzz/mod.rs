@@ -11,8 +11,9 @@ use crate::dockerfile::Dockerfile;
 use crate::dockerfile::state::State;
 use crate::error::{Result, TextFile};
 use crate::recipe::Recipe;
-use crate::recipe::expression::{Interpolated, Scalar};
+use crate::recipe::expression::Interpolated;
 use crate::recipe::reader::Reader;
+use crate::recipe::variable::Scalar;
 
 pub const TARGETS: &[Target] = &[("dockerfiles", dockerfiles), ("recipes", recipes)];
 

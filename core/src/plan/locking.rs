@@ -8,8 +8,8 @@ use mlb_store::{FileId, TreeId};
 use super::source::Content;
 use super::{Axis, Node, Request, Work};
 use crate::error::{Diagnostic, Result};
-use crate::recipe::expression::Variable;
 use crate::recipe::names::unqualified;
+use crate::recipe::variable::Variable;
 use crate::recipe::{self, Definition, Recipe};
 
 #[derive(Default)]

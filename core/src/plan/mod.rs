@@ -36,9 +36,9 @@ use crate::error::{Diagnostic, Result};
 use crate::host::gpus::Gpus;
 use crate::host::tools::Toolbox;
 use crate::recipe::cache::AllSettings;
-use crate::recipe::expression::Variable;
 use crate::recipe::sharing::Sharing;
 use crate::recipe::step::StepSpec;
+use crate::recipe::variable::Variable;
 use crate::sandbox::Confinement;
 
 /// A position in [`Plan::nodes`].

@@ -8,10 +8,11 @@ use super::machines::Pool;
 use super::sites::Sites;
 use crate::error::{Diagnostic, Result};
 use crate::host::machine;
-use crate::recipe::expression::{Interpolated, Scalar, Variable};
+use crate::recipe::expression::Interpolated;
 use crate::recipe::names::unqualified;
 use crate::recipe::param::{given_for, is_set_by};
 use crate::recipe::reader::Reader;
+use crate::recipe::variable::{Scalar, Variable};
 
 /// The values for one entry of a matrix.
 pub(super) struct Scope<'a> {

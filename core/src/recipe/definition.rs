@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::expression::{OPEN, Variable};
+use super::expression::OPEN;
 use super::files::RecipeFiles;
 use super::names::{Names, check_name};
 use super::reader::Reader;
@@ -11,6 +11,7 @@ use super::source::{Origin, SourceSpec};
 use super::step::{self, StepSpec};
 use super::template::Templates;
 use super::value::{Table, Text, Value};
+use super::variable::Variable;
 use crate::error::Result;
 use crate::host::tools::tool_id;
 

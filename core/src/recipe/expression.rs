@@ -1,16 +1,15 @@
 //! Parses and evaluates the `${{ Jinja expressions }}` inside a recipe's strings.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use minijinja::value::ValueKind;
 use minijinja::{Environment, Expression, UndefinedBehavior};
 
 use super::names::unqualified;
-use super::param::Argument;
-use super::reader::Reader;
 use super::typecheck::TypeCheck;
-use super::value::Text;
+use super::value::{Argument, Bindings, Text, Value, typed};
+use super::variable::{Scalar, Variable};
 use crate::error::{Diagnostic, Result, Span};
 
 pub(crate) const OPEN: &str = "${{";
@@ -21,67 +20,6 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
     environment
 });
-
-/// The names of params and probes are qualified.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Variable {
-    Param(String),
-    Probe(String),
-    Arch,
-    Cpu,
-}
-
-impl Variable {
-    pub(crate) fn name(&self) -> &str {
-        match self {
-            Self::Param(name) | Self::Probe(name) => name,
-            Self::Arch => "arch",
-            Self::Cpu => "cpu",
-        }
-    }
-}
-
-/// The value of a variable in an expression.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Scalar {
-    Text(String),
-    Integer(i64),
-    Bool(bool),
-}
-
-impl std::fmt::Display for Scalar {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Text(text) => text.fmt(f),
-            Self::Integer(number) => number.fmt(f),
-            Self::Bool(flag) => flag.fmt(f),
-        }
-    }
-}
-
-/// What the names in an expression stand for, where it is written.
-#[derive(Debug, Default)]
-pub(super) struct Bindings {
-    /// The prefix of the recipe whose params and probes it sees.
-    prefix: String,
-    /// In a template, its own params. They hide the recipe's.
-    arguments: Vec<Arc<Argument>>,
-}
-
-impl Bindings {
-    pub(super) fn of_recipe(prefix: &str) -> Self {
-        Self { prefix: prefix.into(), arguments: Vec::new() }
-    }
-
-    pub(super) fn with(&self, argument: Argument) -> Self {
-        let arguments = self.arguments.iter().cloned().chain([argument.into()]).collect();
-        Self { prefix: self.prefix.clone(), arguments }
-    }
-
-    pub(super) fn argument(&self, name: &str) -> Option<&Argument> {
-        self.arguments.iter().map(Arc::as_ref).find(|it| it.name() == name)
-    }
-}
 
 /// A string with expressions in it.
 pub(crate) struct Interpolated<'a> {
@@ -130,7 +68,7 @@ impl<'a> Interpolated<'a> {
 
     /// The prefix of its recipe, and the names of the template's params that it could use.
     pub(super) fn surroundings(&self) -> (&str, impl Iterator<Item = &str>) {
-        (&self.bindings.prefix, self.bindings.arguments.iter().map(|it| it.name()))
+        (&self.bindings.prefix, self.bindings.arguments.iter().map(|it| &*it.name))
     }
 
     /// The variables that it names itself.
@@ -168,8 +106,7 @@ impl<'a> Interpolated<'a> {
     pub(crate) fn render(&self, values: &BTreeMap<Variable, Scalar>) -> Result<String> {
         let mut arguments = Vec::new();
         for argument in self.arguments() {
-            let mut expand = |inner: &Interpolated| inner.render(values).map(Some);
-            arguments.push((argument.name(), argument.scalar(&mut Reader::new(&mut expand))?));
+            arguments.push((&*argument.name, scalar_of(argument, values)?));
         }
         let own = self.own_variables()?;
         let context = context(values.iter().filter(|(it, _)| own.contains(it)), &arguments);
@@ -198,6 +135,23 @@ impl<'a> Interpolated<'a> {
         let remedy = "write a Jinja expression, as in ${{ python | replace('.', '') }}";
         self.source.diagnostic(format!("invalid expression: {}{detail}", error.kind()), remedy)
     }
+}
+
+/// The value of a template's param, which may have expressions of its own.
+fn scalar_of(argument: &Argument, values: &BTreeMap<Variable, Scalar>) -> Result<Scalar> {
+    let render =
+        |value: &Value| Interpolated::parse(&value.scalar()?, &value.bindings)?.render(values);
+    let text = render(&argument.value)?;
+    let choices: Vec<_> = argument.choices.iter().map(render).collect::<Result<_>>()?;
+    let refuse = |remedy: String| {
+        Diagnostic::new(format!("`{}` cannot be {text:?}", argument.name), remedy)
+            .at(&argument.value.span)
+    };
+    if !choices.is_empty() && !choices.contains(&text) {
+        return Err(refuse(format!("use one of: {}", choices.join(", "))));
+    }
+    let model = argument.default.as_ref().unwrap_or(&argument.value);
+    typed(&text, Some(model)).ok_or_else(|| refuse("give true or false".into()))
 }
 
 /// Where the first `}}` outside quotes is.

@@ -6,9 +6,9 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::expression::{Bindings, OPEN};
+use super::expression::OPEN;
 use super::names::check_name;
-use super::value::{Table, Text, Value};
+use super::value::{Bindings, Table, Text, Value};
 use crate::error::{Diagnostic, Result, TextFile};
 
 pub(super) const KEYS: &[&str] = &[

@@ -26,13 +26,14 @@ mod template;
 mod typecheck;
 pub(crate) mod units;
 pub(crate) mod value;
+pub(crate) mod variable;
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use self::cache::AllSettings;
 pub(crate) use self::definition::{Definition, Spec};
-use self::expression::{Interpolated, Variable};
+use self::expression::Interpolated;
 use self::files::RecipeFiles;
 use self::names::{Names, unqualified};
 pub use self::of_dockerfile::DockerfileCall;
@@ -42,6 +43,7 @@ use self::sharing::Sharing;
 use self::slurm::SlurmSettings;
 use self::source::SourceSpec;
 use self::value::Text;
+use self::variable::Variable;
 use crate::error::{Diagnostic, Result, TextFile};
 use crate::host::quoted;
 
@@ -222,9 +224,13 @@ impl Recipe {
         })
     }
 
-    /// Only the first file says where results go and whose are trusted.
+    /// Only the first file says where results go and whose are trusted. Any may require the sandbox.
     pub(crate) fn sharing(&self, reader: &mut Reader) -> Result<Sharing> {
-        Sharing::read(&self.files[0].top, reader)
+        let mut sharing = Sharing::read(&self.files[0].top, reader)?;
+        for file in self.files.iter().skip(1) {
+            sharing.require_sandbox |= reader.flag(file.top.get("require_sandbox"))? == Some(true);
+        }
+        Ok(sharing)
     }
 
     /// The `[cache.NAME]` tables of the file at this position.

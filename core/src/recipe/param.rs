@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::expression::{Bindings, Interpolated, Scalar, Variable};
+use super::expression::Interpolated;
 use super::names::unqualified;
 use super::reader::Reader;
-use super::value::{Kind, Text, Value};
+use super::value::{Argument, Bindings, Kind, Text, Value, typed};
+use super::variable::{Scalar, Variable};
 use crate::error::{Diagnostic, Result};
 
 pub(super) const KEYS: &[&str] = &["default", "choices", "help"];
@@ -17,47 +18,6 @@ pub(crate) struct Param {
     default: Option<Value>,
     choices: Option<Value>,
     help: Option<String>,
-}
-
-/// A template's param, with its value for one step.
-#[derive(Debug)]
-pub(super) struct Argument {
-    param: Param,
-    pub(super) value: Value,
-    /// The value is from `with`, and is not the default.
-    pub(super) is_given: bool,
-    /// What the value and the choices depend on.
-    pub(super) variables: BTreeSet<Variable>,
-}
-
-impl Argument {
-    pub(super) fn name(&self) -> &str {
-        &self.param.name.text
-    }
-
-    pub(super) fn scalar(&self, reader: &mut Reader) -> Result<Scalar> {
-        let text = reader.string(Some(&self.value))?.unwrap_or_default();
-        let at = |diagnostic: Diagnostic| diagnostic.at(&self.value.span);
-        self.param
-            .check_choice(&text, &reader.strings(self.param.choices.as_ref())?)
-            .map_err(at)?;
-        let refuse = || {
-            Diagnostic::new(format!("`{}` cannot be {text:?}", self.name()), "give true or false")
-        };
-        typed(&text, self.param.default.as_ref().or(Some(&self.value))).ok_or_else(|| at(refuse()))
-    }
-}
-
-/// A text as a value of the type of `model`, so that `-p debug=false` is not true in an `if`.
-fn typed(text: &str, model: Option<&Value>) -> Option<Scalar> {
-    let exact = || text.parse().ok().filter(|number: &i64| number.to_string() == text);
-    match model {
-        Some(Value { kind: Kind::Bool(_), .. }) => text.parse().ok().map(Scalar::Bool),
-        Some(model) if model.as_integer().is_some() && exact().is_some() => {
-            exact().map(Scalar::Integer)
-        }
-        _ => Some(Scalar::Text(text.into())),
-    }
 }
 
 /// Whether `-p given=...` sets a param. A plain name sets the param of that name in every recipe.
@@ -148,8 +108,9 @@ impl Param {
             reader.text(Some(&value).filter(|_| is_scalar))?;
             reader.strings(choices.as_ref()).map(drop)
         })?;
-        let param = Self { name: name.clone(), default, choices, help: None };
-        Ok(Argument { param, value, is_given: given.is_some(), variables })
+        let choices = choices.as_ref().map(Value::list).transpose()?.unwrap_or_default().into();
+        let (name, is_given) = (name.text.clone(), given.is_some());
+        Ok(Argument { name, value, default, choices, is_given, variables })
     }
 
     /// The param's `choices`, if it has some and they use no variable.

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use mlb_fetchers::Globs;
 
-use super::expression::{Interpolated, OPEN, Variable};
+use super::expression::{Interpolated, OPEN};
 use super::value::{Kind, Table, Text, Value};
+use super::variable::Variable;
 use crate::error::Result;
 
 /// Expands a string. It returns `None` while a recipe is only being checked, before values are known.

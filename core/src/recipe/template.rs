@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::expression::{Bindings, OPEN};
+use super::expression::OPEN;
 use super::files::RecipeFiles;
 use super::names::check_name;
 use super::param::Param;
 use super::step;
-use super::value::{Kind, Table, Text, Value};
+use super::value::{Bindings, Kind, Table, Text, Value};
 use crate::error::{Diagnostic, Result};
 
 pub(super) const USING_KEYS: &[&str] = &["use", "with"];

@@ -1,12 +1,13 @@
 //! TOML values that remember where they were written, so that errors can point to them.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::sync::Arc;
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::expression::Bindings;
+use super::variable::{Scalar, Variable};
 use crate::error::{Diagnostic, Result, Span};
 
 /// A string with its position in the recipe.
@@ -43,6 +44,55 @@ pub(crate) struct Value {
     pub(crate) span: Span,
     /// What the variables in its expressions stand for.
     pub(super) bindings: Arc<Bindings>,
+}
+
+/// What the names in an expression stand for, where it is written.
+#[derive(Debug, Default)]
+pub(super) struct Bindings {
+    /// The prefix of the recipe whose params and probes it sees.
+    pub(super) prefix: String,
+    /// In a template, its own params. They hide the recipe's.
+    pub(super) arguments: Vec<Arc<Argument>>,
+}
+
+impl Bindings {
+    pub(super) fn of_recipe(prefix: &str) -> Self {
+        Self { prefix: prefix.into(), arguments: Vec::new() }
+    }
+
+    pub(super) fn with(&self, argument: Argument) -> Self {
+        let arguments = self.arguments.iter().cloned().chain([argument.into()]).collect();
+        Self { prefix: self.prefix.clone(), arguments }
+    }
+
+    pub(super) fn argument(&self, name: &str) -> Option<&Argument> {
+        self.arguments.iter().map(Arc::as_ref).find(|it| it.name == name)
+    }
+}
+
+/// A template's param, with its value for one step.
+#[derive(Debug)]
+pub(super) struct Argument {
+    pub(super) name: String,
+    pub(super) value: Value,
+    pub(super) default: Option<Value>,
+    pub(super) choices: Vec<Value>,
+    /// The value is from `with`, and is not the default.
+    pub(super) is_given: bool,
+    /// What the value and the choices depend on.
+    pub(super) variables: BTreeSet<Variable>,
+}
+
+/// A text as a value of the type of `model`, so that `-p debug=false` is not true in an `if`.
+pub(super) fn typed(text: &str, model: Option<&Value>) -> Option<Scalar> {
+    let exact = || text.parse().ok().filter(|number: &i64| number.to_string() == text);
+    match model {
+        Some(Value { kind: Kind::Bool(_), .. }) => text.parse().ok().map(Scalar::Bool),
+        Some(model) if model.as_integer().is_some() && exact().is_some() => {
+            exact().map(Scalar::Integer)
+        }
+        _ => Some(Scalar::Text(text.into())),
+    }
 }
 
 /// The text of a TOML file, and where its spans start.

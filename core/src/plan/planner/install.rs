@@ -9,10 +9,10 @@ use crate::error::Result;
 use crate::plan::scope::Scope;
 use crate::plan::source::{Content, Destination, Pinned};
 use crate::plan::{Installation, NodeId, PackageBuild, Step, StepKind};
-use crate::recipe::expression::Variable;
 use crate::recipe::source::{Ecosystem, Origin, PackagesSpec, PypiSpec, SourceSpec};
 use crate::recipe::step::{InstallSpec, StepSpec};
 use crate::recipe::value::Text;
+use crate::recipe::variable::Variable;
 use crate::sandbox::layout;
 
 /// A `pypi` or `conda` source. It gets a node for each kind of environment that installs it.

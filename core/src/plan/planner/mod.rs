@@ -17,7 +17,7 @@ use super::view::View;
 use super::{Axis, MatrixEntry, Node, NodeId, Plan, PlannedRecipe, Request, Step, StepKind, Work};
 use crate::error::{Diagnostic, Result};
 use crate::host::Host;
-use crate::recipe::expression::{self, Variable};
+use crate::recipe::expression;
 use crate::recipe::files::RecipeFile;
 use crate::recipe::names::unqualified;
 use crate::recipe::param::is_set_by;
@@ -25,6 +25,7 @@ use crate::recipe::sharing::Sharing;
 use crate::recipe::source::{Origin, SourceSpec};
 use crate::recipe::step::StepSpec;
 use crate::recipe::value::Text;
+use crate::recipe::variable::Variable;
 use crate::recipe::{Recipe, Spec, order};
 use crate::sandbox::layout;
 

@@ -228,6 +228,7 @@ impl Prefix<'_> {
             let (whole, is_replaced) = (site.join(&path), layout.files.contains_key(&path));
             let is_there = path.starts_with("..") || self.import.draft.get(&whole).is_some();
             if is_there && !own.contains_key(&whole) {
+                // A script has a new first line.
                 let checks = if is_replaced || path.starts_with("..") { ",," } else { checks };
                 lines.extend([&name_in_record(&whole, site), checks, "\n"]);
             }

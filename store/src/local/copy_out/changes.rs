@@ -1,6 +1,5 @@
 //! This module compares an `-o` folder with the trees that it is to hold, before anything in it is touched.
 
-use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::Metadata;
 use std::os::unix::ffi::OsStrExt;
@@ -12,6 +11,7 @@ use rayon::prelude::*;
 use rustix::fs::{Access, access};
 
 use super::marker::{Content, Listing, MARKER, Marker, Stamp, TEMPORARY};
+use super::path_map::PathMap;
 use crate::format::tree::{Blob, File, Meta, Node};
 use crate::local::pyc;
 use crate::{Checkout, FileId, Result, Store, Tree, content, fsutil};
@@ -35,10 +35,10 @@ pub(super) struct Present {
     pub(super) is_mlbs: bool,
 }
 
-/// What the folder is to have, and what it has. Both maps list a folder before its entries.
+/// What the folder is to have, and what it has.
 pub(super) struct Changes<'a> {
-    pub(super) wanted: BTreeMap<PathBuf, Wanted<'a>>,
-    pub(super) present: BTreeMap<PathBuf, Present>,
+    pub(super) wanted: PathMap<Wanted<'a>>,
+    pub(super) present: PathMap<Present>,
 }
 
 pub(super) fn is_bytecode(path: &Path) -> bool {
@@ -59,7 +59,7 @@ fn link_content(target: &Path) -> Content {
 fn add_wanted<'a>(
     tree: &'a Tree,
     (folder, origin): (&Path, &'a (String, &'a Checkout)),
-    wanted: &mut BTreeMap<PathBuf, Wanted<'a>>,
+    wanted: &mut Vec<(PathBuf, Wanted<'a>)>,
 ) {
     for (name, node) in tree.children().filter(|(name, _)| folder.join(name) != Path::new(MARKER)) {
         let path = folder.join(name);
@@ -73,7 +73,7 @@ fn add_wanted<'a>(
             Node::Fifo(_) => Content::Fifo,
             Node::CharDevice(_) | Node::BlockDevice(_) => continue,
         };
-        wanted.insert(path, Wanted { content, meta: node.meta(), node: Some(node), origin });
+        wanted.push((path, Wanted { content, meta: node.meta(), node: Some(node), origin }));
     }
 }
 
@@ -84,13 +84,14 @@ impl<'a> Changes<'a> {
         trees: &'a [(String, &'a Checkout)],
         store: &Store,
     ) -> Result<Self> {
-        let mut wanted = BTreeMap::new();
+        let mut wanted = Vec::new();
         for origin @ (subfolder, checkout) in trees {
             add_wanted(&checkout.tree, (subfolder.as_ref(), origin), &mut wanted);
             let (content, meta) = (Content::Folder, checkout.tree.meta());
-            wanted.insert(subfolder.into(), Wanted { content, meta, node: None, origin });
+            let top = Wanted { content, meta, node: None, origin };
+            wanted.extend((!subfolder.is_empty()).then(|| (subfolder.into(), top)));
         }
-        wanted.remove(Path::new(""));
+        let wanted = PathMap::from_iter(wanted);
         let scan = Scan { root, marker, wanted: &wanted, store };
         let present = scan.folder(Path::new(""))?.into_iter().collect();
         let mut changes = Self { wanted, present };
@@ -104,8 +105,8 @@ impl<'a> Changes<'a> {
     /// folder would stay and could still be imported. So bytecode goes when mlb removes its source.
     fn claim_orphaned_bytecode(&mut self, listing: &Listing) {
         let is_removed = |source: PathBuf| {
-            listing.contains_key(&source)
-                && !self.wanted.contains_key(&source)
+            !self.wanted.contains_key(&source)
+                && listing.contains_key(&source)
                 && self.present.get(&source).is_none_or(|present| present.is_mlbs)
         };
         let orphans = self.present.iter().filter(|(path, present)| {
@@ -114,7 +115,7 @@ impl<'a> Changes<'a> {
         // The `__pycache__` is claimed too, and is removed only if it ends up empty.
         let claimed = orphans.flat_map(|(path, _)| path.ancestors().take(2).map(Path::to_owned));
         for path in Vec::from_iter(claimed) {
-            self.present.entry(path).and_modify(|present| present.is_mlbs = true);
+            self.present.get_mut(&path).into_iter().for_each(|present| present.is_mlbs = true);
         }
     }
 
@@ -137,14 +138,14 @@ impl<'a> Changes<'a> {
     pub(super) fn clashes(&self) -> Vec<&Path> {
         let must_go = |path: &Path| self.wanted.contains_key(path) && !self.is_in_place(path);
         let users = self.present.iter().filter(|(_, present)| !present.is_mlbs);
-        users.map(|(path, _)| path.as_path()).filter(|path| path.ancestors().any(must_go)).collect()
+        users.map(|(path, _)| path).filter(|path| path.ancestors().any(must_go)).collect()
     }
 }
 
 struct Scan<'a> {
     root: &'a Path,
     marker: &'a Marker,
-    wanted: &'a BTreeMap<PathBuf, Wanted<'a>>,
+    wanted: &'a PathMap<Wanted<'a>>,
     store: &'a Store,
 }
 

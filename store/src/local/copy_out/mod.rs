@@ -3,6 +3,7 @@
 
 mod changes;
 mod marker;
+mod path_map;
 mod update;
 
 use std::io::ErrorKind;
@@ -90,8 +91,8 @@ impl OutputFolder {
             _ => !is_bytecode(path),
         };
         let left = changes.present.iter().filter(|(path, present)| {
-            !present.is_mlbs && !changes.wanted.contains_key(*path) && may_be_old_copy(path)
+            !present.is_mlbs && !changes.wanted.contains_key(path) && may_be_old_copy(path)
         });
-        Ok(left.map(|(path, _)| path.clone()).collect())
+        Ok(left.map(|(path, _)| path.to_owned()).collect())
     }
 }

@@ -30,10 +30,11 @@ pub(super) struct Update<'a> {
 
 impl<'a> Update<'a> {
     pub(super) fn new(root: &'a Path, changes: &'a Changes<'a>) -> Self {
-        let times: BTreeSet<_> = changes.wanted.values().map(|wanted| wanted.meta.mtime).collect();
+        let times: BTreeSet<_> =
+            changes.wanted.iter().map(|(_, wanted)| wanted.meta.mtime).collect();
         // rsync compares whole seconds, so a file must not be replaced within the second that it shows.
         let now = fsutil::now_nanos();
-        let is_too_new = |(path, present): (&PathBuf, &super::changes::Present)| {
+        let is_too_new = |(path, present): (&Path, &super::changes::Present)| {
             present.metadata.mtime() == now / SECOND
                 && changes.wanted.contains_key(path)
                 && !changes.is_in_place(path)
@@ -48,9 +49,9 @@ impl<'a> Update<'a> {
         let Changes { wanted, present } = self.changes;
         let unstamped = |content| Written { content, stamp: None, is_executable: None };
         let old = present.iter().filter(|(_, present)| present.is_mlbs);
-        let old = old.filter_map(|(path, present)| Some((&**path, unstamped(present.content?))));
+        let old = old.filter_map(|(path, present)| Some((path, unstamped(present.content?))));
         let new = wanted.iter().filter(|(path, _)| !self.changes.has_users_mode(path));
-        let new = new.map(|(path, wanted)| (&**path, unstamped(wanted.content)));
+        let new = new.map(|(path, wanted)| (path, unstamped(wanted.content)));
         Marker::write(self.root, old.chain(new))?;
 
         self.remove_old()?;
@@ -68,7 +69,7 @@ impl<'a> Update<'a> {
         {
             let first = match wanted.node {
                 Some(Node::File(file)) if file.link_label.is_some() => {
-                    Some(*firsts.entry(file).or_insert(&**path)).filter(|first| *first != path)
+                    Some(*firsts.entry(file).or_insert(path)).filter(|first| *first != path)
                 }
                 _ => None,
             };
@@ -159,8 +160,8 @@ impl<'a> Update<'a> {
     }
 
     fn write_final_marker(&self) -> Result<()> {
-        let own =
-            self.changes.wanted.par_iter().filter(|(path, _)| !self.changes.has_users_mode(path));
+        let own = Vec::from_iter(self.changes.wanted.iter());
+        let own = own.into_par_iter().filter(|(path, _)| !self.changes.has_users_mode(path));
         let entries = own.map(|(path, wanted)| {
             let found = fs::symlink_metadata(self.root.join(path))?;
             // An edit that came during the copy must not get the stamp of mlb's own file.
@@ -170,7 +171,7 @@ impl<'a> Update<'a> {
                     == self.time_for(wanted.meta.mtime);
             let stamp = (found.is_file() && is_as_written).then(|| Stamp::of(&found));
             let is_executable = found.is_file().then(|| is_executable(found.mode()));
-            Ok((&**path, Written { content: wanted.content, stamp, is_executable }))
+            Ok((path, Written { content: wanted.content, stamp, is_executable }))
         });
         Ok(Marker::write(self.root, entries.collect::<Result<Vec<_>>>()?.into_iter())?)
     }
