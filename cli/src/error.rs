@@ -128,9 +128,11 @@ impl From<Diagnostic> for CliError {
 
 impl From<mlb_store::Error> for CliError {
     fn from(error: mlb_store::Error) -> Self {
-        use mlb_store::Error::{BadRemote, NotAStore, NotAnOutputFolder};
+        use mlb_store::Error::{BadRemote, NotAStore, NotAnOutputFolder, WouldReplace};
         match error {
-            NotAStore(_) | BadRemote(_) | NotAnOutputFolder { .. } => Self::usage(error),
+            NotAStore(_) | BadRemote(_) | NotAnOutputFolder { .. } | WouldReplace { .. } => {
+                Self::usage(error)
+            }
             _ => Self::failed(&error).hint_if_any(error.hint()),
         }
     }

@@ -37,7 +37,7 @@ pub use dockerfile::download::is_url;
 pub use error::{Diagnostic, Failure, FoundTriggers, TextFile};
 pub use explain::{Change, Explanation, Files, HostChange, HostChanges, HostDependency, printable};
 pub use host::Host;
-pub use mlb_fetchers::{Codec, Destination, Exported, ImageConfig, LayerSettings};
+pub use mlb_fetchers::{Codec, Destination, Developed, Exported, ImageConfig, LayerSettings};
 pub use options::{Mode, Options};
 pub use plan::imports::{ImportedSteps, StepExport};
 pub use plan::{MatrixEntry, Plan, Request};

@@ -49,7 +49,7 @@ pub use patterns::{
 };
 pub use pin::{Entry, Identity, Package, Pin, SourceBuild, Spec, is_ref_name};
 pub use prefix::{
-    Developed, Development, Installed, LocalProject, Prefix, Unpacked, is_environment,
+    Developed, Development, Installed, LocalProject, Prefix, Unpacked, is_environment, needs_place,
 };
 pub use python::names::package_name;
 pub use python::target::PythonVersion;

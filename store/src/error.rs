@@ -62,6 +62,11 @@ pub enum Error {
     #[error("cannot copy the output to {path}: {why}")]
     NotAnOutputFolder { path: PathBuf, why: String },
 
+    #[error(
+        "cannot copy the output to {path}: it would replace what was changed, added or mounted there: {entries}; move that away, or name another folder"
+    )]
+    WouldReplace { path: PathBuf, entries: String },
+
     #[error("the store's index cannot be used: {0}")]
     Index(#[from] sled::Error),
 

@@ -135,13 +135,13 @@ fn warn_if_misplaced(target: &StepReport, folder: &Path) {
     }
 }
 
-/// A target's folder in `-o` if there are several: `wheel`, `feat-wheel` for `feat/wheel`, or in a matrix `wheel-python=3.11`.
+/// A target's folder in `-o` if there are several: `wheel`, `feat/wheel`, or in a matrix `wheel-python=3.11`.
 fn subfolder(target: &StepReport) -> String {
     let values = target
         .variant
         .iter()
         .map(|value| format!("-{}", value.replace('%', "%25").replace('/', "%2F")));
-    [target.name.replace('/', "-")].into_iter().chain(values).collect()
+    [target.name.clone()].into_iter().chain(values).collect()
 }
 
 pub(super) fn lock(

@@ -14,7 +14,7 @@ tools = ["python3", "gcc"]
 run = """
 mkdir -p w/pkg-1.dist-info; cp -r lib w/pkg; echo 'V = "made"' > w/pkg/version.py
 gcc -shared -fPIC $(python3-config --includes) fast.c -o w/pkg/fast.abi3.so
-[ ! -e table ] || cp table w/pkg/table.bin
+[ ! -e table ] || cp table w/pkg/table.bin; [ ! -e top.yml ] || cp top.yml w/pkg
 cd w; printf 'Metadata-Version: 2.1\\nName: pkg\\nVersion: 1\\n' > pkg-1.dist-info/METADATA
 zip -qr $out/pkg-1-py3-none-any.whl ."""
 [step.env]
@@ -53,13 +53,14 @@ fn the_project_is_added_as_editable_and_a_second_run_changes_only_what_differs()
     world.realise("-o ../copy").says("run `mlb develop env --to DIR`");
     web.take_requests();
 
+    world.mlb("develop --locked").exits(2).says("run `mlb develop` without --locked");
     let folder = world.path("../my env 模型");
     let printed = world.sh(r#"$MLB develop -q --to '../my env 模型' > /dev/null; before=$PATH; . '../my env 模型/bin/activate'
                               lib; dirname "$(command -v python)"; deactivate; test "$PATH" = "$before""#);
     assert_eq!(printed, format!("{0}\n{0}/bin\n", folder.display()));
     assert_eq!(web.take_downloads(".whl"), "backend-1.0-py3-none-any");
 
-    assert_eq!(develop(&world, "").json()["develop"]["editable"][0]["name"], "app");
+    assert_eq!(develop(&world, "--locked").json()["develop"]["editable"][0]["name"], "app");
     assert!(!is_updated(develop(&world, "")));
     world.realise("--locked --no-build");
     world.write("app.py", "VERSION = 'edited'\n");
@@ -91,6 +92,9 @@ fn what_the_user_does_there_stays_out_of_the_store_and_is_never_lost() {
     world.sh(&format!("/usr/bin/python3 -m pip --python .venv/bin/python install -q {other}"));
     develop(&world, "").says("they stay: other-1.0");
     world.sh("rm .venv/lib/*/site-packages/lib-1.0.dist-info/METADATA; $MLB develop --repair; test -e .venv/lib/*/site-packages/lib-1.0.dist-info/METADATA");
+    world.sh("/usr/bin/python3 -m pip --python .venv/bin/python install -q ../index/main/lib/lib-2.0-*.whl");
+    world.mlb("develop").exits(2).says("has to write: lib-2.0");
+    world.sh("/usr/bin/python3 -m pip --python .venv/bin/python uninstall -qy lib; $MLB develop");
     world.sh("echo 'VERSION = \"mine\"' >> .venv/lib/*/site-packages/lib.py");
     world.mlb("cache verify").exits(0);
     world.edit("mlb.toml", "lib==1.0", "lib==2.0");
@@ -117,6 +121,8 @@ fn built_files_are_found_beside_the_sources() {
         "from . import fast, version\ndef where(): return where.__code__.co_filename\n",
     );
     world.write("lib/data/notes.txt", "old");
+    world.write("lib/version.py", "V = 'placeholder'\n");
+    world.write("lib/fast.abi3.so", "left by a build in place");
     develop(&world, "");
     world.write("lib/added.py", "X = 'added'\n");
     world.write("lib/data/notes.txt", "new");
@@ -125,12 +131,18 @@ print(pkg.fast.__doc__, pkg.version.V, pkg.added.X, (r.files(pkg) / 'data/notes.
     let source = world.path("lib/__init__.py");
     assert_eq!(python(&world, report), format!("one made added new {}", source.display()));
 
+    world.write("lib/version.py", "V = 'edited'\n");
+    assert_eq!(python(&world, "import pkg; print(pkg.version.V)"), "edited");
+
     // Code finds a built file that is no module by its own path.
     native("two");
     world.write("table", "built");
+    world.write("top.yml", "old: 1");
     world.sh("rm lib/added.py");
     develop(&world, "").has("venv=local wheel=built env=built");
     world.write("lib/added.py", "X = 'again'\n");
+    world.write("top.yml", "new: 1");
+    assert_eq!(world.sh("cat .venv/lib/*/site-packages/pkg/top.yml"), "new: 1");
     assert_eq!(python(&world, report), format!("two made again new {}", source.display()));
     assert_eq!(
         python(
@@ -140,6 +152,20 @@ print(pkg.fast.__doc__, pkg.version.V, pkg.added.X, (r.files(pkg) / 'data/notes.
         "built"
     );
     world.sh("/usr/bin/python3 -m pip --python .venv/bin/python uninstall -qy pkg; test -s lib/__init__.py -a -s lib/data/notes.txt");
+}
+
+#[test]
+fn a_step_that_only_reads_the_projects_files_does_not_stand_for_installing_it() {
+    let Some((world, _web)) = with_index() else { return };
+    project(&world, ".", "app-1.0", "");
+    let step = "[source.code]\npath = '.'\n[step.env]\nextends = 'venv'\ninputs = ['code']\nrun = 'cp /mlb/code/app.py $out'\n";
+    world.write("mlb.toml", format!("{VENV}{step}"));
+    develop(&world, "env");
+    assert_eq!(
+        python(&world, "import app; print(app.__file__)"),
+        world.path("app.py").to_str().unwrap()
+    );
+    assert!(!is_updated(develop(&world, "env")));
 }
 
 #[test]

@@ -55,7 +55,7 @@ fn a_step_has_one_key_from_the_top_and_from_its_own_folder() {
     world.realise("").has("base/wheel=local feat/wheel=built all=built");
     world.mlb("graph").exits(0).prints("feat/code (source)");
     world.realise("base/wheel feat/wheel -o ../out");
-    assert_eq!(world.read("../out/feat-wheel/f"), "g O3 on b\n");
+    assert_eq!(world.read("../out/feat/wheel/f"), "g O3 on b\n");
 
     assert_eq!(world.realise("-p level=O0").file("all", "f").matches("O0").count(), 2);
     assert_eq!(world.realise("-p feat/level=O1").file("all", "f"), "b O2 m /mlb/wheel\ng O1 on b");
@@ -69,6 +69,27 @@ fn trees_of_one_name_are_told_apart_without_namespaces() {
     world.realise("--rebuild");
     world.write("libs/feat/mlb.toml", format!("require_sandbox = true\n{FEAT}"));
     world.mlb("realise").exits(1).says("the sandbox is required");
+}
+
+#[test]
+fn a_name_never_leads_to_the_tree_of_another_recipe() {
+    let own = |word: &str| {
+        format!(
+            "[step.t]\nrun = 'echo {word} > $out/f'\n[step.tool]\nrun = 'mkdir $out/bin; echo $out/data > $out/bin/run'\n"
+        )
+    };
+    let steps = "[step.see]\ninputs = ['t', 'a/t', 'a/more']\nrun = 'cat /mlb/t/f /mlb/a/t/f > $out/f'\n[step.tools]\ninputs = ['tool', 'a/tool']\nrun = ''\n[step.a]\nrun = ''\n";
+    let world = World::new(&format!("include = ['a']\n{}{steps}", own("top")));
+    world.write(
+        "a/mlb.toml",
+        format!("name = 'a'\n{}[step.more]\nextends = 't'\nrun = 'echo more >> f'\n", own("own")),
+    );
+    assert_eq!(world.realise("see").file("see", "f"), "top\nown\nmore");
+    world.write("../built.json", world.realise("t a/more").stdout);
+    assert_eq!(world.realise("see --from ../built.json").step("see")["status"], "local");
+    world.mlb("realise tools").exits(1).says("works only at /mlb/tool");
+    world.mlb("realise a a/t -o ../out").exits(2).says("would lie inside");
+    world.mlb("cache pin a/t").exits(0).says("`a/t`");
 }
 
 #[test]

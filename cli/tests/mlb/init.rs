@@ -401,3 +401,28 @@ fn in_a_uv_workspace_an_edit_rebuilds_only_what_depends_on_it() {
         3
     );
 }
+
+#[test]
+fn nothing_of_a_workspace_is_left_out_or_taken_from_an_index() {
+    let member =
+        |name| format!("[[package]]\nname = '{name}'\nsource = {{ editable = '{name}' }}\n");
+    let lock = format!("manifest.members = ['hook', 'user']\n{}{}", member("hook"), member("user"));
+    let user =
+        "build-system.requires = ['Hook', 'other']\ntool.uv.sources.other.path = '../other'\n";
+    let files = [
+        ("pyproject.toml", "[tool.uv.workspace]\n"),
+        ("uv.lock", &lock),
+        ("hook/pyproject.toml", ""),
+        ("user/pyproject.toml", user),
+        ("tests/test_all.py", ""),
+    ];
+    writes(
+        &files,
+        &[
+            r#"install = ["build-wheels-2", "hook-wheel"]"#,
+            "./user/../other",
+            "!Hook",
+            "[step.workspace-test]",
+        ],
+    );
+}

@@ -172,7 +172,10 @@ done
 
 #[test]
 fn a_step_that_fails_for_want_of_the_network_is_told_what_to_do() {
-    let recipe = "[step.a]\nrun = '(: < /dev/tcp/example.invalid/80) || :; seq 100; false'\n";
+    let recipe = "[step.a]\nrun = '(: < /dev/tcp/example.invalid/80) 2> /dev/null'\n";
     World::new(recipe).mlb("realise").exits(1).says("steps have none").says("`network = true`");
-    World::new("[step.a]\nrun = 'false'\n").mlb("realise").exits(1).never_says("network");
+    World::new("[step.a]\nrun = ': < /dev/tcp/localhost/80'\n")
+        .mlb("realise")
+        .exits(1)
+        .never_says("network");
 }

@@ -82,6 +82,7 @@ fn help() {
     Commands:
       init         Write an mlb.toml from pyproject.toml, setup.py, requirements.txt, environment.yml or a Dockerfile
       realise      Get the targets from the store or a remote, or else build them [aliases: realize, build]
+      develop      Make a .venv for your editor and your shell, with your projects installed as editable
       explain      Say why each step would run, or why it did
       graph        Show the steps, their inputs, and which are cached
       matrix       Print the entries of a matrix that still need building, as a GitHub Actions matrix
@@ -123,6 +124,7 @@ fn help() {
 
     Examples:
       mlb init                                 # write an mlb.toml for this project
+      mlb develop                              # make a .venv to work in
       mlb realise -o dist                      # build it, and copy the output out
       mlb explain                              # say why each step would run, or did
       mlb realise --remote s3://team/cache --push   # share the results

@@ -88,3 +88,12 @@ fn each_mistake_has_its_line() {
         world.mlb("realise").exits(2).says(&format!("mlb.toml:{line}:")).says(words);
     }
 }
+
+#[test]
+fn a_param_with_a_secrets_name_is_a_secret() {
+    let world = World::new(
+        "[template.t]\nparams.password = {}\nenv.Y = '${{ password }}'\nrun = 'echo $Y'\n[step.s]\nuse = 't'\nwith.password = 'Lit3ralPw112233'\n",
+    );
+    world.mlb("realise -v").exits(0).says("***");
+    assert!(!world.holds_text("../store", "Lit3ralPw112233"));
+}

@@ -55,6 +55,7 @@ impl Script {
                 id: NO_NODE,
                 place: place.into(),
                 is_image: false,
+                moved_from: None,
                 is_known_to_base: false,
                 checkout: tree,
             },

@@ -8,6 +8,7 @@ use super::machines::Pool;
 use super::sites::Sites;
 use crate::error::{Diagnostic, Result};
 use crate::host::machine;
+use crate::recipe::Definition;
 use crate::recipe::expression::Interpolated;
 use crate::recipe::names::unqualified;
 use crate::recipe::param::{given_for, is_set_by};
@@ -23,6 +24,8 @@ pub(super) struct Scope<'a> {
     params: BTreeMap<String, (Scalar, BTreeSet<Variable>)>,
     /// The params and probes that look like secrets, or that became the credentials of a URL.
     secrets: BTreeMap<Variable, String>,
+    /// The same for the params of each step's templates.
+    secret_arguments: BTreeMap<String, BTreeMap<String, String>>,
     /// The values that come from the caller or a probe, and that the recipe does not spell out.
     passed: BTreeMap<Variable, String>,
 }
@@ -31,8 +34,9 @@ impl<'a> Scope<'a> {
     /// Checks the given values at once, even those that no target uses. A plain name may also fit the
     /// params of included recipes, which are checked where they are used.
     pub(super) fn new(sites: &'a Sites<'a>, given: BTreeMap<&'a str, &'a str>) -> Result<Self> {
-        let (params, secrets, passed) = Default::default();
-        let mut scope = Self { sites, given: given.clone(), params, secrets, passed };
+        let (params, secrets, secret_arguments, passed) = Default::default();
+        let mut scope =
+            Self { sites, given: given.clone(), params, secrets, secret_arguments, passed };
         let names = || sites.recipe.params.iter().map(|param| &param.name.text);
         for given in given.keys() {
             if names().any(|name| name == given) || !names().any(|name| is_set_by(name, given)) {
@@ -132,6 +136,34 @@ impl<'a> Scope<'a> {
         let params =
             self.params.iter().filter(|(name, _)| used.contains(&Variable::Param((*name).clone())));
         params.map(|(name, (value, _))| (name.clone(), value.to_string())).collect()
+    }
+
+    /// Finds the secrets among the values that a step gives to its templates.
+    pub(super) fn note_arguments(
+        &mut self,
+        step: &Definition,
+        pool: Option<&Pool>,
+        used: &BTreeSet<Variable>,
+    ) -> Result<()> {
+        for (name, value) in self.read_for(pool, |reader| step.arguments(used, reader))?.0 {
+            if is_secret(&name, &value) {
+                self.secret_arguments
+                    .entry(step.name.text.clone())
+                    .or_default()
+                    .insert(name, value);
+            }
+        }
+        Ok(())
+    }
+
+    /// The secrets among a step's templates' params and the variables that it has `used`, by name.
+    pub(super) fn secrets_of(
+        &self,
+        step: &str,
+        used: &BTreeSet<Variable>,
+    ) -> BTreeMap<String, String> {
+        let own = self.secret_arguments.get(step).cloned().unwrap_or_default();
+        own.into_iter().chain(self.secrets_in(used)).collect()
     }
 
     /// The secrets among `used`, by name.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use super::{Node, NodeId};
+use super::{Node, NodeId, Step};
 use crate::error::{Result, Span};
 use crate::recipe::names::unqualified;
 use crate::recipe::step::StepSpec;
@@ -34,7 +34,7 @@ pub(crate) struct View {
     /// The prefix of the step's own recipe.
     prefix: String,
     /// The inputs from other recipes that lie only at `/mlb/RECIPE/NAME`, since their places are taken.
-    moved: BTreeSet<NodeId>,
+    pub(crate) moved: BTreeSet<NodeId>,
 }
 
 fn overlap(one: &str, other: &str) -> bool {
@@ -44,7 +44,12 @@ fn overlap(one: &str, other: &str) -> bool {
 /// Whether a tree is known to hold its own path: it has a `place`, is an environment, or lists conda packages.
 fn needs_its_place(id: NodeId, nodes: &[Node]) -> bool {
     std::iter::successors(Some(id), |id| nodes[*id].base()).map(|id| &nodes[id]).any(|node| {
-        node.step().is_some_and(|step| step.spec.place.is_some() || step.installation().is_some())
+        // An imported step always names its place.
+        let has_place = |step: &Step| {
+            step.spec.place.is_some()
+                && (step.imported().is_none() || !layout::is_default_place(&node.place))
+        };
+        node.step().is_some_and(|step| has_place(step) || step.installation().is_some())
             || node.pinned().is_some_and(|source| source.is_of_conda())
     })
 }
@@ -246,7 +251,12 @@ impl View {
             let alias = layout::default_place(view.name_of(&nodes[id]));
             if alias != view.place_of(id, nodes) {
                 take(alias.clone(), id, span)?;
-                aliases.insert(alias, nodes[id].place.clone());
+                // A tree that another extends is shown by that one, which may have moved.
+                let mut shown = mounted.iter().map(|(other, _)| *other);
+                let cover = shown.find(|other| ancestors(*other).any(|it| it == id));
+                let moved = cover.filter(|cover| view.moved.contains(cover));
+                let target = moved.map_or(nodes[id].place.clone(), |it| view.place_of(it, nodes));
+                aliases.insert(alias, target);
             }
         }
 

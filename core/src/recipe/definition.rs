@@ -10,7 +10,7 @@ use super::reader::Reader;
 use super::source::{Origin, SourceSpec};
 use super::step::{self, StepSpec};
 use super::template::Templates;
-use super::value::{Table, Text, Value};
+use super::value::{Bindings, Kind, Table, Text, Value};
 use super::variable::Variable;
 use crate::error::Result;
 use crate::host::tools::tool_id;
@@ -25,6 +25,8 @@ pub(crate) struct Definition {
     pub(crate) file: usize,
     pub(crate) names: Names,
     pub(super) table: Table,
+    /// The values of its templates' params.
+    pub(super) templates: Vec<Arc<Bindings>>,
 }
 
 /// A source or step after its expressions are expanded.
@@ -66,12 +68,14 @@ impl Definition {
                 for (name, value) in file.top.section(section)? {
                     check_name(name)?;
                     let (mut table, mut names) = (value.table()?.clone(), names.clone());
+                    let mut used = Vec::new();
                     if is_step {
-                        (table, names.prefixes) = templates.apply(&table, position)?;
+                        (table, used) = templates.apply(&table, position)?;
+                        names.prefixes.extend(used.iter().map(|it| it.prefix.clone()));
                         table = with_defaults(&table, defaults)?;
                     }
                     let name = file.qualified(name);
-                    all.push(Self { name, is_step, file: position, names, table });
+                    all.push(Self { name, is_step, file: position, names, table, templates: used });
                 }
             }
         }
@@ -119,6 +123,24 @@ impl Definition {
         } else {
             Spec::Source(Box::new(SourceSpec::read(&self.name, &self.table, reader)?))
         })
+    }
+
+    /// The params of its templates that are text, as far as they follow from the variables that it has `used`.
+    pub(crate) fn arguments(
+        &self,
+        used: &BTreeSet<Variable>,
+        reader: &mut Reader,
+    ) -> Result<Vec<(String, String)>> {
+        let mut found = Vec::new();
+        for argument in self.templates.iter().flat_map(|it| &it.arguments) {
+            if matches!(argument.value.kind, Kind::String(_)) && argument.variables.is_subset(used)
+            {
+                found.extend(
+                    reader.string(Some(&argument.value))?.map(|it| (argument.name.clone(), it)),
+                );
+            }
+        }
+        Ok(found)
     }
 
     pub(crate) fn tool_id(&self, declared: &str) -> String {

@@ -8,7 +8,7 @@ use minijinja::{Environment, Expression, UndefinedBehavior};
 
 use super::names::unqualified;
 use super::typecheck::TypeCheck;
-use super::value::{Argument, Bindings, Text, Value, typed};
+use super::value::{Argument, Bindings, Kind, Text, Value, typed};
 use super::variable::{Scalar, Variable};
 use crate::error::{Diagnostic, Result, Span};
 
@@ -106,6 +106,19 @@ impl<'a> Interpolated<'a> {
     pub(crate) fn render(&self, values: &BTreeMap<Variable, Scalar>) -> Result<String> {
         let mut arguments = Vec::new();
         for argument in self.arguments() {
+            if matches!(argument.value.kind, Kind::List(_) | Kind::Table(_)) {
+                let message = format!(
+                    "`{}` is a list or a table here, which an expression cannot use",
+                    argument.name
+                );
+                return Err(self.source.diagnostic(
+                    message,
+                    format!(
+                        "write just \"${{{{ {} }}}}\", where a list or a table may stand",
+                        argument.name
+                    ),
+                ));
+            }
             arguments.push((&*argument.name, scalar_of(argument, values)?));
         }
         let own = self.own_variables()?;

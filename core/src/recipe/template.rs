@@ -46,17 +46,26 @@ impl<'a> Templates<'a> {
         Ok(templates)
     }
 
-    /// A step's own keys over those of its template, and the prefixes of the recipes that gave any.
-    pub(super) fn apply(&self, own: &Table, mut file: usize) -> Result<(Table, Vec<String>)> {
+    /// A step's own keys over those of its template, and the bindings of each template that gave any.
+    pub(super) fn apply(
+        &self,
+        own: &Table,
+        mut file: usize,
+    ) -> Result<(Table, Vec<Arc<Bindings>>)> {
         let (mut merged, mut latest) = (own.without(USING_KEYS), own.clone());
-        let mut prefixes = vec![self.files[file].prefix.clone()];
+        let mut used = Vec::new();
         while let Some((template, name)) = self.used_by(&latest, file)? {
-            latest = self.instantiate(template, &name, latest.section("with")?)?;
+            let bindings = self.bind(template, &name, latest.section("with")?)?;
+            latest = template.table.without(&[PARAMS]).bound_to(&bindings);
+            latest
+                .values_mut()
+                .filter(|(key, _)| *key != "run")
+                .for_each(|(_, it)| put_collections(it));
             merged = merged.over(&latest.without(USING_KEYS), "env")?;
             file = template.file;
-            prefixes.push(self.files[file].prefix.clone());
+            used.push(bindings);
         }
-        Ok((merged, prefixes))
+        Ok((merged, used))
     }
 
     /// The template that a table of this file names in `use`, and that name.
@@ -94,13 +103,13 @@ impl<'a> Templates<'a> {
         Ok(())
     }
 
-    /// The template's keys, in which its params have the `given` values.
-    fn instantiate(
+    /// Gives the template's params the `given` values, or else their defaults.
+    fn bind(
         &self,
         template: &Template,
         at: &Text,
         given: &[(Text, Value)],
-    ) -> Result<Table> {
+    ) -> Result<Arc<Bindings>> {
         let known = || template.params.iter().map(|param| param.name.text.as_str());
         if let Some((name, _)) = given.iter().find(|(name, _)| known().all(|it| it != name.text)) {
             let what = format!("param of the template `{}`:", at.text);
@@ -112,9 +121,7 @@ impl<'a> Templates<'a> {
             let argument = param.argument(value.map(|(_, value)| value), &bindings, at)?;
             bindings = Arc::new(bindings.with(argument));
         }
-        let mut table = template.table.without(&[PARAMS]).bound_to(&bindings);
-        table.values_mut().filter(|(key, _)| *key != "run").for_each(|(_, it)| put_collections(it));
-        Ok(table)
+        Ok(bindings)
     }
 }
 

@@ -6,6 +6,7 @@ use mlb_fetchers::ImageConfig;
 use mlb_store::{Checkout, Key, Output, PlacedTree, TreeId};
 use serde::{Deserialize, Serialize};
 
+use crate::error::Failure;
 use crate::plan::{NodeId, Plan, Step};
 
 pub(crate) type Checkouts = HashMap<TreeId, Checkout>;
@@ -14,6 +15,8 @@ pub(crate) type Checkouts = HashMap<TreeId, Checkout>;
 pub(crate) struct Input<T> {
     pub(crate) id: NodeId,
     pub(crate) place: String,
+    /// The place at which it was made, if it has to lie elsewhere here.
+    pub(crate) moved_from: Option<String>,
     pub(crate) is_image: bool,
     /// The step's base, or one below that, was built with this input too.
     pub(crate) is_known_to_base: bool,
@@ -37,6 +40,22 @@ pub(crate) struct ResolvedInputs<T = Checkout> {
     pub(crate) cache_writers: BTreeMap<String, Key>,
 }
 
+impl ResolvedInputs {
+    /// A tree that names its own place would use whatever else lies there.
+    pub(super) fn check_moved(&self) -> Result<(), Failure> {
+        for Input { place, moved_from, checkout, .. } in &self.mounted {
+            if let Some(own) = moved_from
+                && mlb_fetchers::needs_place(checkout, own)?
+            {
+                return Err(Failure::new(format!(
+                    "the input at {place} works only at {own}, which another tree has here; give one of the two a `place`"
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
 impl ResolvedInputs<TreeId> {
     pub(crate) fn trees(&self) -> Vec<TreeId> {
         let inputs = self.mounted.iter().map(|input| input.checkout);
@@ -48,8 +67,9 @@ impl ResolvedInputs<TreeId> {
         let Self { base, root, mounted, runtime, outputs, base_output, config, cache_writers } =
             self;
         let of = |tree| checkouts[&tree].clone();
-        let input = |Input { id, place, is_image, is_known_to_base, checkout }| Input {
+        let input = |Input { id, place, moved_from, is_image, is_known_to_base, checkout }| Input {
             id,
+            moved_from,
             place,
             is_image,
             is_known_to_base,
@@ -81,7 +101,8 @@ impl ResolvedInputs<TreeId> {
                 .filter_map(|base| nodes[base].step())
                 .any(|base| base.view.mounted.contains(&id));
             let (place, is_image) = (view.place_of(id, nodes), node.is_image());
-            Input { id, place, is_image, is_known_to_base, checkout }
+            let moved_from = view.moved.contains(&id).then(|| node.place.clone());
+            Input { id, place, moved_from, is_image, is_known_to_base, checkout }
         };
         let needed = |id: &NodeId| (view.name_of(&nodes[*id]).into(), output_of(*id).own.clone());
         let config_of = |id: NodeId| ImageConfig::of(&output_of(id).own);

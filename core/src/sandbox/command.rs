@@ -120,6 +120,9 @@ fn supervise(request: &Request) -> io::Result<i32> {
         process::exit(STOPPED);
     });
     let status = wait_for(command);
+    if request.interactive.is_none() && status.as_ref().is_ok_and(|status| *status != 0) {
+        super::network_use::note_any_attempt();
+    }
     if !IS_STOPPING.load(Ordering::SeqCst) {
         return status;
     }

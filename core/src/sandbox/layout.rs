@@ -51,6 +51,10 @@ pub(super) fn under(root: impl AsRef<Path>, path: &Path) -> PathBuf {
     root.as_ref().join(path.strip_prefix("/").unwrap_or(path))
 }
 
+pub(crate) fn is_default_place(place: &str) -> bool {
+    place.starts_with(&default_place(""))
+}
+
 pub(crate) fn default_place(name: &str) -> String {
     format!("{PLACES}/{name}")
 }

@@ -18,6 +18,7 @@ mod mount_points;
 pub(crate) mod mount_table;
 mod mounts;
 mod namespaces;
+mod network_use;
 mod overlay;
 mod owners;
 mod places;
@@ -42,6 +43,7 @@ pub use self::helper::sandbox_main;
 use self::ids::Ids;
 pub(crate) use self::launch::{Ending, Launcher, PreforkedHelper};
 pub use self::launch::{Signal, UserStreams};
+pub(crate) use self::network_use::NO_NETWORK_NOTE;
 
 /// The first argument that makes the binary act as the helper.
 pub const SANDBOX_ARGUMENT: &str = "__sandbox";

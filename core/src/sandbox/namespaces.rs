@@ -125,6 +125,7 @@ fn enter(request: &Request) -> io::Result<()> {
     rustix::system::sethostname(layout::HOST_NAME.as_bytes())?;
     if !request.network {
         sys::raise_loopback()?;
+        super::network_use::open_counters();
     }
     if let Some(port) = request.served_port {
         // A listener stays in the network namespace where it was made, so mlb can serve the step on it.

@@ -15,7 +15,9 @@ use std::path::{Path, PathBuf};
 use mlb_store::{Checkout, Draft, EPOCH, Found, Import, Last, Meta, Node, Tree, TreeId, read_text};
 
 pub(crate) use self::conda::{is_conda_package, parts as conda_parts};
-pub use self::develop::{Developed, Development, Installed, LocalProject, is_environment};
+pub use self::develop::{
+    Developed, Development, Installed, LocalProject, is_environment, needs_place,
+};
 pub(crate) use self::system::{BASE_PACKAGES, system_config};
 use crate::error::Result;
 use crate::python::target::PythonVersion;

@@ -1,5 +1,7 @@
 //! `mlb cache pin`, `unpin` and `evict`. They act on each `--remote`, or without one on the store.
 
+use std::collections::BTreeMap;
+
 use mlb_core::{Mode, Options, Report, StepReport};
 use mlb_store::{Key, Permission, Remote};
 
@@ -43,9 +45,17 @@ impl Selection {
     /// Each pin's name and keys: one pin for all targets if `name` is given, or else one for each.
     fn pins(&self, name: Option<&str>) -> Vec<(String, Vec<Key>)> {
         let own_name = |step: &StepReport| {
-            let params: String =
-                step.params.iter().map(|(name, value)| format!(" {name}={value}")).collect();
-            format!("{}/{}{params}", step.label.project, step.name)
+            // A step of an included recipe has the name that it has in its own folder.
+            let (recipe, name) =
+                step.name.split_at(step.definition.find('/').map_or(0, |at| at + 1));
+            let own = step
+                .params
+                .iter()
+                .map(|(it, value)| (it.strip_prefix(recipe).unwrap_or(it), value));
+            let own = BTreeMap::from_iter(own)
+                .into_iter()
+                .map(|(name, value)| format!(" {name}={value}"));
+            format!("{}/{name}{}", step.label.project, String::from_iter(own))
         };
         let own_pins = self.targets().map(|(id, step)| (own_name(step), self.keys_under(id)));
         match name {

@@ -1,5 +1,7 @@
 //! A Python project: `pyproject.toml`, or `setup.py`.
 
+use std::path::Path;
+
 use mlb_fetchers::package_name;
 use toml::Value;
 
@@ -150,6 +152,8 @@ fn wheel(survey: &Survey, pyproject: &Pyproject, setup: &Setup, module: String) 
         || ["Extension", "ext_modules", "cffi_modules"]
             .iter()
             .any(|word| setup.script.contains(word));
+    let requires =
+        requires.into_iter().map(|line| with_uv_source(survey, pyproject, line)).collect();
     let has_bom = |file: &&str| survey.read(file).is_ok_and(|file| file.has_bom);
     Ok(Wheel {
         files_with_bom: [Pyproject::FILE, "setup.cfg"].into_iter().filter(has_bom).collect(),
@@ -159,4 +163,28 @@ fn wheel(survey: &Survey, pyproject: &Pyproject, setup: &Setup, module: String) 
         requires,
         imports,
     })
+}
+
+/// A build requirement with the source that `tool.uv.sources` gives it. Without that, an index's package
+/// of the same name would be taken.
+fn with_uv_source(survey: &Survey, pyproject: &Pyproject, line: String) -> String {
+    let mut sources = pyproject.entries("tool.uv.sources").into_iter();
+    let found = sources.find(|(name, _)| package_name(name) == package_name(&line));
+    let Some((name, source)) = found.filter(|(_, it)| it.get("workspace").is_none()) else {
+        return line;
+    };
+    let field = |key: &str| source.get(key).and_then(Value::as_str);
+    let suffix = |start: &str, value: Option<&str>| {
+        value.map(|it| format!("{start}{it}")).unwrap_or_default()
+    };
+    let inside = suffix("#subdirectory=", field("subdirectory"));
+    match (field("git"), field("url"), field("path")) {
+        (Some(git), ..) => {
+            let revision = suffix("@", ["rev", "tag", "branch"].into_iter().find_map(field));
+            format!("{name} @ git+{git}{revision}{inside}")
+        }
+        (_, Some(url), _) => format!("{name} @ {url}{inside}"),
+        (.., Some(path)) => Path::new(".").join(&survey.within).join(path).display().to_string(),
+        _ => line,
+    }
 }

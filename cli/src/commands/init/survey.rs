@@ -17,6 +17,8 @@ const MAX_ENTRIES: usize = 50_000;
 
 pub(super) struct Survey {
     pub(super) folder: PathBuf,
+    /// Its path from the recipe's folder, which is empty but for a member of a workspace.
+    pub(super) within: PathBuf,
     /// The files that the recipe is made from.
     pub(super) found: Vec<&'static str>,
     pub(super) notes: Vec<String>,
@@ -32,6 +34,7 @@ impl Survey {
     pub(super) fn new(folder: &Path) -> Self {
         Self {
             folder: folder.to_owned(),
+            within: PathBuf::new(),
             found: Vec::new(),
             notes: Vec::new(),
             files: OnceCell::new(),

@@ -38,6 +38,8 @@ pub(super) fn write_version_probe(draft: &mut Draft) {
 #[derive(PartialEq)]
 pub(super) struct BuildNeeds {
     requirements: Vec<String>,
+    /// The steps that build the members of a workspace which it requires.
+    wheels: Vec<String>,
     /// An extension must be compiled against the very torch or numpy that it will run with.
     sees_dependencies: bool,
 }
@@ -118,8 +120,19 @@ impl PythonProject {
         let added = added.filter(|name| {
             wheel.requires.iter().all(|line| package_name(line) != package_name(name))
         });
-        let requirements = wheel.requires.iter().cloned().chain(added.map(String::from)).collect();
-        BuildNeeds { requirements, sees_dependencies: !installed.is_empty() }
+        let member = |line: &String| {
+            self.members.iter().find(|it| package_name(&it.name) == package_name(line))
+        };
+        let members = Vec::from_iter(wheel.requires.iter().filter_map(member));
+        let wheels =
+            self.wheels_of(|other| members.iter().any(|it| it.closure.contains(&other.name)));
+        let others = wheel.requires.iter().filter(|line| member(line).is_none()).cloned();
+        let requirements = others.chain(added.map(String::from)).collect();
+        BuildNeeds {
+            requirements,
+            sees_dependencies: !installed.is_empty() || !wheels.is_empty(),
+            wheels,
+        }
     }
 
     /// The names are those of the source and step to write, and of the step with the dependencies.
@@ -135,7 +148,8 @@ impl PythonProject {
             .write(draft.section("source", source, comment), survey);
         draft.section("step", step, "");
         draft.value("extends", if needs.sees_dependencies { deps } else { "python" });
-        self.platform.equip(draft, survey, None).list("install", &[source]);
+        let install = [&[source.to_owned()], &needs.wheels[..]].concat();
+        self.platform.equip(draft, survey, None).list("install", &install);
     }
 
     pub(super) fn crates_steps(
@@ -197,6 +211,7 @@ fn audit_script(wheel: &Wheel) -> String {
         r#"# auditwheel gives a native wheel its manylinux tag, and adds the libraries that other systems lack.
 shopt -s nullglob
 for wheel in "$out"/*-linux_*.whl; do
+    auditwheel show "$wheel" > /dev/null || continue  # an optional extension may be missing
     auditwheel repair --plat "manylinux_2_28_$(uname -m)"{excluded} --wheel-dir "$out" "$wheel"
     rm "$wheel"
 done"#

@@ -18,8 +18,10 @@ pub(super) struct Member {
     pub(super) survey: Survey,
     pub(super) wheel: Option<Wheel>,
     pub(super) tests: Option<TestSuite>,
-    /// Itself and all that it or its dependency groups need, by name.
+    /// Itself and all that it needs, by name.
     pub(super) closure: BTreeSet<String>,
+    /// The same, with what its dependency groups need.
+    pub(super) test_closure: BTreeSet<String>,
 }
 
 fn items(list: Option<&Value>) -> impl Iterator<Item = &Value> {
@@ -30,10 +32,8 @@ fn name_of(entry: &Value) -> &str {
     entry.get("name").and_then(Value::as_str).unwrap_or_default()
 }
 
-fn closure(member: &Value, packages: &[&Value]) -> BTreeSet<String> {
-    let groups = member.get("dev-dependencies").and_then(Value::as_table).into_iter().flatten();
-    let mut pending =
-        Vec::from_iter(groups.flat_map(|(_, group)| items(Some(group))).chain([member]));
+/// The names of the packages that these entries of a lock lead to, with their own.
+fn closure<'v>(mut pending: Vec<&'v Value>, packages: &[&'v Value]) -> BTreeSet<String> {
     // Each package is visited once by itself, and once for each extra that is asked of it.
     let mut seen = BTreeSet::new();
     while let Some(edge) = pending.pop() {
@@ -79,14 +79,40 @@ pub(super) fn members(
                 format_args!("its member {name:?} is not there; run `uv lock`"),
             ));
         };
-        let own = Survey::new(&survey.folder.join(folder));
+        let mut own = Survey::new(&survey.folder.join(folder));
+        own.within = folder.into();
         let pyproject = Pyproject::read(&own, Pyproject::FILE)?;
         let is_virtual = package["source"].get("virtual").is_some();
         let wheel =
             (!is_virtual).then(|| Package::wheel_of(&own, &pyproject, &name)).transpose()?;
         let tests = TestSuite::find(&own, &pyproject, dependencies)?;
-        let closure = closure(package, &packages);
-        members.push(Member { name, folder: folder.into(), survey: own, wheel, tests, closure });
+        let groups =
+            package.get("dev-dependencies").and_then(Value::as_table).into_iter().flatten();
+        let for_tests = groups.flat_map(|(_, group)| items(Some(group))).chain([*package]);
+        let [closure, test_closure] =
+            [vec![*package], for_tests.collect()].map(|it| closure(it, &packages));
+        let folder = folder.into();
+        members.push(Member { name, folder, survey: own, wheel, tests, closure, test_closure });
     }
-    Ok(if members.iter().any(|member| member.folder != ".") { members } else { Vec::new() })
+    if members.iter().all(|member| member.folder == ".") {
+        return Ok(Vec::new());
+    }
+    // A root that is no project may still have tests, which can mean any member.
+    if members.iter().all(|member| member.folder != ".") {
+        let names = BTreeSet::from_iter(members.iter().map(|member| member.name.clone()));
+        let mut name = String::from("workspace");
+        while names.contains(&name) {
+            name += "-root";
+        }
+        members.push(Member {
+            name,
+            folder: ".".into(),
+            survey: Survey::new(&survey.folder),
+            wheel: None,
+            tests: TestSuite::find(survey, pyproject, dependencies)?,
+            closure: BTreeSet::new(),
+            test_closure: names,
+        });
+    }
+    Ok(members)
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use super::dependencies::{Pypi, UV_LOCK};
 use super::draft::Draft;
+use super::pyproject::Pyproject;
 use super::python::PythonProject;
 use super::steps::{PYTEST, leftovers, pattern_of, test_script};
 use super::survey::Survey;
@@ -56,7 +57,9 @@ impl PythonProject {
         draft.section("step", "env", comment).value("use", "env");
         draft.any_list("with.wheels", &self.wheels_of(|_| true));
         if !for_tests.is_empty() {
-            draft.section("step", "test-env", "").value("extends", "env");
+            draft
+                .section("step", "dev", "The same with what the tests need, for `mlb develop`.")
+                .value("extends", "env");
             self.platform.equip(draft, survey, self.compilers.as_ref()).list("install", &for_tests);
         }
         let tested = self.members.iter().filter(|member| member.tests.is_some());
@@ -66,7 +69,7 @@ impl PythonProject {
         }
     }
 
-    fn wheels_of(&self, is_taken: impl Fn(&Member) -> bool) -> Vec<String> {
+    pub(super) fn wheels_of(&self, is_taken: impl Fn(&Member) -> bool) -> Vec<String> {
         let taken = self.members.iter().filter(|member| member.wheel.is_some() && is_taken(member));
         taken.map(|member| member.step("wheel")).collect()
     }
@@ -127,6 +130,16 @@ impl PythonProject {
         }
     }
 
+    /// Patterns for the leftovers and the other members in a member's folder.
+    fn excluded_from(&self, member: &Member) -> Vec<String> {
+        let inner = self.members.iter().filter_map(|other| match &*member.folder {
+            _ if other.folder == member.folder || other.folder.starts_with("..") => None,
+            "." => Some(&*other.folder),
+            own => Path::new(&other.folder).strip_prefix(own).ok()?.to_str(),
+        });
+        leftovers(&member.survey).into_iter().chain(inner.map(pattern_of)).collect()
+    }
+
     fn member_steps(
         &self,
         draft: &mut Draft,
@@ -137,13 +150,7 @@ impl PythonProject {
         if member.wheel.is_none() && member.tests.is_none() {
             return;
         }
-        let inner = self.members.iter().filter_map(|other| match &*member.folder {
-            _ if other.folder == member.folder || other.folder.starts_with("..") => None,
-            "." => Some(&*other.folder),
-            own => Path::new(&other.folder).strip_prefix(own).ok()?.to_str(),
-        });
-        let exclude =
-            Vec::from_iter(leftovers(&member.survey).into_iter().chain(inner.map(pattern_of)));
+        let exclude = self.excluded_from(member);
         let code = member.step("code");
         draft.section("source", &code, "").value("path", &member.folder).list("exclude", &exclude);
 
@@ -170,10 +177,10 @@ impl PythonProject {
             }
         }
         let Some(tests) = &member.tests else { return };
-        let wheels = self.wheels_of(|other| member.closure.contains(&other.name));
+        let wheels = self.wheels_of(|other| member.test_closure.contains(&other.name));
         draft.section("step", &member.step("env"), "").value("use", "env");
         draft.any_list("with.wheels", &[for_tests, &wheels].concat());
-        let workdir = with_shared_settings(draft, survey, member).unwrap_or(code);
+        let workdir = with_shared_settings(draft, survey, member, &exclude).unwrap_or(code);
         draft.section("step", &member.step("test"), "").value("use", "test");
         draft.value("with.code", &workdir).value("with.env", &member.step("env"));
         let script = test_script(&member.survey, tests, member.wheel.as_ref());
@@ -185,7 +192,12 @@ impl PythonProject {
 
 /// If the top of the workspace has settings for pytest, writes a source with those and a member, and
 /// gives the member's folder in it.
-fn with_shared_settings(draft: &mut Draft, survey: &Survey, member: &Member) -> Option<String> {
+fn with_shared_settings(
+    draft: &mut Draft,
+    survey: &Survey,
+    member: &Member,
+    exclude: &[String],
+) -> Option<String> {
     let is_read = |file: &&str| {
         survey.text_of(file).is_ok_and(|text| match *file {
             "conftest.py" => !text.is_empty(),
@@ -194,9 +206,18 @@ fn with_shared_settings(draft: &mut Draft, survey: &Survey, member: &Member) -> 
     };
     let shared = Vec::from_iter(FOR_PYTEST.into_iter().filter(is_read));
     (!shared.is_empty() && !member.folder.starts_with('.')).then_some(())?;
-    let include = Vec::from_iter(shared.into_iter().chain([&*member.folder]).map(pattern_of));
+    let settings = Pyproject::read(survey, Pyproject::FILE).ok()?;
+    let imported = ["tool.pytest.ini_options.pythonpath", "tool.pytest.pythonpath"];
+    let imported = imported.iter().find_map(|key| settings.texts(key)).unwrap_or_default();
+    let imported =
+        imported.iter().map(|it| it.trim_start_matches("./")).filter(|it| !it.starts_with('.'));
+    let include =
+        Vec::from_iter(shared.into_iter().chain(imported).chain([&*member.folder]).map(pattern_of));
+    let within = |it: &String| {
+        if it.starts_with('/') { pattern_of(&member.folder) + it } else { it.clone() }
+    };
     draft.section("source", &member.step("tests"), "").value("path", ".").list("include", &include);
-    draft.list("exclude", &["__pycache__"]);
+    draft.list("exclude", &Vec::from_iter(exclude.iter().map(within)));
     Some(format!("{}/{}", member.step("tests"), member.folder))
 }
 

@@ -58,7 +58,7 @@ impl Planner<'_> {
             spec.cache = true;
             spec.place = Some(name.with(layout::PACKAGE_OUTPUT));
             let own = self.step(name, spec, None, known.0)?;
-            let secret_values = scope.secrets_in(used);
+            let secret_values = scope.secrets_of(&name.text, used);
             Ok(PackageBuild {
                 step: Step { kind: StepKind::Script, pool: None, secret_values, ..own },
                 needs: needs.iter().map(|need| package_name(&need.text)).collect(),

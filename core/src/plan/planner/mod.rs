@@ -21,6 +21,7 @@ use crate::recipe::expression;
 use crate::recipe::files::RecipeFile;
 use crate::recipe::names::unqualified;
 use crate::recipe::param::is_set_by;
+use crate::recipe::reader::Reader;
 use crate::recipe::sharing::Sharing;
 use crate::recipe::source::{Origin, SourceSpec};
 use crate::recipe::step::StepSpec;
@@ -309,11 +310,16 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    /// Reads the cache settings of the first recipe, and of each other that has a node.
+    /// Reads the cache settings of each recipe. One without a node may lack values for its params, but the
+    /// folders that it spells out still have to stay out of `path` sources.
     fn add_caches(&mut self, scope: &mut Scope) -> Result<()> {
-        for file in BTreeSet::from_iter(self.plan.nodes.iter().map(|it| it.recipe).chain([0])) {
-            let PlannedRecipe { folder, caches, .. } = &mut self.plan.recipes[file];
-            for (name, mut cache) in scope.read(|reader| self.recipe.caches(file, reader))?.0 {
+        let planned = BTreeSet::from_iter(self.plan.nodes.iter().map(|it| it.recipe).chain([0]));
+        for (file, PlannedRecipe { folder, caches, .. }) in self.plan.recipes.iter_mut().enumerate()
+        {
+            let read = |reader: &mut Reader| self.recipe.caches(file, reader);
+            let (own, _) =
+                if planned.contains(&file) { scope.read(read) } else { Reader::unexpanded(read) }?;
+            for (name, mut cache) in own {
                 cache.path = cache.path.map(|it| self.host.locate(&it.to_string_lossy(), folder));
                 caches.insert(name, cache);
             }
@@ -349,6 +355,7 @@ impl<'a> Planner<'a> {
                     let pool = self.sites.pool_of(definition.is_step.then_some(&name.text), gpus);
                     let (spec, used) =
                         scope.read_for(pool.as_ref(), |reader| definition.read(reader))?;
+                    scope.note_arguments(definition, pool.as_ref(), &used)?;
                     let params = scope.values(&used);
                     Ok((spec, (used, params, None)))
                 }
@@ -435,7 +442,7 @@ impl<'a> Planner<'a> {
             source.hidden = source.declared.hidden_parts(redactor, &Vec::from_iter(passed));
         }
         if let Work::Step(step) = &mut work {
-            step.secret_values = scope.secrets_in(&used);
+            step.secret_values = scope.secrets_of(&definition, &used);
             if step.runs_a_command() {
                 step.used = used;
             }

@@ -21,7 +21,7 @@ use super::compile_caches::CompileCaches;
 use super::folder_caches::{CacheMounts, FolderCaches, Outcome};
 use super::host_watch::HostWatch;
 use super::layers::Shown;
-use super::log::{self, Log, Signs};
+use super::log::{self, Log};
 use super::secrets::Secrets;
 use super::ssh_agent::Forwarder;
 use super::tree_mode::TreeMode;
@@ -40,7 +40,7 @@ const ONE_ID: &str = "here a step has only one user id, so it can neither give a
     newuidmap (the package uidmap) and run `sudo usermod --add-subuids 100000-165535 --add-subgids 100000-165535 $USER`, \
     and keep the store on a local disk";
 
-const NO_NETWORK: &str = "it has tried to use the network, and steps have none. Declare the download as a source \
+const NO_NETWORK: &str = "it has tried to use the network, and steps have none. If it needs that, declare the download as a source \
     (`pypi`, `conda`, `huggingface`, `git` or `url`), which is then pinned, or set `network = true`";
 const RUN_WITHOUT_NETWORK: &str =
     "it has tried to use the network, which `--network=none` or `network = false` takes from it";
@@ -122,7 +122,7 @@ impl<'a> Command<'a> {
             self.build.store.drop_failed_build(&failed_build.label)?;
         }
         let built = self.with_launcher(None, |launcher| self.attempts(launcher, &mut log));
-        let Log { mut signs, .. } = log.finish()?;
+        let Log { failed_to_chown, .. } = log.finish()?;
         if let Ok((output, facts)) = &built {
             let users = |image: &Checkout| image.tree.at(Path::new("etc/passwd"));
             if self.build.lacks_ids()
@@ -138,10 +138,10 @@ impl<'a> Command<'a> {
         }
         built.or_else(|failure| {
             let tail = log::tail(&log_path)?;
-            // A line may have come in two writes.
-            signs.look_in(tail.as_bytes());
-            let hint = self.hint(&tail, signs).map(|hint| format!("; {hint}"));
-            let message = redactor.text(&failure.message) + &hint.unwrap_or_default();
+            let hints =
+                self.hint(&tail, failed_to_chown).into_iter().chain(self.network_hint(&tail));
+            let hints = String::from_iter(hints.map(|hint| format!("; {hint}")));
+            let message = redactor.text(&failure.message) + &hints;
             Err(Failure { message, tail, log: Some(log_path), ..failure })
         })
     }
@@ -164,24 +164,25 @@ impl<'a> Command<'a> {
         }
     }
 
-    /// What a failed step's log suggests.
-    fn hint(&self, tail: &str, signs: Signs) -> Option<String> {
+    fn network_hint(&self, tail: &str) -> Option<String> {
+        let hint = if self.build.action.is_some() { RUN_WITHOUT_NETWORK } else { NO_NETWORK };
+        tail.contains(crate::sandbox::NO_NETWORK_NOTE.trim_end()).then(|| hint.into())
+    }
+
+    /// What the end of a failed step's log suggests.
+    fn hint(&self, tail: &str, failed_to_chown: bool) -> Option<String> {
         const OF_OTHER_IDS: [&str; 5] =
             ["sudo:", "chown", "setgroups", "setuid", "Invalid argument"];
         // apt warns about the owner of its own log, whatever the real error is.
         let lacks_ids = |line: &str| {
             !line.starts_with("W: ") && OF_OTHER_IDS.iter().any(|word| line.contains(word))
         };
-        let is_cut_off =
-            !self.build.step.spec.network && self.build.confinement == Confinement::Namespaces;
-        if is_cut_off && signs.found_no_network {
-            Some(if self.build.action.is_some() { RUN_WITHOUT_NETWORK } else { NO_NETWORK }.into())
-        } else if !self.build.step.runs_in_image() {
+        if !self.build.step.runs_in_image() {
             let program = names::not_found_in(tail)?;
             Some(format!(
                 "a step sees the host's {program} only if it declares it: tools = [\"{program}\"]"
             ))
-        } else if self.build.lacks_ids() && (signs.failed_to_chown || tail.lines().any(lacks_ids)) {
+        } else if self.build.lacks_ids() && (failed_to_chown || tail.lines().any(lacks_ids)) {
             Some(ONE_ID.into())
         } else {
             let may_lack_proc = ["/proc", "/dev/fd", "/dev/std", "shared libraries"]
@@ -248,6 +249,7 @@ impl<'a> Command<'a> {
     }
 
     fn request(&self, attempt_dir: &AttemptDir, mounted: &CacheMounts) -> Result<Request, Failure> {
+        self.build.inputs.check_moved()?;
         let caches = [&*mounted.mounts, &self.cache_files].concat();
         let mut request = match &self.image {
             Some(image) => self.request_in_image(image, attempt_dir, &caches)?,

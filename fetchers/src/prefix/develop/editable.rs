@@ -1,7 +1,4 @@
 //! Making an installed project editable: its copies of the user's files give way to those files.
-//!
-//! A `.pth` file puts the source folders on `sys.path`, which is also what editors read. What the build
-//! has made stays in `site-packages`, where `finder.py` finds it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -10,108 +7,14 @@ use mlb_store::{Checkout, Node};
 use serde_json::{Value, json};
 use url::Url;
 
-use super::layout::{InstalledFiles, Layout, Sources, folders_of, is_python, parent};
+use super::imports::{Imports, Project, module_name, top_of};
+use super::layout::{InstalledFiles, Layout, Sources, folders_of, is_python};
 use super::{Installed, LocalProject};
 use crate::error::Result;
 use crate::prefix::wheel::{digest_and_size, dist_of, name_in_record, parse_record};
 use crate::prefix::{Prefix, read_in, relocate};
 
-const FINDER: &str = include_str!("finder.py");
-const INIT: &str = "__init__.py";
 const DIRECT_URL: &str = "direct_url.json";
-/// The endings of files that builds leave beside a module, and that no running program looks for.
-const FOR_TOOLS: [&str; 4] = ["pyi", "typed", "c", "cpp"];
-
-/// The dotted name of a package's folder or a module's file, if it can be imported.
-fn module_name(path: &Path) -> Option<String> {
-    let parts = Vec::from_iter(path.to_str()?.split('/'));
-    let (last, folders) = parts.split_last()?;
-    let is_plain = folders.iter().all(|folder| !folder.contains('.'));
-    is_plain.then(|| [folders, &[last.split('.').next().unwrap_or(last)]].concat().join("."))
-}
-
-fn top_of(path: &Path) -> &Path {
-    path.iter().next().map_or(path, Path::new)
-}
-
-/// How Python is to find a project's modules.
-#[derive(Default)]
-struct Imports {
-    /// The folders to add to `sys.path`.
-    roots: BTreeSet<PathBuf>,
-    /// For each name that those do not give: its file, or an empty path, and for a package its folders.
-    modules: BTreeMap<String, Vec<PathBuf>>,
-    /// The top packages whose code may look beside itself for a file that the build has made, such as
-    /// a library. They stay in `site-packages`, as symlinks to their sources.
-    linked: BTreeSet<PathBuf>,
-}
-
-impl Imports {
-    /// `site` is the absolute path of `site-packages`, and `extensions` are the compiled modules.
-    fn of(files: &InstalledFiles, layout: &Layout, extensions: &[&Path], site: &Path) -> Self {
-        let mut imports = Self::default();
-        let is_module = |path: &Path| is_python(path) || extensions.contains(&path);
-        let edited = BTreeSet::from_iter(layout.files.keys().map(|path| top_of(path)));
-        let built = files.keys().filter(|path| !layout.files.contains_key(*path));
-        let built = Vec::from_iter(built.filter(|path| edited.contains(top_of(path))));
-        for path in built.iter().filter(|path| !is_module(path)) {
-            if !path.extension().is_some_and(|ending| FOR_TOOLS.iter().any(|it| ending == *it)) {
-                imports.linked.insert(top_of(path).into());
-            }
-        }
-        let linked = imports.linked.clone();
-        let location = |path: &Path| match layout.files.get(path) {
-            Some(source) if !linked.contains(top_of(path)) => source.clone(),
-            _ => site.join(path),
-        };
-        // Whether Python finds an entry by itself, once its root is on `sys.path`.
-        let mut is_found = |path: &Path, source: &Path| {
-            let is_root = path == top_of(path) && source.ends_with(path);
-            imports.roots.extend(is_root.then(|| parent(source).into()));
-            is_root || layout.implied(path).is_some_and(|it| it == source)
-        };
-        let mut modules = BTreeMap::new();
-        for path in files.keys().filter(|it| is_module(it) && !it.ends_with(INIT)) {
-            let is_lost = match layout.files.get(path) {
-                Some(source) => !is_found(path, source),
-                None => edited.contains(top_of(path)),
-            };
-            modules
-                .extend(module_name(path).filter(|_| is_lost).map(|it| (it, vec![location(path)])));
-        }
-        for folder in folders_of(files).into_iter().filter(|it| edited.contains(top_of(it))) {
-            let (source, init) = (layout.folders.get(folder), folder.join(INIT));
-            let is_moved = source.is_some_and(|source| !is_found(folder, source));
-            let is_linked = linked.contains(top_of(folder));
-            let has_built = built.iter().any(|path| path.starts_with(folder));
-            // A namespace package may have parts of other projects, which Python must go on finding.
-            let is_own = folder.ancestors().any(|it| files.contains_key(&it.join(INIT)));
-            if is_moved || (is_own && (has_built || is_linked)) {
-                let file = if files.contains_key(&init) { location(&init) } else { PathBuf::new() };
-                let mut entry = Vec::from_iter([file].into_iter().chain(source.cloned()));
-                entry.insert(if is_linked { 1 } else { entry.len() }, site.join(folder));
-                let name = module_name(folder).filter(|_| folder.extension().is_none());
-                modules.extend(name.map(|name| (name, entry)));
-            }
-        }
-        Self { modules, ..imports }
-    }
-
-    /// The files that bring this about, each by its name in `site-packages`.
-    fn files(&self, project: &str) -> Vec<(String, String)> {
-        let finder = format!("_mlb_editable_{project}");
-        let mut lines =
-            String::from_iter(self.roots.iter().map(|it| format!("{}\n", it.display())));
-        let mut files = Vec::new();
-        if !self.modules.is_empty() || !self.linked.is_empty() {
-            lines += &format!("import {finder}\n");
-            let call = format!("\n\ninstall({:#}, {})\n", json!(self.modules), json!(self.linked));
-            files.push((format!("{finder}.py"), format!("{FINDER}{call}")));
-        }
-        files.extend((!lines.is_empty()).then(|| (format!("{finder}.pth"), lines)));
-        files
-    }
-}
 
 /// A project's metadata folder in the environment.
 struct Dist<'a> {
@@ -153,21 +56,27 @@ impl Dist<'_> {
         paths.filter_map(file).collect()
     }
 
-    /// A library that is no module has the same ending as one, but not the function that Python calls.
-    fn is_extension(&self, path: &Path) -> Result<bool> {
-        let name = module_name(path).filter(|_| path.extension().is_some_and(|it| it == "so"));
-        let Some(name) = name else { return Ok(false) };
-        let function = format!("PyInit_{}", name.rsplit('.').next().unwrap_or(&name));
-        let file = self.environment.locate(&self.site.join(path))?;
-        Ok(relocate::contains(&file, function.as_bytes())?)
+    /// Whether a file is a module that works without the others of its package beside it. A library has
+    /// the same ending as an extension, but not the function that Python calls.
+    fn is_lone_module(&self, path: &Path) -> Result<bool> {
+        let has = |text: &str| {
+            relocate::contains(&self.environment.locate(&self.site.join(path))?, text.as_bytes())
+        };
+        Ok(match module_name(path).filter(|_| path.extension().is_some_and(|it| it == "so")) {
+            Some(name) => has(&format!("PyInit_{}", name.rsplit('.').next().unwrap_or(&name)))?,
+            None => is_python(path) && !has("__file__")?,
+        })
     }
 }
 
 /// The folder of the project whose files these are.
-fn home_of(layout: &Layout, sources: &Sources) -> Option<PathBuf> {
-    let is_project =
-        |it: &&Path| ["pyproject.toml", "setup.py"].iter().any(|file| sources.has(&it.join(file)));
-    layout.files.values().next()?.ancestors().find(is_project).map(Into::into)
+fn home_of(local: &LocalProject, layout: &Layout, sources: &Sources) -> Option<PathBuf> {
+    let of_modules =
+        layout.files.values().filter(|it| is_python(it)).take(1).flat_map(|it| it.ancestors());
+    let others = local.folder.iter().chain(local.sources.iter().map(|(folder, _)| folder));
+    let mut folders = of_modules.chain(others.map(PathBuf::as_path));
+    let fallback = || local.folder.clone().or(Some(layout.folders.values().next()?.clone()));
+    folders.find(|folder| sources.is_project(folder)).map(Into::into).or_else(fallback)
 }
 
 impl Prefix<'_> {
@@ -176,6 +85,7 @@ impl Prefix<'_> {
         &mut self,
         projects: &[LocalProject],
         environment: &Checkout,
+        warnings: &mut Vec<String>,
     ) -> Result<Vec<(String, PathBuf)>> {
         let site = &self.python.map(|python| python.site_packages()).unwrap_or_default();
         let Some(Node::Folder(installed)) = environment.tree.at(site) else {
@@ -186,25 +96,47 @@ impl Prefix<'_> {
             let Some((project, _)) = dist_of(name) else { continue };
             let dist = Dist { environment, site, name, project };
             if let Some(local) = projects.iter().rfind(|project| dist.is(project)) {
-                editable.extend(self.link_to_sources(&dist, local)?.map(|it| (dist.project, it)));
+                editable.extend(
+                    self.link_to_sources(&dist, local, warnings)?.map(|it| (dist.project, it)),
+                );
             }
         }
         Ok(editable)
     }
 
-    fn link_to_sources(&mut self, dist: &Dist, local: &LocalProject) -> Result<Option<PathBuf>> {
+    fn link_to_sources(
+        &mut self,
+        dist: &Dist,
+        local: &LocalProject,
+        warnings: &mut Vec<String>,
+    ) -> Result<Option<PathBuf>> {
         let (record, site, sources) =
             (dist.read("RECORD")?, dist.site, Sources::of(&local.sources));
         let files = dist.files(&record);
         let layout = Layout::of(&files, &sources);
-        let Some(home) = home_of(&layout, &sources).or(local.folder.clone()) else {
-            return Ok(None);
-        };
-        let mut extensions = Vec::new();
-        for path in files.keys().filter(|path| !layout.files.contains_key(*path)) {
-            extensions.extend(dist.is_extension(path)?.then_some(&**path));
+        let Some(home) = home_of(local, &layout, &sources) else { return Ok(None) };
+        warnings.extend(layout.doubts.iter().map(|(chosen, other)| {
+            let [chosen, other] = [chosen, other].map(|it| it.display());
+            format!("{} takes {chosen}, and not its copy {other}; `exclude` from the source whichever is not meant", dist.project)
+        }));
+        if layout.files.is_empty() && files.keys().any(|path| is_python(path)) {
+            warnings.push(format!(
+                "the build of {} changes all its modules, so an edit needs `mlb develop`",
+                dist.project
+            ));
         }
-        let imports = Imports::of(&files, &layout, &extensions, &Path::new(&self.place).join(site));
+        let mut built_modules = BTreeSet::new();
+        for path in files.keys().filter(|path| !layout.files.contains_key(*path)) {
+            built_modules.extend(dist.is_lone_module(path)?.then_some(&**path));
+        }
+        let (files, sources, layout) = (&files, &sources, &layout);
+        let imports = Imports::of(&Project {
+            files,
+            sources,
+            layout,
+            built_modules,
+            site: Path::new(&self.place).join(site),
+        });
 
         self.remove_all(layout.files.keys().map(|path| site.join(path)))?;
         for (path, source) in &layout.files {
@@ -213,8 +145,7 @@ impl Prefix<'_> {
             }
         }
         // A namespace package that no source folder stands for is found by its folder here.
-        for folder in folders_of(&files).into_iter().filter(|it| !layout.folders.contains_key(*it))
-        {
+        for folder in folders_of(files).into_iter().filter(|it| !layout.folders.contains_key(*it)) {
             self.import.folder(&site.join(folder))?;
         }
         let url = Url::from_file_path(&home).map(String::from).unwrap_or_default();

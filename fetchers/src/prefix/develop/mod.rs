@@ -2,6 +2,7 @@
 //! with the user's own projects installed as editable.
 
 mod editable;
+mod imports;
 mod layout;
 mod moving;
 
@@ -10,7 +11,7 @@ use std::sync::Arc;
 
 use mlb_store::{Checkout, Node, Tree};
 
-use super::{Prefix, conda};
+use super::{Prefix, conda, relocate};
 use crate::error::Result;
 use crate::python::target::PythonVersion;
 use crate::{Error, Fetcher};
@@ -65,6 +66,22 @@ pub fn is_environment(tree: &Tree) -> bool {
     [SETTINGS, conda::RECORDS].iter().any(|mark| tree.child(mark.as_ref()).is_some())
 }
 
+/// Whether a tree is seen to work only at the path at which it was made, as an environment does.
+pub fn needs_place(checkout: &Checkout, place: &str) -> std::io::Result<bool> {
+    let tree = &checkout.tree;
+    if is_environment(tree) || tree.absolute_link_targets().iter().any(|it| it.starts_with(place)) {
+        return Ok(true);
+    }
+    let programs = tree.child("bin".as_ref()).and_then(Node::as_folder);
+    for (path, _) in programs.iter().flat_map(|folder| folder.files()) {
+        let program = checkout.locate(&Path::new("bin").join(path))?;
+        if relocate::contains(&program, place.as_bytes())? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
 impl Development<'_> {
     /// The path goes into other programs' scripts and settings, each of which quotes in its own way.
     pub fn is_usable_folder(folder: &str) -> bool {
@@ -97,8 +114,8 @@ impl Development<'_> {
             ));
         }
         let mut prefix = Prefix::new(fetcher, self.folder, Some(self.environment))?;
-        let warnings = prefix.move_from(self.place, self.environment)?;
-        let editable = prefix.make_editable(self.projects, self.environment)?;
+        let mut warnings = prefix.move_from(self.place, self.environment)?;
+        let editable = prefix.make_editable(self.projects, self.environment, &mut warnings)?;
         if let Some(python) = prefix.python.filter(|_| !prefix.has_entry(SETTINGS)) {
             prefix.pass_for_venv(python)?;
         }

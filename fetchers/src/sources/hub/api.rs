@@ -1,5 +1,6 @@
 //! Asking the Hugging Face Hub about one repository, with the settings that its own client reads.
 
+use std::cell::Cell;
 use std::path::PathBuf;
 
 use reqwest::StatusCode;
@@ -128,12 +129,24 @@ impl<'a> Hub<'a> {
         sha256: Option<&crate::Sha256>,
         send: impl FnOnce(&DownloadRequest) -> Result<T>,
     ) -> Result<T> {
-        send(&DownloadRequest {
+        self.fetcher.go_online(&self.source.repository)?;
+        let is_explained = Cell::new(false);
+        let sent = send(&DownloadRequest {
             mirrors: &[url.to_string()],
             sha256,
             authorization: self.authorization.as_deref(),
-            refusal: Some(&|status, headers| self.refusal(status, headers)),
+            refusal: Some(&|status, headers| {
+                self.refusal(status, headers).inspect(|_| is_explained.set(true))
+            }),
             ..Default::default()
+        });
+        // The usual remedies speak of a `url` source's mirrors and logins.
+        sent.map_err(|error| match error {
+            Error::Upstream { cause, source, .. } if !is_explained.get() => {
+                let remedy = "try again later, and check HF_ENDPOINT and any proxy".into();
+                Error::Upstream { cause, source, remedy }
+            }
+            other => other,
         })
     }
 

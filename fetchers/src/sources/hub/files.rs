@@ -5,7 +5,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use fs_err as fs;
 use mlb_store::{Checkout, Import, Store, TreeId};
@@ -37,6 +37,8 @@ enum Found {
 fn obtain(hub: &Hub, commit: &str, file: &HubFile, own: PathBuf) -> Result<Found> {
     let store = hub.fetcher.store;
     let note = store.upstream_path(&note_of(file))?;
+    // Another source may be about to download the same file.
+    let _turn = store.lock_upstream(&note_of(file), hub.fetcher.cancel)?;
     if let Ok(target) = note.read_link() {
         let tree: Option<TreeId> = target.iter().find_map(|part| part.to_str()?.parse().ok());
         if let Some(path) =
@@ -45,8 +47,8 @@ fn obtain(hub: &Hub, commit: &str, file: &HubFile, own: PathBuf) -> Result<Found
         {
             return Ok(Found::Stored(path));
         }
-    } else if fs::rename(&note, &own).is_ok() && file.is_at(&own)? {
-        return Ok(keep(own, &note));
+    } else if mlb_store::copy_file(&note, &own).is_ok() && file.is_at(&own)? {
+        return Ok(Found::Own(own));
     }
     mlb_store::remove_all(&own)?;
     // The copy is checked and not the original, which the user may change at any time.
@@ -56,13 +58,9 @@ fn obtain(hub: &Hub, commit: &str, file: &HubFile, own: PathBuf) -> Result<Found
     }
     hub.fetcher.cancel.check()?;
     fs::rename(&hub.download(commit, file)?.path, &own)?;
-    Ok(keep(own, &note))
-}
-
-/// If this fails, an interruption only costs the download.
-fn keep(own: PathBuf, note: &Path) -> Found {
-    let _ = (fs::remove_file(note), fs::hard_link(&own, note));
-    Found::Own(own)
+    // If this fails, an interruption only costs the download.
+    let _ = (fs::remove_file(&note), fs::hard_link(&own, &note));
+    Ok(Found::Own(own))
 }
 
 pub(super) fn gather(

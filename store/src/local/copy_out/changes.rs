@@ -88,8 +88,10 @@ impl<'a> Changes<'a> {
         for origin @ (subfolder, checkout) in trees {
             add_wanted(&checkout.tree, (subfolder.as_ref(), origin), &mut wanted);
             let (content, meta) = (Content::Folder, checkout.tree.meta());
-            let top = Wanted { content, meta, node: None, origin };
-            wanted.extend((!subfolder.is_empty()).then(|| (subfolder.into(), top)));
+            let folders = Path::new(subfolder).ancestors().filter(|it| !it.as_os_str().is_empty());
+            wanted.extend(
+                folders.map(|it| (it.into(), Wanted { content, meta, node: None, origin })),
+            );
         }
         let wanted = PathMap::from_iter(wanted);
         let scan = Scan { root, marker, wanted: &wanted, store };

@@ -66,11 +66,30 @@ impl OutputFolder {
         }
     }
 
+    /// Those of these paths in the folder that no earlier copy has written.
+    pub fn not_written(&self, mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
+        if !paths.is_empty()
+            && let Marker::Listed(listing) = Marker::read(&self.0)
+        {
+            paths.retain(|path| !listing.contains_key(path));
+        }
+        paths
+    }
+
     /// Makes the folder hold these trees, each in its subfolder (`""` for none). It works in place, as
     /// the folder may be a mount point or lie where its user cannot write.
     ///
     /// Gives the files that an earlier copy may have left, and that stay as they may be the user's.
     pub fn fill(&self, trees: &[(String, &Checkout)], store: &Store) -> Result<Vec<PathBuf>> {
+        let names = || trees.iter().map(|(subfolder, _)| subfolder);
+        for inner in names() {
+            if let Some(outer) = names().find(|it| *it != inner && Path::new(inner).starts_with(it))
+            {
+                return Err(self.refuse(format!(
+                    "`{inner}` would lie inside `{outer}`; copy each to a folder of its own"
+                )));
+            }
+        }
         fs::create_dir_all(&self.0)?;
         // Parallel runs take turns, where the filesystem can lock a folder.
         let turn = fs::File::open(&self.0)?;
@@ -80,10 +99,10 @@ impl OutputFolder {
         let marker = Marker::read(&self.0);
         let changes = Changes::find(&self.0, &marker, trees, store)?;
         if let clashes @ [_, ..] = &*changes.clashes() {
-            return Err(self.refuse(format!(
-                "it would replace what was changed, added or mounted there: {}; move that away, or name another folder",
-                crate::some_paths(clashes)
-            )));
+            return Err(Error::WouldReplace {
+                path: self.0.clone(),
+                entries: crate::some_paths(clashes),
+            });
         }
         Update::new(&self.0, &changes).run()?;
         let may_be_old_copy = |path: &Path| match &marker {
