@@ -205,3 +205,17 @@ fn uv_is_fetched_once_by_the_users_pip_where_it_is_missing() {
     world.realise("--update deps");
     assert!(!web.take_downloads(WHEELS).contains("uv-"));
 }
+
+#[test]
+fn a_second_machine_finds_a_locked_wheel_whose_name_uv_respells() {
+    let Some((mut world, _web)) = with_index() else { return };
+    publish(&world, "My.Lib-1.0", "");
+    world.write(
+        "pyproject.toml",
+        "[project]\nname = 'app'\nversion = '1'\ndependencies = ['my-lib']\n",
+    );
+    world.sh("mv ../index/main/{My.Lib,my-lib}; uv lock --quiet --python /usr/bin/python3");
+    install(&world, "pypi = 'uv.lock'", "");
+    world.mlb("lock").exits(0);
+    assert_eq!(installed(&world.use_store("second").realise("--locked")), "My.Lib-1.0");
+}

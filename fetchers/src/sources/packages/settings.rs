@@ -214,7 +214,9 @@ impl PythonSettings {
         };
         let bundle = file("cert")
             .or(variables.get("REQUESTS_CA_BUNDLE").filter(|it| Path::new(it).is_file()));
-        set("SSL_CERT_FILE", bundle.as_slice(), "");
+        // By itself, uv would not trust a company's authority that the system does.
+        let default = mlb_store::cloud::Tls::default_bundle(variables);
+        set("SSL_CERT_FILE", bundle.or(default.as_ref().and_then(|it| it.to_str())).as_slice(), "");
         set("SSL_CLIENT_CERT", file("client-cert").as_slice(), "");
         set("UV_INSECURE_HOST", &words("trusted-host"), " ");
         if !uv_has_default {

@@ -71,7 +71,10 @@ impl Request {
         let mut offered = Vec::from_iter(
             wanted.iter().filter_map(|it| Some(at(it, resolved.get(&it.sha256)?.clone()))),
         );
-        let is_for = |package: &Package, file: &Located| file.file == package.file;
+        // uv respells a name such as `PyYAML` in what it exports, but not in its lock.
+        let is_for = |package: &Package, file: &Located| {
+            file.file == package.file || file.sha256.as_ref() == Some(&package.sha256)
+        };
         let lacking = |offered: &[Located]| {
             Vec::from_iter(
                 wanted.iter().copied().filter(|it| !offered.iter().any(|file| is_for(it, file))),

@@ -45,6 +45,12 @@ pub struct Tls {
 }
 
 impl Tls {
+    /// The file of certificates that mlb trusts by default, for a tool that would use a list of its own.
+    pub fn default_bundle(variables: &Variables) -> Option<PathBuf> {
+        let named = Places::of(variables, &[]).bundles;
+        named.into_iter().chain(SYSTEM_BUNDLES.map(PathBuf::from)).find(|bundle| bundle.is_file())
+    }
+
     pub(super) fn config(&self, variables: &Variables) -> Result<ClientConfig> {
         // ring lacks post-quantum key exchange, but builds far faster than the alternative.
         #[allow(deprecated)]
