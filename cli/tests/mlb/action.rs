@@ -1,6 +1,6 @@
 //! The composite action for GitHub. Its scripts are run as a runner would, with a folder for GitHub's cache.
 
-use crate::support::{World, callers_tool, has};
+use crate::support::{World, callers_tool, has, skip};
 
 const ACTION: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../.ci/action");
 /// Runs the steps of an action. It knows only as much of GitHub's expressions as this one uses.
@@ -47,6 +47,9 @@ fn a_second_job_starts_warm() {
     let Some(actionlint) = callers_tool("actionlint").filter(|_| has(&["python3", "git"])) else {
         return;
     };
+    if world.sh("/usr/bin/python3 -c 'import yaml; print(1)' 2> /dev/null || :").is_empty() {
+        return skip("python3-yaml is not installed");
+    }
     world.write("../runner.py", RUNNER);
     world.write(".github/workflows/a.yml", "on: push\njobs:\n  a:\n    runs-on: ubuntu-24.04\n    steps:\n      - uses: ./action\n        with: {run: realise, tarball: t}\n");
     world.sh(&format!("git init -q; cp -r '{ACTION}' action; '{}'", actionlint.display()));
