@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use mlb_testkit::{Dice, effort, tell};
 
-use crate::support::{Contents, Run, World, describe, eventually, skip, without_times};
+use crate::support::{Contents, Run, World, describe, eventually, has, skip, without_times};
 
 /// `big` takes several frames, and shares only some with `layer`, so that its pack gets rewritten.
 /// It has enough files for the manifest of `layer` to be a delta. `thin` is a layer over `wide`.
@@ -181,6 +181,9 @@ fn points_in_the_code(world: &World) -> BTreeSet<String> {
 
 #[test]
 fn at_every_point_between_writes() {
+    if !has(&["curl"]) {
+        return;
+    }
     if !cfg!(debug_assertions) {
         return skip("a release build has no crash points");
     }
@@ -218,6 +221,9 @@ fn at_every_point_between_writes() {
 
 #[test]
 fn at_random_moments() {
+    if !has(&["curl"]) {
+        return;
+    }
     let kills = in_each_scenario(|number, mut stage| {
         let (mut dice, mut kills, started) = (Dice::new(number), 0, Instant::now());
         stage.world.mlb(stage.call);

@@ -46,7 +46,7 @@ fn on_small_disk(world: &World, before: &str, options: &str, call: &str, after: 
 
 #[test]
 fn a_disk_that_fills_at_any_moment_loses_nothing_and_needs_no_repair() {
-    if !has(&["unshare"]) {
+    if !has(&["unshare", "mount"]) {
         return;
     }
     let (world, expected) = prepared();
@@ -87,7 +87,7 @@ fn a_disk_that_fills_at_any_moment_loses_nothing_and_needs_no_repair() {
 
 #[test]
 fn a_full_store_can_be_collected_and_a_read_only_one_says_so() {
-    if !has(&["unshare"]) {
+    if !has(&["unshare", "mount"]) {
         return;
     }
     let (mut world, _) = prepared();

@@ -198,6 +198,9 @@ fn lock_locked_fails_whenever_lock_would_change_the_file() {
 
 #[test]
 fn the_conflicts_of_a_merge_are_mended_by_mlb_lock() {
+    if !crate::support::has(&["git"]) {
+        return;
+    }
     for style in ["--diff3", "--no-diff3"] {
         let (world, web) = nightly("");
         let with = |names: &[&str]| {

@@ -74,7 +74,7 @@ fn unchanged_files_are_not_read_again() {
 
 #[test]
 fn a_filesystem_without_xattrs_gives_the_same_tree() {
-    if !has(&["unshare"]) {
+    if !has(&["unshare", "mount"]) {
         return;
     }
     let world = World::new("[source.code]\npath = 'src'\n");
