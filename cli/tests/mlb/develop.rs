@@ -14,7 +14,7 @@ tools = ["python3", "gcc"]
 run = """
 mkdir -p w/pkg-1.dist-info; cp -r lib w/pkg; echo 'V = "made"' > w/pkg/version.py
 gcc -shared -fPIC $(python3-config --includes) fast.c -o w/pkg/fast.abi3.so
-[ ! -e table ] || cp table w/pkg/table.bin; [ ! -e top.yml ] || cp top.yml w/pkg
+[ ! -e table ] || cp table w/pkg/table.bin; [ ! -e top.yml ] || cp top.yml w/pkg; [ ! -e cpu.py ] || cp cpu.py w/pkg/backend.py
 cd w; printf 'Metadata-Version: 2.1\\nName: pkg\\nVersion: 1\\n' > pkg-1.dist-info/METADATA
 zip -qr $out/pkg-1-py3-none-any.whl ."""
 [step.env]
@@ -95,6 +95,9 @@ fn what_the_user_does_there_stays_out_of_the_store_and_is_never_lost() {
     world.sh("/usr/bin/python3 -m pip --python .venv/bin/python install -q ../index/main/lib/lib-2.0-*.whl");
     world.mlb("develop").exits(2).says("has to write: lib-2.0");
     world.sh("/usr/bin/python3 -m pip --python .venv/bin/python uninstall -qy lib; $MLB develop");
+    world.sh("/usr/bin/python3 -m pip --python .venv/bin/python install -q --force-reinstall ../index/main/lib/lib-1.0-*.whl");
+    world.mlb("develop --repair").exits(2).says("uninstall them with it: lib;");
+    world.sh("/usr/bin/python3 -m pip --python .venv/bin/python uninstall -qy lib; $MLB develop");
     world.sh("echo 'VERSION = \"mine\"' >> .venv/lib/*/site-packages/lib.py");
     world.mlb("cache verify").exits(0);
     world.edit("mlb.toml", "lib==1.0", "lib==2.0");
@@ -138,10 +141,13 @@ print(pkg.fast.__doc__, pkg.version.V, pkg.added.X, (r.files(pkg) / 'data/notes.
     native("two");
     world.write("table", "built");
     world.write("top.yml", "old: 1");
+    world.write("cpu.py", "B = 'old'\n");
     world.sh("rm lib/added.py");
     develop(&world, "").has("venv=local wheel=built env=built");
     world.write("lib/added.py", "X = 'again'\n");
     world.write("top.yml", "new: 1");
+    world.write("cpu.py", "B = 'renamed'\n");
+    assert_eq!(python(&world, "import pkg.backend as b; print(b.B)"), "renamed");
     assert_eq!(world.sh("cat .venv/lib/*/site-packages/pkg/top.yml"), "new: 1");
     assert_eq!(python(&world, report), format!("two made again new {}", source.display()));
     assert_eq!(

@@ -12,7 +12,7 @@ use crate::oci::busybox;
 use crate::support::{Gate, Run, World, describe, eventually, skip};
 
 pub(crate) const MB: u64 = 1 << 20;
-/// `data` has 44 MB that do not compress, of which `reader` needs two frames.
+/// `data` has 44 MB that do not compress, of which `reader` needs two frames, and may get two beside them.
 pub(crate) const RECIPE: &str = r#"[params]
 n = 0
 [step.data]
@@ -22,7 +22,8 @@ head -c 40M /dev/urandom > large; head -c 4M /dev/urandom > other'''
 [step.reader]
 inputs = ["data"]
 env = { N = "${{ n }}" }
-run = '''cd /mlb/data; { program; cat link nothing; find * -printf '%p %y %m %U %T@ %l\n' | sort
+run = '''cd /mlb/data; { program; cat link nothing; find . -printf '%p %y %m %U %T@ %l\n' | sort
+find . -printf '%i\n' | awk '{ printf "%.0f\n", $1 }' | sort -u | wc -l
 du -sx --apparent-size bin
 dd if=large bs=1000 skip=20000 count=300 status=none | cksum; } > $out/seen; echo x >> a/small'''
 [step.careless]
@@ -70,7 +71,7 @@ fn a_step_fetches_what_it_reads_and_a_full_pull_only_the_rest() {
         push(world, "data");
         let first =
             world.realise("reader --lazy").never_says("warning").has("data=remote reader=built");
-        assert!((4 * MB..14 * MB).contains(&downloaded(&first)), "{first:#?}");
+        assert!((4 * MB..18 * MB).contains(&downloaded(&first)), "{first:#?}");
         assert!(first.step("data").get("path").is_none());
         assert!(downloaded(&world.realise("reader --lazy -p n=1")) < MB);
         let run = world.mlb("run data --lazy -- program").exits(0);

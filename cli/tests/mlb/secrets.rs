@@ -80,6 +80,32 @@ fn params_and_variables_are_secrets_by_their_name_or_their_shape() {
 }
 
 #[test]
+fn a_param_is_a_secret_once_it_is_given_to_one() {
+    if !has(&["zstd"]) {
+        return;
+    }
+    for step in [
+        "env.PASSWORD = '${{ db }}'",
+        "env.API_TOKEN = 'v${{ python }}:${{ db }}'",
+        "pass_env = ['PASSWORD=${{ db }}']",
+        "secrets = ['LOGIN=${{ db }}']",
+        "env.Y = '${{ secret }}'",
+        "use = 't'\nwith.password = '${{ db }}'",
+    ] {
+        let world = World::new(&format!(
+            "[params]\ndb = {{}}\npython = '3.12'\nsecret = '${{{{ db }}}}'\n\
+             [template.t]\nparams.password = {{}}\nenv.Y = '${{{{ password }}}}'\n\
+             [step.a]\nrun = 'true'\n{step}\n\
+             [step.b]\nextends = 'a'\nenv.V = '${{{{ python }}}}'\nrun = 'true'\n"
+        ));
+        for value in [PASSWORD.into(), format!("{PASSWORD}2")] {
+            let run = world.mlb(&format!("realise b -p db={value} {PUSH}")).exits(0);
+            assert_eq!(assert_nowhere(&world, run, PASSWORD).step("b")["params"]["python"], "3.12");
+        }
+    }
+}
+
+#[test]
 fn a_mistake_quotes_no_secret() {
     let world = World::new("[params]\napi_key = { choices = ['a'] }\n[step.a]\nrun = ''\n");
     for call in ["realise --json -p", "realise --json --typo", "realise --json"] {

@@ -110,6 +110,19 @@ fn layers_stay_as_long_as_a_tree_needs_them_and_an_edit_to_one_is_noticed() {
     assert_eq!(["trees", "listings", "stacks"].map(|area| count(&world, area)), [0; 3]);
 }
 
+#[test]
+fn a_new_name_for_a_file_that_has_several_stays_that_file() {
+    let recipe = "[source.base]\nimage = 'oci:../base'\n\
+        [step.two]\nextends = 'base'\nrun = 'echo x > /a; ln /a /b'\n\
+        [step.three]\nextends = 'two'\nrun = 'ln /a /c'\n\
+        [step.check]\nextends = 'three'\nrun = 'test /a -ef /c; cat /b > /seen'\n";
+    on_each(&[Root, Container], recipe, |world, _| {
+        if busybox(world) {
+            assert_eq!(world.realise("check").file("check", "seen"), "x");
+        }
+    });
+}
+
 const DOCKERFILE: &str = r#"FROM base
 RUN cd /home/app; MANY; echo a > many/1; ln many/1 linked; mkdir -p /run/old; echo old > /run/old/f; chown -R app:staff .; chmod 2750 many
 RUN rm -r /run /home/app/many/2

@@ -74,6 +74,7 @@ fn each_mistake_has_its_line() {
         ("{ code = \"a\" }", "{ cod = \"a\" }", 15, "did you mean `code`?"),
         ("{ code = \"a\" }", "{ code = \"c\" }", 15, "unknown source or step `c`"),
         ("flag = \"safe\" }", "flag = \"odd\" }", 18, "use one of: fast, safe"),
+        ("{ code = \"a\" }", "{ code = \"${{ nope }}\" }", 15, "unknown param `nope`"),
         ("${{ code }}", "${{ cdoe }}", 9, "unknown param `cdoe`"),
         ("workdir =", "use = 'package'\nworkdir =", 9, "form a cycle"),
         (

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use mlb_store::secret::{MASK, Redactor, is_secret, redact, url_credentials};
+use mlb_store::secret::{MASK, Redactor, is_distinctive, is_secret, redact, url_credentials};
 
 use super::machines::Pool;
 use super::sites::Sites;
@@ -26,6 +26,8 @@ pub(super) struct Scope<'a> {
     secrets: BTreeMap<Variable, String>,
     /// The same for the params of each step's templates.
     secret_arguments: BTreeMap<String, BTreeMap<String, String>>,
+    /// The values that any step gives to a variable or `ARG` which is a secret.
+    assigned_secrets: BTreeSet<String>,
     /// The values that come from the caller or a probe, and that the recipe does not spell out.
     passed: BTreeMap<Variable, String>,
 }
@@ -34,9 +36,15 @@ impl<'a> Scope<'a> {
     /// Checks the given values at once, even those that no target uses. A plain name may also fit the
     /// params of included recipes, which are checked where they are used.
     pub(super) fn new(sites: &'a Sites<'a>, given: BTreeMap<&'a str, &'a str>) -> Result<Self> {
-        let (params, secrets, secret_arguments, passed) = Default::default();
-        let mut scope =
-            Self { sites, given: given.clone(), params, secrets, secret_arguments, passed };
+        let mut scope = Self {
+            sites,
+            given: given.clone(),
+            params: BTreeMap::new(),
+            secrets: BTreeMap::new(),
+            secret_arguments: BTreeMap::new(),
+            assigned_secrets: BTreeSet::new(),
+            passed: BTreeMap::new(),
+        };
         let names = || sites.recipe.params.iter().map(|param| &param.name.text);
         for given in given.keys() {
             if names().any(|name| name == given) || !names().any(|name| is_set_by(name, given)) {
@@ -123,7 +131,10 @@ impl<'a> Scope<'a> {
             }));
             Ok(Some(text))
         };
-        let value = read(&mut Reader::new(&mut expand))?;
+        let mut reader = Reader::new(&mut expand);
+        let value = read(&mut reader)?;
+        let assigned = reader.secrets;
+        self.assigned_secrets.extend(assigned);
         Ok((value, used))
     }
 
@@ -176,11 +187,19 @@ impl<'a> Scope<'a> {
     pub(super) fn shown(&self, name: &str, value: &str) -> String {
         if self.secrets.contains_key(&Variable::Param(name.into()))
             || is_secret(unqualified(name), value)
+            || self.is_within_a_secret(value)
         {
             return MASK.into();
         }
         let behind = self.params.get(name).map(|(_, behind)| self.redactor(behind));
         behind.unwrap_or_default().text(value)
+    }
+
+    /// Whether a param with a harmless name has become a secret. A small part of one, such as a version, has not.
+    fn is_within_a_secret(&self, value: &str) -> bool {
+        let arguments = self.secret_arguments.values().flat_map(BTreeMap::values);
+        let mut all = self.assigned_secrets.iter().chain(self.secrets.values()).chain(arguments);
+        all.any(|secret| secret == value || (is_distinctive(value) && secret.contains(value)))
     }
 
     pub(super) fn redactor(&self, used: &BTreeSet<Variable>) -> Redactor {

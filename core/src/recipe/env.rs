@@ -24,10 +24,7 @@ pub(super) fn check_name(name: &str, at: &Text) -> Result<()> {
 }
 
 pub(super) fn read(table: &Table, reader: &mut Reader) -> Result<BTreeMap<String, String>> {
-    let mut env = BTreeMap::new();
-    for (name, value) in table.section("env")? {
-        check_name(&name.text, name)?;
-        env.extend(reader.string(Some(value))?.map(|value| (name.text.clone(), value)));
-    }
-    Ok(env)
+    table.section("env")?.iter().try_for_each(|(name, _)| check_name(&name.text, name))?;
+    let pairs = reader.pairs(table, "env")?.into_iter();
+    Ok(pairs.map(|(name, value)| (name.text, value.text)).collect())
 }

@@ -264,6 +264,12 @@ impl Recipe {
     fn check_variables(&self, string: &Interpolated, params: &[Param]) -> Result<()> {
         let is_among =
             |params: &[Param], name: &str| params.iter().any(|param| param.name.text == name);
+        // A mistake in a value that a step gives to a template is shown there.
+        for value in string.arguments().into_iter().map(|argument| &argument.value) {
+            if let Ok(text) = value.scalar() {
+                self.check_variables(&Interpolated::parse(&text, &value.bindings)?, params)?;
+            }
+        }
         for variable in string.variables()? {
             let (prefix, of_template) = string.surroundings();
             let (name, written) = (variable.name(), unqualified(variable.name()));

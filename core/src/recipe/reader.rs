@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use mlb_fetchers::Globs;
+use mlb_store::secret::is_secret;
 
 use super::expression::{Interpolated, OPEN};
 use super::value::{Kind, Table, Text, Value};
@@ -15,11 +16,17 @@ type Expand<'a> = dyn FnMut(&Interpolated) -> Result<Option<String>> + 'a;
 /// Reads optional values. A missing key gives `None`, and so does a string that is not yet expanded.
 pub(crate) struct Reader<'a> {
     expand: &'a mut Expand<'a>,
+    /// The values read so far that are secrets by the name or the key that they are given to.
+    pub(crate) secrets: Vec<String>,
 }
 
 impl<'a> Reader<'a> {
     pub(crate) fn new(expand: &'a mut Expand<'a>) -> Self {
-        Self { expand }
+        Self { expand, secrets: Vec::new() }
+    }
+
+    pub(super) fn note_variable(&mut self, name: &str, value: &str) {
+        self.secrets.extend(is_secret(name, value).then(|| value.into()));
     }
 
     /// Runs `read` without expanding anything, and also returns the variables that expressions use.
@@ -69,7 +76,9 @@ impl<'a> Reader<'a> {
     pub(super) fn pairs(&mut self, table: &Table, key: &str) -> Result<Vec<(Text, Text)>> {
         let mut pairs = Vec::new();
         for (name, value) in table.section(key)? {
-            pairs.extend(self.text(Some(value))?.map(|value| (name.clone(), value)));
+            let Some(value) = self.text(Some(value))? else { continue };
+            self.note_variable(&name.text, &value.text);
+            pairs.push((name.clone(), value));
         }
         Ok(pairs)
     }

@@ -247,11 +247,7 @@ impl StepSpec {
             host_paths: reader.texts(table.get("host_paths"))?,
             host_packages: reader.flag(table.get("host_packages"))?.unwrap_or(true),
             network: reader.flag(table.get("network"))?.unwrap_or(dockerfile.is_some()),
-            pass_env: reader
-                .texts(table.get("pass_env"))?
-                .iter()
-                .map(passed)
-                .collect::<Result<_>>()?,
+            pass_env: pass_env(table, reader)?,
             secrets: secrets(table, reader)?,
             ssh: reader
                 .texts(table.get("ssh"))?
@@ -358,14 +354,28 @@ fn passed(entry: &Text) -> Result<Passed> {
     Ok(Passed { name: name.into(), value: value.map(Into::into) })
 }
 
+fn pass_env(table: &Table, reader: &mut Reader) -> Result<Vec<Passed>> {
+    let entries = reader.texts(table.get("pass_env"))?;
+    let all = entries.iter().map(passed).collect::<Result<Vec<_>>>()?;
+    for Passed { name, value } in &all {
+        value.iter().for_each(|value| reader.note_variable(name, value));
+    }
+    Ok(all)
+}
+
 /// `secrets` is a list, or a table whose keys are the secrets' ids.
 fn secrets(table: &Table, reader: &mut Reader) -> Result<Vec<Secret>> {
-    let value = table.get("secrets");
-    if !value.is_some_and(|value| matches!(value.kind, Kind::Table(_))) {
-        return reader.texts(value)?.iter().map(secret).collect();
-    }
-    let named = reader.pairs(table, "secrets")?.into_iter();
-    named.map(|(id, entry)| Ok(Secret { id: id.text, ..secret(&entry)? })).collect()
+    let all: Vec<_> = match table.get("secrets") {
+        Some(Value { kind: Kind::Table(_), .. }) => (reader.pairs(table, "secrets")?.into_iter())
+            .map(|(id, entry)| Ok(Secret { id: id.text, ..secret(&entry)? }))
+            .collect::<Result<_>>()?,
+        list => reader.texts(list)?.iter().map(secret).collect::<Result<_>>()?,
+    };
+    reader.secrets.extend(all.iter().filter_map(|secret| match &secret.source {
+        SecretSource::Variable(variable) => variable.value.clone(),
+        _ => None,
+    }));
+    Ok(all)
 }
 
 fn secret(entry: &Text) -> Result<Secret> {

@@ -82,8 +82,7 @@ impl Build<'_> {
             None => checkout.tree.clone(),
         };
         let top = MetadataLayer::on_top(checkout, &wanted, owners, &in_plain_folders);
-        let is_needed = owners != Owners::AsStored || !top.is_empty();
-        Ok(attempt_dir.layers(name, lower, is_needed.then_some(top))?)
+        Ok(attempt_dir.layers(name, lower, Some(top))?)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Storing what a step wrote as a tree. The folder is either the whole output, or the upper layer
 //! of an overlay on a base tree, so that only changes are hashed. Files are moved, not copied.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::Metadata as Stat;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -67,6 +67,12 @@ impl Store {
             capture,
             stamp: base.map_or(EPOCH, |base| base.next_time()),
             far_ahead: fsutil::far_ahead(),
+            new_links: match (capture.metadata, base) {
+                (Metadata::Whole(table) | Metadata::OneOwner(table, ..), Some(base)) => {
+                    table.new_links(base)
+                }
+                _ => HashSet::new(),
+            },
             written: Mutex::default(),
         };
         let tree = walker.folder(Path::new(""), base, &Sources::default(), 0)?;
@@ -140,6 +146,8 @@ struct Walker<'a> {
     /// The time of whatever is new or changed.
     stamp: i64,
     far_ahead: i64,
+    /// The labels of the files to which the step has given a further name.
+    new_links: HashSet<&'a [u8]>,
     written: Mutex<HashMap<FileId, Box<Path>>>,
 }
 
@@ -279,6 +287,7 @@ impl Walker<'_> {
         let is_unchanged = |old: &&Node| match (old, &found) {
             (Node::File(old), Node::File(new)) if old.link_label.is_some() => {
                 (&old.meta, old.blob) == (&new.meta, new.blob)
+                    && new.link_label.as_deref().is_none_or(|it| !self.new_links.contains(it))
             }
             _ => **old == found,
         };

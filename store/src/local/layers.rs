@@ -17,8 +17,8 @@ pub trait LazyFiles: Debug + Send + Sync {
     /// Up to `len` bytes of a file, checked against its digest.
     fn read(&self, file: &File, offset: u64, len: u64, cancel: &Cancel) -> Result<Vec<u8>>;
 
-    /// A checked copy of a file, which lasts as long as this process.
-    fn copy_of(&self, file: &File) -> Result<PathBuf>;
+    /// A checked copy of a file, which lasts as long as this process. An error names its `path`.
+    fn copy_of(&self, file: &File, path: &Path) -> Result<PathBuf>;
 
     /// Starts to fetch these ranges of files, in this order.
     fn fetch_ahead(&self, reads: &[(File, Range<u64>)]);
@@ -109,7 +109,7 @@ impl Checkout {
         let layer = self.layers.iter().rfind(|layer| layer.tree.at(&real).is_some());
         match &layer.ok_or_else(absent)?.files {
             Files::Folder(folder) => Ok(folder.join(real)),
-            Files::Lazy(files) => files.copy_of(&file).map_err(io::Error::other),
+            Files::Lazy(files) => files.copy_of(&file, path).map_err(io::Error::other),
         }
     }
 

@@ -350,6 +350,20 @@ impl MetadataTable {
         }
     }
 
+    /// The labels of those files with several names whose names were not all one file in `base`.
+    pub(super) fn new_links(&self, base: &Arc<Tree>) -> HashSet<&[u8]> {
+        let old_label = |path: &[u8]| match base.at(Path::new(OsStr::from_bytes(path)))? {
+            Node::File(file) => file.link_label,
+            _ => None,
+        };
+        // A label is the file's first name.
+        let labelled = self.by_path.iter().filter_map(|(path, saved)| {
+            let (label, old) = (saved.link_label.as_deref()?, old_label(path));
+            (old.is_none() || old != old_label(label)).then_some(label)
+        });
+        labelled.collect()
+    }
+
     pub(super) fn of(&self, relative: &Path) -> Option<&FileMetadata> {
         self.by_path.get(relative.as_os_str().as_bytes())
     }

@@ -28,7 +28,7 @@ use super::prefetched::Prefetched;
 use super::{MISSING, folder, trouble};
 use crate::cloud::Exchange;
 use crate::format::codec::{DecodeError, Decoded, Malformed, Newer};
-use crate::{Error, Meter, Result, crash_point};
+use crate::{Error, Result, crash_point};
 
 /// The limit on the size of results, listings, logs and messages.
 pub(crate) const MAX_RECORD: u64 = 16 << 20;
@@ -55,6 +55,9 @@ impl From<ObjectMeta> for Object {
 
 /// An object's bytes, unless there are too many, and when it was written.
 type Dated = (Decoded<Bytes>, i64);
+
+/// Is given each part of a body as it arrives, with its offset in the object. A retry gives parts again.
+type OnPart<'a> = &'a dyn Fn(u64, &[u8]);
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Marker {
@@ -137,16 +140,17 @@ impl Backend {
         }
     }
 
-    async fn body(&self, response: GetResult, meter: &Meter) -> object_store::Result<Bytes> {
-        let len = (response.range.end - response.range.start) as usize;
+    async fn body(&self, response: GetResult, on_part: OnPart<'_>) -> object_store::Result<Bytes> {
+        let start = response.range.start;
+        let len = (response.range.end - start) as usize;
         Span::current().record("bytes", len);
         if matches!(response.payload, GetResultPayload::File(..)) {
-            return response.bytes().await.inspect(|bytes| meter.advance(bytes.len() as u64));
+            return response.bytes().await.inspect(|bytes| on_part(start, bytes));
         }
         let (mut bytes, mut parts) = (Vec::with_capacity(len), response.into_stream());
         while let Some(part) = parts.try_next().await?.filter(|_| bytes.len() <= len) {
             Exchange::current().note_bytes(part.len());
-            meter.advance(part.len() as u64);
+            on_part(start + bytes.len() as u64, &part);
             bytes.extend_from_slice(&part);
         }
         Ok(bytes.into())
@@ -183,7 +187,7 @@ impl Backend {
             if size > limit {
                 return Ok((Err(Malformed("is larger than any valid one")), modified));
             }
-            let bytes = self.body(response, &Meter::default()).await?;
+            let bytes = self.body(response, &|_, _| {}).await?;
             self.link.count(|traffic| traffic.bytes_down += bytes.len() as u64);
             Ok((Ok(bytes), modified))
         })
@@ -191,15 +195,15 @@ impl Backend {
 
     /// Reads part of an object that should have `size` bytes.
     pub(crate) fn get_range(&self, object: &str, range: Range<u64>, size: u64) -> Result<Bytes> {
-        self.get_range_metered(object, range, size, &Meter::default())
+        self.get_range_in_parts(object, range, size, &|_, _| {})
     }
 
-    pub(crate) fn get_range_metered(
+    pub(crate) fn get_range_in_parts(
         &self,
         object: &str,
         range: Range<u64>,
         size: u64,
-        meter: &Meter,
+        on_part: OnPart,
     ) -> Result<Bytes> {
         let allowance = self.allowance(Access::Read, range.end - range.start);
         let found = self.send("GET", object, allowance, async |objects| {
@@ -220,7 +224,7 @@ impl Backend {
             if response.meta.size != size {
                 return Ok(None);
             }
-            Ok(Some((response.range.start, self.body(response, meter).await?)))
+            Ok(Some((response.range.start, self.body(response, on_part).await?)))
         })?;
         let wrong_size = || self.unreadable(object, Malformed("has the wrong size"));
         let (start, bytes) =
@@ -320,7 +324,7 @@ impl Backend {
             self.send("PUT", object, self.allowance(Access::Write, 0), async |objects| {
                 let old = match objects.get(&object.into()).await {
                     Ok(response) if response.meta.size <= MAX_RECORD => {
-                        Some(self.body(response, &Meter::default()).await?)
+                        Some(self.body(response, &|_, _| {}).await?)
                     }
                     Err(error)
                         if !matches!(error, NotFound { .. }) && !trouble::is_denial(&error) =>

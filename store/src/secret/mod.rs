@@ -9,7 +9,7 @@ mod rule;
 mod url;
 
 pub use self::redactor::{MaskingWriter, Redactor};
-pub use self::rule::{is_secret, is_secret_name};
+pub use self::rule::{is_distinctive, is_secret, is_secret_name};
 pub use self::url::{url_credentials, without_credentials};
 
 /// What stands for a secret.

@@ -214,7 +214,7 @@ pub(super) fn is_readable(text: &str) -> bool {
 
 /// Whether its shape alone shows that a file which holds this value got it from the secret. That
 /// cannot be said of `swordfish` or `us-east-1`.
-pub(super) fn is_distinctive(value: &str) -> bool {
+pub fn is_distinctive(value: &str) -> bool {
     const LONGEST_WORD: usize = 10;
     const LONGEST_REGION: usize = 24;
     let is_word = |word: &str| {

@@ -318,7 +318,8 @@ impl Download<'_> {
         let (first, last) = (frame(positions[0]), frame(positions[positions.len() - 1]));
         let range = first.range().start..last.range().end;
         let (object, size) = (layout::pack(first.pack.id), first.pack.size());
-        let bytes = self.remote.backend.get_range_metered(&object, range, size, self.meter)?;
+        let on_part = |_, part: &[u8]| self.meter.advance(part.len() as u64);
+        let bytes = self.remote.backend.get_range_in_parts(&object, range, size, &on_part)?;
         for &position in positions {
             let Frame { pack, offset, stored_len, raw_len } = *frame(position);
             let stored = &bytes[(offset - first.offset) as usize..][..stored_len as usize];

@@ -98,27 +98,36 @@ impl Folder {
         store: &Store,
     ) -> Result {
         let refuse = |what: String| {
-            CliError::usage(format!("{} was changed where mlb has to write: {what}", self.path.display()))
-                .hint("uninstall a package that you have replaced, and move an edited file away; or remove the whole folder")
+            let folder = self.path.display();
+            CliError::usage(format!("{folder} was changed where mlb has to write: {what}"))
         };
         let site_of = |package: &Path| environment.tree.at(package.parent()?);
         let is_twin = |package: &PathBuf| {
             let Some(Node::Folder(site)) = site_of(package) else { return false };
             site.children().any(|(name, _)| project_of(name) == project_of(package))
         };
-        let others = || {
-            let packages = self.in_site_packages().filter(|path| project_of(path).is_some());
-            packages.filter(|path| environment.tree.at(path).is_none())
-        };
-        // Two versions of a package would mix their files.
-        let replaced = copy.not_written(others().filter(is_twin).collect());
-        if !replaced.is_empty() {
-            return Err(refuse(shown(&replaced)));
+        let packages = || self.in_site_packages().filter(|path| project_of(path).is_some());
+        let others = || packages().filter(|path| environment.tree.at(path).is_none());
+        // Two installs of a package would mix their files.
+        let records = packages().filter(is_twin).map(|package| package.join("RECORD"));
+        let records = copy.not_as_written(records.collect());
+        if !records.is_empty() {
+            let replaced =
+                Vec::from_iter(records.iter().filter_map(|it| Some(it.parent()?.into())));
+            let names = Vec::from_iter(replaced.iter().filter_map(|it: &PathBuf| project_of(it)));
+            return Err(refuse(shown(&replaced))
+                .hint(format!(
+                    "pip or uv has installed these; uninstall them with it: {}",
+                    names.join(" ")
+                ))
+                .hint("`uv run` installs the project again, unless it has --no-sync"));
         }
         // The copy may be cut short.
         mlb_store::remove_all(&self.path.join(STATE))?;
         copy.fill(&[(String::new(), environment)], store).map_err(|error| match error {
-            mlb_store::Error::WouldReplace { entries, .. } => refuse(entries),
+            mlb_store::Error::WouldReplace { entries, .. } => {
+                refuse(entries).hint("move an edited file away, or remove the whole folder")
+            }
             other => other.into(),
         })?;
         let (usable, stranded): (Vec<_>, Vec<_>) = others().partition(|it| site_of(it).is_some());

@@ -8,14 +8,25 @@ use std::sync::Arc;
 
 use mlb_store::{File, Node, Tree};
 
-pub(super) const ROOT: u64 = 1;
+const ROOT: u64 = 1;
+/// overlayfs sets the top bit of a number, and Node.js and awk then round it to a multiple of 2,048.
+/// Numbers this far apart stay different, so that no program takes two files for one.
+const SPACING: u64 = 4096;
+
+fn number_at(position: usize) -> u64 {
+    ROOT + position as u64 * SPACING
+}
+
+fn position_of(number: u64) -> usize {
+    (number / SPACING) as usize
+}
 
 pub(super) struct Inode {
     pub(super) node: Node,
     pub(super) parent: u64,
     pub(super) name: Box<OsStr>,
-    /// The numbers of a folder's entries, which are in the order of their names.
-    entries: Option<Range<u64>>,
+    /// The positions of a folder's entries, which are in the order of their names.
+    entries: Option<Range<usize>>,
 }
 
 pub(super) struct Inodes {
@@ -37,7 +48,7 @@ impl Inodes {
     }
 
     pub(super) fn get(&self, number: u64) -> &Inode {
-        &self.all[(number - ROOT) as usize]
+        &self.all[position_of(number)]
     }
 
     pub(super) fn path_of(&self, number: u64) -> PathBuf {
@@ -46,11 +57,15 @@ impl Inodes {
     }
 
     /// The numbers of a folder's entries. Devices are left out, as they are in the store.
-    pub(super) fn entries(&mut self, parent: u64) -> Range<u64> {
+    pub(super) fn entries(&mut self, parent: u64) -> impl Iterator<Item = u64> + use<> {
+        self.positions_in(parent).map(number_at)
+    }
+
+    fn positions_in(&mut self, parent: u64) -> Range<usize> {
         if let Some(known) = &self.get(parent).entries {
             return known.clone();
         }
-        let (folder, first) = (self.get(parent).node.as_folder().cloned(), self.next_number());
+        let (folder, first) = (self.get(parent).node.as_folder().cloned(), self.all.len());
         let entries = folder.iter().flat_map(|folder| folder.children());
         self.all.extend(entries.filter(|(_, node)| !node.is_device()).map(|(name, node)| Inode {
             node: node.clone(),
@@ -58,24 +73,20 @@ impl Inodes {
             name: name.as_os_str().into(),
             entries: None,
         }));
-        let numbers = first..self.next_number();
-        self.all[(parent - ROOT) as usize].entries.insert(numbers).clone()
-    }
-
-    fn next_number(&self) -> u64 {
-        ROOT + self.all.len() as u64
+        let positions = first..self.all.len();
+        self.all[position_of(parent)].entries.insert(positions).clone()
     }
 
     pub(super) fn look_up(&mut self, parent: u64, name: &Path) -> Option<u64> {
-        let Range { start, end } = self.entries(parent);
-        let entries = &self.all[(start - ROOT) as usize..(end - ROOT) as usize];
-        let position = entries.binary_search_by(|entry| (*entry.name).cmp(name.as_os_str()));
-        Some(start + position.ok()? as u64)
+        let positions = self.positions_in(parent);
+        let entries = &self.all[positions.clone()];
+        let found = entries.binary_search_by(|entry| (*entry.name).cmp(name.as_os_str()));
+        Some(number_at(positions.start + found.ok()?))
     }
 
     /// The number that the kernel knows an entry by, and how many names that has.
     pub(super) fn identity(&mut self, number: u64) -> (u64, u32) {
-        let linked = match &self.all[(number - ROOT) as usize].node {
+        let linked = match &self.all[position_of(number)].node {
             Node::File(file) => self.linked.get_mut(file),
             _ => None,
         };

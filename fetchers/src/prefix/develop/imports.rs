@@ -70,7 +70,8 @@ impl Project<'_> {
             path.extension().is_some_and(|own| FOR_TOOLS.iter().any(|it| own == *it));
         match self.layout.files.get(path) {
             _ if is_for_tools => false,
-            Some(source) => !is_python(path) && self.layout.implied(path).as_ref() != Some(source),
+            Some(_) if is_python(path) && path == top_of(path) => false,
+            Some(source) => self.layout.implied(path).as_ref() != Some(source),
             None => !self.built_modules.contains(path) || path.ends_with(INIT),
         }
     }

@@ -62,6 +62,16 @@ impl<'a> Sources<'a> {
         found.filter(move |it| it.ends_with(ending))
     }
 
+    /// Like `origins`. But if none has the file's name, the build may have renamed one of its kind.
+    fn copies<'s>(&'s self, path: &'s Path, blob: Blob) -> Vec<&'s Path> {
+        let named = Vec::from_iter(self.origins(path, blob));
+        if !named.is_empty() || blob.size == 0 {
+            return named;
+        }
+        let found = self.by_content.get(&blob).into_iter().flatten().map(PathBuf::as_path);
+        found.filter(|it| it.extension() == path.extension()).collect()
+    }
+
     /// The folders that have most of a package's modules, and its name if any of those has.
     fn folders_with<'s>(&'s self, package: &'s Path, files: &'s InstalledFiles) -> Vec<&'s Path> {
         let mut votes = BTreeMap::<&Path, BTreeSet<&Path>>::new();
@@ -120,10 +130,8 @@ impl Layout {
             layout.folders.extend(found.or(implied).map(|it| (folder.into(), it)));
         }
         for (path, blob) in files {
-            let found =
-                (layout.implied(path).filter(|it| sources.at(it) == Some(*blob))).or_else(|| {
-                    layout.choose(sources, path, &Vec::from_iter(sources.origins(path, *blob)))
-                });
+            let found = (layout.implied(path).filter(|it| sources.at(it) == Some(*blob)))
+                .or_else(|| layout.choose(sources, path, &sources.copies(path, *blob)));
             layout.files.extend(found.map(|it| (path.clone(), it)));
         }
         layout
@@ -179,6 +187,11 @@ mod tests {
                 "p/a.py=a p/s/b.py=b p/c.yml=c",
                 "p/a.py=a other/b.py=b c.yml=c",
                 "/p/a.py /c.yml /other/b.py",
+            ),
+            (
+                "p/a.py=a p/b.py=b p/c.yml=c p/v.py=v",
+                "p/a.py=a cpu.py=b default.yml=c v.py.in=v",
+                "/p/a.py /cpu.py /default.yml",
             ),
             ("n/p/a.py=a top.py=t", "lib/a.py=a top.py=t", "/lib/a.py /top.py"),
             ("p/__init__.py= p/a.py=a", "tests/__init__.py= a.py=other", ""),

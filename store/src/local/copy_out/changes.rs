@@ -230,7 +230,7 @@ fn has_tree_time(found: &Metadata) -> bool {
     (crate::EPOCH..crate::EPOCH + YEAR).contains(&found.mtime())
 }
 
-fn content_of(path: &Path, found: &Metadata) -> Result<Option<Content>> {
+pub(super) fn content_of(path: &Path, found: &Metadata) -> Result<Option<Content>> {
     Ok(if found.is_dir() {
         Some(Content::Folder)
     } else if found.is_file() {

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 
-use self::changes::{Changes, is_bytecode};
+use self::changes::{Changes, content_of, is_bytecode};
 use self::marker::Marker;
 pub(super) use self::marker::{MARKER, is_marked};
 use self::update::Update;
@@ -66,12 +66,16 @@ impl OutputFolder {
         }
     }
 
-    /// Those of these paths in the folder that no earlier copy has written.
-    pub fn not_written(&self, mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
-        if !paths.is_empty()
-            && let Marker::Listed(listing) = Marker::read(&self.0)
-        {
-            paths.retain(|path| !listing.contains_key(path));
+    /// Those of these files in the folder that are there, but not as an earlier copy wrote them.
+    pub fn not_as_written(&self, mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
+        if let Marker::Listed(listing) = Marker::read(&self.0) {
+            paths.retain(|path| {
+                let (whole, mut written) =
+                    (self.0.join(path), listing.get(path).into_iter().flatten());
+                let found =
+                    whole.symlink_metadata().ok().and_then(|it| content_of(&whole, &it).ok()?);
+                found.is_some_and(|found| written.all(|it| it.content != found))
+            });
         }
         paths
     }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use fs_err as fs;
 use parking_lot::Mutex;
 
+use super::arrival::{Arrival, POLL};
 use crate::format::manifest::{self, Extent, Manifest};
 use crate::format::pack::{Frame, FrameReader};
 use crate::format::tree::Blob;
@@ -20,6 +21,8 @@ use crate::{Cancel, Error, Result, Store, content, fsutil};
 const FETCHERS: usize = 4;
 /// A program that reads frame after frame gets up to this many ahead.
 const MAX_READ_AHEAD: usize = 16;
+/// One that reads two frames at most this far apart is likely to want those beside them too.
+const NEAR: usize = 4;
 
 pub(in crate::transfer) fn path_of(store: &Store, frame: &Frame) -> PathBuf {
     store.upstream_name(&format!("frames-{}", frame.pack.id)).join(frame.offset.to_string())
@@ -49,6 +52,8 @@ pub(super) struct Frames {
     /// One for each frame. It is held while that is fetched.
     turns: Vec<Mutex<()>>,
     ahead: Mutex<Ahead>,
+    /// The frames that other threads are fetching.
+    arriving: Mutex<HashMap<usize, Arc<Arrival>>>,
 }
 
 #[derive(Default)]
@@ -68,8 +73,8 @@ impl Frames {
         manifest: Manifest,
     ) -> Arc<Self> {
         let turns = manifest.frames.iter().map(|_| Mutex::default()).collect();
-        let (placed, ahead) = Default::default();
-        Arc::new(Self { store, scratch, remote, manifest, placed, turns, ahead })
+        let (placed, ahead, arriving) = Default::default();
+        Arc::new(Self { store, scratch, remote, manifest, placed, turns, ahead, arriving })
     }
 
     /// The extents that hold a range of a file.
@@ -91,17 +96,29 @@ impl Frames {
         self.note_use(&extents);
         let mut bytes = vec![0; (range.end - range.start) as usize];
         for extents in extents.chunk_by(|a, b| a.1.frame == b.1.frame) {
-            let frame = self.open(extents[0].1.frame, cancel)?;
-            for (at, extent) in extents {
+            // For each extent: where its bytes are in the frame, and where they go.
+            let parts = extents.iter().map(|(at, extent)| {
                 let (from, to) = (range.start.max(*at), range.end.min(at + u64::from(extent.len)));
-                let part = &mut bytes[(from - range.start) as usize..(to - range.start) as usize];
-                content::read_exact_at(&frame, part, u64::from(extent.offset) + from - at)?;
+                let within = (from - range.start) as usize..(to - range.start) as usize;
+                (extent.offset as usize + (from - at) as usize, within)
+            });
+            let (position, parts) = (extents[0].1.frame, Vec::from_iter(parts));
+            let end = parts.iter().map(|(offset, within)| offset + within.len()).max().unwrap_or(0);
+            if let Some(start) = self.arrival(position).and_then(|it| it.start(end, cancel)) {
+                for (offset, within) in parts {
+                    bytes[within.clone()].copy_from_slice(&start[offset..][..within.len()]);
+                }
+                continue;
+            }
+            let frame = self.open(position, cancel)?;
+            for (offset, within) in parts {
+                content::read_exact_at(&frame, &mut bytes[within], offset as u64)?;
             }
         }
         Ok(bytes)
     }
 
-    /// Starts on the other frames of a read, and on those that follow if reads have come in order.
+    /// Starts on the other frames of a read, and on those around it where earlier reads point there.
     fn note_use(self: &Arc<Self>, extents: &[Placed]) {
         let mut wanted = Vec::from_iter(extents.iter().skip(1).map(|(_, it)| it.frame));
         let mut ahead = self.ahead.lock();
@@ -110,6 +127,11 @@ impl Frames {
                 let run = (0..frame).rev().take_while(|earlier| ahead.used.contains(earlier));
                 let count = run.take(2 * MAX_READ_AHEAD).count() / 2;
                 wanted.extend((frame + 1..self.turns.len()).take(count));
+                let mut near = frame.saturating_sub(NEAR)..=frame + NEAR;
+                if near.any(|other| other != frame && ahead.used.contains(&other)) {
+                    let beside = [frame + 1, frame.wrapping_sub(1)].into_iter();
+                    wanted.extend(beside.filter(|it| *it < self.turns.len()));
+                }
             }
         }
         drop(ahead);
@@ -122,12 +144,11 @@ impl Frames {
         while ahead.fetchers < FETCHERS.min(ahead.queue.len()) {
             ahead.fetchers += 1;
             let this = Arc::downgrade(self);
-            // A failure shows when the frame is really read.
             std::thread::spawn(move || {
                 while let Some(this) = this.upgrade()
                     && let Some(frame) = this.next_ahead()
                 {
-                    let _ = this.open(frame, &Cancel::default());
+                    this.fetch(frame);
                 }
             });
         }
@@ -140,12 +161,34 @@ impl Frames {
         next
     }
 
+    /// The download of a frame that the store lacks, which starts if need be. A folder gives a frame all at once.
+    fn arrival(self: &Arc<Self>, position: usize) -> Option<Arc<Arrival>> {
+        let frame = &self.manifest.frames[position];
+        if self.remote.backend.folder().is_some() || path_of(&self.store, frame).exists() {
+            return None;
+        }
+        let start = || {
+            let this = self.clone();
+            std::thread::spawn(move || this.fetch(position));
+            Arrival::new(frame.range()).into()
+        };
+        Some(self.arriving.lock().entry(position).or_insert_with(start).clone())
+    }
+
+    /// Fetches a frame for another thread. A failure shows when that opens the frame itself.
+    fn fetch(&self, position: usize) {
+        let new = || Arrival::new(self.manifest.frames[position].range()).into();
+        self.arriving.lock().entry(position).or_insert_with(new);
+        let _ = self.open(position, &Cancel::default());
+        self.arriving.lock().remove(&position).inspect(|arrival| arrival.end());
+    }
+
     /// Opens a frame's file, and fetches it first if need be.
     fn open(&self, position: usize, cancel: &Cancel) -> Result<fs::File> {
         let frame = &self.manifest.frames[position];
         let path = path_of(&self.store, frame);
         let _turn = loop {
-            match self.turns[position].try_lock_for(std::time::Duration::from_millis(50)) {
+            match self.turns[position].try_lock_for(POLL) {
                 Some(turn) => break turn,
                 None => cancel.check()?,
             }
@@ -158,7 +201,10 @@ impl Frames {
         // A file that a power cut has left short would be in the way.
         let _ = std::fs::remove_file(&path);
         let (object, remote) = (layout::pack(frame.pack.id), self.remote.until(cancel));
-        let stored = remote.backend.get_range(&object, frame.range(), frame.pack.size())?;
+        let arrival = self.arriving.lock().get(&position).cloned();
+        let on_part = |offset, part: &[u8]| arrival.iter().for_each(|it| it.add(offset, part));
+        let (range, size) = (frame.range(), frame.pack.size());
+        let stored = remote.backend.get_range_in_parts(&object, range, size, &on_part)?;
         let mut reader = FrameReader::default();
         let raw = reader.read(&stored, frame.raw_len.into());
         let raw = raw.map_err(|why| remote.blame(&self.store, &frame.pack, why))?;

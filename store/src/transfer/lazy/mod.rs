@@ -4,6 +4,7 @@
 //! hashes of that tree's blocks. Once those are found to join to the digest, each block can be checked
 //! alone. A file without them is fetched whole to work them out.
 
+mod arrival;
 pub(super) mod frames;
 
 use crate::util::sparse;
@@ -263,8 +264,9 @@ impl LazyFiles for LazyTree {
         Ok(bytes)
     }
 
-    fn copy_of(&self, file: &File) -> Result<PathBuf> {
-        self.write_copy(file).inspect_err(|error| _ = self.failure.set(error.to_string()))
+    fn copy_of(&self, file: &File, path: &Path) -> Result<PathBuf> {
+        let note = |error: &Error| _ = self.failure.set(format!("{}: {error}", path.display()));
+        self.write_copy(file).inspect_err(note)
     }
 
     fn fetch_ahead(&self, reads: &[(File, Range<u64>)]) {
