@@ -21,6 +21,19 @@ pub fn io_hint(error: &io::Error) -> Option<&'static str> {
     }
 }
 
+/// Gives an error the message of its usual cause. A full disk is never that cause, and stays as
+/// it is, so that it gets its own hint.
+pub fn reworded(
+    error: impl Into<io::Error>,
+    message: impl FnOnce(&io::Error) -> String,
+) -> io::Error {
+    let error = error.into();
+    match error.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => error,
+        _ => io::Error::other(message(&error)),
+    }
+}
+
 /// Lists the first few paths for a message, and counts the rest.
 pub fn some_paths(paths: &[impl AsRef<Path>]) -> String {
     const SHOWN: usize = 5;
@@ -111,6 +124,15 @@ impl Error {
             Self::Io(error) | Self::Index(sled::Error::Io(error)) => io_hint(error),
             Self::Unreachable { hint, .. } => *hint,
             _ => None,
+        }
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Io(error) => error,
+            other => Self::other(other),
         }
     }
 }

@@ -20,7 +20,7 @@ mod trust;
 mod util;
 
 pub use compile_cache::{CacheSettings, CacheUse, EntryCache, EntryReader};
-pub use error::{Error, Result, io_hint, some_paths};
+pub use error::{Error, Result, io_hint, reworded, some_paths};
 pub use format::history::{History, StepLabel};
 pub use format::id::{FileId, Key, OutputId, TreeId};
 pub use format::result::{

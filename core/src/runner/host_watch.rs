@@ -81,7 +81,7 @@ impl<'a> HostWatch<'a> {
             .then(|| (Dependency::Users.to_string(), state_of_users(false).into()));
 
         let own_paths = build.tools().flat_map(|tool| tool.own_paths().map(Path::to_owned));
-        let journal = build.store.temporary_path().map_err(io::Error::other)?;
+        let journal = build.store.temporary_path()?;
         fs::File::create(&journal)?;
         let inputs = build.inputs.mounted.iter().map(|input| &input.checkout);
         Ok(Self {

@@ -71,10 +71,12 @@ pub(super) fn copy_all(from: &Path, to: &Path, is_own: bool) -> io::Result<()> {
     } else if kind.is_fifo() || (kind.is_char_device() && !is_own) {
         let kind = FileType::from_raw_mode(found.mode());
         mknodat(CWD, to, kind, 0o600.into(), found.rdev()).map_err(|errno| {
-            io::Error::other(format!(
-                "cannot make {} ({errno}); without namespaces, an image needs CAP_MKNOD",
-                from.display()
-            ))
+            mlb_store::reworded(errno, |error| {
+                let from = from.display();
+                format!(
+                    "cannot make {from} ({error}); without namespaces, an image needs CAP_MKNOD"
+                )
+            })
         })?;
     } else {
         return Ok(());

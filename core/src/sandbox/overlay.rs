@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
-use mlb_store::{KeptMetadata, MetadataLayer};
+use mlb_store::{KeptMetadata, MetadataLayer, reworded};
 use rustix::fs::StatVfsMountFlags;
 use rustix::io::Errno;
 use rustix::mount::{self, MountFlags};
@@ -91,11 +91,15 @@ pub(super) fn mount(
         "lowerdir={lower},upperdir={upper},workdir={work},userxattr,volatile{xino}"
     ))?;
     let mounted = mount::mount("overlay", target, "overlay", flags, options.as_c_str());
-    // If overlayfs cannot use its work folder, it succeeds with a read-only mount.
     let usable = mounted.and_then(|()| rustix::fs::statvfs(target)).and_then(|found| {
-        if found.f_flag.contains(StatVfsMountFlags::RDONLY) { Err(Errno::ROFS) } else { Ok(()) }
+        if !found.f_flag.contains(StatVfsMountFlags::RDONLY) {
+            return Ok(());
+        }
+        // If overlayfs cannot use its work folder, it succeeds with a read-only mount and gives
+        // no reason. A write of our own finds a full disk.
+        rustix::fs::mkdir(format!("{work}/trial"), 0o700.into()).and(Err(Errno::ROFS))
     });
-    usable.map_err(|errno| io::Error::other(format!("overlayfs refused ({errno})")))
+    usable.map_err(|errno| reworded(errno, |error| format!("overlayfs refused ({error})")))
 }
 
 /// Mounts a FUSE filesystem, and leaves its only descriptor to mlb. So if mlb dies, no read waits for ever.

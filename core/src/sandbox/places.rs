@@ -121,7 +121,7 @@ impl Claim {
         let needed = if was_there { place } else { parent };
         make_shared(parent)
             .and_then(|()| Ok(rustix::fs::access(needed, rustix::fs::Access::WRITE_OK)?))
-            .map_err(|error| unwritable(needed, &error))?;
+            .map_err(|error| unwritable(needed, error))?;
         Ok(Self { lock, folder, was_there })
     }
 
@@ -157,14 +157,16 @@ fn make_shared(folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn unwritable(folder: &Path, error: &io::Error) -> io::Error {
+fn unwritable(folder: &Path, error: io::Error) -> io::Error {
     let folder = folder.display();
-    io::Error::other(format!(
-        "without namespaces it needs to write to {folder} ({}). Make that folder for this user, as with \
-         `sudo install -d -o $USER {folder}`, or mount a volume there; or else {}",
-        error.kind(),
-        layout::HOW_TO_ALLOW_NAMESPACES
-    ))
+    mlb_store::reworded(error, |error| {
+        format!(
+            "without namespaces it needs to write to {folder} ({}). Make that folder for this user, as with \
+             `sudo install -d -o $USER {folder}`, or mount a volume there; or else {}",
+            error.kind(),
+            layout::HOW_TO_ALLOW_NAMESPACES
+        )
+    })
 }
 
 fn lock_all(
@@ -177,7 +179,7 @@ fn lock_all(
             .join(FileId::of(place.as_os_str().as_encoded_bytes()).to_string());
         let open = |()| fs::File::options().read(true).write(true).create(true).open(&path);
         let lock = make_shared(layout::LOCKS.as_ref()).and_then(open);
-        let lock = lock.map_err(|error| unwritable(Path::new(layout::PLACES), &error))?;
+        let lock = lock.map_err(|error| unwritable(Path::new(layout::PLACES), error))?;
         let _ = lock.set_permissions(PermissionsExt::from_mode(0o666));
         match try_lock(lock.file()) {
             Ok(()) => locks.push(lock),

@@ -109,7 +109,7 @@ impl Checkout {
         let layer = self.layers.iter().rfind(|layer| layer.tree.at(&real).is_some());
         match &layer.ok_or_else(absent)?.files {
             Files::Folder(folder) => Ok(folder.join(real)),
-            Files::Lazy(files) => files.copy_of(&file, path).map_err(io::Error::other),
+            Files::Lazy(files) => Ok(files.copy_of(&file, path)?),
         }
     }
 

@@ -258,11 +258,13 @@ fn apply_metadata(
     if (uid, gid) != (0, 0) {
         ownership.set(path, uid, gid).map_err(|error| {
             let name = path.file_name().unwrap_or_default().display();
-            io::Error::other(format!(
-                "cannot give {name} its owner {uid}:{gid} ({}); an ordinary user needs that \
-                 many ids in /etc/subuid and /etc/subgid",
-                error.kind()
-            ))
+            crate::reworded(error, |error| {
+                format!(
+                    "cannot give {name} its owner {uid}:{gid} ({}); an ordinary user needs that \
+                     many ids in /etc/subuid and /etc/subgid",
+                    error.kind()
+                )
+            })
         })?;
     }
     if !is_symlink {
